@@ -5,6 +5,8 @@ import pytest
 import asrun
 from asrun_verify import judge
 
+os.environ["ASRUN_RAISE"] = "1"  # A bug in a check is an exception here, and in every process started here.
+
 
 @pytest.fixture(autouse=True)
 def own_environment():

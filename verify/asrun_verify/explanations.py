@@ -35,7 +35,8 @@ CODES = {
         "--all says what each field lacks: mostly the log, the weights, or a record by `manifest run`.",
     ),
     "cannot-judge": Code(
-        "The directory, its manifest or an option could not be used.", "Mend what the message names."
+        "The directory, its manifest or an option could not be used, or a built-in check crashed.",
+        "Fix what the message names. A crash is a bug in asrun: please report it.",
     ),
     "required-field": Code(
         "The policy requires a field that the run does not have, or that was not confirmed.",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from asrun_schema.values import unpack
 from asrun_verify.checks import find
+from asrun_verify.crashes import RAISE_VARIABLE
 from asrun_verify.errors import Unobserved
 from asrun_verify.explanations import CODES
 from asrun_verify.report import GAPS, FieldReport, Finding, PairReport, Report, Severity
@@ -98,6 +99,15 @@ def _gathered(fields: list[FieldReport]) -> Iterator[Finding]:
         yield Finding("not-confirmed", "warning", message, verdict, fields=names)
 
 
+def _crashes(fields: list[FieldReport]) -> Iterator[Finding]:
+    next_step = (
+        f"This is a bug in asrun. Please report it, with the traceback that {RAISE_VARIABLE}=1 prints."
+    )
+    causes = {pair.observed: field.name for field in fields for pair in field.pairs if pair.crashed}
+    for cause, name in causes.items():
+        yield Finding("cannot-judge", "error", f"{name}: {cause}", "unobserved", name, next_step=next_step)
+
+
 def conclude(report: Report) -> Report:
     """Order the findings, and set the status that follows from them."""
     for finding in report.findings:
@@ -106,7 +116,10 @@ def conclude(report: Report) -> Report:
         if finding.next_step is None and finding.code in CODES and finding.severity == "error":
             finding.next_step = CODES[finding.code].next_step
     report.findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
-    if any(finding.severity == "error" for finding in report.findings):
+    if crashes := list(_crashes(report.fields)):
+        report.status = "error"
+        report.findings[:0] = crashes
+    elif any(finding.severity == "error" for finding in report.findings):
         report.status = "fail"
     elif any(field.verdict == "confirmed" and field.name != "code.commit" for field in report.fields):
         report.status = "pass"

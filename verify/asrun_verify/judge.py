@@ -5,10 +5,11 @@ from typing import Any
 
 from asrun_schema.manifest import CheckRef, Field, Paired, Waived
 from asrun_schema.values import pack
-from asrun_verify.checks import resolve
+from asrun_verify.checks import is_built_in, resolve
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.general import AnyOf, CacheStamp, RanksAsked, ResolvedValue, SameAs
 from asrun_verify.conventions import artifact_checks
+from asrun_verify.crashes import cause_of, raise_if_asked
 from asrun_verify.errors import CannotJudge, NotApplicable, Unobserved
 from asrun_verify.report import WORST_FIRST, FieldReport, PairReport, Verdict
 from asrun_verify.subject import Sources, Subject
@@ -106,16 +107,22 @@ def judge_pair(check: Check[Any], asked: Field, subject: Subject) -> PairReport 
         return None
     except CannotJudge:
         raise
-    except Exception as error:  # Evidence is data from outside, and a check may come from another package.
-        reason = (
-            str(error)
-            if isinstance(error, Unobserved)
-            else f"the check could not read its evidence: {error!r}"
-        )
-        return PairReport(check.id, "unobserved", reason, "; ".join(sources.cited), asked.launch, guard)
+    except Exception as error:
+        pair = PairReport(check.id, "unobserved", str(error), "; ".join(sources.cited), asked.launch, guard)
+        if not isinstance(error, Unobserved):
+            _crashed(pair, check, error)
+        return pair
     return PairReport(
         check.id, verdict, observed, "; ".join(sources.cited), asked.launch, guard, outcome.warning, figures
     )
+
+
+def _crashed(pair: PairReport, check: Check[Any], error: Exception) -> None:
+    """Another package's check costs only its own pair. A bug of ours may hide a fault, so nothing passes."""
+    pair.crashed = is_built_in(check)
+    if pair.crashed:
+        raise_if_asked(error)
+    pair.observed = f"the check {check.id} crashed: {cause_of(error)}"
 
 
 def _verdict(

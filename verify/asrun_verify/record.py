@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -11,7 +11,9 @@ from asrun_schema import evidence as rows
 from asrun_schema.manifest import VERSION, Field
 from asrun_schema.nesting import MOST_VALUES, has_too_many
 from asrun_schema.values import unpack
-from asrun_verify.errors import CannotJudge, Unreadable
+from asrun_verify.errors import CannotJudge, Unobserved, Unreadable
+
+Kind = TypeVar("Kind")
 
 LONGEST_ROW = 256 << 20
 MOST_RANKS = 1 << 17
@@ -69,6 +71,14 @@ class Seen(msgspec.Struct, gc=False):
     stamp: rows.Stamp
     step: int | None
     times: int
+
+
+def typed(value: Any, kind: type[Kind]) -> Kind:
+    """An observation as its type. Raises `Unobserved` for one that its writer got wrong."""
+    try:
+        return msgspec.convert(value, kind, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise Unobserved(f"the recorded evidence is malformed: {error}") from None
 
 
 class Process:

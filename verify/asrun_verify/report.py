@@ -55,6 +55,8 @@ class PairReport(msgspec.Struct):
     warning: str | None = None
     figures: dict[str, Any] = {}
     """Numbers derived from the evidence, in strict JSON, for drawing and comparing."""
+    crashed: bool = False
+    """Whether a bug in a built-in check kept it from judging."""
 
 
 class FieldReport(msgspec.Struct):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 
 from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.record import typed
 from asrun_verify.subject import Sources
 
 IN_FORCE = "probe.in_force."
@@ -358,9 +359,7 @@ def by_rank(sources: Sources, kind: type[Kind]) -> dict[int, list[Kind]]:
     if kind in (Weights, Event, Evaluation) and kind.name not in sources.subject.record.seen:
         ending(sources)  # These are written at the end, which a launch that was continued may not have had.
     for one in sources.observations(kind.name):
-        found.setdefault(one.stamp.rank, []).append(
-            msgspec.convert(one.value, kind, strict=False, str_keys=True)
-        )
+        found.setdefault(one.stamp.rank, []).append(typed(one.value, kind))
     return found
 
 
@@ -371,7 +370,7 @@ def every(sources: Sources, kind: type[Kind]) -> list[Kind]:
 def maybe(sources: Sources, kind: type[Kind]) -> list[Kind]:
     """For context that a check can do without."""
     seen = sources.subject.record.seen.get(kind.name, [])
-    return [msgspec.convert(one.value, kind, strict=False, str_keys=True) for one in seen]
+    return [typed(one.value, kind) for one in seen]
 
 
 def latest(sources: Sources, kind: type[Kind]) -> Kind:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
 from asrun_verify import findings
+from asrun_verify.crashes import cause_of, raise_if_asked
 from asrun_verify.errors import CannotJudge
 from asrun_verify.files import Files
 from asrun_verify.judge import judge_field, merged
@@ -69,11 +70,8 @@ def verify_or_explain(location: Location, options: Options, progress: Progress |
     try:
         return verify(location, options, progress)
     except Exception as error:
-        import traceback
-
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{error!r}, at {os.path.basename(frame.filename)}:{frame.lineno}"
-        return cannot_judge(redact(os.fspath(location)), redact(f"the verifier itself failed: {cause}"))
+        raise_if_asked(error)
+        return cannot_judge(redact(os.fspath(location)), f"the verifier itself failed: {cause_of(error)}")
 
 
 def verify_files(files: Files, options: Options) -> Report:

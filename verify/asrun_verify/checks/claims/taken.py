@@ -2,10 +2,9 @@
 
 from typing import TypeVar
 
-import msgspec
-
 from asrun_verify.checks.base import Check, Evidence
 from asrun_verify.errors import Unobserved
+from asrun_verify.record import typed
 from asrun_verify.subject import Sources
 
 Kind = TypeVar("Kind")
@@ -20,4 +19,4 @@ class Taken(Check[Evidence], frozen=True):
         value = sources.observations(self.evidence)[-1].value
         if "problem" in value:
             raise Unobserved(value["problem"])
-        return msgspec.convert(value, kind)
+        return typed(value, kind)
