@@ -19,8 +19,9 @@ from asrun.recorder.spool import Part
 from asrun.recorder.stamps import is_replaying_main
 from asrun_schema.evidence import Observation
 from asrun_schema.manifest import Field
+from asrun_schema.probe_evidence import CacheUse
 from asrun_schema.values import pack
-from asrun_verify.checks.general.cache_stamp import CACHE, SHAPES_A_CACHE
+from asrun_verify.checks.general.cache_stamp import SHAPES_A_CACHE
 from asrun_verify.conventions.names import setting_of
 from asrun_verify.portable import members_of
 
@@ -145,7 +146,7 @@ def _report(
     if log:
         names = sorted({*digests, *filter(None, map(setting_of, digests))})
         use = {"cache": path.name, "parts": names, "reused": reused, "built_under": under}
-        log.write(Observation(log.site(CACHE, "artifact", f"the stamp of cache {path.name}"), use))
+        log.write(Observation(log.site(CacheUse.name, "artifact", f"the stamp of cache {path.name}"), use))
 
 
 def _relay(log: journal.Journal, path: Path, stamp: _Stamp) -> None:

@@ -10,8 +10,17 @@ import msgspec
 from asrun_schema.evidence import AnyRow
 from asrun_schema.manifest import VERSION, Manifest
 from asrun_schema.note import Note
+from asrun_schema.probe_evidence import BY_NAME
 
-TYPES: dict[str, Any] = {"manifest": Manifest, "evidence": AnyRow, "note": Note}
+_PROBE_VALUES = msgspec.defstruct(
+    "ProbeValues",
+    [
+        (name.replace(".", "_"), kind, msgspec.field(name=name, default=msgspec.UNSET))
+        for name, kind in BY_NAME.items()
+    ],
+    namespace={"__doc__": "The value of an observation, under the name of its site."},
+)
+TYPES: dict[str, Any] = {"manifest": Manifest, "evidence": AnyRow, "note": Note, "probe": _PROBE_VALUES}
 
 
 def path_of(name: str) -> Path:
@@ -20,11 +29,25 @@ def path_of(name: str) -> Path:
 
 def generate(name: str) -> str:
     schema = msgspec.json.schema(TYPES[name])
+    if name == "probe":
+        schema = _with_tagged_numbers(schema)
     for definition in schema["$defs"].values():
         if "description" in definition:  # Python 3.13 strips a docstring's indent, and earlier ones do not.
             definition["description"] = inspect.cleandoc(definition["description"])
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "$id": f"urn:asrun:{name}:{VERSION}"}
     return json.dumps(head | schema, indent=1, sort_keys=True) + "\n"
+
+
+def _with_tagged_numbers(part: Any) -> Any:
+    """A value is packed, so a NaN or a 64-bit seed is stored as an object."""
+    if isinstance(part, list):
+        return [_with_tagged_numbers(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") in ("number", "integer"):
+        tag = "$float" if part["type"] == "number" else "$int"
+        return part | {"type": [part["type"], "object"], "required": [tag]}
+    return {key: _with_tagged_numbers(item) for key, item in part.items()}
 
 
 def errors(name: str, document: Any) -> list[str]:

@@ -1,13 +1,17 @@
-"""What a release wrote must read the same in every later one. Never remake fixtures/format-1."""
+"""What a release wrote must read the same in every later one. Never remake fixtures/format-1*."""
 
 import json
 
 import pytest
 
 import asrun
+from asrun_schema import published
+from asrun_schema.probe_evidence import BY_NAME
 from runs import ROOT
 
 FROZEN = ROOT / "fixtures/format-1"
+PROBED = ROOT / "fixtures/format-1-probes"
+PROBED_RUNS = json.loads((PROBED / "expected.json").read_text())
 
 
 def essentials(report):
@@ -33,3 +37,31 @@ def test_a_frozen_run_gives_its_expected_report(here, name, expected):
         name: found["fields"].get(name) for name in expected["fields"]
     }  # A release may add fields.
     assert found == expected
+
+
+@pytest.mark.parametrize("name", PROBED_RUNS)
+def test_frozen_probe_evidence_gives_each_check_the_same_verdict(here, name):
+    expected, report = PROBED_RUNS[name], asrun.verify(PROBED / name, all=True)
+    assert (report.status, report.artifact_id) == (expected["status"], expected["artifact_id"])
+    found = {f"{field.name} {pair.check}": pair.verdict for field in report.fields for pair in field.pairs}
+    assert {pair: found.get(pair) for pair in expected["pairs"]} == expected["pairs"]
+
+
+def probe_values():
+    for path in PROBED.glob("*/provenance/*/*.jsonl"):
+        rows = [json.loads(line) for line in path.read_text().splitlines()]
+        names = {row[1]: row[2] for row in rows if row[0] == "site"}
+        yield from ((names[row[1]], row[2]) for row in rows if row[0] == "o")
+
+
+def test_frozen_probe_evidence_follows_the_published_schema():
+    values = {name: value for name, value in probe_values() if not name.startswith("probe.in_force.")}
+    assert values.keys() <= BY_NAME.keys()
+    assert len(values) >= 33
+    assert published.errors("probe", values) == []
+
+
+def test_the_schema_refuses_what_the_verifier_cannot_read():
+    assert published.errors("probe", {"probe.gradient": {"norm": {"$float": "nan"}, "largest": 1}}) == []
+    (error,) = published.errors("probe", {"probe.gradient": {"norm": 1.0}})
+    assert "'largest' is a required property" in error

@@ -125,7 +125,7 @@ def documents(out):
     }
 
 
-@pytest.mark.parametrize("kind", published.TYPES)
+@pytest.mark.parametrize("kind", ["manifest", "evidence", "note"])
 @settings(seeded, max_examples=300)
 @given(st.data())
 def test_the_schema_and_the_decoder_agree(documents, kind, data):

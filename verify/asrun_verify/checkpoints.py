@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from asrun_schema.manifest import Field
+from asrun_schema.probe_evidence import BaseModel
 from asrun_schema.values import Content, unpack
 from asrun_verify import fingerprint
 from asrun_verify.errors import Unobserved
@@ -17,10 +18,10 @@ from asrun_verify.files import Files
 from asrun_verify.kinship import identify
 from asrun_verify.lineage import read_lineage, read_manifest
 from asrun_verify.readings import refs_of
-from asrun_verify.record import Record
+from asrun_verify.record import Record, typed
 from asrun_verify.wording import counted, listed, shown
 
-LOADED, PREFIX = "probe.base", "probe.checkpoint."
+PREFIX = "probe.checkpoint."
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
@@ -76,7 +77,7 @@ def _axes(config: dict[str, Any]) -> dict[str, Any]:
 def of_field(asked: Field, record: Record) -> Checkpoint | None:
     """The model in the folder that a field names, as the library saw it when the field was asked."""
     seen, value = record.seen.get(PREFIX + asked.name), unpack(asked.value)
-    model = msgspec.convert(seen[-1].value, Checkpoint) if seen else None
+    model = typed(seen[-1].value, Checkpoint) if seen else None
     if isinstance(value, Content) and value.name:
         return msgspec.structs.replace(model or Checkpoint(value.name), artifact_id=value.sha256)
     return model
@@ -86,10 +87,10 @@ def base_in(fields: list[Field], record: Record) -> Checkpoint | None:
     """The weights that were loaded outrank the folder that was asked for. A merge's target is its base."""
     bases = [asked for asked in fields if asked.setting == "base_model" or refs_of(asked, "base_of")]
     named = next(filter(None, (of_field(asked, record) for asked in bases)), None)
-    if LOADED not in record.seen:
+    if BaseModel.name not in record.seen:
         return named
-    seen = record.seen[LOADED][0].value
-    loaded = described(Checkpoint(shown(seen["name"], 200), seen["tensors"]), None)
+    seen = typed(record.seen[BaseModel.name][0].value, BaseModel)
+    loaded = described(Checkpoint(shown(seen.source, 200), seen.tensors), None)
     return named if named and named.tensors and same_weights(loaded, named)[0] else loaded
 
 

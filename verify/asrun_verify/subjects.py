@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from asrun_schema.manifest import Field, Launch, Manifest
+from asrun_schema.probe_evidence import Plan
 from asrun_schema.values import Content, unpack
 from asrun_verify.config_fields import read_config
 from asrun_verify.files import Files
@@ -98,7 +99,7 @@ def _add_directory(subject: Subject, files: Files, given: list[Field]) -> list[F
     }
     unrecorded = [field for field in found.fields if field.name not in names and field.setting not in names]
     # Where the probes saw what the user set and what that became, the directory's copies add nothing.
-    if "probe.plan" in subject.record.seen:
+    if Plan.name in subject.record.seen:
         unrecorded = [msgspec.structs.replace(field, origin="default") for field in unrecorded]
     else:
         for name, statements in found.resolved.items():

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import Any
 
-from asrun.recorder.memory import PEAK
+from asrun_schema.probe_evidence import PeakMemory
 from asrun_schema.values import Content, unpack
 from asrun_verify.checks.claims.memory import DEPENDS_ON, Use
 from asrun_verify.errors import CannotJudge
@@ -46,7 +46,7 @@ def use_of(baseline: Location | None, weights: Location | None, of: str) -> Use:
 def _peak(record: Record, of: str) -> int:
     """A device has one rank. A machine's memory is shared by all the ranks on it."""
     places: dict[tuple[str, str], int] = {}
-    for seen in record.seen.get(PEAK, []):
+    for seen in record.seen.get(PeakMemory.name, []):
         key = seen.stamp.host if of == "host" else seen.stamp.id, seen.stamp.id
         places[key] = max(places.get(key, 0), seen.value.get(of, 0))
     totals: Counter[str] = Counter()

@@ -1,7 +1,7 @@
 """The steps at which a framework logged, evaluated or saved, kept as runs so that they take no room."""
 
 from asrun.probes.patching import emit
-from asrun_verify.sightings import Event
+from asrun_schema.probe_evidence import Event
 
 _MOST_RUNS = 2000
 

@@ -11,7 +11,7 @@ from asrun.probes import loaders, optimizers, saving, stepping, training
 from asrun.probes.asked import ask
 from asrun.probes.batches import Evaluating
 from asrun.probes.patching import Watch, in_force, wrap
-from asrun_verify.sightings import Ending
+from asrun_schema.probe_evidence import Ending
 
 _typed: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from asrun.probes import loaders, randomness, saving, snapshots
 from asrun.probes.asked import Ask, ask
 from asrun.probes.patching import caller, in_force, is_users, wrap
-from asrun_verify.sightings import Ending
+from asrun_schema.probe_evidence import Ending
 
 if TYPE_CHECKING:
     from asrun.probes.training import Training

@@ -18,7 +18,7 @@ from asrun.probes import loaders, modules, saving, stepping, templates, training
 from asrun.probes.asked import Ask, ask
 from asrun.probes.patching import Watch, emit, guarded, in_force, log, watched, wrap
 from asrun.probes.schedulers import unwrapped
-from asrun_verify.sightings import Ending, Metrics
+from asrun_schema.probe_evidence import Ending, Metrics
 
 _OF_THE_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _OF_THE_SCHEDULER = ("lr_scheduler_type", "warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")

@@ -7,7 +7,7 @@ from typing import Any
 
 from asrun.probes import templates
 from asrun.probes.patching import Watch, emit, guarded, in_force, log, wrap
-from asrun_verify.sightings import Prepared
+from asrun_schema.probe_evidence import Prepared
 
 _WHERE = "SFTTrainer's prepared rows"
 _ROWS_COMPARED = 64

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from asrun.probes.patching import emit, log
+from asrun_schema.probe_evidence import BaseModel, Loaded
 from asrun_verify import fingerprint
 from asrun_verify.files import Files
 from asrun_verify.portable import portable
-from asrun_verify.sightings import Loaded
 from asrun_verify.tree import LocalTree
 
 
@@ -30,7 +30,7 @@ class Snapshot:
 
 def report_loaded(name: str, loaded: Snapshot) -> None:
     """What a later merge is held against."""
-    log().probe("probe.base", {"name": portable(name), "tensors": loaded.rows}, "from_pretrained")
+    emit(BaseModel(portable(name), loaded.rows), "from_pretrained")
 
 
 def compare(name: str, options: dict[str, Any], model: Snapshot, initial: dict[int, str] | None) -> None:

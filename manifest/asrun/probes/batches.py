@@ -18,7 +18,7 @@ import torch
 from asrun.probes import loaders, tokens
 from asrun.probes.loaders import Feed
 from asrun.probes.patching import emit, in_force
-from asrun_verify.sightings import Evaluation, Loader, Samples, Tokens
+from asrun_schema.probe_evidence import Evaluation, Loader, Samples, Tokens
 
 _KEYS = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "completion_mask")
 _ELEMENTS_A_ROW = 128

@@ -10,13 +10,12 @@ from typing import Any
 
 from asrun import observing
 from asrun.probes import files, templates
-from asrun.probes.patching import Watch, arguments, emit, log, trouble, wrap
+from asrun.probes.patching import Watch, arguments, emit, trouble, wrap
 from asrun.probes.randomness import undisturbed
 from asrun.recorder.stamps import is_worker
-from asrun_verify.sightings import CacheHit
+from asrun_schema.probe_evidence import CacheHit, MapShard
 
 ROWS_AGAIN = 8
-MAPPED = "probe.mapped"
 _LARGEST_BATCH_AGAIN = 10_000
 _TOKEN_COLUMN = re.compile(r"(\w+_)?(input_ids|ids|labels|masks?)")
 _again = False
@@ -40,9 +39,7 @@ def _loading(builder: Any, *_: Any, **__: Any) -> None:
 def _mapping_a_shard(*args: Any, **kwargs: Any) -> None:
     if not _again:
         shard = kwargs.get("rank") if is_worker() else None
-        log().probe(
-            MAPPED, {"shard": shard, "rows": len(args[0] if args else kwargs["shard"])}, "datasets.map"
-        )
+        emit(MapShard(shard, len(args[0] if args else kwargs["shard"])), "datasets.map")
 
 
 def _mapping(dataset: Any, *args: Any, **kwargs: Any) -> Watch:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from asrun.probes.patching import emit, guarded, package_of
-from asrun_verify.sightings import Read
+from asrun_schema.probe_evidence import Read
 
 _awaited: dict[str, set[str]] = {}
 """Real paths, by their last component."""

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from asrun.probes.patching import guarded, in_force, wrap
-from asrun_verify.sightings import Graph
+from asrun_schema.probe_evidence import Graph
 
 _HEAD_NODES = 40
 _PRODUCTS = ("MmBackward", "AddmmBackward", "LinearBackward", "ConvolutionBackward")

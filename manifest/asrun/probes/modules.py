@@ -11,7 +11,7 @@ import torch
 from asrun.probes import patching
 from asrun.probes.patching import emit, guarded, in_force
 from asrun.probes.weights import is_whole
-from asrun_verify.sightings import Adapter, Dropout, Forwarded
+from asrun_schema.probe_evidence import Adapter, Dropout, Forwarded
 
 _RATE_ATTRIBUTES = ("attention_dropout", "dropout", "dropout_prob")
 _until_called: list[Any] = []

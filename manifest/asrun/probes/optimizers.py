@@ -10,8 +10,8 @@ from asrun.probes import schedulers
 from asrun.probes.asked import Ask, ask
 from asrun.probes.patching import emit, trouble
 from asrun.probes.weights import is_whole
+from asrun_schema.probe_evidence import Gradient, Group, Optimizer, Rates
 from asrun_verify.portable import portable
-from asrun_verify.sightings import Gradient, Group, Optimizer, Rates
 
 MOST_GROUPS = 64
 as_built: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()

@@ -9,7 +9,7 @@ import torch
 from asrun.probes import graphs
 from asrun.probes.patching import emit, guarded
 from asrun.probes.weights import Movement
-from asrun_verify.sightings import Losses, LossScale
+from asrun_schema.probe_evidence import Losses, LossScale
 
 MOST_SHAPES = 256
 _MOST_WEIGHED = 256

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from asrun.recorder import imports, journal
+from asrun_schema.probe_evidence import IN_FORCE, Sighting
 from asrun_verify.portable import portable
-from asrun_verify.sightings import IN_FORCE, Sighting
 
 Watch = Generator[None, Any, None]
 """A probe's body. It runs up to its `yield` before the call, and is sent the result after it."""

@@ -11,7 +11,7 @@ from asrun.probes import snapshots
 from asrun.probes.patching import Watch, emit, guarded, log, wrap
 from asrun.recorder import publishing
 from asrun.recorder.spool import Part
-from asrun_verify.sightings import Saved
+from asrun_schema.probe_evidence import Saved
 
 _MOST_SAVES = 200
 _MOST_SAMPLES = 2000

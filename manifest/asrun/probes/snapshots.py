@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from asrun.probes.patching import Watch, emit, wrap
-from asrun_verify.sightings import Kept
+from asrun_schema.probe_evidence import Kept
 
 _MOST_REPORTS = 20
 _taken: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()

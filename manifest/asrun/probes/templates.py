@@ -10,8 +10,8 @@ from typing import Any
 
 from asrun.probes.patching import emit, guarded, log, watched
 from asrun.recorder.stamps import is_worker
+from asrun_schema.probe_evidence import Markers, Template
 from asrun_schema.values import Content
-from asrun_verify.sightings import Markers, Template
 
 _USER, _ANSWER = "Qzuser", "Qzanswer"
 _EXCHANGE = [{"role": "user", "content": _USER}, {"role": "assistant", "content": _ANSWER}]

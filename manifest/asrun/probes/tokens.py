@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asrun_verify.sightings import Tokens
+from asrun_schema.probe_evidence import Tokens
 
 IGNORED = -100
 Array = np.ndarray[Any, Any]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from asrun.probes.patching import emit, guarded, trouble
+from asrun_schema.probe_evidence import Tensor, Weights
 from asrun_verify import fingerprint
-from asrun_verify.sightings import Tensor, Weights
 
 _MOST_TENSORS = 20_000
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -10,7 +10,7 @@ from typing import Any
 
 from asrun.recorder import git, journal
 from asrun.recorder.spool import Launcher
-from asrun_verify.checks.general.commit import IMPORTED
+from asrun_schema.probe_evidence import IMPORTED_CODE
 
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _OWN = ("asrun", "asrun_verify", "asrun_schema", "sitecustomize")
@@ -53,7 +53,7 @@ class Sources:
     def _add(self, path: str, blobs: list[str]) -> None:
         self.blobs[path] = blobs
         if log := journal.opened():
-            log.probe(IMPORTED, {path: blobs}, "imports")
+            log.probe(IMPORTED_CODE, {path: blobs}, "imports")
 
     def sweep(self, late: bool = True) -> None:
         """Find what came in without the import system's finders, as the main script does."""
@@ -64,7 +64,7 @@ class Sources:
     def report(self, log: journal.Journal) -> None:
         """Tell a journal that was opened after some of the imports."""
         if self.blobs:
-            log.probe(IMPORTED, dict(self.blobs), "imports")
+            log.probe(IMPORTED_CODE, dict(self.blobs), "imports")
 
 
 class Watcher:

@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from asrun.recorder.journal import Journal
-
-PEAK = "probe.memory"
+from asrun_schema.probe_evidence import PeakMemory
 
 
 def record_peak(log: Journal) -> None:
@@ -18,7 +17,7 @@ def record_peak(log: Journal) -> None:
     with suppress(Exception):
         peaks |= _on_devices()
     if peaks:
-        log.probe(PEAK, peaks)
+        log.probe(PeakMemory.name, peaks)
 
 
 def _resident() -> int:

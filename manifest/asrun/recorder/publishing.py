@@ -29,8 +29,9 @@ from asrun_schema.manifest import (
     Seal,
     Source,
 )
+from asrun_schema.probe_evidence import IMPORTED_CODE, CommittedCode
 from asrun_schema.values import Content, pack, unpack
-from asrun_verify.checks.general.commit import COMMITTED, IMPORTED, ImportedCode
+from asrun_verify.checks.general.commit import ImportedCode
 from asrun_verify.errors import CannotJudge, Unreadable
 from asrun_verify.files import Files
 from asrun_verify.lineage import requests_of
@@ -160,15 +161,15 @@ def _own_rows(each: Group, record: Record) -> list[rows.Row]:
     """What the publisher itself observes: the commit's files, and which journals lost rows."""
     launcher = each.first.part.launcher
     stamp = rows.Stamp("publisher", 0, launcher.identity.started, each.first.process.stamp.rank, worker=True)
-    found: list[rows.Row] = [rows.Header(VERSION, stamp), rows.Site(0, COMMITTED, "probe", "git")]
+    found: list[rows.Row] = [rows.Header(VERSION, stamp), rows.Site(0, CommittedCode.name, "probe", "git")]
     if any(path.name.endswith(LOST) for part in each.parts for path in part.journals()):
         found.append(rows.Trouble("", "a process could not write all of its evidence"))
     if launcher.repository and (commit := launcher.identity.code.commit):
-        paths = {path for one in record.seen.get(IMPORTED, []) for path in one.value}
+        paths = {path for one in record.seen.get(IMPORTED_CODE, []) for path in one.value}
         try:
             blobs = git.committed(Path(launcher.repository), commit, sorted(paths))
         except git.GitFailed as error:
-            return [*found, rows.Trouble(COMMITTED, str(error))]
+            return [*found, rows.Trouble(CommittedCode.name, str(error))]
         others = sorted({part.launcher.identity.code.commit or commit for part in each.parts} - {commit})
         listings = [{"commit": commit, "blobs": blobs}, *({"commit": other, "blobs": {}} for other in others)]
         found += [rows.Observation(0, pack(listing)) for listing in listings]

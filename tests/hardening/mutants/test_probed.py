@@ -2,6 +2,7 @@
 
 import pytest
 
+from asrun_schema.probe_evidence import Template, Tensor, Tokens
 from asrun_verify.checks.probes.encoding import Renderings, TemplateRendered
 from asrun_verify.checks.probes.in_force import InForce
 from asrun_verify.checks.probes.optimizer import StepRate, _pinned
@@ -9,7 +10,6 @@ from asrun_verify.checks.probes.share import Share
 from asrun_verify.checks.probes.tokens import PaddingShare, SinglePrefix
 from asrun_verify.checks.probes.weights import TrainedSet
 from asrun_verify.compare import as_content
-from asrun_verify.sightings import Template, Tensor, Tokens
 
 TEMPLATE = "{{ messages }}"
 ASKED = Template(as_content(TEMPLATE).sha256, "as asked", "known")

@@ -2,11 +2,12 @@
 
 from typing import Any, TypeVar
 
+from asrun_schema.probe_evidence import Rates
 from asrun_verify.checks.base import Check
 from asrun_verify.compare import same
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.readers.logs import finite
-from asrun_verify.sightings import Rates, maybe
+from asrun_verify.sightings import maybe
 from asrun_verify.subject import Sources
 
 Evidence = TypeVar("Evidence")

@@ -2,13 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from asrun_schema.probe_evidence import CacheUse
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.compare import same
 from asrun_verify.errors import NotApplicable
+from asrun_verify.sightings import maybe
 from asrun_verify.subject import Sources
 from asrun_verify.wording import shown
 
-CACHE = "probe.cache"
 SHAPES_A_CACHE = ("train_data", "tokenizer", "chat_template", "loss_mask", "max_length")
 """Settings that give encoded rows their meaning, whether or not the key names them."""
 
@@ -38,15 +39,14 @@ class CacheStamp(Check[list[Built]], frozen=True):
     def gather(self, sources: Sources) -> list[Built]:
         asked, found = sources.field, []
         names = {asked.name, asked.setting}
-        for one in sources.subject.record.seen.get(CACHE, []):
-            use = one.value
-            keyed = bool(names & set(use["parts"]))
+        for use in maybe(sources, CacheUse):
+            keyed = bool(names & set(use.parts))
             if keyed or asked.setting in SHAPES_A_CACHE:
-                sources.cite(f"the stamp of cache {use['cache']}")
-                built = use["built_under"] if use["reused"] else {asked.name: sources.request}
-                value = next((built[name] for name in names if name in (built or {})), None)
-                stamped = bool(built) and bool(names & set(built))
-                found.append(Built(use["cache"], value, None if keyed else asked.name, stamped))
+                sources.cite(f"the stamp of cache {use.cache}")
+                built = use.built_under if use.reused else {asked.name: sources.request}
+                values = [value for name, value in (built or {}).items() if name in names]
+                omitted = None if keyed else asked.name
+                found.append(Built(use.cache, next(iter(values), None), omitted, bool(values)))
         if not found:
             raise NotApplicable("no cache depends on it")
         return found

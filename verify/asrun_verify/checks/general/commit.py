@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from asrun_schema.probe_evidence import IMPORTED_CODE, CommittedCode
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import Unobserved
+from asrun_verify.record import typed
 from asrun_verify.subject import Sources
 from asrun_verify.wording import counted, listed
 
-IMPORTED, COMMITTED = "probe.code.imported", "probe.code.committed"
 
-
-class Sighting(NamedTuple):
+class ImportedFiles(NamedTuple):
     imported: list[tuple[str, list[str]]]
     """Each file as it was imported: its path, and its git blob ids with and without CRLF."""
     committed: dict[str, str | None]
@@ -20,7 +20,7 @@ class Sighting(NamedTuple):
     commits: set[str | None]
 
 
-class ImportedCode(Check[Sighting], frozen=True):
+class ImportedCode(Check[ImportedFiles], frozen=True):
     """Every source file that the run imported from its checkout is the commit's version of that file.
 
     Files are digested as they are imported, so commits that land during the run change nothing. An
@@ -32,7 +32,7 @@ class ImportedCode(Check[Sighting], frozen=True):
     cannot_see = "Installed packages, files that git ignores, and files that are read but not imported."
     next_step = "Commit the files and train again, or keep the difference with the run."
 
-    def gather(self, sources: Sources) -> Sighting:
+    def gather(self, sources: Sources) -> ImportedFiles:
         launch = sources.subject.launch
         if launch is None:
             raise Unobserved("the directory does not say what code ran")
@@ -43,18 +43,20 @@ class ImportedCode(Check[Sighting], frozen=True):
             sources.gap = (
                 "the commit and the files were sampled at save time, and may have changed since launch"
             )
-        if IMPORTED not in sources.subject.record.seen:
+        if IMPORTED_CODE not in sources.subject.record.seen:
             raise Unobserved("the run imported no file of its checkout")
         imported = [
-            (path, blobs) for one in sources.observations(IMPORTED) for path, blobs in one.value.items()
+            (path, blobs)
+            for one in sources.observations(IMPORTED_CODE)
+            for path, blobs in typed(one.value, dict[str, list[str]]).items()
         ]
-        listings = [one.value for one in sources.observations(COMMITTED)]
-        committed = {path: blob for listing in listings for path, blob in listing["blobs"].items()}
+        listings = [typed(one.value, CommittedCode) for one in sources.observations(CommittedCode.name)]
+        committed = {path: blob for listing in listings for path, blob in listing.blobs.items()}
         if not (imported := [(path, blobs) for path, blobs in imported if path in committed]):
             raise Unobserved("git ignores every file that the run imported")
-        return Sighting(imported, committed, code.changed, {listing["commit"] for listing in listings})
+        return ImportedFiles(imported, committed, code.changed, {listing.commit for listing in listings})
 
-    def judge(self, request: Any, evidence: Sighting) -> Outcome:
+    def judge(self, request: Any, evidence: ImportedFiles) -> Outcome:
         if evidence.commits != {request}:
             return Outcome(False, f"the checkout was at {listed(sorted(map(str, evidence.commits)))}")
         paths = {path for path, _ in evidence.imported}
@@ -66,6 +68,6 @@ class ImportedCode(Check[Sighting], frozen=True):
         warning = f"uncommitted at launch, though not imported: {listed(untouched)}" if untouched else None
         return Outcome(True, f"{counted(len(paths), 'imported file')} as committed", warning)
 
-    def failures(self, request: Any, evidence: Sighting) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: ImportedFiles) -> Iterable[Failure]:
         edited = [(evidence.imported[0][0], ["edited"]), *evidence.imported[1:]]
         yield Failure("an edited file", request, evidence._replace(imported=edited))

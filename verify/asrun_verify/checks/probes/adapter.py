@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from asrun_schema import probe_evidence as seen
 from asrun_verify import lora
-from asrun_verify import sightings as seen
+from asrun_verify import sightings as probes
 from asrun_verify.checks.probes.share import FewFlawed, Share
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.subject import Sources
@@ -85,7 +86,7 @@ class AdapterLayers(FewFlawed, frozen=True):
         setting = sources.field.setting or ""
         if sources.request in (None, {}, []) or setting not in _RULES:
             raise NotApplicable("nothing is asked")
-        layers = seen.latest(sources, seen.Adapter).modules
+        layers = probes.latest(sources, seen.Adapter).modules
         judged = {
             name: fits
             for name, layer in layers.items()
@@ -112,7 +113,7 @@ class AdapterTargets(FewFlawed, frozen=True):
         setting, request = sources.field.setting, sources.request
         if not request and setting != "lora.target_modules":
             raise NotApplicable("nothing is asked")
-        adapter = seen.latest(sources, seen.Adapter)
+        adapter = probes.latest(sources, seen.Adapter)
         if off := [name for name, layer in adapter.modules.items() if not layer["enabled"]]:
             return Share(len(off), len(adapter.modules), "adapted layers are merged or disabled")
         if lora.is_every_linear(request) and not sources.setting("lora.layers_to_transform"):

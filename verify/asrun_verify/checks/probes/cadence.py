@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_verify import sightings as seen
+from asrun_schema import probe_evidence as seen
+from asrun_verify import sightings as probes
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.readers.logs import finite
@@ -15,7 +16,7 @@ _MOST_STEPS = 100_000
 
 
 def _steps_of(sources: Sources, kind: str) -> list[int]:
-    runs = seen.latest(sources, seen.Event).steps.get(kind, [])
+    runs = probes.latest(sources, seen.Event).steps.get(kind, [])
     return [
         first + stride * index for first, stride, count in runs for index in range(min(count, _MOST_STEPS))
     ]
@@ -44,12 +45,12 @@ class Cadence(Check[Timetable], frozen=True):
     kind: str
 
     def gather(self, sources: Sources) -> Timetable:
-        setting, request, plan = sources.field.setting or "", sources.request, seen.plan(sources)
+        setting, request, plan = sources.field.setting or "", sources.request, probes.plan(sources)
         if not request or request == "no" or sources.field.origin == "default":
             raise NotApplicable("nothing is asked")
         if plan.framework != "transformers":
             raise Unobserved("only Trainer's logging and evaluation are watched")
-        ending, numbers = seen.ending(sources), sources.steps()[0].numbers
+        ending, numbers = probes.ending(sources), sources.steps()[0].numbers
         times = Timetable(
             setting,
             _steps_of(sources, self.kind),
@@ -120,17 +121,17 @@ class BestWeights(Check[Choice], frozen=True):
     def gather(self, sources: Sources) -> Choice:
         if not sources.setting("load_best_model_at_end") or sources.request is None:
             raise NotApplicable("the best model is not asked for")
-        seen.ending(sources)
+        probes.ending(sources)
         metric = "eval_" + str(sources.setting("metric_for_best_model", "loss")).removeprefix("eval_")
         greater = bool(sources.setting("greater_is_better", not metric.endswith("loss")))
         saved, evaluations = (
             _steps_of(sources, "save"),
-            next(iter(seen.by_rank(sources, seen.Metrics).values())),
+            next(iter(probes.by_rank(sources, seen.Metrics).values())),
         )
         candidates = [
             m for m in evaluations if m.step in saved and math.isfinite(m.values.get(metric, math.nan))
         ]
-        choice = Choice(candidates, seen.latest(sources, seen.Weights).digest, metric, greater)
+        choice = Choice(candidates, probes.latest(sources, seen.Weights).digest, metric, greater)
         resumed = sources.subject.launch and sources.subject.launch.first_step
         if not candidates or (resumed and choice.final not in [m.weights for m in candidates]):
             raise Unobserved(f"no saved step of this launch is the best by {metric}")

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from asrun_verify import sightings as seen
+from asrun_schema import probe_evidence as seen
+from asrun_verify import sightings as probes
 from asrun_verify.checks.artifacts.defaults import amount_of
 from asrun_verify.checks.artifacts.schedule import RateCurve, ScheduleCurve, WarmupCurve
 from asrun_verify.checks.base import Check, Failure, Outcome
@@ -23,7 +24,7 @@ _UNSEEN = "Groups other than the one whose rate is nearest to the request."
 def step_curve(sources: Sources) -> Curve:
     if sources.request is None:
         raise NotApplicable("nothing is asked")
-    steps, plan, launch = sources.steps()[0], seen.plan(sources), sources.subject.launch
+    steps, plan, launch = sources.steps()[0], probes.plan(sources), sources.subject.launch
     start = launch.first_step if launch else 0
     rates, stride = steps.figures.get("lr.0", ()), len(steps) // _EVERY_POINT_UP_TO + 1
     chosen = sorted({*range(min(len(rates), _EVERY_POINT_UP_TO)), *range(0, len(rates), stride)})
@@ -36,7 +37,7 @@ def step_curve(sources: Sources) -> Curve:
         raise Unobserved("a schedule that moves once an epoch would not have moved yet")
     wanted = finite(sources.setting("learning_rate")) or max(points.values())
     bases = [
-        group[0][0] for rates_seen in seen.maybe(sources, seen.Rates)[-1:] for group in rates_seen.groups
+        group[0][0] for rates_seen in probes.maybe(sources, seen.Rates)[-1:] for group in rates_seen.groups
     ]
     nearest = [min(bases, key=lambda base: abs(base - wanted))] if bases and exact else []
     skips = bool(sources.setting("fp16") or sources.setting("deepspeed"))
@@ -46,7 +47,7 @@ def step_curve(sources: Sources) -> Curve:
 
 
 def _several_passes(sources: Sources) -> bool:
-    endings = seen.maybe(sources, seen.Ending)
+    endings = probes.maybe(sources, seen.Ending)
     return bool(endings) and ((endings[0].epochs or 2) > 1 or not endings[0].schedulers_stepped)
 
 
@@ -57,7 +58,7 @@ class StepRateCurve(RateCurve, frozen=True):
     cannot_see = _UNSEEN
 
     def curve(self, sources: Sources) -> Curve:
-        if seen.plan(sources).framework != "transformers":
+        if probes.plan(sources).framework != "transformers":
             raise NotApplicable("outside Trainer, step_rate judges it")
         return step_curve(sources)
 
@@ -120,7 +121,7 @@ class SchedulerStepped(Check[list[bool]], frozen=True):
     next_step = "Call `scheduler.step()` after the optimizer's step, or at the end of each epoch."
 
     def gather(self, sources: Sources) -> list[bool]:
-        ending, framework = seen.ending(sources), seen.plan(sources).framework
+        ending, framework = probes.ending(sources), probes.plan(sources).framework
         one_pass = (ending.epochs or 2) <= 1 and (ending.stopped_early or framework != "plain")
         if not ending.schedulers_stepped or one_pass or framework == "transformers":
             raise NotApplicable("there is no scheduler of the script's own whose time has come")
@@ -144,7 +145,7 @@ class RateLasts(FewFlawed, frozen=True):
     next_step = "Build the scheduler for as many steps as it is stepped."
 
     def gather(self, sources: Sources) -> Share:
-        epochs, steps = seen.ending(sources).epochs or 1, sources.steps()[0]
+        epochs, steps = probes.ending(sources).epochs or 1, sources.steps()[0]
         columns = [rates for name, rates in steps.figures.items() if name.startswith("lr.")]
         moving = [index for index, rates in enumerate(zip(*columns, strict=False), 1) if any(rates)]
         if not moving:
@@ -179,7 +180,7 @@ class WarmupEnds(Check[Rise], frozen=True):
     )
 
     def gather(self, sources: Sources) -> Rise:
-        if amount_of(sources.request) < 1 or seen.plan(sources).framework == "transformers":
+        if amount_of(sources.request) < 1 or probes.plan(sources).framework == "transformers":
             raise NotApplicable("no warmup in steps is asked, or Trainer's schedule is judged whole")
         steps = sources.steps()[0]
         rates = [0.0 if math.isnan(rate) else rate for rate in steps.figures.get("lr.0", ())]

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from asrun_schema import probe_evidence as seen
 from asrun_schema.values import Content
-from asrun_verify import sightings as seen
+from asrun_verify import sightings as probes
 from asrun_verify.checks.artifacts.defaults import amount_of
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.probes.share import FewFlawed, Share
@@ -45,13 +46,13 @@ class TemplateRendered(Check[Renderings], frozen=True):
 
     def gather(self, sources: Sources) -> Renderings:
         _digests(sources.request)
-        rendered = [one for one in seen.maybe(sources, seen.Template) if one.role == "rendered"]
+        rendered = [one for one in probes.maybe(sources, seen.Template) if one.role == "rendered"]
         if not rendered:
             raise Unobserved(
                 sources.subject.record.trouble(seen.Template.name) or "no process rendered a template"
             )
         return Renderings(
-            rendered, [one for one in seen.every(sources, seen.Template) if one.role != "rendered"]
+            rendered, [one for one in probes.every(sources, seen.Template) if one.role != "rendered"]
         )
 
     def judge(self, request: Any, evidence: Renderings) -> Outcome:
@@ -85,9 +86,9 @@ class TemplateInRows(FewFlawed, frozen=True):
 
     def gather(self, sources: Sources) -> Share:
         digests = _digests(sources.request)
-        markers = [one for one in seen.every(sources, seen.Markers) if one.sha256 in digests]
+        markers = [one for one in probes.every(sources, seen.Markers) if one.sha256 in digests]
         rows, found = sum(one.rows for one in markers), sum(one.found for one in markers)
-        rendered = any(one.role == "rendered" for one in seen.maybe(sources, seen.Template))
+        rendered = any(one.role == "rendered" for one in probes.maybe(sources, seen.Template))
         if not rows or (not found and not rendered and sources.field.origin == "default"):
             raise Unobserved("the rows are not conversations in the tokenizer's template")
         if rendered and (not found or sources.field.origin == "default"):
@@ -109,7 +110,7 @@ class CacheFresh(FewFlawed, frozen=True):
     next_step = "Pass the file's content to the mapped function, not its name, or clear the cache."
 
     def gather(self, sources: Sources) -> Share:
-        hits, setting = seen.every(sources, seen.CacheHit), sources.field.setting
+        hits, setting = probes.every(sources, seen.CacheHit), sources.field.setting
         for hit in hits:
             masks = [name for name in hit.differing if re.search("label|mask", name)]
             only_masks = len(masks) == len(hit.differing)
@@ -134,13 +135,10 @@ class EncodeWorkers(Check[int], frozen=True):
     next_step = "Pass it to `map` as `num_proc`."
 
     def gather(self, sources: Sources) -> int:
-        request, shards = (
-            amount_of(sources.request),
-            [one.value for one in sources.observations("probe.mapped")],
-        )
-        most = 1 + max(shard["shard"] or 0 for shard in shards)
+        request, shards = amount_of(sources.request), probes.every(sources, seen.MapShard)
+        most = 1 + max(shard.shard or 0 for shard in shards)
         if most < request and (
-            seen.maybe(sources, seen.CacheHit) or max(shard["rows"] for shard in shards) < 2
+            probes.maybe(sources, seen.CacheHit) or max(shard.rows for shard in shards) < 2
         ):
             raise Unobserved("rows came from the cache, or were fewer than the workers")
         return most
@@ -163,13 +161,13 @@ class FileRead(Check[list[seen.Read]], frozen=True):
     def gather(self, sources: Sources) -> list[seen.Read]:
         if not isinstance(sources.request, Content) or not sources.request.name:
             raise NotApplicable("it names no file")
-        reads = seen.maybe(sources, seen.Read)
+        reads = probes.maybe(sources, seen.Read)
         is_data = sources.field.setting in ("train_data", "eval_data")
         if not self.judge(sources.request, reads).agrees and not (
             is_data and any(not read.named for read in reads)
         ):
             raise Unobserved(f"no Python code of the run was seen to open {sources.request.name}")
-        return seen.every(sources, seen.Read)
+        return probes.every(sources, seen.Read)
 
     def judge(self, request: Any, evidence: list[seen.Read]) -> Outcome:
         if any(read.named and read.file == request.name for read in evidence):
@@ -194,7 +192,7 @@ class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=T
     next_step = "Save the very tokenizer that encoded the rows."
 
     def gather(self, sources: Sources) -> tuple[seen.Vocabulary, seen.Vocabulary]:
-        files, trained = sources.files, seen.latest(sources, seen.Vocabulary)
+        files, trained = sources.files, probes.latest(sources, seen.Vocabulary)
         document = files.document("tokenizer.json")
         sources.cite("artifact tokenizer.json")
         own = document["model"]["vocab"]
@@ -203,7 +201,7 @@ class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=T
         end = tokenizer_config(files).get("eos_token")
         end = end.get("content") if isinstance(end, dict) else end
         needed = trained.size + max(
-            (t.beyond_vocabulary for t in seen.maybe(sources, seen.Tokens)), default=0
+            (t.beyond_vocabulary for t in probes.maybe(sources, seen.Tokens)), default=0
         )
         if trained.size < needed and max(ids.values()) + 1 < needed:
             trained = seen.Vocabulary(needed, "of ids that were fed", trained.end)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from asrun_schema.probe_evidence import IN_FORCE
 from asrun_verify.checks.artifacts.defaults import unless_replaced
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.compare import another, same
 from asrun_verify.conventions.rewrites import dtype_of
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.sightings import IN_FORCE
 from asrun_verify.subject import Sources
 from asrun_verify.wording import listed, shown
 

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_verify import sightings as seen
+from asrun_schema import probe_evidence as seen
+from asrun_verify import sightings as probes
 from asrun_verify.checks.artifacts.defaults import amount_of
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -24,8 +25,8 @@ def _passes_a_step(sources: Sources) -> int:
 
 
 def _may_stop_short(sources: Sources, other_limit: str) -> bool:
-    ending = seen.ending(sources)
-    framework, limited = seen.plan(sources).framework, (finite(sources.setting(other_limit)) or 0) > 0
+    ending = probes.ending(sources)
+    framework, limited = probes.plan(sources).framework, (finite(sources.setting(other_limit)) or 0) > 0
     if framework != "plain":
         return ending.stopped_early or (limited and framework == "lightning")
     resumed = bool(sources.subject.launch and sources.subject.launch.first_step)
@@ -46,10 +47,10 @@ class StepCount(Check[int], frozen=True):
         request = amount_of(sources.request)
         if request <= 0:
             raise NotApplicable("the epochs give the length")
-        ending, last = seen.ending(sources), sources.steps()[0].numbers[-1]
+        ending, last = probes.ending(sources), sources.steps()[0].numbers[-1]
         if last < request and _may_stop_short(sources, "num_train_epochs"):
             raise Unobserved(f"the run was ended after {counted(last, 'step')}, as by early stopping")
-        if last != request and seen.plan(sources).framework != "transformers":
+        if last != request and probes.plan(sources).framework != "transformers":
             counted_otherwise = (last * _passes_a_step(sources), last * ending.optimizers, last - 1)
             if request in counted_otherwise or ending.optimizers > 1:
                 raise Unobserved(
@@ -70,10 +71,10 @@ class EpochCount(Check[tuple[float, float]], frozen=True):
     next_step = "Check the loop's range, and whether another limit ends it."
 
     def gather(self, sources: Sources) -> tuple[float, float]:
-        request, trainer = amount_of(sources.request), seen.plan(sources).framework == "transformers"
+        request, trainer = amount_of(sources.request), probes.plan(sources).framework == "transformers"
         if request <= 0 or (trainer and (finite(sources.setting("max_steps")) or 0) > 0):
             raise NotApplicable("max_steps gives the length")
-        ending, steps = seen.ending(sources), sources.steps()[0]
+        ending, steps = probes.ending(sources), sources.steps()[0]
         if not ending.epochs:
             raise Unobserved("the loop draws from no DataLoader, so its passes cannot be counted")
         slack = min(0.99, 1.01 * ending.epochs / steps.numbers[-1] * math.ceil(request)) if trainer else 0.0
@@ -111,8 +112,8 @@ class BatchSize(Check[Rows], frozen=True):
     def gather(self, sources: Sources) -> Rows:
         request, loader, plan = (
             amount_of(sources.request),
-            seen.latest(sources, seen.Loader),
-            seen.plan(sources),
+            probes.latest(sources, seen.Loader),
+            probes.plan(sources),
         )
         sizes = loader.sizes or loader.fed_sizes
         if not sizes:
@@ -163,7 +164,7 @@ class LastBatch(Check[bool], frozen=True):
     next_step = "Check `drop_last` on the DataLoader."
 
     def gather(self, sources: Sources) -> bool:
-        loader = seen.latest(sources, seen.Loader)
+        loader = probes.latest(sources, seen.Loader)
         if not isinstance(sources.request, bool) or sources.field.origin == "default":
             raise NotApplicable("nothing is asked")
         uneven = (
@@ -191,7 +192,7 @@ class Accumulation(Check[int], frozen=True):
     def gather(self, sources: Sources) -> int:
         request, passes = amount_of(sources.request), _passes_a_step(sources)
         if passes != request:
-            loaders, ending = seen.maybe(sources, seen.Loader), seen.ending(sources)
+            loaders, ending = probes.maybe(sources, seen.Loader), probes.ending(sources)
             fed = sum(loaders[-1].fed_sizes.values()) if loaders else 0
             steps = sources.steps()[0]
             short = passes < request and loaders and len(steps) <= loaders[-1].passes
@@ -227,18 +228,18 @@ class LossWeight(Check[Weight], frozen=True):
     next_step = "Divide the loss once: by the accumulation, or by the step's tokens, and clear once a step."
 
     def gather(self, sources: Sources) -> Weight:
-        steps = next(iter(seen.by_rank(sources, seen.LossScale).values()))
+        steps = next(iter(probes.by_rank(sources, seen.LossScale).values()))
         accumulates = (
             number(sources.request) or 1
         ) > 1  # Else several passes are several losses, each whole.
         passes = max(len(step.totals) for step in steps) if accumulates else 0
         totals = [sum(step.totals) for step in steps if len(step.totals) == passes]
         held = [step.had_gradients for step in steps if step.had_gradients]
-        if not held or len(seen.maybe(sources, seen.Optimizer)) > sources.subject.record.world_size:
+        if not held or len(probes.maybe(sources, seen.Optimizer)) > sources.subject.record.world_size:
             return Weight(totals, passes, None)
         if all(step[0] for step in held):
             return Weight(totals, passes, "each step began with the gradients of the last one still in place")
-        moved = any(gradient.norm for gradient in seen.maybe(sources, seen.Gradient))
+        moved = any(gradient.norm for gradient in probes.maybe(sources, seen.Gradient))
         dropped = accumulates and moved and any(len(step) > 1 for step in held) and not any(map(any, held))
         return Weight(totals, passes, "each micro-batch began with no gradients" if dropped else None)
 
@@ -267,7 +268,7 @@ class TokenWeight(Check[list[list[float]]], frozen=True):
             raise NotApplicable("there is one rank, or nothing is asked")
         ranks = [
             [s.per_item[0] for s in steps if s.per_item]
-            for steps in seen.by_rank(sources, seen.LossScale).values()
+            for steps in probes.by_rank(sources, seen.LossScale).values()
         ]
         by_step = [list(step) for step in zip(*ranks, strict=False)]
         if not by_step or (not sources.request and not self.judge(False, by_step).agrees):

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from asrun_verify import sightings as seen
+from asrun_schema import probe_evidence as seen
+from asrun_verify import sightings as probes
 from asrun_verify.checks.artifacts.defaults import amount_of, unless_replaced
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.compare import another, same
@@ -26,7 +27,7 @@ def _unless_a_plain_default(check: Check[Any], sources: Sources, evidence: Any) 
     """Trainer's defaults were asked for, unless the script replaced them, and those are recorded as None."""
     return (
         evidence
-        if seen.plan(sources).framework == "transformers"
+        if probes.plan(sources).framework == "transformers"
         else unless_replaced(check, sources, evidence)
     )
 
@@ -46,7 +47,7 @@ class StepRate(Check[Spans], frozen=True):
     may_be_scaled: bool = False
 
     def gather(self, sources: Sources) -> Spans:
-        request, spans = amount_of(sources.request), seen.latest(sources, seen.Rates).groups
+        request, spans = amount_of(sources.request), probes.latest(sources, seen.Rates).groups
         if not self.judge(request, spans).agrees:
             if self.may_be_scaled:
                 raise Unobserved(f"{self.judge(request, spans).observed}, which may be this one scaled")
@@ -97,7 +98,7 @@ class StepOption(Check[list[tuple[Any, int]]], frozen=True):
     def gather(self, sources: Sources) -> list[tuple[Any, int]]:
         if not isinstance(sources.request, (bool, list)):
             amount_of(sources.request)
-        groups = [group for optimizer in seen.every(sources, seen.Optimizer) for group in optimizer.groups]
+        groups = [group for optimizer in probes.every(sources, seen.Optimizer) for group in optimizer.groups]
         if (
             self.key in ("momentum", "betas")
             and self.index != 1
@@ -138,7 +139,7 @@ class StepArguments(Check[list[dict[str, Any]]], frozen=True):
     def gather(self, sources: Sources) -> list[dict[str, Any]]:
         if not sources.request:
             raise NotApplicable("no options")
-        groups = [g.options for optimizer in seen.every(sources, seen.Optimizer) for g in optimizer.groups]
+        groups = [g.options for optimizer in probes.every(sources, seen.Optimizer) for g in optimizer.groups]
         if unknown := [
             name for name in _options(sources.request) if not any(name in group for group in groups)
         ]:
@@ -186,7 +187,7 @@ class StepOptimizer(Check[list[seen.Optimizer]], frozen=True):
     def gather(self, sources: Sources) -> list[seen.Optimizer]:
         if not isinstance(sources.request, str):
             raise NotApplicable("no optimizer is named")
-        optimizers = seen.every(sources, seen.Optimizer)
+        optimizers = probes.every(sources, seen.Optimizer)
         if not _FAMILY.search(sources.request.lower()) or not all(map(_families, optimizers)):
             raise Unobserved(
                 f"{listed(o.classes[0] for o in optimizers)} ran, and the family of one is not known here"
@@ -238,7 +239,7 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
             raise NotApplicable("no clipping is asked")
         by_value = sources.setting("gradient_clip_algorithm") == "value"
         gradients = [
-            one for one in seen.every(sources, seen.Gradient) if math.isfinite(one.norm) and one.norm
+            one for one in probes.every(sources, seen.Gradient) if math.isfinite(one.norm) and one.norm
         ]
         if not gradients:
             raise Unobserved("no sampled step had a finite gradient that was not zero")
@@ -275,7 +276,7 @@ class ClippingKind(Check[str], frozen=True):
     next_step = "Check which clipping function the loop calls."
 
     def gather(self, sources: Sources) -> str:
-        limit, gradients = amount_of(sources.setting("max_grad_norm")), seen.every(sources, seen.Gradient)
+        limit, gradients = amount_of(sources.setting("max_grad_norm")), probes.every(sources, seen.Gradient)
         for kind, sizes in (("value", [g.largest for g in gradients]), ("norm", [g.norm for g in gradients])):
             if math.isclose(max(sizes), limit, rel_tol=0.002):
                 return kind
@@ -297,8 +298,8 @@ class StateKept(Check[tuple[int, bool]], frozen=True):
         launch = sources.subject.launch
         if not sources.request or launch is None:
             raise NotApplicable("no resume is asked")
-        optimizer = seen.every(sources, seen.Optimizer)[0]
-        if not launch.first_step and seen.plan(sources).framework != "transformers":
+        optimizer = probes.every(sources, seen.Optimizer)[0]
+        if not launch.first_step and probes.plan(sources).framework != "transformers":
             raise Unobserved("the loop does not number its steps, and its optimizer has none in its state")
         return launch.first_step, optimizer.has_state or not optimizer.keeps_state
 

@@ -5,14 +5,15 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from asrun_verify import sightings as seen
+from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import IN_FORCE, Graph
+from asrun_verify import sightings as probes
 from asrun_verify.checks.artifacts.defaults import unless_replaced
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.probes.share import FewFlawed, Share
 from asrun_verify.compare import same
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.readers.documents import number
-from asrun_verify.sightings import IN_FORCE, Graph
 from asrun_verify.subject import Sources
 from asrun_verify.wording import counted, listed, shown
 
@@ -20,7 +21,7 @@ _ATTENTION = ("sdpa", "sdpa_math", "eager", "flash", "flex")
 
 
 def _graphs(sources: Sources, opaque_when_compiled: bool = True) -> list[Graph]:
-    graphs = [graph for graph in seen.every(sources, Graph) if graph.matmuls or graph.kernels]
+    graphs = [graph for graph in probes.every(sources, Graph) if graph.matmuls or graph.kernels]
     if opaque_when_compiled:
         graphs = [graph for graph in graphs if "compiled" not in graph.kernels]
     if not graphs:
@@ -230,7 +231,7 @@ class DropoutActive(Check[tuple[list[float], int, int]], frozen=True):
 
     def gather(self, sources: Sources) -> tuple[list[float], int, int]:
         reports, part = (
-            seen.every(sources, seen.Dropout),
+            probes.every(sources, seen.Dropout),
             "lora" if sources.field.setting == "lora.lora_dropout" else "model",
         )
         rates, asked = reports[0].rates.get(part, []), number(sources.request)
@@ -264,7 +265,7 @@ class DropoutOff(Check[list[float]], frozen=True):
 
     def gather(self, sources: Sources) -> list[float]:
         _switch(sources)
-        rates = [rate for part in seen.latest(sources, seen.Dropout).rates.values() for rate in part]
+        rates = [rate for part in probes.latest(sources, seen.Dropout).rates.values() for rate in part]
         if not self.judge(sources.request, rates).agrees and (
             not sources.request or sources.field.origin == "default"
         ):

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from itertools import combinations, pairwise
 from typing import Any
 
-from asrun_verify import sightings as seen
+from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import Samples
+from asrun_verify import sightings as probes
 from asrun_verify.checks.artifacts.defaults import amount_of, unless_replaced
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.probes.share import FewFlawed, Share
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.sightings import Samples
 from asrun_verify.subject import Sources
 from asrun_verify.wording import counted
 
@@ -21,7 +22,7 @@ _DISTINCT = 0.8
 def _passes(sources: Sources) -> dict[int, list[Samples]]:
     """By rank: each pass over the data, with the rows of all its reports."""
     joined: dict[int, list[Samples]] = {}
-    for rank, reports in seen.by_rank(sources, Samples).items():
+    for rank, reports in probes.by_rank(sources, Samples).items():
         by_epoch: dict[int, Samples] = {}
         for report in reports:
             rows = by_epoch[report.epoch].rows if report.epoch in by_epoch else []
@@ -65,7 +66,7 @@ class RanksDisjoint(FewFlawed, frozen=True):
             shared,
             total,
             "rows of a rank were also fed to another",
-            not seen.latest(sources, seen.Loader).once,
+            not probes.latest(sources, seen.Loader).once,
         )
 
 
@@ -79,7 +80,7 @@ class LoaderWorkers(Check[tuple[int, Share]], frozen=True):
     next_step = "Split the stream by `torch.utils.data.get_worker_info()`."
 
     def gather(self, sources: Sources) -> tuple[int, Share]:
-        loader = seen.latest(sources, seen.Loader)
+        loader = probes.latest(sources, seen.Loader)
         rows = next(iter(_passes(sources).values()))[0].rows if loader.streams and loader.workers > 1 else []
         size = max(loader.fed_sizes, default=1)
         batches = [tuple(rows[start : start + size]) for start in range(0, len(rows), size)]
@@ -105,7 +106,7 @@ class Reshuffled(Check[tuple[bool, int, int]], frozen=True):
     next_step = "Call `sampler.set_epoch(epoch)`, and seed once."
 
     def gather(self, sources: Sources) -> tuple[bool, int, int]:
-        loader, asked = seen.latest(sources, seen.Loader), sources.field.setting == "shuffle"
+        loader, asked = probes.latest(sources, seen.Loader), sources.field.setting == "shuffle"
         orders = [
             one.rows[:64]
             for one in next(iter(_passes(sources).values()))
@@ -151,7 +152,7 @@ class ResumeContinues(Check[Share], frozen=True):
         if sources.setting("ignore_data_skip") and sources.field.setting != "ignore_data_skip":
             raise NotApplicable("the data is meant to start over")
         before = Sources(earlier, sources.field)
-        passes, loader = next(iter(_passes(before).values())), seen.latest(before, seen.Loader)
+        passes, loader = next(iter(_passes(before).values())), probes.latest(before, seen.Loader)
         done = passes[-1].count * earlier.record.world_size
         length = loader.rows or (passes[0].count * earlier.record.world_size if passes[0].whole else None)
         if (length is None and not loader.streams) or (
@@ -163,7 +164,7 @@ class ResumeContinues(Check[Share], frozen=True):
         replayed = rows[:_FEWEST_ROWS] == passes[-1].rows[:_FEWEST_ROWS]
         began_midway = earlier.earlier is not None and len(passes) == 1
         excused = began_midway or (
-            not replayed and (seen.plan(sources).framework != "transformers" or not loader.once)
+            not replayed and (probes.plan(sources).framework != "transformers" or not loader.once)
         )
         return Share(
             len(old & new), min(len(old), len(new)), "rows of the interrupted pass were fed again", excused
@@ -208,7 +209,7 @@ class HeldOut(FewFlawed, frozen=True):
     next_step = "Remove duplicates before the split, and oversample after it."
 
     def gather(self, sources: Sources) -> Share:
-        sets = [one for one in seen.every(sources, seen.Evaluation) if "train" not in one.label]
+        sets = [one for one in probes.every(sources, seen.Evaluation) if "train" not in one.label]
         if not sets:
             raise NotApplicable("only the training set was evaluated")
         worst = max(sets, key=lambda one: one.trained_on / one.rows)
@@ -229,7 +230,7 @@ class NamedSets(FewFlawed, frozen=True):
     next_step = "Look for a cached evaluation loader, as with persistent workers."
 
     def gather(self, sources: Sources) -> Share:
-        sets = [one for one in next(iter(seen.by_rank(sources, seen.Evaluation).values())) if one.named]
+        sets = [one for one in next(iter(probes.by_rank(sources, seen.Evaluation).values())) if one.named]
         if len(sets) < 2:
             raise NotApplicable("there is one set")
         twins = [(a, b) for a, b in combinations(sets, 2) if a.digest == b.digest and a.named != b.named]
@@ -250,7 +251,7 @@ class SeedInForce(Check[list[tuple[int, seen.Seed]]], frozen=True):
 
     def gather(self, sources: Sources) -> list[tuple[int, seen.Seed]]:
         amount_of(sources.request)
-        seeds = [(rank, found[0]) for rank, found in seen.by_rank(sources, seen.Seed).items()]
+        seeds = [(rank, found[0]) for rank, found in probes.by_rank(sources, seen.Seed).items()]
         if (
             sources.subject.launch
             and sources.subject.launch.first_step
@@ -282,7 +283,7 @@ class DataSeed(Check[int | None], frozen=True):
     next_step = "Keep accelerate's seedable sampler on, or set `seed`, which the other samplers follow."
 
     def gather(self, sources: Sources) -> int | None:
-        request, seed = amount_of(sources.request), seen.latest(sources, seen.Seed)
+        request, seed = amount_of(sources.request), probes.latest(sources, seen.Seed)
         order = [
             one.value
             for one in sources.subject.record.seen.get(seen.IN_FORCE + "train_sampling_strategy", [])

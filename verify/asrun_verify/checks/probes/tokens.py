@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
-from asrun_verify import sightings as seen
+from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import Tokens
+from asrun_verify import sightings as probes
 from asrun_verify.checks.artifacts.defaults import amount_of
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.probes.share import FewFlawed, Share
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.sightings import Tokens
 from asrun_verify.subject import Sources
 
 _MASKS_THE_PROMPT = {"assistant_only_loss": True, "completion_only_loss": True, "train_on_inputs": False}
@@ -22,7 +23,7 @@ _ENOUGH_TEXTS = 200
 def fed(sources: Sources) -> Tokens:
     """The counts of all ranks, added up."""
     total, lengths = Tokens(), Counter[int]()
-    for part in seen.every(sources, Tokens):
+    for part in probes.every(sources, Tokens):
         lengths.update(part.lengths)
         total.beyond_vocabulary = max(total.beyond_vocabulary, part.beyond_vocabulary)
         for name in set(Tokens.__struct_fields__) - {"lengths", "beyond_vocabulary"}:
@@ -63,7 +64,7 @@ class MaskFed(Check[tuple[str, Tokens]], frozen=True):
         if not tokens.eligible:
             raise Unobserved("the batches have no labels that line up with their tokens")
         if masks_prompt is None and request and tokens.supervised == tokens.eligible:
-            seen.ending(sources)  # A mask of rare words may have had nothing to remove yet.
+            probes.ending(sources)  # A mask of rare words may have had nothing to remove yet.
         return setting, tokens
 
     def judge(self, request: Any, evidence: tuple[str, Tokens]) -> Outcome:
@@ -148,7 +149,7 @@ class PaddingMasked(FewFlawed, frozen=True):
         padding = max(tokens.padding, tokens.padding_supervised)
         if not padding or not tokens.eligible:
             raise Unobserved("no batch with labels had padding")
-        excused = bool(tokens.padding_supervised) and seen.plan(sources).framework != "transformers"
+        excused = bool(tokens.padding_supervised) and probes.plan(sources).framework != "transformers"
         share = (
             f"padding tokens carry loss ({tokens.padding / (tokens.padding + tokens.tokens):.0%} "
             "of the input is padding)"
@@ -193,7 +194,7 @@ class BoundariesFed(FewFlawed, frozen=True):
     def gather(self, sources: Sources) -> Share:
         if sources.request is not True:
             raise NotApplicable("nothing is asked")
-        loader, tokens = seen.latest(sources, seen.Loader), fed(sources)
+        loader, tokens = probes.latest(sources, seen.Loader), fed(sources)
         joined = set(loader.fed_sizes) == {1} and max(loader.sizes, default=1) > 1
         if not joined or seen.IN_FORCE + "boundary_marks" in sources.subject.record.seen:
             raise NotApplicable("the rows were not joined, or their edges are marked in another way")
@@ -242,13 +243,13 @@ class RowsKept(FewFlawed, frozen=True):
     next_step = "Raise the length limit, or shorten the prompts."
 
     def gather(self, sources: Sources) -> Share:
-        prepared = [p for p in seen.maybe(sources, seen.Prepared) if p.label == "train" and not p.packed]
+        prepared = [p for p in probes.maybe(sources, seen.Prepared) if p.label == "train" and not p.packed]
         if prepared and prepared[-1].after < prepared[-1].before:
             sources.cite("probe SFTTrainer's prepared rows")
             return Share(prepared[-1].before - prepared[-1].after, prepared[-1].before, "rows were dropped")
         tokens = _causal(sources)
         if tokens.texts < _ENOUGH_TEXTS:
-            seen.ending(sources)
+            probes.ending(sources)
         return Share(tokens.without_loss, tokens.texts, "texts were fed with no loss")
 
 
@@ -266,13 +267,13 @@ class Packing(Check[tuple[bool, Tokens]], frozen=True):
     def gather(self, sources: Sources) -> tuple[bool, Tokens]:
         label = "eval" if sources.field.setting == "eval_packing" else "train"
         prepared = [
-            p for p in seen.maybe(sources, seen.Prepared) if (p.label == "train") == (label == "train")
+            p for p in probes.maybe(sources, seen.Prepared) if (p.label == "train") == (label == "train")
         ]
         if label == "eval" and (sources.request is None or not prepared):
             raise NotApplicable("no evaluation set was prepared under it")
         tokens = fed(sources) if label == "train" else Tokens()
         packed = any(p.packed for p in prepared) or bool(tokens.packed_rows)
-        if any(not one.boundaries for one in seen.maybe(sources, seen.Forwarded)):
+        if any(not one.boundaries for one in probes.maybe(sources, seen.Forwarded)):
             tokens.packed_under_mask = tokens.packed_rows
         if not isinstance(sources.request, bool) or (
             packed and not sources.request and not any(p.packed for p in prepared)

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import Tensor
 from asrun_verify import fingerprint, lora
-from asrun_verify import sightings as seen
+from asrun_verify import sightings as probes
 from asrun_verify.checks.artifacts.defaults import amount_of
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.probes.share import FewFlawed, Share
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.roles import role_of
-from asrun_verify.sightings import Tensor
 from asrun_verify.subject import Sources
 from asrun_verify.wording import counted, listed
 
@@ -26,7 +27,7 @@ _BUFFER = re.compile(r"(running_(mean|var)|num_batches_tracked|position_ids|inv_
 
 
 def _tensors(sources: Sources) -> list[Tensor]:
-    return seen.latest(sources, seen.Weights).tensors
+    return probes.latest(sources, seen.Weights).tensors
 
 
 def _named(tensors: list[Tensor], what: str) -> str:
@@ -171,7 +172,7 @@ class RanksAgree(FewFlawed, frozen=True):
     )
 
     def gather(self, sources: Sources) -> Share:
-        last = [found[-1] for found in seen.by_rank(sources, seen.Weights).values()]
+        last = [found[-1] for found in probes.by_rank(sources, seen.Weights).values()]
         shapes = [[(t.name, t.shape) for t in one.tensors] for one in last]
         alike = [
             one
@@ -210,8 +211,8 @@ class SavedIsLive(Check[Shipment], frozen=True):
     def gather(self, sources: Sources) -> Shipment:
         files, weights, saves = (
             sources.files,
-            seen.latest(sources, seen.Weights),
-            seen.maybe(sources, seen.Saved),
+            probes.latest(sources, seen.Weights),
+            probes.maybe(sources, seen.Saved),
         )
         paths = [
             path for path in files.tree.sizes if path.endswith(".safetensors") and role_of(path) == "shipped"
@@ -281,10 +282,10 @@ class StateCopied(Check[list[seen.Kept]], frozen=True):
     next_step = "Keep `copy.deepcopy(model.state_dict())`."
 
     def gather(self, sources: Sources) -> list[seen.Kept]:
-        if not seen.maybe(sources, seen.Saved) and not seen.maybe(sources, seen.Kept):
+        if not probes.maybe(sources, seen.Saved) and not probes.maybe(sources, seen.Kept):
             raise NotApplicable("nothing was saved or restored")
         sources.cite("probe the state dict")
-        return seen.maybe(sources, seen.Kept)
+        return probes.maybe(sources, seen.Kept)
 
     def judge(self, request: Any, evidence: list[seen.Kept]) -> Outcome:
         if not evidence:
@@ -308,7 +309,7 @@ class BaseLoaded(Check[seen.Loaded], frozen=True):
     def gather(self, sources: Sources) -> seen.Loaded:
         if sources.request is None:
             raise NotApplicable("no base is named")
-        loaded = seen.latest(sources, seen.Loaded)
+        loaded = probes.latest(sources, seen.Loaded)
         if not loaded.matrices:
             raise Unobserved("the base is quantised or sharded")
         return loaded
@@ -343,7 +344,7 @@ class LossFinite(FewFlawed, frozen=True):
     next_step = "Look for rows with no labels, and for float16 weights under Adam."
 
     def gather(self, sources: Sources) -> Share:
-        losses = seen.every(sources, seen.Losses)
+        losses = probes.every(sources, seen.Losses)
         total, flawed = sum(one.count for one in losses), sum(one.not_finite for one in losses)
         if sum(one.zero for one in losses) == total:
             raise Unobserved("every loss was 0, which a policy gradient can be")
