@@ -8,8 +8,8 @@ import transformers
 import trl
 
 from asrun_schema.manifest import Paired, Waived
-from asrun_verify.conventions import pairing_of
-from asrun_verify.conventions.names import setting_of
+from asrun_verify.fields.pairing import pairing_of
+from asrun_verify.settings.names import setting_of
 
 NOT_ON_A_CPU = {
     "needs a CUDA device, or a package that does": """

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import asrun
-from asrun_verify import judge
+from asrun_verify.judging import judge
 
 os.environ["ASRUN_RAISE"] = "1"  # A bug in a check is an exception here, and in every process started here.
 

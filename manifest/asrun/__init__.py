@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from asrun import checks as checks
     from asrun import testing as testing
-    from asrun.annotating import annotate as annotate
-    from asrun.automatic import auto as auto
-    from asrun.caching import cache_key as cache_key
+    from asrun.api.annotate import annotate as annotate
+    from asrun.api.auto import auto as auto
+    from asrun.api.cache_key import cache_key as cache_key
+    from asrun.api.observe import observe as observe
+    from asrun.api.verify import Failed as Failed
+    from asrun.api.verify import verify as verify
     from asrun.checks import waive as waive
-    from asrun.claims.measuring import measure as measure
     from asrun.config import Config as Config
-    from asrun.observing import observe as observe
+    from asrun.measurements.api import measure as measure
     from asrun.run import Run as Run
     from asrun.run import save as save
     from asrun.run import start as start
-    from asrun.verifying import Failed as Failed
-    from asrun.verifying import verify as verify
     from asrun_verify.errors import CannotJudge as CannotJudge
     from asrun_verify.report import Report as Report
 
@@ -29,19 +29,19 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "CannotJudge": "asrun_verify.errors",
     "Config": "asrun.config",
-    "Failed": "asrun.verifying",
+    "Failed": "asrun.api.verify",
     "Report": "asrun_verify.report",
     "Run": "asrun.run",
-    "annotate": "asrun.annotating",
-    "auto": "asrun.automatic",
-    "cache_key": "asrun.caching",
+    "annotate": "asrun.api.annotate",
+    "auto": "asrun.api.auto",
+    "cache_key": "asrun.api.cache_key",
     "checks": "asrun.checks",
-    "measure": "asrun.claims.measuring",
-    "observe": "asrun.observing",
+    "measure": "asrun.measurements.api",
+    "observe": "asrun.api.observe",
     "save": "asrun.run",
     "start": "asrun.run",
     "testing": "asrun.testing",
-    "verify": "asrun.verifying",
+    "verify": "asrun.api.verify",
     "waive": "asrun.checks",
 }
 __all__ = list(_PUBLIC)

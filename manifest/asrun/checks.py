@@ -7,13 +7,14 @@ from typing import Any, Literal
 import msgspec
 
 from asrun_schema.manifest import Waived
-from asrun_verify.checks import general
 from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.general.step_time import baseline_of
+from asrun_verify.checks.compute.step_time import StepTime, baseline_of
+from asrun_verify.checks.data.loss_mask import LossTokenDelta
+from asrun_verify.checks.generic import combined, files, observed
 from asrun_verify.errors import CannotJudge, Unobserved
-from asrun_verify.files import Files
-from asrun_verify.subject import Sources
-from asrun_verify.tree import open_tree
+from asrun_verify.facts.context import Sources
+from asrun_verify.storage.locations import open_tree
+from asrun_verify.storage.parsed_files import Files
 
 __all__ = [
     "Check",
@@ -44,21 +45,21 @@ __all__ = [
 
 Location = str | os.PathLike[str]
 
-bounds = general.Bounds
-changed = general.Changed
-close = general.Close
-count = general.Count
-equal = general.Equal
-file_digest = general.FileDigest
-json_value = general.JsonValue
-loss_token_delta = general.LossTokenDelta
-same_as = general.SameAs
-unchanged = general.Unchanged
+bounds = observed.Bounds
+changed = observed.Changed
+close = observed.Close
+count = observed.Count
+equal = observed.Equal
+file_digest = files.FileDigest
+json_value = files.JsonValue
+loss_token_delta = LossTokenDelta
+same_as = combined.SameAs
+unchanged = observed.Unchanged
 
 
 def any_of(*alternatives: Check[Any]) -> Check[Any]:
     """One pair, which any of the alternatives can confirm or contradict."""
-    return general.AnyOf([check.ref() for check in alternatives])
+    return combined.AnyOf([check.ref() for check in alternatives])
 
 
 def step_time(
@@ -73,7 +74,7 @@ def step_time(
         medians = None if baseline is None else baseline_of(Files(open_tree(baseline)))
     except Unobserved as error:
         raise CannotJudge(str(error)) from None
-    return general.StepTime(p50_below, medians, slowdown, fallback)
+    return StepTime(p50_below, medians, slowdown, fallback)
 
 
 def accepted_by(
@@ -83,20 +84,20 @@ def accepted_by(
 
     With `python`, an interpreter's path, name each as `"package.module:Name"`.
     """
-    from asrun.claims import in_hand, interpreters
-    from asrun_verify.checks.claims import Signature
+    from asrun.preflight import early_evidence, interpreters
+    from asrun_verify.checks.preflight.installed import Signature
 
     return Signature(
-        in_hand.take(lambda: interpreters.look("parameters", [target, *forwards_to], python)), named
+        early_evidence.take(lambda: interpreters.look("parameters", [target, *forwards_to], python)), named
     )
 
 
 def provided_by(target: Any, *, python: Location | None = None) -> Check[Any]:
     """The request names attributes that a class has or inherits, here or in the interpreter `python`."""
-    from asrun.claims import in_hand, interpreters
-    from asrun_verify.checks.claims import Capability
+    from asrun.preflight import early_evidence, interpreters
+    from asrun_verify.checks.preflight.installed import Capability
 
-    return Capability(in_hand.take(lambda: interpreters.look("members", [target], python)))
+    return Capability(early_evidence.take(lambda: interpreters.look("members", [target], python)))
 
 
 def fits(
@@ -107,17 +108,17 @@ def fits(
     headroom: float = 0.05,
 ) -> Check[Any]:
     """The request, such as `"80 GiB"`, holds the peak that the recorded run in `baseline` reached."""
-    from asrun.claims import in_hand, peaks
-    from asrun_verify.checks.claims import MemoryFit
+    from asrun.preflight import early_evidence, memory
+    from asrun_verify.checks.preflight.memory import MemoryFit
 
     if of not in ("device", "host"):
         raise ValueError('memory is that of the "device" or of the "host"')
-    return MemoryFit(in_hand.take(lambda: peaks.use_of(baseline, weights, of)), headroom)
+    return MemoryFit(early_evidence.take(lambda: memory.use_of(baseline, weights, of)), headroom)
 
 
 def gate(at_least: Any = None, at_most: Any = None) -> Check[Any]:
     """A threshold on a measurement's figure, or a sequence with a threshold for each item."""
-    from asrun_verify.checks.claims import Gate
+    from asrun_verify.checks.measurements.gate import Gate
 
     return Gate(_threshold(at_least), _threshold(at_most))
 
@@ -131,19 +132,20 @@ def _threshold(value: Any) -> float | list[float] | None:
 
 def quoted(directory: Location, name: str, *, notes: Location | None = None) -> Check[Any]:
     """The request is the figure of the measurement `name` on the artifact in `directory`."""
-    from asrun.claims import in_hand, reading
-    from asrun_verify.checks.claims import Quoted
+    from asrun.measurements import evaluate
+    from asrun.preflight import early_evidence
+    from asrun_verify.checks.measurements.quoted import Quoted
 
-    return Quoted(in_hand.take(lambda: reading.source_in(directory, name, notes)))
+    return Quoted(early_evidence.take(lambda: evaluate.source_in(directory, name, notes)))
 
 
 def base_of(directory: Location) -> Check[Any]:
     """The requested folder is the base that the recorded adapter or fine-tune in `directory` began from."""
-    from asrun.claims import in_hand
-    from asrun_verify import checkpoints
-    from asrun_verify.checks.claims import BaseOf
+    from asrun.preflight import early_evidence
+    from asrun_verify.checks.weights.lineage import BaseOf
+    from asrun_verify.facts import model_identity
 
-    return BaseOf(in_hand.take(lambda: checkpoints.base_of(Files(open_tree(directory)))))
+    return BaseOf(early_evidence.take(lambda: model_identity.base_of(Files(open_tree(directory)))))
 
 
 def borrowed(written_for: Location, *, same: Sequence[str] = (), **axes: Any) -> Check[Any]:
@@ -152,10 +154,10 @@ def borrowed(written_for: Location, *, same: Sequence[str] = (), **axes: Any) ->
     A folder with only its config.json will do. Where there is none, give its name and what you know of
     `architecture`, `mixture` and `parameters`. A difference on an axis in `same` is a contradiction.
     """
-    from asrun.claims import in_hand, recipes
-    from asrun_verify.checks.claims import Borrowed
+    from asrun.preflight import early_evidence, recipes
+    from asrun_verify.checks.weights.lineage import Borrowed
 
-    evidence = in_hand.take(lambda: recipes.checkpoint_of(written_for, **axes))
+    evidence = early_evidence.take(lambda: recipes.checkpoint_of(written_for, **axes))
     return msgspec.convert({"evidence": evidence, "same": list(same)}, Borrowed)
 
 

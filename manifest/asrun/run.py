@@ -12,30 +12,30 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
 
-from asrun import caching
-from asrun.claims.in_hand import InHand, evidence_for, report_of
+from asrun.api import cache_key
+from asrun.api.verify import Failed
+from asrun.preflight.early_evidence import EarlyEvidence, evidence_for, report_of
 from asrun.recorder import imports, journal, memory, publishing, ranks
 from asrun.recorder.callsite import describe, place_of
 from asrun.recorder.configs import config_fields, pairing_from
 from asrun.recorder.content import recordable
 from asrun.recorder.identity import code_folders, new_launcher
-from asrun.recorder.spool import PART_VARIABLE, Part
+from asrun.recorder.spool import PART_VARIABLE, SpoolFolder
 from asrun.recorder.stamps import is_replaying_main
-from asrun.verifying import Failed
 from asrun_schema import evidence as rows
 from asrun_schema.manifest import MANIFEST_PATH, CheckRef, Field, Origin, Source, Waived
 from asrun_schema.values import LARGEST_EXACT_INTEGER, pack
 from asrun_verify.checks.base import Check
-from asrun_verify.conventions.names import setting_of
 from asrun_verify.errors import CannotJudge
-from asrun_verify.policy_search import find_policy
-from asrun_verify.portable import portable
-from asrun_verify.readings import PREFIX, refs_of
+from asrun_verify.facts.measurements import PREFIX, refs_of
+from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.report import Report, cannot_judge
+from asrun_verify.settings.names import setting_of
+from asrun_verify.values.plain_data import plain_data
 from asrun_verify.verify import Options
 
 if TYPE_CHECKING:
-    from asrun.claims.reading import Measurement
+    from asrun.measurements.evaluate import Measurement
 
 Location = str | os.PathLike[str]
 
@@ -67,18 +67,18 @@ class _Step:
 class Run:
     """One process's handle on a launch. `asrun.start` makes it."""
 
-    def __init__(self, directory: Location, part: Part | None, owns_part: bool) -> None:
+    def __init__(self, directory: Location, part: SpoolFolder | None, owns_part: bool) -> None:
         self._named, self._directory = os.fspath(directory), Path(directory).resolve()
         self._part, self._owns_part = part, owns_part
         self._pid = os.getpid()
         self._stepped = self._sealed = False
-        self._spent: list[Part] = []
-        self._in_hand = InHand()
+        self._spent: list[SpoolFolder] = []
+        self._in_hand = EarlyEvidence()
         self._gates: dict[str, list[CheckRef]] = {}
         if owns_part or part is None:
             journal.forget()
             journal.begin(part.path if part else None)
-            caching.forget()
+            cache_key.forget()
         self._own_log = journal.current() or journal.begin(None)
         self._sources = imports.WATCHER.sources
         if part and (owns_part or self._sources is None):
@@ -140,7 +140,7 @@ class Run:
         if not is_replaying_main():
             self._log.write(rows.Request(field))
             with self._guarded(field.name, "stamping the cache"):
-                caching.configured(field)
+                cache_key.configured(field)
             with self._guarded(field.name, f"taking the evidence for {field.name}"):
                 self._take_evidence(field, value)
 
@@ -168,10 +168,10 @@ class Run:
         `good`, `bad`, `baseline`, `repeats`, `regimes`, `production`, `model` and `calibrated_on`.
         A measurement that cannot be taken does not raise: its field is then unobserved.
         """
-        from asrun.claims import measuring
+        from asrun.measurements import api
 
-        name, where = measuring.field_name(name), place_of(sys._getframe(1))
-        field, seen, result = measuring.in_run(name, method, where, self._in_hand, self._gates.get(name, []))
+        name, where = api.field_name(name), place_of(sys._getframe(1))
+        field, seen, result = api.in_run(name, method, where, self._in_hand, self._gates.get(name, []))
         if not is_replaying_main():
             self._log.write(rows.Request(field))
             self._log.probe(PREFIX + name, seen, where)
@@ -180,7 +180,7 @@ class Run:
     def resolved(self, name: str, value: Any) -> None:
         """Record what a framework says that a field became. It can contradict, and confirms nothing."""
         with self._guarded(name, f"reading the resolved value of {name}"):
-            self._log.write(rows.Resolved(name, pack(portable(value, name)), place_of(sys._getframe(1))))
+            self._log.write(rows.Resolved(name, pack(plain_data(value, name)), place_of(sys._getframe(1))))
 
     def step(self, tokens: int | None = None) -> AbstractContextManager[None]:
         """Time one optimizer step. `tokens` is its padded size: only like sizes are compared."""
@@ -216,7 +216,7 @@ class Run:
         if self._sources:
             self._sources.sweep()
         if self._part:
-            caching.settle(self._part, log)
+            cache_key.settle(self._part, log)
         return log.stamp.rank == 0
 
     def save(self, *, strict: bool = False, check: bool = False) -> Report:
@@ -314,7 +314,7 @@ def _begin(directory: Location, policy: Location | None, when: Literal["start", 
     resolved = Path(directory).resolve()
     if policy is not None:
         find_policy(policy, resolved)
-    part = Part.inherited()
+    part = SpoolFolder.inherited()
     if (
         part
         and part.launcher.directory in (None, str(resolved))
@@ -327,7 +327,7 @@ def _begin(directory: Location, policy: Location | None, when: Literal["start", 
     launcher = new_launcher(sys.orig_argv, code_folders(), resolved, when)
     launcher.policy = None if policy is None else os.path.abspath(policy)
     try:
-        part = Part.create(launcher)
+        part = SpoolFolder.create(launcher)
         os.environ[PART_VARIABLE] = str(part.path)
     except OSError as error:
         journal.warn(f"nothing will be recorded: no spool can be written ({error.strerror}); set ASRUN_SPOOL")

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from asrun_verify.render.text import Line, laid_out, lines
 from asrun_verify.report import Report
-from asrun_verify.scan import Progress
+from asrun_verify.storage.scan import Progress
 
 PATIENCE = 0.5
 """Seconds of hashing before a progress bar is worth showing."""

@@ -7,20 +7,20 @@ from typing import Any
 
 import msgspec
 
-from asrun.claims.in_hand import InHand, evidence_for
-from asrun.claims.reading import results_of
+from asrun.measurements.evaluate import results_of
+from asrun.preflight.early_evidence import EarlyEvidence, evidence_for
 from asrun.recorder.content import recordable
 from asrun_schema.manifest import Field, Paired, Source
 from asrun_schema.values import pack
-from asrun_verify import judge
 from asrun_verify.checks.base import Check
-from asrun_verify.checks.claims import Gate
-from asrun_verify.files import Files
-from asrun_verify.lineage import read_manifest
-from asrun_verify.readings import Named, Reading
-from asrun_verify.subject import Elsewhere, Subject
-from asrun_verify.subjects import subjects_of
-from asrun_verify.tree import open_tree
+from asrun_verify.checks.measurements.gate import Gate
+from asrun_verify.facts.context import ExternalInputs, LaunchContext
+from asrun_verify.facts.measurements import Named, Reading
+from asrun_verify.judging import judge
+from asrun_verify.judging.load import load_launches
+from asrun_verify.record.launches import read_manifest
+from asrun_verify.storage.locations import open_tree
+from asrun_verify.storage.parsed_files import Files
 
 __all__ = ["assert_passes_and_fails"]
 
@@ -88,15 +88,15 @@ def _of_check(check: Check[Any], name: str, asked: Any) -> Trial:
     return trial
 
 
-def _run(directory: Path) -> Subject:
+def _run(directory: Path) -> LaunchContext:
     files = Files(open_tree(directory))
     found = read_manifest(files.tree)
-    return subjects_of(found[0] if found else None, files, None, Elsewhere())[0][-1]
+    return load_launches(found[0] if found else None, files, None, ExternalInputs())[0][-1]
 
 
-def _observing(field: Field, value: Any) -> Subject:
+def _observing(field: Field, value: Any) -> LaunchContext:
     """As if a worker had observed the value inside a step, which satisfies every boundary."""
-    in_hand = InHand()
+    in_hand = EarlyEvidence()
     in_hand.observed = evidence_for(field) | {field.name: recordable(value, field.name)}
     subject = in_hand.subject()
     subject.record.seen[field.name] = [msgspec.structs.replace(subject.record.seen[field.name][0], step=1)]

@@ -12,11 +12,11 @@ IN_FORCE = "probe.in_force."
 """Followed by a setting's name: the value that the object doing the work had while it worked."""
 
 
-class Sighting(msgspec.Struct, omit_defaults=True):
+class ProbeEvidence(msgspec.Struct, omit_defaults=True):
     name: ClassVar[str]
 
 
-class Plan(Sighting):
+class Plan(ProbeEvidence):
     """How the training is driven, as of its first step."""
 
     name = "probe.plan"
@@ -29,7 +29,7 @@ class Plan(Sighting):
     """What the framework multiplies the batch size by in one process, for several devices or a split."""
 
 
-class Ending(Sighting):
+class Ending(ProbeEvidence):
     """The training loop came to its end."""
 
     name = "probe.ending"
@@ -42,7 +42,7 @@ class Ending(Sighting):
     """For each optimizer with a scheduler, whether that scheduler was ever stepped."""
 
 
-class Group(msgspec.Struct, omit_defaults=True):
+class ParameterGroup(msgspec.Struct, omit_defaults=True):
     """An optimizer's group of parameters. Only those that had a gradient are counted."""
 
     options: dict[str, Any]
@@ -50,24 +50,24 @@ class Group(msgspec.Struct, omit_defaults=True):
     vectors: int
 
 
-class Optimizer(Sighting):
+class Optimizer(ProbeEvidence):
     """An optimizer, at its first step in the launch."""
 
     name = "probe.optimizer"
     classes: list[str]
-    groups: list[Group]
+    groups: list[ParameterGroup]
     has_state: bool
     keeps_state: bool
 
 
-class Rates(Sighting):
+class Rates(ProbeEvidence):
     """For each group: its base rate, and the least and the greatest rate that a step used so far."""
 
     name = "probe.rates"
     groups: list[tuple[list[float], float, float]]
 
 
-class Gradient(Sighting):
+class Gradient(ProbeEvidence):
     """The gradients that one sampled step applied."""
 
     name = "probe.gradient"
@@ -76,7 +76,7 @@ class Gradient(Sighting):
     low_precision: bool = False
 
 
-class Graph(Sighting):
+class Graph(ProbeEvidence):
     """The autograd graph of one sampled backward pass, and how many passes looked like it."""
 
     name = "probe.graph"
@@ -89,7 +89,7 @@ class Graph(Sighting):
     log-probabilities."""
 
 
-class LossScale(Sighting):
+class LossScale(ProbeEvidence):
     """The weight that one sampled step gave its loss, for each micro-batch."""
 
     name = "probe.loss_scale"
@@ -100,7 +100,7 @@ class LossScale(Sighting):
     """Whether gradients were in place when each backward pass began. Not taken in the first step."""
 
 
-class Tokens(Sighting):
+class Tokens(ProbeEvidence):
     """Counts over the rows that were fed since the last such observation. A packed row holds several
     texts."""
 
@@ -134,7 +134,7 @@ class Tokens(Sighting):
     """The number of texts of the greatest length, by that length."""
 
 
-class Loader(Sighting):
+class Loader(ProbeEvidence):
     """The data loader that fed the training."""
 
     name = "probe.loader"
@@ -152,7 +152,7 @@ class Loader(Sighting):
     """Whether its sampler is known to draw each row once a pass, or it streams."""
 
 
-class Samples(Sighting):
+class Samples(ProbeEvidence):
     """The first rows that one pass over the data fed, as 32-bit digests."""
 
     name = "probe.samples"
@@ -162,7 +162,7 @@ class Samples(Sighting):
     whole: bool = False
 
 
-class Evaluation(Sighting):
+class Evaluation(ProbeEvidence):
     """One evaluation of one set."""
 
     name = "probe.evaluation"
@@ -175,7 +175,7 @@ class Evaluation(Sighting):
     named_rows: int | None = None
 
 
-class Event(Sighting):
+class Events(ProbeEvidence):
     """The steps after which the framework logged, evaluated or saved, since the last such observation."""
 
     name = "probe.events"
@@ -183,7 +183,7 @@ class Event(Sighting):
     """By kind, runs of first step, stride and count."""
 
 
-class Metrics(Sighting):
+class Metrics(ProbeEvidence):
     """What an evaluation reported, and the weights that it was made with."""
 
     name = "probe.metrics"
@@ -192,7 +192,7 @@ class Metrics(Sighting):
     weights: str
 
 
-class Tensor(msgspec.Struct, array_like=True):
+class Parameter(msgspec.Struct, array_like=True):
     """A parameter, from before the first step to the last look at it."""
 
     name: str
@@ -208,16 +208,16 @@ class Tensor(msgspec.Struct, array_like=True):
     finite: bool
 
 
-class Weights(Sighting):
+class Weights(ProbeEvidence):
     """The live model's parameters after this step."""
 
     name = "probe.weights"
     step: int
-    tensors: list[Tensor]
+    tensors: list[Parameter]
     digest: str
 
 
-class Saved(Sighting):
+class SaveCall(ProbeEvidence):
     """A call that saved weights. `samples` is known when it went through `torch.save`."""
 
     name = "probe.saved"
@@ -225,7 +225,7 @@ class Saved(Sighting):
     samples: list[str] = []
 
 
-class Kept(Sighting):
+class StaleStateDict(ProbeEvidence):
     """A state dict that shares its tensors with the model was loaded or saved after further steps."""
 
     name = "probe.kept"
@@ -233,7 +233,7 @@ class Kept(Sighting):
     used: int
 
 
-class Loaded(Sighting):
+class BaseMatch(ProbeEvidence):
     """The matrices of the trained model that came from its base, by content."""
 
     name = "probe.loaded"
@@ -245,7 +245,7 @@ class Loaded(Sighting):
     """Changed between loading and the first step."""
 
 
-class Losses(Sighting):
+class Losses(ProbeEvidence):
     """The losses that were differentiated since the last such observation."""
 
     name = "probe.losses"
@@ -254,7 +254,7 @@ class Losses(Sighting):
     zero: int
 
 
-class Dropout(Sighting):
+class Dropout(ProbeEvidence):
     """Backward passes since the last such observation, and in how many dropout was switched on."""
 
     name = "probe.dropout"
@@ -264,7 +264,7 @@ class Dropout(Sighting):
     active: int
 
 
-class Template(Sighting):
+class Template(ProbeEvidence):
     """A chat template, by its digest and by that of its rendering of some fixed conversations."""
 
     name = "probe.template"
@@ -274,7 +274,7 @@ class Template(Sighting):
     """`rendered` at the point of use, `known` when it was only read, or `swapped` in by TRL."""
 
 
-class Vocabulary(Sighting):
+class Vocabulary(ProbeEvidence):
     """The tokenizer that the training used: its size, a digest of its ids, and its EOS token."""
 
     name = "probe.vocabulary"
@@ -288,7 +288,7 @@ class Vocabulary(Sighting):
         return cls(max(ids.values(), default=-1) + 1, digest, end)
 
 
-class Forwarded(Sighting):
+class PackedInput(ProbeEvidence):
     """What of a packed batch reached the model: the marks of its boundaries, or a plain mask that erases
     them."""
 
@@ -296,7 +296,7 @@ class Forwarded(Sighting):
     boundaries: bool
 
 
-class Markers(Sighting):
+class TemplateMarkers(ProbeEvidence):
     """Whether the first rows that were fed hold the text that a template puts before an answer."""
 
     name = "probe.markers"
@@ -305,7 +305,7 @@ class Markers(Sighting):
     found: int
 
 
-class CacheHit(Sighting):
+class CacheHit(ProbeEvidence):
     """Cached rows of a `datasets.map`, against the same rows encoded again."""
 
     name = "probe.cache_hit"
@@ -314,7 +314,7 @@ class CacheHit(Sighting):
     templated: bool
 
 
-class Prepared(Sighting):
+class PreparedRows(ProbeEvidence):
     """The rows that went into TRL's preparation of a set, and those that came out."""
 
     name = "probe.prepared"
@@ -324,7 +324,7 @@ class Prepared(Sighting):
     packed: bool
 
 
-class Seed(Sighting):
+class Seed(ProbeEvidence):
     """torch's seed at the first step, and that of the sampler's own generator."""
 
     name = "probe.seed"
@@ -334,7 +334,7 @@ class Seed(Sighting):
     sampler: int | None = None
 
 
-class Adapter(Sighting):
+class Adapter(ProbeEvidence):
     """The adapted modules of the live model: rank, scaling, and what else each has."""
 
     name = "probe.adapter"
@@ -344,7 +344,7 @@ class Adapter(Sighting):
     """The other modules that could have been adapted."""
 
 
-class Read(Sighting):
+class FileOpened(ProbeEvidence):
     """A file that a config names was opened by the run, or data files were loaded by `datasets`."""
 
     name = "probe.read"
@@ -352,7 +352,7 @@ class Read(Sighting):
     named: bool
 
 
-class BaseModel(Sighting):
+class BaseModel(ProbeEvidence):
     """The base model as it was loaded: each tensor's dtype, shape and a digest of a sample of it."""
 
     name = "probe.base"
@@ -360,7 +360,7 @@ class BaseModel(Sighting):
     tensors: dict[str, list[Any]]
 
 
-class MapShard(Sighting):
+class MapShard(ProbeEvidence):
     """One shard of a `datasets.map` call. `shard` is None when no worker ran it."""
 
     name = "probe.mapped"
@@ -368,7 +368,7 @@ class MapShard(Sighting):
     rows: int
 
 
-class PeakMemory(Sighting):
+class PeakMemory(ProbeEvidence):
     """The most bytes that the process has held."""
 
     name = "probe.memory"
@@ -377,7 +377,7 @@ class PeakMemory(Sighting):
     reserved: int | None = None
 
 
-class CacheUse(Sighting):
+class CacheUse(ProbeEvidence):
     """A cache that was keyed with `asrun.cache_key`, and the fields that it was built under."""
 
     name = "probe.cache"
@@ -387,7 +387,7 @@ class CacheUse(Sighting):
     built_under: dict[str, Any] | None
 
 
-class CommittedCode(Sighting):
+class CommittedCode(ProbeEvidence):
     """The git blob id that each imported path has in the commit; None for a path that it lacks."""
 
     name = "probe.code.committed"
@@ -398,5 +398,5 @@ class CommittedCode(Sighting):
 IMPORTED_CODE = "probe.code.imported"
 """Maps each imported path to its git blob ids, with and without CRLF line ends."""
 
-BY_NAME: dict[str, Any] = {kind.name: kind for kind in Sighting.__subclasses__()}
+BY_NAME: dict[str, Any] = {kind.name: kind for kind in ProbeEvidence.__subclasses__()}
 BY_NAME[IMPORTED_CODE] = dict[str, list[str]]

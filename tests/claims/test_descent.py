@@ -9,10 +9,10 @@ from safetensors.numpy import save_file
 import asrun
 from asrun import checks
 from asrun.recorder import journal
-from asrun_verify import fingerprint
-from asrun_verify.checks.claims import GivenBase
-from asrun_verify.files import Files
-from asrun_verify.tree import open_tree
+from asrun_verify.artifacts import fingerprint
+from asrun_verify.checks.weights.lineage import GivenBase
+from asrun_verify.storage.locations import open_tree
+from asrun_verify.storage.parsed_files import Files
 from claims.bench import field_of, model, pairs, said, start, tensors
 
 KNOWN = asrun.waive("not under test")

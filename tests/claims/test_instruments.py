@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from asrun.claims.instruments import identify
+from asrun.measurements.instruments import identify
 
 SCORER = """
 import re

@@ -9,7 +9,7 @@ import pytest
 
 import asrun
 from asrun import checks
-from asrun.annotating import retract
+from asrun.api.annotate import retract
 from claims.bench import field_of, manifest, model, pairs, said, start
 
 CORPUS = ("heldout", ["first secret prompt", "second", "third", "fourth"])

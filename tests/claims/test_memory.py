@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from asrun import checks
-from asrun_verify.checks.claims.memory import MemoryFit, Use, byte_count
+from asrun_verify.checks.preflight.memory import MemoryFit, Use, byte_count
 from claims.bench import field_of, model, said, start
 
 MIB = 1 << 20

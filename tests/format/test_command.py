@@ -3,7 +3,7 @@ import json
 import pytest
 
 from asrun_verify import checks
-from asrun_verify.explanations import CODES
+from asrun_verify.judging.finding_codes import CODES
 from runs import ROOT, manifest, python
 
 

@@ -42,7 +42,7 @@ def second_equal(monkeypatch):
         def judge(self, request, evidence):
             return checks.Outcome(False, "the second version")
 
-    monkeypatch.setitem(registry.table("general"), ("equal", 2), Second)
+    monkeypatch.setitem(registry.versions("equal"), 2, Second)
     return Second
 
 

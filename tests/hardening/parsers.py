@@ -5,8 +5,9 @@ import zipfile
 
 from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode
 from asrun_verify.errors import CannotJudge, Unreadable
-from asrun_verify.readers import arguments, cards, documents, encoded, logs, safetensors, torch_files
-from asrun_verify.record import Process
+from asrun_verify.readers import arguments, cards, documents, encoded, logs
+from asrun_verify.readers.tensors import safetensors, torch_files
+from asrun_verify.record.evidence import Process
 
 REFUSALS = (Unreadable, Malformed, TooNew, CannotJudge)
 

@@ -12,10 +12,10 @@ from safetensors.numpy import save_file
 
 import asrun
 from asrun_verify.errors import CannotJudge
-from asrun_verify.files import Files
-from asrun_verify.scan import Scanner
-from asrun_verify.seal import take_seal
-from asrun_verify.tree import LocalTree
+from asrun_verify.record.seal import take_seal
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.scan import Scanner
+from asrun_verify.storage.tree import LocalTree
 from asrun_verify.verify import Options, verify, verify_files
 from runs import MANIFEST, call, errors, python, verdicts
 

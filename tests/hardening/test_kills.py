@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import asrun
-from asrun_verify.record import Process
+from asrun_verify.record.evidence import Process
 from runs import errors, manifest, python, verdicts, warnings
 
 

@@ -10,8 +10,9 @@ import pytest
 
 import asrun
 from asrun_schema.nesting import DEEPEST
-from asrun_verify import tree
-from asrun_verify.readers import safetensors, torch_files, yaml_loader
+from asrun_verify.readers import yaml_loader
+from asrun_verify.readers.tensors import safetensors, torch_files
+from asrun_verify.storage import tree
 from hardening.parsers import PARSERS, REFUSALS, zipped
 from runs import MANIFEST, call, edit_manifest, errors, manifest, warnings
 

@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import save_file
 
 import asrun
-from asrun_verify import weights
-from asrun_verify.files import Files
-from asrun_verify.readers.torch_files import read_state
-from asrun_verify.tree import LocalTree
+from asrun_verify.artifacts import weights
+from asrun_verify.readers.tensors.torch_files import read_state
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.tree import LocalTree
 from hardening.parsers import streamed
 from runs import ROOT, errors, pairs, python
 

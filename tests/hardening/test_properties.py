@@ -19,8 +19,8 @@ from asrun_schema.codec import decode_manifest, encode
 from asrun_schema.manifest import Field, Manifest, Source, Unpaired
 from asrun_schema.nesting import DEEPEST, is_too_deep
 from asrun_schema.values import Content, pack, unpack
-from asrun_verify import elements
-from asrun_verify.record import Process
+from asrun_verify.record.evidence import Process
+from asrun_verify.storage import tensor_bytes
 from runs import ROOT, manifest
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -199,6 +199,6 @@ def test_a_scan_sees_what_numpy_sees(dtype, has_numpy, numbers):
         if dtype == "BF16":
             stored = (seen.view("<u4") >> 16).astype("<u2")
             seen = (stored.astype("<u4") << 16).view("<f4")
-        patch.setattr(elements, "sys", sys if has_numpy else type("Bare", (), {"modules": {}}))
-        found = elements.finite_and_zero(dtype, memoryview(stored.tobytes()), is_little=True)
+        patch.setattr(tensor_bytes, "sys", sys if has_numpy else type("Bare", (), {"modules": {}}))
+        found = tensor_bytes.finite_and_zero(dtype, memoryview(stored.tobytes()), is_little=True)
         assert found == (np.isfinite(seen).all(), (seen == 0).all())

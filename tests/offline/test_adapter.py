@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from asrun_verify import lora
+from asrun_verify.artifacts import lora
 from asrun_verify.errors import Unobserved
 from offline.finished import (
     RUNS,

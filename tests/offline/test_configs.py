@@ -6,8 +6,8 @@ import pytest
 from msgspec.json import encode
 
 import asrun
-from asrun_verify.conventions.names import settings_of
-from asrun_verify.conventions.rewrites import is_rewrite
+from asrun_verify.settings.names import settings_of
+from asrun_verify.settings.rewrites import is_rewrite
 from offline.finished import ask, audit, blamed, copy, errors, messages, verdicts, without_checkpoints
 
 AXOLOTL = """

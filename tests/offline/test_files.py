@@ -18,8 +18,8 @@ from msgspec.json import encode
 
 from asrun.commands import main
 from asrun_verify.errors import Unreadable
-from asrun_verify.readers import pickles
-from asrun_verify.readers.torch_files import read_saved
+from asrun_verify.readers.tensors import pickles
+from asrun_verify.readers.tensors.torch_files import read_saved
 from offline.finished import RUNS, ask, audit, copy, edit_json, errors, messages, verdicts
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n"

@@ -8,11 +8,11 @@ import shutil
 import pytest
 
 from asrun_schema.manifest import Source
-from asrun_verify.checks.artifacts import RateCurve
-from asrun_verify.config_fields import fields_of
-from asrun_verify.judge import judge_pair
-from asrun_verify.schedules import Curve
-from asrun_verify.subject import Subject
+from asrun_verify.checks.learning_rate.peak import RateCurve
+from asrun_verify.facts.context import LaunchContext
+from asrun_verify.fields.from_config import fields_of
+from asrun_verify.judging.judge import judge_pair
+from asrun_verify.values.schedules import Curve
 from offline.finished import (
     RUNS,
     ask,
@@ -257,7 +257,7 @@ def test_a_subclass_brings_its_own_curve():
 
     for rate, verdict in ((1e-3, "confirmed"), (2e-3, "contradicted")):
         (asked,) = fields_of({"lr": rate}, "captured", Source("train.py"))
-        assert judge_pair(Probed(), asked, Subject([asked], None)).verdict == verdict
+        assert judge_pair(Probed(), asked, LaunchContext([asked], None)).verdict == verdict
 
 
 @pytest.mark.parametrize(

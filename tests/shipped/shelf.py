@@ -13,9 +13,9 @@ from asrun_schema import evidence as rows
 from asrun_schema.codec import encode
 from asrun_schema.manifest import MANIFEST_PATH, Code, Field, Identity, Launch, Manifest, Paired, Source
 from asrun_schema.values import pack
-from asrun_verify.scan import Scanner
-from asrun_verify.seal import take_seal
-from asrun_verify.tree import open_tree
+from asrun_verify.record.seal import take_seal
+from asrun_verify.storage.locations import open_tree
+from asrun_verify.storage.scan import Scanner
 
 
 def manifest(*args, **options):

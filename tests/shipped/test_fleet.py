@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from asrun_verify.fleet import find_runs, verify_all
+from asrun_verify.batch import find_runs, verify_all
 from asrun_verify.verify import Options
 from shipped.shelf import manifest, recorded, unrecorded
 

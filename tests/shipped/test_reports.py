@@ -12,7 +12,8 @@ from markdown_it import MarkdownIt
 
 import asrun
 from asrun_verify.render import html, junit, markdown, sarif, text
-from asrun_verify.report import FieldReport, PairReport, Report
+from asrun_verify.report import Report
+from asrun_verify.verdicts import FieldReport, PairReport
 from shipped.shelf import manifest, recorded
 
 FORMATS = ["text", "json", "markdown", "junit", "sarif", "html"]

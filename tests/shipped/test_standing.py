@@ -6,7 +6,7 @@ import pytest
 
 import asrun
 from asrun import checks
-from asrun.annotating import retract, write_note
+from asrun.api.annotate import retract, write_note
 from asrun_schema.manifest import Manifest
 from asrun_schema.note import Adoption, Measured
 from shipped.shelf import codes, field, recorded, sealed, unrecorded, verdicts, weights

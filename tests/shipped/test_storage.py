@@ -10,8 +10,8 @@ import uuid
 import pytest
 
 import asrun
-from asrun_verify import remote, tree
-from asrun_verify.notes import store_beside
+from asrun_verify.notes.store import store_beside
+from asrun_verify.storage import remote, tree
 from asrun_verify.verify import Options, verify
 from shipped.shelf import codes, manifest, recorded, unrecorded, verdicts, weights
 

@@ -13,16 +13,16 @@ import trl
 from safetensors.torch import save_file
 from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, get_scheduler
 
-from asrun_verify import lora
-from asrun_verify.conventions.defaults import ARGUMENTS, is_default_argument
-from asrun_verify.conventions.names import setting_of
-from asrun_verify.conventions.rewrites import is_rewrite
-from asrun_verify.files import Files
-from asrun_verify.portable import portable
-from asrun_verify.readers.tensor_values import rounded, whole
-from asrun_verify.schedules import FOLLOW_A_METRIC, SCHEDULES, Curve, Plan
-from asrun_verify.tree import open_tree
-from asrun_verify.weights import shipped_weights, stored
+from asrun_verify.artifacts import lora
+from asrun_verify.artifacts.weights import shipped_weights, stored
+from asrun_verify.readers.tensors.elements import rounded, whole
+from asrun_verify.settings.defaults import ARGUMENTS, is_default_argument
+from asrun_verify.settings.names import setting_of
+from asrun_verify.settings.rewrites import is_rewrite
+from asrun_verify.storage.locations import open_tree
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.values.plain_data import plain_data
+from asrun_verify.values.schedules import FOLLOW_A_METRIC, SCHEDULES, Curve, Schedule
 from offline.finished import RUNS, audit, pair, verdicts
 
 OPTIONS = [
@@ -53,7 +53,7 @@ def test_the_formulas_give_the_real_rates(name, options, warmup):
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step()
-    plan = Plan(name, 1e-3, warmup, 40, tuple(options.items()))
+    plan = Schedule(name, 1e-3, warmup, 40, tuple(options.items()))
     assert [plan.rate(done) for done in range(40)] == pytest.approx(rates, rel=1e-9, abs=1e-18)
     curve = Curve(range(1, 41), rates, 40, lag=1, skips=False)
     assert curve.fit(plan)
@@ -125,7 +125,7 @@ def test_real_adapters_and_merges_raise_no_alarm(tmp_path, dtype, settings):
 @pytest.mark.parametrize("kind", [transformers.TrainingArguments, trl.SFTConfig, trl.DPOConfig])
 def test_what_is_left_alone_is_default(kind):
     values = vars(kind("out", use_cpu=True))
-    left = {name: portable(values[name]) for name in ARGUMENTS & values.keys() - {"use_cpu"}}
+    left = {name: plain_data(values[name]) for name in ARGUMENTS & values.keys() - {"use_cpu"}}
     assert {
         name for name, value in left.items() if not is_default_argument(kind.__name__, name, value)
     } == set()
@@ -167,6 +167,6 @@ def test_what_a_constructor_makes_of_its_arguments_is_a_rewriting(kind, typed, p
         name: (value, made[name])
         for name, value in (defaults | typed).items()
         if name in made
-        and not is_rewrite(setting_of(prefix + name) or name, portable(value), portable(made[name]))
+        and not is_rewrite(setting_of(prefix + name) or name, plain_data(value), plain_data(made[name]))
     }
     assert changed == {}

@@ -6,29 +6,31 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
-from asrun_verify import findings
-from asrun_verify.crashes import cause_of, raise_if_asked
 from asrun_verify.errors import CannotJudge
-from asrun_verify.files import Files
-from asrun_verify.judge import judge_field, merged
-from asrun_verify.kinship import history_of, identify
-from asrun_verify.lineage import read_manifest
-from asrun_verify.notes import expected_notes, open_stores
-from asrun_verify.policy_search import find_policy
-from asrun_verify.rationed import WHY
-from asrun_verify.report import FieldReport, Finding, Report, Severity, cannot_judge
-from asrun_verify.scan import Progress
-from asrun_verify.seal import check_seal
-from asrun_verify.secrets import redact
-from asrun_verify.standing import apply_notes, hold_adoption
-from asrun_verify.subject import Elsewhere, Subject
-from asrun_verify.subjects import subjects_of
-from asrun_verify.tree import Tree, open_tree
-from asrun_verify.wording import counted, listed
+from asrun_verify.facts.context import ExternalInputs, LaunchContext
+from asrun_verify.judging import findings
+from asrun_verify.judging.apply_notes import apply_notes, check_adoption
+from asrun_verify.judging.crashes import cause_of, raise_if_asked
+from asrun_verify.judging.find_policy import find_policy
+from asrun_verify.judging.judge import judge_field, merged
+from asrun_verify.judging.load import load_launches
+from asrun_verify.notes.lookup import history_of, identify
+from asrun_verify.notes.store import expected_notes, open_stores
+from asrun_verify.record.launches import read_manifest
+from asrun_verify.record.seal import check_seal
+from asrun_verify.report import Report, cannot_judge
+from asrun_verify.storage.locations import open_tree
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.quick import LEFT_UNREAD
+from asrun_verify.storage.scan import Progress
+from asrun_verify.storage.tree import Tree
+from asrun_verify.values.secrets import redact
+from asrun_verify.values.wording import counted, listed
+from asrun_verify.verdicts import FieldReport, Finding, Severity
 
 if TYPE_CHECKING:
-    from asrun_verify.policy import Policy
-    from asrun_verify.signed import Signed
+    from asrun_verify.judging.policy import Policy
+    from asrun_verify.signing.verify import Signed
 
 Location = str | os.PathLike[str]
 
@@ -87,7 +89,7 @@ def verify_files(files: Files, options: Options) -> Report:
         signed.check(report, files.scanner)
     stores = _read_notes(report, manifest.seal if manifest else None, files, options, policy)
     elsewhere = _elsewhere(options)
-    subjects, found = subjects_of(manifest, files, options.config, elsewhere)
+    subjects, found = load_launches(manifest, files, options.config, elsewhere)
     report.findings += found
     for subject in subjects:
         subject.facts |= {"notes": report.notes, "stores": stores}
@@ -107,17 +109,17 @@ def verify_files(files: Files, options: Options) -> Report:
 
 
 def _judge(
-    report: Report, subjects: list[Subject], options: Options, policy: "Policy | None"
+    report: Report, subjects: list[LaunchContext], options: Options, policy: "Policy | None"
 ) -> list[FieldReport]:
     """Fills in the fields and their findings. Returns the fields that only a note confirms."""
     report.launches = [subject.launch for subject in subjects if subject.launch]
-    report.fields = judge_subjects(subjects, policy)
+    report.fields = judge_launches(subjects, policy)
     confirmed_by_notes = apply_notes(report, subjects[-1])
     report.findings[:0] = findings.of_fields([*report.fields, *confirmed_by_notes], options.strict)
     return confirmed_by_notes
 
 
-def judge_subjects(subjects: list[Subject], policy: "Policy | None" = None) -> list[FieldReport]:
+def judge_launches(subjects: list[LaunchContext], policy: "Policy | None" = None) -> list[FieldReport]:
     if policy:
         for subject in subjects:
             subject.fields[:] = map(policy.apply, subject.fields)
@@ -149,7 +151,7 @@ def _signed(options: Options) -> "Signed | None":
         raise CannotJudge("--signature and --public-key go together")
     if options.quick:
         raise CannotJudge("a signature covers every byte, so it cannot be checked with --quick")
-    from asrun_verify.signed import Signed
+    from asrun_verify.signing.verify import Signed
 
     return Signed(options.signature, options.public_key)
 
@@ -167,7 +169,7 @@ def _read_notes(
         report.artifact_id, report.notes = artifact.id, history.notes
         report.findings += history.findings
         if history.adoption:
-            report.findings += hold_adoption(history.adoption, files.scanner)
+            report.findings += check_adoption(history.adoption, files.scanner)
     report.findings += expected_notes(report.notes, options.expect_note)
     return stores
 
@@ -183,14 +185,14 @@ def _say_what_was_skipped(report: Report, files: Files) -> None:
     report.findings.append(Finding("quick", severity, message, path=report.path))
 
 
-def _elsewhere(options: Options) -> Elsewhere:
+def _elsewhere(options: Options) -> ExternalInputs:
     places = (options.base, options.adapter, options.data, options.baseline)
-    return Elsewhere(*(None if place is None else Files(open_tree(place)) for place in places))
+    return ExternalInputs(*(None if place is None else Files(open_tree(place)) for place in places))
 
 
 def _unreadable(files: Files, reported: list[Finding]) -> list[Finding]:
     known = {finding.path for finding in reported if finding.severity == "error"}
-    known |= {path for path, cause in files.unreadable.items() if WHY in cause}
+    known |= {path for path, cause in files.unreadable.items() if LEFT_UNREAD in cause}
     causes = {
         path: cause for path, cause in (files.tree.refused | files.unreadable).items() if path not in known
     }

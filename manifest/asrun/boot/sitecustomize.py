@@ -16,9 +16,9 @@ def _leave_word(name: str, text: str) -> None:
 def _record() -> None:
     try:
         from asrun import integrations
-        from asrun.recorder.spool import Part
+        from asrun.recorder.spool import SpoolFolder
 
-        part = Part.inherited()
+        part = SpoolFolder.inherited()
         if part and part.launcher.wraps:
             integrations.install(part)
             _leave_word("booted", "")

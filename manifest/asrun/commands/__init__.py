@@ -35,9 +35,9 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (CannotJudge, OSError) as error:  # A full disk must not exit as a failed run does.
-            from asrun_verify.render import inert
+            from asrun_verify.render import escape_controls
 
-            click.echo(f"error: {inert(str(error))}", err=True)
+            click.echo(f"error: {escape_controls(str(error))}", err=True)
             _drop_unwritable_output()
             sys.exit(2)
 

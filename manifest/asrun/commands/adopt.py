@@ -3,16 +3,16 @@
 import click
 
 import asrun
-from asrun.annotating import write_note
+from asrun.api.annotate import write_note
 from asrun_schema.manifest import MANIFEST_PATH, Manifest
 from asrun_schema.note import Adoption
-from asrun_verify.config_fields import read_config
 from asrun_verify.errors import CannotJudge
-from asrun_verify.files import Files
-from asrun_verify.reconstruct import reconstruct
-from asrun_verify.seal import take_seal
-from asrun_verify.tree import open_tree
-from asrun_verify.wording import counted
+from asrun_verify.fields.from_config import read_config
+from asrun_verify.fields.from_directory import reconstruct
+from asrun_verify.record.seal import take_seal
+from asrun_verify.storage.locations import open_tree
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.values.wording import counted
 
 
 @click.command("adopt")

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from asrun.annotating import annotate, retract
+from asrun.api.annotate import annotate, retract
 from asrun_verify.errors import CannotJudge
-from asrun_verify.render import inert
+from asrun_verify.render import escape_controls
 
 
 @click.command("annotate")
@@ -56,14 +56,14 @@ def _right(text: str, fields: tuple[str, ...]) -> tuple[str, Any]:
 
 
 def _offer(path: str, wrong: tuple[str, ...], notes: str | None) -> str | None:
-    from asrun_verify.notes import existing_store
+    from asrun_verify.notes.store import existing_store
     from asrun_verify.verify import Options, verify
 
     report = verify(path, Options(notes=notes if existing_store(notes) else None))
     if report.findings and report.findings[0].code == "cannot-judge":
         raise CannotJudge(report.findings[0].message)
     names = [f.name for f in report.fields if f.verdict == "confirmed" and f.name not in wrong]
-    return inert(f"confirmed by the verifier: {', '.join(names)}") if names else None
+    return escape_controls(f"confirmed by the verifier: {', '.join(names)}") if names else None
 
 
 def _agreed(offer: str | None, accepted: bool, own: str | None) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from asrun.terminal import print_document, print_lines
-from asrun_verify.difference import difference
+from asrun_verify.diff.runs import difference
+from asrun_verify.diff.text import difference_lines
 from asrun_verify.render import as_json
-from asrun_verify.render.overviews import difference_lines
 from asrun_verify.verify import Options
 
 

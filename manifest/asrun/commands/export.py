@@ -5,15 +5,15 @@ from typing import Any
 import click
 
 from asrun.terminal import print_document, progress_bar
-from asrun_verify.attestation import statement
 from asrun_verify.errors import CannotJudge
-from asrun_verify.files import Files
-from asrun_verify.lineage import read_manifest
+from asrun_verify.record.launches import read_manifest
+from asrun_verify.record.seal import take_seal
 from asrun_verify.render import as_json
 from asrun_verify.render.markdown import model_card
 from asrun_verify.report import Report
-from asrun_verify.seal import take_seal
-from asrun_verify.tree import open_tree
+from asrun_verify.signing.slsa import statement
+from asrun_verify.storage.locations import open_tree
+from asrun_verify.storage.parsed_files import Files
 from asrun_verify.verify import Options, verify_files
 
 _BROKEN_SEAL = ("file-changed", "file-missing", "file-added", "manifest-altered", "unsealed")
@@ -46,7 +46,7 @@ def command(directory: str, style: str, key: str | None, builder: str | None, **
     found = read_manifest(files.tree)
     text = as_json(statement(report, shipped, found[0] if found else None, builder), indent=1)
     if key:
-        from asrun_verify import bundle
+        from asrun_verify.signing import bundle
 
         text = as_json(bundle.envelope(text.encode(), bundle.private_key(key)))
     print_document(text)

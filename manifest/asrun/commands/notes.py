@@ -4,9 +4,9 @@ import sys
 
 import click
 
-from asrun.annotating import read_history
+from asrun.api.annotate import read_history
 from asrun.terminal import print_document, print_lines
-from asrun_verify.notes import expected_notes
+from asrun_verify.notes.store import expected_notes
 from asrun_verify.render import as_json
 from asrun_verify.render.overviews import history_lines
 

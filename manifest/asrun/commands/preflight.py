@@ -7,7 +7,8 @@ import msgspec
 
 from asrun.terminal import print_report
 from asrun_verify.errors import CannotJudge
-from asrun_verify.report import EXIT_CODES, cannot_judge
+from asrun_verify.report import cannot_judge
+from asrun_verify.verdicts import EXIT_CODES
 
 
 @click.command("preflight")
@@ -20,7 +21,7 @@ def command(config: str, policy: str | None, strict: bool, style: str) -> None:
 
     It imports what the policy names, so use only a policy that you trust.
     """
-    from asrun.claims.preflight import preflight
+    from asrun.preflight.run import preflight
 
     try:
         report = preflight(config, policy, strict)

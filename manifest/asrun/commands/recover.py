@@ -6,8 +6,8 @@ import click
 
 from asrun.recorder.publishing import launches_of, publish
 from asrun_verify.errors import CannotJudge
-from asrun_verify.lineage import read_manifest
-from asrun_verify.tree import LocalTree
+from asrun_verify.record.launches import read_manifest
+from asrun_verify.storage.tree import LocalTree
 
 
 @click.command("recover")

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from asrun.automatic import open_part
-from asrun.finishing import finish
-from asrun.launching import execute, open_log, require_program
+from asrun.api.auto import open_part
+from asrun.launcher.execute import execute, open_log, require_program
+from asrun.launcher.finish import finish
 from asrun_schema.manifest import Code
 from asrun_verify.errors import CannotJudge
-from asrun_verify.wording import listed
+from asrun_verify.values.wording import listed
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})

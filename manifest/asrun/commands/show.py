@@ -3,9 +3,9 @@
 import click
 
 from asrun_verify.errors import CannotJudge
-from asrun_verify.lineage import read_manifest
+from asrun_verify.record.launches import read_manifest
 from asrun_verify.render.manifest import show
-from asrun_verify.tree import open_tree
+from asrun_verify.storage.locations import open_tree
 
 
 @click.command("show")

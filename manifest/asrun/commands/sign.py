@@ -3,7 +3,7 @@
 import click
 
 from asrun.terminal import progress_bar
-from asrun_verify.wording import counted
+from asrun_verify.values.wording import counted
 
 
 @click.command("sign")
@@ -16,7 +16,7 @@ def command(path: str, key: str, signature: str, ignore: tuple[str, ...]) -> Non
 
     An encrypted key's password is read from ASRUN_KEY_PASSWORD.
     """
-    from asrun.signing import sign  # The other commands' help must list this one without cryptography.
+    from asrun.api.sign import sign  # The other commands' help must list this one without cryptography.
 
     with progress_bar() as progress:
         count = sign(path, key, signature, ignore, progress)

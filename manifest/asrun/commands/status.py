@@ -5,7 +5,7 @@ import sys
 import click
 import msgspec
 
-from asrun.claims.liveness import status_of
+from asrun.launcher.status import status_of
 from asrun_verify.errors import CannotJudge
 
 

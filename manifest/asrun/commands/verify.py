@@ -11,8 +11,9 @@ from asrun.terminal import print_document, print_lines, print_report, progress_b
 from asrun_verify.errors import CannotJudge
 from asrun_verify.render import as_json
 from asrun_verify.render.rows import Tally
-from asrun_verify.report import EXIT_CODES, Report, Status, cannot_judge
-from asrun_verify.secrets import redact
+from asrun_verify.report import Report, cannot_judge
+from asrun_verify.values.secrets import redact
+from asrun_verify.verdicts import EXIT_CODES, Status
 from asrun_verify.verify import Options, verify_or_explain
 
 _DOCUMENTS = ["markdown", "junit", "sarif", "html"]
@@ -84,7 +85,7 @@ def _print(reports: list[Report], style: str, everything: bool = False) -> None:
 
 def _fleet(root: str, style: str, options: Options, jobs: int | None, scheduler: str | None) -> Status:
     """Standard output holds the format that was asked for and nothing else; the rest goes to stderr."""
-    from asrun_verify.fleet import verify_all
+    from asrun_verify.batch import verify_all
     from asrun_verify.render.overviews import fleet_table, run_line
 
     tally, kept = Tally(), []

@@ -10,7 +10,7 @@ from types import ModuleType
 from asrun.probes import asked, files
 from asrun.probes.patching import guarded
 from asrun.recorder import imports, journal
-from asrun.recorder.spool import Part
+from asrun.recorder.spool import SpoolFolder
 
 # By the module that defines what is wrapped: who wraps it, and the evidence that is lost if that fails.
 _HOOKS = {
@@ -40,7 +40,7 @@ _HOOKS = {
 _installed = False
 
 
-def install(part: Part) -> None:
+def install(part: SpoolFolder) -> None:
     """Imports none of the libraries itself."""
     global _installed
     imports.watch(part.launcher)

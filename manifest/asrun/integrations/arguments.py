@@ -15,9 +15,9 @@ from typing import Any
 
 from asrun.probes.asked import Ask, ask
 from asrun.probes.patching import arguments, guarded, is_users
-from asrun_verify.compare import same
-from asrun_verify.conventions.names import setting_of
-from asrun_verify.portable import portable
+from asrun_verify.settings.names import setting_of
+from asrun_verify.values.compare import same
+from asrun_verify.values.plain_data import plain_data
 
 _EVERY_FIELD = 0.6
 """A call that passes this share of the fields comes from a parser, a loader or a copy, not from typing."""
@@ -102,7 +102,7 @@ def _defaults(cls: Any) -> dict[str, Any]:
 
 
 def _equal(first: Any, second: Any) -> bool:
-    return same(portable(first), portable(second))
+    return same(plain_data(first), plain_data(second))
 
 
 def _passed(cls: Any, passed: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The steps at which a framework logged, evaluated or saved, kept as runs so that they take no room."""
 
 from asrun.probes.patching import emit
-from asrun_schema.probe_evidence import Event
+from asrun_schema.probe_evidence import Events
 
 _MOST_RUNS = 2000
 
@@ -20,4 +20,4 @@ class Cadence:
             runs.append((step, 0, 1))
 
     def report(self) -> None:
-        emit(Event(self.runs), "the framework's callbacks")
+        emit(Events(self.runs), "the framework's callbacks")

@@ -7,7 +7,7 @@ from typing import Any
 
 from asrun.probes import asked, files
 from asrun.probes.patching import Watch, wrap
-from asrun_verify.conventions.names import settings_of
+from asrun_verify.settings.names import settings_of
 
 _NAMES_A_CONFIG = re.compile(r"(cfg|conf|config)(_(file|path))?")
 

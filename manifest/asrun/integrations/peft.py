@@ -7,7 +7,7 @@ from asrun.integrations import arguments
 from asrun.probes import saving
 from asrun.probes.asked import Ask
 from asrun.probes.patching import in_force, wrap
-from asrun_verify.conventions.names import setting_of
+from asrun_verify.settings.names import setting_of
 
 # The other kinds of adapter share these settings with LoRA, and have their own besides.
 _SHARED = ("target_modules", "modules_to_save", "task_type", "inference_mode", "base_model_name_or_path")

@@ -7,7 +7,7 @@ from typing import Any
 
 from asrun.probes import templates
 from asrun.probes.patching import Watch, emit, guarded, in_force, log, wrap
-from asrun_schema.probe_evidence import Prepared
+from asrun_schema.probe_evidence import PreparedRows
 
 _WHERE = "SFTTrainer's prepared rows"
 _ROWS_COMPARED = 64
@@ -45,7 +45,7 @@ def _preparing(
     if not hasattr(dataset, "__len__") or not len(result):
         return
     packed = "seq_lengths" in result.column_names or (len(result) < len(dataset) and bool(packing))
-    emit(Prepared(label, len(dataset), len(result), packed), _WHERE)
+    emit(PreparedRows(label, len(dataset), len(result), packed), _WHERE)
     if label == "train":
         in_force("shuffle_dataset", _is_shuffled(result), _WHERE)
         if packed:

@@ -13,32 +13,16 @@ from asrun.recorder.configs import with_content
 from asrun_schema.evidence import Request, Resolved
 from asrun_schema.manifest import Field, Origin, Source, Unpaired, Waived
 from asrun_schema.values import pack
-from asrun_verify.compare import same
-from asrun_verify.config_fields import load_config
-from asrun_verify.conventions import pairing_of
-from asrun_verify.conventions.names import is_about_training, setting_of, settings_of
-from asrun_verify.conventions.probe_pairs import pairing_of_key
-from asrun_verify.conventions.waivers import waiver_of
 from asrun_verify.errors import CannotJudge
-from asrun_verify.portable import portable
+from asrun_verify.fields.from_config import load_config
+from asrun_verify.fields.pairing import pairing_of, pairing_of_key
+from asrun_verify.settings.names import is_about_training, setting_of, settings_of
+from asrun_verify.settings.table import row_of
+from asrun_verify.settings.waivers import waiver_of
+from asrun_verify.values.compare import same
+from asrun_verify.values.plain_data import plain_data
 
 STANDARD = ("base_model", "chat_template", "loss_mask", "train_data", "eval_data", "loss", "weights")
-
-# A script may rightly act on these keys itself and leave the framework's default alone: the probes tell.
-_MAY_GO_AROUND = (
-    *(
-        "learning_rate",
-        "weight_decay",
-        "adam_beta1",
-        "adam_beta2",
-        "adam_epsilon",
-        "optim",
-        "lr_scheduler_type",
-    ),
-    *("warmup_steps", "warmup_ratio", "max_length", "per_device_train_batch_size", "dataloader_num_workers"),
-    *("gradient_checkpointing", "torch_compile", "dataset_num_proc", "packing", "label_smoothing_factor"),
-    *("save_steps", "save_strategy", "save_total_limit", "assistant_only_loss", "dataset_text_field"),
-)
 
 
 @dataclass
@@ -55,7 +39,12 @@ class Ask:
     def field(self) -> Field:
         pairing = Waived(self.waiver) if self.waiver else pairing_of(self.setting, True, self.name)
         field = Field(
-            self.name, pack(portable(self.value, self.name)), self.origin, self.source, pairing, self.setting
+            self.name,
+            pack(plain_data(self.value, self.name)),
+            self.origin,
+            self.source,
+            pairing,
+            self.setting,
         )
         field = with_content(field, self.value) if self.origin == "captured" else field
         if isinstance(field.pairing, Unpaired):
@@ -139,7 +128,7 @@ def _merged(others: list[Ask]) -> tuple[list[Ask], list[tuple[str, Ask]]]:
             and first.name.rpartition(".")[2] == other.name.rpartition(".")[2]
             and other.value is not None
         ):
-            if other.origin == "captured" or other.setting not in _MAY_GO_AROUND:
+            if other.origin == "captured" or not row_of(other.setting).script_may_apply:
                 resolved.append((first.name, other))
         elif other.name not in asks and _adds_something(other, first, taken):
             asks[other.name] = other
@@ -154,5 +143,5 @@ def _adds_something(other: Ask, first: Ask | None, taken: set[str]) -> bool:
     return (
         first is not None
         and other.origin == "captured"
-        and not same(portable(first.value), portable(other.value), 1e-9)
+        and not same(plain_data(first.value), plain_data(other.value), 1e-9)
     )

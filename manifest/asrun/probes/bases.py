@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from asrun.probes.patching import emit, log
-from asrun_schema.probe_evidence import BaseModel, Loaded
-from asrun_verify import fingerprint
-from asrun_verify.files import Files
-from asrun_verify.portable import portable
-from asrun_verify.tree import LocalTree
+from asrun_schema.probe_evidence import BaseMatch, BaseModel
+from asrun_verify.artifacts import fingerprint
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.tree import LocalTree
+from asrun_verify.values.plain_data import plain_data
 
 
 class Snapshot:
@@ -30,7 +30,7 @@ class Snapshot:
 
 def report_loaded(name: str, loaded: Snapshot) -> None:
     """What a later merge is held against."""
-    emit(BaseModel(portable(name), loaded.rows), "from_pretrained")
+    emit(BaseModel(plain_data(name), loaded.rows), "from_pretrained")
 
 
 def compare(name: str, options: dict[str, Any], model: Snapshot, initial: dict[int, str] | None) -> None:
@@ -51,7 +51,7 @@ def compare(name: str, options: dict[str, Any], model: Snapshot, initial: dict[i
         if (initial or {}).get(id(model.parameters[key]()), sample) != sample
     ]
     misplaced = [key for key, row in matrices.items() if key not in own and row[1] in unused]
-    emit(Loaded(len(matrices), len(own), misplaced, replaced), "the base's files")
+    emit(BaseMatch(len(matrices), len(own), misplaced, replaced), "the base's files")
 
 
 def _stored(name: str, options: dict[str, Any]) -> fingerprint.Fingerprint:

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from asrun.probes.patching import guarded, log
 from asrun.recorder.journal import warn
-from asrun.recorder.spool import Part, parts_for
+from asrun.recorder.spool import SpoolFolder, parts_for
 
 STOP = "stop"
 """A file in a part. Every rank looks for it, and so does the launcher of every node."""
 _WATCHED_STEPS = 1000
-_part: Part | None = None
+_part: SpoolFolder | None = None
 
 
 def after_step(step: int, judge_now: bool) -> None:
     global _part
     with guarded("early"):
-        _part = _part or Part.inherited()
+        _part = _part or SpoolFolder.inherited()
         if (
             judge_now
             and _part
@@ -32,16 +32,16 @@ def after_step(step: int, judge_now: bool) -> None:
         raise SystemExit("asrun: stopped by --fail-fast")
 
 
-def _print_faults(part: Part) -> bool:
+def _print_faults(part: SpoolFolder) -> bool:
     from asrun.recorder.launches import group
-    from asrun.recorder.publishing import unpublished_subject
-    from asrun_verify import findings
-    from asrun_verify.render import inert
-    from asrun_verify.verify import judge_subjects
+    from asrun.recorder.publishing import unpublished_launch
+    from asrun_verify.judging import findings
+    from asrun_verify.render import escape_controls
+    from asrun_verify.verify import judge_launches
 
-    fields = judge_subjects([unpublished_subject(group([part])[-1])])
+    fields = judge_launches([unpublished_launch(group([part])[-1])])
     faults = findings.of_fields([field for field in fields if field.verdict == "contradicted"], strict=False)
     errors = [finding for finding in faults if finding.severity == "error"]
     for finding in errors:
-        warn(inert(f"contradicted in the first steps: {finding.message} [{finding.code}]"))
+        warn(escape_controls(f"contradicted in the first steps: {finding.message} [{finding.code}]"))
     return bool(errors)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from asrun import observing
+from asrun.api import observe
 from asrun.probes import files, templates
 from asrun.probes.patching import Watch, arguments, emit, trouble, wrap
 from asrun.probes.randomness import undisturbed
@@ -105,12 +105,12 @@ def _aside() -> Iterator[None]:
 
     global _again
     quiet = datasets.are_progress_bars_disabled()
-    _again = observing.muted = True
+    _again = observe.muted = True
     datasets.disable_progress_bars()
     try:
         with undisturbed():
             yield
     finally:
-        _again = observing.muted = False
+        _again = observe.muted = False
         if not quiet:
             datasets.enable_progress_bars()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from asrun.probes.patching import emit, guarded, package_of
-from asrun_schema.probe_evidence import Read
+from asrun_schema.probe_evidence import FileOpened
 
 _awaited: dict[str, set[str]] = {}
 """Real paths, by their last component."""
@@ -37,11 +37,11 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 def _opened(name: str, real: str) -> None:
     if real in _awaited[name]:
         _awaited[name].discard(real)
-        emit(Read(name, True), "files opened")
+        emit(FileOpened(name, True), "files opened")
 
 
 def loaded(paths: list[str]) -> None:
     """For data files that a library reads natively, or finds in its cache."""
     with guarded("read"):
         for path in paths[:100]:
-            emit(Read(os.path.basename(path), os.path.realpath(path) in _named), "datasets")
+            emit(FileOpened(os.path.basename(path), os.path.realpath(path) in _named), "datasets")

@@ -11,7 +11,7 @@ import torch
 from asrun.probes import patching
 from asrun.probes.patching import emit, guarded, in_force
 from asrun.probes.weights import is_whole
-from asrun_schema.probe_evidence import Adapter, Dropout, Forwarded
+from asrun_schema.probe_evidence import Adapter, Dropout, PackedInput
 
 _RATE_ATTRIBUTES = ("attention_dropout", "dropout", "dropout_prob")
 _until_called: list[Any] = []
@@ -99,7 +99,7 @@ def watch_boundaries(model: Any) -> None:
             mask, positions = given.get("attention_mask"), given.get("position_ids")
             marked = mask is not None and (getattr(mask, "ndim", 4) > 2 or int(mask.max()) > 1)
             by_position = mask is None and positions is not None
-            emit(Forwarded(marked or by_position), "the model's call")
+            emit(PackedInput(marked or by_position), "the model's call")
 
     handle = inner.base_model.register_forward_pre_hook(look, with_kwargs=True)
 

@@ -10,8 +10,8 @@ from asrun.probes import schedulers
 from asrun.probes.asked import Ask, ask
 from asrun.probes.patching import emit, trouble
 from asrun.probes.weights import is_whole
-from asrun_schema.probe_evidence import Gradient, Group, Optimizer, Rates
-from asrun_verify.portable import portable
+from asrun_schema.probe_evidence import Gradient, Optimizer, ParameterGroup, Rates
+from asrun_verify.values.plain_data import plain_data
 
 MOST_GROUPS = 64
 as_built: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -84,10 +84,10 @@ class Stepping:
         groups, self.described = [], True
         for group in optimizer.param_groups[: MOST_GROUPS * 4]:
             active = [p for p in group["params"] if p.grad is not None]
-            options = {k: portable(v) for k, v in group.items() if isinstance(v, (bool, int, float, tuple))}
+            options = {k: plain_data(v) for k, v in group.items() if isinstance(v, (bool, int, float, tuple))}
             if active:
                 groups.append(
-                    Group(options, sum(p.ndim > 1 for p in active), sum(p.ndim <= 1 for p in active))
+                    ParameterGroup(options, sum(p.ndim > 1 for p in active), sum(p.ndim <= 1 for p in active))
                 )
         classes = [kind.__name__ for kind in type(optimizer).__mro__[:-2]]
         keeps_state = any(bool(state) for state in optimizer.state.values())

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from asrun.recorder import imports, journal
-from asrun_schema.probe_evidence import IN_FORCE, Sighting
-from asrun_verify.portable import portable
+from asrun_schema.probe_evidence import IN_FORCE, ProbeEvidence
+from asrun_verify.values.plain_data import plain_data
 
 Watch = Generator[None, Any, None]
 """A probe's body. It runs up to its `yield` before the call, and is sent the result after it."""
@@ -49,13 +49,13 @@ def log() -> journal.Journal:
     return current
 
 
-def emit(sighting: Sighting, where: str = "") -> None:
+def emit(sighting: ProbeEvidence, where: str = "") -> None:
     log().probe(sighting.name, msgspec.to_builtins(sighting, str_keys=True), where)
 
 
 def in_force(setting: str, value: Any, where: str) -> None:
     """Record, once for each value, a setting as the object that does the work has it."""
-    value, current = portable(value, setting), log()
+    value, current = plain_data(value, setting), log()
     if (key := (current.stamp.id, setting, repr(value))) not in said_in_force and len(said_in_force) < 2000:
         said_in_force.add(key)
         current.probe(IN_FORCE + setting, value, where)

@@ -6,12 +6,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from asrun.atomic import write_whole
 from asrun.probes import snapshots
 from asrun.probes.patching import Watch, emit, guarded, log, wrap
 from asrun.recorder import publishing
-from asrun.recorder.spool import Part
-from asrun_schema.probe_evidence import Saved
+from asrun.recorder.atomic import write_whole
+from asrun.recorder.spool import SpoolFolder
+from asrun_schema.probe_evidence import SaveCall
 
 _MOST_SAVES = 200
 _MOST_SAMPLES = 2000
@@ -85,7 +85,7 @@ def _note(current: Any, weights: list[Any]) -> None:
 
     _saves += 1
     if current.movement and (current.ended or _saves <= _MOST_SAVES):
-        emit(Saved(current.log.steps_done, samples_of(weights[:_MOST_SAMPLES])), "the save")
+        emit(SaveCall(current.log.steps_done, samples_of(weights[:_MOST_SAMPLES])), "the save")
 
 
 def learn_directory(folder: Path, widen: bool = False) -> None:
@@ -103,7 +103,7 @@ def checkpoint(current: Any) -> None:
     """Publish the record so far, unsealed, so that it travels with the checkpoint."""
     with guarded("checkpoint"):
         current.report(rates=True)
-        part = Part.inherited()
+        part = SpoolFolder.inherited()
         named = part and (part.launcher.directory or part.directories().get(current.log.stamp.id))
         if part and named and current.log.stamp.rank == 0 and os.path.isdir(named) and current.publishes():
             publishing.publish(Path(named), publishing.launches_of(Path(named), part), part.launcher.policy)

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from asrun.probes.patching import Watch, emit, wrap
-from asrun_schema.probe_evidence import Kept
+from asrun_schema.probe_evidence import StaleStateDict
 
 _MOST_REPORTS = 20
 _taken: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
@@ -47,4 +47,4 @@ def used(tensors: Iterable[Any]) -> None:
         given, now = set(map(id, tensors)), _step()
         if steps := [step for key, step in list(_taken) if key in given and step < now]:
             _reports += 1
-            emit(Kept(min(steps), now), "the state dict")
+            emit(StaleStateDict(min(steps), now), "the state dict")

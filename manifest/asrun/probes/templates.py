@@ -10,7 +10,7 @@ from typing import Any
 
 from asrun.probes.patching import emit, guarded, log, watched
 from asrun.recorder.stamps import is_worker
-from asrun_schema.probe_evidence import Markers, Template
+from asrun_schema.probe_evidence import Template, TemplateMarkers
 from asrun_schema.values import Content
 
 _USER, _ANSWER = "Qzuser", "Qzanswer"
@@ -109,4 +109,4 @@ def _look_for_markers(template: str, tokenizer: Any, rows: list[list[int]]) -> N
         if marker.strip():
             expected = "".join(marker.split()).lower()
             found = sum(expected in "".join(tokenizer.decode(row).split()).lower() for row in rows)
-            emit(Markers(Content.of_text(template).sha256, len(rows), found), "the first rows fed")
+            emit(TemplateMarkers(Content.of_text(template).sha256, len(rows), found), "the first rows fed")

@@ -17,7 +17,7 @@ from asrun.recorder import imports, journal
 from asrun.recorder.memory import record_peak
 from asrun_schema.evidence import Columns, Figure
 from asrun_schema.probe_evidence import Ending, Plan, Seed, Vocabulary
-from asrun_verify.readers.documents import number
+from asrun_verify.values.numbers import number
 
 FIRST_STEPS = 4
 EARLY_VERDICT = 3

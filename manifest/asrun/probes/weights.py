@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from asrun.probes.patching import emit, guarded, trouble
-from asrun_schema.probe_evidence import Tensor, Weights
-from asrun_verify import fingerprint
+from asrun_schema.probe_evidence import Parameter, Weights
+from asrun_verify.artifacts import fingerprint
 
 _MOST_TENSORS = 20_000
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -140,7 +140,7 @@ class Movement:
         tensors = list(map(self._compared, current, sampled(current.values())))
         emit(Weights(self._step(), tensors, self.digest()), "the model's parameters")
 
-    def _compared(self, name: str, now: Any) -> Tensor:
+    def _compared(self, name: str, now: Any) -> Parameter:
         import numpy as np
 
         p, before = self.parameters[name], self._before[name]
@@ -151,7 +151,7 @@ class Movement:
             self._roles[name].add("s")
         dtype, role = str(p.dtype).removeprefix("torch."), "".join(sorted(self._roles[name]))
         samples = fingerprint.sample(before), fingerprint.sample(now)
-        return Tensor(
+        return Parameter(
             name, list(p.shape), dtype, role, round(moved, 4), *samples, bool(np.isfinite(now).all())
         )
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
-from asrun_verify.portable import publishable
+from asrun_verify.values.plain_data import publishable
 
 _LONGEST_LITERAL = 40
 _CONFIG_TYPES = (

@@ -11,10 +11,10 @@ from asrun.recorder.content import content_of
 from asrun_schema.manifest import Field, Origin, Paired, Pairing, Source, Unpaired, Waived
 from asrun_schema.values import pack
 from asrun_verify.checks.base import Check
-from asrun_verify.config_fields import fields_of, load_config
-from asrun_verify.conventions.names import is_one_value
 from asrun_verify.errors import CannotJudge
-from asrun_verify.portable import members_of
+from asrun_verify.fields.from_config import fields_of, load_config
+from asrun_verify.settings.names import is_one_value
+from asrun_verify.values.plain_data import members_of
 
 LARGEST_NAMED_FILE = 4 << 30
 _DEEPEST = 20

@@ -9,8 +9,8 @@ from typing import Any
 from asrun.recorder.stamps import opaque
 from asrun_schema.values import Content
 from asrun_verify.errors import CannotJudge, Unreadable
-from asrun_verify.portable import MOST_ITEMS, portable, publishable
 from asrun_verify.readers.text import decode
+from asrun_verify.values.plain_data import MOST_ITEMS, plain_data, publishable
 
 _LARGEST_TEXT = 1 << 20
 
@@ -22,7 +22,7 @@ def recordable(value: Any, name: str = "") -> Any:
     if isinstance(shape := getattr(value, "shape", None), tuple) and math.prod(shape) > MOST_ITEMS:
         data = tensor_bytes(value) if hasattr(value, "detach") else value.tobytes()
         return Content(hashlib.sha256(data).hexdigest(), len(data))
-    return portable(value, name)
+    return plain_data(value, name)
 
 
 def tensor_bytes(tensor: Any) -> memoryview:
@@ -59,9 +59,9 @@ def _text_digest(data: bytes) -> str | None:
 
 
 def _folder(path: Path, name: str, inode: str) -> Content:
-    from asrun_verify.scan import Scanner
-    from asrun_verify.seal import take_seal
-    from asrun_verify.tree import LocalTree
+    from asrun_verify.record.seal import take_seal
+    from asrun_verify.storage.scan import Scanner
+    from asrun_verify.storage.tree import LocalTree
 
     try:
         seal = take_seal(Scanner(LocalTree(path)), shipped_only=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from asrun_schema.manifest import Code
-from asrun_verify.portable import publishable
+from asrun_verify.values.plain_data import publishable
 
 TIMEOUT = 20.0
 MOST_CHANGED = 200

@@ -15,9 +15,9 @@ from asrun.recorder import git
 from asrun.recorder.spool import Launcher
 from asrun.recorder.stamps import take_stamp
 from asrun_schema.manifest import Identity
-from asrun_verify.portable import portable
-from asrun_verify.secrets import REDACTED, is_secret_name
-from asrun_verify.wording import shown
+from asrun_verify.values.plain_data import plain_data
+from asrun_verify.values.secrets import REDACTED, is_secret_name
+from asrun_verify.values.wording import shown
 
 _LIBRARIES = """
     torch transformers trl peft datasets accelerate tokenizers safetensors lightning pytorch-lightning
@@ -84,5 +84,5 @@ def _word(word: str) -> str:
     inner = word.replace("=", " ").replace(":", " ").replace('"', " ").replace("'", " ").split()
     if len(inner) > 1 and any(map(is_secret_name, inner[:-1])):
         return REDACTED
-    value = portable(word)
+    value = plain_data(word)
     return value if isinstance(value, str) else f"<{shown(value)}>"

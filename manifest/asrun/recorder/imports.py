@@ -16,7 +16,7 @@ _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist
 _OWN = ("asrun", "asrun_verify", "asrun_schema", "sitecustomize")
 
 
-class Sources:
+class ImportedFiles:
     """The files of one checkout that this process has imported."""
 
     def __init__(self, launcher: Launcher) -> None:
@@ -71,7 +71,7 @@ class Watcher:
     """A finder that finds nothing itself: it sees what the others find."""
 
     def __init__(self) -> None:
-        self.sources: Sources | None = None
+        self.sources: ImportedFiles | None = None
         self.after_import: dict[str, Callable[[ModuleType], None]] = {}
 
     def install(self) -> None:
@@ -117,8 +117,8 @@ def _call_after(spec: ModuleSpec, hook: Callable[[ModuleType], None]) -> None:
 WATCHER = Watcher()
 
 
-def watch(launcher: Launcher) -> Sources:
-    sources = WATCHER.sources = Sources(launcher)
+def watch(launcher: Launcher) -> ImportedFiles:
+    sources = WATCHER.sources = ImportedFiles(launcher)
     WATCHER.install()
     sources.sweep(late=False)
     return sources

@@ -93,7 +93,7 @@ class Journal:
         self.write(rows.Observation(self.sites[key], pack(value), self.step))
 
     def trouble(self, name: str, reason: str) -> None:
-        from asrun_verify.portable import publishable
+        from asrun_verify.values.plain_data import publishable
 
         if (name, reason) not in self._said and len(self._said) < 1000:
             self._said.add((name, reason))

@@ -7,9 +7,9 @@ keeps its own part, and the parts are joined here, by the rendezvous that their 
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from asrun.recorder.spool import Part
+from asrun.recorder.spool import SpoolFolder
 from asrun_verify.errors import Unreadable
-from asrun_verify.record import Process, Record
+from asrun_verify.record.evidence import LaunchRecord, Process
 
 CLOCK_SKEW = 120.0
 
@@ -18,14 +18,14 @@ CLOCK_SKEW = 120.0
 class Spooled:
     """One evidence file in a spool."""
 
-    part: Part
+    part: SpoolFolder
     path: Path
     process: Process
     written: float
 
 
 @dataclass(eq=False)
-class Group:
+class LaunchGroup:
     """The processes of one launch. Its leaders are those that trained, one a rank."""
 
     leaders: list[Spooled]
@@ -41,13 +41,13 @@ class Group:
         return min(self.leaders, key=lambda leader: leader.process.stamp.rank)
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[SpoolFolder]:
         return list({leader.part.path: leader.part for leader in self.leaders}.values())
 
     @property
-    def record(self) -> Record:
+    def record(self) -> LaunchRecord:
         world_size = max(leader.process.stamp.world_size for leader in self.leaders)
-        return Record([member.process for member in self.members], world_size)
+        return LaunchRecord([member.process for member in self.members], world_size)
 
     @property
     def directory(self) -> str | None:
@@ -64,7 +64,7 @@ class Group:
         return same_launcher or (stamp.rendezvous == own.rendezvous and overlaps)
 
 
-def read_part(part: Part) -> list[Spooled]:
+def read_part(part: SpoolFolder) -> list[Spooled]:
     found = []
     for path in part.journals():
         try:
@@ -79,16 +79,16 @@ def _started(spooled: Spooled) -> float:
     return spooled.process.stamp.started
 
 
-def group(parts: list[Part]) -> list[Group]:
+def group(parts: list[SpoolFolder]) -> list[LaunchGroup]:
     """Oldest first. A rank that trains again, restarted or with a second trainer, begins a new launch."""
     by_part = [read_part(part) for part in parts]
     leaders = [leader for found in by_part for leader in _leaders(found)]
-    groups: list[Group] = []
+    groups: list[LaunchGroup] = []
     for leader in sorted(leaders, key=_started):
         if joined := next((other for other in reversed(groups) if other.admits(leader)), None):
             joined.leaders.append(leader)
         else:
-            groups.append(Group([leader]))
+            groups.append(LaunchGroup([leader]))
     led = set(leaders)
     for spooled in (spooled for found in by_part for spooled in found if spooled not in led):
         own = [other for other in groups if spooled.part in other.parts]

@@ -10,12 +10,12 @@ from pathlib import Path
 import msgspec
 
 import asrun
-from asrun.atomic import replacing, write_whole
 from asrun.recorder import git
+from asrun.recorder.atomic import replacing, write_whole
 from asrun.recorder.content import inode_of
 from asrun.recorder.journal import LOST
-from asrun.recorder.launches import Group, group
-from asrun.recorder.spool import Part, parts_for
+from asrun.recorder.launches import LaunchGroup, group
+from asrun.recorder.spool import SpoolFolder, parts_for
 from asrun_schema import evidence as rows
 from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode
 from asrun_schema.manifest import (
@@ -31,23 +31,23 @@ from asrun_schema.manifest import (
 )
 from asrun_schema.probe_evidence import IMPORTED_CODE, CommittedCode
 from asrun_schema.values import Content, pack, unpack
-from asrun_verify.checks.general.commit import ImportedCode
+from asrun_verify.checks.code import ImportedCode
 from asrun_verify.errors import CannotJudge, Unreadable
-from asrun_verify.files import Files
-from asrun_verify.lineage import requests_of
-from asrun_verify.policy_search import find_policy
-from asrun_verify.record import Process, Record
+from asrun_verify.facts.context import LaunchContext
+from asrun_verify.judging.find_policy import find_policy
+from asrun_verify.judging.load import launch_context
+from asrun_verify.record.evidence import LaunchRecord, Process
+from asrun_verify.record.file_roles import artifact_id
+from asrun_verify.record.launches import requests_of
+from asrun_verify.record.seal import take_seal
 from asrun_verify.report import Report, cannot_judge
-from asrun_verify.roles import artifact_id
-from asrun_verify.scan import Progress
-from asrun_verify.seal import take_seal
-from asrun_verify.subject import Subject
-from asrun_verify.subjects import subject_of
-from asrun_verify.tree import LocalTree
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.scan import Progress
+from asrun_verify.storage.tree import LocalTree
 from asrun_verify.verify import Options, verify_files
 
 
-def launches_of(directory: Path, part: Part | None) -> list[Group]:
+def launches_of(directory: Path, part: SpoolFolder | None) -> list[LaunchGroup]:
     """The spooled launches about a directory, up to the last one that `part` led."""
     groups = [each for each in group(parts_for(directory, part)) if _matters(each)]
     here = [each for each in groups if Path(each.directory or directory).is_relative_to(directory)]
@@ -59,12 +59,12 @@ def launches_of(directory: Path, part: Part | None) -> list[Group]:
     return groups
 
 
-def _matters(each: Group) -> bool:
+def _matters(each: LaunchGroup) -> bool:
     """A wrapped command that took no step, as with --help or an evaluation, made no weights."""
     return not each.first.part.launcher.wraps or bool(each.first.process.steps)
 
 
-def publish(directory: Path, groups: list[Group], policy_file: str | None = None) -> Manifest:
+def publish(directory: Path, groups: list[LaunchGroup], policy_file: str | None = None) -> Manifest:
     """Write the evidence and an unsealed manifest. Launches that were published before are kept."""
     launches, fields = _published(directory, {each.id for each in groups})
     for each in groups:
@@ -82,7 +82,7 @@ def publish(directory: Path, groups: list[Group], policy_file: str | None = None
 
 def seal(
     directory: Path,
-    groups: list[Group],
+    groups: list[LaunchGroup],
     options: Options,
     progress: Progress | None = None,
     logs: Iterable[Path] = (),
@@ -109,14 +109,14 @@ def _with_logs(taken: Seal, directory: Path, logs: Iterable[Path]) -> Seal:
     return msgspec.structs.replace(taken, files=files, artifact_id=identity)
 
 
-def unpublished_subject(each: Group) -> Subject:
+def unpublished_launch(each: LaunchGroup) -> LaunchContext:
     """A launch that is still under way, to be judged by the same checks."""
     record, first = each.record, each.first
     own = b"".join(msgspec.json.encode(row) + b"\n" for row in _own_rows(each, record))
-    record = Record([*record.processes, Process(io.BytesIO(own))], record.world_size)
+    record = LaunchRecord([*record.processes, Process(io.BytesIO(own))], record.world_size)
     first_step = first.process.resumed_from or 0
     launch = Launch(each.id, first.part.launcher.identity, [], record.world_size, first_step=first_step)
-    return subject_of(launch, record, _requests(record, launch))
+    return launch_context(launch, record, _requests(record, launch))
 
 
 def _published(directory: Path, replaced: set[str]) -> tuple[list[Launch], list[Field]]:
@@ -135,7 +135,7 @@ def _published(directory: Path, replaced: set[str]) -> tuple[list[Launch], list[
     return list(kept.values()), [field for field in manifest.fields if field.launch in kept]
 
 
-def _launch(directory: Path, each: Group, record: Record, earlier: list[Launch]) -> Launch:
+def _launch(directory: Path, each: LaunchGroup, record: LaunchRecord, earlier: list[Launch]) -> Launch:
     evidence = []
     for member in each.members:
         evidence.append(f"{PROVENANCE}/{each.id}/{member.process.stamp.id}.jsonl")
@@ -157,7 +157,7 @@ def _launch(directory: Path, each: Group, record: Record, earlier: list[Launch])
     return Launch(each.id, identity, sorted(evidence), record.world_size, continues, first_step, exit_code)
 
 
-def _own_rows(each: Group, record: Record) -> list[rows.Row]:
+def _own_rows(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
     """What the publisher itself observes: the commit's files, and which journals lost rows."""
     launcher = each.first.part.launcher
     stamp = rows.Stamp("publisher", 0, launcher.identity.started, each.first.process.stamp.rank, worker=True)
@@ -193,7 +193,7 @@ def _last_step(path: Path) -> int:
         return 0
 
 
-def _requests(record: Record, launch: Launch) -> list[Field]:
+def _requests(record: LaunchRecord, launch: Launch) -> list[Field]:
     commit, paired = launch.identity.code.commit, Paired([ImportedCode().ref()])
     requests = requests_of(record)
     requests.setdefault(

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from asrun.atomic import write_whole
-from asrun.recorder.launches import Group
+from asrun.recorder.atomic import write_whole
+from asrun.recorder.launches import LaunchGroup
 from asrun.recorder.publishing import launches_of
-from asrun.recorder.spool import Part
+from asrun.recorder.spool import SpoolFolder
 from asrun_verify.report import Report, cannot_judge
 
 PATIENCE = 10.0
@@ -24,9 +24,9 @@ def _wait(done: Callable[[], bool], seconds: float) -> None:
         pause = min(pause * 2, 1.0)
 
 
-def gather(directory: Path, part: Part) -> list[Group]:
+def gather(directory: Path, part: SpoolFolder) -> list[LaunchGroup]:
     """The directory's launches, once every rank of the last one has caught up, or time has run out."""
-    groups: list[Group] = []
+    groups: list[LaunchGroup] = []
 
     def caught_up() -> bool:
         groups[:] = launches_of(directory, part)
@@ -36,7 +36,7 @@ def gather(directory: Path, part: Part) -> list[Group]:
     return groups
 
 
-def _is_complete(launch: Group, own: Part) -> bool:
+def _is_complete(launch: LaunchGroup, own: SpoolFolder) -> bool:
     record, steps = launch.record, len(launch.first.process.steps)
     if record.world_size == 1:
         return True
@@ -47,12 +47,12 @@ def _is_complete(launch: Group, own: Part) -> bool:
     return not record.missing_ranks() and all(done)
 
 
-def share(report: Report, launch: Group) -> None:
+def share(report: Report, launch: LaunchGroup) -> None:
     for part in launch.parts:
         write_whole(part.path / _REPORT, msgspec.json.encode(report))
 
 
-def await_report(directory: Path, part: Part, since: float) -> Report:
+def await_report(directory: Path, part: SpoolFolder, since: float) -> Report:
     """For a rank other than 0. It waits for as long as hashing the directory could take."""
     path = part.path / _REPORT
     size = sum(file.stat().st_size for file in directory.rglob("*") if file.is_file())

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from asrun.atomic import write_whole
+from asrun.recorder.atomic import write_whole
 from asrun_schema.evidence import Stamp
 from asrun_schema.manifest import Identity
 
@@ -36,7 +36,7 @@ class Launcher(msgspec.Struct, omit_defaults=True):
     exit_code: int | None = None
 
 
-class Part:
+class SpoolFolder:
     """One launcher's folder in a spool."""
 
     def __init__(self, path: Path) -> None:
@@ -44,7 +44,7 @@ class Part:
         self.launcher = msgspec.json.decode((path / "launcher.json").read_bytes(), type=Launcher)
 
     @classmethod
-    def create(cls, launcher: Launcher) -> "Part":
+    def create(cls, launcher: Launcher) -> "SpoolFolder":
         """In the first spool that can be written. Raises `OSError` if none can."""
         name = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime(launcher.identity.started)) + os.urandom(3).hex()
         *preferred, last = _spools_to_write(launcher.directory)
@@ -54,13 +54,13 @@ class Part:
         return cls._create_at(last / name, launcher)
 
     @classmethod
-    def _create_at(cls, path: Path, launcher: Launcher) -> "Part":
+    def _create_at(cls, path: Path, launcher: Launcher) -> "SpoolFolder":
         write_whole(path / ".gitignore", b"*\n")
         write_whole(path / "launcher.json", msgspec.json.encode(launcher))
         return cls(path)
 
     @classmethod
-    def inherited(cls) -> "Part | None":
+    def inherited(cls) -> "SpoolFolder | None":
         return _load(Path(os.environ[PART_VARIABLE])) if os.environ.get(PART_VARIABLE) else None
 
     def update(self) -> None:
@@ -80,9 +80,9 @@ class Part:
                 self.path.parent.rmdir()
 
 
-def _load(path: Path) -> Part | None:
+def _load(path: Path) -> SpoolFolder | None:
     try:
-        return Part(path)
+        return SpoolFolder(path)
     except (OSError, msgspec.DecodeError):
         return None
 
@@ -105,7 +105,7 @@ def _temporary_spool() -> Path:
     return Path(tempfile.gettempdir(), f"asrun-{os.getuid() if hasattr(os, 'getuid') else 0}")
 
 
-def parts_for(directory: Path, known: Part | None = None) -> list[Part]:
+def parts_for(directory: Path, known: SpoolFolder | None = None) -> list[SpoolFolder]:
     """Every part, in any spool within reach, that is about this resolved directory; oldest first."""
     spools = [*_spools_to_write(None), *(parent / _FOLDER for parent in directory.parents)]
     parts = {known.path: known} if known else {}

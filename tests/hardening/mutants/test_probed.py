@@ -2,14 +2,16 @@
 
 import pytest
 
-from asrun_schema.probe_evidence import Template, Tensor, Tokens
-from asrun_verify.checks.probes.encoding import Renderings, TemplateRendered
-from asrun_verify.checks.probes.in_force import InForce
-from asrun_verify.checks.probes.optimizer import StepRate, _pinned
-from asrun_verify.checks.probes.share import Share
-from asrun_verify.checks.probes.tokens import PaddingShare, SinglePrefix
-from asrun_verify.checks.probes.weights import TrainedSet
-from asrun_verify.compare import as_content
+from asrun_schema.probe_evidence import Parameter, Template, Tokens
+from asrun_verify.checks.data.chat_template import Renderings, TemplateRendered
+from asrun_verify.checks.data.padding import PaddingShare
+from asrun_verify.checks.data.tokenizer import SinglePrefix
+from asrun_verify.checks.fraction import Fraction
+from asrun_verify.checks.generic.effective_value import InForce
+from asrun_verify.checks.learning_rate.peak import StepRate
+from asrun_verify.checks.optimizer.clipping import _pinned
+from asrun_verify.checks.weights.trained import TrainedSet
+from asrun_verify.values.compare import as_content
 
 TEMPLATE = "{{ messages }}"
 ASKED = Template(as_content(TEMPLATE).sha256, "as asked", "known")
@@ -53,7 +55,7 @@ def test_gradients_that_are_only_near_one_another_were_not_clipped(sizes, pinned
     ("flawed", "agrees", "warns"), [(10, True, False), (11, True, True), (51, False, False)]
 )
 def test_a_share_of_flawed_things_is_quiet_then_a_warning_then_a_fault(flawed, agrees, warns):
-    outcome = SinglePrefix().judge(None, Share(flawed, 100, "texts"))
+    outcome = SinglePrefix().judge(None, Fraction(flawed, 100, "texts"))
     assert (outcome.agrees, outcome.warning is not None) == (agrees, warns)
 
 
@@ -70,7 +72,7 @@ def test_the_biases_that_train_beside_an_adapter(asked, seen, agrees):
 
 
 def tensor(moved, role="gnot", shape=(4, 4), dtype="float32"):
-    return Tensor("weight", list(shape), dtype, role, moved, "before", "after", True)
+    return Parameter("weight", list(shape), dtype, role, moved, "before", "after", True)
 
 
 @pytest.mark.parametrize(

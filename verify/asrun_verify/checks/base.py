@@ -7,9 +7,9 @@ import msgspec
 
 from asrun_schema.manifest import CheckRef
 from asrun_schema.values import pack
-from asrun_verify.compare import another
-from asrun_verify.subject import Sources
-from asrun_verify.wording import shown
+from asrun_verify.facts.context import Sources
+from asrun_verify.values.compare import another
+from asrun_verify.values.wording import shown
 
 Evidence = TypeVar("Evidence")
 

@@ -3,8 +3,9 @@
 from typing import Any, BinaryIO, NamedTuple
 
 from asrun_verify.errors import Unreadable
-from asrun_verify.readers.logs import count
-from asrun_verify.readers.torch_files import read_saved
+from asrun_verify.readers.tensors.torch_files import read_saved
+from asrun_verify.values.numbers import count
+from asrun_verify.values.plain_data import dig
 
 # The enum members whose name is not their value. Some Pythons pickle a member by its name.
 VALUE_OF_MEMBER = {
@@ -49,13 +50,3 @@ def read_arguments(file: BinaryIO, size: int) -> Arguments:
     engine = str(dig(saved, "distributed_state", "distributed_type")).lower()
     sharded = bool(deepspeed or values.get("fsdp")) or engine in ("deepspeed", "fsdp")
     return Arguments(kind, values, devices, deepspeed, sharded)
-
-
-def dig(value: Any, *keys: str | int) -> Any:
-    """What lies at a path of keys and indexes, or None."""
-    try:
-        for key in keys:
-            value = value[key]
-    except (LookupError, TypeError):
-        return None
-    return value

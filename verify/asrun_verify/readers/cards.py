@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from asrun_verify.errors import Unreadable
 from asrun_verify.readers.arguments import VALUE_OF_MEMBER
-from asrun_verify.readers.documents import number, read_yaml
-from asrun_verify.readers.logs import Log, count, finite, with_trainer_names
+from asrun_verify.readers.documents import read_yaml
+from asrun_verify.readers.logs import Log, with_trainer_names
 from asrun_verify.readers.text import decode
+from asrun_verify.values.numbers import count, finite, number
 
 _LIST = re.compile(
     r"(?:hyperparameters were used during training:|#### Non-Default Hyperparameters)\s*\n((?:[-*] .*\n?)+)"

@@ -12,18 +12,11 @@ import msgspec
 from asrun_schema.nesting import DEEPEST, MOST_VALUES, has_too_many, is_too_deep
 from asrun_verify.errors import Unreadable
 from asrun_verify.readers.text import decode, encodable
+from asrun_verify.values.numbers import number
 
 LARGEST_CONFIG = 4 << 20
 """Of YAML and TOML, whose parsers are slow."""
 _TOO_DEEP = f"is nested more than {DEEPEST} deep"
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
-
-
-def number(value: Any) -> int | float | None:
-    """The number that a value is or spells (PyYAML reads `5e-5` as a string), if any."""
-    if isinstance(value, str) and len(value) < 400 and _NUMBER.fullmatch(text := value.strip()):
-        return int(text) if text.lstrip("+-").isdigit() else float(text)
-    return value if isinstance(value, (int, float)) and not isinstance(value, bool) else None
 
 
 def _refuse_many(data: bytes, separators: bytes) -> None:

@@ -16,7 +16,7 @@ _COLUMNS = ("labels", "attention_mask", *_MASKS)
 _LONGEST_LINE = 256 << 20
 
 
-class Tally(msgspec.Struct):
+class TokenCounts(msgspec.Struct):
     """Tokens over all rows. A causal model never predicts a row's first token."""
 
     rows: int = 0
@@ -24,18 +24,18 @@ class Tally(msgspec.Struct):
     supervised: int = 0
     first_supervised: int = 0
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "TokenCounts") -> None:
         for name in self.__struct_fields__:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
 
-def count_tokens(file: BinaryIO, _size: int) -> Tally | None:
+def count_tokens(file: BinaryIO, _size: int) -> TokenCounts | None:
     """None for a table that has neither labels nor a mask."""
     head = file.read(128)
     refuse_pointer(head)
     file.seek(0)
     is_arrow = head[:4] in (b"PAR1", b"ARRO", b"\xff\xff\xff\xff")
-    tally = Tally()
+    tally = TokenCounts()
     for row in _arrow_rows(file, head) if is_arrow else _json_rows(file):
         try:
             kept = _supervised(row)
@@ -45,7 +45,7 @@ def count_tokens(file: BinaryIO, _size: int) -> Tally | None:
             first = row["attention_mask"].index(1) if tokens and tokens != len(kept) else 0
         except (TypeError, ValueError, AttributeError, OverflowError):  # Such columns are not masks.
             return None
-        tally.add(Tally(bool(tokens), tokens, sum(kept), sum(kept[first : first + 1])))
+        tally.add(TokenCounts(bool(tokens), tokens, sum(kept), sum(kept[first : first + 1])))
     return tally if tally.rows else None
 
 

@@ -4,9 +4,9 @@ import re
 from typing import Any, Literal, NamedTuple
 
 from asrun_verify.errors import Unreadable
-from asrun_verify.readers.documents import number, read_csv, read_json, read_jsonl
+from asrun_verify.readers.documents import read_csv, read_json, read_jsonl
+from asrun_verify.values.numbers import count, finite, number
 
-_LONGEST_RUN = 10**12
 _TRAINING_LOSS = re.compile(r"(train(ing)?[_/ ]?)?loss([_/]train)?(_step|_epoch)?", re.IGNORECASE)
 _EVAL_LOSS = re.compile(r"(val(id(ation)?)?|eval)[_/ ]?loss(_epoch)?|loss[_/]val", re.IGNORECASE)
 
@@ -41,17 +41,6 @@ class Log(NamedTuple):
     @property
     def ended(self) -> bool:
         return self.step == self.planned or (self.summary or {}).get("step") == self.step
-
-
-def count(value: Any) -> int | None:
-    """A whole number of steps, however it is spelled."""
-    amount = number(value)
-    return int(amount) if amount is not None and 0 <= amount <= _LONGEST_RUN and amount % 1 == 0 else None
-
-
-def finite(value: Any) -> float | None:
-    amount = value if type(value) is float else number(value)
-    return amount if amount is not None and abs(amount) < 1e300 else None
 
 
 def _with_steps(rows: list[Any], key: str = "step", offset: int = 0) -> list[dict[str, Any]]:

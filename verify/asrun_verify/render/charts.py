@@ -8,9 +8,9 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from asrun_schema.values import unpack
-from asrun_verify.consequences import points
-from asrun_verify.report import Report
-from asrun_verify.timing import duration
+from asrun_verify.values.schedules import points
+from asrun_verify.values.wording import duration
+from asrun_verify.verdicts import Results
 
 LEFT, RIGHT, TOP, BOTTOM = 62.0, 508.0, 14.0, 172.0
 _MOST_POINTS = 600
@@ -151,7 +151,7 @@ _CHARTS: dict[str, Callable[[Any], Chart]] = {
 }
 
 
-def charts(report: Report) -> Iterator[Chart]:
+def charts(report: Results) -> Iterator[Chart]:
     """One of each kind for each launch; of several, one that contradicts."""
     pairs = [pair for field in report.fields for pair in field.pairs]
     pairs.sort(key=lambda pair: pair.verdict == "contradicted")

@@ -7,21 +7,21 @@ from typing import Any
 
 import jinja2
 
-from asrun_verify.attestation import timestamp
-from asrun_verify.render import charts, inert, rows
-from asrun_verify.report import WORST_FIRST, Report
+from asrun_verify.render import charts, escape_controls, rows
+from asrun_verify.signing.slsa import timestamp
+from asrun_verify.verdicts import WORST_FIRST, Results
 
 
 def _finalize(value: Any) -> Any:
-    return inert(value) if type(value) is str else value
+    return escape_controls(value) if type(value) is str else value
 
 
-def _counts(report: Report) -> list[tuple[str, int]]:
+def _counts(report: Results) -> list[tuple[str, int]]:
     counts = Counter(field.verdict for field in report.fields)
     return [(verdict, counts[verdict]) for verdict in WORST_FIRST if counts[verdict]]
 
 
-def document(reports: list[Report]) -> str:
+def document(reports: list[Results]) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         finalize=_finalize,

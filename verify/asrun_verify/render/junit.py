@@ -2,12 +2,12 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from asrun_verify.render import inert
+from asrun_verify.render import escape_controls
 from asrun_verify.render.rows import details, field_rows, measurements
-from asrun_verify.report import Finding, Report
+from asrun_verify.verdicts import Finding, Results
 
 
-def document(reports: list[Report]) -> str:
+def document(reports: list[Results]) -> str:
     root = Element("testsuites", name="manifest verify")
     root.extend([_suite(report) for report in reports])
     for element in (root, *root):
@@ -17,8 +17,8 @@ def document(reports: list[Report]) -> str:
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + tostring(root, encoding="unicode")
 
 
-def _suite(report: Report) -> Element:
-    suite = Element("testsuite", name=inert(report.path))
+def _suite(report: Results) -> Element:
+    suite = Element("testsuite", name=escape_controls(report.path))
     properties = SubElement(suite, "properties")
     for name in ("status", "mode", "artifact_id", "manifest_digest", "signed_by"):
         if value := getattr(report, name):
@@ -30,9 +30,9 @@ def _suite(report: Report) -> Element:
         if own := [finding for finding in errors if finding.field == row.name]:
             _problem(case, "failure", own)
         elif row.verdict != "confirmed":
-            SubElement(case, "skipped", message=inert(f"{row.verdict}: {row.observed}"))
+            SubElement(case, "skipped", message=escape_controls(f"{row.verdict}: {row.observed}"))
         else:
-            SubElement(case, "system-out").text = inert(row.observed)
+            SubElement(case, "system-out").text = escape_controls(row.observed)
     names = {row.name for row in rows}
     for finding in errors:
         if finding.field not in names:
@@ -40,14 +40,16 @@ def _suite(report: Report) -> Element:
             _problem(case, "error" if report.status == "error" else "failure", [finding])
     said = [f"{f.severity}: {f.message}" for f in report.findings if f.severity != "error"]
     if said := said + [f"measured: {text}" for text in measurements(report)]:
-        SubElement(suite, "system-out").text = "\n".join(map(inert, said))
+        SubElement(suite, "system-out").text = "\n".join(map(escape_controls, said))
     return suite
 
 
 def _case(suite: Element, name: str) -> Element:
-    return SubElement(suite, "testcase", classname=suite.attrib["name"], name=inert(name))
+    return SubElement(suite, "testcase", classname=suite.attrib["name"], name=escape_controls(name))
 
 
 def _problem(case: Element, tag: str, findings: list[Finding]) -> None:
-    problem = SubElement(case, tag, type=inert(findings[0].code), message=inert(findings[0].message))
-    problem.text = "\n".join(inert(line) for finding in findings for line in details(finding))
+    problem = SubElement(
+        case, tag, type=escape_controls(findings[0].code), message=escape_controls(findings[0].message)
+    )
+    problem.text = "\n".join(escape_controls(line) for finding in findings for line in details(finding))

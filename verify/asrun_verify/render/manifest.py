@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from asrun_schema.manifest import CheckRef, Field, Launch, Manifest, Paired, Waived
 from asrun_schema.values import unpack
-from asrun_verify.render import inert
-from asrun_verify.wording import counted, shown
+from asrun_verify.render import escape_controls
+from asrun_verify.values.wording import counted, shown
 
 
 def show(manifest: Manifest, digest: str, defaults: bool) -> str:
@@ -23,7 +23,7 @@ def show(manifest: Manifest, digest: str, defaults: bool) -> str:
         fields = [field for field in manifest.fields if field.launch == launch.id]
         lines += [_field(field) for field in fields if defaults or field.origin != "default"]
     lines += [_field(field) for field in manifest.fields if field.launch is None]
-    return "\n".join(map(inert, lines))
+    return "\n".join(map(escape_controls, lines))
 
 
 def _time(seconds: float) -> str:

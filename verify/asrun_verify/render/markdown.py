@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from asrun_verify.render import inert
+from asrun_verify.render import escape_controls
 from asrun_verify.render.rows import FieldRow, Tally, byline, details, field_rows, measurements, says
-from asrun_verify.report import Report
+from asrun_verify.verdicts import Results
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|~#&!$]|(?<![^\W_])_|_(?![^\W_])")
 # Hosts make links, mentions and emoji of these words whatever is escaped, except in a code span.
@@ -16,11 +16,11 @@ _LONGEST = 4000
 def code(text: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     pad = " " if "`" in text else ""
-    return f"{fence}{pad}{inert(text)}{pad}{fence}".replace("|", "\\|") if text.strip() else ""
+    return f"{fence}{pad}{escape_controls(text)}{pad}{fence}".replace("|", "\\|") if text.strip() else ""
 
 
 def prose(text: str) -> str:
-    parts = _LIVE_WORD.split(inert(text if len(text) <= _LONGEST else text[:_LONGEST] + "…"))
+    parts = _LIVE_WORD.split(escape_controls(text if len(text) <= _LONGEST else text[:_LONGEST] + "…"))
     return "".join(code(part) if i % 2 else _MARKUP.sub(r"\\\g<0>", part) for i, part in enumerate(parts))
 
 
@@ -37,20 +37,20 @@ def _fields(rows: Iterable[FieldRow]) -> Iterator[str]:
     return _table(["Field", "Verdict", "Asked", "Observed"], cells)
 
 
-def _afterwards(report: Report) -> Iterator[str]:
+def _afterwards(report: Results) -> Iterator[str]:
     yield from _table(["Measured"], ([prose(text)] for text in measurements(report)))
     notes = ([code(e.id[:12]), e.state, prose(byline(e)), prose(says(e))] for e in report.notes)
     yield from _table(["Note", "State", "By", "Says"], notes)
 
 
-def _identity(report: Report) -> str:
+def _identity(report: Results) -> str:
     facts = [f"Mode: {report.mode}."]
     facts += [f"Artifact {code(report.artifact_id)}."] if report.artifact_id else []
     facts += [f"Signed by key {code(report.signed_by[:16])}."] if report.signed_by else []
     return " ".join(facts)
 
 
-def _run(report: Report) -> Iterator[str]:
+def _run(report: Results) -> Iterator[str]:
     yield f"## {report.status.upper()}: {code(report.path)}"
     yield _identity(report)
     found = ([f.severity, code(f.code), "<br>".join(map(prose, details(f)))] for f in report.findings)
@@ -59,7 +59,7 @@ def _run(report: Report) -> Iterator[str]:
     yield from _afterwards(report)
 
 
-def document(reports: list[Report]) -> str:
+def document(reports: list[Results]) -> str:
     if len(reports) == 1:
         return "\n\n".join(_run(reports[0]))
     tally = Tally(reports)
@@ -71,7 +71,7 @@ def document(reports: list[Report]) -> str:
     return "\n\n".join(blocks)
 
 
-def model_card(report: Report) -> str:
+def model_card(report: Results) -> str:
     """A section to publish, so it names no local path."""
     how = {
         "recorded": "Each setting was recorded during training, and held against an observed consequence.",

@@ -6,10 +6,19 @@ from typing import NamedTuple
 
 from asrun_schema.note import Adoption, Correction, Retraction
 from asrun_schema.values import unpack
-from asrun_verify.findings import why_not_confirmed
-from asrun_verify.report import GAPS, WORST_FIRST, FieldReport, Finding, NoteReport, Report, Status, Verdict
-from asrun_verify.standing import phrase
-from asrun_verify.wording import counted, listed, shown
+from asrun_verify.judging.findings import why_not_confirmed
+from asrun_verify.notes.describe import phrase
+from asrun_verify.values.wording import counted, listed, shown
+from asrun_verify.verdicts import (
+    GAPS,
+    WORST_FIRST,
+    FieldReport,
+    Finding,
+    NoteReport,
+    Results,
+    Status,
+    Verdict,
+)
 
 
 class FieldRow(NamedTuple):
@@ -27,7 +36,7 @@ def field_row(field: FieldReport) -> FieldRow:
     return FieldRow(field.name, field.verdict, asked, observed or "")
 
 
-def field_rows(report: Report) -> list[FieldRow]:
+def field_rows(report: Results) -> list[FieldRow]:
     """Worst first, but with the defaults that merely lack evidence at the end."""
 
     def order(field: FieldReport) -> tuple[bool, int]:
@@ -36,7 +45,7 @@ def field_rows(report: Report) -> list[FieldRow]:
     return [field_row(field) for field in sorted(report.fields, key=order)]
 
 
-def measurements(report: Report) -> list[str]:
+def measurements(report: Results) -> list[str]:
     """A figure is always shown with its corpus, whatever its verdict."""
     pairs = [(field, pair) for field in report.fields for pair in field.pairs]
     found = (f"{f.name} ({f.verdict}): {p.observed}" for f, p in pairs if "measurement" in p.figures)
@@ -75,13 +84,13 @@ def byline(entry: NoteReport) -> str:
 class Tally:
     """A fleet's runs by status, and by field and verdict."""
 
-    def __init__(self, reports: tuple[Report, ...] | list[Report] = ()) -> None:
+    def __init__(self, reports: tuple[Results, ...] | list[Results] = ()) -> None:
         self.statuses: Counter[Status] = Counter()
         self.fields: dict[str, Counter[Verdict]] = {}
         for report in reports:
             self.add(report)
 
-    def add(self, report: Report) -> None:
+    def add(self, report: Results) -> None:
         self.statuses[report.status] += 1
         for field in report.fields:
             self.fields.setdefault(field.name, Counter())[field.verdict] += 1

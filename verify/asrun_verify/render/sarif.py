@@ -11,17 +11,17 @@ from urllib.parse import quote
 from asrun_schema.manifest import MANIFEST_PATH
 from asrun_verify.checks import find
 from asrun_verify.errors import Unobserved
-from asrun_verify.explanations import CODES
-from asrun_verify.render import as_json, inert
+from asrun_verify.judging.finding_codes import CODES
+from asrun_verify.render import as_json, escape_controls
 from asrun_verify.render.rows import details, measurements
-from asrun_verify.report import Finding, Report
-from asrun_verify.tree import is_url
+from asrun_verify.storage.tree import is_url
+from asrun_verify.verdicts import Finding, Results
 
 _MEASUREMENT = "measurement"
 _ABOUT_A_SEALED_FILE = ("file-", "evidence-", "manifest-")
 
 
-def document(reports: list[Report]) -> str:
+def document(reports: list[Results]) -> str:
     results = [_result(finding, report) for report in reports for finding in _findings(report)]
     rules = [_rule(code) for code in sorted({result["ruleId"] for result in results})]
     keys = ("path", "status", "mode", "artifact_id", "signed_by")
@@ -35,7 +35,7 @@ def document(reports: list[Report]) -> str:
     return as_json({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=1)
 
 
-def _findings(report: Report) -> Iterator[Finding]:
+def _findings(report: Results) -> Iterator[Finding]:
     yield from report.findings
     yield from (Finding(_MEASUREMENT, "note", text, path=text) for text in measurements(report))
 
@@ -48,12 +48,12 @@ def _rule(code: str) -> dict[str, Any]:
     return {"id": code, "shortDescription": {"text": meaning}, "help": {"text": next_step}}
 
 
-def _result(finding: Finding, report: Report) -> dict[str, Any]:
+def _result(finding: Finding, report: Results) -> dict[str, Any]:
     location: dict[str, Any] = {
         "physicalLocation": {"artifactLocation": {"uri": _uri(finding, report)}, "region": {"startLine": 1}}
     }
     if finding.field:
-        location["logicalLocations"] = [{"name": inert(finding.field), "kind": "member"}]
+        location["logicalLocations"] = [{"name": escape_controls(finding.field), "kind": "member"}]
     identity = repr((report.path, finding.code, finding.field, finding.path))
     return {
         "ruleId": finding.code,
@@ -67,10 +67,10 @@ def _result(finding: Finding, report: Report) -> dict[str, Any]:
 
 def _literal(text: str) -> str:
     """In a SARIF message, brackets make links and braces make placeholders."""
-    return re.sub(r"[\[\]\\]", r"\\\g<0>", inert(text)).replace("{", "{{").replace("}", "}}")
+    return re.sub(r"[\[\]\\]", r"\\\g<0>", escape_controls(text)).replace("{", "{{").replace("}", "}}")
 
 
-def _uri(finding: Finding, report: Report) -> str:
+def _uri(finding: Finding, report: Results) -> str:
     inner = finding.path if finding.code.startswith(_ABOUT_A_SEALED_FILE) else None
     inner = inner or (MANIFEST_PATH if report.mode == "recorded" else "")
     if is_url(report.path):

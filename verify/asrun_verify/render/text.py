@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from asrun_schema.values import unpack
-from asrun_verify.render import inert
+from asrun_verify.render import escape_controls
 from asrun_verify.render.rows import field_row, measurements
-from asrun_verify.report import GAPS, FieldReport, Finding, Report
-from asrun_verify.timing import duration
-from asrun_verify.wording import counted, listed, shown
+from asrun_verify.values.wording import counted, duration, listed, shown
+from asrun_verify.verdicts import GAPS, FieldReport, Finding, Results
 
 Line = tuple[str, str, str]
 """A label, the label's style as rich names it, and the text after it."""
@@ -21,7 +20,7 @@ LABEL_WIDTH = 14
 BLANK: Line = ("", "", "")
 
 
-def lines(report: Report, everything: bool = False) -> Iterator[Line]:
+def lines(report: Results, everything: bool = False) -> Iterator[Line]:
     for finding in report.findings:
         if finding.code != "not-confirmed":  # The last lines say it.
             yield from finding_lines(finding)
@@ -41,7 +40,10 @@ def laid_out(given: Iterable[Line], width: int = 110) -> Iterator[Line]:
     """The lines made inert and wrapped, each label padded to its column."""
     for label, style, text in given:
         parts = textwrap.wrap(
-            inert(text), max(40, width - LABEL_WIDTH - 1), break_long_words=False, break_on_hyphens=False
+            escape_controls(text),
+            max(40, width - LABEL_WIDTH - 1),
+            break_long_words=False,
+            break_on_hyphens=False,
         )
         for index, part in enumerate(parts or [""]):
             yield ("" if index else label).ljust(LABEL_WIDTH) + " " if part else label, style, for_logs(part)
@@ -52,7 +54,7 @@ def for_logs(line: str) -> str:
     return re.sub(r"^(?=\s*::)|(?<=##)(?=\[)", r"\\", line)
 
 
-def plain(report: Report, everything: bool = False) -> str:
+def plain(report: Results, everything: bool = False) -> str:
     return "\n".join(label + text for label, _, text in laid_out(lines(report, everything)))
 
 
@@ -96,7 +98,7 @@ def _histogram(times: dict[str, Any]) -> str:
     return f"min {duration(times['min'])} |{bars}| max {duration(times['max'])}; {figures}"
 
 
-def _summary(report: Report) -> Iterator[Line]:
+def _summary(report: Results) -> Iterator[Line]:
     fields = sorted(report.fields, key=lambda field: field.origin == "default")
     if confirmed := [field.name for field in fields if field.verdict == "confirmed"]:
         yield "confirmed", "green", f"{len(confirmed)}: {listed(confirmed, 10)}"

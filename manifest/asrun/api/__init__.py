@@ -1,0 +1,1 @@
+"""The functions that `asrun` exports, a module each."""

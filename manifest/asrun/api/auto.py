@@ -1,0 +1,105 @@
+"""`asrun.auto`."""
+
+import atexit
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from asrun import integrations
+from asrun.launcher.execute import environment_of
+from asrun.launcher.finish import finish
+from asrun.probes.early import STOP
+from asrun.recorder import journal
+from asrun.recorder.identity import code_folders, new_launcher
+from asrun.recorder.spool import SpoolFolder
+from asrun_verify.fields.from_config import load_config
+from asrun_verify.judging.find_policy import find_policy
+
+Location = str | os.PathLike[str]
+
+
+def open_part(
+    command: list[str],
+    folders: list[Path],
+    directory: Location | None,
+    config: Location | None,
+    policy: Location | None,
+    fail_fast: bool,
+    logs: tuple[Path, ...] = (),
+) -> SpoolFolder:
+    """Raises `CannotJudge` for a config or policy that cannot be read, and `OSError` with no spool."""
+    resolved = None if directory is None else Path(directory).resolve()
+    if config is not None:
+        load_config(config)
+    find_policy(policy, resolved)
+    launcher = new_launcher(command, folders, resolved, outputs=logs)
+    launcher.wraps, launcher.fail_fast = True, fail_fast
+    launcher.config, launcher.policy = (
+        None if path is None else os.path.abspath(path) for path in (config, policy)
+    )
+    return SpoolFolder.create(launcher)
+
+
+def auto(
+    directory: Location | None = None,
+    *,
+    config: Location | None = None,
+    policy: Location | None = None,
+    fail_fast: bool = False,
+) -> None:
+    """Record this process as `manifest run` would. Call it first, before the model and the arguments are
+    made.
+
+    A script's directory is sealed when it exits, and a notebook's after each cell that trains or saves.
+    Under `manifest run`, in a worker, or when called again, it does nothing.
+    """
+    if (inherited := SpoolFolder.inherited()) and inherited.launcher.wraps:
+        return
+    try:
+        part = open_part(sys.orig_argv, code_folders(), directory, config, policy, fail_fast)
+        (part.path / "booted").touch()
+    except OSError as error:
+        journal.warn(f"nothing will be recorded: no spool can be written ({error.strerror}); set ASRUN_SPOOL")
+        return
+    os.environ.update(environment_of(part))
+    journal.forget()
+    atexit.register(_at_exit, part, os.getpid())  # Before the probes' own, so that it runs after them.
+    integrations.install(part)
+    if shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+        shell.events.register("post_run_cell", _Cells(part).after)
+
+
+def _at_exit(part: SpoolFolder, pid: int) -> None:
+    if os.getpid() == pid:
+        # In a notebook, an error in some cell long ago is no failure of the run.
+        failed = hasattr(sys, "last_value") and "IPython" not in sys.modules
+        part.launcher.exit_code = int(failed or (part.path / STOP).exists())
+        finish(part)
+
+
+class _Cells:
+    def __init__(self, part: SpoolFolder) -> None:
+        self.part = part
+        self.sealed_at: object = None
+
+    def after(self, result: Any) -> None:
+        training = sys.modules.get("asrun.probes.training")
+        current = training and training.current
+        with suppress(OSError):
+            if current and current.steps and result.success and self._progress(current) != self.sealed_at:
+                if not current.ended:
+                    current.pause()
+                finish(self.part)
+                self.sealed_at = self._progress(current)
+
+    def _progress(self, current: Any) -> object:
+        """Changes when a step is taken, or a file of the output directory is written."""
+        named = self.part.launcher.directory or self.part.directories().get(current.log.stamp.id)
+        written = (
+            [(path, path.stat().st_mtime_ns) for path in Path(named).rglob("*") if path.is_file()]
+            if named
+            else []
+        )
+        return id(current), current.steps, sorted(written)

@@ -1,0 +1,1 @@
+"""`manifest run`: starts the command, and seals its record afterwards."""

@@ -1,0 +1,1 @@
+"""`asrun.measure`: evaluations, recorded item by item."""

@@ -1,0 +1,1 @@
+"""Checks that can be made before the launch."""

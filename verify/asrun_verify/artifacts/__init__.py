@@ -1,0 +1,1 @@
+"""What a finished directory holds: its weights, tokenizer, logs and checkpoints."""

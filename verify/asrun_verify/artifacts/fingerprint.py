@@ -1,0 +1,108 @@
+"""Weights known by a sample of their content, whatever their files are called and however they are cut.
+
+A fingerprint maps each tensor's name to `[dtype, shape, sample]`. One that was read from files has a
+fourth item, the sample that a model loaded in float16 would give: that cast rounds in its own way.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+from asrun_verify.readers.tensors.safetensors import ITEM_BYTES, Tensor, read_header
+from asrun_verify.storage.parsed_files import Files
+
+Fingerprint = dict[str, list[Any]]
+MOST_POSITIONS = 256
+_STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_FLOAT = re.compile(r"(torch\.)?b?f(loat)?(16|32|64)", re.IGNORECASE)
+_HALF = re.compile(r"(torch\.)?f(loat)?16", re.IGNORECASE)
+_READ_WHOLE = 1 << 20
+
+
+def positions(numel: int) -> range:
+    """The stride is odd, so that it does not keep to one column of a matrix."""
+    return range(0, numel, -(-numel // MOST_POSITIONS) | 1)
+
+
+def sample(values: Sequence[float]) -> str:
+    """The digest of the values rounded to bfloat16, so that a cast at load time does not change it."""
+    import numpy as np
+
+    with np.errstate(all="ignore"):
+        floats = np.asarray(values, dtype="<f4") + np.float32(0)  # The sum turns −0 into 0.
+    bits = floats.view("<u4").astype("<u8")
+    rounded = np.where(np.isnan(floats), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return hashlib.sha256(rounded.astype("<u2").tobytes()).hexdigest()[:16]
+
+
+def weight_files(files: Files) -> list[str]:
+    """The safetensors at the top of a directory. An adapter counts only where there is no whole model."""
+    paths = [path for path in files.tree.sizes if path.endswith(".safetensors") and "/" not in path]
+    loaded = [path for path in paths if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path)]
+    return loaded or paths
+
+
+def of_directory(files: Files) -> Fingerprint:
+    """Empty when the directory has no safetensors. Raises `Unobserved` when one cannot be read."""
+    return {name: row for path in weight_files(files) for name, row in files.stream(path, of_file).items()}
+
+
+def of_file(file: BinaryIO, size: int) -> Fingerprint:
+    return {t.name: [t.dtype, list(t.shape), *_samples(file, t)] for t in read_header(file, size)}
+
+
+def _samples(file: BinaryIO, tensor: Tensor) -> list[str]:
+    import numpy as np
+
+    if tensor.dtype not in _STORED_AS:
+        return [""]
+    values: Any = np.frombuffer(_picked(file, tensor), _STORED_AS[tensor.dtype])
+    if tensor.dtype == "BF16":
+        values = (values.astype("<u4") << 16).view("<f4")
+    with np.errstate(all="ignore"):
+        return [sample(values), sample(values.astype("<f2"))]
+
+
+def _picked(file: BinaryIO, tensor: Tensor) -> bytes:
+    width = ITEM_BYTES[tensor.dtype]
+    offsets = [position * width for position in positions(math.prod(tensor.shape))]
+    if tensor.end - tensor.start <= _READ_WHOLE:
+        file.seek(tensor.start)
+        data = file.read(tensor.end - tensor.start)
+        return b"".join(data[offset : offset + width] for offset in offsets)
+    picked = []
+    for offset in offsets:
+        file.seek(tensor.start + offset)
+        picked.append(file.read(width))
+    return b"".join(picked)
+
+
+class Likeness(NamedTuple):
+    """The names of the tensors that could be compared."""
+
+    same: list[str]
+    different: list[str]
+
+
+def compare(first: Fingerprint, second: Fingerprint) -> Likeness:
+    """Tensors that only one side has (a new head, a tied copy) and quantized ones are left out."""
+    likeness = Likeness([], [])
+    unprefixed = {name.partition(".")[2]: row for name, row in second.items()}
+    for name, row in first.items():
+        # A model with a head puts one more component before the names of the same model without one.
+        other = second.get(name) or second.get(name.partition(".")[2]) or unprefixed.get(name)
+        if other and is_sampled(row) and is_sampled(other):
+            (likeness.same if _alike(row, other) else likeness.different).append(name)
+    return likeness
+
+
+def is_sampled(row: list[Any]) -> bool:
+    """Not a quantized tensor, nor one whose values were not at hand."""
+    return bool(_FLOAT.fullmatch(row[0]) and row[2])
+
+
+def _alike(first: list[Any], second: list[Any]) -> bool:
+    cast = any(_HALF.fullmatch(a[0]) and a[2] in b[3:] for a, b in ((first, second), (second, first)))
+    return list(first[1]) == list(second[1]) and (first[2] == second[2] or cast)

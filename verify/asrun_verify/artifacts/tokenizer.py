@@ -1,0 +1,50 @@
+"""The tokenizer and the chat templates that ship in a folder, as a loader would find them."""
+
+from typing import Any, NamedTuple
+
+from asrun_verify.readers.text import decode
+from asrun_verify.storage.parsed_files import Files
+
+_TOKENIZER_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model", "vocab.json"),
+    *("vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+]
+_MORE_TEMPLATES = "additional_chat_templates/"
+
+
+class SavedTemplate(NamedTuple):
+    text: str
+    path: str
+
+
+def tokenizer_paths(files: Files, folder: str = "") -> list[str]:
+    return [folder + name for name in _TOKENIZER_FILES if folder + name in files]
+
+
+def tokenizer_config(files: Files, folder: str = "") -> dict[str, Any]:
+    return _mapping(files, folder + "tokenizer_config.json")
+
+
+def _mapping(files: Files, path: str) -> dict[str, Any]:
+    document = files.document(path) if path in files else None
+    return document if isinstance(document, dict) else {}
+
+
+def shipped_templates(files: Files, folder: str = "") -> dict[str, SavedTemplate]:
+    """By name; the one that is used unless another is asked for is "default". Raises `Unobserved`."""
+    more = folder + _MORE_TEMPLATES
+    paths = {p[len(more) :].removesuffix(".jinja"): p for p in files.tree.sizes if p.startswith(more)}
+    if folder + "chat_template.jinja" in files:
+        paths["default"] = folder + "chat_template.jinja"
+    if paths:  # Files take the place of whatever the JSON says.
+        return {name: SavedTemplate(files.read(path, decode), path) for name, path in paths.items()}
+    for path in (folder + "tokenizer_config.json", folder + "chat_template.json"):
+        given = _mapping(files, path).get("chat_template")
+        entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+        if templates := {
+            str(entry.get("name")): SavedTemplate(entry["template"], path)
+            for entry in entries
+            if isinstance(entry, dict) and isinstance(entry.get("template"), str)
+        }:
+            return templates
+    return {}

@@ -1,0 +1,1 @@
+"""Attention, compilation, precision and dropout."""

@@ -1,0 +1,147 @@
+"""The kernels that ran: attention, compilation and gradient checkpointing."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from asrun_schema.probe_evidence import IN_FORCE
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.fraction import Fraction
+from asrun_verify.checks.requests import is_switched_on, unless_replaced
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.probes import graphs_of
+from asrun_verify.values.wording import counted, listed
+
+_ATTENTION = ("sdpa", "sdpa_math", "eager", "flash", "flex")
+
+
+class AttentionKernel(Check[list[dict[str, int]]], frozen=True):
+    """Every attention layer that the gradient passes through ran the requested kernel, at every sampled
+    shape."""
+
+    id = "attention_kernel"
+    rules_out = "A fallback, or a patch, behind a config that still names the requested implementation."
+    cannot_see = "Compiled regions, layers below the first trainable one, and which backend SDPA chose."
+    next_step = (
+        "Look for `output_attentions`, a config shared with another model, or a patched attention function."
+    )
+
+    def gather(self, sources: Sources) -> list[dict[str, int]]:
+        if not _kernel_named(sources.request):
+            raise NotApplicable("no kernel that is known here is asked")
+        passes = [{k: n for k, n in graph.kernels.items() if k in _ATTENTION} for graph in graphs_of(sources)]
+        if not all(passes):
+            raise Unobserved("the gradient passes through no attention kernel that is known here")
+        return unless_replaced(self, sources, passes)
+
+    def judge(self, request: Any, evidence: list[dict[str, int]]) -> Outcome:
+        wrong = [
+            kernels
+            for kernels in evidence
+            if {kind.removesuffix("_math") for kind in kernels} != {_kernel_named(request)}
+        ]
+        layers = listed(
+            f"{kind} in {counted(count, 'layer')}" for kind, count in (wrong or evidence)[0].items()
+        )
+        return Outcome(
+            not wrong, f"{layers}, in {len(wrong or evidence):,} of {counted(len(evidence), 'sampled pass')}"
+        )
+
+    def failures(self, request: Any, evidence: list[dict[str, int]]) -> Iterable[Failure]:
+        other = "sdpa" if _kernel_named(request) == "eager" else "eager"
+        yield Failure(f"one layer falling back to {other}", request, [evidence[0] | {other: 1}])
+
+
+def _kernel_named(request: Any) -> str | None:
+    return (
+        next((kind for kind in ("sdpa", "eager", "flash", "flex") if kind in str(request)), None)
+        if isinstance(request, str)
+        else None
+    )
+
+
+class _Switch(Check[Fraction], frozen=True):
+    """A feature that every sampled pass shows if it is asked for, and none does if it is not."""
+
+    def judge(self, request: Any, evidence: Fraction) -> Outcome:
+        having, total, what, *_ = evidence
+        return Outcome(
+            having == (total if request else 0), f"{having:,} of {counted(total, 'sampled pass')} {what}"
+        )
+
+    def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
+        yield Failure("the opposite request", not request, evidence)
+
+
+class Compiled(_Switch, frozen=True):
+    """The gradient passed through compiled code, at every shape that was sampled."""
+
+    id = "compiled"
+    rules_out = (
+        "Compilation that failed under `suppress_errors`, hit the recompile limit, or whose result is unused."
+    )
+    cannot_see = "How much of the model is compiled, and the `eager` backend, which leaves no trace."
+    next_step = "Run with TORCH_LOGS=recompiles,graph_breaks, and without `suppress_errors`."
+
+    def gather(self, sources: Sources) -> Fraction:
+        backends = [
+            one.value for one in sources.subject.record.seen.get(IN_FORCE + "torch_compile_backend", [])
+        ]
+        if is_switched_on(sources) and {"eager", "custom"} & set(backends):
+            raise Unobserved("this backend leaves no trace in the autograd graph")
+        graphs = graphs_of(sources, opaque_when_compiled=False)
+        # Libraries compile single operations of their own, such as a loss, beside an uncompiled model.
+        having = sum(
+            "compiled" in graph.kernels and (bool(backends) or not graph.matmuls) for graph in graphs
+        )
+        if (
+            sources.request
+            and not backends
+            and any("compiled" in graph.kernels for graph in graphs)
+            and not having
+        ):
+            raise Unobserved("only single operations were compiled, and not through a module")
+        return Fraction(having, len(graphs), "ran compiled")
+
+
+class Recomputed(_Switch, frozen=True):
+    """Backward passes ran layers again if, and only if, gradient checkpointing was asked."""
+
+    id = "recomputed"
+    rules_out = "Checkpointing that is switched on and never runs, as in eval mode."
+    cannot_see = "Compiled regions, and how many of the layers are checkpointed."
+    next_step = "Keep the model in training mode, and enable checkpointing on the model that is trained."
+
+    def gather(self, sources: Sources) -> Fraction:
+        is_switched_on(sources)
+        graphs = graphs_of(sources)
+        return Fraction(
+            sum(bool({"recomputed", "reentrant"} & graph.kernels.keys()) for graph in graphs),
+            len(graphs),
+            "ran layers again",
+        )
+
+
+class Reentrant(Check[bool], frozen=True):
+    """Checkpointing used the reentrant variant if, and only if, `use_reentrant` says so."""
+
+    id = "reentrant"
+    rules_out = "Checkpointing options that never reached the model."
+    cannot_see = "The other options."
+    next_step = "Pass the options wherever checkpointing is enabled; a second call replaces them."
+
+    def gather(self, sources: Sources) -> bool:
+        if not isinstance(sources.request, dict) or "use_reentrant" not in sources.request:
+            raise NotApplicable("no variant is asked")
+        kinds = {kind for graph in graphs_of(sources) for kind in graph.kernels} & {"recomputed", "reentrant"}
+        if not kinds:
+            raise Unobserved("no layer was checkpointed")
+        return "reentrant" in kinds
+
+    def judge(self, request: Any, evidence: bool) -> Outcome:
+        return Outcome(
+            bool(request["use_reentrant"]) == evidence, "reentrant" if evidence else "not reentrant"
+        )
+
+    def failures(self, request: Any, evidence: bool) -> Iterable[Failure]:
+        yield Failure("the other variant", request, not evidence)

@@ -1,0 +1,101 @@
+"""The files that were read, and the workers that encoded and loaded them."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+from asrun_schema import probe_evidence as seen
+from asrun_schema.values import Content
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.fraction import Fraction
+from asrun_verify.checks.requests import amount_of, unless_replaced
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.examples import examples_by_epoch
+from asrun_verify.values.wording import counted, listed
+
+
+class EncodeWorkers(Check[int], frozen=True):
+    """`datasets.map` cut the rows into the requested number of shards, each for a worker."""
+
+    id = "encode_workers"
+    rules_out = "A number of processes that never reached `map`."
+    cannot_see = "A cache hit, where no worker runs."
+    next_step = "Pass it to `map` as `num_proc`."
+
+    def gather(self, sources: Sources) -> int:
+        request, shards = amount_of(sources.request), probes.every(sources, seen.MapShard)
+        most = 1 + max(shard.shard or 0 for shard in shards)
+        if most < request and (
+            probes.maybe(sources, seen.CacheHit) or max(shard.rows for shard in shards) < 2
+        ):
+            raise Unobserved("rows came from the cache, or were fewer than the workers")
+        return most
+
+    def judge(self, request: Any, evidence: int) -> Outcome:
+        return Outcome(max(1, float(request)) == evidence, f"up to {counted(evidence, 'shard')} in a map")
+
+    def failures(self, request: Any, evidence: int) -> Iterable[Failure]:
+        yield Failure("more workers", evidence + 1, evidence)
+
+
+class FileRead(Check[list[seen.FileOpened]], frozen=True):
+    """The run opened the file that the key names, or `datasets` loaded it."""
+
+    id = "file_read"
+    rules_out = "Data that was loaded from another file than the one that is named."
+    cannot_see = "What was done with the content, and files that native code opens."
+    next_step = "Pass the configured path to the code that loads the data."
+
+    def gather(self, sources: Sources) -> list[seen.FileOpened]:
+        if not isinstance(sources.request, Content) or not sources.request.name:
+            raise NotApplicable("it names no file")
+        reads = probes.maybe(sources, seen.FileOpened)
+        is_data = sources.field.setting in ("train_data", "eval_data")
+        if not self.judge(sources.request, reads).agrees and not (
+            is_data and any(not read.named for read in reads)
+        ):
+            raise Unobserved(f"no Python code of the run was seen to open {sources.request.name}")
+        return probes.every(sources, seen.FileOpened)
+
+    def judge(self, request: Any, evidence: list[seen.FileOpened]) -> Outcome:
+        if any(read.named and read.file == request.name for read in evidence):
+            return Outcome(True, f"{request.name} was read")
+        return Outcome(
+            False, f"data from {listed(dict.fromkeys(r.file for r in evidence if not r.named))} instead"
+        )
+
+    def failures(self, request: Any, evidence: list[seen.FileOpened]) -> Iterable[Failure]:
+        yield Failure("a run that never read it", request, [])
+
+
+class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
+    """The loader had the requested number of workers, and those of a stream did not each yield the same
+    rows."""
+
+    id = "loader_workers"
+    rules_out = "An iterable dataset that is not split among its workers."
+    cannot_see = "Workers that repeat a stream in different orders, beyond the rows that are kept."
+    next_step = "Split the stream by `torch.utils.data.get_worker_info()`."
+
+    def gather(self, sources: Sources) -> tuple[int, Fraction]:
+        loader = probes.latest(sources, seen.Loader)
+        rows = (
+            next(iter(examples_by_epoch(sources).values()))[0].rows
+            if loader.streams and loader.workers > 1
+            else []
+        )
+        size = max(loader.fed_sizes, default=1)
+        batches = [tuple(rows[start : start + size]) for start in range(0, len(rows), size)]
+        repeats = sum(first == second for first, second in pairwise(batches)) if len(set(rows)) > size else 0
+        evidence = loader.workers, Fraction(repeats, len(batches), "batches repeat the one before")
+        if sources.request is None and not repeats:
+            raise NotApplicable("nothing is asked")
+        return evidence if repeats else unless_replaced(self, sources, evidence)
+
+    def judge(self, request: Any, evidence: tuple[int, Fraction]) -> Outcome:
+        workers, (repeats, total, what, *_) = evidence
+        if repeats > total / 3:
+            return Outcome(False, f"{counted(workers, 'worker')}, and {repeats:,} of {total:,} {what}")
+        return Outcome(request is None or float(request) == workers, counted(workers, "worker"))

@@ -1,0 +1,148 @@
+"""Which examples went to which rank and epoch. They are known by digests of their content."""
+
+from collections.abc import Iterable
+from itertools import combinations, pairwise
+from typing import Any
+
+from asrun_schema import probe_evidence as seen
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.examples import FEWEST_EXAMPLES, distinct_examples, examples_by_epoch
+from asrun_verify.values.wording import counted
+
+
+class RanksDisjoint(FractionCheck, frozen=True):
+    """In the first pass over the data, the ranks were fed different rows."""
+
+    id = "ranks_disjoint"
+    tolerated = 0.6
+    noted = 0.3
+    rules_out = "A loader that is not sharded, so that every rank trains on the same rows."
+    cannot_see = "Unsharded ranks that shuffle a large set differently, and models split across ranks."
+    next_step = "Give the loader a DistributedSampler, or pass it through `accelerator.prepare`."
+
+    def gather(self, sources: Sources) -> Fraction:
+        firsts = [passes[0].rows for passes in examples_by_epoch(sources).values()]
+        if sources.subject.record.world_size == 1 or sources.setting("parallelism_config"):
+            raise NotApplicable("there is one stream of data")
+        weights = sources.subject.record.trouble(seen.Weights.name)
+        if len(firsts) < 2 or (weights and not (sources.setting("fsdp") or sources.setting("deepspeed"))):
+            raise Unobserved(weights or "only one rank reported its rows")
+        if firsts[0] == firsts[1] and len(set(firsts[0])) >= FEWEST_EXAMPLES:
+            return Fraction(
+                len(firsts[0]), len(firsts[0]), "rows of a rank were also fed to another, in the same order"
+            )
+        sets = [distinct_examples(rows) for rows in firsts[:16]]
+        shared, total = max(
+            ((len(a & b), min(len(a), len(b))) for a, b in combinations(sets, 2)), key=lambda p: p[0] / p[1]
+        )
+        return Fraction(
+            shared,
+            total,
+            "rows of a rank were also fed to another",
+            not probes.latest(sources, seen.Loader).once,
+        )
+
+
+class Reshuffled(Check[tuple[bool, int, int]], frozen=True):
+    """A loader that shuffles fed each pass in a new order, and one that was asked to shuffle does."""
+
+    id = "reshuffled"
+    rules_out = "A DistributedSampler without `set_epoch`, or a seed that is set again each epoch."
+    cannot_see = "Runs of one pass, streams, and samplers of the script's own."
+    next_step = "Call `sampler.set_epoch(epoch)`, and seed once."
+
+    def gather(self, sources: Sources) -> tuple[bool, int, int]:
+        loader, asked = probes.latest(sources, seen.Loader), sources.field.setting == "shuffle"
+        orders = [
+            one.rows[:64]
+            for one in next(iter(examples_by_epoch(sources).values()))
+            if len(set(one.rows)) >= FEWEST_EXAMPLES
+        ]
+        same = sum(a[: len(b)] == b[: len(a)] for a, b in pairwise(orders))
+        if asked and sources.request and len(orders) < 2 and not loader.shuffles:
+            raise Unobserved("there was one pass, by a sampler that is not known to shuffle")
+        if not asked and not loader.shuffles:
+            raise NotApplicable("the loader is not meant to shuffle")
+        if len(orders) < 2:
+            raise Unobserved("there was only one pass over the data")
+        return asked, same, len(orders) - 1
+
+    def judge(self, request: Any, evidence: tuple[bool, int, int]) -> Outcome:
+        asked, same, later = evidence
+        agrees = (same < later) == (bool(request) or not asked)
+        return Outcome(agrees, f"{same} of {counted(later, 'later pass')} in the order of the one before")
+
+    def failures(self, request: Any, evidence: tuple[bool, int, int]) -> Iterable[Failure]:
+        asked, same, later = evidence
+        yield Failure("the opposite", request, (asked, later if same < later else 0, later))
+
+
+class ResumeContinues(Check[Fraction], frozen=True):
+    """A launch that resumed in the middle of a pass did not feed that pass's first rows again.
+
+    With `ignore_data_skip` it is meant to. Outside Trainer, a pass that begins again in a new order only
+    warns.
+    """
+
+    id = "resume_continues"
+    rules_out = "A resume that starts the data over, or goes on in another order."
+    cannot_see = "Rows that were skipped, and passes past the rows that are kept."
+    next_step = (
+        "Keep the data, the batch size and the seed as they were, and let the trainer skip what is done."
+    )
+
+    def gather(self, sources: Sources) -> Fraction:
+        earlier = sources.subject.earlier
+        if earlier is None or (sources.field.setting == "resume_from_checkpoint" and not sources.request):
+            raise NotApplicable("the launch continues none")
+        if sources.setting("ignore_data_skip") and sources.field.setting != "ignore_data_skip":
+            raise NotApplicable("the data is meant to start over")
+        before = Sources(earlier, sources.field)
+        passes, loader = next(iter(examples_by_epoch(before).values())), probes.latest(before, seen.Loader)
+        done = passes[-1].count * earlier.record.world_size
+        length = loader.rows or (passes[0].count * earlier.record.world_size if passes[0].whole else None)
+        if (length is None and not loader.streams) or (
+            length and done > length - max(loader.fed_sizes) * earlier.record.world_size
+        ):
+            raise Unobserved("the checkpoint was taken at the end of a pass")
+        rows = next(iter(examples_by_epoch(sources).values()))[0].rows
+        old, new = distinct_examples(passes[-1].rows), set(rows)
+        replayed = rows[:FEWEST_EXAMPLES] == passes[-1].rows[:FEWEST_EXAMPLES]
+        began_midway = earlier.earlier is not None and len(passes) == 1
+        excused = began_midway or (
+            not replayed and (probes.plan(sources).framework != "transformers" or not loader.once)
+        )
+        return Fraction(
+            len(old & new), min(len(old), len(new)), "rows of the interrupted pass were fed again", excused
+        )
+
+    def judge(self, request: Any, evidence: Fraction) -> Outcome:
+        again, total, what, excused, _ = evidence
+        observed, restarted = f"{again:,} of {total:,} {what}", again > total / 4
+        return Outcome(excused or not restarted, observed, observed if restarted else None)
+
+    def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
+        yield Failure("a pass that began again", request, evidence._replace(flawed=evidence.total))
+
+
+class DataSkip(ResumeContinues, frozen=True):
+    """A resumed launch began its pass again if `ignore_data_skip` is set, and went on with it if not."""
+
+    id = "data_skip"
+    rules_out = "A resume that treats the data otherwise than was asked."
+
+    def gather(self, sources: Sources) -> Fraction:
+        if sources.field.origin == "default":
+            raise NotApplicable("resume_continues judges it")
+        return super().gather(sources)._replace(excused=False)
+
+    def judge(self, request: Any, evidence: Fraction) -> Outcome:
+        outcome = super().judge(request, evidence)
+        return Outcome(outcome.agrees != bool(request), outcome.observed)
+
+    def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
+        yield Failure("the opposite request", not request, evidence)

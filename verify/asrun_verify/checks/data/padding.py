@@ -1,0 +1,133 @@
+"""Padding and packing."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import Tokens
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.examples import tokens_fed
+
+_MOSTLY_PADDING = 0.75
+
+
+class PaddingMasked(FractionCheck, frozen=True):
+    """Padding carries no loss. Batches that are over three quarters padding are a warning."""
+
+    id = "padding_masked"
+    tolerated = 0.1
+    noted = 0.0
+    rules_out = "Labels that were copied from the padded ids."
+    cannot_see = "A loss that ignores the pad id by itself, so outside Trainer this only warns."
+    next_step = "Set the labels to -100 wherever the attention mask is 0."
+
+    def gather(self, sources: Sources) -> Fraction:
+        tokens = tokens_fed(sources)
+        padding = max(tokens.padding, tokens.padding_supervised)
+        if not padding or not tokens.eligible:
+            raise Unobserved("no batch with labels had padding")
+        excused = bool(tokens.padding_supervised) and probes.plan(sources).framework != "transformers"
+        share = (
+            f"padding tokens carry loss ({tokens.padding / (tokens.padding + tokens.tokens):.0%} "
+            "of the input is padding)"
+        )
+        return Fraction(tokens.padding_supervised, padding, share, excused)
+
+
+class PaddingShare(Check[Tokens], frozen=True):
+    """A request for no padding left almost none. Otherwise, input that is over 75% padding is a warning."""
+
+    id = "padding_share"
+    rules_out = "Padding-free batches that are padded."
+    cannot_see = "Padding in batches that have neither an attention mask nor a pad id."
+    next_step = "Check that the collator is the trainer's own."
+
+    def gather(self, sources: Sources) -> Tokens:
+        if sources.field.setting == "padding_free" and not sources.request:
+            raise NotApplicable("padding is allowed")
+        return tokens_fed(sources)
+
+    def judge(self, request: Any, evidence: Tokens) -> Outcome:
+        share = evidence.padding / max(1, evidence.padding + evidence.tokens)
+        observed = f"{share:.0%} of the input is padding"
+        flat = evidence.packed_rows > 0 or share < 0.01
+        return Outcome(request is not True or flat, observed, observed if share > _MOSTLY_PADDING else None)
+
+    def failures(self, request: Any, evidence: Tokens) -> Iterable[Failure]:
+        yield Failure(
+            "padded rows", request, msgspec.structs.replace(evidence, padding=evidence.tokens, packed_rows=0)
+        )
+
+
+class BoundariesFed(FractionCheck, frozen=True):
+    """Rows that were joined into one came with position ids, or other marks of their edges."""
+
+    id = "boundaries_fed"
+    guard = True
+    rules_out = "A collator that flattens a batch and drops its boundaries, so that texts see one another."
+    cannot_see = "Batches of one row, and an attention kernel that ignores the marks."
+    next_step = "Keep the position ids that the flattening collator returns, and add no attention mask."
+
+    def gather(self, sources: Sources) -> Fraction:
+        if sources.request is not True:
+            raise NotApplicable("nothing is asked")
+        loader, tokens = probes.latest(sources, seen.Loader), tokens_fed(sources)
+        joined = set(loader.fed_sizes) == {1} and max(loader.sizes, default=1) > 1
+        if not joined or seen.IN_FORCE + "boundary_marks" in sources.subject.record.seen:
+            raise NotApplicable("the rows were not joined, or their edges are marked in another way")
+        return Fraction(tokens.rows - tokens.packed_rows, tokens.rows, "joined rows have no boundaries")
+
+
+class Packing(Check[tuple[bool, Tokens]], frozen=True):
+    """Rows are packed if and only if that was asked, and the texts of a packed row cannot see one another.
+
+    Loss on the first token of a later text in a row is a warning.
+    """
+
+    id = "packing"
+    rules_out = "Packing that did not happen, or an attention mask that erases its boundaries."
+    cannot_see = "An attention kernel that ignores the position ids which mark the boundaries."
+    next_step = "Feed packed rows with position ids and without a plain attention mask."
+
+    def gather(self, sources: Sources) -> tuple[bool, Tokens]:
+        label = "eval" if sources.field.setting == "eval_packing" else "train"
+        prepared = [
+            p for p in probes.maybe(sources, seen.PreparedRows) if (p.label == "train") == (label == "train")
+        ]
+        if label == "eval" and (sources.request is None or not prepared):
+            raise NotApplicable("no evaluation set was prepared under it")
+        tokens = tokens_fed(sources) if label == "train" else Tokens()
+        packed = any(p.packed for p in prepared) or bool(tokens.packed_rows)
+        if any(not one.boundaries for one in probes.maybe(sources, seen.PackedInput)):
+            tokens.packed_under_mask = tokens.packed_rows
+        if not isinstance(sources.request, bool) or (
+            packed and not sources.request and not any(p.packed for p in prepared)
+        ):
+            if not tokens.packed_under_mask:
+                raise NotApplicable("nothing is asked")
+        elif sources.request and not packed and not tokens.padding:
+            raise Unobserved("the rows are full, and show no boundaries")
+        return packed, tokens
+
+    def judge(self, request: Any, evidence: tuple[bool, Tokens]) -> Outcome:
+        packed, tokens = evidence
+        if tokens.packed_under_mask:
+            return Outcome(
+                False,
+                f"{tokens.packed_under_mask:,} packed rows reached the model without their boundaries",
+            )
+        crossing = f"{tokens.boundaries_supervised:,} texts are predicted from the end of the one before"
+        observed = (
+            f"{tokens.texts:,} texts in {tokens.rows:,} rows"
+            if tokens.rows
+            else "packed rows"
+            if packed
+            else "plain rows"
+        )
+        return Outcome(request == packed, observed, crossing if tokens.boundaries_supervised else None)

@@ -1,0 +1,70 @@
+"""The seeds of torch and of the sampler."""
+
+from typing import Any
+
+from asrun_schema import probe_evidence as seen
+from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.checks.requests import amount_of, unless_replaced
+from asrun_verify.errors import Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+
+
+class SeedInForce(Check[list[tuple[int, seen.Seed]]], frozen=True):
+    """At the first step, torch's generator had the requested seed, or that seed plus the rank.
+
+    Random numbers that were drawn before any seed was set, as for a new head or adapter, are a warning.
+    """
+
+    id = "seed_in_force"
+    rules_out = "A seed that was never set, or that other code set again."
+    cannot_see = "Python's and numpy's generators, and kernels that are not deterministic."
+    next_step = "Set the seed once, first, and look for other calls of `manual_seed`."
+
+    def gather(self, sources: Sources) -> list[tuple[int, seen.Seed]]:
+        amount_of(sources.request)
+        seeds = [(rank, found[0]) for rank, found in probes.by_rank(sources, seen.Seed).items()]
+        if (
+            sources.subject.launch
+            and sources.subject.launch.first_step
+            and not self.judge(sources.request, seeds).agrees
+        ):
+            raise Unobserved("the launch restored its generator from a checkpoint")
+        return unless_replaced(self, sources, seeds)
+
+    def judge(self, request: Any, evidence: list[tuple[int, seen.Seed]]) -> Outcome:
+        wrong = [
+            seed
+            for rank, seed in evidence
+            if int(request) not in (seed.torch, seed.torch - rank) and (not rank or seed.torch > 2**32)
+        ]
+        late = "random numbers were drawn before it was first set, so new weights may not be reproducible"
+        return Outcome(
+            not wrong,
+            f"seed {(wrong or [evidence[0][1]])[0].torch}",
+            late if evidence[0][1].drew_before else None,
+        )
+
+
+class DataSeed(Check[int | None], frozen=True):
+    """The sampler that shuffles the training data drew from a generator with the requested seed."""
+
+    id = "data_seed"
+    rules_out = "A data seed that the sampler ignores."
+    cannot_see = "Samplers other than torch's random one and transformers' grouping by length."
+    next_step = "Keep accelerate's seedable sampler on, or set `seed`, which the other samplers follow."
+
+    def gather(self, sources: Sources) -> int | None:
+        request, seed = amount_of(sources.request), probes.latest(sources, seen.Seed)
+        order = [
+            one.value
+            for one in sources.subject.record.seen.get(seen.IN_FORCE + "train_sampling_strategy", [])
+        ]
+        if seed.sampler is None and not {"random", "group_by_length"} & set(order):
+            raise Unobserved("no sampler that is known here shuffled the data")
+        if seed.sampler is None and sources.subject.record.world_size > 1 and request != seed.torch:
+            raise Unobserved("the sampler's generator was not seen")
+        return seed.torch if seed.sampler is None else seed.sampler
+
+    def judge(self, request: Any, evidence: int | None) -> Outcome:
+        return Outcome(int(request) == evidence, f"a sampler that drew from seed {evidence}")

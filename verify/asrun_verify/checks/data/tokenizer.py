@@ -1,0 +1,97 @@
+"""The tokenizer's vocabulary, and its tokens at the start and end of a text."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from asrun_schema import probe_evidence as seen
+from asrun_verify.artifacts.tokenizer import tokenizer_config
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.errors import Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.examples import causal_tokens, tokens_fed
+
+
+class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=True):
+    """The tokenizer that ships gives every token of the training tokenizer the same id, and ends with the
+    same one."""
+
+    id = "shipped_vocabulary"
+    rules_out = (
+        "A fresh base tokenizer that is saved, or handed to the trainer, for the one with added tokens."
+    )
+    cannot_see = "Merges and normalisers, and a tokenizer that has no tokenizer.json."
+    next_step = "Save the very tokenizer that encoded the rows."
+
+    def gather(self, sources: Sources) -> tuple[seen.Vocabulary, seen.Vocabulary]:
+        files, trained = sources.files, probes.latest(sources, seen.Vocabulary)
+        document = files.document("tokenizer.json")
+        sources.cite("artifact tokenizer.json")
+        own = document["model"]["vocab"]
+        ids = dict(own) if isinstance(own, dict) else {piece[0]: index for index, piece in enumerate(own)}
+        ids |= {token["content"]: token["id"] for token in document.get("added_tokens", [])}
+        end = tokenizer_config(files).get("eos_token")
+        end = end.get("content") if isinstance(end, dict) else end
+        needed = trained.size + max(
+            (t.beyond_vocabulary for t in probes.maybe(sources, seen.Tokens)), default=0
+        )
+        if trained.size < needed and max(ids.values()) + 1 < needed:
+            trained = seen.Vocabulary(needed, "of ids that were fed", trained.end)
+        # Tokens that are added after the training take nothing away from it.
+        kept = {token: number for token, number in ids.items() if number < trained.size}
+        return trained, seen.Vocabulary.of(kept, end or trained.end)
+
+    def judge(self, request: Any, evidence: tuple[seen.Vocabulary, seen.Vocabulary]) -> Outcome:
+        trained, shipped = evidence
+        if trained.end and shipped.end != trained.end:
+            return Outcome(False, f"it ships with {shipped.end} as its end, and trained with {trained.end}")
+        same = "the same" if shipped.digest == trained.digest else "other"
+        return Outcome(
+            same != "other", f"{same} ids for {shipped.size:,} tokens shipped and {trained.size:,} trained"
+        )
+
+    def failures(self, request: Any, evidence: tuple[seen.Vocabulary, seen.Vocabulary]) -> Iterable[Failure]:
+        yield Failure("another vocabulary", request, (evidence[0], seen.Vocabulary.of({}, evidence[1].end)))
+
+
+class EndSupervised(FractionCheck, frozen=True):
+    """The token that ends a turn carries loss, so that the model learns to stop.
+
+    Answers that have no such token at all are a warning: nothing asked for one.
+    """
+
+    id = "end_supervised"
+    rules_out = "An end-of-turn token that is masked, as when it is also the pad token."
+    cannot_see = "An end-of-turn token that the tokenizer does not mark as one."
+    next_step = "Give the tokenizer a pad token of its own, and keep the end of the turn inside the mask."
+
+    def gather(self, sources: Sources) -> Fraction:
+        tokens = causal_tokens(sources)
+        if tokens.end_supervised or tokens.end_masked:
+            flawed = tokens.end_masked if tokens.end_supervised < tokens.end_masked / 2 else 0
+            return Fraction(
+                flawed, flawed + tokens.end_supervised, "texts that end a turn have no loss on that token"
+            )
+        if sources.field.setting == "add_eos_token" and sources.request:
+            return Fraction(tokens.causal, tokens.causal, "texts have no end-of-turn token")
+        if tokens.prompt_masked < tokens.causal / 2:
+            raise Unobserved("no text holds an end-of-turn token")
+        return Fraction(
+            tokens.causal, tokens.causal, "answers have no end-of-turn token to learn to stop from", True
+        )
+
+
+class SinglePrefix(FractionCheck, frozen=True):
+    """Texts begin with the beginning-of-sequence token once, and not twice."""
+
+    id = "single_prefix"
+    rules_out = "Templated text that was tokenized with special tokens again."
+    cannot_see = "A doubled prefix that is not the tokenizer's BOS or CLS token."
+    next_step = "Tokenize templated text with `add_special_tokens=False`."
+
+    def gather(self, sources: Sources) -> Fraction:
+        tokens = tokens_fed(sources)
+        if not tokens.prefixed:
+            raise Unobserved("no text begins with such a token")
+        return Fraction(tokens.doubled_prefix, tokens.prefixed, "texts begin with it twice")

@@ -1,0 +1,176 @@
+"""When the trainer logged and evaluated."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.requests import amount_of, unless_replaced
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.directory import directory_of, first_step, log_of
+from asrun_verify.facts.probes import MOST_EVENTS, event_steps
+from asrun_verify.values.numbers import finite
+from asrun_verify.values.wording import counted, listed
+
+
+class EvaluationsRan(Check[int], frozen=True):
+    """The log has evaluations from within the run: by steps, or at the ends of epochs."""
+
+    id = "evaluations_ran"
+    rules_out = "A run that was to be evaluated as it went, and was not."
+    cannot_see = "What was evaluated."
+    next_step = "Check the strategy's name, which was evaluation_strategy before transformers 4.41."
+
+    def gather(self, sources: Sources) -> int:
+        log, start = log_of(sources), first_step(sources)
+        if sources.request not in ("steps", "epoch") or log.writer != "trainer":
+            raise NotApplicable("the Trainer is not to evaluate")
+        rows = [row for row in log.rows if start < row["step"] < log.step]
+        epochs = [finite(row.get("epoch")) or 0.0 for row in rows if any(key[:5] == "eval_" for key in row)]
+        interval = finite(directory_of(sources).argument("eval_steps")) or log.step
+        due = (log.epoch or 0) > 2 if sources.request == "epoch" else 1 <= interval < (log.step - start) / 2
+        if not epochs and (start or not due or sources.setting("eval_delay")):
+            raise Unobserved("no evaluation may have been due before the last step")
+        if epochs and sources.request == "epoch" and not any(map(_ends_an_epoch, epochs)):
+            raise Unobserved(
+                "the evaluations fall where a resume or a short last batch moved the epochs' ends"
+            )
+        return len(epochs)
+
+    def judge(self, request: Any, evidence: int) -> Outcome:
+        return Outcome(evidence > 0, f"{counted(evidence, 'evaluation')} within the run")
+
+    def failures(self, request: Any, evidence: int) -> Iterable[Failure]:
+        yield Failure("a run with no evaluation", request, 0)
+
+
+def _ends_an_epoch(epoch: float) -> bool:
+    return round(epoch) > 0 and abs(epoch - round(epoch)) < 0.05
+
+
+class LogSpacing(Check[tuple[int, int]], frozen=True):
+    """The log's rows of training, or of `evaluation`, are the requested number of steps apart."""
+
+    id = "log_spacing"
+    rules_out = "A logging or evaluation interval that was dropped."
+    cannot_see = "What was evaluated."
+    next_step = "Set the matching strategy to steps. A resume keeps the checkpoint's intervals."
+
+    evaluation: bool = False
+
+    def gather(self, sources: Sources) -> tuple[int, int]:
+        log = log_of(sources)
+        strategy = sources.setting("eval_strategy" if self.evaluation else "logging_strategy", "steps")
+        if amount_of(sources.request) <= 0 or log.writer != "trainer" or strategy != "steps":
+            raise NotApplicable("the Trainer does not go by steps")
+        key = "eval_runtime" if self.evaluation else "loss"
+        steps = [step for step in log.column(key) if step > first_step(sources)]
+        gaps = Counter(after - before for before, after in pairwise(steps[-12:]))
+        if not gaps or max(gaps.values()) < 2:
+            raise Unobserved("the log has too few such rows to show their spacing")
+        evidence = gaps.most_common(1)[0][0], log.planned or log.step
+        if not self.judge(sources.request, evidence).agrees and _divides(sources.request, evidence, steps):
+            raise Unobserved("a callback may have added rows between the requested ones")
+        return unless_replaced(self, sources, evidence)
+
+    def judge(self, request: Any, evidence: tuple[int, int]) -> Outcome:
+        return Outcome(
+            _interval(request, evidence[1]) == evidence[0], f"a row every {counted(evidence[0], 'step')}"
+        )
+
+    def failures(self, request: Any, evidence: tuple[int, int]) -> Iterable[Failure]:
+        yield Failure("twice the interval", 2 * _interval(request, evidence[1]), evidence)
+
+
+def _interval(request: Any, total: int) -> int:
+    return math.ceil(total * float(request)) if float(request) < 1 else int(float(request))
+
+
+def _divides(request: Any, evidence: tuple[int, int], steps: list[int]) -> bool:
+    """Whether every requested step of the log's span has its row."""
+    interval = _interval(request, evidence[1])
+    return sum(step % interval == 0 for step in steps) == steps[-1] // interval - (steps[0] - 1) // interval
+
+
+class Timetable(NamedTuple):
+    setting: str
+    steps: list[int]
+    first: int
+    last: int
+    planned: int
+    epochs: float
+
+
+class Cadence(Check[Timetable], frozen=True):
+    """Trainer logged, or evaluated, at the steps that the request calls for. `kind` is `log` or `eval`.
+
+    A callback may add further ones.
+    """
+
+    id = "cadence"
+    rules_out = "An interval, a delay or a strategy that was ignored, as after a resume."
+    cannot_see = "An interval that is longer than the run."
+    next_step = "A resume keeps the checkpoint's intervals; check also that the strategy is `steps`."
+
+    kind: str
+
+    def gather(self, sources: Sources) -> Timetable:
+        setting, request, plan = sources.field.setting or "", sources.request, probes.plan(sources)
+        if not request or request == "no" or sources.field.origin == "default":
+            raise NotApplicable("nothing is asked")
+        if plan.framework != "transformers":
+            raise Unobserved("only Trainer's logging and evaluation are watched")
+        ending, numbers = probes.ending(sources), sources.steps()[0].numbers
+        times = Timetable(
+            setting,
+            event_steps(sources, self.kind),
+            numbers[0],
+            numbers[-1],
+            plan.total_steps or 1,
+            ending.epochs or 0,
+        )
+        strategy = sources.setting(f"{'eval' if self.kind == 'eval' else 'logging'}_strategy")
+        if setting.endswith("_steps"):
+            delay = finite(sources.setting("eval_delay")) or 0 if self.kind == "eval" else 0
+            times = times._replace(first=max(times.first, math.ceil(delay)))
+            if (
+                not _due(request, times)
+                or (strategy != "steps" and self.kind == "log")
+                or strategy == "epoch"
+            ):
+                raise Unobserved("the run has no step at which it applies")
+        elif not times.steps and setting not in ("eval_on_start", "logging_first_step"):
+            raise Unobserved("the run has no step at which it applies")
+        elif setting == "logging_first_step" and times.first > 1:
+            raise NotApplicable("the launch resumed")
+        return times
+
+    def judge(self, request: Any, evidence: Timetable) -> Outcome:
+        setting, steps = evidence.setting, evidence.steps
+        if setting.endswith("_steps"):
+            agrees = set(_due(request, evidence)) <= set(steps)
+        elif setting in ("eval_on_start", "logging_first_step"):
+            agrees = evidence.first - (setting == "eval_on_start") in steps
+        elif setting == "eval_delay":
+            agrees = bool(steps) and not any(0 < step < min(float(request), evidence.last) for step in steps)
+        else:
+            agrees = len(steps) >= (
+                max(1, int(evidence.epochs) - 1) if request == "epoch" and evidence.first == 1 else 1
+            )
+        return Outcome(
+            agrees, f"{counted(len(steps), self.kind)}, after steps {listed(map(str, steps)) or 'none'}"
+        )
+
+    def failures(self, request: Any, evidence: Timetable) -> Iterable[Failure]:
+        yield Failure("a run that never did it", request, evidence._replace(steps=[]))
+
+
+def _due(request: Any, times: Timetable) -> range:
+    interval = math.ceil(float(request) * times.planned) if float(request) < 1 else int(float(request))
+    return range(
+        -(-times.first // interval) * interval, min(times.last, interval * MOST_EVENTS) + 1, interval
+    )

@@ -1,0 +1,1 @@
+"""Checks to pair by hand."""

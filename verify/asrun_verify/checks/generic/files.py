@@ -1,0 +1,84 @@
+"""Checks on an artifact that the user names."""
+
+import re
+from typing import Any
+
+from asrun_schema.codec import is_inside
+from asrun_schema.manifest import PROVENANCE
+from asrun_schema.values import Content
+from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.errors import Unobserved
+from asrun_verify.facts.context import Sources
+from asrun_verify.values.compare import same
+from asrun_verify.values.wording import shown
+
+
+def _require_inside(path: str) -> None:
+    if not is_inside(path):
+        raise ValueError(f"{path!r} must be a relative POSIX path inside the run's directory")
+
+
+class JsonValue(Check[Any], frozen=True):
+    """A value in a JSON, JSON lines, YAML, TOML or CSV artifact equals the request, to within `rel`.
+
+    `pointer` is a JSON Pointer. Lines and rows count as a list, and `-1` is the last: `/-1/loss`.
+    """
+
+    id = "json_value"
+    rules_out = "A request that the run's own report disagrees with."
+    cannot_see = "A report that copied the request, unless the file is a dump of the config."
+    next_step = "Open the artifact, and find why the code that wrote it got another value."
+
+    path: str
+    pointer: str
+    rel: float = 0.0
+
+    def __post_init__(self) -> None:
+        _require_inside(self.path)
+        if self.pointer[:1] not in ("", "/"):
+            raise ValueError(f"a JSON Pointer starts with '/': write '/{self.pointer}'")
+
+    def gather(self, sources: Sources) -> Any:
+        value = sources.document(self.path)
+        for token in self.pointer.split("/")[1:]:
+            key = token.replace("~1", "/").replace("~0", "~")
+            try:
+                value = value[int(key)] if isinstance(value, list) else value[key]
+            except (KeyError, IndexError, TypeError, ValueError):
+                raise Unobserved(f"{self.path} has nothing at {self.pointer} (no {key!r})") from None
+        return value
+
+    def judge(self, request: Any, evidence: Any) -> Outcome:
+        return Outcome(
+            same(request, evidence, self.rel), f"{shown(evidence)} at {self.pointer or 'the root'}"
+        )
+
+
+class FileDigest(Check[Content], frozen=True):
+    """An artifact has the requested content: that of a `Path`, a text, or a SHA-256 in hex."""
+
+    id = "file_digest"
+    rules_out = "Another file shipping under the name."
+    cannot_see = "Whether the run used the file."
+    next_step = "Find what wrote the artifact, and save the configured content in its place."
+
+    path: str
+
+    def __post_init__(self) -> None:
+        _require_inside(self.path)
+
+    def gather(self, sources: Sources) -> Content:
+        files = sources.files
+        if self.path not in files:
+            raise Unobserved(f"{self.path} is absent")
+        scan = files.scanner.scan([self.path], whole=True)[self.path]
+        if scan.problem or not scan.sha256:
+            raise Unobserved(f"{self.path} cannot be read: {scan.problem}")
+        sources.cite(f"artifact {self.path}")
+        if sources.field.source.path == self.path or self.path.startswith(PROVENANCE + "/"):
+            sources.echo = f"{self.path} is the very file whose digest was requested"
+        return Content(scan.sha256, files.tree.sizes[self.path], self.path)
+
+    def judge(self, request: Any, evidence: Content) -> Outcome:
+        spelled = isinstance(request, str) and re.fullmatch(f"(sha256:)?{evidence.sha256}", request.lower())
+        return Outcome(bool(spelled) or same(request, evidence), shown(evidence))

@@ -1,0 +1,69 @@
+"""Guards that hold a request against other statements of it. Every field gets them."""
+
+from typing import Any
+
+from asrun_schema.values import unpack
+from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.errors import NotApplicable
+from asrun_verify.facts.context import Sources
+from asrun_verify.settings.rewrites import is_rewrite
+from asrun_verify.values.wording import shown
+
+Statements = tuple[str, list[tuple[Any, str]]]
+
+
+class ResolvedValue(Check[Statements], frozen=True):
+    """What the framework says that the request became is the request, or a documented rewriting of it."""
+
+    id = "resolved_value"
+    guard = True
+    rules_out = "A key that was dropped, overridden or misspelt on its way to the framework."
+    cannot_see = "Whether the framework acted on the value: a resolved value never confirms."
+    next_step = "Check that the key has the name that this framework reads, and that nothing overrides it."
+
+    def gather(self, sources: Sources) -> Statements:
+        asked, resolved = sources.field, sources.subject.resolved
+        names = dict.fromkeys([asked.name, asked.setting or asked.name])
+        found = [statement for name in names for statement in resolved.get(name, [])]
+        if not found:
+            raise NotApplicable("no framework says what it became")
+        for _, where in found:
+            sources.cite(f"resolved in {where}")
+        return asked.setting or asked.name, found
+
+    def judge(self, request: Any, evidence: Statements) -> Outcome:
+        setting, statements = evidence
+        wrong = [(value, where) for value, where in statements if not is_rewrite(setting, request, value)]
+        value, where = (wrong or statements)[0]
+        return Outcome(not wrong, f"{where} has {shown(value)}")
+
+
+class RanksAsked(Check[Statements], frozen=True):
+    """Every rank asked for the same value. Seeds, devices and paths of output may differ by rank."""
+
+    id = "ranks_asked"
+    guard = True
+    rules_out = "Ranks or nodes that were launched with different configs."
+    cannot_see = "A rank that left no record."
+    next_step = "Give every node the same config, and look for a value that depends on the rank."
+
+    def gather(self, sources: Sources) -> Statements:
+        name, setting = sources.field.name, sources.field.setting
+        ranks = [p for p in sources.subject.record.processes if name in p.requests and not p.stamp.worker]
+        by_rank = any(
+            word in (setting or name).lower() for word in ("seed", "device_map", "_dir", "run_name")
+        )
+        if (
+            len(ranks) < 2
+            or by_rank
+            or (setting or name).rpartition(".")[2] in ("rank", "local_rank", "device", "gpu")
+        ):
+            raise NotApplicable("one process asked")
+        sources.cite("the launch's requests")
+        return setting or name, [(unpack(p.requests[name].value), f"rank {p.stamp.rank}") for p in ranks]
+
+    def judge(self, request: Any, evidence: Statements) -> Outcome:
+        for value, rank in evidence[1]:
+            if not is_rewrite(evidence[0], request, value):
+                return Outcome(False, f"{rank} asked for {shown(value)}")
+        return Outcome(True, f"the same on {len(evidence[1])} ranks")

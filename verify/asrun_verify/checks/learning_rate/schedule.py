@@ -1,0 +1,164 @@
+"""The shape of the schedule, and whether the scheduler drove the optimizer."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.checks.learning_rate.fit import (
+    OTHER_GROUPS,
+    CurveCheck,
+    CurveFit,
+    name_of,
+    scheduler_kwargs,
+)
+from asrun_verify.checks.requests import unless_replaced
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.learning_rates import replaced_by, step_curve
+from asrun_verify.facts.optimizer import first_apart, optimizer_of, rate_pairs
+from asrun_verify.values.schedules import SCHEDULES, Curve, Schedule
+from asrun_verify.values.wording import counted, shown
+
+
+class SchedulerAttached(Check[list[tuple[float, float]]], frozen=True):
+    """In the last checkpoint, the optimizer's rate is the one that the scheduler last set."""
+
+    id = "scheduler_attached"
+    guard = True
+    rules_out = "A scheduler on a discarded optimizer, which logs a perfect curve and changes nothing."
+    cannot_see = "A run that saved no optimizer."
+    next_step = "Build the scheduler from the very optimizer that is passed to the Trainer."
+
+    def gather(self, sources: Sources) -> list[tuple[float, float]]:
+        if not (pairs := rate_pairs(optimizer_of(sources))):
+            raise NotApplicable("no scheduler was saved")
+        return pairs
+
+    def judge(self, request: Any, evidence: list[tuple[float, float]]) -> Outcome:
+        apart = first_apart(evidence)
+        held, given = apart or evidence[0]
+        return Outcome(not apart, f"an optimizer at {held:.6g} whose scheduler last set {given:.6g}")
+
+
+class ScheduleCurve(CurveCheck, frozen=True):
+    """The logged learning rates have the shape of the named transformers schedule, with its
+    `lr_scheduler_kwargs`, over the run's planned length. Steps that a loss scaler skipped are allowed for."""
+
+    id = "schedule_curve"
+    rules_out = "Another scheduler, or the right one built for another number of steps."
+    next_step = "Look for a scheduler built by hand or by DeepSpeed, and for the length that it was given."
+
+    def gather(self, sources: Sources) -> CurveFit:
+        if not sources.request:
+            raise NotApplicable("nothing is asked")
+        reading = self.reading(sources)
+        curve, asked, ran = reading[:3]
+        if asked.name not in SCHEDULES or math.isnan(asked.rate(asked.total)):
+            raise Unobserved(f"the schedule {shown(asked.name)} has no formula here, or lacks its options")
+        if ran != asked and (cause := replaced_by(sources)):
+            raise Unobserved(f"{cause} takes the schedule's place")
+        if ran is None and not curve.exact:
+            raise Unobserved("the rates follow no schedule of transformers, and another may be meant")
+        if ran and (curve.total is None or not curve.exact):
+            reading = reading._replace(asked=asked._replace(total=ran.total))
+        return unless_replaced(self, sources, reading)
+
+    def judge(self, request: Any, evidence: CurveFit) -> Outcome:
+        curve, asked, ran = evidence[:3]
+        if ran is None:
+            worst = max(range(len(curve.steps)), key=lambda i: _error(curve, asked, i))
+            step, rate = curve.steps[worst], curve.rates[worst]
+            seen = f"no known schedule: {rate:.6g} at step {step:,} for {asked.rate(step - 1):.6g}"
+            return evidence.outcome(False, seen)
+        if isinstance(request, dict) or str(request).lstrip()[:1] == "{":
+            shape: dict[str, Any] = {"name": asked.name, "kwargs": scheduler_kwargs(request)}
+        else:
+            shape = {
+                "name": name_of(request),
+                "kwargs": (ran if ran.name == name_of(request) else asked).kwargs,
+            }
+        agrees = evidence.fits_with(total=asked.total, **shape)
+        length = "" if ran.name.startswith("constant") else f" over {counted(ran.total, 'step')}"
+        planned = "" if ran.total == asked.total else f" where the run has {asked.total:,}"
+        return evidence.outcome(agrees, f"a {ran.name} schedule{length}{planned}")
+
+    def failures(self, request: Any, evidence: CurveFit) -> Iterable[Failure]:
+        name = evidence.asked.name
+        if name_of(request) != name:
+            yield Failure("the schedule without these options", {}, evidence)
+            return
+        alike = {"constant": "constant_with_warmup", "cosine_with_restarts": "cosine", "polynomial": "linear"}
+        for other in ("constant_with_warmup", "linear", "cosine"):
+            if other not in (name, alike.get(name)):
+                bare = evidence._replace(asked=evidence.asked._replace(kwargs=()))
+                yield Failure(f"a {other} schedule", other, bare)
+
+
+def _error(curve: Curve, plan: Schedule, index: int) -> float:
+    return abs(plan.rate(curve.steps[index] - 1) - curve.rates[index])
+
+
+class StepSchedule(ScheduleCurve, frozen=True):
+    """The rates that the optimizer's steps used have the shape of the named schedule, over the planned
+    length."""
+
+    id = "step_schedule"
+    rules_out = "Another scheduler, one built for another length, or one that drives a discarded optimizer."
+    cannot_see = OTHER_GROUPS
+
+    def curve(self, sources: Sources) -> Curve:
+        return step_curve(sources)
+
+
+class SchedulerStepped(Check[list[bool]], frozen=True):
+    """Each optimizer that was given a scheduler had that scheduler stepped at least once."""
+
+    id = "scheduler_stepped"
+    guard = True
+    rules_out = "A scheduler that was built and then forgotten."
+    cannot_see = "A scheduler that is stepped too often or too seldom, unless its schedule is named."
+    next_step = "Call `scheduler.step()` after the optimizer's step, or at the end of each epoch."
+
+    def gather(self, sources: Sources) -> list[bool]:
+        ending, framework = probes.ending(sources), probes.plan(sources).framework
+        one_pass = (ending.epochs or 2) <= 1 and (ending.stopped_early or framework != "plain")
+        if not ending.schedulers_stepped or one_pass or framework == "transformers":
+            raise NotApplicable("there is no scheduler of the script's own whose time has come")
+        sources.cite("probe ending")
+        return ending.schedulers_stepped
+
+    def judge(self, request: Any, evidence: list[bool]) -> Outcome:
+        return Outcome(
+            all(evidence), f"{evidence.count(False)} of {counted(len(evidence), 'scheduler')} never stepped"
+        )
+
+
+class RateLasts(FractionCheck, frozen=True):
+    """The rate did not run out: at most a tenth of the steps came after it had fallen to 0 for good."""
+
+    id = "rate_lasts"
+    guard = True
+    tolerated = 0.1
+    rules_out = "A schedule that was built for fewer steps, or that accelerate steps once for each rank."
+    cannot_see = "A schedule that ends early above 0."
+    next_step = "Build the scheduler for as many steps as it is stepped."
+
+    def gather(self, sources: Sources) -> Fraction:
+        epochs, steps = probes.ending(sources).epochs or 1, sources.steps()[0]
+        columns = [rates for name, rates in steps.figures.items() if name.startswith("lr.")]
+        moving = [index for index, rates in enumerate(zip(*columns, strict=False), 1) if any(rates)]
+        if not moving:
+            raise NotApplicable("no rate was seen")
+        # A schedule may rightly be at 0 for its last step, or its last epoch.
+        allowed = math.ceil(len(steps) / epochs) if _by_epoch(columns[0]) else 1
+        spent = len(steps) - moving[-1]
+        return Fraction(
+            spent if spent > allowed else 0, len(steps), "steps ran after the rate had fallen to 0"
+        )
+
+
+def _by_epoch(rates: Sequence[float]) -> bool:
+    return 2 * len(set(rates)) <= sum(map(bool, rates))

@@ -1,0 +1,118 @@
+"""Gradient accumulation, and the weight that it gives the loss."""
+
+import math
+from typing import Any, NamedTuple
+
+from asrun_schema import probe_evidence as seen
+from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.checks.requests import amount_of
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.progress import backward_passes_a_step
+from asrun_verify.values.numbers import number
+from asrun_verify.values.wording import counted
+
+
+class Accumulation(Check[int], frozen=True):
+    """Each optimizer step followed the requested number of backward passes, but for the end of an epoch."""
+
+    id = "accumulation"
+    rules_out = "An optimizer that steps after every micro-batch, or after another number of them."
+    cannot_see = "Epochs shorter than one step, and loops that run backward more than once a batch."
+    next_step = "Check the condition under which the loop calls the optimizer."
+
+    def gather(self, sources: Sources) -> int:
+        request, passes = amount_of(sources.request), backward_passes_a_step(sources)
+        if passes != request:
+            loaders, ending = probes.maybe(sources, seen.Loader), probes.ending(sources)
+            fed = sum(loaders[-1].fed_sizes.values()) if loaders else 0
+            steps = sources.steps()[0]
+            short = passes < request and loaders and len(steps) <= loaders[-1].passes
+            if short or ending.optimizers > 1 or (fed and fed < 0.75 * sum(steps.figures["passes"])):
+                raise Unobserved(
+                    f"steps had {counted(passes, 'backward pass')}, which need not be one a micro-batch"
+                )
+        return passes
+
+    def judge(self, request: Any, evidence: int) -> Outcome:
+        return Outcome(float(request) == evidence, f"{counted(evidence, 'backward pass')} a step")
+
+
+class LossWeights(NamedTuple):
+    totals: list[float]
+    passes: int
+    clearing: str | None
+    """What is wrong with when the gradients are cleared."""
+
+
+class LossWeight(Check[LossWeights], frozen=True):
+    """Over a step's micro-batches the weights of the loss's items add up to 1, and old gradients are cleared.
+
+    The weights are read from the gradient that enters the criterion, in the first steps.
+    """
+
+    id = "loss_weight"
+    guard = True
+    rules_out = (
+        "An accumulated loss that is not divided, or is divided twice, and a `zero_grad` out of place."
+    )
+    cannot_see = "A loss that is not one cross-entropy, MSE or BCE, rescaled, or is compiled or loss-scaled."
+    next_step = "Divide the loss once: by the accumulation, or by the step's tokens, and clear once a step."
+
+    def gather(self, sources: Sources) -> LossWeights:
+        steps = next(iter(probes.by_rank(sources, seen.LossScale).values()))
+        accumulates = (
+            number(sources.request) or 1
+        ) > 1  # Else several passes are several losses, each whole.
+        passes = max(len(step.totals) for step in steps) if accumulates else 0
+        totals = [sum(step.totals) for step in steps if len(step.totals) == passes]
+        held = [step.had_gradients for step in steps if step.had_gradients]
+        if not held or len(probes.maybe(sources, seen.Optimizer)) > sources.subject.record.world_size:
+            return LossWeights(totals, passes, None)
+        if all(step[0] for step in held):
+            return LossWeights(
+                totals, passes, "each step began with the gradients of the last one still in place"
+            )
+        moved = any(gradient.norm for gradient in probes.maybe(sources, seen.Gradient))
+        dropped = accumulates and moved and any(len(step) > 1 for step in held) and not any(map(any, held))
+        return LossWeights(totals, passes, "each micro-batch began with no gradients" if dropped else None)
+
+    def judge(self, request: Any, evidence: LossWeights) -> Outcome:
+        totals, passes, clearing = evidence
+        if clearing:
+            return Outcome(False, clearing)
+        for factor, fault in ((passes, "is not divided"), (1 / max(1, passes), "is divided twice")):
+            if passes > 1 and all(math.isclose(total, factor, rel_tol=0.2) for total in totals):
+                return Outcome(
+                    False, f"a loss of weight {totals[0]:.3g} over {passes} micro-batches: it {fault}"
+                )
+        return Outcome(True, f"a loss of weight {totals[0]:.3g} a step" if passes else "gradients cleared")
+
+
+class TokenWeight(Check[list[list[float]]], frozen=True):
+    """In each sampled step, a token weighs the same on every rank if tokens are averaged across devices."""
+
+    id = "token_weight"
+    rules_out = "Ranks with few tokens weighing as much as ranks with many."
+    cannot_see = "One rank, ranks with equally many tokens, and a loss that is not a plain cross-entropy."
+    next_step = "Use `num_items_in_batch` in a loss of your own."
+
+    def gather(self, sources: Sources) -> list[list[float]]:
+        if sources.subject.record.world_size == 1 or sources.field.origin == "default":
+            raise NotApplicable("there is one rank, or nothing is asked")
+        ranks = [
+            [s.per_item[0] for s in steps if s.per_item]
+            for steps in probes.by_rank(sources, seen.LossScale).values()
+        ]
+        by_step = [list(step) for step in zip(*ranks, strict=False)]
+        if not by_step or (not sources.request and not self.judge(False, by_step).agrees):
+            raise Unobserved("the ranks' weights could not be told apart")
+        return by_step
+
+    def judge(self, request: Any, evidence: list[list[float]]) -> Outcome:
+        even = all(math.isclose(min(step), max(step), rel_tol=1e-3) for step in evidence)
+        return Outcome(
+            even == bool(request),
+            "the same weight a token on every rank" if even else "weights that differ by rank",
+        )

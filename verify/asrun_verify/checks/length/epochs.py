@@ -1,0 +1,83 @@
+"""The number of epochs."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.length.limits import may_stop_early, unless_log_is_partial
+from asrun_verify.checks.requests import amount_of, unless_replaced
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.progress import logged_progress, step_limit
+from asrun_verify.readers.logs import Log
+from asrun_verify.values.numbers import finite
+from asrun_verify.values.wording import shown
+
+
+class EpochsDone(Check[Log], frozen=True):
+    """The log ends at the requested epoch, less the batches that did not fill a step."""
+
+    id = "epochs_done"
+    rules_out = "A number of epochs that was dropped or overridden."
+    cannot_see = "Whether an epoch held all the rows."
+    next_step = "Find what else sets the run's length."
+
+    def gather(self, sources: Sources) -> Log:
+        request, log = amount_of(sources.request), logged_progress(sources)
+        limit = step_limit(sources)
+        if request <= 0 or (limit > 0 and (log.writer == "trainer" or log.step >= limit)):
+            raise NotApplicable("max_steps takes its place")
+        if log.epoch is None:
+            raise Unobserved("the log counts no epochs")
+        unless_log_is_partial(self, request, log)
+        stopped = log.epoch < request if log.writer == "lightning" else log.step != log.planned
+        stopped = stopped and log.writer != "card"
+        if stopped and log.planned_epochs in (None, math.ceil(request)):
+            raise Unobserved(f"the log ends at epoch {log.epoch:.4g}, before the limit")
+        if log.planned_epochs == math.ceil(request) and not self.judge(request, log).agrees:
+            raise Unobserved(
+                f"the log ends at epoch {log.epoch:.4g}, as after a resume with another batch size"
+            )
+        return unless_replaced(self, sources, log)
+
+    def judge(self, request: Any, evidence: Log) -> Outcome:
+        asked, done = float(request), evidence.epoch or 0.0
+        per_epoch = max(1.0, evidence.step / asked)
+        agrees = asked * per_epoch / (per_epoch + 1) - 0.01 <= done <= asked + 2 / per_epoch + 0.01
+        if evidence.writer == "lightning":
+            agrees = done == asked
+        planned = evidence.planned_epochs in (None, math.ceil(asked))
+        return Outcome(agrees and planned, f"epoch {done:.4g} at step {evidence.step:,}")
+
+    def failures(self, request: Any, evidence: Log) -> Iterable[Failure]:
+        yield Failure("twice the epochs", 2 * float(request), evidence._replace(planned_epochs=None))
+
+
+class EpochCount(Check[tuple[float, float]], frozen=True):
+    """The run made the requested number of passes over its data, to within one step."""
+
+    id = "epoch_count"
+    rules_out = "A loop that makes more or fewer passes, or a loader that is empty after the first."
+    cannot_see = "In a plain loop that evaluates, an early end that was not meant."
+    next_step = "Check the loop's range, and whether another limit ends it."
+
+    def gather(self, sources: Sources) -> tuple[float, float]:
+        request, trainer = amount_of(sources.request), probes.plan(sources).framework == "transformers"
+        if request <= 0 or (trainer and (finite(sources.setting("max_steps")) or 0) > 0):
+            raise NotApplicable("max_steps gives the length")
+        ending, steps = probes.ending(sources), sources.steps()[0]
+        if not ending.epochs:
+            raise Unobserved("the loop draws from no DataLoader, so its passes cannot be counted")
+        slack = min(0.99, 1.01 * ending.epochs / steps.numbers[-1] * math.ceil(request)) if trainer else 0.0
+        if ending.epochs < request - slack and may_stop_early(sources, "max_steps"):
+            raise Unobserved(f"the run was ended after {shown(ending.epochs)} epochs, as by early stopping")
+        if ending.epochs > request and ending.optimizers > 1:
+            raise Unobserved("the run has several optimizers, and perhaps several phases")
+        return ending.epochs, slack
+
+    def judge(self, request: Any, evidence: tuple[float, float]) -> Outcome:
+        return Outcome(
+            abs(float(request) - evidence[0]) <= evidence[1], f"{evidence[0]:.4g} passes over the data"
+        )

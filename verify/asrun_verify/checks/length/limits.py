@@ -1,0 +1,23 @@
+"""When a run may rightly end before a limit."""
+
+from asrun_verify.checks.base import Check
+from asrun_verify.errors import Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.readers.logs import Log
+from asrun_verify.values.numbers import finite
+
+
+def unless_log_is_partial(check: Check[Log], request: float, log: Log) -> None:
+    if log.writer == "card" and not check.judge(request, log).agrees:
+        raise Unobserved("the model card's table need not reach the last step")
+
+
+def may_stop_early(sources: Sources, other_limit: str) -> bool:
+    ending = probes.ending(sources)
+    framework, limited = probes.plan(sources).framework, (finite(sources.setting(other_limit)) or 0) > 0
+    if framework != "plain":
+        return ending.stopped_early or (limited and framework == "lightning")
+    resumed = bool(sources.subject.launch and sources.subject.launch.first_step)
+    patient = any("patience" in name or "early_stop" in name for name in sources.subject.by_name)
+    return resumed or patient or ending.evaluated or ending.optimizers > 1 or limited

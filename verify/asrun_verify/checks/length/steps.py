@@ -1,0 +1,66 @@
+"""The number of optimizer steps."""
+
+from typing import Any
+
+from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.checks.length.limits import may_stop_early, unless_log_is_partial
+from asrun_verify.checks.requests import amount_of
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.progress import backward_passes_a_step, logged_progress
+from asrun_verify.readers.logs import Log
+from asrun_verify.values.wording import counted
+
+
+class StepsDone(Check[Log], frozen=True):
+    """The log ends at the requested step. A run that stopped earlier leaves the limit unobserved."""
+
+    id = "steps_done"
+    rules_out = "A limit on steps that was overridden or passed."
+    cannot_see = "Why a run stopped early."
+    next_step = "Find what else sets the run's length."
+
+    def gather(self, sources: Sources) -> Log:
+        request = amount_of(sources.request)
+        if request <= 0:
+            raise NotApplicable("no limit on steps")
+        log = logged_progress(sources)
+        unless_log_is_partial(self, request, log)
+        if log.step < request and log.planned in (None, request):
+            raise Unobserved(f"the log ends at step {log.step:,}, before the limit")
+        if log.writer == "lightning" and log.step > request and not sources.field.name.endswith("max_steps"):
+            raise Unobserved(f"the run took {log.step:,} steps, and this may be no limit on them")
+        return log
+
+    def judge(self, request: Any, evidence: Log) -> Outcome:
+        planned = f" of {evidence.planned:,} planned" if evidence.planned not in (None, evidence.step) else ""
+        return Outcome(evidence.step == float(request), counted(evidence.step, "step") + planned)
+
+
+class StepCount(Check[int], frozen=True):
+    """The run took the requested number of optimizer steps. One that a callback or a limit ended is
+    unobserved."""
+
+    id = "step_count"
+    rules_out = "A run that ran out of data, or counted something else as steps."
+    cannot_see = "In a plain loop that evaluates, an early end that was not meant."
+    next_step = "Check what ends the loop, and whether the data lasts that long."
+
+    def gather(self, sources: Sources) -> int:
+        request = amount_of(sources.request)
+        if request <= 0:
+            raise NotApplicable("the epochs give the length")
+        ending, last = probes.ending(sources), sources.steps()[0].numbers[-1]
+        if last < request and may_stop_early(sources, "num_train_epochs"):
+            raise Unobserved(f"the run was ended after {counted(last, 'step')}, as by early stopping")
+        if last != request and probes.plan(sources).framework != "transformers":
+            counted_otherwise = (last * backward_passes_a_step(sources), last * ending.optimizers, last - 1)
+            if request in counted_otherwise or ending.optimizers > 1:
+                raise Unobserved(
+                    f"the first optimizer took {counted(last, 'step')}; the loop counts them otherwise"
+                )
+        return last
+
+    def judge(self, request: Any, evidence: int) -> Outcome:
+        return Outcome(float(request) == evidence, counted(evidence, "optimizer step"))

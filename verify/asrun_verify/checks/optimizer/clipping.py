@@ -1,0 +1,130 @@
+"""Gradient clipping."""
+
+import math
+from typing import Any
+
+from asrun_schema import probe_evidence as seen
+from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.checks.requests import amount_of
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.directory import first_step
+from asrun_verify.facts.optimizer import SavedOptimizer, optimizer_of
+from asrun_verify.readers.tensors.safetensors import Tensor
+from asrun_verify.values.numbers import finite
+from asrun_verify.values.plain_data import dig
+from asrun_verify.values.wording import counted
+
+MOST_MOMENT_BYTES = 64 << 20
+
+
+class SecondMoments(Check[tuple[float, float]], frozen=True):
+    """Adam's second moments are no larger than gradients clipped at the requested norm could make them.
+
+    At most 64 MiB of them are read: a part that is over the bound puts the whole over it.
+    """
+
+    id = "second_moments"
+    guard = True
+    rules_out = "Clipping that never ran, where gradients were larger than the limit."
+    cannot_see = "Missing clipping under small gradients, and state that is not float32."
+    next_step = "Clip after the backward pass and before the optimizer's step."
+
+    def gather(self, sources: Sources) -> tuple[float, float]:
+        by_value = any(name.endswith("clip_algorithm") for name in sources.subject.by_name)
+        if amount_of(sources.request) <= 0 or by_value or first_step(sources):
+            raise NotApplicable("not every step was clipped by norm")
+        optimizer = optimizer_of(sources)
+        betas = [finite(dig(group, "betas", 1)) or 0 for group in optimizer.groups]
+        moments = [m for state in optimizer.states if isinstance(m := state.get("exp_avg_sq"), Tensor)]
+        moments = [tensor for tensor in moments if tensor.dtype == "F32"]
+        several = optimizer.lightning and len(optimizer.all_groups) > 2
+        if not (moments and optimizer.step and 0 < min(betas) < 1) or several or _kind_is_not_adam(optimizer):
+            raise NotApplicable("the optimizer keeps no float32 second moments of the gradients")
+        return _sum_of(moments, sources, optimizer.path), 1 - min(betas) ** optimizer.step
+
+    def judge(self, request: Any, evidence: tuple[float, float]) -> Outcome:
+        norm = (evidence[0] / evidence[1]) ** 0.5
+        return Outcome(not norm > float(request) * 1.02, f"gradients whose mean norm was at least {norm:.4g}")
+
+
+def _kind_is_not_adam(optimizer: SavedOptimizer) -> bool:
+    """Only torch's Adam and AdamW have `amsgrad`; others put other things under the same name."""
+    return not all("amsgrad" in group for group in optimizer.groups)
+
+
+def _sum_of(tensors: list[Tensor], sources: Sources, path: str) -> float:
+    from asrun_verify.readers.tensors.elements import blocks
+
+    total, left = 0.0, MOST_MOMENT_BYTES
+    with sources.files.tree.open(path) as file:
+        for block in (block for tensor in tensors for block in blocks(file, tensor)):
+            total, left = total + float(block.sum()), left - block.nbytes
+            if left <= 0:
+                break
+    return total
+
+
+class Clipping(Check[tuple[list[float], float]], frozen=True):
+    """The gradients that sampled steps applied were within the limit, and some were right at it.
+
+    A limit that no sampled step reached is unobserved.
+    """
+
+    id = "clipping"
+    rules_out = "Clipping that never ran, ran after the step or on scaled gradients, or used another limit."
+    cannot_see = "Steps that were not sampled, and sharded gradients."
+    next_step = "Clip after the backward pass and any unscaling, and before the optimizer's step."
+
+    def gather(self, sources: Sources) -> tuple[list[float], float]:
+        limit = amount_of(sources.request)
+        if limit <= 0:
+            raise NotApplicable("no clipping is asked")
+        by_value = sources.setting("gradient_clip_algorithm") == "value"
+        gradients = [
+            one for one in probes.every(sources, seen.Gradient) if math.isfinite(one.norm) and one.norm
+        ]
+        if not gradients:
+            raise Unobserved("no sampled step had a finite gradient that was not zero")
+        slack = 0.02 if any(one.low_precision for one in gradients) else 0.002
+        norms, peaks = [one.norm for one in gradients], [one.largest for one in gradients]
+        sizes = peaks if by_value or math.isclose(max(peaks), limit, rel_tol=1e-6) else norms
+        if max(sizes) < limit * (1 - slack) and not _pinned(sizes, slack):
+            raise Unobserved(f"no sampled gradient reached the limit; the largest was {max(sizes):.4g}")
+        return sizes, slack
+
+    def judge(self, request: Any, evidence: tuple[list[float], float]) -> Outcome:
+        sizes, slack = evidence
+        agrees = math.isclose(max(sizes), float(request), rel_tol=slack)
+        return Outcome(
+            agrees,
+            f"applied gradients of size up to {max(sizes):.4g}, in {counted(len(sizes), 'sampled step')}",
+        )
+
+
+def _pinned(sizes: list[float], slack: float) -> bool:
+    """Steps at one and the same round norm were clipped to it."""
+    top = max(sizes)
+    is_round = math.isclose(top, float(f"{top:.2g}"), rel_tol=slack / 20)
+    return is_round and sum(math.isclose(size, top, rel_tol=slack / 20) for size in sizes) >= 3
+
+
+class ClippingKind(Check[str], frozen=True):
+    """Sampled gradients were cut off at the limit in their largest element, or in their norm, as was
+    asked."""
+
+    id = "clipping_kind"
+    rules_out = "Clipping by norm where clipping by value was asked, or the reverse."
+    cannot_see = "A limit that no sampled step reached."
+    next_step = "Check which clipping function the loop calls."
+
+    def gather(self, sources: Sources) -> str:
+        limit, gradients = amount_of(sources.setting("max_grad_norm")), probes.every(sources, seen.Gradient)
+        for kind, sizes in (("value", [g.largest for g in gradients]), ("norm", [g.norm for g in gradients])):
+            if math.isclose(max(sizes), limit, rel_tol=0.002):
+                return kind
+        raise Unobserved("no sampled gradient was at the limit")
+
+    def judge(self, request: Any, evidence: str) -> Outcome:
+        return Outcome(request == evidence, f"clipping by {evidence}")

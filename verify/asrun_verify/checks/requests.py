@@ -1,0 +1,60 @@
+"""A setting that was left at its default gives way to whatever the script passed in its place."""
+
+from typing import Any, TypeVar
+
+from asrun_schema.probe_evidence import Rates
+from asrun_verify.checks.base import Check
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.probes import maybe
+from asrun_verify.values.compare import same
+from asrun_verify.values.numbers import finite
+
+Evidence = TypeVar("Evidence")
+
+
+def unless_replaced(check: Check[Evidence], sources: Sources, evidence: Evidence) -> Evidence:
+    """The evidence, unless it disagrees with a value that nobody asked for."""
+    if sources.field.origin == "default":
+        outcome = check.judge(sources.request, evidence)
+        if not outcome.agrees:
+            raise Unobserved(f"left at its default, and replaced by the script's own: {outcome.observed}")
+    return evidence
+
+
+def unless_stepped_at(check: Check[Evidence], sources: Sources, evidence: Evidence) -> Evidence:
+    """A log has only the first group's rate, and a checkpoint only the last one. Where the probes saw every
+    group's rate at every step, those do not outrank them."""
+    if Rates.name in sources.subject.record.seen:
+        outcome = check.judge(sources.request, evidence)
+        spans = [span for rates in maybe(sources, Rates) for span in rates.groups]
+        if not outcome.agrees and any(same(sources.request, high, 1e-5) for _, _, high in spans):
+            raise Unobserved(
+                f"the files show {outcome.observed}, and a group was seen to step at the request"
+            )
+    return unless_replaced(check, sources, evidence)
+
+
+def amount_of(request: Any) -> float:
+    """Raises `NotApplicable` for null, `auto` and an unresolved `${...}`."""
+    amount = finite(request)
+    if amount is None:
+        raise NotApplicable("the request is no number")
+    return amount
+
+
+def unless_library_default(check: Check[Any], sources: Sources, evidence: Any) -> Any:
+    """Trainer's defaults were asked for, unless the script replaced them, and those are recorded as None."""
+    return (
+        evidence
+        if probes.plan(sources).framework == "transformers"
+        else unless_replaced(check, sources, evidence)
+    )
+
+
+def is_switched_on(sources: Sources) -> bool:
+    """A switch that was left off asks nothing: the script may turn the thing on by other means."""
+    if sources.request in (None, "auto") or (not sources.request and sources.field.origin == "default"):
+        raise NotApplicable("nothing is asked")
+    return bool(sources.request)

@@ -1,0 +1,1 @@
+"""`manifest diff`: two runs side by side."""

@@ -1,0 +1,198 @@
+"""Two runs side by side: what was asked and observed differently, and what does not add up."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from asrun_schema.values import unpack
+from asrun_verify.diff.figures import CAUSES, FigureChange, compare_figures
+from asrun_verify.errors import CannotJudge
+from asrun_verify.notes.lookup import identify
+from asrun_verify.record.launches import read_manifest
+from asrun_verify.report import Report
+from asrun_verify.storage.locations import open_tree
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.values.compare import same
+from asrun_verify.values.wording import listed, shown
+from asrun_verify.verdicts import FieldReport, PairReport, Status, Verdict
+from asrun_verify.verify import Location, Options, verify_files
+
+_CODE = "code.commit"
+_HOW_OFTEN = re.compile(r" \([\d, of]+ observations?, in [^)]*\)$")
+_TELLING = ("confirmed", "contradicted", "inert")
+
+
+class Side(msgspec.Struct):
+    path: str
+    mode: str
+    status: Status
+
+
+class Change(msgspec.Struct):
+    """One thing as it is in each run, in words. None where a run does not have it."""
+
+    name: str
+    a: str | None
+    b: str | None
+
+
+class Surprise(msgspec.Struct):
+    """A setting and a consequence, of which only one changed."""
+
+    field: str
+    asked: str
+    observed: str
+
+
+class Difference(msgspec.Struct):
+    """What `manifest diff --format json` prints."""
+
+    a: Side
+    b: Side
+    no_consequence: list[Surprise]
+    unexplained: list[Surprise]
+    asked: list[Change]
+    observed: list[Change]
+    verdicts: list[Change]
+    context: list[Change]
+    """Libraries and ranks: no settings, and the first place to look for a cause."""
+
+
+class _Run(NamedTuple):
+    report: Report
+    weights: dict[str, str]
+
+
+class _Match(NamedTuple):
+    """A field as each run has it."""
+
+    name: str
+    a: FieldReport | None
+    b: FieldReport | None
+
+    @property
+    def changed(self) -> bool:
+        if self.a and self.b:
+            return not same(unpack(self.a.asked), unpack(self.b.asked))
+        return any(field.origin != "default" for field in (self.a, self.b) if field)
+
+
+def difference(a: Location, b: Location, options: Options) -> Difference:
+    first, second = _gather(a, options), _gather(b, options)
+    matches = _matches(first.report, second.report)
+    sides = [Side(run.report.path, run.report.mode, run.report.status) for run in (first, second)]
+    result = Difference(sides[0], sides[1], [], [], [], [], [], list(_context(first.report, second.report)))
+    changed = [match for match in matches if match.changed]
+    result.asked = [Change(match.name, _asked(match.a), _asked(match.b)) for match in changed]
+    causes = [f"{m.name} {(m.a or m.b).setting}" for m in changed]  # type: ignore[union-attr]
+    causes += [change.name for change in result.context if change.name == "ranks"]
+    same_weights = bool(first.weights) and first.weights == second.weights
+    for match in matches:
+        if match.a and match.b:
+            _weigh(result, match, match.a, match.b, causes, same_weights)
+    return result
+
+
+def _gather(location: Location, options: Options) -> _Run:
+    files = Files(open_tree(location))
+    report = verify_files(files, options)
+    if not report.fields:
+        raise CannotJudge(f"{report.path}: it has no field to compare; name a run's directory")
+    found = read_manifest(files.tree)
+    artifact = identify(files.scanner, found[0].seal if found else None)
+    return _Run(report, artifact.marks.weights if artifact.id else {})
+
+
+def _matches(a: Report, b: Report) -> list[_Match]:
+    """By name, and then by setting: one config's `optim.lr` is another's `learning_rate`."""
+    rest = {field.name: field for field in b.fields}
+    others = [rest.pop(field.name, None) for field in a.fields]
+    by_setting = {field.setting: name for name, field in rest.items() if field.setting}
+    matches = [
+        _Match(field.name, field, other or rest.pop(by_setting.get(field.setting or "", ""), None))
+        for field, other in zip(a.fields, others, strict=True)
+    ]
+    return matches + [_Match(name, None, field) for name, field in rest.items()]
+
+
+def _asked(field: FieldReport | None) -> str | None:
+    return shown(unpack(field.asked)) if field else None
+
+
+def _context(a: Report, b: Report) -> Iterator[Change]:
+    if a.launches and b.launches:
+        facts: list[dict[str, Any]] = [
+            {"ranks": launch.world_size, "code": launch.identity.code.state, **launch.identity.libraries}
+            for launch in (a.launches[-1], b.launches[-1])
+        ]
+        for name in facts[0] | facts[1]:
+            first, second = (str(one[name]) if name in one else None for one in facts)
+            if first != second:
+                yield Change(name, first, second)
+
+
+def _weigh(
+    result: Difference, match: _Match, a: FieldReport, b: FieldReport, causes: list[str], same_weights: bool
+) -> None:
+    comparisons = list(_comparisons(a, b))
+    for found in comparisons:
+        if found.size != "none" and all((found.a, found.b) != (seen.a, seen.b) for seen in result.observed):
+            result.observed.append(Change(match.name, found.a, found.b))
+    if a.verdict != b.verdict:
+        result.verdicts.append(Change(match.name, a.verdict, b.verdict))
+    if not match.changed:
+        _unexplained(result, a, {a.verdict, b.verdict}, comparisons, causes)
+        return
+    if not comparisons and same_weights and match.name != _CODE and "confirmed" not in (a.verdict, b.verdict):
+        comparisons = [] if a.verdict == "waived" else [FigureChange("", "none", "the same weights", "")]
+    if comparisons and all(found.size == "none" for found in comparisons):
+        seen = listed(dict.fromkeys(found.a for found in comparisons), 2)
+        result.no_consequence.append(Surprise(match.name, f"{_asked(a)} → {_asked(b)}", f"{seen}, in both"))
+
+
+def _unexplained(
+    result: Difference,
+    field: FieldReport,
+    verdicts: set[Verdict],
+    comparisons: list[FigureChange],
+    causes: list[str],
+) -> None:
+    """A verdict that turned is never explained away: its check already allows for the other settings."""
+    turned = verdicts == {"confirmed", "contradicted"}
+    for found in sorted(comparisons, key=lambda found: found.size != "large"):
+        explained = found.kind in CAUSES and any(map(CAUSES[found.kind].search, causes))
+        if (found.size == "large" and not explained) or (turned and found.size != "none"):
+            observed = f"{found.a} → {found.b}"
+            if all(surprise.observed != observed for surprise in result.unexplained):
+                asked = "the same" if field.asked is None else f"{_asked(field)}, in both"
+                result.unexplained.append(Surprise(field.name, asked, observed))
+            return
+
+
+def _comparisons(a: FieldReport, b: FieldReport) -> Iterator[FigureChange]:
+    first, second = _evidence(a), _evidence(b)
+    for check, one in first.items():
+        if (other := second.get(check)) is None:
+            continue
+        turned = {one.verdict, other.verdict} == {"confirmed", "contradicted"}
+        figures = list(compare_figures(unpack(one.figures), unpack(other.figures)))
+        if one.verdict == other.verdict == "confirmed":  # `warmup_steps` 0.2 and 4 can be one request.
+            yield from (f for f in figures if (f.kind, f.size) != ("learning rates", "none"))
+        else:
+            yield from figures
+        if figures and not (turned and check == "step_time"):  # A partial fallback leaves the medians alone.
+            continue
+        if _HOW_OFTEN.sub("", one.observed) != _HOW_OFTEN.sub("", other.observed):
+            if turned or not one.guard:
+                yield FigureChange(check, "large" if turned else "small", one.observed, other.observed)
+        elif not one.guard and "contradicted" in (one.verdict, other.verdict):
+            # Where both agree with their requests, equal words may only say so, and show no value.
+            yield FigureChange(check, "none", one.observed, other.observed)
+
+
+def _evidence(field: FieldReport) -> dict[str, PairReport]:
+    """By check, the last launch's. A copy of the request and a note are no consequences."""
+    copies = ("resolved_value", "ranks_asked", "correction")
+    return {p.check: p for p in field.pairs if (p.verdict in _TELLING or p.figures) and p.check not in copies}

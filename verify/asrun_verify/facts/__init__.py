@@ -1,0 +1,1 @@
+"""What checks know about a launch, by topic, from the probes and from the saved files alike."""

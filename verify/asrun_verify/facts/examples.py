@@ -1,0 +1,49 @@
+"""The examples and tokens that the model was fed."""
+
+from collections import Counter
+
+from asrun_schema.probe_evidence import Samples, Tokens
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+
+FEWEST_EXAMPLES = 8
+_DISTINCT = 0.8
+"""Data with more repeats than this leaves overlaps by itself."""
+
+
+def examples_by_epoch(sources: Sources) -> dict[int, list[Samples]]:
+    """By rank: each pass over the data, with the rows of all its reports."""
+    joined: dict[int, list[Samples]] = {}
+    for rank, reports in probes.by_rank(sources, Samples).items():
+        by_epoch: dict[int, Samples] = {}
+        for report in reports:
+            rows = by_epoch[report.epoch].rows if report.epoch in by_epoch else []
+            by_epoch[report.epoch] = Samples(report.epoch, rows + report.rows, report.count, report.whole)
+        joined[rank] = list(by_epoch.values())
+    return joined
+
+
+def distinct_examples(rows: list[int]) -> set[int]:
+    if len(rows) < FEWEST_EXAMPLES or len(set(rows)) < _DISTINCT * len(rows):
+        raise Unobserved("too few different rows were fed to tell them apart")
+    return set(rows)
+
+
+def tokens_fed(sources: Sources) -> Tokens:
+    """The counts of all ranks, added up."""
+    total, lengths = Tokens(), Counter[int]()
+    for part in probes.every(sources, Tokens):
+        lengths.update(part.lengths)
+        total.beyond_vocabulary = max(total.beyond_vocabulary, part.beyond_vocabulary)
+        for name in set(Tokens.__struct_fields__) - {"lengths", "beyond_vocabulary"}:
+            setattr(total, name, getattr(total, name) + getattr(part, name))
+    total.lengths = {max(lengths): lengths[max(lengths)]} if lengths else {}
+    return total
+
+
+def causal_tokens(sources: Sources) -> Tokens:
+    tokens = tokens_fed(sources)
+    if not tokens.causal or tokens.causal < 0.9 * (tokens.texts - tokens.without_loss):
+        raise NotApplicable("the labels are not the next tokens")
+    return tokens

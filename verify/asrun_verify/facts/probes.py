@@ -1,0 +1,66 @@
+"""A launch's probe evidence, as its types."""
+
+from typing import TypeVar
+
+from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import Ending, Evaluation, Events, Graph, Plan, ProbeEvidence, Weights
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
+from asrun_verify.facts.context import Sources
+from asrun_verify.record.evidence import typed
+
+MOST_EVENTS = 100_000
+Kind = TypeVar("Kind", bound=ProbeEvidence)
+
+
+def event_steps(sources: Sources, kind: str) -> list[int]:
+    runs = probes.latest(sources, seen.Events).steps.get(kind, [])
+    return [
+        first + stride * index for first, stride, count in runs for index in range(min(count, MOST_EVENTS))
+    ]
+
+
+def graphs_of(sources: Sources, opaque_when_compiled: bool = True) -> list[Graph]:
+    graphs = [graph for graph in probes.every(sources, Graph) if graph.matmuls or graph.kernels]
+    if opaque_when_compiled:
+        graphs = [graph for graph in graphs if "compiled" not in graph.kernels]
+    if not graphs:
+        raise Unobserved("a compiled region hides its kernels, or the loss reaches no layer")
+    return graphs
+
+
+def by_rank(sources: Sources, kind: type[Kind]) -> dict[int, list[Kind]]:
+    """Raises `Unobserved` when there is none."""
+    found: dict[int, list[Kind]] = {}
+    if kind in (Weights, Events, Evaluation) and kind.name not in sources.subject.record.seen:
+        ending(sources)  # These are written at the end, which a launch that was continued may not have had.
+    for one in sources.observations(kind.name):
+        found.setdefault(one.stamp.rank, []).append(typed(one.value, kind))
+    return found
+
+
+def every(sources: Sources, kind: type[Kind]) -> list[Kind]:
+    return [one for found in by_rank(sources, kind).values() for one in found]
+
+
+def maybe(sources: Sources, kind: type[Kind]) -> list[Kind]:
+    """For context that a check can do without."""
+    seen = sources.subject.record.seen.get(kind.name, [])
+    return [typed(one.value, kind) for one in seen]
+
+
+def latest(sources: Sources, kind: type[Kind]) -> Kind:
+    """The lowest rank's last."""
+    return next(iter(by_rank(sources, kind).values()))[-1]
+
+
+def ending(sources: Sources) -> Ending:
+    if not (found := maybe(sources, Ending)):
+        if sources.subject.files is None:
+            raise NotApplicable("the launch is under way, or a later one finished its training")
+        raise Unobserved("the launch did not reach the end of its training")
+    return found[0]
+
+
+def plan(sources: Sources) -> Plan:
+    return next(iter(maybe(sources, Plan)), Plan("unknown"))

@@ -1,0 +1,38 @@
+"""How far a run got, and how many batches went into a step."""
+
+from collections import Counter
+
+from asrun_verify.errors import Unobserved
+from asrun_verify.facts.context import Sources
+from asrun_verify.facts.directory import directory_of, log_of
+from asrun_verify.readers.logs import Log
+from asrun_verify.values.numbers import count, finite
+from asrun_verify.values.plain_data import dig
+
+
+def logged_progress(sources: Sources) -> Log:
+    """Lightning's table is sparse, so its checkpoint may know of later steps."""
+    directory = directory_of(sources)
+    checkpoint = directory.lightning_checkpoint
+    if checkpoint and (directory.log is None or directory.log.fact.writer == "lightning"):
+        step = count(checkpoint.fact.get("global_step")) or 0
+        if directory.log is None or step >= directory.log.fact.step:
+            sources.cite(f"artifact {checkpoint.path}")
+            epochs = dig(checkpoint.fact, "loops", "fit_loop", "epoch_progress", "total", "processed")
+            logged = directory.log.fact.epoch if directory.log else None
+            return Log("lightning", [], step, epoch=max(count(epochs) or 0, logged or 0))
+    return log_of(sources)
+
+
+def step_limit(sources: Sources) -> float:
+    """0 for none. A launcher may set one that the user's config does not have."""
+    limits = (directory_of(sources).argument("max_steps"), sources.setting("max_steps"))
+    return max(0, *(finite(limit) or 0 for limit in limits))
+
+
+def backward_passes_a_step(sources: Sources) -> int:
+    """The most backward passes in a step that is not rare. The last step of an epoch may have fewer."""
+    counts = Counter(count for count in sources.steps()[0].figures.get("passes", ()) if count > 0)
+    if not counts:
+        raise Unobserved("no backward pass was seen in the steps")
+    return int(max(count for count, steps in counts.items() if steps >= 0.2 * max(counts.values())))

@@ -1,0 +1,1 @@
+"""The configured fields of a run, and the checks that each is paired with."""

@@ -1,0 +1,68 @@
+"""The fields that a directory says were asked."""
+
+from typing import Any, NamedTuple
+
+from asrun_schema.manifest import Field, Source
+from asrun_verify.artifacts.run_directory import Directory
+from asrun_verify.fields.from_directory.credentials import leaked_credentials
+from asrun_verify.fields.from_directory.framework_files import Dump, dumps_of
+from asrun_verify.fields.from_directory.user_config import find_config
+from asrun_verify.fields.pairing import pairing_of
+from asrun_verify.settings.names import asks_nothing
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.values.wording import counted, listed
+from asrun_verify.verdicts import Finding
+
+
+class Reconstruction(NamedTuple):
+    fields: list[Field]
+    """With unique names, and at most one field a setting."""
+    resolved: dict[str, list[tuple[Any, str]]]
+    """By setting: each value that a framework's file gives for it, and that file's path."""
+    findings: list[Finding]
+
+
+def reconstruct(files: Files, config: list[Field]) -> Reconstruction:
+    """`config` holds the keys of the file given with --config, which outranks the directory's own."""
+    directory = Directory(files)
+    dumps = dumps_of(directory)
+    own, findings = (config, []) if config else find_config(directory, dumps)
+    for dump in dumps:
+        own = [dump.settle(field) for field in own]
+    fields: dict[str, Field] = {}
+    taken: set[str] = set()
+    # A key that the user left null asks nothing, so the framework's value for it is the request.
+    asked = [field for field in own if not asks_nothing(field.value)]
+    open_ended = [field for field in own if field.value is not None and asks_nothing(field.value)]
+    for field in [*asked, *(one for dump in dumps for one in dump.fields), *open_ended, *_unsaid()]:
+        if field.name not in fields and field.setting not in taken:
+            fields[field.name] = field
+            taken |= {field.setting} if field.setting else set()
+    findings += [*_leftovers(directory), *leaked_credentials(directory)]
+    return Reconstruction(list(fields.values()), _resolved(dumps, asked), findings)
+
+
+def _unsaid() -> list[Field]:
+    source = Source("every run")
+    return [
+        Field(name, None, "default", source, pairing_of(name), name)
+        for name in ("loss", "weights", "base_model")
+    ]
+
+
+def _resolved(dumps: list[Dump], asked: list[Field]) -> dict[str, list[tuple[Any, str]]]:
+    resolved: dict[str, list[tuple[Any, str]]] = {}
+    for dump in dumps:
+        for name, value in dump.statements(asked).items():
+            resolved.setdefault(name, []).append((value, dump.path))
+    return resolved
+
+
+def _leftovers(directory: Directory) -> list[Finding]:
+    folders = directory.opened_checkpoints
+    reasons = {folder.rstrip("/"): why for folder in folders if (why := directory.why_foreign(folder))}
+    if not reasons:
+        return []
+    path, why = next(iter(reasons.items()))
+    message = f"{counted(len(reasons), 'checkpoint')} of another run: {listed(reasons)} ({path}: {why})"
+    return [Finding("leftovers", "warning", message, path=path)]

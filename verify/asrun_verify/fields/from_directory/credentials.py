@@ -1,0 +1,84 @@
+"""Credentials that were left in a directory's arguments, configs, card and logs."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from asrun_verify.artifacts.run_directory import Directory
+from asrun_verify.errors import Unreadable
+from asrun_verify.fields.from_config import flatten
+from asrun_verify.readers.text import decode
+from asrun_verify.values.secrets import SHAPES, is_secret_name, redact
+from asrun_verify.verdicts import Finding
+
+MOST_FILES = 200
+MOST_BYTES = 1 << 20
+"""Of all files together, the smallest first."""
+_TEXT = (".json", ".yaml", ".yml", ".toml", ".md", ".txt", ".log", ".sh", ".py", ".env", ".cfg", ".ini")
+_DATA = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "trainer_state.json", ".index.json")
+_KEY_AND_VALUE = re.compile(
+    r"""^[ \t]*(?:export )?["']?([\w.-]{1,60})["']?[ \t]*[:=][ \t]*["']?([\w+/=-]{16,200})["']?,?[ \t]*$""",
+    re.MULTILINE,
+)
+# Searching for a literal is many times faster than trying every shape at every position.
+_HINTS = ["hf_", "api_org_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "AKIA", "ASIA"]
+_HINTS += ["AIza", "sk-", "wandb_v1_", "xox", "PRIVATE KEY", "@"]
+
+
+def leaked_credentials(directory: Directory) -> Iterator[Finding]:
+    for path, text in _texts(directory):
+        if kind := _shape_in(text):
+            yield _finding(path, kind, True)
+        elif name := next(
+            (k for k, v in _KEY_AND_VALUE.findall(text) if is_secret_name(k) and _is_real(v)), None
+        ):
+            yield _finding(path, f"what may be a credential, under {redact(name)}", name == "hub_token")
+
+
+def _finding(path: str, what: str, sure: bool) -> Finding:
+    return Finding("credential", "error" if sure else "warning", f"{path} holds {what}", path=path)
+
+
+def _shape_in(text: str) -> str | None:
+    if not any(hint in text for hint in _HINTS):
+        return None
+    lines = "\n".join(line for line in text.split("\n") if any(hint in line for hint in _HINTS))
+    for kind, shape in SHAPES.items():
+        if any(_is_real(match[0].rpartition(":")[2]) for match in re.finditer(shape, lines)):
+            return kind
+    return None
+
+
+def _is_real(secret: str) -> bool:
+    """Not a placeholder, a variable, a model's name, or a credential that has been overwritten."""
+    placeholder = re.search(
+        r"[<>${}*]|(.)\1{5}|your|example|redacted|^pass(word)?$", secret.replace("-", ""), re.IGNORECASE
+    )
+    words = secret.startswith("sk-") and not re.search(r"[A-Za-z0-9]{16}", secret)
+    return not (placeholder or words) and not re.fullmatch(r"[A-Z_]+", secret)
+
+
+def _texts(directory: Directory) -> Iterator[tuple[str, str]]:
+    for folder in dict.fromkeys(["", directory.home, *directory.opened_checkpoints]):
+        if found := directory.arguments_in([folder]):
+            yield found.path, _as_lines(found.fact.values)
+    if checkpoint := directory.lightning_checkpoint:
+        yield checkpoint.path, _as_lines({"saved": checkpoint.fact.get("hyper_parameters")})
+    tree, left = directory.files.tree, MOST_BYTES
+    paths = [
+        p
+        for p in tree.sizes
+        if p.endswith(_TEXT) and not p.endswith(_DATA) and not p.startswith("provenance/")
+    ]
+    for path in sorted(paths, key=lambda path: (path.count("/"), tree.sizes[path]))[:MOST_FILES]:
+        if tree.sizes[path] <= left:
+            left -= tree.sizes[path]
+            try:
+                yield path, decode(tree.read(path))
+            except (Unreadable, OSError):
+                continue
+
+
+def _as_lines(values: dict[str, Any]) -> str:
+    leaves = ((name.rpartition(".")[2], value) for name, value in flatten(values))
+    return "\n".join(f"{name}: {value}" for name, value in leaves if isinstance(value, (str, list, dict)))

@@ -1,0 +1,79 @@
+"""The user's own config, where a copy of it lies in the directory."""
+
+import re
+from typing import Any
+
+from asrun_schema.manifest import Field, Source
+from asrun_schema.values import unpack
+from asrun_verify.artifacts.run_directory import Directory
+from asrun_verify.fields.from_config import fields_of, flatten
+from asrun_verify.fields.from_directory.framework_files import Dump
+from asrun_verify.settings.defaults import ARGUMENTS
+from asrun_verify.settings.names import settings_of
+from asrun_verify.settings.rewrites import is_rewrite
+from asrun_verify.values.wording import listed
+from asrun_verify.verdicts import Finding
+
+MOST_CANDIDATES = 8
+LARGEST_CONFIG = 256 << 10
+_FEWEST_SETTINGS = 2
+_LONGEST_CHAIN = 8
+_CANDIDATE = re.compile(
+    r"\.hydra/config\.yaml|(?!hparams\.|llamaboard_)[^/]*\.ya?ml"
+    r"|((train(ing)?|run|sft|experiment)[_-](config|args|params)|args|hyperparam(eter)?s)\.(json|toml)|config\.toml",
+    re.IGNORECASE,
+)
+
+
+def find_config(directory: Directory, dumps: list[Dump]) -> tuple[list[Field], list[Finding]]:
+    """Of several configs, the run's is taken to be the one that the frameworks' files agree with most."""
+    configs = {
+        path: fields for path, document in _documents(directory) if (fields := _fields(path, document))
+    }
+    if len(configs) < 2:
+        return next(iter(configs.values()), []), []
+    if not any(dump.values for dump in dumps):
+        message = f"none of {listed(configs)} was taken for the run's config; name it with --config"
+        return [], [Finding("several-configs", "warning", message, path=next(iter(configs)))]
+    path = max(configs, key=lambda path: _agreement(configs[path], dumps))
+    message = f"of {listed(configs)}, {path} was taken for the run's config; name another with --config"
+    return configs[path], [Finding("several-configs", "note", message, path=path)]
+
+
+def _documents(directory: Directory) -> list[tuple[str, dict[Any, Any]]]:
+    sizes = directory.files.tree.sizes
+    paths = [p for p in sizes if p.count("/") < 2 and _CANDIDATE.fullmatch(p) and sizes[p] <= LARGEST_CONFIG]
+    if ".hydra/config.yaml" in paths:  # Hydra wrote it for this very launch.
+        paths = [".hydra/config.yaml"]
+    documents = [(path, directory.mapping(path)) for path in paths[:MOST_CANDIDATES]]
+    card = directory.card
+    if card and card.fact.config and not any(_fields(*document) for document in documents):
+        return [(f"the axolotl config in {card.path}", card.fact.config)]
+    return documents
+
+
+def _fields(path: str, document: dict[Any, Any]) -> list[Field]:
+    flat = dict(flatten(document))
+    values = {name: _interpolated(value, flat) for name, value in flat.items()}
+    settings = set(settings_of(values).values())
+    is_config = len(settings & ARGUMENTS.keys()) >= _FEWEST_SETTINGS or path.startswith(".hydra")
+    return fields_of(values, "captured", Source(path)) if is_config else []
+
+
+def _interpolated(value: Any, values: dict[str, Any]) -> Any:
+    """`${other.key}` is that key's value. Resolvers, which can run code, are left as they are."""
+    for _ in range(_LONGEST_CHAIN):
+        if not (isinstance(value, str) and value[:2] == "${" and value[-1] == "}" and value[2:-1] in values):
+            break
+        value = values[value[2:-1]]
+    return value
+
+
+def _agreement(fields: list[Field], dumps: list[Dump]) -> int:
+    score = 0
+    for dump in dumps:
+        statements = dump.statements(fields)
+        for field in fields:
+            if (name := field.setting or field.name) in statements:
+                score += 1 if is_rewrite(name, unpack(field.value), statements[name]) else -3
+    return score

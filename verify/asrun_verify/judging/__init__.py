@@ -1,0 +1,1 @@
+"""From fields and evidence to verdicts, findings and a status."""

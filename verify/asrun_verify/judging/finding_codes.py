@@ -1,0 +1,145 @@
+"""The finding codes that are not the id of a check."""
+
+from typing import NamedTuple
+
+
+class FindingCode(NamedTuple):
+    meaning: str
+    next_step: str
+
+
+CODES = {
+    "self-comparing": FindingCode(
+        "The pair's evidence is the request again: it comes from the same source, was taken on the wrong "
+        "side of the boundary, or reads the config back.",
+        "Observe the value where it is used, from the object that uses it.",
+    ),
+    "inert": FindingCode(
+        "The check passes, and would also have passed the failure that it is there for.",
+        "Tighten the tolerance or the budget, or record more evidence.",
+    ),
+    "unobserved": FindingCode(
+        "There is a pair but no evidence, or not all of it.",
+        "Make sure that the observing code runs in every process, and that the artifact is saved.",
+    ),
+    "unpaired": FindingCode(
+        "Nothing could show whether the field took effect.",
+        "Give it a check, or a waiver with a reason, in the call or in a policy file.",
+    ),
+    "not-confirmed": FindingCode(
+        "Fields that the user set, and whose pairs are self-comparing, inert or unobserved.",
+        "Run with --all to see the reason for each, or --strict to fail on them.",
+    ),
+    "nothing-checkable": FindingCode(
+        "Nothing failed, but no field besides code.commit was confirmed, so a pass would mean nothing.",
+        "--all says what each field lacks: mostly the log, the weights, or a record by `manifest run`.",
+    ),
+    "cannot-judge": FindingCode(
+        "The directory, its manifest or an option could not be used, or a built-in check crashed.",
+        "Fix what the message names. A crash is a bug in asrun: please report it.",
+    ),
+    "required-field": FindingCode(
+        "The policy requires a field that the run does not have, or that was not confirmed.",
+        "Record the field with a pair, or change the policy.",
+    ),
+    "gate-never-ran": FindingCode(
+        "The policy declares a gate, and neither the run nor a standing note has a gated measurement of it.",
+        "Take the measurement with `run.measure` or `asrun.measure`, and give it a `gate`.",
+    ),
+    "unsealed": FindingCode(
+        "The record has no seal: the run is still going, was killed, or never saved.",
+        "Let the run finish or resume it, and call `run.save()` after the last file is written.",
+    ),
+    "unexpected-manifest": FindingCode(
+        "The manifest is absent, or is not the one whose digest --expect names.",
+        "Fetch the directory again from where the digest was taken.",
+    ),
+    "manifest-altered": FindingCode(
+        "The manifest disagrees with the launch's own records, or with its seal.",
+        "Restore the manifest. State a correction with `manifest annotate`, never by editing it.",
+    ),
+    "field-left-out": FindingCode(
+        "The file given with --config has a key that the recorded run has no field for.",
+        "Check that this is the run's config, and record every key of it.",
+    ),
+    "file-changed": FindingCode(
+        "A sealed file has other bytes now. For the model card this is a warning.",
+        "Restore the file from a good copy. If the change was meant, record the step that made it.",
+    ),
+    "file-missing": FindingCode(
+        "A sealed file is gone. Only checkpoints may be pruned.", "Restore the file from a good copy."
+    ),
+    "file-added": FindingCode(
+        "A file was added after the seal. It is an error when a loader would read it.",
+        "Remove the file, or write it before the seal is taken.",
+    ),
+    "file-unreadable": FindingCode(
+        "A file could not be read, or changed while it was read. The checks that needed it are lost.",
+        "Fetch or repair the file, and verify again when nothing is writing to it.",
+    ),
+    "credential": FindingCode(
+        "A file of the directory holds a token, key or password. It is never printed.",
+        "Revoke the credential, and remove it from the file before the directory is shared.",
+    ),
+    "leftovers": FindingCode(
+        "The directory holds checkpoints of another run. They were not used as evidence.",
+        "Remove them before a resume picks one, and give each run an empty output directory.",
+    ),
+    "several-configs": FindingCode(
+        "More than one file in the directory could be the run's config.", "Name the right one with --config."
+    ),
+    "evidence-unreadable": FindingCode(
+        "An evidence file is absent or malformed.", "Restore the provenance folder from a good copy."
+    ),
+    "evidence-torn": FindingCode(
+        "An evidence file ends in half a row, as after SIGKILL or on a full disk.",
+        "Nothing, if the process is known to have been killed.",
+    ),
+    "rank-missing": FindingCode(
+        "A rank of the launch left no evidence, so nothing can be confirmed for it.",
+        "Start every node under asrun, with a spool (ASRUN_SPOOL) that all of them share.",
+    ),
+    "launch-failed": FindingCode(
+        "The recorded command did not exit with status 0.", "Mend the failure, and resume or train again."
+    ),
+    "launch-unrecorded": FindingCode(
+        "The weights descend from steps that no launch recorded.", "Record every launch of a run."
+    ),
+    "log-spans-launches": FindingCode(
+        "A log holds the output of more than one launch, so a dead launch's lines can pass "
+        "for the live one's.",
+        "Give each launch its own log, as `manifest run --log FILE` does.",
+    ),
+    "correction": FindingCode(
+        "A note says that the field is wrong. It fails the field until it is retracted.",
+        "Read the note before you use the artifact.",
+    ),
+    "notes-on-other-content": FindingCode(
+        "Standing notes were written on what lay here before, or on an earlier state of this artifact, "
+        "and were not applied.",
+        "Read them with `manifest notes`, and write them again if they still hold.",
+    ),
+    "notes-absent": FindingCode(
+        "A notes store does not exist, or the credentials do not reach it, so no note in it was applied.",
+        "Check the name in ASRUN_NOTES or --notes.",
+    ),
+    "note-unsigned": FindingCode(
+        "No key given with --notes-key signed the note. It can fail a field, but withdraws no other note.",
+        "Ask its author to write it again with --key, or add the author's key.",
+    ),
+    "bad-signature": FindingCode(
+        "The signature was not made with this key, or the files are not those that were signed.",
+        "Fetch the directory and its signature again, and check that the key is the signer's.",
+    ),
+    "not-signed": FindingCode(
+        "The signature holds, but these files are outside it, and could have been changed by anyone.",
+        "Do not load them, or ask the signer to take them in.",
+    ),
+    "quick": FindingCode(
+        "--quick checked only the size of the large files, so a change inside them would go unseen.",
+        "Verify without --quick before you rely on the weights.",
+    ),
+    "note-damaged": FindingCode(
+        "A note was edited or removed, or cannot be read.", "Restore the notes from a good copy."
+    ),
+}

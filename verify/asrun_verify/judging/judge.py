@@ -1,0 +1,162 @@
+"""From a field and its subject to one of the seven verdicts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from asrun_schema.manifest import CheckRef, Field, Paired, Waived
+from asrun_schema.values import pack
+from asrun_verify.checks import is_built_in, resolve
+from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.checks.data.cache import CacheStamp
+from asrun_verify.checks.generic.combined import AnyOf, SameAs
+from asrun_verify.checks.generic.resolved import RanksAsked, ResolvedValue
+from asrun_verify.errors import CannotJudge, NotApplicable, Unobserved
+from asrun_verify.facts.context import LaunchContext, Sources
+from asrun_verify.fields.pairing import saved_checks
+from asrun_verify.judging.crashes import cause_of, raise_if_asked
+from asrun_verify.verdicts import WORST_FIRST, FieldReport, PairReport, Verdict
+
+_ON_EVERY_FIELD: tuple[Check[Any], ...] = (ResolvedValue(), RanksAsked(), CacheStamp())
+_LONGEST_CHAIN = 10
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=WORST_FIRST.index)
+
+
+def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = ()) -> FieldReport | None:
+    """None when none of the field's pairs bears on this launch."""
+    refs = asked.pairing.checks if isinstance(asked.pairing, Paired) else []
+    judged = [_judge_ref(ref, asked, subject, chain) for ref in refs]
+    pairs = [pair for _, reports in judged for pair in reports]
+    verdicts = [verdict for verdict, _ in judged if verdict]
+    done = {pair.check for pair in pairs}
+    for check in [*_ON_EVERY_FIELD, *saved_checks(asked.setting if subject.files else None)]:
+        if check.id not in done and (pair := judge_pair(check, asked, subject)):
+            pair.guard = True
+            pairs.append(pair)
+    if any(pair.verdict == "contradicted" for pair in pairs):
+        verdicts = ["contradicted"]
+    waiver = asked.pairing.reason if isinstance(asked.pairing, Waived) else None
+    if not verdicts and refs:
+        only_guards = all(reports for _, reports in judged)
+        if subject.files is None and not only_guards:
+            return None
+        if asked.origin != "declared" and _asks_nothing(asked.value):
+            waiver = "this value asks for nothing"
+        elif not only_guards:
+            verdicts = ["unobserved"]
+    verdict = worst(verdicts or ["waived" if waiver else "unpaired"])
+    return FieldReport(
+        asked.name, verdict, asked.origin, asked.value, asked.source.where, asked.setting, pairs, waiver
+    )
+
+
+def _asks_nothing(value: Any) -> bool:
+    return not value or value in (-1, "no", "auto")
+
+
+def _judge_ref(
+    ref: CheckRef, asked: Field, subject: LaunchContext, chain: tuple[str, ...]
+) -> tuple[Verdict | None, list[PairReport]]:
+    """The verdict that a pair counts with, if any, and the reports of the checks that it is made of."""
+    try:
+        check = resolve(ref)
+    except Unobserved as reason:
+        return "unobserved", [PairReport(ref.id, "unobserved", str(reason), launch=asked.launch)]
+    if isinstance(check, AnyOf):
+        judged = [_judge_ref(inner, asked, subject, chain) for inner in check.checks]
+        verdicts = [verdict for verdict, _ in judged if verdict]
+        return _best(verdicts), [pair for _, reports in judged for pair in reports]
+    pair = judge_pair(check, asked, subject)
+    if pair is None:
+        return None, []
+    if isinstance(check, SameAs) and pair.verdict == "confirmed":
+        _follow(pair, subject.by_name[check.field], subject, (*chain, asked.name))
+    return None if pair.guard else pair.verdict, [pair]
+
+
+def _best(verdicts: list[Verdict]) -> Verdict | None:
+    """Among alternatives, one confirmation is enough; failing that, the most telling gap stands."""
+    if "confirmed" in verdicts:
+        return "confirmed"
+    return worst(verdicts) if verdicts else None
+
+
+def _follow(pair: PairReport, other: Field, subject: LaunchContext, chain: tuple[str, ...]) -> None:
+    circular = other.name in chain or len(chain) > _LONGEST_CHAIN
+    report = None if circular else judge_field(other, subject, chain)
+    if circular or (report and report.verdict in ("self-comparing", "unpaired", "waived")):
+        pair.verdict, pair.observed = (
+            "self-comparing",
+            f"it rests on {other.name}, which is only another request",
+        )
+    elif report is None or report.verdict != "confirmed":
+        pair.verdict = report.verdict if report else "unobserved"
+        pair.observed = f"it rests on {other.name}, which is {pair.verdict}"
+
+
+def judge_pair(check: Check[Any], asked: Field, subject: LaunchContext) -> PairReport | None:
+    """Gather, judge, and then try the failures that the check is there for."""
+    sources = Sources(subject, asked)
+    guard = check.is_guard() and not (check.id == "step_time" and subject.elsewhere.baseline)
+    try:
+        evidence = check.gather(sources)
+        outcome = check.judge(sources.request, evidence)
+        verdict, observed = _verdict(check, sources, evidence, outcome, guard)
+        figures = pack(outcome.figures)
+    except NotApplicable:
+        return None
+    except CannotJudge:
+        raise
+    except Exception as error:
+        pair = PairReport(check.id, "unobserved", str(error), "; ".join(sources.cited), asked.launch, guard)
+        if not isinstance(error, Unobserved):
+            _crashed(pair, check, error)
+        return pair
+    return PairReport(
+        check.id, verdict, observed, "; ".join(sources.cited), asked.launch, guard, outcome.warning, figures
+    )
+
+
+def _crashed(pair: PairReport, check: Check[Any], error: Exception) -> None:
+    """Another package's check costs only its own pair. A bug of ours may hide a fault, so nothing passes."""
+    pair.crashed = is_built_in(check)
+    if pair.crashed:
+        raise_if_asked(error)
+    pair.observed = f"the check {check.id} crashed: {cause_of(error)}"
+
+
+def _verdict(
+    check: Check[Any], sources: Sources, evidence: Any, outcome: Outcome, guard: bool
+) -> tuple[Verdict, str]:
+    if not outcome.agrees:
+        return "contradicted", outcome.observed
+    if sources.echo:
+        return "self-comparing", sources.echo
+    if not guard:
+        failures = list(check.failures(sources.request, evidence))
+        if not failures:
+            return "inert", f"{outcome.observed}; the check names no failure that it would reject"
+        for failure in failures:
+            if check.judge(failure.request, failure.evidence).agrees:
+                return "inert", f"{outcome.observed}; the check would also pass {failure.name}"
+    if sources.gap:
+        return "unobserved", f"{outcome.observed}, but {sources.gap}"
+    return "confirmed", outcome.observed
+
+
+def merged(reports: list[FieldReport]) -> list[FieldReport]:
+    """One report a name, over launches given oldest first: the worst, and among equals the latest."""
+    by_name: dict[str, FieldReport] = {}
+    for report in reports:
+        if earlier := by_name.get(report.name):
+            pairs = earlier.pairs + report.pairs
+            report = min(report, earlier, key=_precedence)
+            report.pairs = pairs
+        by_name[report.name] = report
+    return list(by_name.values())
+
+
+def _precedence(report: FieldReport) -> int:
+    return WORST_FIRST.index(report.verdict)

@@ -1,0 +1,108 @@
+"""Puts together what is to be judged: the recorded launches, and what the directory itself says."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from asrun_schema.manifest import Field, Launch, Manifest
+from asrun_schema.probe_evidence import Plan
+from asrun_schema.values import Content, unpack
+from asrun_verify.facts.context import ExternalInputs, LaunchContext
+from asrun_verify.fields.from_config import read_config
+from asrun_verify.fields.from_directory import reconstruct
+from asrun_verify.record.evidence import LaunchRecord
+from asrun_verify.record.launch_logs import spanning
+from asrun_verify.record.launches import read_launches, requests_of
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.values.wording import counted, listed
+from asrun_verify.verdicts import Finding
+
+
+def launch_context(
+    launch: Launch, record: LaunchRecord, fields: list[Field], earlier: LaunchContext | None = None
+) -> LaunchContext:
+    """One launch, as yet without its directory. A request that `fields` leaves out is judged too."""
+    stated = {field.name for field in fields}
+    fields = fields + [asked for name, asked in requests_of(record).items() if name not in stated]
+    subject = LaunchContext(fields, None, record, launch, earlier=earlier)
+    for process in record.processes:
+        for row in {(row.name, row.where): row for row in process.resolved}.values():
+            subject.resolved.setdefault(row.name, []).append((row.value, row.where))
+    return subject
+
+
+def load_launches(
+    manifest: Manifest | None, files: Files, config: str | os.PathLike[str] | None, elsewhere: ExternalInputs
+) -> tuple[list[LaunchContext], list[Finding]]:
+    """Oldest launch first. The directory belongs to the last."""
+    subjects: list[LaunchContext] = []
+    findings: list[Finding] = []
+    if manifest:
+        records, findings = read_launches(manifest, files.tree)
+        for launch, record in records:
+            fields = [field for field in manifest.fields if field.launch == launch.id]
+            subjects.append(launch_context(launch, record, fields, subjects[-1] if subjects else None))
+    if manifest and manifest.seal and subjects:
+        findings += spanning(manifest.seal, files, _nodes(subjects[-1].record))
+    subjects = subjects or [LaunchContext([], None)]
+    last = subjects[-1]
+    last.files = files
+    last.fields += [field for field in manifest.fields if field.launch is None] if manifest else []
+    given = read_config(config) if config is not None else []
+    if manifest:
+        findings += _hold_config(last, given)
+    findings += _add_directory(last, files, given)
+    for subject in subjects:
+        subject.elsewhere = elsewhere
+    return subjects, findings
+
+
+def _nodes(record: LaunchRecord) -> int:
+    return max(1, len({process.stamp.host for process in record.processes if process.steps}))
+
+
+def _hold_config(subject: LaunchContext, given: list[Field]) -> list[Finding]:
+    """The auditor's copy of the config is one more statement of each recorded field."""
+    by_name = {field.name: field for field in subject.fields}
+    by_setting = {field.setting: field for field in subject.fields if field.setting}
+    left_out = []
+    for key in given:
+        recorded = by_name.get(key.name) or (by_setting.get(key.setting) if key.setting else None)
+        if recorded is None:
+            left_out.append(key.name)
+        elif not _names_a_file(unpack(recorded.value), unpack(key.value)):
+            subject.resolved.setdefault(recorded.name, []).append((unpack(key.value), key.source.where))
+    message = (
+        f"the config has {counted(len(left_out), 'key')} that the run did not record: {listed(left_out)}"
+    )
+    return (
+        [Finding("field-left-out", "error", message, path=given[0].source.where, fields=left_out)]
+        if left_out
+        else []
+    )
+
+
+def _names_a_file(recorded: Any, value: Any) -> bool:
+    return (
+        isinstance(recorded, Content)
+        and isinstance(value, str)
+        and recorded.name == os.path.basename(value.rstrip("/"))
+    )
+
+
+def _add_directory(subject: LaunchContext, files: Files, given: list[Field]) -> list[Finding]:
+    """What was recorded is the request. The directory adds its copies, and the fields that were not."""
+    found = reconstruct(files, given)
+    names = {field.name for field in subject.fields} | {
+        field.setting for field in subject.fields if field.setting
+    }
+    unrecorded = [field for field in found.fields if field.name not in names and field.setting not in names]
+    # Where the probes saw what the user set and what that became, the directory's copies add nothing.
+    if Plan.name in subject.record.seen:
+        unrecorded = [msgspec.structs.replace(field, origin="default") for field in unrecorded]
+    else:
+        for name, statements in found.resolved.items():
+            subject.resolved.setdefault(name, []).extend(statements)
+    subject.fields += unrecorded
+    return found.findings

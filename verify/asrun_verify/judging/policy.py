@@ -1,0 +1,212 @@
+"""The policy: pairs, waivers and requirements that are kept apart from the training code."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import pydantic
+
+from asrun_schema.manifest import CheckRef, Field, Paired, Unpaired, Waived
+from asrun_schema.note import Measured
+from asrun_schema.values import pack
+from asrun_verify.checks import find, resolve
+from asrun_verify.checks.preflight.memory import HEADROOM, byte_count
+from asrun_verify.errors import CannotJudge, Unobserved, Unreadable
+from asrun_verify.facts.measurements import refs_of
+from asrun_verify.readers.documents import reader_for
+from asrun_verify.verdicts import Finding, Results
+
+Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
+Target = Annotated[str, pydantic.StringConstraints(pattern=r"^[\w.]+[:.][\w.]+$")]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _a_size(value: Any) -> Any:
+    byte_count(value)
+    return value
+
+
+Targets = Annotated[list[Target], pydantic.BeforeValidator(_as_list), pydantic.Field(min_length=1)]
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+
+
+class Acknowledgement(_Section):
+    """One finding on one artifact that the auditor has looked at and accepts."""
+
+    artifact_id: Annotated[str, pydantic.StringConstraints(pattern="^[0-9a-f]{64}$")]
+    code: Text
+    reason: Text
+    field: str | None = None
+    path: str | None = None
+
+    def covers(self, finding: Finding, report: Results) -> bool:
+        about = self.field == finding.field if finding.field else self.path == finding.path
+        return (self.artifact_id, self.code) == (report.artifact_id, finding.code) and about
+
+
+class ArgumentsRule(_Section):
+    """The keys under `section` (the top level, by default) become keyword arguments of `call`."""
+
+    call: Targets
+    section: str = ""
+    skip: list[Text] = []
+    named: bool = False
+    python: Text | None = None
+
+
+class CapabilityRule(_Section):
+    """The class `of` must provide these attributes."""
+
+    of: Target
+    needs: Annotated[list[Text], pydantic.BeforeValidator(_as_list), pydantic.Field(min_length=1)]
+    python: Text | None = None
+
+
+class Memory(_Section):
+    """`limit` is what one device, or one machine, has."""
+
+    limit: Annotated[int | str, pydantic.AfterValidator(_a_size)]
+    of: Literal["device", "host"] = "device"
+    baseline: Text | None = None
+    weights: Text | None = None
+    headroom: Annotated[float, pydantic.Field(ge=0)] = HEADROOM
+
+
+class Merge(_Section):
+    """`adapter` is about to be merged into, or back toward, `base`."""
+
+    adapter: Text
+    base: Text
+
+
+class Preflight(_Section):
+    """Only `manifest preflight` reads this, and imports what it names. The verifier never does."""
+
+    python: Text | None = None
+    allow_dirty: Text | None = None
+    """The reason why uncommitted files are no fault."""
+    arguments: Annotated[list[ArgumentsRule], pydantic.BeforeValidator(_as_list)] = []
+    capability: Annotated[list[CapabilityRule], pydantic.BeforeValidator(_as_list)] = []
+    memory: Annotated[list[Memory], pydantic.BeforeValidator(_as_list)] = []
+    merge: Annotated[list[Merge], pydantic.BeforeValidator(_as_list)] = []
+
+
+def check_ref(spec: dict[str, Any]) -> CheckRef:
+    """`{check = "equal", where = "worker"}` as a reference. Raises `ValueError` if it names no check."""
+    params = dict(spec)
+    if not isinstance(check_id := params.pop("check", None), str):
+        raise ValueError('a pair needs the id of a check, as in {check = "equal", where = "worker"}')
+    if check_id == "any_of":
+        params["checks"] = [msgspec.to_builtins(check_ref(inner)) for inner in params.get("checks", [])]
+    try:
+        return resolve(CheckRef(check_id, find(check_id).version, pack(params))).ref()
+    except Unobserved as error:
+        raise ValueError(str(error)) from None
+
+
+class Policy(_Section):
+    """Names in `waive` and `pair` may be globs."""
+
+    require: list[Text] = []
+    waive: dict[str, Text] = {}
+    pair: dict[str, dict[str, Any] | list[dict[str, Any]]] = {}
+    acknowledge: list[Acknowledgement] = []
+    gates: list[Text] = []
+    """The measurements that must have been held against a gate, in the run or in a note."""
+    preflight: Preflight | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _is_usable(self) -> "Policy":
+        for name in self.pair:
+            try:
+                self._refs(name)
+            except ValueError as error:
+                raise ValueError(f"pair.{name}: {error}") from None
+        if not any(getattr(self, name) for name in type(self).model_fields):
+            raise ValueError("the policy is empty")
+        return self
+
+    def _refs(self, pattern: str) -> list[CheckRef]:
+        specs = self.pair[pattern]
+        return [check_ref(spec) for spec in (specs if isinstance(specs, list) else [specs])]
+
+    def apply(self, field: Field) -> Field:
+        """A policy adds pairs, and waives only a field that has none."""
+        refs = [
+            ref for pattern in self.pair if fnmatchcase(field.name, pattern) for ref in self._refs(pattern)
+        ]
+        if refs:
+            kept = (
+                field.pairing.checks
+                if isinstance(field.pairing, Paired) and field.origin == "declared"
+                else []
+            )
+            checks = kept + [ref for ref in refs if ref not in kept]
+            return msgspec.structs.replace(field, pairing=Paired(checks), origin="declared")
+        reason = next(
+            (reason for pattern, reason in self.waive.items() if fnmatchcase(field.name, pattern)), None
+        )
+        if reason and isinstance(field.pairing, Unpaired):
+            return msgspec.structs.replace(field, pairing=Waived(reason))
+        return field
+
+    def enforce(self, report: Results) -> None:
+        """Add the findings of unmet requirements, then lower those that are acknowledged."""
+        for name in self.require:
+            named = [field for field in report.fields if name in (field.name, field.setting)]
+            verdict = next((field.verdict for field in named if field.verdict != "confirmed"), None)
+            if not named or verdict not in (None, "contradicted"):
+                message = (
+                    f"the policy requires {name} to be confirmed, and it is {verdict or 'not in the run'}"
+                )
+                report.findings.append(
+                    Finding("required-field", "error", message, verdict or "unobserved", name)
+                )
+        report.findings += [_never_ran(name) for name in self.gates if not _has_run(name, report)]
+        for finding in report.findings:
+            for entry in self.acknowledge:
+                if entry.covers(finding, report):
+                    finding.severity = "note"
+                    finding.message += f" (acknowledged: {entry.reason})"
+
+
+def _has_run(gate: str, report: Results) -> bool:
+    """A gate that ran and is not confirmed has a finding of its own."""
+    pairs = [pair for field in report.fields if field.name == gate for pair in field.pairs]
+    standing = [
+        entry.note.statement
+        for entry in report.notes
+        if entry.state == "standing" and entry.note.artifact_id == report.artifact_id
+    ]
+    noted = [asked for each in standing if isinstance(each, Measured) for asked in each.manifest.fields]
+    return any(pair.check == "gate" for pair in pairs) or any(
+        asked.name == gate and refs_of(asked, "gate") for asked in noted
+    )
+
+
+def _never_ran(gate: str) -> Finding:
+    message = f"the policy declares the gate {gate}, and it never ran on this artifact"
+    return Finding("gate-never-ran", "error", message, "unobserved", gate)
+
+
+def read_policy(path: Path) -> Policy:
+    """From a TOML, YAML or JSON file: its `tool.asrun` table if it has one, or else the whole file."""
+    try:
+        document = reader_for(path.name)(path.read_bytes())
+        if isinstance(document, dict) and isinstance(document.get("tool"), dict):
+            document = document["tool"].get("asrun", {})
+        return Policy.model_validate(document)
+    except OSError as error:
+        raise CannotJudge(f"policy {path}: {error.strerror}") from None
+    except Unreadable as error:
+        raise CannotJudge(f"policy {path}: {error}") from None
+    except pydantic.ValidationError as error:
+        causes = (": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"]])) for e in error.errors())
+        raise CannotJudge(f"policy {path}: {'; '.join(causes)}") from None

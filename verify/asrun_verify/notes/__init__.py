@@ -1,0 +1,1 @@
+"""Later statements about an artifact, kept outside it."""

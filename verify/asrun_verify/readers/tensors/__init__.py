@@ -1,0 +1,1 @@
+"""Files that hold tensors: safetensors, and what `torch.save` writes."""

@@ -1,0 +1,63 @@
+"""A stored tensor's elements as numbers, a block at a time."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asrun_verify.errors import Unreadable
+from asrun_verify.readers.tensors.safetensors import ITEM_BYTES, Tensor
+
+Values = NDArray[np.float32]
+ELEMENTS = 1 << 18
+EPSILON = {
+    "F64": 2.0**-23,
+    "F32": 2.0**-23,
+    "F16": 2.0**-10,
+    "BF16": 2.0**-7,
+    "F8_E4M3": 2.0**-3,
+    "F8_E5M2": 0.25,
+}
+"""The spacing of values just above 1, for each dtype that can be read. F64 is read as F32."""
+
+
+def blocks(file: BinaryIO, tensor: Tensor, elements: int = ELEMENTS) -> Iterator[Values]:
+    size = elements * ITEM_BYTES[tensor.dtype]
+    for start in range(tensor.start, tensor.end, size):
+        file.seek(start)
+        data = file.read(min(size, tensor.end - start))
+        if len(data) != min(size, tensor.end - start):
+            raise Unreadable("it changed while it was being read")
+        yield _decoded(data, tensor.dtype)
+
+
+def whole(file: BinaryIO, tensor: Tensor) -> Values:
+    return np.concatenate([np.zeros(0, np.float32), *blocks(file, tensor)]).reshape(tensor.shape)
+
+
+def _decoded(data: bytes, dtype: str) -> Values:
+    if dtype == "BF16":
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    if dtype.startswith("F8"):
+        return _byte_values(dtype)[np.frombuffer(data, np.uint8)]
+    return np.frombuffer(data, f"<f{ITEM_BYTES[dtype]}").astype(np.float32, copy=False)
+
+
+@cache
+def _byte_values(dtype: str) -> Values:
+    codes = np.arange(256)
+    if dtype == "F8_E5M2":  # The upper byte of a float16.
+        return (codes << 8).astype(np.uint16).view(np.float16).astype(np.float32)
+    exponent, fraction = (codes >> 3) & 15, (codes & 7) / 8
+    size = np.where(exponent == 0, fraction * 2.0**-6, (1 + fraction) * 2.0 ** (exponent - 7))
+    return np.where(codes & 127 == 127, np.nan, np.where(codes & 128, -size, size)).astype(np.float32)
+
+
+def rounded(values: Values, dtype: str) -> Values:
+    """What a cast to a 16-bit dtype leaves of the values. Other dtypes leave them as they are."""
+    if dtype == "BF16":
+        bits = values.view(np.uint32)
+        return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16 << 16).astype(np.uint32).view(np.float32)
+    return values.astype(np.float16).astype(np.float32) if dtype == "F16" else values

@@ -1,0 +1,160 @@
+"""What `torch.save` wrote, as plain data whose tensors are places in the file."""
+
+import io
+import math
+import struct
+from typing import Any, BinaryIO, NamedTuple
+
+import msgspec
+
+from asrun_verify.errors import Unreadable
+from asrun_verify.readers.tensors.pickles import LARGEST_PICKLE, Call, Symbol, plain, read_pickle
+from asrun_verify.readers.tensors.safetensors import ITEM_BYTES, Tensor
+from asrun_verify.readers.text import refuse_pointer
+
+LARGEST_DIRECTORY = 32 << 20
+"""Of a zip: room for some 400,000 members."""
+_DTYPES = {
+    "Double": "F64",
+    "Float": "F32",
+    "Half": "F16",
+    "BFloat16": "BF16",
+    "Long": "I64",
+    "Int": "I32",
+    "Short": "I16",
+    "Char": "I8",
+    "Byte": "U8",
+    "Bool": "BOOL",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+_SCALARS = {"F64": "<d", "F32": "<f", "I64": "<q", "I32": "<i"}
+_MOST_AXES = 16
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+
+class SavedObject(NamedTuple):
+    """A tensor in it is a `Tensor` with no name, or its value if it is a single number."""
+
+    kind: str
+    """The name of the saved object's class."""
+    value: Any
+
+
+def read_saved(file: BinaryIO, size: int) -> SavedObject:
+    head = file.read(128)
+    refuse_pointer(head)
+    file.seek(0)
+    if head.startswith(b"PK"):
+        return _Archive(file, size).read()
+    stream = io.BytesIO(file.read(min(size, LARGEST_PICKLE)))
+    root = read_pickle(stream)
+    if root == _LEGACY_MAGIC:  # Before torch 1.6: a version and the system's description come next.
+        root = [read_pickle(stream) for _ in range(3)][-1]
+    return _saved(root, lambda call: "<tensor>" if call.name.startswith("_rebuild") else _value(call))
+
+
+def read_state(file: BinaryIO, size: int) -> list[Tensor]:
+    """The named tensors of a saved state dict."""
+    saved = read_saved(file, size).value
+    state = saved.get("state_dict", saved) if isinstance(saved, dict) else None
+    if not isinstance(state, dict):
+        raise Unreadable("it holds no state dict")
+    if "<tensor>" in state.values() and not any(isinstance(value, Tensor) for value in state.values()):
+        raise Unreadable("its tensors are compressed, or in the format of torch before 1.6")
+    named = ((str(name), value) for name, value in state.items() if isinstance(value, Tensor))
+    return [msgspec.structs.replace(tensor, name=name) for name, tensor in named]
+
+
+def _saved(root: Any, special: Any) -> SavedObject:
+    return SavedObject(root.name if isinstance(root, Call) else type(root).__name__, plain(root, special))
+
+
+def _value(call: Call) -> Any:
+    """A NumPy scalar is stored as its dtype and its bytes."""
+    match call:
+        case Call("scalar", (Call(args=("f8" | "f4" | "i8" as code, *_)), Call(args=(str(data), *_)))):
+            layout = {"f8": "<d", "f4": "<f", "i8": "<q"}[code]
+            if len(data) == struct.calcsize(layout):
+                return struct.unpack(layout, data.encode("latin-1", "replace"))[0]
+    return None
+
+
+class _Bounded:
+    """Keeps `zipfile` from reading a directory of any size into memory."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.seek, self.tell, self.seekable = file, file.seek, file.tell, file.seekable
+        self.most = LARGEST_DIRECTORY
+
+    def read(self, count: int = -1) -> bytes:
+        if count > self.most:
+            raise Unreadable(f"its zip directory is over the limit of {LARGEST_DIRECTORY:,} bytes")
+        return self.file.read(count)
+
+
+class _Archive:
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.file, self.size = file, size
+        self.members: dict[str, Any] = {}
+
+    def read(self) -> SavedObject:
+        import zipfile
+        import zlib
+
+        bounded: Any = _Bounded(self.file)
+        try:
+            with zipfile.ZipFile(bounded) as archive:
+                self.members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+                info = self.members.get("data.pkl")
+                if info is None or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise Unreadable("a zip with no data.pkl, so not what torch.save writes")
+                if info.file_size > LARGEST_PICKLE:
+                    raise Unreadable(f"its pickle is over the limit of {LARGEST_PICKLE:,} bytes")
+                bounded.most = LARGEST_PICKLE
+                with archive.open(info) as member:
+                    data = member.read(info.file_size)
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError) as error:
+            raise Unreadable(f"a truncated or damaged zip: {error}") from None
+        return _saved(read_pickle(io.BytesIO(data)), self._special)
+
+    def _special(self, call: Call) -> Any:
+        match call:
+            case Call("_rebuild_parameter" | "_rebuild_parameter_with_state", (Call() as inner, *_)):
+                call = inner
+        if not call.name.startswith("_rebuild"):
+            return _value(call)
+        tensor = self._tensor(call.args)
+        if tensor and not tensor.shape and tensor.dtype in _SCALARS:
+            self.file.seek(tensor.start)
+            return struct.unpack(_SCALARS[tensor.dtype], self.file.read(tensor.end - tensor.start))[0]
+        return tensor or "<tensor>"
+
+    def _tensor(self, args: tuple[Any, ...]) -> Tensor | None:
+        """None for one whose bytes are not a single run of the file, in row-major order."""
+        if len(args) > _MOST_AXES or any(isinstance(a, (tuple, list)) and len(a) > _MOST_AXES for a in args):
+            return None
+        match args:
+            case (Call(args=((_, Symbol(name=kind), str(key), *_),)), int(at), (*shape,), (*strides,), *rest):
+                named = next((one.name for one in rest if isinstance(one, Symbol)), kind)
+                dtype, info = _DTYPES.get(named.removesuffix("Storage")), self.members.get(f"data/{key}")
+                if dtype and info and not info.compress_type and at >= 0 and _is_dense(shape, strides):
+                    base = self._data_start(info.header_offset)
+                    start = base + at * ITEM_BYTES[dtype]
+                    end = start + math.prod(shape) * ITEM_BYTES[dtype]
+                    if end <= min(base + info.file_size, self.size):
+                        return Tensor("", dtype, tuple(shape), start, end)
+        return None
+
+    def _data_start(self, header: int) -> int:
+        self.file.seek(min(max(header, 0), self.size) + 26)
+        lengths = self.file.read(4)
+        return header + 30 + int.from_bytes(lengths[:2], "little") + int.from_bytes(lengths[2:], "little")
+
+
+def _is_dense(shape: list[Any], strides: list[Any]) -> bool:
+    if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in shape):
+        return False
+    return all(
+        shape[axis] <= 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis in range(len(shape))
+    )

@@ -1,0 +1,1 @@
+"""What asrun recorded: launches, evidence files and the seal."""

@@ -1,0 +1,131 @@
+"""The manifest of a directory, and the evidence of the launches that its weights descend from."""
+
+import hashlib
+from typing import NamedTuple
+
+import msgspec
+
+from asrun_schema.codec import Malformed, TooNew, decode_manifest
+from asrun_schema.manifest import MANIFEST_PATH, Field, Launch, Manifest, Paired, Pairing
+from asrun_verify.errors import CannotJudge, Unreadable
+from asrun_verify.readers.text import refuse_pointer
+from asrun_verify.record.evidence import LaunchRecord, Process
+from asrun_verify.storage.tree import Tree
+from asrun_verify.values.wording import listed
+from asrun_verify.verdicts import Finding
+
+
+class RecordedLaunches(NamedTuple):
+    records: list[tuple[Launch, LaunchRecord]]
+    """Oldest first."""
+    findings: list[Finding]
+
+
+def read_manifest(tree: Tree) -> tuple[Manifest, str] | None:
+    """The manifest and the SHA-256 of its file; None when the directory has none."""
+    if MANIFEST_PATH not in tree.sizes and MANIFEST_PATH not in tree.refused:
+        return None
+    try:
+        data = tree.read(MANIFEST_PATH)
+        refuse_pointer(data)
+        return decode_manifest(data), hashlib.sha256(data).hexdigest()
+    except (Malformed, TooNew, Unreadable) as error:
+        raise CannotJudge(f"{tree.name.rstrip('/')}/{MANIFEST_PATH}: {error}") from None
+
+
+def resume_chain(manifest: Manifest) -> list[Launch]:
+    """The last launch and those that it continues, oldest first."""
+    by_id: dict[str | None, Launch] = {launch.id: launch for launch in manifest.launches}
+    chain = manifest.launches[-1:]
+    while chain and chain[-1].continues:
+        chain.append(by_id[chain[-1].continues])
+    return chain[::-1]
+
+
+def read_launches(manifest: Manifest, tree: Tree) -> RecordedLaunches:
+    launches, lineage = resume_chain(manifest), RecordedLaunches([], [])
+    sealed = {file.path for file in manifest.seal.files if file.role == "evidence"} if manifest.seal else None
+    for launch, following in zip(launches, [*launches[1:], None], strict=False):
+        last_step = following.first_step if following else None
+        found = [_read(tree, path, last_step, lineage.findings) for path in launch.evidence]
+        record = LaunchRecord([process for process in found if process], launch.world_size)
+        lineage.records.append((launch, record))
+        lineage.findings.extend(_incomplete(launch, record, manifest, sealed, following is None))
+    return lineage
+
+
+def _read(tree: Tree, path: str, last_step: int | None, findings: list[Finding]) -> Process | None:
+    try:
+        with tree.open(path) as file:
+            process = Process(file, last_step)
+    except (Unreadable, OSError) as error:
+        findings.append(Finding("evidence-unreadable", "error", f"{path} cannot be read: {error}", path=path))
+        return None
+    if process.torn:
+        message = f"{path} ends in a torn line, as a killed process leaves it; the rows before it count"
+        findings.append(Finding("evidence-torn", "warning", message, path=path))
+    return process
+
+
+def _incomplete(
+    launch: Launch, record: LaunchRecord, manifest: Manifest, sealed: set[str] | None, last: bool
+) -> list[Finding]:
+    problems: list[tuple[str, str]] = []
+    if missing := record.missing_ranks():
+        ranks = listed(map(str, missing))
+        problems.append(
+            ("rank-missing", f"launch {launch.id} has no evidence from rank {ranks} of {launch.world_size}")
+        )
+    if sealed is not None:
+        folder = f"provenance/{launch.id}/"
+        own = {path for path in sealed if path.startswith(folder) and path.endswith(".jsonl")}
+        if odd := sorted((own - set(launch.evidence)) | (set(launch.evidence) - sealed)):
+            problems.append(("manifest-altered", f"the launch and the seal disagree about {listed(odd)}"))
+    if last and launch.exit_code:
+        problems.append(
+            ("launch-failed", f"the command of launch {launch.id} ended with status {launch.exit_code}")
+        )
+    findings = [Finding(code, "error", message, path=MANIFEST_PATH) for code, message in problems]
+    if launch.first_step and not launch.continues:
+        message = (
+            f"launch {launch.id} resumed after step {launch.first_step}, and the earlier steps have no record"
+        )
+        findings.append(Finding("launch-unrecorded", "warning", message, path=MANIFEST_PATH))
+    return findings + _against_requests(launch, record, manifest)
+
+
+def _against_requests(launch: Launch, record: LaunchRecord, manifest: Manifest) -> list[Finding]:
+    """The manifest's fields are a summary, and the launch's own rows are what was asked."""
+    summary = {field.name: field for field in manifest.fields if field.launch == launch.id}
+    findings = []
+    for name, asked in requests_of(record).items():
+        stated = summary.get(name)
+        if stated is None:
+            message = f"launch {launch.id} asked for {name}, and the manifest leaves it out"
+        elif msgspec.json.encode([stated.value], order="sorted") != msgspec.json.encode(
+            [asked.value], order="sorted"
+        ):
+            message = f"the manifest's value of {name} is not the one that launch {launch.id} asked for"
+        elif asked.origin == "declared" and (
+            stated.origin != "declared" or not _keeps(stated.pairing, asked.pairing)
+        ):
+            message = f"the manifest's pairing of {name} is not the one that launch {launch.id} declared"
+        else:
+            continue
+        findings.append(Finding("manifest-altered", "error", message, field=name, path=MANIFEST_PATH))
+    return findings
+
+
+def _keeps(stated: Pairing, declared: Pairing) -> bool:
+    if isinstance(declared, Paired):
+        return isinstance(stated, Paired) and all(check in stated.checks for check in declared.checks)
+    return True
+
+
+def requests_of(record: LaunchRecord) -> dict[str, Field]:
+    """What a launch asked for: where processes differ, the lowest rank's first process decides."""
+    requests: dict[str, Field] = {}
+    for process in record.processes:
+        for name, asked in process.requests.items():
+            requests.setdefault(name, asked)
+    return requests

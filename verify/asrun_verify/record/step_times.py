@@ -1,0 +1,68 @@
+"""Figures derived from raw step times."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import islice, pairwise
+from typing import Any
+
+from asrun_verify.record.evidence import Steps
+
+WIDTH_RATIO = 1.25
+HISTOGRAM_BINS = 12
+UNKNOWN_WIDTH = -1
+Buckets = dict[int, list[float]]
+"""Sorted step times, by the bucket of the steps' widths."""
+
+
+@lru_cache(maxsize=4096)
+def bucket_of(tokens: int) -> int:
+    return int(math.log(tokens, WIDTH_RATIO)) if tokens else UNKNOWN_WIDTH
+
+
+def width_of(bucket: int) -> int:
+    return math.ceil(WIDTH_RATIO**bucket)
+
+
+def by_width(processes: Iterable[Steps]) -> Buckets:
+    """Leaves out each process's first step, which carries compilation and need not be the slowest."""
+    buckets: Buckets = {}
+    for steps in processes:
+        for tokens, seconds in islice(zip(steps.tokens, steps.seconds, strict=True), 1, None):
+            buckets.setdefault(bucket_of(tokens), []).append(seconds)
+    return {bucket: sorted(times) for bucket, times in buckets.items()}
+
+
+def pooled(buckets: Buckets) -> list[float]:
+    return sorted(seconds for times in buckets.values() for seconds in times)
+
+
+def percentile(times: Sequence[float], percent: int) -> float:
+    """Nearest rank, so that the figure is a real step."""
+    return times[max(0, -(-len(times) * percent // 100) - 1)]
+
+
+def summary(buckets: Buckets) -> dict[str, Any]:
+    times = pooled(buckets)
+    low, high = max(times[0], 1e-9), max(times[-1], 1e-9)
+    bins = HISTOGRAM_BINS if high > low else 1
+    edges = [low * (high / low) ** (index / bins) for index in range(bins + 1)]
+    positions = [0, *(bisect_left(times, edge) for edge in edges[1:-1]), len(times)]
+    return {
+        "n": len(times),
+        "min": times[0],
+        "p50": percentile(times, 50),
+        "p99": percentile(times, 99),
+        "max": times[-1],
+        "histogram": {"edges": edges, "counts": [end - start for start, end in pairwise(positions)]},
+        "p50_by_width": medians(buckets),
+    }
+
+
+def medians(buckets: Buckets) -> dict[str, float]:
+    """The p50 by each bucket's least width; the key is "0" for steps of unknown width."""
+    return {
+        "0" if bucket == UNKNOWN_WIDTH else str(width_of(bucket)): percentile(times, 50)
+        for bucket, times in sorted(buckets.items())
+    }

@@ -1,0 +1,1 @@
+"""The settings that asrun knows by name."""

@@ -1,0 +1,42 @@
+"""Tells what a user set from what was left at the default of transformers, TRL or PEFT."""
+
+from typing import Any
+
+from asrun_verify.settings.row import UNSET, Setting
+from asrun_verify.settings.table import SETTINGS
+from asrun_verify.values.compare import same
+from asrun_verify.values.numbers import number
+
+_TRL_RATES = {"SFTConfig": 2e-5, "DPOConfig": 1e-6, "GRPOConfig": 1e-6, "KTOConfig": 1e-6}
+_WITH_DEFAULTS = {name: row for name, row in SETTINGS.items() if row.defaults is not None}
+# Arguments that are no setting, or that one release has under another name.
+_OTHERS = [
+    *(Setting(name, defaults=UNSET) for name in ("push_to_hub", "activation_offloading", "rpo_alpha")),
+    *(Setting(name, defaults=UNSET) for name in ("max_seq_length", "label_smoothing")),
+    Setting("evaluation_strategy", defaults=["no", None]),
+    Setting("ddp_timeout", defaults=[1800]),
+    Setting("max_prompt_length", defaults=[512, None]),
+    SETTINGS["gradient_checkpointing"]._replace(name="activation_checkpointing"),
+    SETTINGS["gradient_checkpointing_kwargs"]._replace(name="activation_checkpointing_kwargs"),
+]
+
+ARGUMENTS = {row.name: row for row in [*_WITH_DEFAULTS.values(), *_OTHERS] if "." not in row.name}
+"""Trainer's arguments that mean the same in every subclass and launcher."""
+LORA = {name.removeprefix("lora."): row for name, row in _WITH_DEFAULTS.items() if name.startswith("lora.")}
+
+
+def is_default_argument(kind: str, name: str, value: Any) -> bool:
+    """`kind` is the arguments' class. An argument that is not known here counts as left alone."""
+    if name == "learning_rate" and kind in _TRL_RATES:
+        return same(value, _TRL_RATES[kind])
+    if (row := ARGUMENTS.get(name)) is None:
+        return True
+    known = [*(row.defaults or ()), *(row.trl_defaults if kind.endswith("Config") else ())]
+    return (not value and not row.defaults) or any(same(value, default) for default in known)
+
+
+def is_default_in_lora(name: str, value: Any) -> bool:
+    if name == "layers_to_transform":
+        return value in (None, [])
+    defaults = LORA[name].defaults
+    return same(value, defaults[0]) if defaults else not value or number(value) == 0

@@ -1,0 +1,78 @@
+"""Which setting a config's key stands for."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from asrun_verify.settings.table import SETTINGS
+
+_SETTINGS = {
+    name: row.name
+    for row in SETTINGS.values()
+    for name in f"{row.name} {row.aliases} {row.loose_aliases}".split()
+}
+_LOOSE = {name for row in SETTINGS.values() for name in row.loose_aliases.split()}
+_IN_LORA = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "targets": "target_modules"}
+_LORA_SECTION = re.compile(r"(lora|peft|adapter)(_config|_args)?")
+# A key in any other section may mean anything: `eval.batch_size`, `discriminator.lr`, `augment.eps`.
+_TRAINING_SECTION = re.compile(
+    r"(train(ing|er)?|sft|dpo|fit|run|finetune|optim(izer|ization)?|(lr_)?scheduler|data(set|module|loader)?|loader"
+    r"|model|module|tokenizer|hyper_?param(eter)?s|h?params|config|args|init|general|common|experiment|logging)"
+    r"(_?(args|arguments|config|params|kwargs))?"
+)
+# These keys are ambiguous under data.* and model.*: `data.seed`, `model.steps`.
+_PART_SECTION = re.compile(r"(data(set|module|loader)?|loader|tokenizer|model)(_\w+)?")
+_AMBIGUOUS = re.compile(r"(random_)?seed|steps|weights|loss|schedule|beta[12s]|top_k|max_norm")
+_NAMED_BY_SECTION = {
+    **dict.fromkeys(["optim", "optimizer"], "optim"),
+    **dict.fromkeys(["scheduler", "lr_scheduler"], "lr_scheduler_type"),
+}
+_ONE_VALUE = re.compile(r".*(_kwargs|_pattern|deepspeed|fsdp_config|accelerator_config)")
+
+
+def is_one_value(name: str) -> bool:
+    """Whether a mapping under this key is a single setting's value rather than a section."""
+    return bool(_ONE_VALUE.fullmatch(name)) and setting_of(name) is not None
+
+
+def asks_nothing(value: Any) -> bool:
+    """Null, `auto`, and OmegaConf's missing value and unresolved interpolations."""
+    return value is None or (isinstance(value, str) and (value in ("auto", "???") or "${" in value))
+
+
+def is_about_training(name: str) -> bool:
+    """Whether a key lies where a config keeps what it passes to the trainer."""
+    *sections, key = name.lower().replace("-", "_").split(".")
+    if _AMBIGUOUS.fullmatch(key) and sections and _PART_SECTION.fullmatch(sections[-1]):
+        return False
+    return all(map(_TRAINING_SECTION.fullmatch, sections))
+
+
+def setting_of(name: str) -> str | None:
+    *sections, key = name.lower().replace("-", "_").split(".")
+    if sections and _LORA_SECTION.fullmatch(sections[-1]):
+        known = _SETTINGS.get(key, "")
+        return known if known.startswith("lora.") else "lora." + _IN_LORA.get(key, key)
+    if not is_about_training(name):
+        return None
+    if key in ("name", "type", "_target_") and sections:
+        return _NAMED_BY_SECTION.get(sections[-1])
+    if key == "eps" and not (sections and sections[-1].startswith("optim")):
+        return None
+    return _SETTINGS.get(key)
+
+
+def settings_of(values: Mapping[str, Any]) -> dict[str, str | None]:
+    """Each key's setting. Keys that claim one setting with different values are ambiguous, and get none."""
+    settings = {name: setting_of(name) for name in values}
+    stated = {name: setting for name, setting in settings.items() if not asks_nothing(values[name])}
+    exact = {setting for name, setting in stated.items() if name.rpartition(".")[2] not in _LOOSE}
+    for name, setting in settings.items():
+        outranked = name.rpartition(".")[2] in _LOOSE and setting in exact
+        if outranked or (name not in stated and setting in stated.values()):
+            settings[name] = None
+    claims = Counter(
+        setting for setting, _ in {(settings[name], repr(value)) for name, value in values.items()}
+    )
+    return {name: setting if claims[setting] == 1 else None for name, setting in settings.items()}

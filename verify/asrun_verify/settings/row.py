@@ -1,0 +1,60 @@
+"""What asrun knows about one setting."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from asrun_verify.settings.comparisons import is_equal, never
+from asrun_verify.values.compare import another
+
+UNSET = ()
+"""As `defaults`: the framework leaves it at None, False, 0 or empty."""
+
+
+class Use(NamedTuple):
+    """A check by its id, so that it is imported only when a run has the setting."""
+
+    check: str
+    params: dict[str, Any]
+
+
+def use(check: str, **params: Any) -> Use:
+    return Use(check, params)
+
+
+class InUse(NamedTuple):
+    """How the check `in_force` compares the configured value with the one that a probe saw in use."""
+
+    matches: Callable[[Any, Any], bool] = is_equal
+    other: Callable[[Any], Any] = another
+    """Turns the configured value into one that must not match."""
+    may_differ: Callable[[Any], bool] = never
+    """Whether a healthy run with this value may show another: the framework decides, or never needs it."""
+    left_to_choose: Any = "auto"
+
+
+class Setting(NamedTuple):
+    """A setting has the name that transformers, TRL or PEFT gives it. PEFT's start with `lora.`."""
+
+    name: str
+    aliases: str = ""
+    """Its other names, separated by spaces."""
+    loose_aliases: str = ""
+    """Names that mean something else beside a more exact one, as `batch_size` beside `micro_batch_size`."""
+    live: Sequence[str | Use] = ()
+    """Checks on what the probes saw. Any of them, or of `saved`, can confirm it. Guards only contradict."""
+    saved: Sequence[str | Use] = ()
+    """Checks on the saved files."""
+    in_use: InUse = InUse()
+    rewritten: Callable[[Any, Any], bool] = never
+    """Whether a framework documents that it turns the first value into the second."""
+    defaults: Sequence[Any] | None = None
+    """Its defaults in the releases of transformers or PEFT; None if it is no argument of theirs."""
+    trl_defaults: Sequence[Any] = ()
+    check_default: bool = False
+    """Whether a finished directory can show that the default held."""
+    script_may_apply: bool = False
+    """Whether a script may rightly act on it itself, and leave the framework's argument at its default."""
+    shapes_cache: bool = False
+    """Whether encoded examples go stale when it changes."""
+    memory: Literal["grows", "changes"] | None = None
+    """How a run's peak memory depends on it."""

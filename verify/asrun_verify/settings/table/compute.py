@@ -1,0 +1,99 @@
+"""Kernels, precision, devices and ranks."""
+
+from asrun_verify.settings.comparisons import always, canonical, has_count, is_switch, switched_on
+from asrun_verify.settings.row import UNSET, InUse, Setting, use
+
+# A tiny model's steps on a busy machine differ threefold, and the graph is the direct evidence here.
+STEP_TIMES = use("step_time", slowdown=8.0)
+
+ROWS = [
+    Setting(
+        "attn_implementation",
+        aliases="attention attention_implementation attn_impl",
+        live=["attention_kernel", STEP_TIMES],
+        memory="changes",
+    ),
+    Setting(
+        "torch_compile",
+        aliases="compile",
+        live=["compiled", STEP_TIMES],
+        rewritten=switched_on,
+        defaults=UNSET,
+        script_may_apply=True,
+    ),
+    Setting("torch_compile_backend", live=["in_force"]),
+    Setting("torch_compile_mode", live=["in_force"], defaults=UNSET),
+    Setting("use_liger_kernel", defaults=UNSET),
+    Setting(
+        "gradient_checkpointing",
+        aliases="activation_checkpointing use_gradient_checkpointing",
+        live=["recomputed"],
+        rewritten=lambda asked, resolved: isinstance(canonical(asked), str) and resolved is True,
+        defaults=UNSET,
+        trl_defaults=[True],
+        script_may_apply=True,
+        memory="changes",
+    ),
+    Setting(
+        "gradient_checkpointing_kwargs",
+        aliases="activation_checkpointing_kwargs",
+        live=["reentrant"],
+        defaults=UNSET,
+        trl_defaults=[{"use_reentrant": False}],
+    ),
+    Setting("bf16", live=["autocast"], defaults=UNSET, trl_defaults=[True], memory="changes"),
+    Setting("fp16", live=["autocast"], defaults=UNSET, memory="changes"),
+    Setting("tf32", live=["in_force"], in_use=InUse(matches=is_switch), defaults=UNSET),
+    Setting("precision", aliases="mixed_precision", live=["autocast"]),
+    Setting(
+        "full_determinism",
+        aliases="deterministic",
+        live=["in_force"],
+        in_use=InUse(matches=is_switch, may_differ=lambda asked: asked is not True),
+        defaults=UNSET,
+    ),
+    Setting("benchmark", live=["in_force"]),
+    Setting(
+        "use_cpu",
+        live=[use("in_force", of="accelerator")],
+        in_use=InUse(
+            matches=lambda asked, device: asked == (device == "cpu"),
+            may_differ=lambda asked: asked is not True,
+        ),
+        rewritten=switched_on,
+        defaults=UNSET,
+    ),
+    Setting(
+        "accelerator",
+        live=["in_force"],
+        in_use=InUse(
+            matches=lambda asked, device: asked == device or (asked == "gpu" and device in ("cuda", "mps"))
+        ),
+    ),
+    Setting("devices", live=["in_force"], in_use=InUse(matches=has_count, left_to_choose=-1)),
+    Setting("num_nodes", live=["in_force"]),
+    Setting(
+        "strategy",
+        live=["in_force"],
+        in_use=InUse(
+            matches=lambda asked, seen: str(asked).startswith("ddp") == (seen == "ddp"),
+            other=lambda asked: "auto" if str(asked).startswith("ddp") else "ddp",
+            may_differ=always,
+        ),
+    ),
+    Setting("world_size", live=["ranks_disjoint", "ranks_agree"]),
+    Setting(
+        "ddp_backend",
+        live=["in_force"],
+        in_use=InUse(matches=lambda asked, seen: str(asked).lower() in seen.lower()),
+        defaults=UNSET,
+    ),
+    Setting("ddp_find_unused_parameters", live=["in_force"], rewritten=switched_on),
+    Setting("ddp_broadcast_buffers", live=["in_force"]),
+    Setting("ddp_static_graph", live=["in_force"]),
+    Setting("deepspeed", rewritten=always, defaults=UNSET),
+    Setting("fsdp", rewritten=always, defaults=UNSET),
+    Setting("fsdp_config", rewritten=always),
+    Setting("accelerator_config"),
+    Setting("parallelism_config", rewritten=always),
+]

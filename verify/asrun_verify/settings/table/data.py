@@ -1,0 +1,55 @@
+"""The training data, and how it is loaded."""
+
+from asrun_verify.settings.comparisons import always, has_options, other_options, switched_off
+from asrun_verify.settings.row import UNSET, InUse, Setting
+
+ROWS = [
+    Setting(
+        "train_data",
+        aliases="train_file train_path train_data_path train_dataset data_path data_file dataset_path",
+        live=[
+            "file_read",
+            "reshuffled",
+            "ranks_disjoint",
+            "resume_continues",
+            "packing",
+            "rows_kept",
+            "cache_fresh",
+        ],
+        shapes_cache=True,
+    ),
+    Setting("dataset_text_field", live=["in_force"], defaults=["text", None], script_may_apply=True),
+    Setting(
+        "dataset_kwargs",
+        live=["in_force"],
+        in_use=InUse(matches=has_options, other=other_options),
+        defaults=UNSET,
+    ),
+    Setting(
+        "dataset_num_proc",
+        aliases="preprocessing_num_workers dataset_processes num_proc",
+        live=["encode_workers"],
+        defaults=UNSET,
+        script_may_apply=True,
+    ),
+    Setting("remove_unused_columns", live=["in_force"], rewritten=switched_off),
+    Setting("label_names", live=["in_force"], defaults=UNSET),
+    Setting("shuffle", live=["reshuffled"]),
+    Setting("shuffle_dataset", live=["in_force"], defaults=UNSET),
+    Setting("train_sampling_strategy", live=["in_force"], defaults=["random"]),
+    Setting("group_by_length", live=["in_force"], defaults=UNSET),
+    Setting("length_column_name", live=["in_force"]),
+    Setting("seed", aliases="random_seed", live=["seed_in_force"], defaults=[42]),
+    Setting("data_seed", live=["data_seed"], defaults=UNSET),
+    Setting(
+        "dataloader_num_workers",
+        aliases="num_workers",
+        live=["loader_workers"],
+        defaults=UNSET,
+        script_may_apply=True,
+    ),
+    Setting("dataloader_drop_last", aliases="drop_last", live=["last_batch"], defaults=UNSET),
+    Setting("dataloader_persistent_workers", aliases="persistent_workers", live=["in_force"], defaults=UNSET),
+    Setting("dataloader_in_order", live=["in_force"]),
+    Setting("reload_dataloaders_every_n_epochs", live=["in_force"], in_use=InUse(may_differ=always)),
+]

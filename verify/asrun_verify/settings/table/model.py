@@ -1,0 +1,54 @@
+"""The model that is loaded, trained and saved."""
+
+from asrun_verify.settings.comparisons import always, has_count, has_options, other_options
+from asrun_verify.settings.row import UNSET, InUse, Setting
+from asrun_verify.values.dtypes import dtype_of
+
+ROWS = [
+    Setting(
+        "base_model",
+        aliases="model_name_or_path model_id model_path pretrained_model_name_or_path",
+        loose_aliases="model_name",
+        live=["base_loaded"],
+        saved=["near_base", "given_base"],
+        memory="changes",
+    ),
+    Setting(
+        "weights",
+        live=["trained_set", "saved_is_live", "state_copied", "ranks_agree"],
+        saved=[
+            "adapter_trained",
+            "weights_moved",
+            "finite_weights",
+            "adapter_loadable",
+            "one_model",
+            "optimizer_stepped",
+            "last_checkpoint",
+            "merged_adapter",
+        ],
+    ),
+    Setting(
+        "dtype",
+        aliases="torch_dtype",
+        live=["in_force"],
+        saved=["tensor_dtype"],
+        in_use=InUse(
+            matches=lambda asked, seen: dtype_of(asked) == seen,
+            other=lambda asked: "float32" if dtype_of(asked) != "float32" else "bfloat16",
+        ),
+        memory="changes",
+    ),
+    Setting(
+        "model_init_kwargs",
+        live=["in_force"],
+        in_use=InUse(matches=has_options, other=other_options),
+        rewritten=always,
+        defaults=UNSET,
+    ),
+    Setting("trust_remote_code", live=["in_force"]),
+    Setting("num_labels", aliases="id2label label2id", live=["in_force"], in_use=InUse(matches=has_count)),
+    Setting("dropout", live=["dropout_active"]),
+    Setting("attention_dropout", live=["dropout_active"]),
+    Setting("disable_dropout", live=["dropout_off"]),
+    Setting("neftune_noise_alpha", live=["in_force"], defaults=UNSET),
+]

@@ -1,0 +1,1 @@
+"""Model signatures and SLSA statements."""

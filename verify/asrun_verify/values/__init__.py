@@ -1,0 +1,1 @@
+"""Plain values: comparing, showing and publishing them."""

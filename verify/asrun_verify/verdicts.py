@@ -1,0 +1,107 @@
+"""Verdicts and findings as data: all that a renderer, or a reader of `--format json`, gets to see."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from asrun_schema.manifest import Launch, Origin
+from asrun_schema.note import Note
+
+Verdict = Literal["contradicted", "self-comparing", "inert", "unobserved", "unpaired", "confirmed", "waived"]
+Severity = Literal["error", "warning", "note"]
+Status = Literal["pass", "fail", "error"]
+EXIT_CODES = {"pass": 0, "fail": 1, "error": 2}
+
+WORST_FIRST: tuple[Verdict, ...] = (
+    "contradicted",
+    "self-comparing",
+    "inert",
+    "unobserved",
+    "unpaired",
+    "confirmed",
+    "waived",
+)
+GAPS = WORST_FIRST[1:5]
+"""Verdicts that say that evidence is missing, not that the run is wrong."""
+
+
+class Finding(msgspec.Struct):
+    """Something to tell the user. `manifest explain CODE` describes its kind."""
+
+    code: str
+    severity: Severity
+    message: str
+    verdict: Verdict | None = None
+    field: str | None = None
+    path: str | None = None
+    asked: str | None = None
+    observed: str | None = None
+    source: str | None = None
+    next_step: str | None = None
+    fields: list[str] = []
+    """The fields that a gathered finding stands for."""
+
+
+class PairReport(msgspec.Struct):
+    """What one check made of one field, in one launch."""
+
+    check: str
+    verdict: Verdict
+    observed: str
+    source: str = ""
+    launch: str | None = None
+    guard: bool = False
+    """A guard only counts when it contradicts."""
+    warning: str | None = None
+    figures: dict[str, Any] = {}
+    """Numbers derived from the evidence, in strict JSON, for drawing and comparing."""
+    crashed: bool = False
+    """Whether a bug in a built-in check kept it from judging."""
+
+
+class FieldReport(msgspec.Struct):
+    """A field and the worst verdict of its pairs."""
+
+    name: str
+    verdict: Verdict
+    origin: Origin
+    asked: Any
+    """The requested value, in strict JSON."""
+    source: str
+    setting: str | None = None
+    pairs: list[PairReport] = []
+    waiver: str | None = None
+
+
+class NoteReport(msgspec.Struct):
+    """A note, and whether it still stands."""
+
+    id: str
+    state: Literal["standing", "retracted", "superseded"]
+    note: Note
+    signed: bool | None = None
+    """Whether one of the keys given with --notes-key signed it. None when no key was given."""
+
+
+class Results(msgspec.Struct):
+    """The result of verifying one directory."""
+
+    status: Status
+    mode: Literal["recorded", "reconstructed", "preflight"]
+    path: str
+    fields: list[FieldReport] = []
+    findings: list[Finding] = []
+    launches: list[Launch] = []
+    """The launches that the shipped weights descend from."""
+    notes: list[NoteReport] = []
+    artifact_id: str | None = None
+    manifest_digest: str | None = None
+    """What `--expect` takes."""
+    signed_by: str | None = None
+    """The SHA-256 of the public key, when its signature holds for every file."""
+    skipped: list[str] = []
+    """The files whose content `--quick` left unread."""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "pass"
