@@ -193,4 +193,5 @@ def test_a_cyclic_schedulers_peak_can_only_confirm(tmp_path, peak, verdict):
 
 def test_an_optimizer_of_no_known_family(tmp_path):
     found = pair(with_optimizer(tmp_path), "optim", "optimizer_kind")
-    assert (found.verdict, found.observed) == ("unobserved", "the saved optimizer is of no known family")
+    assert found.verdict == "unobserved"
+    assert found.observed == "asrun does not know the optimizer that ran (the saved one)"

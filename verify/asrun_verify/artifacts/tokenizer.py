@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import msgspec
+
+from asrun_verify.errors import Unobserved
 from asrun_verify.readers.text import decode
 from asrun_verify.storage.parsed_files import Files
 
@@ -23,6 +26,31 @@ def tokenizer_paths(files: Files, folder: str = "") -> list[str]:
 
 def tokenizer_config(files: Files, folder: str = "") -> dict[str, Any]:
     return _mapping(files, folder + "tokenizer_config.json")
+
+
+class _AddedToken(msgspec.Struct):
+    content: str
+    id: int
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _Tokenizer(msgspec.Struct):
+    model: _Model
+    added_tokens: list[_AddedToken] = []
+
+
+def token_ids(files: Files, folder: str = "") -> dict[str, int]:
+    """Every token's id in tokenizer.json. Raises `Unobserved`."""
+    try:
+        saved = msgspec.convert(files.document(folder + "tokenizer.json"), _Tokenizer)
+    except msgspec.ValidationError as error:
+        raise Unobserved(f"{folder}tokenizer.json has no vocabulary that asrun can read: {error}") from None
+    own = saved.model.vocab
+    ids = own if isinstance(own, dict) else {piece: index for index, (piece, _) in enumerate(own)}
+    return ids | {token.content: token.id for token in saved.added_tokens}
 
 
 def _mapping(files: Files, path: str) -> dict[str, Any]:

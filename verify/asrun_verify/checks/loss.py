@@ -146,7 +146,7 @@ class LossForm(FractionCheck, frozen=True):
         if sources.field.origin == "default":
             raise Unobserved("left at its default, which a loss of the script's own may replace")
         names = sources.request if isinstance(sources.request, list) else [sources.request]
-        if not all(isinstance(name, str) and name in _LOSS_NODES for name in names):
+        if not names or not all(isinstance(name, str) and name in _LOSS_NODES for name in names):
             raise Unobserved("this loss leaves no mark that is known here")
         graphs, nodes = graphs_of(sources), [_LOSS_NODES[name] for name in names]
         if "Items" in nodes[0] and not all(any("Items" in kind for kind in graph.head) for graph in graphs):

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from asrun_schema.probe_evidence import Rates
+from asrun_schema.probe_evidence import Ability, Rates
 from asrun_verify.checks.base import Check
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
@@ -44,11 +44,11 @@ def amount_of(request: Any) -> float:
     return amount
 
 
-def unless_library_default(check: Check[Any], sources: Sources, evidence: Any) -> Any:
+def unless_library_default(check: Check[Evidence], sources: Sources, evidence: Evidence) -> Evidence:
     """Trainer's defaults were asked for, unless the script replaced them, and those are recorded as None."""
     return (
         evidence
-        if probes.plan(sources).framework == "transformers"
+        if probes.plan(sources).can(Ability.APPLIES_DEFAULTS)
         else unless_replaced(check, sources, evidence)
     )
 

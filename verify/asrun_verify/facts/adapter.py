@@ -1,7 +1,8 @@
-"""The LoRA adapter in a folder: its config, and its tensors by module."""
+"""A LoRA adapter, as the live model has it and as a folder holds it."""
 
 from typing import Any, NamedTuple
 
+from asrun_schema import probe_evidence as seen
 from asrun_verify.artifacts import lora
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.weights import Stored, entry_of, stored
@@ -9,6 +10,50 @@ from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts.context import LaunchContext, Sources
 from asrun_verify.facts.directory import directory_of
 from asrun_verify.storage.parsed_files import Files
+
+HEADS_THAT_PEFT_ADDS = frozenset({"classifier", "score"})
+"""Its guesses at a classifier's head, which it adds whether or not the model has them."""
+
+
+class AdapterFacts(NamedTuple):
+    ranks: dict[str, int | None]
+    """By adapted module; None for one that has no matrix to tell by."""
+    saved_whole: list[str]
+    """The modules, or their tensors, that are trained and saved whole."""
+
+    def untargeted(self, names: list[str]) -> list[str]:
+        """The names that match no adapted module. PEFT does not adapt a module that it saves whole."""
+        adapted = [module.replace(".base_layer", "") for module in self.ranks]
+        return self.unsaved([name for name in names if not any(lora.is_named(name, m) for m in adapted)])
+
+    def unsaved(self, names: list[str]) -> list[str]:
+        return [name for name in names if not any(f"{name}." in f"{path}." for path in self.saved_whole)]
+
+    def missing_modules_to_save(self, names: list[str]) -> list[str]:
+        return [name for name in self.unsaved(names) if name not in added_heads(names)]
+
+    def configured_ranks(self, request: Any, pattern: Any) -> dict[str, Any]:
+        """The rank that `request`, a rank or a rank pattern, gives each module that it decides."""
+        is_pattern = isinstance(request, dict)
+        own = {
+            module: lora.for_module(request if is_pattern else pattern, module, None) for module in self.ranks
+        }
+        if is_pattern:
+            return {module: rank for module, rank in own.items() if rank is not None}
+        return {module: request for module, rank in own.items() if rank is None}
+
+
+def added_heads(names: list[str]) -> frozenset[str]:
+    return HEADS_THAT_PEFT_ADDS if {"classifier", "score"} <= set(names) else frozenset()
+
+
+def live_facts(adapter: seen.Adapter) -> AdapterFacts:
+    """A bare parameter that is adapted, as in fused experts, counts as a module."""
+    ranks = {
+        f"{module}.{layer['parameter']}" if layer.get("parameter") else module: layer.get("r")
+        for module, layer in adapter.modules.items()
+    }
+    return AdapterFacts(ranks, adapter.saved_modules)
 
 
 class SavedAdapter(NamedTuple):
@@ -20,6 +65,15 @@ class SavedAdapter(NamedTuple):
     others: list[str]
     """The names of tensors that were saved whole."""
     has_config: bool
+
+    @property
+    def facts(self) -> AdapterFacts:
+        shapes = {
+            name: parts["A"].tensor.shape if "A" in parts else () for name, parts in self.modules.items()
+        }
+        return AdapterFacts(
+            {name: shape[0] if len(shape) > 1 else None for name, shape in shapes.items()}, self.others
+        )
 
 
 def adapter_in(directory: Directory, folder: str) -> SavedAdapter:

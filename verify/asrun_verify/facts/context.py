@@ -9,6 +9,7 @@ from asrun_schema.manifest import Field, Launch
 from asrun_schema.values import unpack
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import self_comparison
+from asrun_verify.facts.absences import why_unseen
 from asrun_verify.record.evidence import LaunchRecord, Seen, Steps
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.values.wording import counted, listed
@@ -102,7 +103,7 @@ class Sources:
         record = self.subject.record
         seen, trouble = record.seen.get(name), record.trouble(name)
         if not seen:
-            raise Unobserved(trouble or f"nothing was observed as {name!r}")
+            raise Unobserved(trouble or why_unseen(name))
         self._cite_sites(seen)
         self.gap = self.gap or trouble or self._missing_ranks()
         self.echo = self.echo or self_comparison.in_observations(self.field, seen, where, record)

@@ -4,6 +4,7 @@ import math
 import re
 
 from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
@@ -30,7 +31,7 @@ _EVERY_POINT_UP_TO = 2000
 def logged_curve(sources: Sources) -> Curve:
     log, directory = log_of(sources), directory_of(sources)
     if (curve := sources.once(_curve)) is None:
-        raise Unobserved("the log has no learning rate" + " of one optimizer" * (log.writer == "lightning"))
+        raise Unobserved("the log has no learning rate" + " of one optimizer" * log.format.named_by_script)
     if odd := sources.once(_garbled_rows):
         sources.gap = f"the rate in {counted(odd, 'row')} is no finite number"
     if detachment(directory):
@@ -52,14 +53,14 @@ def _curve(subject: LaunchContext) -> Curve | None:
     points = {s: r for s, r in column.items() if s > start + bool(start) and finite(r) is not None}
     if not points:
         return None
-    exact = log.writer == "trainer" and directory.arguments is not None
+    exact = log.can(Ability.OWNS_SCHEDULE) and directory.arguments is not None
     skips = _may_skip(log, directory)
     return Curve(list(points), list(points.values()), log.planned, None, skips, _bases(directory), exact)
 
 
 def _may_skip(log: Log, directory: Directory) -> bool:
     """Whether a loss scaler may have been at work. `fp16=False` does not rule one out."""
-    if log.writer != "trainer":
+    if not log.can(Ability.OWNS_SCHEDULE):
         return False
     if directory.argument("fp16") or (directory.arguments and directory.arguments.fact.sharded):
         return True
@@ -67,7 +68,7 @@ def _may_skip(log: Log, directory: Directory) -> bool:
 
 
 def _rates(log: Log, asked: float | None) -> dict[int, float]:
-    if log.writer != "lightning":
+    if not log.format.named_by_script:
         return log.column("learning_rate")
     names = dict.fromkeys(name for row in log.rows for name in row)
     columns = [column for name in names if _RATE_COLUMN.fullmatch(name) and (column := log.column(name))]
@@ -78,7 +79,7 @@ def _rates(log: Log, asked: float | None) -> dict[int, float]:
 def _bases(directory: Directory) -> list[float]:
     scheduler = saved_scheduler(directory)
     bases = dig(scheduler.fact, "base_lrs") if scheduler else None
-    if not isinstance(bases, list) and (optimizer := saved_optimizer(directory)) and not optimizer.lightning:
+    if not isinstance(bases, list) and (optimizer := saved_optimizer(directory)) and not optimizer.bundled:
         bases = [group.get("initial_lr") for group in optimizer.all_groups]
     rates = [finite(base) for base in bases] if isinstance(bases, list) else []
     return [] if None in rates else [float(rate or 0) for rate in rates]
@@ -100,11 +101,11 @@ def replaced_by(sources: Sources) -> str | None:
     return next((name for name in _OTHER_SCHEDULERS if directory.argument(name)), None)
 
 
-def is_trainer(sources: Sources) -> bool:
+def has_known_schedules(sources: Sources) -> bool:
     directory = directory_of(sources)
     from_card = directory.card and directory.card.fact.hyperparameters
     return bool(
-        directory.arguments or from_card or (directory.log and directory.log.fact.writer == "trainer")
+        directory.arguments or from_card or (directory.log and directory.log.fact.can(Ability.OWNS_SCHEDULE))
     )
 
 
@@ -113,7 +114,7 @@ def planned_steps(sources: Sources) -> int | None:
     if planned := (log and log.planned) or count(sources.setting("max_steps")):
         return planned
     epochs = finite(sources.setting("num_train_epochs"))
-    if log and log.writer == "card" and epochs and (log.epoch or 0) > 0.1:
+    if log and log.format.may_end_early and epochs and (log.epoch or 0) > 0.1:
         # The table's epochs have two decimals, so this is the most that the run can have had.
         return max(log.step, int(epochs * log.step / ((log.epoch or 0) - 0.005)))
     return None
@@ -130,7 +131,7 @@ def step_curve(sources: Sources) -> Curve:
     points = {steps.numbers[i]: rates[i] for i in chosen if not math.isnan(rates[i]) and (i or not start)}
     if not points:
         raise Unobserved("the optimizer's rate could not be read at its steps")
-    exact = plan.framework == "transformers"
+    exact = plan.can(Ability.OWNS_SCHEDULE)
     if not exact and len(set(points.values())) == 1 and not _several_passes(sources):
         raise Unobserved("a schedule that moves once an epoch would not have moved yet")
     wanted = finite(sources.setting("learning_rate")) or max(points.values())

@@ -18,7 +18,8 @@ class SavedOptimizer(NamedTuple):
     """One for each parameter that has been updated."""
     scheduler: Any
     """The state of the scheduler that was saved with it."""
-    lightning: bool = False
+    bundled: bool = False
+    """Whether it comes from one checkpoint file with all of a run's optimizers and schedulers."""
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -55,10 +56,10 @@ def _dicts(values: Any) -> list[dict[str, Any]]:
     return [value for value in values if isinstance(value, dict)] if isinstance(values, list) else []
 
 
-def _optimizer(path: str, saved: Any, scheduler: Any, lightning: bool) -> SavedOptimizer | None:
+def _optimizer(path: str, saved: Any, scheduler: Any, bundled: bool) -> SavedOptimizer | None:
     groups = [group for one in _dicts(saved) for group in _dicts(one.get("param_groups"))]
     states = [state for one in _dicts(saved) for state in _dicts(one.get("state"))]
-    optimizer = SavedOptimizer(path, groups, states, scheduler, lightning)
+    optimizer = SavedOptimizer(path, groups, states, scheduler, bundled)
     return optimizer if optimizer.groups else None
 
 
@@ -82,7 +83,7 @@ def is_idle(optimizer: SavedOptimizer) -> bool:
 
 def rate_pairs(optimizer: SavedOptimizer) -> list[tuple[float, float]]:
     """Each group's rate, and the one that the scheduler last set."""
-    last = None if optimizer.lightning else dig(optimizer.scheduler, "_last_lr")
+    last = None if optimizer.bundled else dig(optimizer.scheduler, "_last_lr")
     if not isinstance(last, list):
         return []
     rates = (

@@ -5,7 +5,7 @@ from collections import Counter
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of, log_of
-from asrun_verify.readers.logs import Log
+from asrun_verify.readers.logs import METRICS_TABLE, Log
 from asrun_verify.values.numbers import count, finite
 from asrun_verify.values.plain_data import dig
 
@@ -14,13 +14,13 @@ def logged_progress(sources: Sources) -> Log:
     """Lightning's table is sparse, so its checkpoint may know of later steps."""
     directory = directory_of(sources)
     checkpoint = directory.lightning_checkpoint
-    if checkpoint and (directory.log is None or directory.log.fact.writer == "lightning"):
+    if checkpoint and (directory.log is None or directory.log.fact.format == METRICS_TABLE):
         step = count(checkpoint.fact.get("global_step")) or 0
         if directory.log is None or step >= directory.log.fact.step:
             sources.cite(f"artifact {checkpoint.path}")
             epochs = dig(checkpoint.fact, "loops", "fit_loop", "epoch_progress", "total", "processed")
             logged = directory.log.fact.epoch if directory.log else None
-            return Log("lightning", [], step, epoch=max(count(epochs) or 0, logged or 0))
+            return Log(METRICS_TABLE, [], step, epoch=max(count(epochs) or 0, logged or 0))
     return log_of(sources)
 
 

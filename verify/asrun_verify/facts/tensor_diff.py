@@ -12,6 +12,7 @@ from asrun_verify.artifacts.weights import Stored
 from asrun_verify.facts.adapter import SavedAdapter, counterpart
 from asrun_verify.readers.tensors.elements import ELEMENTS, EPSILON, Values, blocks, rounded, whole
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.values.numbers import finite
 
 
 class TensorChange(NamedTuple):
@@ -50,7 +51,9 @@ def _update(adapter: SavedAdapter, module: str, shape: tuple[int, ...]) -> _Upda
         down, up = whole(file, parts["A"].tensor), whole(file, parts["B"].tensor)
     if not down.size or len(down) != up.shape[1]:
         return None
-    alpha = lora.for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
+    alpha = finite(lora.for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8)))
+    if alpha is None:
+        return None
     up = up * np.float32(alpha / (math.sqrt(len(down)) if config.get("use_rslora") else len(down)))
     flipped = config.get("fan_in_fan_out") or "lora_embedding" in parts["A"].tensor.name
     updates = [_Update(up, down), _Update(down.T, up.T)][:: -1 if flipped else 1]

@@ -10,7 +10,7 @@ from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.data.cache import CacheStamp
 from asrun_verify.checks.generic.combined import AnyOf, SameAs
 from asrun_verify.checks.generic.resolved import RanksAsked, ResolvedValue
-from asrun_verify.errors import CannotJudge, NotApplicable, Unobserved
+from asrun_verify.errors import CannotJudge, NotApplicable, Unobserved, Unreadable
 from asrun_verify.facts.context import LaunchContext, Sources
 from asrun_verify.fields.pairing import saved_checks
 from asrun_verify.judging.crashes import cause_of, raise_if_asked
@@ -111,7 +111,7 @@ def judge_pair(check: Check[Any], asked: Field, subject: LaunchContext) -> PairR
         raise
     except Exception as error:
         pair = PairReport(check.id, "unobserved", str(error), "; ".join(sources.cited), asked.launch, guard)
-        if not isinstance(error, Unobserved):
+        if not isinstance(error, (Unobserved, Unreadable, OSError)):
             _crashed(pair, check, error)
         return pair
     return PairReport(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from asrun_verify.errors import Unreadable
 from asrun_verify.readers.arguments import VALUE_OF_MEMBER
 from asrun_verify.readers.documents import read_yaml
-from asrun_verify.readers.logs import Log, with_trainer_names
+from asrun_verify.readers.logs import CARD_TABLE, Log, with_trainer_names
 from asrun_verify.readers.text import decode
 from asrun_verify.values.numbers import count, finite, number
 
@@ -53,8 +53,10 @@ def _results(text: str) -> Log | None:
     rows = [dict(zip(header, map(_cell, cells), strict=False)) for cells in table[2:]]
     rows = with_trainer_names([row for row in rows if count(row.get("step")) is not None])
     if not rows and (final := _FAILED_LOSS.search(text)):
-        return Log("card", [{"step": 1, "eval_loss": _cell(final[1])}], 0)  # It does not say at which step.
-    return Log("card", rows, int(rows[-1]["step"]), epoch=finite(rows[-1].get("epoch"))) if rows else None
+        return Log(
+            CARD_TABLE, [{"step": 1, "eval_loss": _cell(final[1])}], 0
+        )  # It does not say at which step.
+    return Log(CARD_TABLE, rows, int(rows[-1]["step"]), epoch=finite(rows[-1].get("epoch"))) if rows else None
 
 
 def _config(text: str) -> dict[Any, Any] | None:

@@ -16,6 +16,8 @@ from asrun_verify.values.numbers import number
 
 LARGEST_CONFIG = 4 << 20
 """Of YAML and TOML, whose parsers are slow."""
+_DELIMITERS = "\t;,|"
+_LONGEST_SNIFFED = 1000
 _TOO_DEEP = f"is nested more than {DEEPEST} deep"
 
 
@@ -102,8 +104,11 @@ def read_csv(data: bytes, header_has: str | None = None) -> list[dict[str, Any]]
         cell = rf'(?:^|[,;\t|]) *"?{header_has}"? *(?:[,;\t|]|$)'
         found = re.search(cell, text, re.IGNORECASE | re.MULTILINE)
         text = text[text.rfind("\n", 0, found.start() + 1) + 1 :] if found else text
-    delimiter = max(",;\t|", key=text.partition("\n")[0].count)
+    # The header alone decides, since cells may have decimal commas. The bar gives one column a dialect too.
+    names, sniffer = re.sub('"[^"]*"', "name", text[:_LONGEST_SNIFFED].partition("\n")[0]), csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
     try:
+        delimiter = sniffer.sniff(names + "|", _DELIMITERS).delimiter
         rows = [row for row in csv.reader(io.StringIO(text), delimiter=delimiter) if any(map(str.strip, row))]
     except csv.Error as error:
         raise Unreadable(f"invalid CSV: {error}") from None

@@ -1,8 +1,9 @@
 """Training logs, whoever wrote them, in one form."""
 
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.errors import Unreadable
 from asrun_verify.readers.documents import read_csv, read_json, read_jsonl
 from asrun_verify.values.numbers import count, finite, number
@@ -11,10 +12,27 @@ _TRAINING_LOSS = re.compile(r"(train(ing)?[_/ ]?)?loss([_/]train)?(_step|_epoch)
 _EVAL_LOSS = re.compile(r"(val(id(ation)?)?|eval)[_/ ]?loss(_epoch)?|loss[_/]val", re.IGNORECASE)
 
 
+class LogFormat(NamedTuple):
+    """What a kind of log can be relied on for."""
+
+    abilities: frozenset[Ability] = frozenset()
+    """Those of the framework that writes it."""
+    may_end_early: bool = False
+    """Whether its last row may come before the last step."""
+    whole_epochs: bool = False
+    named_by_script: bool = False
+    """Whether the script chooses the names of the columns and of the hyperparameters."""
+
+
+TRAINER_STATE = LogFormat(frozenset(Ability))
+METRICS_TABLE = LogFormat(whole_epochs=True, named_by_script=True)
+CARD_TABLE = LogFormat(may_end_early=True)
+
+
 class Log(NamedTuple):
     """Every row has a `step`: the optimizer steps that were done. Columns have the Trainer's names."""
 
-    writer: Literal["trainer", "lightning", "card"]
+    format: LogFormat
     rows: list[dict[str, Any]]
     step: int
     planned: int | None = None
@@ -24,6 +42,9 @@ class Log(NamedTuple):
     """The name of the best checkpoint's folder."""
     batch: int | None = None
     """The rows that the Trainer says one process took at a time, over all of its devices."""
+
+    def can(self, ability: Ability) -> bool:
+        return ability in self.format.abilities
 
     def column(self, name: str) -> dict[int, float]:
         """By step, in order. A step that was replayed counts once, as it last ran."""
@@ -55,7 +76,7 @@ def read_trainer_state(data: bytes) -> Log:
     rows = _with_steps(state["log_history"])
     best = state.get("best_model_checkpoint")
     return Log(
-        "trainer",
+        TRAINER_STATE,
         rows,
         count(state.get("global_step")) or (rows[-1]["step"] if rows else 0),
         count(state.get("max_steps")) or None,
@@ -74,7 +95,7 @@ def read_trainer_log(data: bytes) -> Log:
     starts = [i for i in range(1, len(rows)) if rows[i]["step"] < rows[i - 1]["step"]]
     rows = [{"learning_rate": row.get("lr")} | row for row in rows[max(starts, default=0) :]]
     last = rows[-1]
-    return Log("trainer", rows, last["step"], count(last.get("total_steps")), finite(last.get("epoch")))
+    return Log(TRAINER_STATE, rows, last["step"], count(last.get("total_steps")), finite(last.get("epoch")))
 
 
 def read_metrics(data: bytes) -> Log:
@@ -86,7 +107,7 @@ def read_metrics(data: bytes) -> Log:
     rows = with_trainer_names(rows)
     epochs = [epoch for row in rows if "loss" in row and (epoch := count(row.get("epoch"))) is not None]
     steps = [row["step"] for row in rows if "loss" in row]
-    return Log("lightning", rows, max(steps, default=0), epoch=max(epochs) + 1 if epochs else None)
+    return Log(METRICS_TABLE, rows, max(steps, default=0), epoch=max(epochs) + 1 if epochs else None)
 
 
 def with_trainer_names(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

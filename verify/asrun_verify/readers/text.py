@@ -1,17 +1,11 @@
 """Text as people's editors and tools store it."""
 
-import codecs
+import math
 import re
 
 from asrun_verify.errors import Unreadable
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
 _POINTER = re.compile(rb"(?:\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/v1\s")
 
 
@@ -22,15 +16,15 @@ def refuse_pointer(head: bytes) -> None:
 
 def decode(data: bytes) -> str:
     """The text without its byte-order mark, and with LF line ends."""
+    from charset_normalizer import from_bytes
+
     refuse_pointer(data)
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None) or _unmarked(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8" or b"\0" in data:
-            raise Unreadable(f"not {encoding.upper()} text, at byte {error.start}") from None
-        text = data.decode("cp1252", "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not readings:
+        raise Unreadable("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")
+    # Not `best()`, which goes by likeness to prose, and takes some valid UTF-8 for Windows-1252.
+    text = min(readings, key=lambda one: ("\0" in str(one), one.encoding != "utf_8"))
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def encodable(text: str) -> str:
@@ -41,9 +35,3 @@ def encodable(text: str) -> str:
 def weight_of(value: object) -> int:
     """How many values this one counts as against a limit, since a reference can repeat a long text."""
     return 1 + len(value) // 64 if isinstance(value, (str, bytes, bytearray)) else 1
-
-
-def _unmarked(data: bytes) -> str:
-    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"

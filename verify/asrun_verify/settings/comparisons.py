@@ -7,7 +7,7 @@ from asrun_schema.values import Content
 from asrun_verify.artifacts import lora
 from asrun_verify.values.compare import another, same
 from asrun_verify.values.dtypes import dtype_of
-from asrun_verify.values.numbers import number
+from asrun_verify.values.numbers import count, number
 from asrun_verify.values.schedules import FOLLOW_A_METRIC, SCHEDULES
 
 _TRAINER_OPTIMIZER = re.compile(r"(paged_)?(adamw|lion)_(torch|hf|apex|bnb|\d+bit)\w*|adafactor|sgd|adagrad")
@@ -63,6 +63,11 @@ def has_count(asked: Any, seen: Any) -> bool:
     if lists and seen in map(len, asked.values()):
         return True
     return same(len(asked) if isinstance(asked, (list, dict)) else asked, seen)
+
+
+def divides(asked: Any, widths: Any) -> bool:
+    multiple = count(asked)
+    return multiple is not None and multiple > 0 and widths[0] % multiple == 0
 
 
 def same_names(asked: Any, seen: Any) -> bool:

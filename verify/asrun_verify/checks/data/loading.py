@@ -13,6 +13,7 @@ from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.examples import examples_by_epoch
+from asrun_verify.values.numbers import number
 from asrun_verify.values.wording import counted, listed
 
 
@@ -90,7 +91,7 @@ class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
         batches = [tuple(rows[start : start + size]) for start in range(0, len(rows), size)]
         repeats = sum(first == second for first, second in pairwise(batches)) if len(set(rows)) > size else 0
         evidence = loader.workers, Fraction(repeats, len(batches), "batches repeat the one before")
-        if sources.request is None and not repeats:
+        if number(sources.request) is None and not repeats:
             raise NotApplicable("nothing is asked")
         return evidence if repeats else unless_replaced(self, sources, evidence)
 
@@ -98,4 +99,4 @@ class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
         workers, (repeats, total, what, *_) = evidence
         if repeats > total / 3:
             return Outcome(False, f"{counted(workers, 'worker')}, and {repeats:,} of {total:,} {what}")
-        return Outcome(request is None or float(request) == workers, counted(workers, "worker"))
+        return Outcome(request is None or number(request) == workers, counted(workers, "worker"))

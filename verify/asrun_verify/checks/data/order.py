@@ -5,6 +5,7 @@ from itertools import combinations, pairwise
 from typing import Any
 
 from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -106,7 +107,7 @@ class ResumeContinues(Check[Fraction], frozen=True):
         done = passes[-1].count * earlier.record.world_size
         length = loader.rows or (passes[0].count * earlier.record.world_size if passes[0].whole else None)
         if (length is None and not loader.streams) or (
-            length and done > length - max(loader.fed_sizes) * earlier.record.world_size
+            length and done > length - max(loader.fed_sizes, default=0) * earlier.record.world_size
         ):
             raise Unobserved("the checkpoint was taken at the end of a pass")
         rows = next(iter(examples_by_epoch(sources).values()))[0].rows
@@ -114,7 +115,7 @@ class ResumeContinues(Check[Fraction], frozen=True):
         replayed = rows[:FEWEST_EXAMPLES] == passes[-1].rows[:FEWEST_EXAMPLES]
         began_midway = earlier.earlier is not None and len(passes) == 1
         excused = began_midway or (
-            not replayed and (probes.plan(sources).framework != "transformers" or not loader.once)
+            not replayed and (not probes.plan(sources).can(Ability.RESUMES_DATA) or not loader.once)
         )
         return Fraction(
             len(old & new), min(len(old), len(new)), "rows of the interrupted pass were fed again", excused

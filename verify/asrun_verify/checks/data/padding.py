@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Tokens
+from asrun_schema.probe_evidence import Ability, Tokens
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -32,7 +32,7 @@ class PaddingMasked(FractionCheck, frozen=True):
         padding = max(tokens.padding, tokens.padding_supervised)
         if not padding or not tokens.eligible:
             raise Unobserved("no batch with labels had padding")
-        excused = bool(tokens.padding_supervised) and probes.plan(sources).framework != "transformers"
+        excused = bool(tokens.padding_supervised) and not probes.plan(sources).can(Ability.LOSS_FROM_LABELS)
         share = (
             f"padding tokens carry loss ({tokens.padding / (tokens.padding + tokens.tokens):.0%} "
             "of the input is padding)"

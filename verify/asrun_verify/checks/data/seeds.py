@@ -8,6 +8,7 @@ from asrun_verify.checks.requests import amount_of, unless_replaced
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
+from asrun_verify.values.numbers import number
 
 
 class SeedInForce(Check[list[tuple[int, seen.Seed]]], frozen=True):
@@ -36,7 +37,7 @@ class SeedInForce(Check[list[tuple[int, seen.Seed]]], frozen=True):
         wrong = [
             seed
             for rank, seed in evidence
-            if int(request) not in (seed.torch, seed.torch - rank) and (not rank or seed.torch > 2**32)
+            if number(request) not in (seed.torch, seed.torch - rank) and (not rank or seed.torch > 2**32)
         ]
         late = "random numbers were drawn before it was first set, so new weights may not be reproducible"
         return Outcome(
@@ -67,4 +68,4 @@ class DataSeed(Check[int | None], frozen=True):
         return seed.torch if seed.sampler is None else seed.sampler
 
     def judge(self, request: Any, evidence: int | None) -> Outcome:
-        return Outcome(int(request) == evidence, f"a sampler that drew from seed {evidence}")
+        return Outcome(number(request) == evidence, f"a sampler that drew from seed {evidence}")

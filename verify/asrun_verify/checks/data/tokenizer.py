@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from asrun_schema import probe_evidence as seen
-from asrun_verify.artifacts.tokenizer import tokenizer_config
+from asrun_verify.artifacts.tokenizer import token_ids, tokenizer_config
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import Unobserved
@@ -26,17 +26,14 @@ class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=T
 
     def gather(self, sources: Sources) -> tuple[seen.Vocabulary, seen.Vocabulary]:
         files, trained = sources.files, probes.latest(sources, seen.Vocabulary)
-        document = files.document("tokenizer.json")
+        ids = token_ids(files)
         sources.cite("artifact tokenizer.json")
-        own = document["model"]["vocab"]
-        ids = dict(own) if isinstance(own, dict) else {piece[0]: index for index, piece in enumerate(own)}
-        ids |= {token["content"]: token["id"] for token in document.get("added_tokens", [])}
         end = tokenizer_config(files).get("eos_token")
         end = end.get("content") if isinstance(end, dict) else end
         needed = trained.size + max(
             (t.beyond_vocabulary for t in probes.maybe(sources, seen.Tokens)), default=0
         )
-        if trained.size < needed and max(ids.values()) + 1 < needed:
+        if trained.size < needed and max(ids.values(), default=0) + 1 < needed:
             trained = seen.Vocabulary(needed, "of ids that were fed", trained.end)
         # Tokens that are added after the training take nothing away from it.
         kept = {token: number for token, number in ids.items() if number < trained.size}

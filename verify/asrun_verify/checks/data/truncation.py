@@ -26,6 +26,8 @@ class LengthLimit(Check[Tokens], frozen=True):
 
     def gather(self, sources: Sources) -> Tokens:
         limit, tokens = amount_of(sources.request), tokens_fed(sources)
+        if not tokens.lengths:
+            raise Unobserved("no batch held a text")
         ((longest, count),) = tokens.lengths.items()
         # Many texts of one length that lack the ending which the others have were cut there.
         cut = count >= max(8, tokens.texts / 5) and tokens.ends_in_eos <= tokens.texts - 0.8 * count

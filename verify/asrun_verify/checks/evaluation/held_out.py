@@ -24,7 +24,7 @@ class HeldOut(FractionCheck, frozen=True):
         sets = [one for one in probes.every(sources, seen.Evaluation) if "train" not in one.label]
         if not sets:
             raise NotApplicable("only the training set was evaluated")
-        worst = max(sets, key=lambda one: one.trained_on / one.rows)
+        worst = max(sets, key=lambda one: one.trained_on / max(1, one.rows))
         rows = next(iter(examples_by_epoch(sources).values()))[0].rows
         # Inputs from a small space, such as sums of two digits, meet again by chance.
         crowded = len(set(rows)) < len(rows) / 5

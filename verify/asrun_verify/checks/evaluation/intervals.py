@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of, unless_replaced
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -27,7 +28,7 @@ class EvaluationsRan(Check[int], frozen=True):
 
     def gather(self, sources: Sources) -> int:
         log, start = log_of(sources), first_step(sources)
-        if sources.request not in ("steps", "epoch") or log.writer != "trainer":
+        if sources.request not in ("steps", "epoch") or not log.can(Ability.REPORTS_EVENTS):
             raise NotApplicable("the Trainer is not to evaluate")
         rows = [row for row in log.rows if start < row["step"] < log.step]
         epochs = [finite(row.get("epoch")) or 0.0 for row in rows if any(key[:5] == "eval_" for key in row)]
@@ -65,7 +66,7 @@ class LogSpacing(Check[tuple[int, int]], frozen=True):
     def gather(self, sources: Sources) -> tuple[int, int]:
         log = log_of(sources)
         strategy = sources.setting("eval_strategy" if self.evaluation else "logging_strategy", "steps")
-        if amount_of(sources.request) <= 0 or log.writer != "trainer" or strategy != "steps":
+        if amount_of(sources.request) <= 0 or not log.can(Ability.REPORTS_EVENTS) or strategy != "steps":
             raise NotApplicable("the Trainer does not go by steps")
         key = "eval_runtime" if self.evaluation else "loss"
         steps = [step for step in log.column(key) if step > first_step(sources)]
@@ -122,8 +123,10 @@ class Cadence(Check[Timetable], frozen=True):
         setting, request, plan = sources.field.setting or "", sources.request, probes.plan(sources)
         if not request or request == "no" or sources.field.origin == "default":
             raise NotApplicable("nothing is asked")
-        if plan.framework != "transformers":
+        if not plan.can(Ability.REPORTS_EVENTS):
             raise Unobserved("only Trainer's logging and evaluation are watched")
+        if setting.endswith(("_steps", "_delay")) and amount_of(request) <= 0:
+            raise NotApplicable("no interval is configured")
         ending, numbers = probes.ending(sources), sources.steps()[0].numbers
         times = Timetable(
             setting,

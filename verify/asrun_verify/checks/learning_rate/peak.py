@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.learning_rate.fit import OTHER_GROUPS, CurveCheck, CurveFit, same_rate
 from asrun_verify.checks.optimizer.options import BUILT_BY_HAND, FLOAT32, in_groups
@@ -56,7 +57,7 @@ def _may_have_been_lowered(optimizer: SavedOptimizer, rate: float) -> bool:
     if all("initial_lr" in group for group in optimizer.groups) or dig(optimizer.scheduler, "base_lrs"):
         return False
     typed = float(f"{rate:.3g}") == rate
-    return not (optimizer.lightning and not optimizer.scheduler and typed)
+    return not (optimizer.bundled and not optimizer.scheduler and typed)
 
 
 class RateCurve(CurveCheck, frozen=True):
@@ -93,7 +94,7 @@ class StepRateCurve(RateCurve, frozen=True):
     cannot_see = OTHER_GROUPS
 
     def curve(self, sources: Sources) -> Curve:
-        if probes.plan(sources).framework != "transformers":
+        if not probes.plan(sources).can(Ability.OWNS_SCHEDULE):
             raise NotApplicable("outside Trainer, step_rate judges it")
         return step_curve(sources)
 
@@ -156,8 +157,7 @@ class StepRate(Check[Spans], frozen=True):
                 )
             if all(low < high <= request for _, low, high in spans) and sources.subject.files is None:
                 raise Unobserved("the rate may still be warming up")
-        result: Spans = unless_library_default(self, sources, spans)
-        return result
+        return unless_library_default(self, sources, spans)
 
     def judge(self, request: Any, evidence: Spans) -> Outcome:
         asked = float(request)

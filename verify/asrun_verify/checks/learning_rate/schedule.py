@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.checks.learning_rate.fit import (
@@ -123,9 +124,11 @@ class SchedulerStepped(Check[list[bool]], frozen=True):
     next_step = "Call `scheduler.step()` after the optimizer's step, or at the end of each epoch."
 
     def gather(self, sources: Sources) -> list[bool]:
-        ending, framework = probes.ending(sources), probes.plan(sources).framework
-        one_pass = (ending.epochs or 2) <= 1 and (ending.stopped_early or framework != "plain")
-        if not ending.schedulers_stepped or one_pass or framework == "transformers":
+        ending, plan = probes.ending(sources), probes.plan(sources)
+        one_pass = (ending.epochs or 2) <= 1 and (
+            ending.stopped_early or plan.can(Ability.REPORTS_EARLY_STOP)
+        )
+        if not ending.schedulers_stepped or one_pass or plan.can(Ability.OWNS_SCHEDULE):
             raise NotApplicable("there is no scheduler of the script's own whose time has come")
         sources.cite("probe ending")
         return ending.schedulers_stepped

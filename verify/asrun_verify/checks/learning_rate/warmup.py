@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.learning_rate.fit import OTHER_GROUPS, CurveCheck, CurveFit, name_of
 from asrun_verify.checks.requests import amount_of, unless_replaced
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.learning_rates import is_trainer, planned_steps, replaced_by, step_curve
+from asrun_verify.facts.learning_rates import has_known_schedules, planned_steps, replaced_by, step_curve
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.schedules import WITHOUT_WARMUP, Curve, warmup_length
 from asrun_verify.values.wording import counted, shown
@@ -77,7 +78,7 @@ class WarmupPossible(Check[Warmup], frozen=True):
         overridden = is_ratio and finite(sources.setting("warmup_steps"))
         if amount_of(sources.request) <= 0 or overridden or replaced_by(sources):
             raise NotApplicable("no warmup is asked of the Trainer's own scheduler")
-        if not is_trainer(sources):
+        if not has_known_schedules(sources):
             raise NotApplicable("outside the Trainer, a schedule's name and unit may mean anything")
         return Warmup(name_of(sources.setting("lr_scheduler_type")), planned_steps(sources), is_ratio)
 
@@ -125,7 +126,7 @@ class WarmupEnds(Check[Rise], frozen=True):
     )
 
     def gather(self, sources: Sources) -> Rise:
-        if amount_of(sources.request) < 1 or probes.plan(sources).framework == "transformers":
+        if amount_of(sources.request) < 1 or probes.plan(sources).can(Ability.OWNS_SCHEDULE):
             raise NotApplicable("no warmup in steps is asked, or Trainer's schedule is judged whole")
         steps = sources.steps()[0]
         rates = [0.0 if math.isnan(rate) else rate for rate in steps.figures.get("lr.0", ())]

@@ -159,7 +159,9 @@ class BatchSize(Check[BatchRows], frozen=True):
             else []
         )
         readings = (
-            whole if self.total else [drawn / plan.batch_scale, *whole, *(drawn * ranks for _ in whole)]
+            whole
+            if self.total
+            else [drawn / (plan.batch_scale or 1), *whole, *(drawn * ranks for _ in whole)]
         )
         if request not in readings:
             if (

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.length.limits import may_stop_early, unless_log_is_partial
 from asrun_verify.checks.requests import amount_of, unless_replaced
@@ -27,13 +28,13 @@ class EpochsDone(Check[Log], frozen=True):
     def gather(self, sources: Sources) -> Log:
         request, log = amount_of(sources.request), logged_progress(sources)
         limit = step_limit(sources)
-        if request <= 0 or (limit > 0 and (log.writer == "trainer" or log.step >= limit)):
+        if request <= 0 or (limit > 0 and (log.can(Ability.STEPS_OVERRIDE_EPOCHS) or log.step >= limit)):
             raise NotApplicable("max_steps takes its place")
         if log.epoch is None:
             raise Unobserved("the log counts no epochs")
         unless_log_is_partial(self, request, log)
-        stopped = log.epoch < request if log.writer == "lightning" else log.step != log.planned
-        stopped = stopped and log.writer != "card"
+        stopped = log.epoch < request if log.format.whole_epochs else log.step != log.planned
+        stopped = stopped and not log.format.may_end_early
         if stopped and log.planned_epochs in (None, math.ceil(request)):
             raise Unobserved(f"the log ends at epoch {log.epoch:.4g}, before the limit")
         if log.planned_epochs == math.ceil(request) and not self.judge(request, log).agrees:
@@ -46,7 +47,7 @@ class EpochsDone(Check[Log], frozen=True):
         asked, done = float(request), evidence.epoch or 0.0
         per_epoch = max(1.0, evidence.step / asked)
         agrees = asked * per_epoch / (per_epoch + 1) - 0.01 <= done <= asked + 2 / per_epoch + 0.01
-        if evidence.writer == "lightning":
+        if evidence.format.whole_epochs:
             agrees = done == asked
         planned = evidence.planned_epochs in (None, math.ceil(asked))
         return Outcome(agrees and planned, f"epoch {done:.4g} at step {evidence.step:,}")
@@ -64,13 +65,15 @@ class EpochCount(Check[tuple[float, float]], frozen=True):
     next_step = "Check the loop's range, and whether another limit ends it."
 
     def gather(self, sources: Sources) -> tuple[float, float]:
-        request, trainer = amount_of(sources.request), probes.plan(sources).framework == "transformers"
-        if request <= 0 or (trainer and (finite(sources.setting("max_steps")) or 0) > 0):
+        request, plan = amount_of(sources.request), probes.plan(sources)
+        limited = (finite(sources.setting("max_steps")) or 0) > 0
+        if request <= 0 or (limited and plan.can(Ability.STEPS_OVERRIDE_EPOCHS)):
             raise NotApplicable("max_steps gives the length")
         ending, steps = probes.ending(sources), sources.steps()[0]
         if not ending.epochs:
             raise Unobserved("the loop draws from no DataLoader, so its passes cannot be counted")
-        slack = min(0.99, 1.01 * ending.epochs / steps.numbers[-1] * math.ceil(request)) if trainer else 0.0
+        one_step = 1.01 * ending.epochs / steps.numbers[-1] * math.ceil(request)
+        slack = min(0.99, one_step) if plan.can(Ability.COUNTS_STEPS) else 0.0
         if ending.epochs < request - slack and may_stop_early(sources, "max_steps"):
             raise Unobserved(f"the run was ended after {shown(ending.epochs)} epochs, as by early stopping")
         if ending.epochs > request and ending.optimizers > 1:

@@ -1,5 +1,6 @@
 """When a run may rightly end before a limit."""
 
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts import probes
@@ -9,15 +10,15 @@ from asrun_verify.values.numbers import finite
 
 
 def unless_log_is_partial(check: Check[Log], request: float, log: Log) -> None:
-    if log.writer == "card" and not check.judge(request, log).agrees:
+    if log.format.may_end_early and not check.judge(request, log).agrees:
         raise Unobserved("the model card's table need not reach the last step")
 
 
 def may_stop_early(sources: Sources, other_limit: str) -> bool:
     ending = probes.ending(sources)
-    framework, limited = probes.plan(sources).framework, (finite(sources.setting(other_limit)) or 0) > 0
-    if framework != "plain":
-        return ending.stopped_early or (limited and framework == "lightning")
+    plan, limited = probes.plan(sources), (finite(sources.setting(other_limit)) or 0) > 0
+    if plan.can(Ability.REPORTS_EARLY_STOP):
+        return ending.stopped_early or (limited and not plan.can(Ability.STEPS_OVERRIDE_EPOCHS))
     resumed = bool(sources.subject.launch and sources.subject.launch.first_step)
     patient = any("patience" in name or "early_stop" in name for name in sources.subject.by_name)
     return resumed or patient or ending.evaluated or ending.optimizers > 1 or limited

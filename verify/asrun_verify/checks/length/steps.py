@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.length.limits import may_stop_early, unless_log_is_partial
 from asrun_verify.checks.requests import amount_of
@@ -29,7 +30,7 @@ class StepsDone(Check[Log], frozen=True):
         unless_log_is_partial(self, request, log)
         if log.step < request and log.planned in (None, request):
             raise Unobserved(f"the log ends at step {log.step:,}, before the limit")
-        if log.writer == "lightning" and log.step > request and not sources.field.name.endswith("max_steps"):
+        if log.format.named_by_script and log.step > request and not sources.field.name.endswith("max_steps"):
             raise Unobserved(f"the run took {log.step:,} steps, and this may be no limit on them")
         return log
 
@@ -54,7 +55,7 @@ class StepCount(Check[int], frozen=True):
         ending, last = probes.ending(sources), sources.steps()[0].numbers[-1]
         if last < request and may_stop_early(sources, "num_train_epochs"):
             raise Unobserved(f"the run was ended after {counted(last, 'step')}, as by early stopping")
-        if last != request and probes.plan(sources).framework != "transformers":
+        if last != request and not probes.plan(sources).can(Ability.COUNTS_STEPS):
             counted_otherwise = (last * backward_passes_a_step(sources), last * ending.optimizers, last - 1)
             if request in counted_otherwise or ending.optimizers > 1:
                 raise Unobserved(

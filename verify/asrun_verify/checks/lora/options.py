@@ -12,17 +12,16 @@ from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.checks.requests import amount_of
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
-from asrun_verify.facts.adapter import SavedAdapter, adapter_of
+from asrun_verify.facts.adapter import AdapterFacts, SavedAdapter, adapter_of
 from asrun_verify.facts.context import Sources
-from asrun_verify.values.numbers import count
+from asrun_verify.values.numbers import count, finite
 from asrun_verify.values.wording import counted, listed
 
 Layer = dict[str, Any]
 
 
 class Ranks(NamedTuple):
-    by_module: dict[str, int]
-    r: Any
+    facts: AdapterFacts
     pattern: Any
 
 
@@ -38,42 +37,35 @@ class LoraRank(Check[Ranks], frozen=True):
         if sources.field.setting == "lora.rank_pattern" and not sources.request:
             raise NotApplicable("no pattern")
         adapter = adapter_of(sources)
-        config, modules = adapter.config, adapter.modules
+        config, ranks = (
+            adapter.config,
+            {m: rank for m, rank in adapter.facts.ranks.items() if rank is not None},
+        )
         from_the_base = re.match("pissa|olora|corda|lora_ga", str(sources.setting("lora.init_lora_weights")))
         if from_the_base and config.get("init_lora_weights") is True:
             raise NotApplicable("the save may have converted it to a plain adapter, of twice the rank")
         if config.get("target_parameters"):  # Their matrices stack the ranks of all experts.
-            modules = {name: modules[name] for name in lora.selected(modules, config)}
-        shapes = {name: parts["A"].tensor.shape for name, parts in modules.items() if "A" in parts}
-        ranks = {name: shape[0] for name, shape in shapes.items() if len(shape) > 1}
+            ranks = {name: ranks[name] for name in lora.selected(ranks, config)}
         if not ranks:
             raise Unobserved("the adapter has no matrix to take a rank from")
         if not isinstance(sources.request, dict):
             amount_of(sources.request)
-        return Ranks(ranks, config.get("r"), config.get("rank_pattern"))
+        return Ranks(AdapterFacts(dict(ranks), []), config.get("rank_pattern"))
 
     def judge(self, request: Any, evidence: Ranks) -> Outcome:
-        ranks, is_pattern = evidence.by_module, isinstance(request, dict)
-        own = {
-            module: lora.for_module(request if is_pattern else evidence.pattern, module, None)
-            for module in ranks
-        }
-        if is_pattern:
-            asked = {module: rank for module, rank in own.items() if rank is not None}
-            if not asked:
-                return Outcome(False, "no adapted module that the pattern matches")
-        else:
-            asked = {module: request for module, rank in own.items() if rank is None}
+        ranks, asked = evidence.facts.ranks, evidence.facts.configured_ranks(request, evidence.pattern)
+        if isinstance(request, dict) and not asked:
+            return Outcome(False, "no adapted module that the pattern matches")
         if wrong := [module for module, rank in asked.items() if count(rank) != ranks[module]]:
             return Outcome(False, f"rank {ranks[wrong[0]]} in {listed(wrong, 2)}")
-        found = listed(map(str, sorted({ranks[module] for module in asked})))
+        found = listed(map(str, sorted({ranks[module] or 0 for module in asked})))
         return Outcome(
             True, f"rank {found} in {counted(len(asked), 'module')}" if asked else "no module at this rank"
         )
 
     def failures(self, request: Any, evidence: Ranks) -> Iterable[Failure]:
-        doubled = {module: 2 * rank for module, rank in evidence.by_module.items()}
-        yield Failure("twice the rank", request, evidence._replace(by_module=doubled))
+        doubled = {module: 2 * (rank or 0) for module, rank in evidence.facts.ranks.items()}
+        yield Failure("twice the rank", request, evidence._replace(facts=AdapterFacts(dict(doubled), [])))
 
 
 class LoraMagnitudes(Check[SavedAdapter], frozen=True):
@@ -101,19 +93,20 @@ Rule = Callable[[Sources, str, Layer], bool | None]
 
 
 def _rank(sources: Sources, name: str, layer: Layer) -> bool | None:
-    own = lora.for_module(sources.setting("lora.rank_pattern"), name, None)
-    if (own is None) == (sources.field.setting == "lora.rank_pattern"):
-        return None
-    return bool(layer["r"] == int(own or sources.request))
+    ranks = AdapterFacts({name: layer["r"]}, []).configured_ranks(
+        sources.request, sources.setting("lora.rank_pattern")
+    )
+    return bool(count(ranks[name]) == layer["r"]) if ranks else None
 
 
 def _scaling(sources: Sources, name: str, layer: Layer) -> bool | None:
     """A scaling that is right with `use_rslora` the other way round blames that, and any other the alpha."""
     own = lora.for_module(sources.setting("lora.alpha_pattern"), name, None)
     alpha, stabilised = own or sources.setting("lora.lora_alpha"), bool(sources.setting("lora.use_rslora"))
-    if alpha is None:
+    alpha, scaling, rank = finite(alpha), finite(layer.get("scaling")), count(layer.get("r"))
+    if alpha is None or scaling is None or not rank:
         return None
-    fits = [math.isclose(layer["scaling"], float(alpha) / layer["r"] ** power) for power in (1, 0.5)]
+    fits = [math.isclose(scaling, alpha / rank**power) for power in (1, 0.5)]
     if sources.field.setting == "lora.use_rslora":
         return fits[stabilised] if any(fits) else None
     return any(fits) if (own is None) == (sources.field.setting == "lora.lora_alpha") else None
@@ -124,7 +117,7 @@ def _initial(sources: Sources, _name: str, layer: Layer) -> bool | None:
     if resumed or "b_zero" not in layer or sources.field.origin == "default":
         return None
     if sources.request == "gaussian":
-        return bool(layer["b_zero"] and not layer["a_uniform"])
+        return bool(layer["b_zero"] and not layer.get("a_uniform"))
     return bool(layer["b_zero"] == (sources.request in (True, "eva")))
 
 

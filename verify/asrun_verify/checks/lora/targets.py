@@ -11,14 +11,19 @@ from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
-from asrun_verify.facts.adapter import adapter_of, base_tensors, counterpart
+from asrun_verify.facts.adapter import (
+    AdapterFacts,
+    adapter_of,
+    added_heads,
+    base_tensors,
+    counterpart,
+    live_facts,
+)
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of
 from asrun_verify.values.numbers import count
 from asrun_verify.values.wording import counted, listed, shown
 
-# For a classification task PEFT itself adds these guesses at the head's name. A model has at most one.
-_HEADS = {"classifier", "score"}
 _SAME_LAYERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi", "phi3", "gpt2", "gpt_neox")
 
 
@@ -27,7 +32,7 @@ def _leaf(module: str) -> str:
 
 
 class Targets(NamedTuple):
-    modules: list[str]
+    facts: AdapterFacts
     config: dict[str, Any]
     in_base: list[str]
     """The base model's modules with a matrix, when it is at hand."""
@@ -62,10 +67,10 @@ class LoraTargets(Check[Targets], frozen=True):
         model = directory.mapping(directory.home + "config.json")
         layers = count(model.get("num_hidden_layers")) if model.get("model_type") in _SAME_LAYERS else None
         every = sources.subject.by_name.get("lora_target_linear")
-        return Targets(list(adapter.modules), adapter.config, matrices, layers, bool(every and every.value))
+        return Targets(adapter.facts, adapter.config, matrices, layers, bool(every and every.value))
 
     def judge(self, request: Any, evidence: Targets) -> Outcome:
-        modules, config = evidence.modules, evidence.config
+        modules, config = list(evidence.facts.ranks), evidence.config
         if not modules:
             return Outcome(False, "an adapter with no LoRA tensor")
         if not request or lora.is_every_linear(request):
@@ -75,9 +80,7 @@ class LoraTargets(Check[Targets], frozen=True):
             request = names = sorted(set(map(_leaf, modules)))
         kinds = listed(sorted(set(map(_leaf, modules))), 8)
         kept = lora.names_of(config.get("modules_to_save")) or []
-        if idle := [
-            n for n in names or () if n not in kept and not any(lora.is_named(n, m) for m in modules)
-        ]:
+        if idle := evidence.facts.untargeted([name for name in names or () if name not in kept]):
             return Outcome(False, f"no tensor for {listed(idle)}; adapted are {kinds}")
         if not evidence.widened and (extra := [m for m in modules if not lora.matches(request, m)]):
             return Outcome(
@@ -88,7 +91,7 @@ class LoraTargets(Check[Targets], frozen=True):
         return Outcome(True, f"{counted(len(modules), 'module')}: {kinds}")
 
     def failures(self, request: Any, evidence: Targets) -> Iterable[Failure]:
-        yield Failure("an empty adapter", request, evidence._replace(modules=[]))
+        yield Failure("an empty adapter", request, evidence._replace(facts=AdapterFacts({}, [])))
         yield Failure("a target that matches nothing", [*(lora.names_of(request) or []), "nothing"], evidence)
 
 
@@ -96,7 +99,7 @@ def _missing(request: Any, evidence: Targets) -> list[str]:
     config, names = evidence.config, lora.names_of(request)
     settings = config | {"target_modules": request}
     if evidence.in_base:
-        adapted = {*evidence.modules, *(module.partition(".")[2] for module in evidence.modules)}
+        adapted = {name for module in evidence.facts.ranks for name in (module, module.partition(".")[2])}
         # A pattern's rewriting by the framework, which keeps towers out, is in the adapter's config.
         wanted = lora.selected(lora.selected(evidence.in_base, settings), config or settings)
         return [module for module in wanted if module not in adapted]
@@ -104,7 +107,7 @@ def _missing(request: Any, evidence: Targets) -> list[str]:
     if names is None or narrowed:
         return []
     layers: dict[str, set[int]] = {}
-    for module in evidence.modules:
+    for module in evidence.facts.ranks:
         if (layer := lora.layer_of(module)) is not None and not re.search(r"\.\d+\..*\.\d+\.", module):
             layers.setdefault(lora.without_layer(module), set()).add(layer)
     expected = {place: set(range(min(evidence.layers or 0, 1000))) for place in layers}
@@ -140,7 +143,7 @@ class LoraLayers(Check[set[int]], frozen=True):
         yield Failure("one more layer", request, {*evidence, max(evidence, default=0) + 1})
 
 
-class LoraSavedModules(Check[list[str]], frozen=True):
+class LoraSavedModules(Check[AdapterFacts], frozen=True):
     """Each of `modules_to_save` has tensors in the adapter."""
 
     id = "lora_saved_modules"
@@ -148,25 +151,24 @@ class LoraSavedModules(Check[list[str]], frozen=True):
     cannot_see = "Whether those tensors moved."
     next_step = "Take the names from `model.named_modules()`."
 
-    def gather(self, sources: Sources) -> list[str]:
+    def gather(self, sources: Sources) -> AdapterFacts:
         if not lora.names_of(sources.request):
             raise NotApplicable("no module is to be saved")
-        others = adapter_of(sources, filled=False).others
-        if self.judge(sources.request, others).warning:
+        facts = adapter_of(sources, filled=False).facts
+        if self.judge(sources.request, facts).warning:
             sources.gap = "the model's head may go by another name"
-        return others
+        return facts
 
-    def judge(self, request: Any, evidence: list[str]) -> Outcome:
-        names = set(lora.names_of(request) or [])
-        saved = {name for name in names if any(f"{name}." in tensor for tensor in evidence)}
-        guessed = _HEADS if names >= _HEADS else set()
-        if missing := names - saved - guessed:
-            return Outcome(False, f"no tensor for {listed(sorted(missing))}")
+    def judge(self, request: Any, evidence: AdapterFacts) -> Outcome:
+        names = lora.names_of(request) or []
+        if missing := evidence.missing_modules_to_save(names):
+            return Outcome(False, f"no tensor for {listed(sorted(set(missing)))}")
+        saved, heads = set(names) - set(evidence.unsaved(names)), added_heads(names)
         headless = "the adapter holds no classifier or score: a head that was trained is lost on reload"
-        seen = f"tensors for {listed(sorted(saved)) or 'none of them'}"
-        return Outcome(True, seen, headless if guessed and not saved & guessed else None)
+        observed = f"tensors for {listed(sorted(saved)) or 'none of them'}"
+        return Outcome(True, observed, headless if heads and not saved & heads else None)
 
-    def failures(self, request: Any, evidence: list[str]) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: AdapterFacts) -> Iterable[Failure]:
         yield Failure("a module that was not saved", [*(lora.names_of(request) or []), "nothing"], evidence)
 
 
@@ -199,19 +201,12 @@ class AdapterTargets(FractionCheck, frozen=True):
             )
         if (names := lora.names_of(request)) is None or lora.is_every_linear(request):
             raise Unobserved("the request is no list of names")
-        present = [
-            *adapter.saved_modules,
-            *(
-                f"{m}.{layer['parameter']}" if layer.get("parameter") else m
-                for m, layer in adapter.modules.items()
-            ),
-        ]
-        present = [name.replace(".base_layer", "") for name in present]
-        idle = [name for name in names if not any(lora.is_named(name, module) for module in present)]
-        if setting == "lora.modules_to_save" and {"classifier", "score"} <= set(names):
-            idle = [
-                name for name in idle if name not in ("classifier", "score")
-            ]  # PEFT's own guesses at the head.
+        facts = live_facts(adapter)
+        idle = (
+            facts.missing_modules_to_save(names)
+            if setting == "lora.modules_to_save"
+            else facts.untargeted(names)
+        )
         if (
             idle
             and setting == "lora.target_modules"

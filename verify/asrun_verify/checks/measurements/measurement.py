@@ -11,6 +11,7 @@ from asrun_verify.checks.measurements.quoted import SourceStatus, status_of
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.measurements import PREFIX, Named, Reading, is_rounding, last_of
+from asrun_verify.record.evidence import typed
 from asrun_verify.values.wording import counted
 
 
@@ -21,7 +22,7 @@ def reading_of(sources: Sources) -> Reading:
     sources.observations(PREFIX + name)
     if "problem" in (value := last_of(record, name)):
         raise Unobserved(value["problem"])
-    return msgspec.convert(value, Reading)
+    return typed(value, Reading)
 
 
 class Measurement(Check[Reading], frozen=True):

@@ -39,7 +39,7 @@ class SecondMoments(Check[tuple[float, float]], frozen=True):
         betas = [finite(dig(group, "betas", 1)) or 0 for group in optimizer.groups]
         moments = [m for state in optimizer.states if isinstance(m := state.get("exp_avg_sq"), Tensor)]
         moments = [tensor for tensor in moments if tensor.dtype == "F32"]
-        several = optimizer.lightning and len(optimizer.all_groups) > 2
+        several = optimizer.bundled and len(optimizer.all_groups) > 2
         if not (moments and optimizer.step and 0 < min(betas) < 1) or several or _kind_is_not_adam(optimizer):
             raise NotApplicable("the optimizer keeps no float32 second moments of the gradients")
         return _sum_of(moments, sources, optimizer.path), 1 - min(betas) ** optimizer.step

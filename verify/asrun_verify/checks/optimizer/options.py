@@ -1,22 +1,21 @@
 """Weight decay, betas, epsilon, momentum and the optimizer's other options."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of, unless_library_default, unless_replaced
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.optimizer import optimizer_of
+from asrun_verify.facts.optimizer_family import OptimizerFacts, live_optimizers, saved_optimizers
 from asrun_verify.values.compare import another, same
 from asrun_verify.values.numbers import finite, number
 from asrun_verify.values.plain_data import dig
 from asrun_verify.values.wording import counted, listed, shown
 
 FLOAT32 = 1e-6
+_OF_A_MOVING_AVERAGE = 0.99
 BUILT_BY_HAND = (
     "Look for an optimizer that is built by hand, or restored from a checkpoint, with other values."
 )
@@ -26,47 +25,66 @@ def in_groups(values: list[Any]) -> str:
     return f"{listed(dict.fromkeys(map(shown, values)))} in {counted(len(values), 'parameter group')}"
 
 
-class OptimizerGroup(Check[list[Any]], frozen=True):
-    """A parameter group of the saved optimizer has the request under `key`, or at `index` of it.
+Values = list[tuple[Any, int | None]]
+"""Each group's value, and how many matrices the group has."""
 
-    Other groups may differ, as biases and norms do in weight decay. A request of 0 must hold in all.
-    """
 
-    id = "optimizer_group"
-    rules_out = "A weight decay, beta, epsilon or momentum that never reached the optimizer."
-    cannot_see = "Which parameters each group holds."
+class _Option(Check[Values], frozen=True):
     next_step = BUILT_BY_HAND
 
     key: str
     index: int | None = None
 
-    def gather(self, sources: Sources) -> list[Any]:
-        if not isinstance(sources.request, (bool, list)):
-            amount_of(sources.request)
-        groups = optimizer_of(sources).groups
+    def values_in(self, optimizers: Callable[[Sources], list[OptimizerFacts]], sources: Sources) -> Values:
+        request = sources.request
+        if not isinstance(request, (bool, list)):
+            amount_of(request)
+        groups = [group for optimizer in optimizers(sources) for group in optimizer.groups]
         path = [self.key] if self.index is None else [self.key, self.index]
-        values = [value for group in groups if (value := dig(group, *path)) is not None]
-        if not values or isinstance(values[0], list) != isinstance(sources.request, list):
-            raise Unobserved(f"the saved optimizer has no such {self.key}")
-        if self.key in ("momentum", "betas") and self.index != 1 and "max_momentum" in groups[0]:
+        values = [(dig(group.options, *path), group.matrices) for group in groups]
+        values = [
+            (v, n) for v, n in values if v is not None and isinstance(v, list) == isinstance(request, list)
+        ]
+        if not values:
+            raise Unobserved(f"no parameter group of the optimizer has {self.key}")
+        is_momentum = self.key in ("momentum", "betas") and self.index != 1
+        if is_momentum and any("max_momentum" in group.options for group in groups):
             raise Unobserved("a cyclic scheduler varies the momentum")
-        if (
-            sources.field.name == "momentum"
-            and (finite(sources.request) or 0) >= 0.99
-            and not self.judge(sources.request, values).agrees
-        ):
-            raise Unobserved("a momentum this high may be that of a moving average of the weights")
-        return unless_replaced(self, sources, values)
+        is_high = sources.field.name == "momentum" and (finite(request) or 0) >= _OF_A_MOVING_AVERAGE
+        if is_high and not self.judge(request, values).agrees:
+            raise Unobserved(
+                "a momentum this high may be that of a moving average of the weights, as in MoCo"
+            )
+        return values
 
-    def judge(self, request: Any, evidence: list[Any]) -> Outcome:
-        holds = all if number(request) == 0 else any
-        return Outcome(holds(same(request, value, FLOAT32) for value in evidence), in_groups(evidence))
+    def judge(self, request: Any, evidence: Values) -> Outcome:
+        having = [matrices for value, matrices in evidence if same(request, value, FLOAT32)]
+        observed = in_groups([value for value, _ in evidence])
+        if number(request) == 0:
+            return Outcome(len(having) == len(evidence), observed)
+        if self.key == "weight_decay" and set(having) == {0} and any(matrices for _, matrices in evidence):
+            return Outcome(False, f"{observed}: only biases and norms decay at {shown(request)}")
+        return Outcome(bool(having), observed)
 
 
-class StepOption(Check[list[tuple[Any, int]]], frozen=True):
-    """A group that had gradients stepped with the request under `key`, or at `index` of it.
+class OptimizerGroup(_Option, frozen=True):
+    """A parameter group of the saved optimizer has the configured value under `key`, or at `index` of it.
 
-    Other groups may differ. A request of 0 must hold in all, and weight decay must reach some matrix.
+    Other groups may differ, as biases and norms do in weight decay. A value of 0 must hold in all.
+    """
+
+    id = "optimizer_group"
+    rules_out = "A weight decay, beta, epsilon or momentum that never reached the optimizer."
+    cannot_see = "Which parameters each group holds."
+
+    def gather(self, sources: Sources) -> Values:
+        return unless_replaced(self, sources, self.values_in(saved_optimizers, sources))
+
+
+class StepOption(_Option, frozen=True):
+    """A parameter group that had gradients stepped with the value under `key`, or at `index` of it.
+
+    Other groups may differ. A value of 0 must hold in all, and weight decay must reach some matrix.
     """
 
     id = "step_option"
@@ -74,42 +92,9 @@ class StepOption(Check[list[tuple[Any, int]]], frozen=True):
         "A weight decay, beta, epsilon or momentum that never reached the optimizer, or hit the wrong group."
     )
     cannot_see = "A value that is changed after the first step."
-    next_step = BUILT_BY_HAND
 
-    key: str
-    index: int | None = None
-
-    def gather(self, sources: Sources) -> list[tuple[Any, int]]:
-        if not isinstance(sources.request, (bool, list)):
-            amount_of(sources.request)
-        groups = [group for optimizer in probes.every(sources, seen.Optimizer) for group in optimizer.groups]
-        if (
-            self.key in ("momentum", "betas")
-            and self.index != 1
-            and any("max_momentum" in g.options for g in groups)
-        ):
-            raise Unobserved("a cyclic scheduler varies the momentum")
-        values = [(self._value(g), g.matrices) for g in groups if self.key in g.options]
-        values = [pair for pair in values if isinstance(pair[0], list) == isinstance(sources.request, list)]
-        if not values:
-            raise Unobserved(f"no group that had a gradient has such a {self.key}")
-        result: list[tuple[Any, int]] = unless_library_default(self, sources, values)
-        return result
-
-    def _value(self, group: seen.ParameterGroup) -> Any:
-        value = group.options[self.key]
-        return value if self.index is None else value[self.index]
-
-    def judge(self, request: Any, evidence: list[tuple[Any, int]]) -> Outcome:
-        having = [matrices for value, matrices in evidence if same(request, value, 1e-6)]
-        observed = (
-            f"{listed(dict.fromkeys(shown(v) for v, _ in evidence))} in {counted(len(evidence), 'group')}"
-        )
-        if number(request) == 0:
-            return Outcome(len(having) == len(evidence), observed)
-        if having and self.key == "weight_decay" and not any(having) and any(m for _, m in evidence):
-            return Outcome(False, f"{observed}: only biases and norms decay at {shown(request)}")
-        return Outcome(bool(having), observed)
+    def gather(self, sources: Sources) -> Values:
+        return unless_library_default(self, sources, self.values_in(live_optimizers, sources))
 
 
 class StepArguments(Check[list[dict[str, Any]]], frozen=True):
@@ -123,7 +108,7 @@ class StepArguments(Check[list[dict[str, Any]]], frozen=True):
     def gather(self, sources: Sources) -> list[dict[str, Any]]:
         if not sources.request:
             raise NotApplicable("no options")
-        groups = [g.options for optimizer in probes.every(sources, seen.Optimizer) for g in optimizer.groups]
+        groups = [g.options for optimizer in live_optimizers(sources) for g in optimizer.groups]
         if unknown := [
             name for name in _options(sources.request) if not any(name in group for group in groups)
         ]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
@@ -50,7 +51,7 @@ class StateKept(Check[tuple[int, bool]], frozen=True):
         if not sources.request or launch is None:
             raise NotApplicable("no resume is asked")
         optimizer = probes.every(sources, seen.Optimizer)[0]
-        if not launch.first_step and probes.plan(sources).framework != "transformers":
+        if not launch.first_step and not probes.plan(sources).can(Ability.COUNTS_STEPS):
             raise Unobserved("the loop does not number its steps, and its optimizer has none in its state")
         return launch.first_step, optimizer.has_state or not optimizer.keeps_state
 

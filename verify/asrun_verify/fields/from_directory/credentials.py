@@ -1,5 +1,6 @@
 """Credentials that were left in a directory's arguments, configs, card and logs."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.errors import Unreadable
 from asrun_verify.fields.from_config import flatten
-from asrun_verify.readers.text import decode
 from asrun_verify.values.secrets import SHAPES, is_secret_name, redact
 from asrun_verify.verdicts import Finding
 
@@ -74,7 +74,9 @@ def _texts(directory: Directory) -> Iterator[tuple[str, str]]:
         if tree.sizes[path] <= left:
             left -= tree.sizes[path]
             try:
-                yield path, decode(tree.read(path))
+                data = tree.read(path)
+                # A credential is ASCII, and must be found in a log with stray bytes too.
+                yield path, data.decode(json.detect_encoding(data), "replace").replace("\r", "\n")
             except (Unreadable, OSError):
                 continue
 

@@ -1,7 +1,8 @@
 """From texts to the tokens that are fed: template, mask, length, padding and packing."""
 
-from asrun_verify.settings.comparisons import always, is_blanked
+from asrun_verify.settings.comparisons import always, divides, is_blanked
 from asrun_verify.settings.row import UNSET, InUse, Setting, use
+from asrun_verify.values.numbers import count
 
 ROWS = [
     Setting("tokenizer", live=["shipped_vocabulary"], shapes_cache=True),
@@ -31,8 +32,9 @@ ROWS = [
         "pad_to_multiple_of",
         live=[use("in_force", of="widths")],
         in_use=InUse(
-            matches=lambda asked, widths: widths[0] % int(asked) == 0,
-            other=lambda asked: 3 * 5 * 7 * int(asked),
+            matches=divides,
+            other=lambda asked: 3 * 5 * 7 * (count(asked) or 1),
+            may_differ=lambda asked: not count(asked),
         ),
     ),
     Setting("padding_free", live=["padding_share", "boundaries_fed"], defaults=UNSET),
