@@ -1,4 +1,4 @@
-"""The limit: a process that does nothing but SHA-256 a folder's bytes, in pieces, on all cores."""
+"""The lower bound: a process that does nothing but SHA-256 a folder's bytes, in pieces, on all cores."""
 
 import hashlib
 import os

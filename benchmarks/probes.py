@@ -1,10 +1,10 @@
-"""What `manifest run` costs a training: time in each step, and evidence on disk.
+"""What `manifest run` costs a training run: time in each step, and evidence on disk.
 
     python benchmarks/probes.py time    LoRA on SmolLM2-135M-Instruct, which it downloads
     python benchmarks/probes.py size    100,000 steps of a very small language model
 
 Two whole runs differ by more than 1% on any shared machine, so `time` measures inside one run: it puts a
-clock around every entry into a probe, and sets the sum against the time that the training took.
+clock around every entry into a probe, and compares the sum with the time that the training took.
 """
 
 import subprocess

@@ -1,4 +1,4 @@
-"""A real fine-tune with the three headline pairs declared by hand, and a switch for each fault.
+"""A real fine-tune that checks its chat template, loss mask and attention, with a flag for each fault.
 
 python examples/finetune.py out
 python examples/finetune.py out --fault template

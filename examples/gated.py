@@ -28,7 +28,7 @@ HELD_OUT = [chat["messages"][:1] for chat in tiny.chats(128, seed=1)]
 
 
 def well_formed(reply: str, end: str = "<end>") -> bool:
-    """The instrument: some words, and then the end of the turn."""
+    """Scores an output: it must have some words, and then end its turn."""
     words, ended, _ = reply.partition(end)
     return bool(ended and words.split()) and set(words.split()) <= set(tiny.WORDS)
 
