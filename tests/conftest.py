@@ -42,6 +42,13 @@ def here(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def in_an_empty_folder(tmp_path, monkeypatch, pytestconfig):
+    """Hides this project's own checkout too, or an uncommitted edit would fail every run's code.commit."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(pytestconfig.rootpath))
+
+
+@pytest.fixture
 def run(here):
     """A launch under way, whose directory is `out`."""
     (here / "out").mkdir()

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from shipped.shelf import manifest, recorded
+from shipped.saved_runs import manifest, recorded
 
 
 def diff(a, b):

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import asrun
-from shipped.shelf import manifest, recorded, unrecorded, weights
+from shipped.saved_runs import manifest, recorded, unrecorded, weights
 
 
 def test_the_statement_is_valid_slsa_provenance(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from asrun_verify.batch import find_runs, verify_all
 from asrun_verify.verify import Options
-from shipped.shelf import manifest, recorded, unrecorded
+from shipped.saved_runs import manifest, recorded, unrecorded
 
 
 @pytest.fixture

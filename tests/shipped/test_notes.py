@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import asrun
-from shipped.shelf import codes, manifest, recorded, snapshot, verdicts
+from shipped.saved_runs import codes, manifest, recorded, snapshot, verdicts
 
 SAID = ["--field", "rows", "--wrong", "two rows were dropped"]
 

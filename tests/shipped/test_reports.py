@@ -14,7 +14,7 @@ import asrun
 from asrun_verify.render import html, junit, markdown, sarif, text
 from asrun_verify.report import Report
 from asrun_verify.verdicts import FieldReport, PairReport
-from shipped.shelf import manifest, recorded
+from shipped.saved_runs import manifest, recorded
 
 FORMATS = ["text", "json", "markdown", "junit", "sarif", "html"]
 ODD = "\x1b[2J\x9b\u202e\n::error::x <script>document.title='ran'</script> `|` [a](b) ![i](j) @team ]]> {0}"

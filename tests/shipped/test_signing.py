@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import asrun
-from shipped.shelf import codes, manifest, recorded, unrecorded, weights
+from shipped.saved_runs import codes, manifest, recorded, unrecorded, weights
 
 
 @pytest.fixture

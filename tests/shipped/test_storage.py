@@ -13,7 +13,7 @@ import asrun
 from asrun_verify.notes.store import store_beside
 from asrun_verify.storage import remote, tree
 from asrun_verify.verify import Options, verify
-from shipped.shelf import codes, manifest, recorded, unrecorded, verdicts, weights
+from shipped.saved_runs import codes, manifest, recorded, unrecorded, verdicts, weights
 
 MEBI_FLOATS = 1 << 18
 

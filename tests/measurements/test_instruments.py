@@ -9,6 +9,8 @@ import pytest
 
 from asrun.measurements.instruments import identify
 
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+
 SCORER = """
 import re
 WORDS = ["sorry"]

@@ -10,7 +10,9 @@ import pytest
 import asrun
 from asrun import checks
 from asrun.api.annotate import retract
-from claims.bench import field_of, manifest, model, pairs, said, start
+from small_runs import field_of, manifest, model, pairs, said, start
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 CORPUS = ("heldout", ["first secret prompt", "second", "third", "fourth"])
 KNOWN = {"good": ["right"], "bad": ["wrong"]}

@@ -7,7 +7,9 @@ import pytest
 
 from asrun import checks
 from asrun_verify.checks.preflight.memory import MemoryFit, Use, byte_count
-from claims.bench import field_of, model, said, start
+from small_runs import field_of, model, said, start
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 MIB = 1 << 20
 PILOT = """

@@ -10,7 +10,9 @@ import pytest
 
 import asrun
 from asrun import checks
-from claims.bench import field_of, pairs, said, start
+from small_runs import field_of, pairs, said, start
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 @dataclasses.dataclass

@@ -9,7 +9,7 @@ from asrun import checks
 from asrun.api.annotate import retract, write_note
 from asrun_schema.manifest import Manifest
 from asrun_schema.note import Adoption, Measured
-from shipped.shelf import codes, field, recorded, sealed, unrecorded, verdicts, weights
+from shipped.saved_runs import codes, field, recorded, sealed, unrecorded, verdicts, weights
 
 CHANGES = {
     "file-changed": lambda out: (out / "model.safetensors").write_bytes(weights(7)),

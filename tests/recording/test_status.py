@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from claims.bench import manifest
+from small_runs import manifest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a process's start time is read from /proc")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="a process's start time is read from /proc"),
+    pytest.mark.usefixtures("in_an_empty_folder"),
+]
 
 TRAIN = """
 import os, sys, asrun

@@ -13,7 +13,9 @@ from asrun_verify.artifacts import fingerprint
 from asrun_verify.checks.weights.lineage import GivenBase
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
-from claims.bench import field_of, model, pairs, said, start, tensors
+from small_runs import field_of, model, pairs, said, start, tensors
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 KNOWN = asrun.waive("not under test")
 

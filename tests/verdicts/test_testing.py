@@ -4,7 +4,9 @@ import pytest
 
 from asrun import checks
 from asrun.testing import assert_passes_and_fails
-from claims.bench import model
+from small_runs import model
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 class Divides(checks.Check[int], frozen=True):

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import asrun
-from claims.bench import commit, manifest, model, start
+from small_runs import commit, manifest, model, start
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 LIBRARY = """
 import pathlib
