@@ -1,0 +1,10 @@
+import pytest
+
+from runs import ROOT
+
+
+@pytest.mark.parametrize("package", ["schema/asrun_schema", "verify/asrun_verify", "manifest/asrun"])
+def test_a_package_has_at_most_ten_modules_at_its_top(package):
+    modules = sorted(path.name for path in (ROOT / package).glob("*.py"))
+    assert "__init__.py" in modules
+    assert len(modules) <= 10, f"move some into a folder for their topic: {modules}"
