@@ -11,6 +11,7 @@ sys.path.append(str(Path(__file__).parent))
 def base(tmp_path_factory):
     import lab
 
+    lab.warm_up()
     lab.BASE = tmp_path_factory.mktemp("base")
     assert lab.forked(lab.tiny.make_model, lab.BASE) == [0]
     return lab.BASE

@@ -1,5 +1,8 @@
 """Real trainings under the probes. Each runs in a fork of this process, which has the libraries loaded."""
 
+import contextlib
+import gc
+import importlib
 import multiprocessing
 import os
 import shutil
@@ -36,6 +39,15 @@ QUICK = {
 }
 
 
+def warm_up():
+    """Does once what each fork would repeat. It runs no model: torch's threads do not survive a fork."""
+    importlib.import_module("transformers.models.llama.modeling_llama")
+    with contextlib.suppress(ImportError):  # transformers 5 compiles 1,000 patterns before it loads a model.
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+        get_checkpoint_conversion_mapping("llama")
+
+
 def forked(work, *args, ranks=1):
     """Returns each rank's exit status."""
     with socket.socket() as free:
@@ -43,6 +55,7 @@ def forked(work, *args, ranks=1):
         port = free.getsockname()[1]
 
     def child(rank):
+        gc.freeze()  # Or each collection walks, and so copies, all that the libraries and pytest hold.
         torch.set_num_threads(1)
         datasets.disable_progress_bars()
         if ranks > 1:
