@@ -27,18 +27,25 @@ from cosmic_ray.mutating import mutate_code
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ["schema", "verify", "manifest"]
-GROUPS = {
-    "verdicts": ["judge.py", "findings.py", "echoes.py", "seal.py"],
-    "general": ["checks/general/*.py"],
-    "artifacts": ["checks/artifacts/*.py"],
-    "claims": ["checks/claims/*.py"],
-    "probes": ["checks/probes/*.py"],
-}
-_USUAL = ["tests/verdicts", "tests/offline", "tests/recording/test_identity.py", "tests/hardening/mutants"]
 _TWINS = ("tokens_fed", "weights", "samples", "optimizer_step", "executed_path", "near_misses")
-TESTS = {
-    "claims": ["tests/claims"],
-    "probes": [*(f"tests/training/test_{name}.py" for name in _TWINS), "tests/hardening/mutants"],
+_FILES = ["tests/verdicts", "tests/offline", "tests/hardening/mutants"]
+_FILES += ["tests/recording/test_identity.py", "tests/recording/test_lineage.py"]
+_TRAININGS = [*_FILES, *(f"tests/training/test_{name}.py" for name in _TWINS)]
+_TOPICS = ("compute", "data", "evaluation", "learning_rate", "length", "lora", "optimizer", "weights")
+
+
+class Group(NamedTuple):
+    patterns: list[str]
+    tests: list[str]
+
+
+GROUPS = {
+    "judging": Group(["judging/*.py", "record/seal.py"], [*_FILES, "tests/shipped"]),
+    "generic": Group(["checks/generic/*.py"], _FILES),
+    "preflight": Group(["checks/preflight/*.py"], ["tests/preflight"]),
+    "measurements": Group(["checks/measurements/*.py"], ["tests/measurements"]),
+    **{topic: Group([f"checks/{topic}/*.py"], _TRAININGS) for topic in _TOPICS},
+    "other": Group(["checks/[!_]*.py"], _TRAININGS),
 }
 # The operators whose mutants a person could have written; `a + b` as `a >> b` only tests the interpreter.
 OPERATORS = [
@@ -67,7 +74,8 @@ def mutants_of(path: Path) -> Iterator[Mutant]:
 
 
 def sample(group: str, count: int, seed: int) -> list[Mutant]:
-    paths = sorted(path for pattern in GROUPS[group] for path in Path("verify/asrun_verify").glob(pattern))
+    package = Path("verify/asrun_verify")
+    paths = sorted(path for pattern in GROUPS[group].patterns for path in package.glob(pattern))
     found = [mutant for path in paths for mutant in mutants_of(path)]
     print(f"{group}: {min(count, len(found))} of {len(found)} mutants", flush=True)
     return sorted(random.Random(seed).sample(found, min(count, len(found))))
@@ -155,11 +163,11 @@ def main() -> None:
         importlib.import_module(name)  # Once, and not in each child.
     with tempfile.TemporaryDirectory() as place:
         enter_copy(place)
-        if "probes" in groups:
+        tests = sorted({path for group in groups for path in GROUPS[group].tests})
+        if any(path.startswith("tests/training") for path in tests):
             os.environ.setdefault("KEPT_RECORDS", os.path.join(place, "records"))
             for name in ("datasets", "peft", "transformers.models.llama.modeling_llama"):
                 importlib.import_module(name)
-        tests = sorted({path for group in groups for path in TESTS.get(group, _USUAL)})
         data, left = reach(tests), {}
         earlier = json.loads(kept.read_text()) if kept and kept.exists() else {}
         for group in groups:
