@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +7,21 @@ import asrun
 from asrun_verify.judging import judge
 
 os.environ["ASRUN_RAISE"] = "1"  # A bug in a check is an exception here, and in every process started here.
+
+
+def pytest_runtest_logreport(report):
+    """CI lists the tests that pass with no torch, and does not run them again with the training stack."""
+    if (path := os.environ.get("LIST_PASSED")) and report.when == "call" and report.passed:
+        with open(path, "a", encoding="utf-8") as file:
+            print(report.nodeid, file=file)
+
+
+def pytest_collection_modifyitems(config, items):
+    if path := os.environ.get("DESELECT_PASSED"):
+        passed = set(Path(path).read_text("utf-8").splitlines())
+        passed -= {item.nodeid for item in items if item.get_closest_marker("also_with_torch")}
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
+        items[:] = [item for item in items if item.nodeid not in passed]
 
 
 @pytest.fixture(autouse=True)

@@ -36,6 +36,7 @@ def test_a_problem_comes_first_with_asked_observed_source_and_next_step():
     assert len(lines) < 24
 
 
+@pytest.mark.also_with_torch
 def test_verifying_loads_no_training_library():
     script = "import asrun, sys; assert asrun.verify('fixtures/healthy').ok; print(sorted(sys.modules))"
     loaded = python(ROOT, "-c", script).stdout

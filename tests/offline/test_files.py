@@ -88,6 +88,7 @@ def test_a_pickle_is_never_run(full, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.also_with_torch
 def test_no_training_library_is_imported():
     code = "import sys, asrun; assert asrun.verify(sys.argv[1]).ok; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, RUNS / "full"], check=True)

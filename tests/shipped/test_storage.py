@@ -193,6 +193,7 @@ def test_quick_keeps_every_reader_out_of_a_large_file(s3, tmp_path):
         assert max(int(last) for _, last in spans) < tree.LARGE / 2
 
 
+@pytest.mark.also_with_torch
 def test_a_local_directory_loads_no_optional_library(tmp_path):
     code = "import sys, asrun; assert asrun.verify(sys.argv[1]).ok; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, recorded(tmp_path / "out")], text=True)
