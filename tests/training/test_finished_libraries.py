@@ -125,7 +125,7 @@ def test_real_adapters_and_merges_raise_no_alarm(tmp_path, dtype, settings):
 @pytest.mark.parametrize("kind", [transformers.TrainingArguments, trl.SFTConfig, trl.DPOConfig])
 def test_what_is_left_alone_is_default(kind):
     values = vars(kind("out", use_cpu=True))
-    left = {name: plain_data(values[name]) for name in ARGUMENTS & values.keys() - {"use_cpu"}}
+    left = {name: plain_data(values[name]) for name in ARGUMENTS.keys() & values.keys() - {"use_cpu"}}
     assert {
         name for name, value in left.items() if not is_default_argument(kind.__name__, name, value)
     } == set()
