@@ -64,7 +64,7 @@ def steps(folder: Path, total: int, ranks: int) -> None:
     run.configure("attention", "flex_attention", checks.step_time(p50_below=2.0))
     for rank in range(ranks):
         os.environ["RANK"] = str(rank)
-        log = Journal(run._log.part) if rank else run._log
+        log = Journal(run._log.spool_folder) if rank else run._log
         for _ in range(-(-total // ranks)):
             log.end_step(random.uniform(0.9, 1.1), random.randint(256, 4096))
         if rank:

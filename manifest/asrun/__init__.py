@@ -5,6 +5,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from asrun.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from asrun import checks as checks
     from asrun import testing as testing
@@ -22,8 +24,6 @@ if TYPE_CHECKING:
     from asrun.run import start as start
     from asrun_verify.errors import CannotJudge as CannotJudge
     from asrun_verify.report import Report as Report
-
-__version__ = "0.1.0"
 
 # Each public name and the module that defines it, which is imported on first use.
 _PUBLIC = {

@@ -162,7 +162,7 @@ def borrowed(written_for: Location, *, same: Sequence[str] = (), **axes: Any) ->
 
 
 def waive(reason: str) -> Waived:
-    """Stands in place of a check, and says why the field needs none."""
+    """Takes the place of a check, and says why the field needs none."""
     if not isinstance(reason, str) or not reason.strip():
         raise ValueError("a waiver needs a reason")
     return Waived(reason)

@@ -67,22 +67,24 @@ class _Step:
 class Run:
     """One process's handle on a launch. `asrun.start` makes it."""
 
-    def __init__(self, directory: Location, part: SpoolFolder | None, owns_part: bool) -> None:
+    def __init__(
+        self, directory: Location, spool_folder: SpoolFolder | None, owns_spool_folder: bool
+    ) -> None:
         self._named, self._directory = os.fspath(directory), Path(directory).resolve()
-        self._part, self._owns_part = part, owns_part
+        self._spool_folder, self._owns_spool_folder = spool_folder, owns_spool_folder
         self._pid = os.getpid()
         self._stepped = self._sealed = False
         self._spent: list[SpoolFolder] = []
-        self._in_hand = EarlyEvidence()
+        self._early_evidence = EarlyEvidence()
         self._gates: dict[str, list[CheckRef]] = {}
-        if owns_part or part is None:
+        if owns_spool_folder or spool_folder is None:
             journal.forget()
-            journal.begin(part.path if part else None)
+            journal.begin(spool_folder.path if spool_folder else None)
             cache_key.forget()
         self._own_log = journal.current() or journal.begin(None)
-        self._sources = imports.WATCHER.sources
-        if part and (owns_part or self._sources is None):
-            self._sources = imports.watch(part.launcher)
+        self._sources = imports.sources()
+        if spool_folder and (owns_spool_folder or self._sources is None):
+            self._sources = imports.watch(spool_folder.launcher)
         atexit.register(self._at_exit)
 
     @property
@@ -90,7 +92,7 @@ class Run:
         """A forked child that inherits the handle writes a file of its own."""
         return (
             self._own_log
-            if self._owns_part and os.getpid() == self._pid
+            if self._owns_spool_folder and os.getpid() == self._pid
             else journal.current() or self._own_log
         )
 
@@ -104,7 +106,7 @@ class Run:
             journal.warn(reason)
 
     def configure(self, name: str, value: Any, *pairing: Check[Any] | Waived) -> None:
-        """Ask for a value, paired with checks or with `asrun.waive(...)`. A `Path` stands for its content."""
+        """Configure a value, paired with checks or with `asrun.waive(...)`. A `Path` means its content."""
         if not isinstance(name, str) or not name:
             raise TypeError(
                 "configure takes a field's name and its value; configure_all takes a whole config"
@@ -118,7 +120,7 @@ class Run:
         self._request(Field(name, pack(recorded), "declared", source, paired, setting_of(name)), value)
 
     def configure_all(self, config: Any) -> None:
-        """Ask for every key of a config: a mapping, namespace, dataclass, model, struct, OmegaConf or file.
+        """Configure every key of a mapping, namespace, dataclass, model, struct, OmegaConf or file.
 
         Keys with a conventional name are paired with checks on the artifacts, unless they carry their own.
         """
@@ -130,7 +132,9 @@ class Run:
         where, expression, _ = describe(frame, function, position, "config")
         policy = None
         with suppress(CannotJudge):  # The verifier reports a bad policy.
-            policy = find_policy(self._part.launcher.policy if self._part else None, self._directory)
+            policy = find_policy(
+                self._spool_folder.launcher.policy if self._spool_folder else None, self._directory
+            )
         for field in config_fields(config, "captured", Source(where, expression=expression)):
             # Once it is declared, a pair by convention could no longer give way to the policy's own.
             field = policy.apply(field) if policy and origin == "declared" else field
@@ -146,17 +150,19 @@ class Run:
 
     def _take_evidence(self, field: Field, value: Any) -> None:
         """What is wrong already is said now, before the call or the training that it would spoil."""
-        self._in_hand.fields[field.name], self._gates[field.name] = field, refs_of(field, "gate")
+        self._early_evidence.fields[field.name], self._gates[field.name] = field, refs_of(field, "gate")
         for name, seen in evidence_for(field, value).items():
-            self._in_hand.observed[name] = seen
+            self._early_evidence.observed[name] = seen
             self._log.probe(name, seen, field.source.where)
-        for finding in report_of(self._named, self._in_hand.judge_early([field])).findings:
+        for finding in report_of(self._named, self._early_evidence.judge_early([field])).findings:
             if finding.severity == "error":
                 journal.warn(finding.message)
 
     def preflight(self, *, check: bool = False) -> Report:
         """Judge the pairs that need no training. With `check`, a report that is no pass raises `Failed`."""
-        report = report_of(self._named, self._in_hand.judge_early(self._in_hand.fields.values()))
+        report = report_of(
+            self._named, self._early_evidence.judge_early(self._early_evidence.fields.values())
+        )
         if check and not report.ok:
             raise Failed(report)
         return report
@@ -171,7 +177,7 @@ class Run:
         from asrun.measurements import api
 
         name, where = api.field_name(name), place_of(sys._getframe(1))
-        field, seen, result = api.in_run(name, method, where, self._in_hand, self._gates.get(name, []))
+        field, seen, result = api.in_run(name, method, where, self._early_evidence, self._gates.get(name, []))
         if not is_replaying_main():
             self._log.write(rows.Request(field))
             self._log.probe(PREFIX + name, seen, where)
@@ -198,16 +204,16 @@ class Run:
     def checkpoint(self) -> None:
         """Copy the record so far into the directory, unsealed, so that it travels with a checkpoint."""
         with self._guarded("checkpoint", "publishing the record"):
-            if self._settle() and self._part:
-                groups = publishing.launches_of(self._directory, self._part)
-                publishing.publish(self._directory, groups, self._part.launcher.policy)
+            if self._settle() and self._spool_folder:
+                groups = publishing.launches_of(self._directory, self._spool_folder)
+                publishing.publish(self._directory, groups, self._spool_folder.launcher.policy)
                 self._sealed = False
 
     def _settle(self) -> bool:
         """Bring the spool up to date, and say whether this process is the one that publishes."""
         log = self._log
-        if self._part and not self._part.path.exists():
-            self._part.update()
+        if self._spool_folder and not self._spool_folder.path.exists():
+            self._spool_folder.update()
             log.restore()
             log.trouble("", "the spool was deleted during the run, with the other processes' evidence")
         log.mark_loss()
@@ -215,8 +221,8 @@ class Run:
         memory.record_peak(log)
         if self._sources:
             self._sources.sweep()
-        if self._part:
-            cache_key.settle(self._part, log)
+        if self._spool_folder:
+            cache_key.settle(self._spool_folder, log)
         return log.stamp.rank == 0
 
     def save(self, *, strict: bool = False, check: bool = False) -> Report:
@@ -237,38 +243,43 @@ class Run:
         return report
 
     def _seal(self, strict: bool) -> Report:
-        if self._part is None:
+        if self._spool_folder is None:
             return cannot_judge(
                 self._named, "nothing was recorded: no spool could be written; set ASRUN_SPOOL"
             )
         began, publishes = time.time(), self._settle()
         self._log.end()
         if not publishes:
-            report = ranks.await_report(self._directory, self._part, began)
+            report = ranks.await_report(self._directory, self._spool_folder, began)
             self._sealed = report.artifact_id is not None
             return report
-        groups = ranks.gather(self._directory, self._part)
+        groups = ranks.gather(self._directory, self._spool_folder)
         if not groups:
             return cannot_judge(
                 self._named, "nothing was recorded: the evidence could not be written to the spool"
             )
         report = publishing.seal(
-            self._directory, groups, Options(strict=strict, policy=self._part.launcher.policy)
+            self._directory, groups, Options(strict=strict, policy=self._spool_folder.launcher.policy)
         )
         if self._log.stamp.world_size > 1:
             ranks.share(report, groups[-1])
         self._sealed = report.artifact_id is not None
-        self._spent = [part for each in groups[:-1] for part in each.parts if part not in groups[-1].parts]
+        self._spent = [
+            spool_folder
+            for each in groups[:-1]
+            for spool_folder in each.spool_folders
+            if spool_folder not in groups[-1].spool_folders
+        ]
         return report
 
     def _at_exit(self) -> None:
         """A run that never saved leaves its record, unless that would unseal an earlier one for nothing."""
-        if os.getpid() != self._pid or self._part is None or not self._owns_part:
+        if os.getpid() != self._pid or self._spool_folder is None or not self._owns_spool_folder:
             return
         if self._sealed:
-            for part in [self._part, *self._spent]:
-                part.remove()
-        elif self._directory.is_dir() and self._part.path.is_dir():
+            for spool_folder in [self._spool_folder, *self._spent]:
+                spool_folder.remove()
+        elif self._directory.is_dir() and self._spool_folder.path.is_dir():
             self._log.end()
             if self._stepped or not (self._directory / MANIFEST_PATH).exists():
                 self.checkpoint()
@@ -314,24 +325,24 @@ def _begin(directory: Location, policy: Location | None, when: Literal["start", 
     resolved = Path(directory).resolve()
     if policy is not None:
         find_policy(policy, resolved)
-    part = SpoolFolder.inherited()
+    spool_folder = SpoolFolder.inherited()
     if (
-        part
-        and part.launcher.directory in (None, str(resolved))
-        and (part.launcher.wraps or part.launcher.stamp.pid != os.getpid())
+        spool_folder
+        and spool_folder.launcher.directory in (None, str(resolved))
+        and (spool_folder.launcher.wraps or spool_folder.launcher.stamp.pid != os.getpid())
     ):
-        _started_here = Run(directory, part, owns_part=False)
+        _started_here = Run(directory, spool_folder, owns_spool_folder=False)
         return _started_here
     if _started_here and _started_here._sealed:
         _started_here._at_exit()
     launcher = new_launcher(sys.orig_argv, code_folders(), resolved, when)
     launcher.policy = None if policy is None else os.path.abspath(policy)
     try:
-        part = SpoolFolder.create(launcher)
-        os.environ[PART_VARIABLE] = str(part.path)
+        spool_folder = SpoolFolder.create(launcher)
+        os.environ[PART_VARIABLE] = str(spool_folder.path)
     except OSError as error:
         journal.warn(f"nothing will be recorded: no spool can be written ({error.strerror}); set ASRUN_SPOOL")
-        part = None
+        spool_folder = None
         os.environ.pop(PART_VARIABLE, None)
-    _started_here = Run(directory, part, owns_part=True)
+    _started_here = Run(directory, spool_folder, owns_spool_folder=True)
     return _started_here

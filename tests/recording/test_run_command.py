@@ -52,7 +52,7 @@ def test_an_existing_sitecustomize_still_runs(here):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("MARK = 'mine'")
     env = {"PYTHONPATH": os.pathsep.join(filter(None, ["site", os.environ.get("PYTHONPATH")]))}
-    script = "import sitecustomize, sys; print(sitecustomize.MARK, 'asrun.integrations' in sys.modules)"
+    script = "import sitecustomize, sys; print(sitecustomize.MARK, 'asrun.install' in sys.modules)"
     assert call(here, *RUN, sys.executable, "-c", script, env=env).stdout == "mine True\n"
 
 

@@ -81,7 +81,8 @@ def as_a_script(script, options):
 
     from asrun.recorder import stamps
 
-    stamps._forked, multiprocessing.process._parent_process = False, None
+    stamps.forget_fork()
+    multiprocessing.process._parent_process = None
     atexit._clear()
     vars(sys).pop("last_value", None)
     vars(sys.modules["__main__"]).pop("__file__", None)

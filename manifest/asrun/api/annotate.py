@@ -35,7 +35,7 @@ def annotate(
     author: str | None = None,
     key: Location | None = None,
 ) -> str:
-    """Say what is wrong with a field of a shipped artifact, and what is not. Returns the note's id.
+    """Say what is wrong with a field of a saved artifact, and what is not. Returns the note's id.
 
     `right` gives the right values by field, `supersedes` the ids of the notes that this one replaces,
     and `key` a private key to sign it with.

@@ -7,20 +7,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from asrun import integrations
+from asrun.install import install
+from asrun.instrument.session import SESSION
 from asrun.launcher.execute import environment_of
 from asrun.launcher.finish import finish
-from asrun.probes.early import STOP
 from asrun.recorder import journal
 from asrun.recorder.identity import code_folders, new_launcher
-from asrun.recorder.spool import SpoolFolder
+from asrun.recorder.spool import STOP, SpoolFolder
 from asrun_verify.fields.from_config import load_config
 from asrun_verify.judging.find_policy import find_policy
 
 Location = str | os.PathLike[str]
 
 
-def open_part(
+def open_spool_folder(
     command: list[str],
     folders: list[Path],
     directory: Location | None,
@@ -58,45 +58,48 @@ def auto(
     if (inherited := SpoolFolder.inherited()) and inherited.launcher.wraps:
         return
     try:
-        part = open_part(sys.orig_argv, code_folders(), directory, config, policy, fail_fast)
-        (part.path / "booted").touch()
+        spool_folder = open_spool_folder(sys.orig_argv, code_folders(), directory, config, policy, fail_fast)
+        (spool_folder.path / "booted").touch()
     except OSError as error:
         journal.warn(f"nothing will be recorded: no spool can be written ({error.strerror}); set ASRUN_SPOOL")
         return
-    os.environ.update(environment_of(part))
+    os.environ.update(environment_of(spool_folder))
     journal.forget()
-    atexit.register(_at_exit, part, os.getpid())  # Before the probes' own, so that it runs after them.
-    integrations.install(part)
+    atexit.register(
+        _at_exit, spool_folder, os.getpid()
+    )  # Before the probes' own, so that it runs after them.
+    install(spool_folder)
     if shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
-        shell.events.register("post_run_cell", _Cells(part).after)
+        shell.events.register("post_run_cell", _Cells(spool_folder).after)
 
 
-def _at_exit(part: SpoolFolder, pid: int) -> None:
+def _at_exit(spool_folder: SpoolFolder, pid: int) -> None:
     if os.getpid() == pid:
         # In a notebook, an error in some cell long ago is no failure of the run.
         failed = hasattr(sys, "last_value") and "IPython" not in sys.modules
-        part.launcher.exit_code = int(failed or (part.path / STOP).exists())
-        finish(part)
+        spool_folder.launcher.exit_code = int(failed or (spool_folder.path / STOP).exists())
+        finish(spool_folder)
 
 
 class _Cells:
-    def __init__(self, part: SpoolFolder) -> None:
-        self.part = part
+    def __init__(self, spool_folder: SpoolFolder) -> None:
+        self.spool_folder = spool_folder
         self.sealed_at: object = None
 
     def after(self, result: Any) -> None:
-        training = sys.modules.get("asrun.probes.training")
-        current = training and training.current
+        current = SESSION.latest
         with suppress(OSError):
             if current and current.steps and result.success and self._progress(current) != self.sealed_at:
                 if not current.ended:
                     current.pause()
-                finish(self.part)
+                finish(self.spool_folder)
                 self.sealed_at = self._progress(current)
 
     def _progress(self, current: Any) -> object:
         """Changes when a step is taken, or a file of the output directory is written."""
-        named = self.part.launcher.directory or self.part.directories().get(current.log.stamp.id)
+        named = self.spool_folder.launcher.directory or self.spool_folder.directories().get(
+            current.log.stamp.id
+        )
         written = (
             [(path, path.stat().st_mtime_ns) for path in Path(named).rglob("*") if path.is_file()]
             if named

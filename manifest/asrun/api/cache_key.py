@@ -14,7 +14,7 @@ import msgspec
 from asrun.recorder import journal
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.content import recordable
-from asrun.recorder.launches import read_part
+from asrun.recorder.launches import read_spool_folder
 from asrun.recorder.spool import SpoolFolder
 from asrun.recorder.stamps import is_replaying_main
 from asrun_schema.evidence import Observation
@@ -150,7 +150,7 @@ def _report(
 
 
 def _relay(log: journal.Journal, path: Path, stamp: _Stamp) -> None:
-    """No worker runs on a cache hit, so what the workers saw when they built these rows stands in."""
+    """No worker runs on a cache hit, so what the workers saw when they built the cache is used."""
     for seen in stamp.observed if log.stamp.rank == 0 else ():
         site = log.site(seen.name, "artifact", f"the stamp of cache {path.name}", relayed=seen.by_worker)
         log.write(Observation(site, seen.value, None, seen.times))
@@ -177,9 +177,9 @@ def configured(field: Field) -> None:
         _restamp(path)
 
 
-def settle(part: SpoolFolder, log: journal.Journal) -> None:
+def settle(spool_folder: SpoolFolder, log: journal.Journal) -> None:
     """Add to each stamp what was observed, outside steps, from when its build began."""
-    spooled = read_part(part) if _building else []
+    spooled = read_spool_folder(spool_folder) if _building else []
     for path, (stamp, began) in list(_building.items()):
         names = {field.name for field in _shaping(stamp)} | set(stamp.parts)
         processes = [s.process for s in spooled if s.process.stamp.started >= began or s.path == log.path]

@@ -11,8 +11,6 @@ from asrun_schema.values import LARGEST_EXACT_INTEGER, pack
 _NOTHING = object()
 _NUMBERS = (int, float, bool)
 _FEW = 16
-muted = False
-"""Set while asrun itself calls the user's code again."""
 
 
 class _Site:
@@ -30,7 +28,7 @@ def observe(name: str, value: Any) -> None:
     nothing, and it never raises: a value that cannot be recorded leaves the field unobserved.
     """
     log = journal.current()
-    if log is None or muted:
+    if log is None or log.muted:
         return
     try:
         frame = sys._getframe(1)

@@ -7,7 +7,7 @@ from asrun_verify.report import Report
 
 
 class Failed(Exception):
-    """A report that is not a pass, raised only where the caller asked for that."""
+    """A report that is not a pass, raised only when the caller gave `check=True`."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

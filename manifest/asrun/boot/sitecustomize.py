@@ -15,12 +15,12 @@ def _leave_word(name: str, text: str) -> None:
 
 def _record() -> None:
     try:
-        from asrun import integrations
+        from asrun.install import install
         from asrun.recorder.spool import SpoolFolder
 
-        part = SpoolFolder.inherited()
-        if part and part.launcher.wraps:
-            integrations.install(part)
+        spool_folder = SpoolFolder.inherited()
+        if spool_folder and spool_folder.launcher.wraps:
+            install(spool_folder)
             _leave_word("booted", "")
     except Exception as error:
         _leave_word("not-booted", f"{sys.executable}: {type(error).__name__}: {error}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-import asrun
+from asrun.version import __version__
 from asrun_verify.errors import CannotJudge
 
 _COMMANDS = ["verify", "run", "preflight", "status", "recover", "show", "explain", "schema", "adopt"]
@@ -51,9 +51,9 @@ def _drop_unwritable_output() -> None:
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(asrun.__version__, prog_name="asrun")
+@click.version_option(__version__, prog_name="asrun")
 def main() -> None:
-    """Check that a training run did what it was asked.
+    """Check that a training run did what it was configured to do.
 
     Exit status: 0 pass, 1 fail, 2 could not judge.
     """

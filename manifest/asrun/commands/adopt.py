@@ -2,8 +2,8 @@
 
 import click
 
-import asrun
 from asrun.api.annotate import write_note
+from asrun.version import __version__
 from asrun_schema.manifest import MANIFEST_PATH, Manifest
 from asrun_schema.note import Adoption
 from asrun_verify.errors import CannotJudge
@@ -31,7 +31,7 @@ def command(directory: str, notes: str | None, config: str | None) -> None:
         raise CannotJudge(f"{directory}: it holds no file")
     fields = reconstruct(files, read_config(config) if config else []).fields
     seal = take_seal(files.scanner)
-    manifest = Manifest("asrun-manifest", 1, f"asrun {asrun.__version__}", [], fields, seal)
+    manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", [], fields, seal)
     click.echo(write_note(directory, Adoption(manifest), notes, artifact_id=seal.artifact_id))
     sealed = f"{counted(len(seal.files), 'file')} and {counted(len(fields), 'reconstructed field')}"
     click.echo(f"Adopted {sealed}. `manifest verify` judges them.", err=True)

@@ -26,7 +26,7 @@ from asrun_verify.render import escape_controls
 @click.option("--author", help="Default: ASRUN_AUTHOR, or the login name.")
 @click.option("--key", metavar="PEM", help="Sign the note with this private key.")
 def command(path: str, retracted: str | None, reason: str | None, **options: Any) -> None:
-    """Write a correction beside a shipped artifact, without changing it. Prints the note's id."""
+    """Write a correction beside a saved artifact, without changing it. Prints the note's id."""
     writer = {name: options.pop(name) for name in ("notes", "author", "key")}
     if retracted or reason:
         if not (retracted and reason) or any(options.values()):

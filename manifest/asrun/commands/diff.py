@@ -21,7 +21,7 @@ from asrun_verify.verify import Options
 @click.option("--notes", metavar="STORE", help="As for `manifest verify`.")
 @click.option("--base", metavar="DIR", help="The base model of both, to compare which tensors moved.")
 def command(a: str, b: str, style: str, **options: Any) -> None:
-    """Show what two runs asked, and observed, differently.
+    """Show how two runs differ in what was configured and observed.
 
     Exits 1 when a setting changed and its consequence did not, or a consequence changed unexplained.
     """

@@ -13,7 +13,7 @@ from asrun_verify.verdicts import EXIT_CODES
 
 @click.command("preflight")
 @click.option("--config", metavar="FILE", required=True, help="The config that is about to be launched.")
-@click.option("--policy", metavar="FILE", help="What to hold it against. Default: [tool.asrun].")
+@click.option("--policy", metavar="FILE", help="What to check it against. Default: [tool.asrun].")
 @click.option("--strict", is_flag=True, help="Fail on a key that has neither a pair nor a waiver.")
 @click.option("--format", "style", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def command(config: str, policy: str | None, strict: bool, style: str) -> None:
@@ -21,7 +21,7 @@ def command(config: str, policy: str | None, strict: bool, style: str) -> None:
 
     It imports what the policy names, so use only a policy that you trust.
     """
-    from asrun.preflight.run import preflight
+    from asrun.commands._preflight_config import preflight
 
     try:
         report = preflight(config, policy, strict)

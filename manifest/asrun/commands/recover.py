@@ -23,7 +23,7 @@ def command(directory: str) -> None:
             f"{directory}: no spool within reach holds an unsealed launch of it (see ASRUN_SPOOL)"
         )
     try:
-        manifest = publish(path, groups, groups[-1].first.part.launcher.policy)
+        manifest = publish(path, groups, groups[-1].first.spool_folder.launcher.policy)
     except OSError as error:
         raise CannotJudge(f"{directory}: {error.strerror}") from None
     click.echo(f"{directory}: launch {manifest.launches[-1].id} is published, unsealed")

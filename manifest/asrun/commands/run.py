@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from asrun.api.auto import open_part
+from asrun.api.auto import open_spool_folder
 from asrun.launcher.execute import execute, open_log, require_program
 from asrun.launcher.finish import finish
 from asrun_schema.manifest import Code
@@ -40,18 +40,20 @@ def command(
     logs = (Path(log).resolve(), *Path(log).resolve().parent.glob(f"{Path(log).name}.*")) if log else ()
     scripts = [Path(word).resolve().parent for word in words if word.endswith(".py") and Path(word).is_file()]
     try:
-        part = open_part(list(words), [*scripts[:1], Path.cwd()], directory, config, policy, fail_fast, logs)
+        spool_folder = open_spool_folder(
+            list(words), [*scripts[:1], Path.cwd()], directory, config, policy, fail_fast, logs
+        )
     except OSError as error:
         raise CannotJudge(f"no spool can be written ({error.strerror}); set ASRUN_SPOOL") from None
     try:
         if require_clean:
-            _require_clean(part.launcher.identity.code)
-        part.launcher.exit_code = execute(words, part, open_log(logs[0]) if log else None)
+            _require_clean(spool_folder.launcher.identity.code)
+        spool_folder.launcher.exit_code = execute(words, spool_folder, open_log(logs[0]) if log else None)
     except (CannotJudge, SystemExit):
-        part.remove()
+        spool_folder.remove()
         raise
-    finish(part, logs)
-    sys.exit(part.launcher.exit_code)
+    finish(spool_folder, logs)
+    sys.exit(spool_folder.launcher.exit_code)
 
 
 def _require_clean(code: Code) -> None:

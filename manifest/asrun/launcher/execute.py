@@ -11,8 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from asrun.probes.early import STOP
-from asrun.recorder.spool import PART_VARIABLE, SpoolFolder
+from asrun.recorder.spool import PART_VARIABLE, STOP, SpoolFolder
 from asrun_verify.errors import CannotJudge
 from asrun_verify.record.launch_logs import marker
 
@@ -23,11 +22,11 @@ _GRACE = 10.0
 """Seconds that the ranks get to stop by themselves after --fail-fast, and then after SIGTERM."""
 
 
-def environment_of(part: SpoolFolder) -> dict[str, str]:
+def environment_of(spool_folder: SpoolFolder) -> dict[str, str]:
     others = [
         entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != str(BOOT)
     ]
-    return {PART_VARIABLE: str(part.path), "PYTHONPATH": os.pathsep.join([str(BOOT), *others])}
+    return {PART_VARIABLE: str(spool_folder.path), "PYTHONPATH": os.pathsep.join([str(BOOT), *others])}
 
 
 def require_program(command: Sequence[str]) -> None:
@@ -47,16 +46,16 @@ def open_log(path: Path) -> IO[bytes]:
         raise CannotJudge(f"log {path}: {error.strerror}") from None
 
 
-def execute(command: Sequence[str], part: SpoolFolder, log: IO[bytes] | None) -> int:
+def execute(command: Sequence[str], spool_folder: SpoolFolder, log: IO[bytes] | None) -> int:
     """The child shares this process's terminal and process group. Returns its status as a shell would."""
-    line = marker(part.path.name) + "\n"
+    line = marker(spool_folder.path.name) + "\n"
     sys.stderr.write(line)
     sys.stderr.flush()
     piped = subprocess.PIPE if log else None
     if log:
         with suppress(OSError):
             log.write(line.encode())
-    environment = os.environ | environment_of(part) | ({"PYTHONUNBUFFERED": "1"} if log else {})
+    environment = os.environ | environment_of(spool_folder) | ({"PYTHONUNBUFFERED": "1"} if log else {})
     try:
         child = subprocess.Popen(command, env=environment, stdout=piped, stderr=piped, close_fds=False)
     except OSError as error:
@@ -66,7 +65,7 @@ def execute(command: Sequence[str], part: SpoolFolder, log: IO[bytes] | None) ->
     for copier in copiers:
         copier.start()
     with _forwarding(child):
-        status = _wait(child, part)
+        status = _wait(child, spool_folder)
     for copier in copiers:
         copier.join(5)  # A daemon that the command left behind may hold the pipe open for ever.
     return status if status >= 0 else 128 - status
@@ -91,12 +90,12 @@ def _copy(source: IO[bytes], shown: int, log: IO[bytes]) -> None:
         log.write(held)
 
 
-def _wait(child: "subprocess.Popen[bytes]", part: SpoolFolder) -> int:
+def _wait(child: "subprocess.Popen[bytes]", spool_folder: SpoolFolder) -> int:
     """A rank may be stuck in a collective with one that --fail-fast has stopped."""
-    while part.launcher.fail_fast and not (part.path / STOP).exists():
+    while spool_folder.launcher.fail_fast and not (spool_folder.path / STOP).exists():
         with suppress(subprocess.TimeoutExpired):
             return child.wait(0.5)
-    for insist in (child.terminate, child.kill) if part.launcher.fail_fast else ():
+    for insist in (child.terminate, child.kill) if spool_folder.launcher.fail_fast else ():
         with suppress(subprocess.TimeoutExpired):
             return child.wait(_GRACE)
         insist()

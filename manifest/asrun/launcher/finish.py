@@ -13,79 +13,89 @@ from asrun_schema.codec import Malformed
 from asrun_verify.verify import Options
 
 
-def finish(part: SpoolFolder, logs: Iterable[Path] = ()) -> None:
+def finish(spool_folder: SpoolFolder, logs: Iterable[Path] = ()) -> None:
     """Seal each directory that the launcher's trainings wrote, and print its verdict.
 
-    With no exit code in the part, as in a notebook, the spool is kept so that recording can go on.
+    With no exit code recorded, as in a notebook, the spool is kept so that recording can go on.
     """
     try:
-        if part.path.exists():
-            part.update()
-        _finish_all(part, logs)
+        if spool_folder.path.exists():
+            spool_folder.update()
+        _finish_all(spool_folder, logs)
     except Exception as error:  # The command's own status must reach whoever launched it.
         warn(f"the record could not be sealed: {type(error).__name__}: {error}")
 
 
-def _finish_all(part: SpoolFolder, logs: Iterable[Path]) -> None:
-    trained = [each for each in group([part]) if each.first.process.steps]
-    over = part.launcher.exit_code is not None
+def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
+    trained = [each for each in group([spool_folder]) if each.first.process.steps]
+    over = spool_folder.launcher.exit_code is not None
     if not trained:
-        warn(f"nothing was recorded: {_why_nothing(part)}")
+        warn(f"nothing was recorded: {_why_nothing(spool_folder)}")
         if over:
-            part.remove()
+            spool_folder.remove()
         return
     if all(each.first.process.stamp.rank for each in trained):
-        return  # The node with rank 0 seals, and clears this part away.
-    named = [part.launcher.directory] if part.launcher.directory else [each.directory for each in trained]
+        return  # The node with rank 0 seals, and removes this folder.
+    named = (
+        [spool_folder.launcher.directory]
+        if spool_folder.launcher.directory
+        else [each.directory for each in trained]
+    )
     if not any(named):
         warn("nothing was sealed: the output directory is not known; name it with --dir")
-    published = [_finish(Path(name), part, logs) for name in dict.fromkeys(named) if name]
+    published = [_finish(Path(name), spool_folder, logs) for name in dict.fromkeys(named) if name]
     if over and all(published):
-        part.remove()
+        spool_folder.remove()
 
 
-def _finish(directory: Path, part: SpoolFolder, logs: Iterable[Path]) -> bool:
+def _finish(directory: Path, spool_folder: SpoolFolder, logs: Iterable[Path]) -> bool:
     """Whether the record reached the directory."""
-    groups = ranks.gather(directory, part)
+    groups = ranks.gather(directory, spool_folder)
     if not groups:
-        warn(f"nothing was sealed: {_why_nothing(part)}")
+        warn(f"nothing was sealed: {_why_nothing(spool_folder)}")
         return False
     shown = str(directory.relative_to(Path.cwd())) if Path.cwd() in directory.parents else str(directory)
     if not Path(groups[-1].directory or directory).is_relative_to(directory):
         warn(f"the training saved into {groups[-1].directory}, outside {shown}: those files are not sealed")
-    if part.launcher.exit_code:
+    if spool_folder.launcher.exit_code:
         # Not sealed: the files may be half written, and a pre-empted job has no time to hash them.
         try:
-            publishing.publish(directory, groups, part.launcher.policy)
+            publishing.publish(directory, groups, spool_folder.launcher.policy)
         except (OSError, Malformed) as error:
             warn(f"the record could not be written to {shown}: {error}; `manifest recover` tries again")
             return False
-        warn(f"the command ended with status {part.launcher.exit_code}; its record is in {shown}, unsealed")
+        status = spool_folder.launcher.exit_code
+        warn(f"the command ended with status {status}; its record is in {shown}, unsealed")
     else:
         with progress_bar() as progress:
-            report = publishing.seal(directory, groups, Options(policy=part.launcher.policy), progress, logs)
+            report = publishing.seal(
+                directory, groups, Options(policy=spool_folder.launcher.policy), progress, logs
+            )
         report.path = shown
         print_report(report, sys.stderr)
         if report.artifact_id is None:
             return False
-    _clear(groups, part)
+    _clear(groups, spool_folder)
     return True
 
 
 def _clear(groups: list[LaunchGroup], own: SpoolFolder) -> None:
-    """Other launchers' parts are spent once they are published, unless they may still be written to."""
+    """Other launchers' folders are removed once published, unless they may still be written to."""
     for each in groups:
-        for part in each.parts:
-            if part is not own and (each is not groups[-1] or part.launcher.exit_code is not None):
-                part.remove()
+        for spool_folder in each.spool_folders:
+            if spool_folder is not own and (
+                each is not groups[-1] or spool_folder.launcher.exit_code is not None
+            ):
+                spool_folder.remove()
 
 
-def _why_nothing(part: SpoolFolder) -> str:
-    if (part.path / "not-booted").exists() and not part.journals():
-        return f"asrun must be installed where the training runs ({(part.path / 'not-booted').read_text()})"
-    if not part.path.exists():
+def _why_nothing(spool_folder: SpoolFolder) -> str:
+    if (spool_folder.path / "not-booted").exists() and not spool_folder.journals():
+        reason = (spool_folder.path / "not-booted").read_text()
+        return f"asrun must be installed where the training runs ({reason})"
+    if not spool_folder.path.exists():
         return "the command deleted the spool; set ASRUN_SPOOL to a folder that it leaves alone"
-    if not (part.path / "booted").exists():
+    if not (spool_folder.path / "booted").exists():
         return (
             "no Python process loaded the recorder (python -I, -E and -S, or a new PYTHONPATH, shut it out)"
         )

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from asrun.recorder.launches import group
-from asrun.recorder.spool import SpoolFolder, parts_for
+from asrun.recorder.spool import SpoolFolder, spool_folders_for
 from asrun.recorder.stamps import host_id, start_ticks
 from asrun_schema.evidence import Stamp
 from asrun_schema.manifest import Manifest
@@ -90,19 +90,19 @@ def status_of(directory: str, stall: float | None = None) -> Status:
 
 
 def _spooled(directory: Path) -> _Launch | None:
-    parts = parts_for(directory)
-    groups = group(parts)
-    for part in reversed(parts):
-        own = [each for each in groups if part in each.parts]
+    spool_folders = spool_folders_for(directory)
+    groups = group(spool_folders)
+    for spool_folder in reversed(spool_folders):
+        own = [each for each in groups if spool_folder in each.spool_folders]
         processes = [leader.process for leader in own[-1].leaders] if own else []
-        launch = _of_part(part, own[-1].id if own else part.path.name, processes)
+        launch = _of_spool_folder(spool_folder, own[-1].id if own else spool_folder.path.name, processes)
         if launch.step or launch.exit_code != 0:  # Else it was `--help`, or an evaluation.
             return launch
     return None
 
 
-def _of_part(part: SpoolFolder, name: str, processes: list[Process]) -> _Launch:
-    launcher = part.launcher
+def _of_spool_folder(spool_folder: SpoolFolder, name: str, processes: list[Process]) -> _Launch:
+    launcher = spool_folder.launcher
     wrapper = launcher.stamp if launcher.wraps or not processes else None
     return _Launch(name, launcher.identity.started, processes, wrapper, launcher.exit_code)
 

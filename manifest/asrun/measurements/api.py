@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-import asrun
 from asrun.api.annotate import read_history, write_note
 from asrun.measurements.evaluate import Measurement, Method, read
 from asrun.preflight.early_evidence import EarlyEvidence, report_of
 from asrun.recorder import journal
 from asrun.recorder.callsite import place_of
+from asrun.version import __version__
 from asrun_schema.manifest import CheckRef, Field, Manifest, Paired, Source
 from asrun_schema.note import Measured
 from asrun_schema.values import pack
@@ -42,7 +42,7 @@ def field_name(name: str) -> str:
 
 
 def field_of(name: str, method: Method, reading: Reading, where: str, declared: list[CheckRef]) -> Field:
-    """`declared` are the gates that were asked for ahead: a measurement can add to them, and drops none."""
+    """`declared` are the gates that were configured ahead: a measurement can add to them, and drops none."""
     if not isinstance(method.gate, (Gate, type(None))):
         raise CannotJudge("a gate is made with checks.gate(at_least=..., at_most=...)")
     gates = list(declared) + (
@@ -77,12 +77,12 @@ def _judged(asked: Field, reading: Reading | None, subject: LaunchContext) -> Me
 
 
 def in_run(
-    name: str, method: dict[str, Any], where: str, in_hand: EarlyEvidence, declared: list[CheckRef]
+    name: str, method: dict[str, Any], where: str, early_evidence: EarlyEvidence, declared: list[CheckRef]
 ) -> tuple[Field, Any, Measurement]:
     """The field, its observation and its verdict. A measurement that fails leaves it unobserved."""
     reading = None
-    if name in in_hand.fields and method.get("gate") is None:  # Measuring again does not shed a gate.
-        declared = refs_of(in_hand.fields[name], "gate")
+    if name in early_evidence.fields and method.get("gate") is None:  # Measuring again does not shed a gate.
+        declared = refs_of(early_evidence.fields[name], "gate")
     try:
         reading = read(name, given := Method(**method))
         asked, observed = field_of(name, given, reading, where, declared), msgspec.to_builtins(reading)
@@ -90,8 +90,8 @@ def in_run(
         reading, observed = None, {"problem": publishable(f"it could not be measured: {error}")[:300]}
         asked = Field(name, None, "declared", Source(where), Paired([FigureCheck().ref(), *declared]))
         journal.warn(f"{name}: {observed['problem']}" + (f": {error.__cause__}" if error.__cause__ else ""))
-    in_hand.fields[name], in_hand.observed[PREFIX + name] = asked, observed
-    return asked, observed, _judged(asked, reading, in_hand.subject())
+    early_evidence.fields[name], early_evidence.observed[PREFIX + name] = asked, observed
+    return asked, observed, _judged(asked, reading, early_evidence.subject())
 
 
 def measure(
@@ -104,7 +104,7 @@ def measure(
     key: Location | None = None,
     **method: Any,
 ) -> Measurement:
-    """Measure a shipped artifact, and write the measurement as a note beside it.
+    """Measure a saved artifact, and write the measurement as a note beside it.
 
     The arguments are those of `Run.measure`, and of `annotate` for the note. The note is written whatever
     the verdict. Raises `CannotJudge` when the measurement cannot be taken.
@@ -119,12 +119,12 @@ def measure(
         replaced.append(found[0].id)
     reading = read(name, given, notes)
     asked = field_of(name, given, reading, place_of(sys._getframe(1)), [])
-    in_hand = EarlyEvidence()
-    in_hand.fields[name], in_hand.observed[PREFIX + name] = asked, msgspec.to_builtins(reading)
-    manifest = Manifest("asrun-manifest", 1, f"asrun {asrun.__version__}", [], [asked])
-    statement = Measured(manifest, {key: [pack(value)] for key, value in in_hand.observed.items()})
+    early_evidence = EarlyEvidence()
+    early_evidence.fields[name], early_evidence.observed[PREFIX + name] = asked, msgspec.to_builtins(reading)
+    manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", [], [asked])
+    statement = Measured(manifest, {key: [pack(value)] for key, value in early_evidence.observed.items()})
     note = write_note(directory, statement, notes, author, replaced, artifact.id, key=key)
-    subject = in_hand.subject(Files(artifact.tree))
+    subject = early_evidence.subject(Files(artifact.tree))
     subject.facts["notes"] = read_history(directory, notes)[1].notes if replaced else history.notes
     source = Cited(name, reading, artifact.id, note, bool(refs_of(asked, "gate")))
     return replace(_judged(asked, reading, subject), note=note, _source=source)

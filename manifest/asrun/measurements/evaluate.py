@@ -170,7 +170,7 @@ def _baseline(name: str, baseline: Any, notes: Location | None) -> Cited | None:
 
 
 def source_in(directory: Location, name: str, notes: Location | None = None) -> Cited:
-    """The latest measurement of that name that stands on an artifact: in a note, or else in its run."""
+    """The latest measurement of that name in effect for an artifact: in a note, or else in its run."""
     artifact, history = read_history(directory, notes)
     own = [entry for entry in history.notes if entry.note.artifact_id == artifact.id]
     found = [*measurements.in_run(artifact.tree, artifact.id), *measurements.in_notes(own)]

@@ -1,4 +1,4 @@
-"""Evidence that is in hand when a field is asked, and can be judged on the spot."""
+"""Evidence that exists as soon as a field is configured, and can be judged at once."""
 
 import hashlib
 import os

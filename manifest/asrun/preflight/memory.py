@@ -28,7 +28,7 @@ def use_of(baseline: Location | None, weights: Location | None, of: str) -> Use:
     records = read_launches(found[0], tree).records if found else []
     peak = max((_peak(record, of) for _, record in records), default=0)
     if not found or not peak:
-        hint = "; for a run on the CPU, ask for the host's" if of == "device" and found else ""
+        hint = "; for a run on the CPU, use of='host'" if of == "device" and found else ""
         return Use(name, weights=size, doubt=f"{name} has no recorded peak of {of} memory{hint}")
     launch, doubt = records[-1][0], None
     if not any(process.steps for _, record in records for process in record.processes):

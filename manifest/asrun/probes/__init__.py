@@ -1,1 +1,1 @@
-"""Probes: each watches one thing at the lowest level that sees the truth, and judges nothing."""
+"""What happened: each probe watches one thing at the lowest level that shows it, and judges nothing."""

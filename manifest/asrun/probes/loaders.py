@@ -3,11 +3,15 @@
 import itertools
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from asrun.probes.patching import Watch, caller, in_force, package_of, wrap
+from asrun.instrument.evidence import record_effective
+from asrun.instrument.patch import Watch, caller, package_of, wrap
+from asrun.instrument.registry import Hook
+from asrun.instrument.session import SESSION
 
 _SAMPLER_KINDS = {
     "RandomSampler": "random",
@@ -21,22 +25,25 @@ _SAMPLER_KINDS = {
 _clock = itertools.count(1)
 
 
-class Feed:
+class LoaderUse:
     """What one loader has done."""
 
     def __init__(self, loader: Any) -> None:
         from torch.utils.data import IterableDataset
 
         self.streams = isinstance(loader.dataset, IterableDataset)
-        self.rows = None if self.streams or not hasattr(loader.dataset, "__len__") else len(loader.dataset)
+        self.examples = (
+            None if self.streams or not hasattr(loader.dataset, "__len__") else len(loader.dataset)
+        )
         self.columns = getattr(loader.dataset, "column_names", None)
         self.order = None if self.streams else _order(loader)
         self.workers = loader.num_workers
         self.sizes: Counter[int] = Counter()
-        self.passes = 0
+        self.epochs = 0
         self.exhausted = 0
-        """The last pass that was drawn to its end."""
-        self.trained = False
+        """The last epoch that was drawn to its end."""
+        self.trained_epoch: int | None = None
+        """The last epoch that a plain loop trained on."""
         self.pending: deque[Any] = deque(maxlen=1)
         self.fetched = 0
         self.fetched_at = 0.0
@@ -46,10 +53,10 @@ class Feed:
 
     def report(self) -> None:
         for setting, value in self.options.items():
-            in_force(setting, value, "the training loader")
+            record_effective(setting, value, "the training loader")
         if self.order not in (None, "weighted"):
-            in_force("train_sampling_strategy", self.order, "the training sampler")
-            in_force("group_by_length", self.order == "group_by_length", "the training sampler")
+            record_effective("train_sampling_strategy", self.order, "the training sampler")
+            record_effective("group_by_length", self.order == "group_by_length", "the training sampler")
 
 
 def _order(loader: Any) -> str | None:
@@ -75,27 +82,44 @@ def _order(loader: Any) -> str | None:
     return None
 
 
-_by_loader: WeakKeyDictionary[Any, Feed] = WeakKeyDictionary()
-_by_iterator: WeakKeyDictionary[Any, Feed] = WeakKeyDictionary()
-last: Feed | None = None
-"""The one that gave the latest batch."""
-sampler_seed: int | None = None
-"""The seed of the first generator that a random sampler of its own drew from."""
-evaluated = False
+_by_loader: WeakKeyDictionary[Any, LoaderUse] = WeakKeyDictionary()
+_by_iterator: WeakKeyDictionary[Any, LoaderUse] = WeakKeyDictionary()
+_latest: LoaderUse | None = None
+_sampler_seed: int | None = None
+_evaluated = False
 
 
-def install(module: ModuleType) -> None:
+def latest() -> LoaderUse | None:
+    """The loader that gave the latest batch."""
+    return _latest
+
+
+def drawn_sizes() -> Iterable[int]:
+    return _latest.sizes if _latest else ()
+
+
+def sampler_seed() -> int | None:
+    """The seed of the first generator that was given to a random sampler."""
+    return _sampler_seed
+
+
+def has_evaluated() -> bool:
+    """Whether a loader was drawn to its end without being trained on."""
+    return _evaluated
+
+
+def _install(module: ModuleType) -> None:
     iterator = module._BaseDataLoaderIter
     wrap(iterator, "__init__", _starting, "loader")
-    wrap(module.DataLoader, "__iter__", _passing, "loader")
+    wrap(module.DataLoader, "__iter__", _beginning_epoch, "loader")
     wrap(iterator, "_next_index", _drawing, "loader")
     wrap(iterator, "__next__", _fetching, "loader")
     wrap(module.RandomSampler, "__iter__", _shuffling, "seed")
 
 
-def _feed_of(loader: Any) -> Feed:
+def _feed_of(loader: Any) -> LoaderUse:
     if loader not in _by_loader:
-        _by_loader[loader] = Feed(loader)
+        _by_loader[loader] = LoaderUse(loader)
     return _by_loader[loader]
 
 
@@ -103,9 +127,9 @@ def _starting(iterator: Any, loader: Any, *_: Any, **__: Any) -> None:
     _by_iterator[iterator] = _feed_of(loader)
 
 
-def _passing(loader: Any) -> None:
+def _beginning_epoch(loader: Any) -> None:
     feed = _feed_of(loader)
-    feed.passes += 1
+    feed.epochs += 1
     # accelerate fetches one batch ahead of the one that it hands over.
     feed.pending = deque(maxlen=2 if package_of(caller()) == "accelerate" else 1)
 
@@ -117,33 +141,30 @@ def _drawing(iterator: Any) -> Watch:
 
 
 def _shuffling(sampler: Any) -> None:
-    global sampler_seed
-    if sampler.generator is not None and sampler_seed is None:
-        sampler_seed = sampler.generator.initial_seed() - getattr(sampler, "epoch", 0)
+    global _sampler_seed
+    if sampler.generator is not None and _sampler_seed is None:
+        _sampler_seed = sampler.generator.initial_seed() - getattr(sampler, "epoch", 0)
 
 
 def _fetching(iterator: Any) -> Watch:
-    global last, evaluated
+    global _latest, _evaluated
     feed, done = _by_iterator[iterator], False
     try:
         batch = yield
         done = True
     finally:
         if not done:
-            feed.exhausted = feed.passes
-            evaluated = evaluated or not feed.trained
-            if feed.pending.maxlen == 1 or not feed.trained:
+            feed.exhausted = feed.epochs
+            _evaluated = _evaluated or feed.trained_epoch is None
+            if feed.pending.maxlen == 1 or feed.trained_epoch is None:
                 feed.pending.clear()
-    last, feed.fetched, feed.fetched_at = feed, next(_clock), time.perf_counter()
-    if keeps_batches:
+    _latest, feed.fetched, feed.fetched_at = feed, next(_clock), time.perf_counter()
+    training = SESSION.latest
+    if training is None or training.ended or not training.runs_loop:
         feed.pending.append(batch)
 
 
-keeps_batches = True
-"""False while a framework hands the batches over itself."""
-
-
-def take() -> tuple[Feed, Any, bool] | None:
+def take() -> tuple[LoaderUse, Any, bool] | None:
     """For a plain loop: the loader and the batch that a backward pass belongs to, and whether it was
     alone."""
     feeds = {*_by_loader.values(), *_by_iterator.values()}  # An iterator may outlive its loader.
@@ -153,3 +174,6 @@ def take() -> tuple[Feed, Any, bool] | None:
     for other in waiting[:-1]:
         other.pending.clear()
     return waiting[-1], waiting[-1].pending.popleft(), len(waiting) == 1
+
+
+HOOKS = [Hook("torch.utils.data.dataloader", _install, "loader")]

@@ -1,52 +1,28 @@
-"""Optimizers at the moment that they step: their groups, rates and gradients."""
+"""Optimizers at the moment that they step: their groups, learning rates, gradients and schedulers."""
 
 import math
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
-from asrun.probes import schedulers
-from asrun.probes.asked import Ask, ask
-from asrun.probes.patching import emit, trouble
-from asrun.probes.weights import is_whole
-from asrun_schema.probe_evidence import Gradient, Optimizer, ParameterGroup, Rates
+from asrun.capture.requests import value_of
+from asrun.instrument.evidence import emit, evidence_missing
+from asrun.instrument.probe import EARLY_VERDICT, Moment, Probe, TrainingState
+from asrun.instrument.tensors import is_whole, parameters_of
+from asrun.probes import loaders, schedulers
+from asrun_schema.probe_evidence import Ending, Gradient, Optimizer, ParameterGroup, Rates
+from asrun_verify.values.numbers import number
 from asrun_verify.values.plain_data import plain_data
 
 MOST_GROUPS = 64
-as_built: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
-"""The constructor's options that some group kept."""
+_REPORT_RATES_EVERY = 1000
 
 
-def note_built(optimizer: Any) -> None:
-    plain = {
-        key: value for key, value in optimizer.defaults.items() if isinstance(value, (float, int, tuple))
-    }
-    groups = optimizer.param_groups
-    as_built[optimizer] = {
-        key: value for key, value in plain.items() if any(g.get(key) is value for g in groups)
-    }
+class _LearningRates:
+    """One optimizer's."""
 
-
-def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def steps_in_state(optimizer: Any) -> int:
-    """The steps that a restored optimizer had taken."""
-    return max((int(state["step"]) for state in optimizer.state.values() if "step" in state), default=0)
-
-
-class Stepping:
-    """One optimizer's steps."""
-
-    def __init__(self, optimizer: Any, wanted_rate: float | None) -> None:
-        self.has_state = any(bool(state) for state in optimizer.state.values())
-        self.described = False
-        self.idle = 0
-        """The steps that later optimizers have taken since this one's last."""
-        self.schedulers = schedulers.of(optimizer)
-        self._wanted = wanted_rate
+    def __init__(self, optimizer: Any, configured: float | None) -> None:
+        self._configured = configured
         self._live: list[int] = []
         self._tracked: list[int] = []
         self._bases: dict[int, list[float]] = {}
@@ -54,8 +30,8 @@ class Stepping:
         self._defaults = _rate(optimizer.defaults.get("lr"))
 
     def rates(self, optimizer: Any) -> list[float]:
-        """Call it before the step: the rates of at most three groups that stand for the rest."""
-        groups, self.idle = optimizer.param_groups, 0
+        """Call it before the step: the learning rates of at most three representative groups."""
+        groups = optimizer.param_groups
         if len(self._bases) != len(groups):
             self._choose(groups)
         rates = {index: _rate(groups[index].get("lr")) for index in self._live}
@@ -72,16 +48,64 @@ class Stepping:
         base = {i: (self._bases[i] or [_rate(groups[i].get("lr"))])[0] for i in self._live}
         by_base = {rate: index for index, rate in reversed(base.items()) if not math.isnan(rate)}
         if by_base and not self._tracked:
-            nearest = min(by_base, key=lambda rate: abs(rate - (self._wanted or max(by_base))))
+            nearest = min(by_base, key=lambda rate: abs(rate - (self._configured or max(by_base))))
             self._tracked = [by_base[rate] for rate in dict.fromkeys([nearest, max(by_base), min(by_base)])]
 
     def spans(self) -> list[tuple[list[float], float, float]]:
         known = {i: span for i, span in self._spans.items() if not math.isnan(span[0])}
         return [(self._bases[i] or [self._defaults], *span) for i, span in known.items()]
 
-    def describe(self, optimizer: Any) -> None:
-        """Call it after the first step, while the gradients are still there."""
-        groups, self.described = [], True
+
+def _rate(value: Any) -> float:
+    """A learning rate on an accelerator is not read, because that would wait for the device."""
+    if value is None or getattr(getattr(value, "device", None), "type", "cpu") != "cpu":
+        return math.nan
+    return float(value)
+
+
+class LearningRateProbe(Probe):
+    evidence = ("rates", "steps")  # Each step's learning rates are columns of its record.
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._by_optimizer: dict[int, _LearningRates] = {}
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        configured = number(value_of("learning_rate", self.training.requests))
+        self._by_optimizer[id(optimizer)] = _LearningRates(optimizer, configured)
+
+    def on_update(self, optimizer: Any) -> None:
+        rates = self._by_optimizer[id(optimizer)].rates(optimizer)
+        self.training.learning_rates = self.training.learning_rates or rates
+
+    def on_report(self, moment: Moment) -> None:
+        steps = self.training.steps
+        if moment is not Moment.STEP or steps <= EARLY_VERDICT or steps % _REPORT_RATES_EVERY == 0:
+            distinct = {repr(span): span for each in self._by_optimizer.values() for span in each.spans()}
+            if distinct:
+                emit(Rates(list(distinct.values())), "optimizer.step")
+
+
+def _has_state(optimizer: Any) -> bool:
+    return any(bool(state) for state in optimizer.state.values())
+
+
+class OptimizerProbe(Probe):
+    """Describes each optimizer after its first update, while the gradients are still there."""
+
+    evidence = ("optimizer",)
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._had_state: dict[int, bool] = {}
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        self._had_state[id(optimizer)] = _has_state(optimizer)
+
+    def after_update(self, optimizer: Any) -> None:
+        if (had_state := self._had_state.pop(id(optimizer), None)) is None:
+            return
+        groups = []
         for group in optimizer.param_groups[: MOST_GROUPS * 4]:
             active = [p for p in group["params"] if p.grad is not None]
             options = {k: plain_data(v) for k, v in group.items() if isinstance(v, (bool, int, float, tuple))}
@@ -90,46 +114,49 @@ class Stepping:
                     ParameterGroup(options, sum(p.ndim > 1 for p in active), sum(p.ndim <= 1 for p in active))
                 )
         classes = [kind.__name__ for kind in type(optimizer).__mro__[:-2]]
-        keeps_state = any(bool(state) for state in optimizer.state.values())
-        emit(Optimizer(classes, groups, self.has_state, keeps_state), "optimizer.step")
+        emit(Optimizer(classes, groups, had_state, _has_state(optimizer)), "optimizer.step")
 
 
-def _rate(value: Any) -> float:
-    """A rate that lives on an accelerator is not read, because that would wait for the device."""
-    if value is None or getattr(getattr(value, "device", None), "type", "cpu") != "cpu":
-        return math.nan
-    return float(value)
+class GradientProbe(Probe):
+    evidence = ("gradient",)
 
-
-def report_rates(steppings: list[Stepping]) -> None:
-    distinct = {repr(span): span for stepping in steppings for span in stepping.spans()}
-    if distinct:
-        emit(Rates(list(distinct.values())), "optimizer.step")
-
-
-def report_gradient(optimizer: Any) -> None:
-    """Waits for the device, so it is for sampled steps only."""
-    parameters = [p for p in parameters_of(optimizer) if p.grad is not None and not p.grad.is_sparse]
-    if not all(map(is_whole, parameters)):
-        trouble("gradient", "the parameters are sharded or quantised, so no process holds the whole gradient")
-    elif parameters and getattr(optimizer, "grad_scale", None) is None:
-        with torch.no_grad():
-            gradients = [p.grad for p in parameters if p.grad.numel()]
-            norms, peaks = (torch._foreach_norm(gradients, order) for order in (2, math.inf))
-            norm, largest = (
-                torch.stack([n.to(norms[0].device, torch.float32) for n in found]) for found in (norms, peaks)
+    def on_gradients(self, optimizer: Any) -> None:
+        parameters = [p for p in parameters_of(optimizer) if p.grad is not None and not p.grad.is_sparse]
+        if not all(map(is_whole, parameters)):
+            evidence_missing(
+                "gradient", "the parameters are sharded or quantised, so no process holds the whole gradient"
             )
-            low_precision = any(gradient.element_size() < 4 for gradient in gradients)
-            emit(Gradient(float(norm.norm()), float(largest.max()), low_precision), "optimizer.step")
+        elif parameters and getattr(optimizer, "grad_scale", None) is None:
+            with torch.no_grad():
+                gradients = [p.grad for p in parameters if p.grad.numel()]
+                norms, peaks = (torch._foreach_norm(gradients, order) for order in (2, math.inf))
+                norm, largest = (
+                    torch.stack([n.to(norms[0].device, torch.float32) for n in found])
+                    for found in (norms, peaks)
+                )
+                low_precision = any(gradient.element_size() < 4 for gradient in gradients)
+                emit(Gradient(float(norm.norm()), float(largest.max()), low_precision), "optimizer.step")
 
 
-def constructor_asks(optimizer: Any) -> list[Ask]:
-    """A plain loop asks through its optimizer's constructor. A default that no group kept asks nothing."""
-    names = {
-        "lr": "learning_rate",
-        "weight_decay": "weight_decay",
-        "betas": "adam_betas",
-        "momentum": "momentum",
-    }
-    built, where = as_built.get(optimizer, {}), f"{type(optimizer).__name__}(...)"
-    return [ask(key, built[key], where, "default", setting) for key, setting in names.items() if key in built]
+class EndingProbe(Probe):
+    """Whether, by the end, each scheduler had been stepped and anything had been evaluated."""
+
+    evidence = ("ending",)
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._by_optimizer: dict[int, schedulers.Schedulers] = {}
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        self._by_optimizer[id(optimizer)] = schedulers.of(optimizer)
+
+    def after_update(self, optimizer: Any) -> None:
+        self._by_optimizer[id(optimizer)].look()
+
+    def on_end(self, ending: Ending | None) -> None:
+        if ending:
+            found = self._by_optimizer.values()
+            for each in found:
+                each.look()
+            ending.schedulers_stepped = [each.stepped for each in found if each.stepped is not None]
+            ending.evaluated = loaders.has_evaluated()

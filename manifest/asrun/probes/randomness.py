@@ -7,22 +7,27 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from asrun.probes.patching import wrap
+from asrun.instrument.patch import wrap
+from asrun.instrument.registry import Hook
 
-drew_before_seeding: bool | None = None
+_drew_before_seeding: bool | None = None
 
 
-def install(torch: ModuleType) -> None:
+def drew_before_seeding() -> bool:
+    return bool(_drew_before_seeding)
+
+
+def _install(torch: ModuleType) -> None:
     wrap(torch, "manual_seed", _seeding, "seed")
 
 
 def _seeding(*_: Any, **__: Any) -> None:
-    global drew_before_seeding
-    if drew_before_seeding is None:
+    global _drew_before_seeding
+    if _drew_before_seeding is None:
         import torch
 
         fresh = torch.Generator().manual_seed(torch.initial_seed())
-        drew_before_seeding = not torch.equal(fresh.get_state(), torch.get_rng_state())
+        _drew_before_seeding = not torch.equal(fresh.get_state(), torch.get_rng_state())
 
 
 @contextmanager
@@ -40,3 +45,6 @@ def undisturbed() -> Iterator[None]:
     finally:
         for restore, state in restorers:
             restore(state)
+
+
+HOOKS = [Hook("torch", _install, "seed")]

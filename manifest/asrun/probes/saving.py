@@ -4,14 +4,19 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from asrun.probes import snapshots
-from asrun.probes.patching import Watch, emit, guarded, log, wrap
-from asrun.recorder import publishing
+from asrun.instrument.evidence import emit, guarded, log
+from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.registry import Hook
+from asrun.instrument.session import SESSION
+from asrun.probes import state_dicts
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.spool import SpoolFolder
-from asrun_schema.probe_evidence import SaveCall
+from asrun_schema.probe_evidence import Ability, SaveCall
+
+if TYPE_CHECKING:
+    from asrun.instrument.training import Training
 
 _MOST_SAVES = 200
 _MOST_SAMPLES = 2000
@@ -19,11 +24,11 @@ _saves = 0
 _depth = 0
 
 
-def install_torch(torch: ModuleType) -> None:
+def _install_torch(torch: ModuleType) -> None:
     wrap(torch, "save", _torch_save, "saved")
 
 
-def install_safetensors(module: ModuleType) -> None:
+def _install_safetensors(module: ModuleType) -> None:
     wrap(module, "save_file", _save_file, "saved")
 
 
@@ -41,32 +46,30 @@ def save_pretrained(_model: Any, save_directory: Any, *_: Any, **__: Any) -> Wat
 
 def saving(folder: Path | None, payload: Any = None) -> Watch:
     global _depth
-    from asrun.probes import training
-
-    current = training.current
+    current = SESSION.latest
     if _depth or current is None or not current.steps or current.log is not log():
         return
-    weights = _weights_in(payload, current)
+    weights = _weights_in(payload)
     if payload is not None and not weights:
         return
-    snapshots.used(weights)
+    state_dicts.used(weights)
     _note(current, weights)
-    if folder and current.plan.framework == "plain" and folder.resolve() != Path.cwd():
+    if folder and not current.runs_loop and folder.resolve() != Path.cwd():
         learn_directory(folder, widen=True)
     _depth += 1
     try:
         yield
     finally:
         _depth -= 1
-    if current.plan.framework != "transformers" and not current.ended:
+    if not current.plan.can(Ability.REPORTS_EVENTS) and not current.ended:
         checkpoint(current)
 
 
-def _weights_in(payload: Any, current: Any, depth: int = 0) -> list[Any]:
+def _weights_in(payload: Any, depth: int = 0) -> list[Any]:
     """The tensors of any state dict in the payload: an optimizer's or a sampler's state has none."""
     import torch
 
-    from asrun.probes.weights import is_whole
+    from asrun.instrument.tensors import is_whole
 
     if isinstance(payload, torch.nn.Module):
         return [p for p in payload.parameters() if is_whole(p)]
@@ -76,34 +79,49 @@ def _weights_in(payload: Any, current: Any, depth: int = 0) -> list[Any]:
         v for k, v in payload.items() if isinstance(k, str) and isinstance(v, torch.Tensor) and is_whole(v)
     ]
     own = own if any(tensor.ndim for tensor in own) else []  # Scalars alone are a checkpoint's loss or score.
-    return own + [t for value in list(payload.values())[:64] for t in _weights_in(value, current, depth + 1)]
+    return own + [t for value in list(payload.values())[:64] for t in _weights_in(value, depth + 1)]
 
 
-def _note(current: Any, weights: list[Any]) -> None:
+def _note(current: "Training", weights: list[Any]) -> None:
     global _saves
-    from asrun.probes.weights import samples_of
+    from asrun.instrument.tensors import samples_of
 
     _saves += 1
-    if current.movement and (current.ended or _saves <= _MOST_SAVES):
+    if current.has_model and (current.ended or _saves <= _MOST_SAVES):
         emit(SaveCall(current.log.steps_done, samples_of(weights[:_MOST_SAMPLES])), "the save")
 
 
 def learn_directory(folder: Path, widen: bool = False) -> None:
     """A plain loop that saves into several folders has their common parent as its output."""
     current = log()
-    if current.part is not None:
-        path, folder = current.part / f"{current.stamp.id}.directory", folder.resolve()
+    if current.spool_folder is not None:
+        path, folder = current.spool_folder / f"{current.stamp.id}.directory", folder.resolve()
         if widen and path.exists():
             common = Path(os.path.commonpath([folder, os.fsdecode(path.read_bytes())]))
             folder = folder if Path.cwd().is_relative_to(common) else common
         write_whole(path, os.fsencode(folder))
 
 
-def checkpoint(current: Any) -> None:
+def checkpoint(current: "Training") -> None:
     """Publish the record so far, unsealed, so that it travels with the checkpoint."""
     with guarded("checkpoint"):
-        current.report(rates=True)
-        part = SpoolFolder.inherited()
-        named = part and (part.launcher.directory or part.directories().get(current.log.stamp.id))
-        if part and named and current.log.stamp.rank == 0 and os.path.isdir(named) and current.publishes():
-            publishing.publish(Path(named), publishing.launches_of(Path(named), part), part.launcher.policy)
+        from asrun.recorder import publishing
+
+        current.checkpoint()
+        spool_folder = SpoolFolder.inherited()
+        named = spool_folder and (
+            spool_folder.launcher.directory or spool_folder.directories().get(current.log.stamp.id)
+        )
+        if (
+            spool_folder
+            and named
+            and current.log.stamp.rank == 0
+            and os.path.isdir(named)
+            and current.publishes()
+        ):
+            publishing.publish(
+                Path(named), publishing.launches_of(Path(named), spool_folder), spool_folder.launcher.policy
+            )
+
+
+HOOKS = [Hook("torch", _install_torch, "saved"), Hook("safetensors.torch", _install_safetensors, "saved")]

@@ -4,7 +4,8 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from asrun.probes.patching import Watch, wrap
+from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.registry import Hook
 
 
 class Schedulers:
@@ -24,7 +25,7 @@ _by_optimizer: WeakKeyDictionary[Any, Schedulers] = WeakKeyDictionary()
 _by_scheduler: dict[int, Schedulers] = {}
 
 
-def install(module: ModuleType) -> None:
+def _install(module: ModuleType) -> None:
     wrap(module.LRScheduler, "__init__", _scheduling, "ending")
     if not hasattr(module.LRScheduler, "__del__"):
         module.LRScheduler.__del__ = _last_look
@@ -54,3 +55,6 @@ def unwrapped(optimizer: Any) -> Any:
     for _ in range(4):
         optimizer = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer", optimizer))
     return optimizer
+
+
+HOOKS = [Hook("torch.optim.lr_scheduler", _install, "ending")]

@@ -4,11 +4,14 @@ import hashlib
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from asrun.probes.patching import emit, guarded, log, watched
+from asrun.instrument.evidence import emit, guarded, log
+from asrun.instrument.patch import watched
 from asrun.recorder.stamps import is_worker
 from asrun_schema.probe_evidence import Template, TemplateMarkers
 from asrun_schema.values import Content
@@ -31,21 +34,42 @@ class _State:
         self.mapping = 0
         """The depth of `datasets.map` calls."""
         self.paused = False
-        """Set while renderings are not encodings: TRL's own probes, generation, and all after the
-        training."""
         self.renders = 0
         self.counts: Counter[tuple[int, str, str]] = Counter()
 
 
-STATE = _State()
+_STATE = _State()
+
+
+def set_paused(paused: bool) -> bool:
+    """Pause while renderings are not training data: TRL's own trials, evaluation, and after the training.
+
+    Returns whether it was paused before.
+    """
+    before, _STATE.paused = _STATE.paused, paused
+    return before
+
+
+@contextmanager
+def encoding() -> Iterator[None]:
+    """Whatever is rendered inside is training data, even while paused."""
+    _STATE.mapping += 1
+    try:
+        yield
+    finally:
+        _STATE.mapping -= 1
+
+
+def render_count() -> int:
+    return _STATE.renders
 
 
 def install(module: ModuleType) -> None:
-    STATE.render = module.render_jinja_template
-    wrapper = watched(STATE.render, _rendering, "template")
+    _STATE.render = module.render_jinja_template
+    wrapper = watched(_STATE.render, _rendering, "template")
     for name in ("utils.chat_template_utils", "tokenization_utils_base", "processing_utils"):
         holder = module if name.startswith("utils") else sys.modules.get(f"transformers.{name}")
-        if holder and vars(holder).get("render_jinja_template") is STATE.render:
+        if holder and vars(holder).get("render_jinja_template") is _STATE.render:
             vars(holder)["render_jinja_template"] = wrapper
 
 
@@ -57,13 +81,13 @@ def _rendering(
     *_: Any,
     **__: Any,
 ) -> None:
-    STATE.renders += 1
-    encoding = bool(STATE.mapping) or is_worker()
-    if encoding or not (STATE.paused or log().step):
+    _STATE.renders += 1
+    encoding = bool(_STATE.mapping) or is_worker()
+    if encoding or not (_STATE.paused or log().step):
         key = os.getpid(), log().stamp.id, chat_template
-        before = STATE.counts[key]
-        STATE.counts[key] += _A_GLANCE + 1 if encoding else len(conversations)
-        if before <= _A_GLANCE < STATE.counts[key]:
+        before = _STATE.counts[key]
+        _STATE.counts[key] += _A_GLANCE + 1 if encoding else len(conversations)
+        if before <= _A_GLANCE < _STATE.counts[key]:
             report(chat_template, "rendered")
 
 
@@ -80,25 +104,25 @@ def _render(template: str, messages: list[dict[str, str]], prompt: bool, **token
     tokens = tokens or {"bos_token": "<bos>", "eos_token": "<eos>"}
     try:
         return str(
-            STATE.render([messages], chat_template=template, add_generation_prompt=prompt, **tokens)[0][0]
+            _STATE.render([messages], chat_template=template, add_generation_prompt=prompt, **tokens)[0][0]
         )
     except Exception:  # A template may refuse a system turn, or want content of another form.
         return None
 
 
-def report_request(value: Any, tokenizer: Any, rows: list[list[int]]) -> None:
-    """`value` is the requested template, or its file. `rows` are the first that were fed."""
+def report_request(value: Any, tokenizer: Any, examples: list[list[int]]) -> None:
+    """`value` is the configured template, or its file. `examples` are the first that were fed."""
     with guarded("template"):
         is_file = isinstance(value, (str, Path)) and os.path.isfile(value)
         template = Path(value).read_text("utf-8-sig") if is_file else value
-        if isinstance(template, str) and "{" in template and STATE.render:
+        if isinstance(template, str) and "{" in template and _STATE.render:
             report(template, "known")
-            if tokenizer is not None and rows:
-                _look_for_markers(template, tokenizer, rows)
+            if tokenizer is not None and examples:
+                _look_for_markers(template, tokenizer, examples)
 
 
-def _look_for_markers(template: str, tokenizer: Any, rows: list[list[int]]) -> None:
-    """Rows that were encoded earlier show their template by the text between a question and its answer."""
+def _look_for_markers(template: str, tokenizer: Any, examples: list[list[int]]) -> None:
+    """Examples encoded earlier show their template by the text between a question and its answer."""
     with guarded("markers"):
         texts = [
             _render(template, messages, prompt, **tokenizer.special_tokens_map)
@@ -108,5 +132,8 @@ def _look_for_markers(template: str, tokenizer: Any, rows: list[list[int]]) -> N
         marker = os.path.commonprefix(between)  # noqa: RUF071 - these are texts, not paths
         if marker.strip():
             expected = "".join(marker.split()).lower()
-            found = sum(expected in "".join(tokenizer.decode(row).split()).lower() for row in rows)
-            emit(TemplateMarkers(Content.of_text(template).sha256, len(rows), found), "the first rows fed")
+            found = sum(expected in "".join(tokenizer.decode(ids).split()).lower() for ids in examples)
+            emit(
+                TemplateMarkers(Content.of_text(template).sha256, len(examples), found),
+                "the first examples fed",
+            )

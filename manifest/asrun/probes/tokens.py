@@ -1,41 +1,16 @@
-"""Counts what a batch of token rows holds. It works on copies in host memory."""
+"""Counts the tokens that were fed: padding, packing, special tokens and those that carry loss."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from asrun_schema.probe_evidence import Tokens
-
-IGNORED = -100
-Array = np.ndarray[Any, Any]
-_END_OF_TURN = re.compile(r"<\|?(end_of_turn|eot(_id)?|im_end|end|return)\|?>")
-
-
-class Vocabulary:
-    """The ids that mark a text's edges."""
-
-    def __init__(self, tokenizer: Any = None) -> None:
-        self.pad, self.eos = (getattr(tokenizer, f"{name}_token_id", None) for name in ("pad", "eos"))
-        added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
-        ends = {self.eos, *(token_id for token, token_id in added.items() if _END_OF_TURN.fullmatch(token))}
-        self.ends = np.array([end for end in ends if end is not None], dtype=np.int64)
-        self.size = len(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
-        self.starts = {getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "cls")} - {None}
-
-
-def real_positions(batch: dict[str, Array], vocabulary: Vocabulary) -> Array:
-    """True for tokens and False for padding. With no attention mask, trailing pad ids are padding."""
-    ids, mask = batch["input_ids"], batch.get("attention_mask")
-    if mask is not None and mask.shape == ids.shape:
-        return np.asarray(mask != 0)
-    if vocabulary.pad is None:
-        return np.ones(ids.shape, bool)
-    filler = ids == vocabulary.pad
-    if "labels" in batch and batch["labels"].shape == ids.shape:
-        filler &= (batch["labels"] == IGNORED) | (vocabulary.pad != vocabulary.eos)
-    return np.asarray(~np.logical_and.accumulate(filler[:, ::-1], axis=1)[:, ::-1])
+from asrun.instrument.batches import IGNORED, MOST_WAITING, Array, Batch, SpecialTokens
+from asrun.instrument.evidence import effective, emit, record_effective
+from asrun.instrument.probe import Moment, Probe, TrainingState
+from asrun_schema.probe_evidence import Tokens, Vocabulary
 
 
 def _labels(batch: dict[str, Array]) -> Array | None:
@@ -49,7 +24,7 @@ def _labels(batch: dict[str, Array]) -> Array | None:
 
 
 def _spans(batch: dict[str, Array], row: int, real: Array) -> Iterator[Array]:
-    """The positions of each text of a row. Packing restarts the position ids, or numbers the mask."""
+    """The positions of each text of a sequence. Packing restarts the position ids, or numbers the mask."""
     places = np.flatnonzero(real)
     starts = np.zeros(len(places), bool)
     if batch.get("position_ids", real).shape == batch["input_ids"].shape:
@@ -60,15 +35,15 @@ def _spans(batch: dict[str, Array], row: int, real: Array) -> Iterator[Array]:
     yield from (span for span in np.split(places, np.flatnonzero(starts)) if len(span))
 
 
-def count(batch: dict[str, Array], real: Array, vocabulary: Vocabulary, seq2seq: bool, into: Tokens) -> None:
+def _count(batch: dict[str, Array], real: Array, special: SpecialTokens, seq2seq: bool, into: Tokens) -> None:
     ids, labels = batch["input_ids"], None if seq2seq else _labels(batch)
     into.rows += len(ids)
     into.tokens += int(real.sum())
-    if vocabulary.size and ids.size:
-        into.beyond_vocabulary = max(into.beyond_vocabulary, int(ids.max()) + 1 - vocabulary.size)
+    if special.size and ids.size:
+        into.beyond_vocabulary = max(into.beyond_vocabulary, int(ids.max()) + 1 - special.size)
     into.padding += int(real.size - real.sum())
-    if labels is not None and vocabulary.pad is not None:
-        into.padding_supervised += int((~real & (labels == vocabulary.pad) & (ids == vocabulary.pad)).sum())
+    if labels is not None and special.pad is not None:
+        into.padding_supervised += int((~real & (labels == special.pad) & (ids == special.pad)).sum())
     has_mask = batch.get("attention_mask", real[:0]).shape == ids.shape
     for row in range(len(ids)):
         spans = list(_spans(batch, row, real[row]))
@@ -77,26 +52,26 @@ def count(batch: dict[str, Array], real: Array, vocabulary: Vocabulary, seq2seq:
             len(spans) > 1 and has_mask and batch["attention_mask"][row].max() == 1
         )
         for index, span in enumerate(spans):
-            _count_text(ids[row, span], vocabulary, into)
+            _count_text(ids[row, span], special, into)
             if labels is not None:
                 into.boundaries_supervised += bool(index and labels[row, span[0]] != IGNORED)
-                _count_loss(ids[row, span], labels[row, span], vocabulary, into)
+                _count_loss(ids[row, span], labels[row, span], special, into)
     if seq2seq and batch.get("labels", real[0]).ndim == 2:
-        _count_targets(batch["labels"], vocabulary, into)
+        _count_targets(batch["labels"], special, into)
 
 
-def _count_text(ids: Array, vocabulary: Vocabulary, into: Tokens) -> None:
+def _count_text(ids: Array, special: SpecialTokens, into: Tokens) -> None:
     into.texts += 1
-    prefixed = int(ids[0]) in vocabulary.starts
+    prefixed = int(ids[0]) in special.starts
     into.prefixed += prefixed
     into.doubled_prefix += bool(prefixed and len(ids) > 2 and ids[1] == ids[0] != ids[2])
-    into.ends_in_eos += bool((ids[-2:, None] == vocabulary.ends).any())
+    into.ends_in_eos += bool((ids[-2:, None] == special.ends).any())
     longest = max(into.lengths, default=0)
     if len(ids) >= longest:
         into.lengths = {len(ids): into.lengths.get(len(ids), 0) + 1}
 
 
-def _count_loss(ids: Array, labels: Array, vocabulary: Vocabulary, into: Tokens) -> None:
+def _count_loss(ids: Array, labels: Array, special: SpecialTokens, into: Tokens) -> None:
     kept = labels != IGNORED
     own = bool((labels[kept] == ids[kept]).all())
     predicted = kept[1:] if own else kept
@@ -104,18 +79,84 @@ def _count_loss(ids: Array, labels: Array, vocabulary: Vocabulary, into: Tokens)
     into.supervised += int(predicted.sum())
     into.without_loss += not predicted.any()
     if own and predicted.any():
-        ends = (ids[1:, None] == vocabulary.ends).any(axis=1)
+        ends = (ids[1:, None] == special.ends).any(axis=1)
         into.causal += 1
         into.prompt_masked += not predicted[0]
         into.end_supervised += bool((ends & predicted).any())
         into.end_masked += bool((ends[1:] & ~predicted[1:] & predicted[:-1] & ~ends[:-1]).any())
 
 
-def _count_targets(labels: Array, vocabulary: Vocabulary, into: Tokens) -> None:
+def _count_targets(labels: Array, special: SpecialTokens, into: Tokens) -> None:
     """An encoder-decoder's labels are a sequence of their own."""
     kept = labels != IGNORED
-    padding = int((labels == vocabulary.pad).sum()) if vocabulary.pad != vocabulary.eos else 0
+    padding = int((labels == special.pad).sum()) if special.pad != special.eos else 0
     into.eligible += int(kept.sum()) - padding
     into.supervised += int(kept.sum()) - padding
     into.padding_supervised += padding
     into.without_loss += int((~kept.any(axis=1)).sum())
+
+
+def _marks_boundaries(batch: Batch) -> bool:
+    """By something other than position ids or a numbered mask."""
+    named = any(re.search("cu_seq|seq_idx|seq_?len|segment|block_mask", str(key)) for key in batch.keys)
+    return named or batch.mask_dimensions > 2
+
+
+class TokenProbe(Probe):
+    evidence = ("tokens", *effective("boundary_marks", "padding_side", "widths"))
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._waiting: list[Batch] = []
+        self._tokens = Tokens()
+        self._seq2seq = False
+        self._common_width = 0
+        self._sides: set[str] = set()
+        self._shapes: set[tuple[int, ...]] = set()
+
+    def on_start(self, model: Any) -> None:
+        modules = () if model is None else model.modules()
+        self._seq2seq = any(getattr(vars(m).get("config"), "is_encoder_decoder", False) for m in modules)
+
+    def on_batch(self, batch: Batch) -> None:
+        if not batch.has_tokens:
+            return
+        if not self._shapes and _marks_boundaries(batch):
+            record_effective("boundary_marks", True, "batches fed")
+        self._waiting.append(batch)
+        self._common_width = math.gcd(self._common_width, batch.shape[1])
+        if len(self._shapes) < 100:
+            self._shapes.add(batch.shape)
+
+    def on_step(self) -> None:
+        if len(self._waiting) >= MOST_WAITING:
+            self._read()
+
+    def _read(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for batch in waiting:
+            real = batch.real
+            _count(batch.arrays, real, self.training.special_tokens, self._seq2seq, self._tokens)
+            if real.size and real[:, 0].all() != real[:, -1].all():
+                self._sides.add("right" if real[:, 0].all() else "left")
+
+    def on_report(self, moment: Moment) -> None:
+        self._read()
+        if self._tokens.rows:
+            emit(self._tokens, "batches fed")
+            self._tokens = Tokens()
+        for side in sorted(self._sides):
+            record_effective("padding_side", side, "batches fed")
+        if moment is Moment.LAST and self._shapes:
+            widths = {shape[1] for shape in self._shapes}
+            record_effective("widths", [self._common_width, len(widths)], "batches fed")
+
+
+class VocabularyProbe(Probe):
+    evidence = ("vocabulary",)
+
+    def on_start(self, model: Any) -> None:
+        tokenizer = self.training.tokenizer
+        if hasattr(tokenizer, "backend_tokenizer") and not self.training.log.stamp.rank:
+            ids = tokenizer.backend_tokenizer.get_vocab()
+            emit(Vocabulary.of(ids, tokenizer.eos_token), "the training's tokenizer")

@@ -1,81 +1,37 @@
-"""Parameters, from before the first step to the last: which moved, and what they came to hold."""
+"""Parameters, from before the first step to the last: which moved, and their final values."""
 
-import gc
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from asrun.probes.patching import emit, guarded, trouble
-from asrun_schema.probe_evidence import Parameter, Weights
+from asrun.instrument.evidence import emit, evidence_missing, guarded
+from asrun.instrument.probe import Probe, TrainingState
+from asrun.instrument.tensors import checksum, is_whole, parameters_of, sampled
+from asrun_schema.probe_evidence import Metrics, Parameter, Weights
 from asrun_verify.artifacts import fingerprint
 
 _MOST_TENSORS = 20_000
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SUM_AT_ONCE = 1 << 22
+_MOST_METRICS = 1000
 
 
-def is_whole(tensor: Any) -> bool:
-    """Whether this process holds all of the tensor, as plain floats."""
-    plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and tensor.layout is torch.strided
-    sharded = (
-        hasattr(tensor, "ds_id") or hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
-    )
-    return bool(plain and not sharded and tensor.is_floating_point() and tensor.device.type != "meta")
-
-
-def sampled(tensors: Iterable[Any]) -> list[Any]:
-    """Each tensor's values at the fingerprint's positions, in host memory, waiting once for each device."""
-    with torch.no_grad():
-        picked = [t.detach().reshape(-1)[:: fingerprint.positions(t.numel()).step].float() for t in tensors]
-        values: list[Any] = [None] * len(picked)
-        for device in {t.device for t in picked}:
-            places = [index for index, t in enumerate(picked) if t.device == device]
-            parts = (
-                torch.cat([picked[index] for index in places]).cpu().split([len(picked[i]) for i in places])
-            )
-            for index, part in zip(places, parts, strict=True):
-                values[index] = part.numpy()
-    return values
-
-
-def samples_of(tensors: Iterable[Any]) -> list[str]:
-    return [fingerprint.sample(values) for values in sampled(tensors)]
-
-
-def _checksum(tensor: Any) -> int:
-    """Sees a change that the sample misses, as in the few rows of an embedding that were used."""
-    bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
-    return int(sum(part.sum(dtype=torch.int64) for part in bits.split(_SUM_AT_ONCE)))
-
-
-def owner_of(parameters: list[Any]) -> Any:
-    """For a plain loop: the outermost modules that hold these parameters, as one."""
-    wanted = set(map(id, parameters))
-    modules = [found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module)]
-    modules = [module for module in modules if "_modules" in vars(module)]
-    inner = {id(child) for module in modules for child in module._modules.values()}
-    roots = [(len(wanted & set(map(id, m.parameters()))), m) for m in modules if id(m) not in inner]
-    return max(roots, key=lambda root: root[0])[1] if any(count for count, _ in roots) else None
-
-
-class Movement:
+class WeightTracker:
     """Holds the model's parameters only for as long as the script holds the model."""
 
-    def __init__(self, model: Any, step: Callable[[], int]) -> None:
+    def __init__(self, model: Any, step: Callable[[], int], is_sound: Callable[[], bool]) -> None:
         named = list(model.named_parameters())[:_MOST_TENSORS]
         self.parameters = {name: p for name, p in named if is_whole(p) and p.numel()}
         self.partial = any(not is_whole(p) and p.requires_grad for _, p in named)
         if self.partial:
-            trouble(
+            evidence_missing(
                 "weights", "the trained parameters are sharded or quantised, so no process holds them whole"
             )
             self.parameters = {}
-        self._step = step
+        self._step, self._is_sound = step, is_sound
         self._before = dict(zip(self.parameters, sampled(self.parameters.values()), strict=True))
-        self._sums = {name: _checksum(p) for name, p in self.parameters.items()}
+        self._sums = {name: checksum(p) for name, p in self.parameters.items()}
         self._roles: dict[str, set[str]] = {name: set() for name in self.parameters}
         self._mark_frozen(model)
         self._frozen_at: dict[str, int] = {}
@@ -85,7 +41,7 @@ class Movement:
         self.release.atexit = False
 
     def _mark_frozen(self, model: Any) -> None:
-        """`module.requires_grad = False` and a misspelt attribute ask for a freeze, and do nothing."""
+        """`module.requires_grad = False` and a misspelt attribute are meant to freeze, and do nothing."""
         marked = {
             id(p) for m in model.modules() if vars(m).get("requires_grad") is False for p in m.parameters()
         }
@@ -105,7 +61,7 @@ class Movement:
             role = self._roles[name]
             role.update("t" * p.requires_grad + "o" * (id(p) in members) + "g" * (p.grad is not None))
             if not p.requires_grad and p.grad is not None and id(p) in members:
-                self._frozen_at.setdefault(name, _checksum(p))
+                self._frozen_at.setdefault(name, checksum(p))
             elif p.requires_grad:
                 self._frozen_at.pop(name, None)
             if gradients and p.grad is not None and not p.grad.is_sparse and "n" not in role:
@@ -145,9 +101,9 @@ class Movement:
 
         p, before = self.parameters[name], self._before[name]
         moved = float((before.view(np.int32) != now.view(np.int32)).mean())
-        if not moved and _checksum(p) != self._sums[name]:
+        if not moved and checksum(p) != self._sums[name]:
             moved = 1e-4
-        if name in self._frozen_at and not p.requires_grad and _checksum(p) != self._frozen_at[name]:
+        if name in self._frozen_at and not p.requires_grad and checksum(p) != self._frozen_at[name]:
             self._roles[name].add("s")
         dtype, role = str(p.dtype).removeprefix("torch."), "".join(sorted(self._roles[name]))
         samples = fingerprint.sample(before), fingerprint.sample(now)
@@ -156,10 +112,49 @@ class Movement:
         )
 
     def _last_look(self) -> None:
+        """The model is being freed. A probe that was dropped has missed steps, and reports nothing."""
         with guarded("weights"):
-            self.report()
+            if self._is_sound():
+                self.report()
         self.parameters = {}
 
     def close(self) -> None:
         self.release.detach()
         self.parameters = {}
+
+
+class WeightProbe(Probe):
+    """Also names the weights that each evaluation measured, so that the best model can be recognised."""
+
+    evidence = ("weights", "metrics")
+    tracker: WeightTracker | None = None
+    _metrics = 0
+
+    def on_start(self, model: Any) -> None:
+        if model is not None:
+            training = self.training
+            self.tracker = WeightTracker(
+                model, lambda: training.log.steps_done, lambda: self in training.probes
+            )
+
+    def on_gradients(self, optimizer: Any) -> None:
+        if self.tracker:
+            self.tracker.note(parameters_of(optimizer), self.training.steps < 64)
+
+    def on_metrics(self, step: int, values: dict[str, float]) -> None:
+        if self.tracker and self._metrics < _MOST_METRICS:
+            self._metrics += 1
+            emit(Metrics(step, values, self.tracker.digest()), "Trainer.evaluate")
+
+    def on_final_weights(self) -> None:
+        if self.tracker:
+            self.tracker.report()
+
+    def on_close(self) -> None:
+        if self.tracker:
+            self.tracker.close()
+
+
+def tracker_of(training: TrainingState) -> WeightTracker | None:
+    probe = training.find(WeightProbe)
+    return probe.tracker if probe else None

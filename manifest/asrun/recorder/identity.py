@@ -10,10 +10,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
-import asrun
 from asrun.recorder import git
 from asrun.recorder.spool import Launcher
 from asrun.recorder.stamps import take_stamp
+from asrun.version import __version__
 from asrun_schema.manifest import Identity
 from asrun_verify.values.plain_data import plain_data
 from asrun_verify.values.secrets import REDACTED, is_secret_name
@@ -53,7 +53,7 @@ def code_folders() -> list[Path]:
 
 
 def libraries() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "asrun": asrun.__version__}
+    versions = {"python": platform.python_version(), "asrun": __version__}
     for name in _LIBRARIES.split():
         with suppress(Exception):
             versions[name] = str(metadata.version(name))

@@ -36,7 +36,7 @@ class ImportedFiles:
         ):
             return
         self._looked_at.add(file)
-        if any(part in file for part in _INSTALLED) or name.partition(".")[0] in _OWN:
+        if any(folder in file for folder in _INSTALLED) or name.partition(".")[0] in _OWN:
             return
         with suppress(OSError):
             path = os.path.realpath(file)
@@ -67,20 +67,16 @@ class ImportedFiles:
             log.probe(IMPORTED_CODE, dict(self.blobs), "imports")
 
 
-class Watcher:
+class _Watcher:
     """A finder that finds nothing itself: it sees what the others find."""
 
     def __init__(self) -> None:
         self.sources: ImportedFiles | None = None
-        self.after_import: dict[str, Callable[[ModuleType], None]] = {}
+        self.after_import: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def install(self) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-
-    def sweep(self) -> None:
-        if self.sources:
-            self.sources.sweep()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         finders = list(sys.meta_path)
@@ -96,7 +92,7 @@ class Watcher:
         return None
 
 
-def _call_after(spec: ModuleSpec, hook: Callable[[ModuleType], None]) -> None:
+def _call_after(spec: ModuleSpec, hooks: list[Callable[[ModuleType], None]]) -> None:
     """A source file's loader is made for that one module, so it can be changed in place and put back."""
     loader: Any = spec.loader
     if isinstance(loader, type) or not hasattr(loader, "exec_module"):
@@ -108,17 +104,34 @@ def _call_after(spec: ModuleSpec, hook: Callable[[ModuleType], None]) -> None:
             del loader.exec_module
         execute(module)
         if module.__name__ == spec.name:
-            hook(module)
+            for hook in hooks:
+                hook(module)
 
     with suppress(AttributeError):
         loader.exec_module = exec_module
 
 
-WATCHER = Watcher()
+_WATCHER = _Watcher()
 
 
 def watch(launcher: Launcher) -> ImportedFiles:
-    sources = WATCHER.sources = ImportedFiles(launcher)
-    WATCHER.install()
-    sources.sweep(late=False)
-    return sources
+    found = _WATCHER.sources = ImportedFiles(launcher)
+    _WATCHER.install()
+    found.sweep(late=False)
+    return found
+
+
+def sources() -> ImportedFiles | None:
+    return _WATCHER.sources
+
+
+def sweep() -> None:
+    if _WATCHER.sources:
+        _WATCHER.sources.sweep()
+
+
+def after_import(name: str, hook: Callable[[ModuleType], None]) -> None:
+    """Call the hook each time that the module has been imported, and now if it already is."""
+    _WATCHER.after_import.setdefault(name, []).append(hook)
+    if module := sys.modules.get(name):
+        hook(module)

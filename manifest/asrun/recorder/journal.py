@@ -9,7 +9,8 @@ import itertools
 import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +36,20 @@ def warn(message: str) -> None:
 class Journal:
     """Writes rows, and goes quiet at the first failure so that only the last line can be torn."""
 
-    def __init__(self, part: Path | None) -> None:
+    def __init__(self, spool_folder: Path | None) -> None:
         self.stamp = take_stamp()
-        self.part = part
+        self.spool_folder = spool_folder
         self.step: int | None = None
         """The number of the step that is under way."""
         self.steps_done = 0
+        self.muted = False
         self.sites: dict[object, Any] = {}
         self._numbers = itertools.count()
         self._said: set[tuple[str, str]] = set()
         self._file: int | None = None
         self._is_lost = False
-        if part is not None:
-            self.path = part / f"{self.stamp.id}.jsonl"
+        if spool_folder is not None:
+            self.path = spool_folder / f"{self.stamp.id}.jsonl"
             self._open()
         self.write(rows.Header(VERSION, self.stamp))
 
@@ -79,6 +81,15 @@ class Journal:
         if self._is_lost:
             with suppress(OSError):
                 self.path = self.path.rename(self.path.with_name(self.stamp.id + LOST))
+
+    @contextmanager
+    def muting(self) -> Iterator[None]:
+        """Leaves out the user's own observations, while asrun calls the user's code again."""
+        self.muted = True
+        try:
+            yield
+        finally:
+            self.muted = False
 
     def site(self, name: str, label: rows.Label, where: str, **details: Any) -> int:
         number = next(self._numbers)
@@ -142,8 +153,8 @@ _current: Journal | None = None
 
 def current() -> Journal | None:
     """The journal of the run that the environment names, opened on first use in each process."""
-    if _current is None and (part := os.environ.get(PART_VARIABLE)):
-        return begin(Path(part))
+    if _current is None and (spool_folder := os.environ.get(PART_VARIABLE)):
+        return begin(Path(spool_folder))
     return _current
 
 
@@ -151,9 +162,9 @@ def opened() -> Journal | None:
     return _current
 
 
-def begin(part: Path | None) -> Journal:
+def begin(spool_folder: Path | None) -> Journal:
     global _current
-    _current = Journal(part)
+    _current = Journal(spool_folder)
     return _current
 
 

@@ -1,7 +1,7 @@
 """Sorts the processes of a spool into launches.
 
 Ranks share no id while they run: agreeing on one would take a lock or a collective. So each launcher
-keeps its own part, and the parts are joined here, by the rendezvous that their ranks share.
+keeps its own spool_folder, and the spool_folders are joined here, by the rendezvous that their ranks share.
 """
 
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ CLOCK_SKEW = 120.0
 class Spooled:
     """One evidence file in a spool."""
 
-    part: SpoolFolder
+    spool_folder: SpoolFolder
     path: Path
     process: Process
     written: float
@@ -41,8 +41,8 @@ class LaunchGroup:
         return min(self.leaders, key=lambda leader: leader.process.stamp.rank)
 
     @property
-    def parts(self) -> list[SpoolFolder]:
-        return list({leader.part.path: leader.part for leader in self.leaders}.values())
+    def spool_folders(self) -> list[SpoolFolder]:
+        return list({leader.spool_folder.path: leader.spool_folder for leader in self.leaders}.values())
 
     @property
     def record(self) -> LaunchRecord:
@@ -51,7 +51,7 @@ class LaunchGroup:
 
     @property
     def directory(self) -> str | None:
-        return self.first.part.directories().get(self.first.process.stamp.id)
+        return self.first.spool_folder.directories().get(self.first.process.stamp.id)
 
     def admits(self, candidate: Spooled) -> bool:
         stamp, own = candidate.process.stamp, self.leaders[0].process.stamp
@@ -60,16 +60,16 @@ class LaunchGroup:
         ):
             return False
         overlaps = stamp.started <= max(leader.written for leader in self.leaders) + CLOCK_SKEW
-        same_launcher = candidate.part in self.parts and stamp.world_size == own.world_size
+        same_launcher = candidate.spool_folder in self.spool_folders and stamp.world_size == own.world_size
         return same_launcher or (stamp.rendezvous == own.rendezvous and overlaps)
 
 
-def read_part(part: SpoolFolder) -> list[Spooled]:
+def read_spool_folder(spool_folder: SpoolFolder) -> list[Spooled]:
     found = []
-    for path in part.journals():
+    for path in spool_folder.journals():
         try:
             with open(path, "rb") as file:
-                found.append(Spooled(part, path, Process(file), path.stat().st_mtime))
+                found.append(Spooled(spool_folder, path, Process(file), path.stat().st_mtime))
         except (Unreadable, OSError):
             continue  # Killed before its header, so it observed nothing.
     return sorted(found, key=_started)
@@ -79,10 +79,10 @@ def _started(spooled: Spooled) -> float:
     return spooled.process.stamp.started
 
 
-def group(parts: list[SpoolFolder]) -> list[LaunchGroup]:
+def group(spool_folders: list[SpoolFolder]) -> list[LaunchGroup]:
     """Oldest first. A rank that trains again, restarted or with a second trainer, begins a new launch."""
-    by_part = [read_part(part) for part in parts]
-    leaders = [leader for found in by_part for leader in _leaders(found)]
+    by_spool_folder = [read_spool_folder(spool_folder) for spool_folder in spool_folders]
+    leaders = [leader for found in by_spool_folder for leader in _leaders(found)]
     groups: list[LaunchGroup] = []
     for leader in sorted(leaders, key=_started):
         if joined := next((other for other in reversed(groups) if other.admits(leader)), None):
@@ -90,15 +90,15 @@ def group(parts: list[SpoolFolder]) -> list[LaunchGroup]:
         else:
             groups.append(LaunchGroup([leader]))
     led = set(leaders)
-    for spooled in (spooled for found in by_part for spooled in found if spooled not in led):
-        own = [other for other in groups if spooled.part in other.parts]
+    for spooled in (spooled for found in by_spool_folder for spooled in found if spooled not in led):
+        own = [other for other in groups if spooled.spool_folder in other.spool_folders]
         served = (
             other for other in own if max(leader.written for leader in other.leaders) >= _started(spooled)
         )
         next(served, own[-1]).others.append(spooled)
     for index, each in enumerate(groups):
-        earlier = sum(other.first.part is each.first.part for other in groups[:index])
-        each.id = each.first.part.path.name + (f".{earlier + 1}" if earlier else "")
+        earlier = sum(other.first.spool_folder is each.first.spool_folder for other in groups[:index])
+        each.id = each.first.spool_folder.path.name + (f".{earlier + 1}" if earlier else "")
     return groups
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-import asrun
 from asrun.recorder import git
 from asrun.recorder.atomic import replacing, write_whole
 from asrun.recorder.content import inode_of
 from asrun.recorder.journal import LOST
 from asrun.recorder.launches import LaunchGroup, group
-from asrun.recorder.spool import SpoolFolder, parts_for
+from asrun.recorder.spool import SpoolFolder, spool_folders_for
+from asrun.version import __version__
 from asrun_schema import evidence as rows
 from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode
 from asrun_schema.manifest import (
@@ -47,21 +47,21 @@ from asrun_verify.storage.tree import LocalTree
 from asrun_verify.verify import Options, verify_files
 
 
-def launches_of(directory: Path, part: SpoolFolder | None) -> list[LaunchGroup]:
-    """The spooled launches about a directory, up to the last one that `part` led."""
-    groups = [each for each in group(parts_for(directory, part)) if _matters(each)]
+def launches_of(directory: Path, spool_folder: SpoolFolder | None) -> list[LaunchGroup]:
+    """The spooled launches about a directory, up to the last one that `spool_folder` led."""
+    groups = [each for each in group(spool_folders_for(directory, spool_folder)) if _matters(each)]
     here = [each for each in groups if Path(each.directory or directory).is_relative_to(directory)]
     # A launcher that was given this directory counts even if its trainings all wrote elsewhere.
-    served = [each.first.part for each in here]
-    groups = [each for each in groups if each in here or each.first.part not in served]
-    while part and groups and part not in groups[-1].parts:
+    served = [each.first.spool_folder for each in here]
+    groups = [each for each in groups if each in here or each.first.spool_folder not in served]
+    while spool_folder and groups and spool_folder not in groups[-1].spool_folders:
         groups.pop()
     return groups
 
 
 def _matters(each: LaunchGroup) -> bool:
     """A wrapped command that took no step, as with --help or an evaluation, made no weights."""
-    return not each.first.part.launcher.wraps or bool(each.first.process.steps)
+    return not each.first.spool_folder.launcher.wraps or bool(each.first.process.steps)
 
 
 def publish(directory: Path, groups: list[LaunchGroup], policy_file: str | None = None) -> Manifest:
@@ -75,7 +75,7 @@ def publish(directory: Path, groups: list[LaunchGroup], policy_file: str | None 
     with suppress(CannotJudge):  # The verifier reports a bad policy, and the record is worth more.
         if policy := find_policy(policy_file, directory):
             fields = list(map(policy.apply, fields))
-    manifest = Manifest("asrun-manifest", 1, f"asrun {asrun.__version__}", launches, fields)
+    manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", launches, fields)
     write_whole(directory / MANIFEST_PATH, encode(manifest))
     return manifest
 
@@ -115,7 +115,9 @@ def unpublished_launch(each: LaunchGroup) -> LaunchContext:
     own = b"".join(msgspec.json.encode(row) + b"\n" for row in _own_rows(each, record))
     record = LaunchRecord([*record.processes, Process(io.BytesIO(own))], record.world_size)
     first_step = first.process.resumed_from or 0
-    launch = Launch(each.id, first.part.launcher.identity, [], record.world_size, first_step=first_step)
+    launch = Launch(
+        each.id, first.spool_folder.launcher.identity, [], record.world_size, first_step=first_step
+    )
     return launch_context(launch, record, _requests(record, launch))
 
 
@@ -151,18 +153,20 @@ def _launch(directory: Path, each: LaunchGroup, record: LaunchRecord, earlier: l
             stale.unlink()  # It was sorted into this launch at a checkpoint, and belongs to a later one.
     first_step = each.first.process.resumed_from or 0
     continues = _continued(directory, earlier, first_step) if first_step else None
-    codes = [part.launcher.exit_code for part in each.parts]
+    codes = [spool_folder.launcher.exit_code for spool_folder in each.spool_folders]
     exit_code = next((code for code in codes if code), codes[0])
-    identity = each.first.part.launcher.identity
+    identity = each.first.spool_folder.launcher.identity
     return Launch(each.id, identity, sorted(evidence), record.world_size, continues, first_step, exit_code)
 
 
 def _own_rows(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
     """What the publisher itself observes: the commit's files, and which journals lost rows."""
-    launcher = each.first.part.launcher
+    launcher = each.first.spool_folder.launcher
     stamp = rows.Stamp("publisher", 0, launcher.identity.started, each.first.process.stamp.rank, worker=True)
     found: list[rows.Row] = [rows.Header(VERSION, stamp), rows.Site(0, CommittedCode.name, "probe", "git")]
-    if any(path.name.endswith(LOST) for part in each.parts for path in part.journals()):
+    if any(
+        path.name.endswith(LOST) for spool_folder in each.spool_folders for path in spool_folder.journals()
+    ):
         found.append(rows.Trouble("", "a process could not write all of its evidence"))
     if launcher.repository and (commit := launcher.identity.code.commit):
         paths = {path for one in record.seen.get(IMPORTED_CODE, []) for path in one.value}
@@ -170,7 +174,10 @@ def _own_rows(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
             blobs = git.committed(Path(launcher.repository), commit, sorted(paths))
         except git.GitFailed as error:
             return [*found, rows.Trouble(CommittedCode.name, str(error))]
-        others = sorted({part.launcher.identity.code.commit or commit for part in each.parts} - {commit})
+        others = sorted(
+            {spool_folder.launcher.identity.code.commit or commit for spool_folder in each.spool_folders}
+            - {commit}
+        )
         listings = [{"commit": commit, "blobs": blobs}, *({"commit": other, "blobs": {}} for other in others)]
         found += [rows.Observation(0, pack(listing)) for listing in listings]
     return found

@@ -24,13 +24,13 @@ def _wait(done: Callable[[], bool], seconds: float) -> None:
         pause = min(pause * 2, 1.0)
 
 
-def gather(directory: Path, part: SpoolFolder) -> list[LaunchGroup]:
+def gather(directory: Path, spool_folder: SpoolFolder) -> list[LaunchGroup]:
     """The directory's launches, once every rank of the last one has caught up, or time has run out."""
     groups: list[LaunchGroup] = []
 
     def caught_up() -> bool:
-        groups[:] = launches_of(directory, part)
-        return not groups or _is_complete(groups[-1], part)
+        groups[:] = launches_of(directory, spool_folder)
+        return not groups or _is_complete(groups[-1], spool_folder)
 
     _wait(caught_up, PATIENCE)
     return groups
@@ -41,20 +41,23 @@ def _is_complete(launch: LaunchGroup, own: SpoolFolder) -> bool:
     if record.world_size == 1:
         return True
     if own.launcher.exit_code is not None:
-        exited = all(part.launcher.exit_code is not None or not part.launcher.wraps for part in launch.parts)
+        exited = all(
+            spool_folder.launcher.exit_code is not None or not spool_folder.launcher.wraps
+            for spool_folder in launch.spool_folders
+        )
         return bool(own.launcher.exit_code) or (exited and not record.missing_ranks())
     done = (leader.process.ended or 0 < steps <= len(leader.process.steps) for leader in launch.leaders)
     return not record.missing_ranks() and all(done)
 
 
 def share(report: Report, launch: LaunchGroup) -> None:
-    for part in launch.parts:
-        write_whole(part.path / _REPORT, msgspec.json.encode(report))
+    for spool_folder in launch.spool_folders:
+        write_whole(spool_folder.path / _REPORT, msgspec.json.encode(report))
 
 
-def await_report(directory: Path, part: SpoolFolder, since: float) -> Report:
+def await_report(directory: Path, spool_folder: SpoolFolder, since: float) -> Report:
     """For a rank other than 0. It waits for as long as hashing the directory could take."""
-    path = part.path / _REPORT
+    path = spool_folder.path / _REPORT
     size = sum(file.stat().st_size for file in directory.rglob("*") if file.is_file())
     _wait(lambda: path.exists() and path.stat().st_mtime >= since, 3 * PATIENCE + size / 50e6)
     if not path.exists():

@@ -1,6 +1,6 @@
 """Where evidence waits while the output directory may be unknown, wiped or being uploaded.
 
-A spool holds one folder, a *part*, for each launcher: a `manifest run`, or a process that called
+A spool holds one folder for each launcher: a `manifest run`, or a process that called
 `asrun.start`. The spool is private to the machine's user and is never published, so it may hold paths.
 """
 
@@ -18,11 +18,13 @@ from asrun_schema.evidence import Stamp
 from asrun_schema.manifest import Identity
 
 PART_VARIABLE = "ASRUN_PART"
+STOP = "stop"
+"""A file in a spool folder that tells every rank and launcher to stop."""
 _FOLDER = ".asrun"
 
 
 class Launcher(msgspec.Struct, omit_defaults=True):
-    """What a part says about the process that opened it."""
+    """What a spool folder says about the process that opened it."""
 
     identity: Identity
     stamp: Stamp
@@ -105,14 +107,14 @@ def _temporary_spool() -> Path:
     return Path(tempfile.gettempdir(), f"asrun-{os.getuid() if hasattr(os, 'getuid') else 0}")
 
 
-def parts_for(directory: Path, known: SpoolFolder | None = None) -> list[SpoolFolder]:
-    """Every part, in any spool within reach, that is about this resolved directory; oldest first."""
+def spool_folders_for(directory: Path, known: SpoolFolder | None = None) -> list[SpoolFolder]:
+    """Every folder, in any spool within reach, that is about this resolved directory; oldest first."""
     spools = [*_spools_to_write(None), *(parent / _FOLDER for parent in directory.parents)]
-    parts = {known.path: known} if known else {}
+    spool_folders = {known.path: known} if known else {}
     for spool in dict.fromkeys(spools + ([known.path.parent] if known else [])):
         with suppress(OSError):
-            for part in filter(None, map(_load, sorted(spool.iterdir()))):
-                given = part.launcher.directory
-                if str(directory) in ([given] if given else part.directories().values()):
-                    parts.setdefault(part.path, part)
-    return sorted(parts.values(), key=lambda part: part.launcher.identity.started)
+            for spool_folder in filter(None, map(_load, sorted(spool.iterdir()))):
+                given = spool_folder.launcher.directory
+                if str(directory) in ([given] if given else spool_folder.directories().values()):
+                    spool_folders.setdefault(spool_folder.path, spool_folder)
+    return sorted(spool_folders.values(), key=lambda spool_folder: spool_folder.launcher.identity.started)

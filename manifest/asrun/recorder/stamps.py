@@ -17,6 +17,12 @@ def _note_fork() -> None:
     _forked = True
 
 
+def forget_fork() -> None:
+    """For a forked process that goes on as a program of its own, and not as a worker."""
+    global _forked
+    _forked = False
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 

@@ -61,7 +61,7 @@ def test_what_ranks_may_differ_in(here, monkeypatch, name, other, expected):
     run = asrun.start("out")
     run.configure(name, 3, asrun.waive("only the guard matters"))
     monkeypatch.setenv("RANK", "1")
-    second = journal.Journal(journal.current().part)
+    second = journal.Journal(journal.current().spool_folder)
     second.write(Request(Field(name, other, "declared", Source("here"), Unpaired())))
     second.end()
     second.close()

@@ -1,0 +1,138 @@
+"""What can be judged from a config and a policy, with no training."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from asrun import checks
+from asrun.preflight import interpreters
+from asrun.preflight.early_evidence import EarlyEvidence, evidence_for, report_of, take
+from asrun.recorder import git
+from asrun.recorder.content import content_of
+from asrun.recorder.setting_request import SettingRequest
+from asrun_schema.manifest import Field, Identity, Launch, Paired, Source, Unpaired, Waived
+from asrun_schema.values import pack
+from asrun_verify.checks.base import Check
+from asrun_verify.checks.code import CleanTree
+from asrun_verify.checks.preflight.installed import Capability, Signature
+from asrun_verify.checks.preflight.pairing import PairingAudit, can_be_confirmed
+from asrun_verify.errors import CannotJudge
+from asrun_verify.fields.from_config import load_config
+from asrun_verify.judging.find_policy import nearest_policy
+from asrun_verify.judging.judge import judge_field
+from asrun_verify.judging.policy import ArgumentsRule, Policy, Preflight, read_policy
+from asrun_verify.report import Report
+from asrun_verify.settings.names import settings_of
+
+Claim = tuple[str, Any, Check[Any]]
+"""A field's name, its request and its check."""
+
+
+def preflight(config: str, policy_file: str | None = None, strict: bool = False) -> Report:
+    """Raises `CannotJudge` for a config or a policy that cannot be used."""
+    values, source = load_config(config)
+    path = Path(policy_file) if policy_file is not None else nearest_policy(None)
+    policy = read_policy(path) if path else Policy(preflight=Preflight())
+    plan, home = policy.preflight or Preflight(), path.parent if path else Path()
+    settings = settings_of(values)
+    keys = [
+        policy.apply(SettingRequest(name, value, source, settings[name]).field())
+        for name, value in values.items()
+    ]
+    in_hand = EarlyEvidence()
+    stated = Source(path.name if path else "")
+    asked = _claimed([*_installed(plan, values, home), *_measured(plan, home)], stated, in_hand)
+    outputs = [Path(str(values[key.name])).resolve() for key in keys if key.setting == "output_dir"]
+    code, _ = git.sample([Path.cwd(), Path(config).resolve().parent], outputs)
+    clean = Waived(plan.allow_dirty) if plan.allow_dirty else Paired([CleanTree().ref()])
+    audit = Paired([PairingAudit(policy.require).ref()])
+    asked.insert(0, Field("code.commit", code.commit and code.commit[:12], "declared", Source("git"), clean))
+    asked.append(Field(source.where, None, "captured", source, audit))
+    subject = in_hand.subject()
+    subject.fields, subject.launch = keys, Launch("preflight", Identity(0.0, code), [])
+    asked += [_bare(key) for key in keys if not can_be_confirmed(key)]
+    report = report_of(config, [found for each in asked if (found := judge_field(each, subject))], strict)
+    report.mode = "preflight"
+    return report
+
+
+def _bare(key: Field) -> Field:
+    """A key that has only guards can never be confirmed."""
+    return msgspec.structs.replace(key, pairing=Unpaired()) if isinstance(key.pairing, Paired) else key
+
+
+def _claimed(found: list[Claim], source: Source, in_hand: EarlyEvidence) -> list[Field]:
+    """A name that comes again is numbered, since evidence is kept by name."""
+    fields = []
+    counts: Counter[str] = Counter()
+    for name, value, check in found:
+        counts[name] += 1
+        name += f".{counts[name]}" if counts[name] > 1 else ""
+        asked = Field(name, pack(_request(value)), "declared", source, Paired([check.ref()]))
+        in_hand.observed |= evidence_for(asked, value)
+        fields.append(asked)
+    return fields
+
+
+def _request(value: Any) -> Any:
+    """A folder is hashed whole only when it has no safetensors to sample."""
+    if not isinstance(value, Path):
+        return value
+    return value.name if any(value.glob("*.safetensors")) else content_of(value)
+
+
+def _installed(plan: Preflight, values: dict[str, Any], home: Path) -> Iterator[Claim]:
+    keys = [_keys(entry, values) for entry in plan.arguments]
+    questions = [(entry.python, ("parameters", entry.call)) for entry in plan.arguments]
+    questions += [(entry.python, ("members", [entry.of])) for entry in plan.capability]
+    by_python: dict[str, dict[int, interpreters.Question]] = {}
+    for index, (python, question) in enumerate(questions):
+        by_python.setdefault(_interpreter(python or plan.python, home), {})[index] = question
+    taken = {}
+    for python, asked in by_python.items():
+        for index, answer in zip(asked, interpreters.ask(python, list(asked.values())), strict=True):
+            taken[index] = take(answer.copy)
+    for index, entry in enumerate(plan.arguments):
+        yield entry.section or "arguments", keys[index], Signature(taken[index], entry.named)
+    for index, wanted in enumerate(plan.capability, len(keys)):
+        yield wanted.of.replace(":", ".").rpartition(".")[2], wanted.needs, Capability(taken[index])
+
+
+def _interpreter(python: str | None, home: Path) -> str:
+    """A bare name is looked up on PATH. A link is not followed: it is what selects a virtual environment."""
+    if python is None:
+        return sys.executable
+    return os.path.abspath(_place(python, home)) if os.path.dirname(python) else python
+
+
+def _place(path: str, home: Path) -> str:
+    return path if "://" in path else str(home / os.path.expanduser(path))
+
+
+def _keys(entry: ArgumentsRule, values: dict[str, Any]) -> list[str]:
+    prefix = entry.section + "." if entry.section else ""
+    whole = values.get(entry.section)
+    names = [str(key) for key in whole] if isinstance(whole, dict) else []
+    names += [name.removeprefix(prefix).partition(".")[0] for name in values if name.startswith(prefix)]
+    kept = [name for name in dict.fromkeys(names) if not any(fnmatchcase(name, skip) for skip in entry.skip)]
+    if not kept:
+        raise CannotJudge(f"the config has no key under {entry.section!r} to hold against {entry.call[0]}")
+    return kept
+
+
+def _measured(plan: Preflight, home: Path) -> Iterator[Claim]:
+    for memory in plan.memory:
+        baseline, weights = (path and _place(path, home) for path in (memory.baseline, memory.weights))
+        check = checks.fits(baseline, weights=weights, of=memory.of, headroom=memory.headroom)
+        yield f"memory.{memory.of}", memory.limit, check
+    for merge in plan.merge:
+        base = Path(_place(merge.base, home))
+        if not base.is_dir():
+            raise CannotJudge(f"{base}: no such directory")
+        yield f"merge.{Path(merge.adapter).name}", base, checks.base_of(_place(merge.adapter, home))

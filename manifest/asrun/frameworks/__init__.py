@@ -1,0 +1,1 @@
+"""One adapter for each library: a module or package here that defines `FRAMEWORK`."""

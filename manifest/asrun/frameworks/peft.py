@@ -1,0 +1,131 @@
+"""PEFT: the adapter's config as the user typed it."""
+
+from types import FrameType, ModuleType
+from typing import Any
+
+from asrun.capture import config_objects
+from asrun.instrument.evidence import record_effective
+from asrun.instrument.patch import wrap
+from asrun.instrument.registry import Framework, Hook
+from asrun.instrument.session import SESSION
+from asrun.probes import saving
+from asrun.recorder.setting_request import SettingRequest
+from asrun_verify.settings.names import setting_of
+
+# The other kinds of adapter share these settings with LoRA, and have their own besides.
+_SHARED = ("target_modules", "modules_to_save", "task_type", "inference_mode", "base_model_name_or_path")
+_OF_A_SAVED_ADAPTER = ("inference_mode", "base_model_name_or_path", "revision", "init_lora_weights")
+
+
+def _install_config(module: ModuleType) -> None:
+    config_objects.capture(module.PeftConfigMixin, _describes_saved_adapter, _converts_pissa)
+
+
+def _describes_saved_adapter(name: str, caller: FrameType) -> bool:
+    """In a config that PEFT loads from a file, some keys tell how that adapter was made, and set nothing."""
+    return name in _OF_A_SAVED_ADAPTER and caller.f_globals.get("__name__") == "peft.config"
+
+
+def _converts_pissa(name: str, value: Any, before: Any) -> bool:
+    """PEFT's recipe for converting a PiSSA adapter sets this to True once it has done its work."""
+    return name == "init_lora_weights" and value is True and isinstance(before, str)
+
+
+def _install(module: ModuleType) -> None:
+    wrap(module.PeftModel, "save_pretrained", saving.save_pretrained, "saved")
+
+
+def _install_tuners(module: ModuleType) -> None:
+    wrap(module.BaseTuner, "_unload_and_optionally_merge", _merging, "weights")
+
+
+def _merging(*_: Any, **__: Any) -> None:
+    """A plain loop has no end of its own, and a merge changes the frozen weights: look before it."""
+    if training := SESSION.active():
+        training.report_weights()
+
+
+def _requests(_training: Any, model: Any) -> list[SettingRequest]:
+    holders = (
+        [m for m in model.modules() if isinstance(_configs(m), dict) and _configs(m)]
+        if model is not None
+        else []
+    )
+    if not holders or len(_configs(holders[0])) != 1:
+        return []
+    (config,) = _configs(holders[0]).values()
+    _report_model(holders[0])
+    if type(config).__name__ == "LoraConfig":
+        return config_objects.requests_of(config, "lora.", "lora.")
+    found = config_objects.requests_of(config, "adapter.", "lora.")
+    for each in found:
+        key = each.name.removeprefix("adapter.")
+        each.setting = each.setting if key in _SHARED else setting_of(key)
+    return found
+
+
+def _configs(module: Any) -> Any:
+    """Not by `getattr`, which wrappers pass on to the model inside them."""
+    return (
+        module.peft_config
+        if type(module).__name__.startswith("PeftModel")
+        else vars(module).get("peft_config")
+    )
+
+
+_TASKS = {
+    "CausalLM": "CAUSAL_LM",
+    "Seq2SeqLM": "SEQ_2_SEQ_LM",
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+    "QuestionAnswering": "QUESTION_ANS",
+    "FeatureExtraction": "FEATURE_EXTRACTION",
+}
+
+
+def _report_model(model: Any) -> None:
+    where = "the PEFT model"
+    if task := _TASKS.get(type(model).__name__.removeprefix("PeftModelFor")):
+        record_effective("lora.task_type", task, where)
+    trained = [name for name, p in model.named_parameters() if p.requires_grad]
+    record_effective("lora.inference_mode", not trained, where)
+    biases = [
+        name
+        for name in trained
+        if name.endswith(".bias") and "lora_" not in name and "modules_to_save" not in name
+    ]
+    if any(name.endswith("bias") for name, _ in model.named_parameters()):
+        record_effective(
+            "lora.bias",
+            "none" if not biases else "lora_only" if all("base_layer" in n for n in biases) else "all",
+            where,
+        )
+    for name, p in model.named_parameters():
+        if "trainable_tokens_delta" in name:
+            record_effective("lora.trainable_token_indices", len(p), where)
+    scaled = {name.rpartition(".")[2] for name, m in model.named_modules() if vars(m).get("is_feedforward")}
+    if scaled:
+        record_effective("feedforward_modules", sorted(scaled), where)
+    for encoder in getattr(model, "prompt_encoder", {}).values():
+        widths = [layer.out_features for layer in encoder.modules() if type(layer).__name__ == "Linear"]
+        record_effective("prefix_projection", bool(widths), where)
+        if widths:
+            record_effective("encoder_hidden_size", widths[0], where)
+    for tokens in getattr(model, "prompt_tokens", {}).values():
+        record_effective(
+            "num_virtual_tokens",
+            len(tokens) // (model.active_peft_config.num_transformer_submodules or 1),
+            where,
+        )
+
+
+FRAMEWORK = Framework(
+    name="peft",
+    versions={"peft": ">=0.17,<1"},
+    hooks=[
+        Hook("peft.config", _install_config, "arguments"),
+        Hook("peft.peft_model", _install, "saved"),
+        Hook("peft.tuners.tuners_utils", _install_tuners, "weights"),
+    ],
+    model_requests=_requests,
+)

@@ -1,0 +1,139 @@
+"""The hooks in torch that every training goes through: backward, and the optimizer's step."""
+
+import sys
+import time
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from asrun.capture import optimizer_arguments
+from asrun.instrument.evidence import guarded
+from asrun.instrument.patch import Watch, watched, wrap
+from asrun.instrument.session import SESSION
+from asrun.probes import loaders
+from asrun_schema.probe_evidence import Ending
+
+if TYPE_CHECKING:
+    from asrun.instrument.training import Training
+
+_hooked = False
+_backward_depth = 0
+_updating: list[tuple[Any, bool]] = []
+
+
+def install(module: ModuleType) -> None:
+    wrap(module.Optimizer, "__init__", _building, "steps")
+
+
+def _building(optimizer: Any, *_: Any, **__: Any) -> Watch:
+    yield
+    hook()
+    optimizer_arguments.note_built(optimizer)
+
+
+def hook() -> None:
+    """Not before there is an optimizer: keeping Dynamo out of the hooks means importing it, as optimizers
+    do."""
+    global _hooked
+    if not _hooked:
+        import torch
+        from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+        _hooked = True
+        register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+        register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+        torch.autograd.backward = torch.compiler.disable(watched(torch.autograd.backward, _backward, "graph"))
+
+
+def _training() -> "Training | None":
+    """Steps after a framework's training has ended, as of a calibration, are not the run's."""
+    return SESSION.active() or (SESSION.begin("plain") if SESSION.latest is None else None)
+
+
+def _backward(tensors: Any, *_: Any, **__: Any) -> Watch:
+    global _backward_depth
+    losses = [
+        t for t in (tensors if isinstance(tensors, (list, tuple)) else [tensors]) if hasattr(t, "grad_fn")
+    ]
+    current = None if _backward_depth else _training()
+    if current:
+        if not current.runs_loop:
+            _feed(current)
+        current.before_backward(losses)
+    elif outer := SESSION.active():
+        outer.nested_backward(losses)
+    _backward_depth += 1
+    try:
+        yield
+        if current:
+            current.after_backward()
+    finally:
+        _backward_depth -= 1
+
+
+def _feed(current: "Training") -> None:
+    """A backward pass belongs to the batch that was fetched last, and its step began with that fetch."""
+    if taken := loaders.take():
+        loader, batch, alone = taken
+        current.mixed_batches += not alone
+        if loader is not current.loader or loader.trained_epoch != loader.epochs:
+            loader.trained_epoch = loader.epochs
+            current.begin_epoch(loader)
+        current.feed(batch, loader.fetched_at)
+
+
+def _start(current: "Training", optimizer: Any) -> None:
+    """The first optimizer to step reveals the model, the settings and whether the run has resumed."""
+    from asrun.instrument.tensors import owner_of, parameters_of, steps_in_state
+
+    began = time.perf_counter()
+    current.requests += optimizer_arguments.constructor_requests(optimizer)
+    if restored := steps_in_state(optimizer):
+        current.log.resume(restored)
+    current.start(owner_of(parameters_of(optimizer)))
+    current.leave_out(time.perf_counter() - began)
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    """A subclass that calls `super().step()`, or a wrapper, fires the hooks again inside its own."""
+    with guarded("steps"):
+        if not _is_nested():
+            _updating.clear()
+        # Lightning and L-BFGS run backward inside the step's closure.
+        has_gradients = not any(map(callable, (*args[1:], *kwargs.values())))
+        _updating.append((optimizer, has_gradients))
+        if not any(outer is optimizer for outer, _ in _updating[:-1]) and (current := _training()):
+            if not current.started:
+                _start(current, optimizer)
+            current.before_update(optimizer, has_gradients)
+
+
+def _is_nested() -> bool:
+    """Told from the stack, because a step that raised never fired its second hook."""
+    frame, steps = sys._getframe(), 0
+    for _ in range(24 if _updating else 0):
+        steps += (
+            frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        )
+        frame = frame.f_back or sys._getframe()
+    return steps > 1
+
+
+def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    current = None
+    with guarded("steps"):
+        _, had_gradients = _updating.pop()
+        if not any(outer is optimizer for outer, _ in _updating) and (found := _training()):
+            found.after_update(optimizer, had_gradients)
+            if not _updating and not found.counts_steps and found.is_first(optimizer):
+                current = found
+                found.end_step(timed_by_hand=found.log.step is not None)
+    if current:
+        current.between_steps()
+
+
+def end_at_exit() -> None:
+    """A plain loop ends with its process. A framework's training that is still open was cut short."""
+    if current := SESSION.active():
+        whole = not current.runs_loop and not hasattr(sys, "last_value")
+        cut_short = current.loader is not None and current.loader.exhausted < current.loader.epochs
+        current.end(Ending(stopped_early=cut_short, epochs=current.epoch or None) if whole else None)

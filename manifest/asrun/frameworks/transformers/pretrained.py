@@ -1,0 +1,185 @@
+"""`from_pretrained`: what was configured for the model and the tokenizer, and what was loaded."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from asrun.capture import model_calls
+from asrun.capture.requests import value_of
+from asrun.instrument.evidence import guarded, log, record_effective
+from asrun.instrument.patch import Watch, caller, is_users, wrap
+from asrun.probes import saving
+from asrun.recorder.setting_request import SettingRequest, request
+
+if TYPE_CHECKING:
+    from asrun.instrument.training import Training
+    from asrun.probes.base_model import ModelFingerprint
+
+# These only say how the files are fetched, or are objects that are not single settings.
+_NOT_SETTINGS = (
+    "config",
+    "state_dict",
+    "force_download",
+    "proxies",
+    "weights_only",
+    "use_safetensors",
+    "use_fast",
+    "subfolder",
+)
+
+
+class _Load(NamedTuple):
+    name: str
+    options: dict[str, Any]
+    snapshot: "ModelFingerprint"
+    attention: str | None
+
+
+_loads: weakref.WeakKeyDictionary[Any, _Load] = weakref.WeakKeyDictionary()
+_tokenizers: list[tuple[weakref.ref[Any], dict[str, Any]]] = []
+_depth = 0
+
+
+def install_models(module: ModuleType) -> None:
+    model = module.PreTrainedModel
+    wrap(model, "from_pretrained", _loading_model, "loaded")
+    wrap(model, "save_pretrained", saving.save_pretrained, "saved")
+    for name in ("gradient_checkpointing", "activation_checkpointing"):
+        if f"{name}_enable" in vars(model):
+            wrap(model, f"{name}_enable", _checkpointing, "arguments")
+
+
+def install_auto(module: ModuleType) -> None:
+    """Auto classes copy the method when they are defined, so those that exist already need their own."""
+    base = module._BaseAutoModelClass
+    for kind in [base, *base.__subclasses__()]:
+        if "from_pretrained" in vars(kind):
+            wrap(kind, "from_pretrained", _loading_model, "loaded")
+
+
+def install_tokenizers(module: ModuleType) -> None:
+    wrap(module.PreTrainedTokenizerBase, "from_pretrained", _loading_tokenizer, "arguments")
+
+
+def _settings(options: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in options.items() if k[0] != "_" and k not in _NOT_SETTINGS and v is not None}
+
+
+@contextmanager
+def _outermost() -> Iterator[bool]:
+    """Auto classes call `from_pretrained` again, with arguments of their own."""
+    global _depth
+    _depth += 1
+    try:
+        yield _depth == 1
+    finally:
+        _depth -= 1
+
+
+def _loading_model(_cls: Any, pretrained_model_name_or_path: Any = None, *_: Any, **options: Any) -> Watch:
+    with _outermost() as outermost:
+        model = yield
+    if outermost and pretrained_model_name_or_path is not None:
+        from asrun.probes import base_model
+
+        model = model[0] if isinstance(model, tuple) else model
+        name, attention = (
+            os.fspath(pretrained_model_name_or_path),
+            getattr(model.config, "_attn_implementation", None),
+        )
+        _loads[model] = _Load(name, _settings(options), base_model.ModelFingerprint(model), attention)
+
+
+def _loading_tokenizer(_cls: Any, *_: Any, **options: Any) -> Watch:
+    tokenizer = yield
+    known = (
+        "bos_token",
+        "eos_token",
+        "pad_token",
+        "add_bos_token",
+        "add_eos_token",
+        "chat_template",
+        "model_max_length",
+    )
+    _tokenizers[:] = [entry for entry in _tokenizers if entry[0]() is not None][-16:]
+    _tokenizers.append((weakref.ref(tokenizer), {name: options[name] for name in known if name in options}))
+
+
+def _checkpointing(model: Any, *_: Any, **__: Any) -> None:
+    if is_users(caller()):
+        model_calls.add(model, request("gradient_checkpointing", True, "gradient_checkpointing_enable()"))
+
+
+def requests_of(training: "Training", model: Any) -> list[SettingRequest]:
+    """What was configured for the model and its tokenizer, under any framework."""
+    if training.tokenizer is None and (tokenizer := _only_tokenizer()) is not None:
+        training.use_tokenizer(tokenizer)
+    return [*_model_requests(training, model), *_tokenizer_requests(training.tokenizer)]
+
+
+def _only_tokenizer() -> Any:
+    """For a loop that names none: the tokenizer that was loaded last, if all that are alive agree on the
+    ids."""
+    alive = [found for reference, _ in _tokenizers if (found := reference()) is not None]
+    return alive[-1] if len({(t.pad_token_id, t.eos_token_id, len(t)) for t in alive}) == 1 else None
+
+
+def _tokenizer_requests(tokenizer: Any) -> list[SettingRequest]:
+    if tokenizer is None:
+        return []
+    options = next((options for reference, options in _tokenizers if reference() is tokenizer), {})
+    # A tokenizer's own limit only warns, unless a call tells it to truncate.
+    requests = [
+        request(name, value, "the tokenizer's from_pretrained")
+        for name, value in options.items()
+        if name != "model_max_length"
+    ]
+    for name in ("chat_template", "bos_token", "eos_token", "pad_token"):
+        if isinstance(
+            value := vars(tokenizer).get(name) if name == "chat_template" else getattr(tokenizer, name, None),
+            str,
+        ):
+            requests.append(request(name, value, "the tokenizer", "default"))
+    return requests
+
+
+def _model_requests(training: "Training", model: Any) -> list[SettingRequest]:
+    """Of the one loaded model inside `model` that trains."""
+    from asrun.probes import base_model, weights
+
+    if model is None:
+        return []
+    tracker = weights.tracker_of(training)
+    initial = tracker.initial() if tracker and not training.log.steps_done else None
+    loaded = [module for module in model.modules() if module in _loads]
+    loaded = [module for module in loaded if model_calls.trains(module)] or loaded
+    named = value_of("base_model", [])
+    if not loaded and initial and isinstance(named, str):
+        with guarded("loaded"):
+            base_model.compare(named, {}, base_model.ModelFingerprint(model), initial)
+    if len(loaded) != 1:
+        return []
+    base, load = loaded[0], _loads[loaded[0]]
+    requests = [request(name, value, "from_pretrained") for name, value in load.options.items()]
+    requests.append(request("base_model", load.name, "from_pretrained", "default"))
+    requests.append(request("attn_implementation", load.attention, "the model's default", "default"))
+    with guarded("loaded"):
+        _report_options(base, load)
+        if not log().stamp.rank:
+            base_model.report_loaded(load.name, load.snapshot)
+            source = named if initial and isinstance(named, str) else load.name
+            base_model.compare(source, load.options, load.snapshot, initial)
+    return requests
+
+
+def _report_options(base: Any, load: _Load) -> None:
+    where = "the loaded model"
+    record_effective("model_init_kwargs", load.options, "from_pretrained")
+    if type(base).__module__.startswith("transformers_modules"):
+        record_effective("trust_remote_code", True, where)
+    heads = [module for module in base.modules() if type(module).__name__ == "Linear"]
+    if heads and load.options.keys() & {"num_labels", "id2label", "label2id"}:
+        record_effective("num_labels", heads[-1].out_features, where)

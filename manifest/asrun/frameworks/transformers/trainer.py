@@ -1,0 +1,239 @@
+"""transformers' Trainer, and whatever builds on it.
+
+It adds no callback, which would show in the saved state. It watches the handler that calls them.
+"""
+
+import math
+import re
+import sys
+import weakref
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from asrun.capture import config_objects
+from asrun.frameworks import trl
+from asrun.frameworks.plain import steps
+from asrun.frameworks.transformers.evaluation import Evaluations
+from asrun.frameworks.transformers.events import EventSteps
+from asrun.instrument.evidence import guarded, log, record_effective
+from asrun.instrument.patch import Watch, watched, wrap
+from asrun.instrument.session import SESSION
+from asrun.probes import loaders, saving, templates
+from asrun.probes.schedulers import unwrapped
+from asrun.recorder.setting_request import SettingRequest, request
+from asrun_schema.probe_evidence import Ending
+
+_OF_THE_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_OF_THE_SCHEDULER = ("lr_scheduler_type", "warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")
+_followed: weakref.WeakKeyDictionary[Any, "_Follower"] = weakref.WeakKeyDictionary()
+_built: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Optimizers and schedulers that Trainer made from its arguments."""
+
+
+def install(module: ModuleType) -> None:
+    trainer = module.Trainer
+    wrap(trainer, "train", _training, "steps")
+    wrap(trainer, "create_optimizer", _creating_optimizer, "plan")
+    wrap(trainer, "create_scheduler", _creating_scheduler, "plan")
+    wrap(trainer, "evaluation_loop", _evaluation_loop, "evaluation")
+    handler = module.CallbackHandler
+    wrap(handler, "call_event", _event, "steps")
+    handler.on_step_begin = _stoppable(handler.on_step_begin)
+    wrap(
+        sys.modules["transformers.trainer_pt_utils"].LabelSmoother,
+        "__call__",
+        _smoothing,
+        "in_force.label_smoothing_factor",
+    )
+
+
+def _stoppable(on_step_begin: Any) -> Any:
+    def begin(*args: Any, **kwargs: Any) -> Any:
+        if (current := SESSION.active()) and current.steps:
+            current.between_steps()
+        return on_step_begin(*args, **kwargs)
+
+    return begin
+
+
+def _creating_optimizer(trainer: Any, *_: Any, **__: Any) -> Watch:
+    if trainer.optimizer is None and getattr(trainer, "optimizer_cls_and_kwargs", None) is None:
+        yield
+        _built.add(unwrapped(trainer.optimizer))
+
+
+def _creating_scheduler(trainer: Any, *_: Any, **__: Any) -> Watch:
+    if trainer.lr_scheduler is None:
+        yield
+        _built.add(trainer.lr_scheduler)
+
+
+def _smoothing(smoother: Any, *_: Any, **__: Any) -> None:
+    if (current := SESSION.active()) and log().step:
+        current.smooths_labels = True
+        record_effective("label_smoothing_factor", smoother.epsilon, "the label smoother")
+
+
+def _training(trainer: Any, resume_from_checkpoint: Any = None, *_: Any, **__: Any) -> Watch:
+    steps.hook()
+    follower = _followed[trainer.callback_handler] = _Follower(trainer, resume_from_checkpoint)
+    # On the instance, so that a subclass that never calls the parent's method is seen too.
+    earlier = {
+        name: vars(trainer).get(name) for name in ("training_step", "prediction_step", "_prepare_inputs")
+    }
+    if hasattr(trainer, "num_generations"):
+        trainer._prepare_inputs = watched(
+            trainer._prepare_inputs, trl.Generations().feed, trl.GENERATION_EVIDENCE
+        )
+    trainer.training_step = watched(trainer.training_step, follower.feed, "tokens samples")
+    trainer.prediction_step = watched(trainer.prediction_step, follower.evaluations.feed, "evaluation")
+    try:
+        yield
+    finally:
+        for name, method in earlier.items():
+            vars(trainer).update({name: method}) if method else vars(trainer).pop(name, None)
+        del _followed[trainer.callback_handler]
+        if follower.training:
+            follower.training.end(None)
+
+
+def _event(handler: Any, event: str, _args: Any, state: Any, control: Any, **details: Any) -> None:
+    if (follower := _followed.get(handler)) and (react := getattr(follower, event, None)):
+        react(state, control, **{key: details[key] for key in ("logs", "metrics") if key in details})
+
+
+def _evaluation_loop(trainer: Any, dataloader: Any, *args: Any, **options: Any) -> Watch:
+    if (follower := _followed.get(trainer.callback_handler)) and follower.training:
+        paused = templates.set_paused(True)
+        try:
+            yield from follower.evaluations.loop(follower.training, options.get("metric_key_prefix", "eval"))
+        finally:
+            templates.set_paused(paused)
+    elif SESSION.latest:
+        record_effective(
+            "evaluated_afterwards", options.get("metric_key_prefix", "eval"), "Trainer.evaluation_loop"
+        )
+
+
+class _Follower:
+    """Follows one call of `train`. Its `on_` methods are the callback events."""
+
+    def __init__(self, trainer: Any, resumes: Any) -> None:
+        self.trainer, self.resumes = trainer, resumes
+        self.training: Any = None
+        self.events = EventSteps()
+        self.evaluations = Evaluations(trainer)
+        self._new_epoch = True
+        self._logged_not_finite = False
+
+    def on_train_begin(self, state: Any, _control: Any) -> None:
+        from asrun.probes.model_state import report_wrapper
+
+        trainer, args = self.trainer, self.trainer.args
+        current = self.training = SESSION.begin("transformers")
+        saving.learn_directory(Path(args.output_dir))
+        if state.global_step:
+            current.log.resume(state.global_step)
+        plan = current.plan
+        plan.total_steps = state.max_steps
+        plan.own_optimizer = trainer.optimizer is not None and unwrapped(trainer.optimizer) not in _built
+        plan.own_scheduler = trainer.lr_scheduler not in _built
+        plan.batch_scale = max(1, args.n_gpu) / (args.world_size if trainer.accelerator.split_batches else 1)
+        current.use_tokenizer(
+            getattr(trainer, "processing_class", None) or getattr(trainer.data_collator, "tokenizer", None)
+        )
+        current.requests = self._requests()
+        current.start(trainer.model)
+        report_wrapper(trainer.model_wrapped)
+
+    def _requests(self) -> list[SettingRequest]:
+        plan, requests = self.training.plan, config_objects.requests_of(self.trainer.args)
+        replaced = {
+            *(_OF_THE_OPTIMIZER if plan.own_optimizer else ()),
+            *(_OF_THE_SCHEDULER if plan.own_scheduler else ()),
+        }
+        for each in requests:
+            if each.origin == "default" and each.setting in replaced:
+                each.value = None  # The script put its own in the place of this default.
+        if self.resumes:
+            requests.insert(0, request("resume_from_checkpoint", self.resumes, "train()"))
+        return requests
+
+    def on_epoch_begin(self, _state: Any, _control: Any) -> None:
+        self._new_epoch = True
+
+    def on_step_begin(self, state: Any, _control: Any) -> None:
+        self.training.begin_step(state.global_step + 1)
+
+    def feed(self, _model: Any, inputs: Any, *_: Any, **__: Any) -> None:
+        if self._new_epoch:
+            self._new_epoch = False
+            self.training.begin_epoch(loaders.latest())
+            if self.training.epoch == 1:
+                self._report_columns(inputs)
+        self.training.feed(inputs)
+
+    def _report_columns(self, inputs: Any) -> None:
+        with guarded("in_force.label_names"):
+            trainer, source = self.trainer, self.training.loader
+            if isinstance(inputs, dict) or hasattr(inputs, "keys"):
+                record_effective(
+                    "label_names", [name for name in trainer.label_names if name in inputs], "batches fed"
+                )
+                if hasattr(trainer.args, "precompute_ref_log_probs"):
+                    held = any(re.fullmatch(r"ref(erence)?_\w*logps", name) for name in inputs)
+                    record_effective("precompute_ref_log_probs", held, "batches fed")
+            given, wanted = (
+                getattr(trainer.train_dataset, "column_names", None),
+                getattr(trainer, "_signature_columns", None),
+            )
+            if (
+                source
+                and source.columns
+                and given
+                and set(given) - set(wanted or ["input_ids", "labels", "attention_mask"])
+            ):
+                record_effective(
+                    "remove_unused_columns", set(source.columns) != set(given), "the training loader"
+                )
+            if (
+                source
+                and source.order == "group_by_length"
+                and trainer.args.length_column_name in (source.columns or ())
+            ):
+                record_effective(
+                    "length_column_name", trainer.args.length_column_name, "the training sampler"
+                )
+
+    def on_step_end(self, _state: Any, _control: Any) -> None:
+        self.training.end_step()
+
+    def on_log(self, state: Any, _control: Any, logs: Any = None) -> None:
+        if "loss" in (logs or {}):
+            self.events.add("log", state.global_step)
+            self._logged_not_finite |= not math.isfinite(logs["loss"])
+
+    def on_evaluate(self, state: Any, _control: Any, metrics: Any = None) -> None:
+        self.events.add("eval", state.global_step)
+        if self.trainer.args.load_best_model_at_end:
+            values = {
+                k: v
+                for k, v in (metrics or {}).items()
+                if isinstance(v, (int, float)) and "_per_second" not in k
+            }
+            self.training.measured(state.global_step, values)
+
+    def on_save(self, state: Any, _control: Any) -> None:
+        self.events.add("save", state.global_step)
+        saving.checkpoint(self.training)
+
+    def on_train_end(self, state: Any, _control: Any) -> None:
+        self.events.report()
+        record_effective("num_input_tokens_seen", state.num_input_tokens_seen, "the trainer's state")
+        early = state.global_step < state.max_steps and self.trainer.control.should_training_stop
+        self.training.end(Ending(stopped_early=bool(early), epochs=state.epoch))
+        if self.training.had_non_finite_loss and self.events.runs.get("log"):
+            record_effective(
+                "logging_nan_inf_filter", not self._logged_not_finite, "the log, compared with the losses"
+            )

@@ -1,0 +1,52 @@
+"""Attaches the probes and the frameworks' adapters to each library as it is imported."""
+
+import atexit
+import os
+from typing import TYPE_CHECKING
+
+from asrun import frameworks
+from asrun.capture import command_line, named_files, requests
+from asrun.instrument.evidence import guarded
+from asrun.instrument.registry import discover
+from asrun.instrument.session import SESSION
+from asrun.probes import dataset_cache, graphs, loaders, randomness, saving, schedulers, state_dicts
+from asrun.recorder import imports, journal
+from asrun.recorder.spool import SpoolFolder
+
+if TYPE_CHECKING:
+    from asrun.instrument.probe import Probe
+
+_HOOKED = (command_line, dataset_cache, graphs, loaders, randomness, saving, schedulers, state_dicts)
+"""Modules that watch the whole process, inside a training or not, under any framework."""
+
+
+def install(spool_folder: SpoolFolder) -> None:
+    """Imports none of the libraries itself."""
+    imports.watch(spool_folder.launcher)
+    if spool_folder.launcher.config and requests.add_config(spool_folder.launcher.config):
+        named_files.watch(requests.named_files())
+    if SESSION.frameworks:
+        return
+    SESSION.set_up(discover(frameworks), _probes)
+    for module in _HOOKED:
+        for hook in module.HOOKS:
+            hook.attach()
+    for framework in SESSION.frameworks:
+        framework.attach()
+    atexit.register(_finish, os.getpid())
+
+
+def _probes() -> "list[type[Probe]]":
+    from asrun.probes.table import PROBES
+
+    return PROBES
+
+
+def _finish(pid: int) -> None:
+    if os.getpid() != pid or (log := journal.opened()) is None:
+        return
+    for framework in SESSION.frameworks:
+        if framework.at_exit:
+            with guarded("ending"):
+                framework.at_exit()
+    log.end()

@@ -1,0 +1,1 @@
+"""The machinery that probes and framework adapters share. It knows none of them."""

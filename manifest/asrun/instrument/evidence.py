@@ -1,0 +1,74 @@
+"""How probes write what they saw, or why they could not see it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from asrun.recorder import imports, journal
+from asrun_schema.probe_evidence import IN_FORCE, ProbeEvidence
+from asrun_verify.values.plain_data import plain_data
+
+_missing_before_journal: list[tuple[str, str]] = []
+_caught_up: journal.Journal | None = None
+_effective_values: set[tuple[str, str, str]] = set()
+
+
+def log() -> journal.Journal:
+    """Opens this process's journal on first use: launchers load the probes too, and record nothing."""
+    global _caught_up
+    current = journal.current() or journal.begin(None)
+    if current is not _caught_up:
+        _caught_up = current
+        if (sources := imports.sources()) and not current.stamp.worker:
+            sources.report(current)
+        for name, reason in _missing_before_journal:
+            current.trouble(name, reason)
+    return current
+
+
+def emit(evidence: ProbeEvidence, where: str = "") -> None:
+    log().probe(evidence.name, msgspec.to_builtins(evidence, str_keys=True), where)
+
+
+def record_effective(setting: str, value: Any, where: str) -> None:
+    """Record, once for each value, a setting as the object that does the work has it."""
+    value, current = plain_data(value, setting), log()
+    key = current.stamp.id, setting, repr(value)
+    if key not in _effective_values and len(_effective_values) < 2000:
+        _effective_values.add(key)
+        current.probe(IN_FORCE + setting, value, where)
+
+
+def has_effective(setting: str) -> bool:
+    return any(recorded == setting for _, recorded, _ in _effective_values)
+
+
+def effective(*settings: str) -> tuple[str, ...]:
+    """The evidence names that `record_effective` writes for these settings."""
+    return tuple(IN_FORCE.removeprefix("probe.") + setting for setting in settings)
+
+
+def evidence_missing(names: str, reason: str) -> None:
+    """`names` are evidence names without `probe.`, separated by spaces. Users read the reason."""
+    for name in names.split():
+        if journal.opened():
+            log().trouble(f"probe.{name}", reason)
+        elif len(_missing_before_journal) < 100:
+            _missing_before_journal.append((f"probe.{name}", reason))
+
+
+def record_failure(names: Iterable[str], error: Exception) -> None:
+    """Only the error's type is recorded: its message could quote the training data."""
+    reason = f"asrun does not know this library version or object ({type(error).__name__})"
+    evidence_missing(" ".join(names), reason)
+
+
+@contextmanager
+def guarded(names: str) -> Iterator[None]:
+    """An exception inside costs the named evidence, and never reaches the training."""
+    try:
+        yield
+    except Exception as error:
+        record_failure(names.split(), error)

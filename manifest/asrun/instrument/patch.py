@@ -1,0 +1,94 @@
+"""Wraps a library's function so that a probe sees each call, and can neither change nor break it."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Generator
+from types import FrameType
+from typing import Any
+
+from asrun.instrument.evidence import guarded
+
+Watch = Generator[None, Any, None]
+"""A probe's body. It runs up to its `yield` before the call, and is sent the result after it."""
+_LIBRARIES = frozenset(
+    [
+        "transformers",
+        "trl",
+        "peft",
+        "accelerate",
+        "torch",
+        "lightning",
+        "pytorch_lightning",
+        "lightning_fabric",
+        "dataclasses",
+        "asrun",
+    ]
+)
+
+
+def watched(
+    original: Callable[..., Any], probe: Callable[..., Watch | None], names: str
+) -> Callable[..., Any]:
+    """A probe that is a plain function runs before the call."""
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        watch = None
+        with guarded(names):
+            started = probe(*args, **kwargs)
+            if started is not None and next(started, started) is None:
+                watch = started
+        if watch is None:
+            return original(*args, **kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException:
+            with guarded(names):
+                watch.close()
+            raise
+        with guarded(names):
+            _finish(watch, result)
+        return result
+
+    return wrapper
+
+
+def _finish(watch: Watch, result: Any) -> None:
+    try:
+        watch.send(result)
+    except StopIteration:
+        return
+
+
+def wrap(owner: Any, attribute: str, probe: Callable[..., Watch | None], names: str) -> None:
+    """Replace a module's function or a class's method. If it is not there, the evidence is lost, with a
+    reason."""
+    with guarded(names):
+        original = inspect.getattr_static(owner, attribute)
+        if isinstance(original, (classmethod, staticmethod)):
+            setattr(owner, attribute, type(original)(watched(original.__func__, probe, names)))
+        else:
+            setattr(owner, attribute, watched(original, probe, names))
+
+
+def caller() -> FrameType:
+    """The nearest frame that is not asrun's."""
+    frame = sys._getframe(1)
+    while frame.f_back and package_of(frame) in ("asrun", "contextlib"):
+        frame = frame.f_back
+    return frame
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def is_users(frame: FrameType) -> bool:
+    return package_of(frame) not in _LIBRARIES
+
+
+def arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a method's caller passed, by name, without `self`."""
+    names = list(inspect.signature(function).parameters)[1:]
+    return dict(zip(names, args, strict=False)) | kwargs

@@ -1,0 +1,131 @@
+"""The interface of a probe, and what a probe may know about the training."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, ClassVar, TypeVar
+
+from asrun.instrument.batches import Batch, EvaluationBatches, SpecialTokens
+from asrun.instrument.evidence import log
+from asrun.recorder.setting_request import SettingRequest
+from asrun_schema.probe_evidence import Ability, Ending, Plan
+
+FIRST_STEPS = 4
+EARLY_VERDICT = 3
+"""The step of the launch after which the first faults are printed."""
+SAMPLE_EVERY = 100
+Kind = TypeVar("Kind", bound="Probe")
+
+
+class Moment(Enum):
+    """Why the probes are told to write what they have counted."""
+
+    STEP = auto()
+    CHECKPOINT = auto()
+    LAST = auto()
+
+
+class TrainingState:
+    """What probes and adapters share about one training."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.log, self.plan = log(), plan
+        self.counts_steps = plan.can(Ability.COUNTS_STEPS)
+        self.runs_loop = plan.can(Ability.REPORTS_EARLY_STOP)
+        """Whether the adapter hands over the batches and ends the training. If not, torch's hooks do."""
+        self.probes: list[Probe] = []
+        """Those that have not failed."""
+        self.requests: list[SettingRequest] = []
+        self.model: Callable[[], Any] = lambda: None
+        """A weak reference, so that the script alone decides when the model is freed."""
+        self.has_model = self.started = self.ended = False
+        self.tokenizer: Any = None
+        self.special_tokens = SpecialTokens()
+        self.loader: Any = None
+        """What `probes.loaders` knows of the loader of this epoch."""
+        self.epoch = 0
+        self.mixed_batches = 0
+        """Batches that were fetched together with one of another loader."""
+        self.steps = 0
+        """Those completed in this launch."""
+        self.backward_passes = 0
+        """Those of the step under way."""
+        self.learning_rates: list[float] = []
+        """Those of the step under way."""
+        self.batch_shape: tuple[int, ...] = ()
+        self.smooths_labels = self.had_non_finite_loss = False
+
+    @property
+    def samples_this_step(self) -> bool:
+        """Whether this step may pay for a costly look."""
+        steps = self.steps
+        return steps < FIRST_STEPS or steps % SAMPLE_EVERY == 0 or (steps < 64 and steps % 8 == 0)
+
+    def find(self, kind: type[Kind]) -> Kind | None:
+        """Another probe of this training, unless it has failed."""
+        return next((probe for probe in self.probes if isinstance(probe, kind)), None)
+
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        self.special_tokens.read(self.tokenizer)
+
+
+class Probe:
+    """Watches one thing in one training. Override the events that it needs.
+
+    A probe that raises gets no more events, and its `evidence` is marked incomplete. In a plain loop the
+    first step's batches and backward passes come before `on_start`: only the optimizer reveals the model.
+    """
+
+    evidence: ClassVar[tuple[str, ...]]
+    """The evidence names that it writes, without `probe.`."""
+
+    def __init__(self, training: TrainingState) -> None:
+        self.training = training
+
+    def on_start(self, model: Any) -> None:
+        """Before the first update. `model` is None if none was found."""
+
+    def on_batch(self, batch: Batch) -> None:
+        """A micro-batch is about to be trained on. Do not wait for the device here."""
+
+    def on_backward(self, losses: list[Any]) -> None:
+        """Before a backward pass. Do not wait for the device here."""
+
+    def on_nested_backward(self, losses: list[Any]) -> None:
+        """Reentrant checkpointing runs a backward pass inside another."""
+
+    def after_backward(self) -> None:
+        """The outermost backward pass succeeded."""
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        """Before an optimizer's first update in this training."""
+
+    def on_update(self, optimizer: Any) -> None:
+        """Before each update."""
+
+    def on_gradients(self, optimizer: Any) -> None:
+        """In a sampled step, while the gradients that the update applies are in place."""
+
+    def after_update(self, optimizer: Any) -> None:
+        """After each update."""
+
+    def on_step(self) -> None:
+        """A step is complete, and counted in `training.steps`."""
+
+    def on_evaluation(self, evaluation: EvaluationBatches) -> None:
+        """One set has been evaluated."""
+
+    def on_metrics(self, step: int, values: dict[str, float]) -> None:
+        """An evaluation gave metrics by which a best model will be chosen."""
+
+    def on_report(self, moment: Moment) -> None:
+        """Write what has been counted."""
+
+    def on_final_weights(self) -> None:
+        """The weights may be as training leaves them: it ends or pauses, or an adapter is to be merged."""
+
+    def on_end(self, ending: Ending | None) -> None:
+        """A probe may add to `ending`, which is None if the training was cut short."""
+
+    def on_close(self) -> None:
+        """Another training begins: let go of the model."""

@@ -1,0 +1,84 @@
+"""The interface of a framework adapter, and how its hooks get attached to a library."""
+
+import pkgutil
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from asrun.instrument.evidence import guarded
+from asrun.recorder import imports, journal
+from asrun.recorder.setting_request import SettingRequest
+from asrun.recorder.spool import SpoolFolder
+from asrun_schema.probe_evidence import Ability
+
+
+class Hook(NamedTuple):
+    """Wraps something in a library's module, as soon as the script has imported that module."""
+
+    module: str
+    """The module that defines what is wrapped, which need not be the one that exports it."""
+    install: Callable[[ModuleType], None]
+    evidence: str
+    """The evidence names that are lost if `install` fails, separated by spaces."""
+
+    def attach(self) -> None:
+        imports.after_import(self.module, self._install)
+
+    def _install(self, module: ModuleType) -> None:
+        with guarded(self.evidence):
+            self.install(module)
+
+
+class Framework(NamedTuple):
+    """An adapter. Every process of a command imports its file, which must import no training library."""
+
+    name: str
+    versions: Mapping[str, str]
+    """The versions that it knows, as a specifier such as `>=2.4,<3` for each top-level package."""
+    hooks: Sequence[Hook]
+    abilities: Collection[Ability] = ()
+    model_requests: Callable[[Any, Any], list[SettingRequest]] | None = None
+    """Given the training and its model: what was configured through this library, whoever runs the loop."""
+    at_exit: Callable[[], None] | None = None
+
+    def attach(self) -> None:
+        for hook in self.hooks:
+            hook.attach()
+        for package, known in self.versions.items():
+            imports.after_import(package, partial(_warn_if_unknown, known))
+
+
+def discover(package: ModuleType) -> list[Framework]:
+    """The `FRAMEWORK` of each module in the package, in the order of their names."""
+    found = []
+    for name in sorted(module.name for module in pkgutil.iter_modules(package.__path__)):
+        try:
+            found.append(import_module(f"{package.__name__}.{name}").FRAMEWORK)
+        except Exception as error:
+            _warn_once(f"adapter-{name}", f"the adapter for {name} could not be loaded: {error!r}")
+    return found
+
+
+def _warn_if_unknown(known: str, package: ModuleType) -> None:
+    with suppress(Exception):  # A build with no readable version gives nothing to warn about.
+        from packaging.specifiers import SpecifierSet
+        from packaging.version import Version
+
+        name, installed = package.__name__, str(package.__version__)
+        if Version(installed).base_version not in SpecifierSet(known):
+            _warn_once(
+                f"version-{name}",
+                f"{name} {installed} is outside the versions that asrun knows ({known}); "
+                "recording goes on, and some settings may be unobserved",
+            )
+
+
+def _warn_once(key: str, message: str) -> None:
+    """Once for the whole command: of its ranks and workers, only one can create the file."""
+    with suppress(OSError):
+        if spool_folder := SpoolFolder.inherited():
+            (spool_folder.path / f"warned-{key}").touch(exist_ok=False)
+            journal.warn(message)

@@ -1,0 +1,61 @@
+"""What one process knows across its trainings: the adapters, the probes and the latest training."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from asrun.instrument.evidence import log
+from asrun.instrument.registry import Framework
+from asrun.recorder import journal
+from asrun_schema.probe_evidence import Ending, Plan
+
+if TYPE_CHECKING:
+    from asrun.instrument.probe import Probe
+    from asrun.instrument.training import Training
+
+
+class Session:
+    def __init__(self) -> None:
+        self._frameworks: dict[str, Framework] = {}
+        self._load_probes: Callable[[], Sequence[type[Probe]]] = tuple
+        self._latest: Training | None = None
+
+    def set_up(self, frameworks: list[Framework], load_probes: "Callable[[], Sequence[type[Probe]]]") -> None:
+        """The probes import torch, so they are loaded when a training begins."""
+        self._frameworks = {framework.name: framework for framework in frameworks}
+        self._load_probes = load_probes
+
+    @property
+    def frameworks(self) -> list[Framework]:
+        return list(self._frameworks.values())
+
+    @property
+    def latest(self) -> "Training | None":
+        """The training that began last, even if it has ended."""
+        return self._latest
+
+    def active(self) -> "Training | None":
+        """The training under way. A forked worker inherits the object, and is no part of it."""
+        latest = self._latest
+        return latest if latest and not latest.ended and latest.log is journal.opened() else None
+
+    def begin(self, framework: str) -> "Training":
+        """Begin a training under the adapter of that name, and end any earlier one."""
+        from asrun.instrument.training import Training
+
+        if self._latest:
+            self._latest.end(Ending())
+            self._latest.close()
+        self.separate_launches()
+        abilities = sorted(ability.value for ability in self._frameworks[framework].abilities)
+        self._latest = Training(Plan(framework, abilities=abilities), self._load_probes())
+        return self._latest
+
+    def separate_launches(self) -> None:
+        """A second training in one process is a launch of its own, with its own journal."""
+        if self._latest and self._latest.steps and self._latest.log is log():
+            log().end()
+            journal.forget()
+            log()
+
+
+SESSION = Session()

@@ -1,0 +1,212 @@
+"""One training, from its first batch to its end. It counts the steps, and sends events to the probes."""
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from asrun.instrument.batches import Batch, EvaluationBatches
+from asrun.instrument.evidence import emit, guarded, record_failure
+from asrun.instrument.probe import EARLY_VERDICT, Moment, Probe, TrainingState
+from asrun.recorder import early_verdict
+from asrun_schema.evidence import Columns, Figure
+from asrun_schema.probe_evidence import Ending, Plan
+
+REPORT_EVERY = 100
+_IDLE_STEPS = 20
+_EVENTS = [name for name in vars(Probe) if name.startswith(("on_", "after_"))]
+
+
+@dataclass
+class _OptimizerUse:
+    optimizer: Callable[[], Any]
+    has_updated: bool = False
+    idle: int = 0
+    """The steps that later optimizers have taken since this one's last."""
+
+
+class Training(TrainingState):
+    """Its steps are those of its first optimizer, unless the framework counts them itself."""
+
+    def __init__(self, plan: Plan, probes: Iterable[type[Probe]]) -> None:
+        super().__init__(plan)
+        self.log.restamp()
+        for kind in probes:
+            with guarded(" ".join(kind.evidence)):
+                self.probes.append(kind(self))
+        self._subscribe()
+        self._optimizers: dict[int, _OptimizerUse] = {}
+        self._columns: list[str] = []
+        self._published = -math.inf
+        self._reset_step()
+
+    def _subscribe(self) -> None:
+        """An event costs nothing for the probes that do not override it."""
+        self._listeners = {
+            event: [p for p in self.probes if getattr(type(p), event) is not getattr(Probe, event)]
+            for event in _EVENTS
+        }
+
+    def _send(self, event: str, *details: Any) -> None:
+        """A probe that missed an event has wrong counts from then on, so it is dropped."""
+        for probe in self._listeners[event]:
+            try:
+                getattr(probe, event)(*details)
+            except Exception as error:
+                record_failure(probe.evidence, error)
+                self.probes = [other for other in self.probes if other is not probe]
+                self._subscribe()
+
+    def _reset_step(self) -> None:
+        self._began = time.perf_counter()
+        self.learning_rates, self.backward_passes = [], 0
+        self._size = 0
+        self._own_seconds = 0.0
+
+    def start(self, model: Any) -> None:
+        """Call it before the first update, once `plan` and `requests` are complete."""
+        self.started = True
+        emit(self.plan)
+        if model is not None:
+            self.model, self.has_model = weakref.ref(model), True
+        self._send("on_start", model)
+
+    def begin_epoch(self, loader: Any) -> None:
+        self.epoch, self.loader = self.epoch + 1, loader
+
+    def begin_step(self, number: int) -> None:
+        """For a framework that counts the steps, as is `end_step`."""
+        self.log.step, self.log.steps_done, self._began = number, number - 1, time.perf_counter()
+
+    def feed(self, inputs: Any, fetched_at: float | None = None) -> None:
+        if not self._size and not self.backward_passes and not self.counts_steps:
+            self._began = max(self._began, fetched_at or time.perf_counter())
+        try:
+            batch = Batch(inputs, self.epoch, self.special_tokens)
+        except Exception as error:
+            record_failure([name for p in self._listeners["on_batch"] for name in p.evidence], error)
+            return
+        self.batch_shape = batch.shape
+        if batch.shape:
+            self._size += math.prod(batch.shape)
+            self._send("on_batch", batch)
+
+    def before_backward(self, losses: list[Any]) -> None:
+        began = time.perf_counter()
+        self._send("on_backward", losses)
+        self.backward_passes += 1
+        self._own_seconds += time.perf_counter() - began
+
+    def nested_backward(self, losses: list[Any]) -> None:
+        self._send("on_nested_backward", losses)
+
+    def after_backward(self) -> None:
+        self._send("after_backward")
+
+    def before_update(self, optimizer: Any, has_gradients: bool) -> None:
+        began, use = time.perf_counter(), self._optimizers.get(id(optimizer))
+        if use is None or use.optimizer() is not optimizer:
+            use = self._optimizers[id(optimizer)] = _OptimizerUse(weakref.ref(optimizer))
+            self._send("on_optimizer", optimizer)
+        use.idle = 0
+        self._send("on_update", optimizer)
+        if has_gradients and (self.samples_this_step or not use.has_updated):
+            self._send("on_gradients", optimizer)
+        self._own_seconds += time.perf_counter() - began
+
+    def after_update(self, optimizer: Any, had_gradients: bool) -> None:
+        began, use = time.perf_counter(), self._optimizers[id(optimizer)]
+        if not had_gradients and (self.samples_this_step or not use.has_updated):
+            self._send("on_gradients", optimizer)
+        use.has_updated = True
+        self._send("after_update", optimizer)
+        self._own_seconds += time.perf_counter() - began
+
+    def leave_out(self, seconds: float) -> None:
+        """Time that the recorder took, which is no part of the step's."""
+        self._own_seconds += seconds
+
+    def is_first(self, optimizer: Any) -> bool:
+        """Whether no optimizer that stepped before this one is still in use."""
+        for use in self._optimizers.values():
+            if use.optimizer() is optimizer:
+                return True
+            if use.optimizer() is not None and use.idle < _IDLE_STEPS:
+                use.idle += 1
+                return False
+        return False
+
+    def end_step(self, timed_by_hand: bool = False) -> None:
+        if not timed_by_hand:
+            self.log.step = None
+            self._write_step()
+        self.steps += 1
+        if self.steps <= EARLY_VERDICT or self.steps % REPORT_EVERY == 0:
+            self.report(Moment.STEP)
+        self._send("on_step")
+        self._reset_step()
+
+    def _write_step(self) -> None:
+        rates = self.learning_rates
+        if len(rates) >= len(self._columns):
+            self._columns = ["passes", *(f"lr.{index}" for index in range(len(rates)))]
+            self.log.write(Columns(self._columns))
+        figures: list[Figure] = [self.backward_passes, *(r if math.isfinite(r) else None for r in rates)]
+        seconds = max(0.0, time.perf_counter() - self._began - self._own_seconds)
+        self.log.end_step(seconds, self._size or None, figures)
+
+    def between_steps(self) -> None:
+        """Call it outside any guard: it raises `SystemExit` when `--fail-fast` stops the run."""
+        if self.steps == EARLY_VERDICT:
+            with guarded("early"):
+                early_verdict.judge(self.log)
+        early_verdict.stop_if_told(self.steps)
+
+    def new_evaluation(self, label: str) -> EvaluationBatches:
+        """Add the batches to it, and give it to `evaluated`."""
+        return EvaluationBatches(label, self.special_tokens)
+
+    def evaluated(self, evaluation: EvaluationBatches) -> None:
+        self._send("on_evaluation", evaluation)
+
+    def measured(self, step: int, values: dict[str, float]) -> None:
+        self._send("on_metrics", step, values)
+
+    def report(self, moment: Moment) -> None:
+        """The evidence is stamped with the last step, so that steps replayed after a resume count once."""
+        inside, self.log.step = self.log.step, self.log.steps_done or None
+        self._send("on_report", moment)
+        self.log.step = inside
+
+    def checkpoint(self) -> None:
+        self.report(Moment.CHECKPOINT)
+
+    def publishes(self) -> bool:
+        """At the first checkpoint and then once a minute at most, however often a loop saves."""
+        due = time.monotonic() - self._published > 60
+        self._published = time.monotonic() if due else self._published
+        return due
+
+    def report_weights(self) -> None:
+        self._send("on_final_weights")
+
+    def pause(self) -> None:
+        """A notebook's loop may go on in the next cell."""
+        self.report(Moment.LAST)
+        self.report_weights()
+
+    def end(self, ending: Ending | None) -> None:
+        """`ending` is None when the training did not come to its end."""
+        if self.ended:
+            return
+        self.ended, self.log.step = True, None
+        self.pause()
+        self._send("on_end", ending)
+        if ending:
+            ending.optimizers = len(self._optimizers)
+            emit(ending)
+
+    def close(self) -> None:
+        self._send("on_close")

@@ -1,0 +1,106 @@
+"""Which examples were trained on and evaluated, as digests, and in what batches they came."""
+
+import hashlib
+from collections import Counter
+
+from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches
+from asrun.instrument.evidence import effective, emit
+from asrun.instrument.probe import Moment, Probe, TrainingState
+from asrun_schema.probe_evidence import Evaluation, Loader, Samples
+
+_MOST_REMEMBERED = 500_000
+
+
+class ExampleProbe(Probe):
+    evidence = ("samples", "evaluation")
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._waiting: list[Batch] = []
+        self._samples = Samples(0, [], 0)
+        self._reported = 0
+        self._trained_on: set[int] = set()
+        self._evaluations: dict[str, tuple[Evaluation, list[int]]] = {}
+
+    def on_batch(self, batch: Batch) -> None:
+        self._waiting.append(batch)
+
+    def on_step(self) -> None:
+        if len(self._waiting) >= MOST_WAITING:
+            self._read()
+
+    def _read(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for batch in waiting:
+            self._note(batch.epoch, batch.digests())
+
+    def _note(self, epoch: int, digests: list[int]) -> None:
+        """Later epochs keep fewer digests, and after 200 none, so that the evidence is bounded."""
+        if epoch != self._samples.epoch:
+            self._samples.whole = True
+            self._report_samples()
+            self._samples, self._reported = Samples(epoch, [], 0), 0
+        room = (2048 if epoch <= 3 else 64) - len(self._samples.rows)
+        self._samples.rows += digests[:room]
+        self._samples.count += len(digests)
+        if len(self._trained_on) < _MOST_REMEMBERED:
+            self._trained_on.update(digests)
+
+    def _report_samples(self) -> None:
+        """Each report holds only the digests that the last one did not."""
+        samples = self._samples
+        if samples.count and samples.epoch <= 200:
+            emit(
+                Samples(samples.epoch, samples.rows[self._reported :], samples.count, samples.whole),
+                "batches fed",
+            )
+            self._reported = len(samples.rows)
+
+    def on_evaluation(self, evaluation: EvaluationBatches) -> None:
+        """Sets are reported at the end, when all the training examples are known."""
+        digests = [digest for batch in evaluation.batches for digest in batch.digests()]
+        if digests and len(self._evaluations) < 100:
+            whole = hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()[:16]
+            seen = Evaluation(
+                evaluation.label, len(digests), whole, 0, evaluation.named_set, evaluation.named_size
+            )
+            self._evaluations[evaluation.label] = seen, digests
+
+    def on_report(self, moment: Moment) -> None:
+        self._read()
+        self._report_samples()
+        for seen, digests in self._evaluations.values() if moment is Moment.LAST else ():
+            seen.trained_on = sum(digest in self._trained_on for digest in digests)
+            emit(seen, "batches evaluated")
+
+
+class LoaderProbe(Probe):
+    evidence = (
+        "loader",
+        *effective("dataloader_persistent_workers", "dataloader_in_order"),
+        *effective("train_sampling_strategy", "group_by_length"),
+    )
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._fed_sizes: Counter[int] = Counter()
+
+    def on_batch(self, batch: Batch) -> None:
+        self._fed_sizes[batch.shape[0]] += 1
+
+    def on_report(self, moment: Moment) -> None:
+        if (loader := self.training.loader) is None:
+            return
+        loader.report()
+        seen = Loader(
+            sizes=dict(loader.sizes.most_common(8)),
+            fed_sizes=dict(self._fed_sizes.most_common(8)),
+            rows=loader.examples,
+            shuffles=loader.order == "random",
+            streams=loader.streams,
+            workers=loader.workers,
+            passes=self.training.epoch,
+            alone=2 * self.training.mixed_batches < self._fed_sizes.total(),
+            once=loader.streams or loader.order not in (None, "weighted"),
+        )
+        emit(seen, "the data loader")

@@ -1,0 +1,78 @@
+"""What holds for a whole launch: its seed, its chat template, its code and its peak memory."""
+
+from typing import Any
+
+import torch
+
+from asrun.capture.requests import value_of
+from asrun.instrument.batches import Batch
+from asrun.instrument.evidence import emit
+from asrun.instrument.probe import Probe, TrainingState
+from asrun.probes import loaders, randomness, templates
+from asrun.recorder import imports
+from asrun.recorder.memory import record_peak
+from asrun_schema.probe_evidence import Ending, Seed
+
+_FIRST_EXAMPLES = 16
+
+
+class SeedProbe(Probe):
+    evidence = ("seed",)
+    _reported = False
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        if not self._reported:
+            self._reported = True
+            emit(
+                Seed(torch.initial_seed(), randomness.drew_before_seeding(), loaders.sampler_seed()),
+                "the first step",
+            )
+
+
+class TemplateProbe(Probe):
+    """Looks for the configured chat template in the examples of the first step."""
+
+    evidence = ("template", "markers")
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._batches: list[Batch] = []
+        templates.set_paused(False)
+
+    def on_batch(self, batch: Batch) -> None:
+        if not self.training.steps and batch.has_tokens and len(self._batches) < _FIRST_EXAMPLES:
+            self._batches.append(batch)
+
+    def on_step(self) -> None:
+        if self.training.steps == 1:
+            batches, self._batches = self._batches, []
+            examples = [
+                ids[kept].tolist()
+                for batch in batches
+                for ids, kept in zip(batch.arrays["input_ids"][:_FIRST_EXAMPLES], batch.real, strict=False)
+            ]
+            configured = value_of("chat_template", self.training.requests)
+            templates.report_request(configured, self.training.tokenizer, examples[:_FIRST_EXAMPLES])
+
+    def on_end(self, ending: Ending | None) -> None:
+        templates.set_paused(True)
+
+
+class CodeProbe(Probe):
+    """Finds the source files that were loaded without an import."""
+
+    evidence = ("code.imported",)
+
+    def on_step(self) -> None:
+        if self.training.steps == 1:
+            imports.sweep()
+
+    def on_end(self, ending: Ending | None) -> None:
+        imports.sweep()
+
+
+class MemoryProbe(Probe):
+    evidence = ("memory",)
+
+    def on_end(self, ending: Ending | None) -> None:
+        record_peak(self.training.log)

@@ -1,0 +1,82 @@
+"""A training's backward passes: their losses, and the graphs of a sample of them."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+
+from asrun.instrument.batches import MOST_WAITING
+from asrun.instrument.evidence import emit
+from asrun.instrument.probe import Moment, Probe, TrainingState
+from asrun.probes.graphs import GraphWalk
+from asrun_schema.probe_evidence import Losses
+
+_MOST_SHAPES = 256
+
+
+class LossProbe(Probe):
+    evidence = ("losses",)
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._waiting: list[Any] = []
+        """Losses that are still on their device."""
+        self._counts = Losses(0, 0, 0)
+
+    def on_backward(self, losses: list[Any]) -> None:
+        self._waiting += [loss.detach().reshape(1).float().clone() for loss in losses if loss.numel() == 1]
+
+    def on_step(self) -> None:
+        if len(self._waiting) >= MOST_WAITING:
+            self._read()
+
+    def _read(self) -> None:
+        losses, self._waiting = self._waiting, []
+        for value in torch.cat([loss.to(losses[0].device) for loss in losses]).tolist() if losses else ():
+            self._counts.count += 1
+            self._counts.not_finite += not math.isfinite(value)
+            self._counts.zero += value == 0
+        self.training.had_non_finite_loss |= bool(self._counts.not_finite)
+
+    def on_report(self, moment: Moment) -> None:
+        self._read()
+        if self._counts.count:
+            emit(self._counts, "each backward pass")
+            self._counts = Losses(0, 0, 0)
+
+
+class GraphProbe(Probe):
+    evidence = ("graph",)
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._walk: GraphWalk | None = None
+        self._shapes: set[tuple[int, ...]] = set()
+        self._graphs: Counter[str] = Counter()
+
+    def _is_new(self, shape: tuple[int, ...]) -> bool:
+        """Old shapes stay compiled past the recompile limit, so each new shape is worth a look."""
+        new = shape not in self._shapes and len(self._shapes) < _MOST_SHAPES
+        self._shapes.update([shape] * new)
+        return new
+
+    def on_backward(self, losses: list[Any]) -> None:
+        training, self._walk = self.training, None
+        if self._is_new(training.batch_shape) or (
+            training.samples_this_step and not training.backward_passes
+        ):
+            self._walk = GraphWalk()
+            self.on_nested_backward(losses)
+
+    def on_nested_backward(self, losses: list[Any]) -> None:
+        """Under reentrant checkpointing, the inner backward passes hold the attention nodes."""
+        if self._walk:
+            self._walk.add([loss.grad_fn for loss in losses if loss.grad_fn is not None])
+
+    def after_backward(self) -> None:
+        if self._walk:
+            graph, self._walk = self._walk.result(), None
+            self._graphs[repr(graph)] += 1
+            if self._graphs[repr(graph)] <= _MOST_SHAPES and len(self._graphs) <= _MOST_SHAPES:
+                emit(graph, "the autograd graph")

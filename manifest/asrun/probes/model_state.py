@@ -1,0 +1,136 @@
+"""The state of a model's modules while it trains: placement, wrappers, noise and packed inputs."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from asrun.instrument.batches import Batch
+from asrun.instrument.evidence import effective, emit, guarded, has_effective, record_effective
+from asrun.instrument.probe import Probe
+from asrun.instrument.tensors import is_whole
+from asrun_schema.probe_evidence import PackedInput
+
+_until_called: list[Any] = []
+
+
+def _report_state(model: Any) -> None:
+    where, parameters = "the model at its first step", list(model.parameters())
+    device = next((p.device.type for p in parameters if p.requires_grad), "cpu")
+    record_effective("trained", True, where)
+    record_effective("accelerator", device, where)
+    if device != "cpu" or torch.cuda.is_available():
+        record_effective("tf32", torch.get_float32_matmul_precision() != "highest", where)
+    record_effective("benchmark", torch.backends.cudnn.benchmark, where)
+    record_effective("full_determinism", torch.are_deterministic_algorithms_enabled(), where)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        record_effective("ddp_backend", str(torch.distributed.get_backend()), "the process group")
+    if all(map(is_whole, parameters)):
+        sizes: Counter[str] = Counter()
+        for name, p in model.named_parameters():
+            sizes[str(p.dtype).removeprefix("torch.")] += 0 if "lora_" in name else p.numel()
+        record_effective("dtype", sizes.most_common(1)[0][0], where)
+    for module in model.modules():
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            report_wrapper(module)
+
+
+def _is_compiled(model: Any) -> bool:
+    """A hook under compilation would break its graph."""
+    return has_effective("torch_compile_backend") or any(
+        vars(module).get("_compiled_call_impl") or hasattr(module.forward, "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )
+
+
+def _watch_boundaries(model: Any) -> None:
+    """Look once at what the model is called with."""
+    inner = next(
+        (m for m in model.modules() if hasattr(m, "base_model_prefix") and "config" in vars(m)), None
+    )
+    if inner is None or _is_compiled(model):
+        return
+
+    def look(_module: Any, _args: Any, given: dict[str, Any]) -> None:
+        handle.remove()
+        with guarded("forwarded"):
+            mask, positions = given.get("attention_mask"), given.get("position_ids")
+            marked = mask is not None and (getattr(mask, "ndim", 4) > 2 or int(mask.max()) > 1)
+            by_position = mask is None and positions is not None
+            emit(PackedInput(marked or by_position), "the model's call")
+
+    handle = inner.base_model.register_forward_pre_hook(look, with_kwargs=True)
+
+
+def report_wrapper(wrapper: Any) -> None:
+    for name in ("find_unused_parameters", "broadcast_buffers", "static_graph"):
+        if hasattr(wrapper, name):
+            record_effective(f"ddp_{name}", getattr(wrapper, name), "DistributedDataParallel")
+
+
+def _noisy(model: Any) -> Any:
+    for module in () if model is None else model.modules():
+        if any("neftune" in getattr(hook, "__name__", "") for hook in module._forward_hooks.values()):
+            return module
+    return None
+
+
+class FirstStepProbe(Probe):
+    """Looks at the model once, just before the first update."""
+
+    _looked = False
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        if not self._looked and (model := self.training.model()) is not None:
+            self._looked = True
+            self.look(model)
+
+    def look(self, model: Any) -> None:
+        raise NotImplementedError
+
+
+class ModelStateProbe(FirstStepProbe):
+    evidence = (
+        *effective("trained", "accelerator", "tf32", "benchmark", "full_determinism", "dtype"),
+        *effective("ddp_backend", "ddp_find_unused_parameters", "ddp_broadcast_buffers", "ddp_static_graph"),
+    )
+
+    def look(self, model: Any) -> None:
+        _report_state(model)
+
+
+class NoiseProbe(FirstStepProbe):
+    """NEFTune's hook adds nothing unless the embeddings are called as a module."""
+
+    evidence = effective("neftune_noise_alpha")
+
+    def on_start(self, model: Any) -> None:
+        if self.training.runs_loop and (module := _noisy(model)) is not None and not _is_compiled(model):
+            _until_called.append(module.register_forward_pre_hook(_called))
+
+    def look(self, model: Any) -> None:
+        module, uncalled = _noisy(model), bool(_until_called)
+        _called()
+        adds_noise = module is not None and module.training and not uncalled
+        alpha = float(module.neftune_noise_alpha) if adds_noise else 0.0
+        record_effective("neftune_noise_alpha", alpha, "the model at its first step")
+
+
+def _called(*_: Any) -> None:
+    """Also called for a copy of the module, such as DataParallel makes."""
+    with suppress(IndexError):
+        _until_called.pop().remove()
+
+
+class PackingProbe(Probe):
+    """Whether the boundaries between packed examples reach the model."""
+
+    evidence = ("forwarded",)
+    _watching = False
+
+    def on_batch(self, batch: Batch) -> None:
+        is_packed = not self._watching and "position_ids" in batch.keys and "attention_mask" not in batch.keys
+        if is_packed and (model := self.training.model()) is not None:
+            self._watching = True
+            _watch_boundaries(model)

@@ -1,0 +1,41 @@
+"""The probes of a training, in the order in which they get each event. Importing this imports torch."""
+
+from asrun.capture.writer import RequestWriter
+from asrun.instrument.probe import Probe
+from asrun.probes import (
+    dropout,
+    examples,
+    launch,
+    lora,
+    loss_scale,
+    losses,
+    model_state,
+    optimizers,
+    tokens,
+    weights,
+)
+
+PROBES: list[type[Probe]] = [
+    weights.WeightProbe,
+    RequestWriter,  # It compares the initial weights with the base model's, and may find the tokenizer.
+    tokens.VocabularyProbe,
+    tokens.TokenProbe,
+    examples.ExampleProbe,
+    examples.LoaderProbe,
+    losses.GraphProbe,
+    losses.LossProbe,
+    loss_scale.LossScaleProbe,
+    optimizers.LearningRateProbe,
+    optimizers.OptimizerProbe,
+    optimizers.GradientProbe,
+    optimizers.EndingProbe,
+    dropout.DropoutProbe,
+    lora.LoraProbe,
+    model_state.ModelStateProbe,
+    model_state.NoiseProbe,
+    model_state.PackingProbe,
+    launch.SeedProbe,
+    launch.TemplateProbe,
+    launch.CodeProbe,
+    launch.MemoryProbe,
+]

@@ -1,0 +1,46 @@
+"""Prints the faults that show in the first steps, once, and stops the run under `--fail-fast`."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+from asrun.recorder.journal import Journal, warn
+from asrun.recorder.spool import STOP, SpoolFolder, spool_folders_for
+
+_WATCHED_STEPS = 1000
+
+
+@cache
+def _inherited() -> SpoolFolder | None:
+    return SpoolFolder.inherited()
+
+
+def judge(log: Journal) -> None:
+    """Under `--fail-fast`, a fault leaves the stop file for every rank and every node's launcher."""
+    own = _inherited()
+    if own and log.stamp.rank == 0 and _print_faults(own) and own.launcher.fail_fast:
+        directory = own.launcher.directory or next(iter(own.directories().values()), None)
+        for spool_folder in spool_folders_for(Path(directory), own) if directory else [own]:
+            if spool_folder.launcher.exit_code is None and spool_folder.launcher.fail_fast:
+                (spool_folder.path / STOP).touch()
+
+
+def stop_if_told(step: int) -> None:
+    own = _inherited()
+    if own and own.launcher.fail_fast and step < _WATCHED_STEPS and os.path.exists(own.path / STOP):
+        raise SystemExit("asrun: stopped by --fail-fast")
+
+
+def _print_faults(spool_folder: SpoolFolder) -> bool:
+    from asrun.recorder.launches import group
+    from asrun.recorder.publishing import unpublished_launch
+    from asrun_verify.judging import findings
+    from asrun_verify.render import escape_controls
+    from asrun_verify.verify import judge_launches
+
+    fields = judge_launches([unpublished_launch(group([spool_folder])[-1])])
+    faults = findings.of_fields([field for field in fields if field.verdict == "contradicted"], strict=False)
+    errors = [finding for finding in faults if finding.severity == "error"]
+    for finding in errors:
+        warn(escape_controls(f"contradicted in the first steps: {finding.message} [{finding.code}]"))
+    return bool(errors)
