@@ -10,7 +10,7 @@ import pytest
 
 from runs import ROOT, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run -->\n)?```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DRIVER = """
 import pathlib, subprocess, sys
@@ -64,3 +64,17 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_contributing_page_quotes_real_code():
+    folders = ("verify", "manifest", "tests/training")
+    code = "".join(
+        "".join(path.read_text("utf-8").split()) for f in folders for path in (ROOT / f).rglob("*.py")
+    )
+    quoted = [
+        text for _, kind, text in BLOCK.findall((ROOT / "CONTRIBUTING.md").read_text()) if kind == "python"
+    ]
+    assert len(quoted) == 5
+    assert [
+        text for text in quoted if "".join(text.split()).replace(",)", ")") not in code.replace(",)", ")")
+    ] == []

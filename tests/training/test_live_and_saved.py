@@ -55,3 +55,9 @@ def test_a_near_relative_is_contradicted_by_both(here, named, kind):
 def test_a_moving_averages_momentum_is_excused_by_both(here, name, value, verdict):
     found = pairs(record({name: value}, "SGD", momentum=0.9), name)
     assert (found["step_option"], found["optimizer_group"]) == (verdict, verdict)
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(0.5, "confirmed"), (0.1, "contradicted")])
+def test_dampening(here, value, verdict):
+    found = pairs(record({"dampening": value}, "SGD", momentum=0.9, dampening=0.5), "dampening")
+    assert (found["step_option"], found["optimizer_group"]) == (verdict, verdict)

@@ -20,7 +20,7 @@ _PART = (
 )
 _RATE_OF_A_PART = re.compile(rf"{_PART}_(lr|learning_rate)|(lr|learning_rate)_{_PART}")
 _FROZEN_LAYERS = re.compile(r"freeze_(n_|first_|bottom_)?layers|(num|n)_(frozen|freeze)_layers")
-_OPTIMIZER_OPTIONS = ("dampening", "history_size", "max_iter", "ns_steps", "rho")
+_OPTIMIZER_OPTIONS = ("history_size", "max_iter", "ns_steps", "rho")
 
 
 def _checks(uses: Iterable[str | Use]) -> list[Check[Any]]:

@@ -69,6 +69,11 @@ ROWS = [
         "amsgrad", live=[use("step_option", key="amsgrad")], saved=[use("optimizer_group", key="amsgrad")]
     ),
     Setting(
+        "dampening",
+        live=[use("step_option", key="dampening")],
+        saved=[use("optimizer_group", key="dampening")],
+    ),
+    Setting(
         "max_grad_norm",
         aliases="""gradient_clip_val grad_clip gradient_clipping clip_grad_norm
         grad_clip_norm clip_norm max_norm gradient_clip clip_grad""",
