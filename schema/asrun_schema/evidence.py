@@ -43,7 +43,7 @@ class Header(Row, frozen=True, tag="header"):
 
 
 class Request(Row, frozen=True, tag="request"):
-    """A field as it was asked. A later row for the name replaces it; only a declared one replaces a
+    """A field as it was configured. A later row for the name replaces it; only a declared one replaces a
     declared one."""
 
     field: Field

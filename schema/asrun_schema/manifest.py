@@ -1,4 +1,4 @@
-"""`provenance/manifest.json`: what was asked, how each request is paired, and the seal."""
+"""`provenance/manifest.json`: what was configured, how each request is paired, and the seal."""
 
 from typing import Annotated, Any, Literal
 
@@ -54,9 +54,9 @@ class Source(Record, frozen=True):
     where: str
     """For people: `train.py:12`, `config.yaml`, `TrainingArguments`."""
     sha256: Sha256 | None = None
-    """The digest of the file that held the request."""
+    """The digest of the file that held the configured value."""
     path: str | None = None
-    """The artifact that is, by any link, the very file that the request names or came from."""
+    """The artifact that is, by any link, the very file that the configured value names or came from."""
     expression: str | None = None
     """The source expression of the configured value, with its literal texts blanked."""
 
@@ -140,7 +140,7 @@ class Seal(Record, frozen=True):
 
 
 class Manifest(Record, frozen=True):
-    """An asrun provenance manifest. The shipped weights come from the last launch."""
+    """An asrun provenance manifest. The saved weights come from the last launch."""
 
     format: Literal["asrun-manifest"]
     version: Literal[1]

@@ -94,7 +94,9 @@ class Optimizer(ProbeEvidence):
 
 
 class Rates(ProbeEvidence):
-    """For each group: its base rate, and the least and the greatest rate that a step used so far."""
+    """For each group: its base learning rate, and the least and the greatest learning rate that a step used
+    so far.
+    """
 
     name = "probe.rates"
     groups: list[tuple[list[float], float, float]]
@@ -292,7 +294,7 @@ class Dropout(ProbeEvidence):
 
     name = "probe.dropout"
     rates: dict[str, list[float]]
-    """Its rates, in the adapter ("lora") and in the rest of what trains ("model")."""
+    """Its learning rates, in the adapter ("lora") and in the rest of what trains ("model")."""
     passes: int
     active: int
 

@@ -71,7 +71,10 @@ def test_a_version_from_a_later_release_is_unobserved(run):
     edit_manifest("out", bump)
     (field,) = [field for field in asrun.verify("out").fields if field.name == "rows"]
     assert field.verdict == "unobserved"
-    assert field.pairs[0].observed == "version 9 of the check 'count' is unknown here (known: 1)"
+    assert (
+        field.pairs[0].observed
+        == "version 9 of the check 'count' is not one that this asrun knows (known: 1)"
+    )
 
 
 def test_another_package_can_keep_its_old_versions(run, here, monkeypatch):

@@ -2,7 +2,7 @@
 
 
 class CannotJudge(Exception):
-    """Bad usage or input: mend it and try again. The command exits 2."""
+    """Bad usage or input: fix it and try again. The command exits 2."""
 
 
 class Unreadable(Exception):

@@ -66,7 +66,7 @@ class FieldReport(msgspec.Struct):
     verdict: Verdict
     origin: Origin
     asked: Any
-    """The requested value, in strict JSON."""
+    """The configured value, in strict JSON."""
     source: str
     setting: str | None = None
     pairs: list[PairReport] = []
@@ -92,7 +92,7 @@ class Results(msgspec.Struct):
     fields: list[FieldReport] = []
     findings: list[Finding] = []
     launches: list[Launch] = []
-    """The launches that the shipped weights descend from."""
+    """The launches that the saved weights descend from."""
     notes: list[NoteReport] = []
     artifact_id: str | None = None
     manifest_digest: str | None = None

@@ -99,7 +99,7 @@ def compare(first: Fingerprint, second: Fingerprint) -> Likeness:
 
 
 def is_sampled(row: list[Any]) -> bool:
-    """Not a quantized tensor, nor one whose values were not at hand."""
+    """Not a quantized tensor, nor one whose values were not available."""
     return bool(_FLOAT.fullmatch(row[0]) and row[2])
 
 

@@ -92,7 +92,7 @@ class Directory:
 
     @cached_property
     def home(self) -> str:
-        """The folder whose model ships: the export, or failing that the last checkpoint."""
+        """The folder whose model is saved: the export, or failing that the last checkpoint."""
         if self._export is not None:
             return self._export
         folders = ["", *self.checkpoints()]

@@ -59,7 +59,7 @@ def _mapping(files: Files, path: str) -> dict[str, Any]:
 
 
 def shipped_templates(files: Files, folder: str = "") -> dict[str, SavedTemplate]:
-    """By name; the one that is used unless another is asked for is "default". Raises `Unobserved`."""
+    """By name; the one that is used unless another is configured is "default". Raises `Unobserved`."""
     more = folder + _MORE_TEMPLATES
     paths = {p[len(more) :].removesuffix(".jinja"): p for p in files.tree.sizes if p.startswith(more)}
     if folder + "chat_template.jinja" in files:

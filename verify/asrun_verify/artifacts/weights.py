@@ -126,5 +126,5 @@ def shipped_paths(files: Files, folder: str = "") -> list[str]:
 
 
 def shipped_weights(files: Files, folder: str = "") -> dict[str, TensorScan]:
-    """Every tensor of the model and the adapter, by name. `Directory.home` names the folder that ships."""
+    """Every tensor of the model and the adapter, by name. `Directory.home` names the folder that is saved."""
     return scanned(files, shipped_paths(files, folder))

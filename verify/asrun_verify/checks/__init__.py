@@ -91,7 +91,7 @@ def versions(check_id: str) -> dict[int, type[Check[Any]]]:
         return _built_in_versions(check_id)
     if found := _by_version(_installed(check_id), check_id):
         return found
-    raise Unobserved(f"the check {check_id!r} is unknown here; install the package that provides it")
+    raise Unobserved(f"the check {check_id!r} is not installed; install the package that provides it")
 
 
 def find(check_id: str) -> type[Check[Any]]:
@@ -123,7 +123,9 @@ def resolve(ref: CheckRef) -> Check[Any]:
     known = versions(ref.id)
     if (kind := known.get(ref.version)) is None:
         have = ", ".join(map(str, sorted(known)))
-        raise Unobserved(f"version {ref.version} of the check {ref.id!r} is unknown here (known: {have})")
+        raise Unobserved(
+            f"version {ref.version} of the check {ref.id!r} is not one that this asrun knows (known: {have})"
+        )
     try:
         check: Check[Any] = msgspec.convert(unpack(ref.params), kind)
     except (msgspec.ValidationError, ValueError) as error:

@@ -15,7 +15,7 @@ Evidence = TypeVar("Evidence")
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    """Whether the evidence agrees with a request, and what was seen, as a phrase for the user."""
+    """Whether the evidence agrees with a configured value, and what was seen, as a phrase for the user."""
 
     agrees: bool
     observed: str
@@ -24,7 +24,9 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """A failure that a check is there for: another request, or evidence with the effect taken out."""
+    """A failure that a check is there for: another configured value, or evidence with the effect
+    taken out.
+    """
 
     name: str
     request: Any
@@ -32,7 +34,7 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A named, versioned, pure function of a request and its evidence.
+    """A named, versioned, pure function of a configured value and its evidence.
 
     A subclass's struct fields are its parameters, and its docstring is its entry in the reference.
     """
@@ -55,9 +57,9 @@ class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, 
         raise NotImplementedError
 
     def failures(self, request: Any, evidence: Evidence) -> Iterable[Failure]:
-        """What `judge` must reject for its agreement to count. By default, another request."""
+        """What `judge` must reject for its agreement to count. By default, another configured value."""
         other = another(request)
-        yield Failure(f"a request for {shown(other)}", other, evidence)
+        yield Failure(f"a configured value of {shown(other)}", other, evidence)
 
     def is_guard(self) -> bool:
         return self.guard

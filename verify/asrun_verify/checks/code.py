@@ -13,7 +13,9 @@ from asrun_verify.values.wording import counted, listed
 
 
 class CleanTree(Check[Code], frozen=True):
-    """The checkout has no modified or untracked file, so the commit says what is about to run."""
+    """The checkout has no modified or untracked file, so the commit identifies the code that is
+    about to run.
+    """
 
     id = "clean_tree"
     rules_out = "A launch of code that is in no commit."
@@ -22,7 +24,7 @@ class CleanTree(Check[Code], frozen=True):
 
     def gather(self, sources: Sources) -> Code:
         if sources.subject.launch is None:
-            raise Unobserved("nothing says what state the checkout was in")
+            raise Unobserved("the state of the git checkout was not recorded")
         code = sources.subject.launch.identity.code
         if code.state == "unknown":
             raise Unobserved(f"the state of the checkout is unknown: {code.reason}")
@@ -62,7 +64,7 @@ class ImportedCode(Check[CodeVersions], frozen=True):
     def gather(self, sources: Sources) -> CodeVersions:
         launch = sources.subject.launch
         if launch is None:
-            raise Unobserved("the directory does not say what code ran")
+            raise Unobserved("the directory has no record of the code that ran")
         code = launch.identity.code
         if code.commit is None:
             raise Unobserved(f"the commit is unknown: {code.reason}")
@@ -90,7 +92,7 @@ class ImportedCode(Check[CodeVersions], frozen=True):
         differ = {path for path, blobs in evidence.imported if evidence.committed[path] not in blobs}
         if differ:
             notes = [path + ("" if evidence.committed[path] else " (untracked)") for path in sorted(differ)]
-            return Outcome(False, f"imported, and not as committed: {listed(notes)}")
+            return Outcome(False, f"imported files differ from the commit: {listed(notes)}")
         untouched = [path for path in evidence.changed if path not in paths]
         warning = f"uncommitted at launch, though not imported: {listed(untouched)}" if untouched else None
         return Outcome(True, f"{counted(len(paths), 'imported file')} as committed", warning)

@@ -76,7 +76,7 @@ class LossSignal(Check[Signal], frozen=True):
             sources.gap = "no training loss is logged"
             return Signal({}, {}, evaluated, {}, False)
         if not losses:
-            raise Unobserved("the log has no row with a training loss")
+            raise Unobserved("the log has no entry with a training loss")
         rewarded = any("reward" in key for row in log.rows[:5] for key in row)
         signal = Signal(losses, norms, evaluated, flat, rewarded)
         if not _fault(signal) and not any(losses.values()) and not any(norms.values()):
@@ -88,7 +88,7 @@ class LossSignal(Check[Signal], frozen=True):
             return Outcome(False, fault)
         if not (losses := list(evidence.losses.values())):
             return Outcome(True, f"an evaluation loss of {_last(evidence.evaluated)}", _doubt(evidence))
-        seen = f"a loss from {losses[0]:.4g} to {losses[-1]:.4g}, in {counted(len(losses), 'row')}"
+        seen = f"a loss from {losses[0]:.4g} to {losses[-1]:.4g}, in {counted(len(losses), 'logged step')}"
         return Outcome(True, seen, _doubt(evidence))
 
     def failures(self, request: Any, evidence: Signal) -> Iterable[Failure]:
@@ -107,9 +107,11 @@ def _fault(signal: Signal) -> str | None:
         if math.isnan(_last(evaluated)) and not _last(norms, 0.0):
             return f"{zero} beside an evaluation loss of nan"
     if losses and not any(losses.values()) and not any(norms.values()) and (norms or not signal.rewarded):
-        return f"a loss{' and a gradient norm' * bool(norms)} of 0 in all {counted(len(losses), 'row')}"
+        return (
+            f"a loss{' and a gradient norm' * bool(norms)} of 0 in all {counted(len(losses), 'logged step')}"
+        )
     if len(norms) > 2 and max(norms) > _LONGEST_SEARCH_FOR_A_SCALE and all(map(_not_finite, norms.values())):
-        return f"a gradient norm that is not finite in all {counted(len(norms), 'row')}"
+        return f"a gradient norm that is not finite in all {counted(len(norms), 'logged step')}"
     return None
 
 
@@ -147,14 +149,16 @@ class LossForm(FractionCheck, frozen=True):
             raise Unobserved("left at its default, which a loss of the script's own may replace")
         names = sources.request if isinstance(sources.request, list) else [sources.request]
         if not names or not all(isinstance(name, str) and name in _LOSS_NODES for name in names):
-            raise Unobserved("this loss leaves no mark that is known here")
+            raise Unobserved("asrun cannot recognise this loss in the autograd graph")
         graphs, nodes = graphs_of(sources), [_LOSS_NODES[name] for name in names]
         if "Items" in nodes[0] and not all(any("Items" in kind for kind in graph.head) for graph in graphs):
             raise Unobserved("the loss is not a plain sum over log-probabilities")
         lacking = sum(
             not all(any(re.match(node, kind) for kind in graph.head) for node in nodes) for graph in graphs
         )
-        return Fraction(lacking, len(graphs), f"sampled passes have no {listed(nodes)} near the loss")
+        return Fraction(
+            lacking, len(graphs), f"sampled backward passes have no {listed(nodes)} near the loss"
+        )
 
 
 class LossFinite(FractionCheck, frozen=True):
@@ -164,7 +168,7 @@ class LossFinite(FractionCheck, frozen=True):
     noted = 0.0
     rules_out = "A NaN loss that the log's filter shows as 0."
     cannot_see = "A finite loss that teaches nothing."
-    next_step = "Look for rows with no labels, and for float16 weights under Adam."
+    next_step = "Look for examples with no labels, and for float16 weights under Adam."
 
     def gather(self, sources: Sources) -> Fraction:
         losses = probes.every(sources, seen.Losses)

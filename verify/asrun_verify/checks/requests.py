@@ -24,14 +24,16 @@ def unless_replaced(check: Check[Evidence], sources: Sources, evidence: Evidence
 
 
 def unless_stepped_at(check: Check[Evidence], sources: Sources, evidence: Evidence) -> Evidence:
-    """A log has only the first group's rate, and a checkpoint only the last one. Where the probes saw every
-    group's rate at every step, those do not outrank them."""
+    """A log has only the first group's learning rate, and a checkpoint only the last one. Where the probes
+    saw every group's learning rate at every step, those do not outrank them.
+    """
     if Rates.name in sources.subject.record.seen:
         outcome = check.judge(sources.request, evidence)
         spans = [span for rates in maybe(sources, Rates) for span in rates.groups]
         if not outcome.agrees and any(same(sources.request, high, 1e-5) for _, _, high in spans):
             raise Unobserved(
-                f"the files show {outcome.observed}, and a group was seen to step at the request"
+                f"the files show {outcome.observed}, and a parameter group was seen to step with the "
+                "configured value"
             )
     return unless_replaced(check, sources, evidence)
 
@@ -40,12 +42,12 @@ def amount_of(request: Any) -> float:
     """Raises `NotApplicable` for null, `auto` and an unresolved `${...}`."""
     amount = finite(request)
     if amount is None:
-        raise NotApplicable("the request is no number")
+        raise NotApplicable("the configured value is not a number")
     return amount
 
 
 def unless_library_default(check: Check[Evidence], sources: Sources, evidence: Evidence) -> Evidence:
-    """Trainer's defaults were asked for, unless the script replaced them, and those are recorded as None."""
+    """Trainer's defaults were configured, unless the script replaced them, and those are recorded as None."""
     return (
         evidence
         if probes.plan(sources).can(Ability.APPLIES_DEFAULTS)
@@ -56,5 +58,5 @@ def unless_library_default(check: Check[Evidence], sources: Sources, evidence: E
 def is_switched_on(sources: Sources) -> bool:
     """A switch that was left off asks nothing: the script may turn the thing on by other means."""
     if sources.request in (None, "auto") or (not sources.request and sources.field.origin == "default"):
-        raise NotApplicable("nothing is asked")
+        raise NotApplicable("nothing is configured")
     return bool(sources.request)

@@ -1,4 +1,4 @@
-"""Two runs side by side: what was asked and observed differently, and what does not add up."""
+"""Two runs side by side: what was configured and observed differently, and what does not add up."""
 
 import re
 from collections.abc import Iterator
@@ -193,6 +193,6 @@ def _comparisons(a: FieldReport, b: FieldReport) -> Iterator[FigureChange]:
 
 
 def _evidence(field: FieldReport) -> dict[str, PairReport]:
-    """By check, the last launch's. A copy of the request and a note are no consequences."""
+    """By check, the last launch's. A copy of the configured value and a note are no consequences."""
     copies = ("resolved_value", "ranks_asked", "correction")
     return {p.check: p for p in field.pairs if (p.verdict in _TELLING or p.figures) and p.check not in copies}

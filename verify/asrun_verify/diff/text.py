@@ -8,8 +8,8 @@ from asrun_verify.render.text import BLANK, Line
 
 def difference_lines(found: Difference) -> Iterator[Line]:
     surprises = [
-        ("no effect", "the setting changed, and its consequence did not", found.no_consequence),
-        ("unexplained", "its consequence changed, and no setting explains it", found.unexplained),
+        ("no effect", "the setting changed, but what was observed did not", found.no_consequence),
+        ("unexplained", "what was observed changed, and no setting explains it", found.unexplained),
     ]
     for label, meaning, cases in surprises:
         for case in cases:
@@ -21,6 +21,6 @@ def difference_lines(found: Difference) -> Iterator[Line]:
             a, b = ("(not stated)" if text is None else text for text in (change.a, change.b))
             yield "" if index else label, "bold", f"{change.name}: {a} → {b}"
     if not any(lists.values()):
-        yield "same", "green", "nothing was asked or observed differently"
+        yield "same", "green", "nothing was configured or observed differently"
     sides = [f"{side.path} ({side.mode}, {side.status})" for side in (found.a, found.b)]
     yield "compared", "bold", " → ".join(sides)

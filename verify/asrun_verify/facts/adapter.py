@@ -102,10 +102,10 @@ def _of_run(subject: LaunchContext) -> SavedAdapter:
 
 
 def adapter_of(sources: Sources, filled: bool = True) -> SavedAdapter:
-    """The one that ships; or the last checkpoint's, where a merged model ships."""
+    """The one that is saved; or the last checkpoint's, where a merged model is saved."""
     directory_of(sources)
     adapter = sources.once(_of_run)
-    sources.cite(f"artifact {adapter.path}")
+    sources.cite(f"file {adapter.path}")
     if filled and not adapter.modules:
         raise Unobserved(f"{adapter.path} has no LoRA tensor")
     return adapter
@@ -114,7 +114,7 @@ def adapter_of(sources: Sources, filled: bool = True) -> SavedAdapter:
 def shipped_adapter(sources: Sources) -> SavedAdapter:
     directory = directory_of(sources)
     if entry_of(directory.files, directory.home, "adapter") is None:
-        raise NotApplicable("no adapter ships")
+        raise NotApplicable("no adapter was saved")
     return adapter_of(sources, filled=False)
 
 

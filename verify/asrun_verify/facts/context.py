@@ -54,14 +54,16 @@ class LaunchContext:
 
 
 class Sources:
-    """One check's access to a subject. It notes what was read, and what was only the request again."""
+    """One check's access to a subject. It notes what was read, and what was only a copy of the configured
+    value.
+    """
 
     def __init__(self, subject: LaunchContext, asked: Field) -> None:
         self.subject, self.field = subject, asked
         self.request = unpack(asked.value)
         self.cited: list[str] = []
         self.echo: str | None = None
-        """Why the evidence is the request again, if it is."""
+        """Why the evidence is only a copy of the configured value, if it is."""
         self.gap: str | None = None
         """Why the evidence is incomplete: it can still contradict, but cannot confirm."""
 
@@ -85,13 +87,13 @@ class Sources:
     def files(self) -> Files:
         """The run's directory. Say what you read from it with `cite`."""
         if self.subject.files is None:
-            raise NotApplicable("the artifacts come from a later launch")
+            raise NotApplicable("the saved files come from a later launch")
         return self.subject.files
 
     def document(self, path: str) -> Any:
-        """An artifact that the user named as evidence, and that may be the request's own source."""
+        """An artifact that the user named as evidence, and that may be the configured value's own source."""
         document = self.files.document(path)
-        self.cite(f"artifact {path}")
+        self.cite(f"file {path}")
         self.echo = self.echo or self_comparison.in_artifact(
             self.field, path, document, self.files, self.subject.fields
         )
@@ -115,7 +117,9 @@ class Sources:
         trouble = self.subject.record.trouble("probe.steps")
         if not steps:
             raise Unobserved(trouble or "no optimizer step was recorded")
-        self.cite("step records" + (f" of {counted(len(steps), 'process')}" if len(steps) > 1 else ""))
+        self.cite(
+            "recorded optimizer steps" + (f" of {counted(len(steps), 'process')}" if len(steps) > 1 else "")
+        )
         self.gap = self.gap or trouble or self._missing_ranks()
         return steps
 

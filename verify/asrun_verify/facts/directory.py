@@ -24,7 +24,7 @@ def log_of(sources: Sources) -> Log:
         raise directory.absence("trainer_state.json", "metrics.csv")
     if 0 < first_step(sources) >= directory.log.fact.step:
         raise Unobserved(f"{directory.log.path} was written by an earlier launch")
-    sources.cite(f"artifact {directory.log.path}")
+    sources.cite(f"file {directory.log.path}")
     return directory.log.fact
 
 

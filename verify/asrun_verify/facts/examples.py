@@ -13,7 +13,7 @@ _DISTINCT = 0.8
 
 
 def examples_by_epoch(sources: Sources) -> dict[int, list[Samples]]:
-    """By rank: each pass over the data, with the rows of all its reports."""
+    """By rank: each pass over the data, with the examples of all its reports."""
     joined: dict[int, list[Samples]] = {}
     for rank, reports in probes.by_rank(sources, Samples).items():
         by_epoch: dict[int, Samples] = {}
@@ -26,7 +26,7 @@ def examples_by_epoch(sources: Sources) -> dict[int, list[Samples]]:
 
 def distinct_examples(rows: list[int]) -> set[int]:
     if len(rows) < FEWEST_EXAMPLES or len(set(rows)) < _DISTINCT * len(rows):
-        raise Unobserved("too few different rows were fed to tell them apart")
+        raise Unobserved("too few different examples were fed to tell them apart")
     return set(rows)
 
 

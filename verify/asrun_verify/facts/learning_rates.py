@@ -33,7 +33,7 @@ def logged_curve(sources: Sources) -> Curve:
     if (curve := sources.once(_curve)) is None:
         raise Unobserved("the log has no learning rate" + " of one optimizer" * log.format.named_by_script)
     if odd := sources.once(_garbled_rows):
-        sources.gap = f"the rate in {counted(odd, 'row')} is no finite number"
+        sources.gap = f"the learning rate in {counted(odd, 'logged step')} is not a finite number"
     if detachment(directory):
         sources.gap = "the scheduler that logged them did not drive the optimizer"
     return curve
@@ -48,7 +48,7 @@ def _garbled_rows(subject: LaunchContext) -> int:
 def _curve(subject: LaunchContext) -> Curve | None:
     sources = Sources(subject, subject.fields[0])
     log, directory, start = log_of(sources), directory_of(sources), first_step(sources)
-    # The first step after a resume runs at the rate that the checkpoint restored.
+    # The first step after a resume runs at the learning rate that the checkpoint restored.
     column = _rates(log, finite(sources.setting("learning_rate")))
     points = {s: r for s, r in column.items() if s > start + bool(start) and finite(r) is not None}
     if not points:
@@ -86,7 +86,7 @@ def _bases(directory: Directory) -> list[float]:
 
 
 def replaced_by(sources: Sources) -> str | None:
-    """What the arguments name that schedules the rate in transformers' stead."""
+    """What the arguments name that schedules the learning rate in transformers' stead."""
     if sources.subject.files is None:
         return None
     directory = directory_of(sources)
@@ -122,15 +122,15 @@ def planned_steps(sources: Sources) -> int | None:
 
 def step_curve(sources: Sources) -> Curve:
     if sources.request is None:
-        raise NotApplicable("nothing is asked")
+        raise NotApplicable("nothing is configured")
     steps, plan, launch = sources.steps()[0], probes.plan(sources), sources.subject.launch
     start = launch.first_step if launch else 0
     rates, stride = steps.figures.get("lr.0", ()), len(steps) // _EVERY_POINT_UP_TO + 1
     chosen = sorted({*range(min(len(rates), _EVERY_POINT_UP_TO)), *range(0, len(rates), stride)})
-    # The first step after a resume runs at the rate that the checkpoint restored.
+    # The first step after a resume runs at the learning rate that the checkpoint restored.
     points = {steps.numbers[i]: rates[i] for i in chosen if not math.isnan(rates[i]) and (i or not start)}
     if not points:
-        raise Unobserved("the optimizer's rate could not be read at its steps")
+        raise Unobserved("the optimizer's learning rate could not be read at its steps")
     exact = plan.can(Ability.OWNS_SCHEDULE)
     if not exact and len(set(points.values())) == 1 and not _several_passes(sources):
         raise Unobserved("a schedule that moves once an epoch would not have moved yet")

@@ -75,7 +75,7 @@ def _axes(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def of_field(asked: Field, record: LaunchRecord) -> Checkpoint | None:
-    """The model in the folder that a field names, as the library saw it when the field was asked."""
+    """The model in the folder that a field names, as the library saw it when the field was configured."""
     seen, value = record.seen.get(PREFIX + asked.name), unpack(asked.value)
     model = typed(seen[-1].value, Checkpoint) if seen else None
     if isinstance(value, Content) and value.name:
@@ -84,7 +84,7 @@ def of_field(asked: Field, record: LaunchRecord) -> Checkpoint | None:
 
 
 def base_in(fields: list[Field], record: LaunchRecord) -> Checkpoint | None:
-    """The weights that were loaded outrank the folder that was asked for. A merge's target is its base."""
+    """The weights that were loaded outrank the folder that was configured. A merge's target is its base."""
     bases = [asked for asked in fields if asked.setting == "base_model" or refs_of(asked, "base_of")]
     named = next(filter(None, (of_field(asked, record) for asked in bases)), None)
     if BaseModel.name not in record.seen:

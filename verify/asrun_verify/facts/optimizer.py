@@ -70,7 +70,7 @@ def optimizer_of(sources: Sources) -> SavedOptimizer:
         raise directory.absence("optimizer.pt", ".ckpt")
     if first_step(sources) and optimizer.step <= first_step(sources):
         raise Unobserved(f"{optimizer.path} was saved by an earlier launch")
-    sources.cite(f"artifact {optimizer.path}")
+    sources.cite(f"file {optimizer.path}")
     if is_idle(optimizer):
         sources.gap = "this optimizer never updated a parameter"
     return optimizer
@@ -82,7 +82,7 @@ def is_idle(optimizer: SavedOptimizer) -> bool:
 
 
 def rate_pairs(optimizer: SavedOptimizer) -> list[tuple[float, float]]:
-    """Each group's rate, and the one that the scheduler last set."""
+    """Each group's learning rate, and the one that the scheduler last set."""
     last = None if optimizer.bundled else dig(optimizer.scheduler, "_last_lr")
     if not isinstance(last, list):
         return []

@@ -42,7 +42,7 @@ class OptimizerFacts(NamedTuple):
     name: str
     groups: list[Group]
     families: frozenset[str]
-    """The names that it rightly goes by. Empty when its family is not known."""
+    """The names that it correctly goes by. Empty when its family is not known."""
     fused: bool | None
     eight_bit: bool | None
     may_also_be: frozenset[str] = frozenset()

@@ -17,7 +17,7 @@ def logged_progress(sources: Sources) -> Log:
     if checkpoint and (directory.log is None or directory.log.fact.format == METRICS_TABLE):
         step = count(checkpoint.fact.get("global_step")) or 0
         if directory.log is None or step >= directory.log.fact.step:
-            sources.cite(f"artifact {checkpoint.path}")
+            sources.cite(f"file {checkpoint.path}")
             epochs = dig(checkpoint.fact, "loops", "fit_loop", "epoch_progress", "total", "processed")
             logged = directory.log.fact.epoch if directory.log else None
             return Log(METRICS_TABLE, [], step, epoch=max(count(epochs) or 0, logged or 0))

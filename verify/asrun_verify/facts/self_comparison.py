@@ -1,4 +1,6 @@
-"""The three rules that find evidence to be the request again. They look at stamps, never at values."""
+"""The three rules that find evidence to be the configured value again. They look at stamps, never
+at values.
+"""
 
 import re
 from collections.abc import Iterator
@@ -24,11 +26,11 @@ _DUMPED_SHARE = 0.8
 def in_artifact(asked: Field, path: str, document: Any, files: Files, fields: list[Field]) -> str | None:
     """Rule 1: the same source."""
     if path.startswith(PROVENANCE + "/"):
-        return f"{path} is the record of the request itself"
+        return f"{path} is asrun's own record of the configured value"
     value = unpack(asked.value)
     own = {asked.source.sha256, value.sha256 if isinstance(value, Content) else None} - {None}
     if own and files.scanner.scan([path], whole=True)[path].sha256 in own:
-        return f"{path} is the file that the request came from, or a duplicate of it"
+        return f"{path} is the file that the configured value came from, or a duplicate of it"
     if _DUMP_NAME.fullmatch(path) or _names_the_config(document, fields):
         return f"{path} is a dump of the config"
     return None
@@ -51,7 +53,7 @@ def _keys(document: Any, depth: int) -> Iterator[str]:
 
 
 def in_observations(asked: Field, seen: list[Seen], where: str, record: LaunchRecord) -> str | None:
-    """Why none of the observations is independent of the request; None if any is."""
+    """Why none of the observations is independent of the configured value; None if any is."""
     configured_by = record.configured_by.get(asked.name, set())
     request, reason = unpack(asked.value), None
     for one in seen:

@@ -1,4 +1,4 @@
-"""What the notes that stand do to a report. They can add errors, and never take one away."""
+"""What the active notes do to a report. They can add errors, and never take one away."""
 
 import io
 from typing import get_args

@@ -10,8 +10,8 @@ class FindingCode(NamedTuple):
 
 CODES = {
     "self-comparing": FindingCode(
-        "The pair's evidence is the request again: it comes from the same source, was taken on the wrong "
-        "side of the boundary, or reads the config back.",
+        "The evidence is only a copy of the configured value: it comes from the same source, was observed "
+        "somewhere other than where the value is used, or reads the config back.",
         "Observe the value where it is used, from the object that uses it.",
     ),
     "inert": FindingCode(
@@ -19,7 +19,7 @@ CODES = {
         "Tighten the tolerance or the budget, or record more evidence.",
     ),
     "unobserved": FindingCode(
-        "There is a pair but no evidence, or not all of it.",
+        "The field has a check, but its evidence is missing or incomplete.",
         "Make sure that the observing code runs in every process, and that the artifact is saved.",
     ),
     "unpaired": FindingCode(
@@ -43,7 +43,7 @@ CODES = {
         "Record the field with a pair, or change the policy.",
     ),
     "gate-never-ran": FindingCode(
-        "The policy declares a gate, and neither the run nor a standing note has a gated measurement of it.",
+        "The policy declares a gate, and neither the run nor an active note has a gated measurement of it.",
         "Take the measurement with `run.measure` or `asrun.measure`, and give it a `gate`.",
     ),
     "unsealed": FindingCode(
@@ -92,7 +92,7 @@ CODES = {
         "An evidence file is absent or malformed.", "Restore the provenance folder from a good copy."
     ),
     "evidence-torn": FindingCode(
-        "An evidence file ends in half a row, as after SIGKILL or on a full disk.",
+        "An evidence file ends in an incomplete line, as after SIGKILL or on a full disk.",
         "Nothing, if the process is known to have been killed.",
     ),
     "rank-missing": FindingCode(
@@ -100,7 +100,7 @@ CODES = {
         "Start every node under asrun, with a spool (ASRUN_SPOOL) that all of them share.",
     ),
     "launch-failed": FindingCode(
-        "The recorded command did not exit with status 0.", "Mend the failure, and resume or train again."
+        "The recorded command did not exit with status 0.", "Fix the failure, and resume or train again."
     ),
     "launch-unrecorded": FindingCode(
         "The weights descend from steps that no launch recorded.", "Record every launch of a run."
@@ -115,7 +115,8 @@ CODES = {
         "Read the note before you use the artifact.",
     ),
     "notes-on-other-content": FindingCode(
-        "Standing notes were written on what lay here before, or on an earlier state of this artifact, "
+        "Active notes were written on what this directory held before, or on an earlier state of this "
+        "artifact, "
         "and were not applied.",
         "Read them with `manifest notes`, and write them again if they still hold.",
     ),
@@ -132,8 +133,8 @@ CODES = {
         "Fetch the directory and its signature again, and check that the key is the signer's.",
     ),
     "not-signed": FindingCode(
-        "The signature holds, but these files are outside it, and could have been changed by anyone.",
-        "Do not load them, or ask the signer to take them in.",
+        "The signature is valid, but these files are outside it, and could have been changed by anyone.",
+        "Do not load them, or ask the signer to include them.",
     ),
     "quick": FindingCode(
         "--quick checked only the size of the large files, so a change inside them would go unseen.",

@@ -50,7 +50,7 @@ def _about(field: FieldReport, pair: PairReport | None, code: str, message: str,
 def _contradictions(field: FieldReport) -> Iterator[Finding]:
     """One finding a check; of several launches, the last speaks."""
     for pair in {pair.check: pair for pair in field.pairs if pair.verdict == "contradicted"}.values():
-        asked = f"asked {shown(unpack(field.asked))}, observed " if field.asked is not None else ""
+        asked = f"configured {shown(unpack(field.asked))}, observed " if field.asked is not None else ""
         try:
             next_step = find(pair.check).next_step
         except Unobserved:
@@ -67,9 +67,11 @@ def why_not_confirmed(field: FieldReport) -> str:
     if pair := deciding_pair(field):
         return pair.observed
     if field.verdict != "unpaired":
-        return "none of its checks bears on this run"
+        return "none of its checks applies to this run"
     guarded = any(pair.check == "step_time" for pair in field.pairs)
-    return "step times with no budget or baseline are only a guard" if guarded else "no check and no waiver"
+    return (
+        "step times cannot confirm it without a budget or a baseline" if guarded else "no check and no waiver"
+    )
 
 
 def _gap(field: FieldReport) -> Finding:
@@ -115,7 +117,9 @@ def conclude(report: Concluded) -> Concluded:
     """Order the findings, and set the status that follows from them."""
     for finding in report.findings:
         if finding.code == "unpaired" and finding.fields and report.mode == "reconstructed":
-            finding.next_step = "The files cannot show these. `manifest run` records a run with more pairs."
+            finding.next_step = (
+                "The saved files cannot show these. Train under `manifest run` to check more settings."
+            )
         if finding.next_step is None and finding.code in CODES and finding.severity == "error":
             finding.next_step = CODES[finding.code].next_step
     report.findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))

@@ -25,7 +25,7 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = ()) -> FieldReport | None:
-    """None when none of the field's pairs bears on this launch."""
+    """None when none of the field's pairs applies to this launch."""
     refs = asked.pairing.checks if isinstance(asked.pairing, Paired) else []
     judged = [_judge_ref(ref, asked, subject, chain) for ref in refs]
     pairs = [pair for _, reports in judged for pair in reports]
@@ -43,7 +43,7 @@ def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = (
         if subject.files is None and not only_guards:
             return None
         if asked.origin != "declared" and _asks_nothing(asked.value):
-            waiver = "this value asks for nothing"
+            waiver = "this value turns nothing on, so there is nothing to check"
         elif not only_guards:
             verdicts = ["unobserved"]
     verdict = worst(verdicts or ["waived" if waiver else "unpaired"])
@@ -89,11 +89,11 @@ def _follow(pair: PairReport, other: Field, subject: LaunchContext, chain: tuple
     if circular or (report and report.verdict in ("self-comparing", "unpaired", "waived")):
         pair.verdict, pair.observed = (
             "self-comparing",
-            f"it rests on {other.name}, which is only another request",
+            f"it depends on {other.name}, which is only another configured value",
         )
     elif report is None or report.verdict != "confirmed":
         pair.verdict = report.verdict if report else "unobserved"
-        pair.observed = f"it rests on {other.name}, which is {pair.verdict}"
+        pair.observed = f"it depends on {other.name}, which is {pair.verdict}"
 
 
 def judge_pair(check: Check[Any], asked: Field, subject: LaunchContext) -> PairReport | None:

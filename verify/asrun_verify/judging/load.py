@@ -92,7 +92,9 @@ def _names_a_file(recorded: Any, value: Any) -> bool:
 
 
 def _add_directory(subject: LaunchContext, files: Files, given: list[Field]) -> list[Finding]:
-    """What was recorded is the request. The directory adds its copies, and the fields that were not."""
+    """What was recorded is the configured value. The directory adds its copies, and the fields that
+    were not.
+    """
     found = reconstruct(files, given)
     names = {field.name for field in subject.fields} | {
         field.setting for field in subject.fields if field.setting

@@ -119,7 +119,7 @@ class Policy(_Section):
     pair: dict[str, dict[str, Any] | list[dict[str, Any]]] = {}
     acknowledge: list[Acknowledgement] = []
     gates: list[Text] = []
-    """The measurements that must have been held against a gate, in the run or in a note."""
+    """The measurements that must have been compared with a gate, in the run or in a note."""
     preflight: Preflight | None = None
 
     @pydantic.model_validator(mode="after")

@@ -29,12 +29,12 @@ _WEIGHTS = re.compile(
 )
 _RECORDS = re.compile(r"(.*/)?(trainer_state|train_results)\.json", re.DOTALL)
 _marks_by_note: dict[str, Marks | None] = {}
-"""A note never changes, so a fleet's worker reads each artifact's marks once."""
+"""A note never changes, so a batch worker reads each artifact's marks once."""
 
 
 class Artifact(NamedTuple):
     id: str | None
-    """None when `--quick` left some of what ships unread."""
+    """None when `--quick` left some of the saved model unread."""
     marks: Marks
     tree: Tree
     files: list[SealedFile]
@@ -49,7 +49,7 @@ class Match(NamedTuple):
 
 class History(NamedTuple):
     notes: list[NoteReport]
-    """Those that bear on the artifact."""
+    """Those that apply to the artifact."""
     others: list[NoteReport]
     """Those on other content that lay in its place."""
     adoption: NoteReport | None
@@ -57,7 +57,7 @@ class History(NamedTuple):
 
 
 def identify(scanner: Scanner, seal: Seal | None) -> Artifact:
-    """From the run's own seal if it has one, and otherwise by reading what ships."""
+    """From the run's own seal if it has one, and otherwise by reading the saved model."""
     tree, taken = scanner.tree, seal or take_seal(scanner, shipped_only=True)
     whole = seal is not None or not any(scan.skipped for scan in scanner.done.values())
     return Artifact(
@@ -182,5 +182,7 @@ def _not_applied(
     moot = (Retraction, Adoption) if adoption else (Retraction,)
     ids = [e.id[:12] for e in left if e.state == "standing" and not isinstance(e.note.statement, moot)]
     if ids:
-        message = f"not applied, being about other content: {counted(len(ids), 'note')} ({listed(ids)})"
+        message = (
+            f"not applied, because they are about other content: {counted(len(ids), 'note')} ({listed(ids)})"
+        )
         yield Finding("notes-on-other-content", "warning", message, path=artifact.tree.name)

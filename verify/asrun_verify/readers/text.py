@@ -11,7 +11,7 @@ _POINTER = re.compile(rb"(?:\xef\xbb\xbf)?version https://(git-lfs|hawser)\.gith
 
 def refuse_pointer(head: bytes) -> None:
     if _POINTER.match(head):
-        raise Unreadable("a Git LFS pointer stands in for it; run `git lfs pull`")
+        raise Unreadable("it is only a Git LFS pointer; run `git lfs pull`")
 
 
 def decode(data: bytes) -> str:

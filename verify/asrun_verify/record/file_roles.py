@@ -29,9 +29,9 @@ _LOADED = r"""(?x)
 def role_of(path: str) -> Role:
     match = re.fullmatch(_ROLE, path)
     if match is None:
-        return "shipped"
+        return "saved"
     if match.lastgroup == "log" and path.endswith(_WEIGHTS):
-        return "shipped"  # Weights may not grow, wherever they lie.
+        return "saved"  # Weights may not grow, wherever they lie.
     role: Role = match.lastgroup  # type: ignore[assignment]
     return role
 
@@ -42,7 +42,7 @@ def is_loaded(path: str) -> bool:
 
 
 def artifact_id(files: Iterable[tuple[str, str, Role]]) -> str:
-    """The digest over (path, SHA-256, role) of what ships.
+    """The digest over (path, SHA-256, role) of the saved model.
 
     Where nothing ships but checkpoints and logs, they stand in, so that such directories differ too.
     """

@@ -42,7 +42,7 @@ def spanning(seal: Seal, files: Files, nodes: int) -> Iterator[Finding]:
             continue
         if len(launches) > nodes:
             message = (
-                f"{path} holds the output of several launches ({listed(launches, 3)}), so its old "
-                "lines read as news"
+                f"{path} holds the output of several launches ({listed(launches, 3)}), so old lines can be "
+                "mistaken for new ones"
             )
             yield Finding("log-spans-launches", "warning", message, path=path)

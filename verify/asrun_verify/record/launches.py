@@ -62,7 +62,9 @@ def _read(tree: Tree, path: str, last_step: int | None, findings: list[Finding])
         findings.append(Finding("evidence-unreadable", "error", f"{path} cannot be read: {error}", path=path))
         return None
     if process.torn:
-        message = f"{path} ends in a torn line, as a killed process leaves it; the rows before it count"
+        message = (
+            f"{path} ends in an incomplete line, as after a killed process; the lines before it were read"
+        )
         findings.append(Finding("evidence-torn", "warning", message, path=path))
     return process
 
@@ -95,17 +97,17 @@ def _incomplete(
 
 
 def _against_requests(launch: Launch, record: LaunchRecord, manifest: Manifest) -> list[Finding]:
-    """The manifest's fields are a summary, and the launch's own rows are what was asked."""
+    """The manifest's fields are a summary, and the launch's own rows are what was configured."""
     summary = {field.name: field for field in manifest.fields if field.launch == launch.id}
     findings = []
     for name, asked in requests_of(record).items():
         stated = summary.get(name)
         if stated is None:
-            message = f"launch {launch.id} asked for {name}, and the manifest leaves it out"
+            message = f"launch {launch.id} configured {name}, and the manifest leaves it out"
         elif msgspec.json.encode([stated.value], order="sorted") != msgspec.json.encode(
             [asked.value], order="sorted"
         ):
-            message = f"the manifest's value of {name} is not the one that launch {launch.id} asked for"
+            message = f"the manifest's value of {name} is not the one that launch {launch.id} configured"
         elif asked.origin == "declared" and (
             stated.origin != "declared" or not _keeps(stated.pairing, asked.pairing)
         ):

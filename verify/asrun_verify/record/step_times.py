@@ -26,7 +26,7 @@ def width_of(bucket: int) -> int:
 
 
 def by_width(processes: Iterable[Steps]) -> Buckets:
-    """Leaves out each process's first step, which carries compilation and need not be the slowest."""
+    """Leaves out each process's first step, which carries compilation and may not be the slowest."""
     buckets: Buckets = {}
     for steps in processes:
         for tokens, seconds in islice(zip(steps.tokens, steps.seconds, strict=True), 1, None):

@@ -74,7 +74,7 @@ def document(reports: list[Results]) -> str:
 def model_card(report: Results) -> str:
     """A section to publish, so it names no local path."""
     how = {
-        "recorded": "Each setting was recorded during training, and held against an observed consequence.",
+        "recorded": "Each setting was recorded during training, and compared with an observed consequence.",
         "reconstructed": "The run was not recorded: its settings were reconstructed from its files.",
     }[report.mode]
     result = "could not be judged" if report.status == "error" else report.status

@@ -1,4 +1,4 @@
-"""The parts of a report as plain rows of text, which every format lays out in its own way."""
+"""The parts of a report as unpacked sequences of text, which every format lays out in its own way."""
 
 from collections import Counter
 from collections.abc import Iterator

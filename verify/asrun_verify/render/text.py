@@ -37,7 +37,7 @@ def lines(report: Results, everything: bool = False) -> Iterator[Line]:
 
 
 def laid_out(given: Iterable[Line], width: int = 110) -> Iterator[Line]:
-    """The lines made inert and wrapped, each label padded to its column."""
+    """The lines escaped and wrapped, each label padded to its column."""
     for label, style, text in given:
         parts = textwrap.wrap(
             escape_controls(text),
@@ -64,7 +64,7 @@ def finding_lines(finding: Finding) -> Iterator[Line]:
         yield finding.severity, style, f"{finding.message} [{finding.code}]"
     else:
         yield finding.verdict or finding.severity, style, f"{finding.field} [{finding.code}]"
-        details = {"asked": finding.asked, "observed": finding.observed, "source": finding.source}
+        details = {"configured": finding.asked, "observed": finding.observed, "source": finding.source}
         yield from ((f"  {label}", "dim", text) for label, text in details.items() if text)
     for index, line in enumerate((finding.next_step or "").splitlines()):
         yield "" if index else "  next", "dim", line

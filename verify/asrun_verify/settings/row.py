@@ -53,7 +53,7 @@ class Setting(NamedTuple):
     check_default: bool = False
     """Whether a finished directory can show that the default held."""
     script_may_apply: bool = False
-    """Whether a script may rightly act on it itself, and leave the framework's argument at its default."""
+    """Whether a script may correctly act on it itself, and leave the framework's argument at its default."""
     shapes_cache: bool = False
     """Whether encoded examples go stale when it changes."""
     memory: Literal["grows", "changes"] | None = None

@@ -17,7 +17,7 @@ _REASONS = {
         r"|save_on_each_node|save_safetensors|local_files_only"
     ),
     "a credential; it grants access, and is not recorded": r"(use_auth_|hf_)?token",
-    "says which checkpoints are kept; the shipped weights are checked on their own": (
+    "says which checkpoints are kept; the saved model is checked separately": (
         r"save_(strategy|steps|total_limit|only_model)|saves_per_epoch|enable_jit_checkpoint|enable_checkpointing"
     ),
     "changes speed or memory, and no value that is computed": (

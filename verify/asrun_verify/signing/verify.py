@@ -68,7 +68,7 @@ class Signed:
         else:
             problems = list(self._differences(self.predicate, scanner))
         for problem in problems:
-            message = f"the signature does not hold: {problem}"
+            message = f"the signature is not valid: {problem}"
             report.findings.append(Finding("bad-signature", "error", message, path=self.name))
         if self.predicate and (unsigned := _not_covered(self.predicate, scanner.tree)):
             message = f"the signature does not cover {listed(unsigned)}"

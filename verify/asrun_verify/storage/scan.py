@@ -50,7 +50,7 @@ class FileScan(msgspec.Struct, gc=False):
     """What one pass over a file found."""
 
     sha256: str | None = None
-    """Taken only when it was asked for, or the file is one chunk."""
+    """Taken only when it was configured, or the file is one chunk."""
     chunks: list[Chunk] = []
     tensors: list[TensorScan] = []
     problem: str | None = None

@@ -1,4 +1,4 @@
-"""The learning-rate schedules of transformers as pure functions, and their fit to observed rates."""
+"""The learning-rate schedules of transformers as pure functions, and their fit to observed learning rates."""
 
 import math
 from bisect import bisect_left
@@ -32,7 +32,7 @@ class Schedule(NamedTuple):
         return next((value for name, value in self.kwargs if name == key and value is not None), default)
 
     def rate(self, done: int) -> float:
-        """The rate of the update that follows `done` others; NaN where transformers would raise."""
+        """The learning rate of the update that follows `done` others; NaN where transformers would raise."""
         try:
             return float(self.peak * SCHEDULES[self.name](self, done))
         except (ArithmeticError, LookupError, TypeError, ValueError):
@@ -114,7 +114,7 @@ SCHEDULES: dict[str, Shape] = {
     "cosine_warmup_with_min_lr": _cosine_from_above_zero,
     "warmup_stable_decay": _warmup_stable_decay,
 }
-"""The share of the peak rate. The two schedules that follow a metric have no formula."""
+"""The share of the peak learning rate. The two schedules that follow a metric have no formula."""
 WITHOUT_WARMUP = ("constant", *FOLLOW_A_METRIC)
 
 
@@ -125,25 +125,27 @@ def warmup_length(asked: float, total: int, is_ratio: bool = False) -> int:
 
 @dataclass(eq=False)
 class Curve:
-    """Observed rates. That of step `s`, counted from 1, is `plan.rate(s - lag)`."""
+    """Observed learning rates. That of step `s`, counted from 1, is `plan.rate(s - lag)`."""
 
     steps: Sequence[int]
     rates: Sequence[float]
     total: int | None = None
     """The length that the run planned, if it says."""
     lag: int | None = None
-    """1 for the rate that each update used. None for a log: 0 or 1 by version, and it grows with skips."""
+    """1 for the learning rate that each update used. None for a log: 0 or 1 by version, and it grows with
+    skips.
+    """
     skips: bool = True
     """Whether a loss scaler may have skipped steps, which holds the schedule back."""
     bases: Sequence[float] = ()
-    """The peak rate of each parameter group, if known. The curve is the first group's."""
+    """The peak learning rate of each parameter group, if known. The curve is the first group's."""
     exact: bool = True
     """False where a schedule's name need not mean that of transformers, or its options are unknown."""
     _fits: dict[Schedule, list[int] | None] = field(default_factory=dict, repr=False)
     _nearest: dict[Schedule, Schedule | None] = field(default_factory=dict, repr=False)
 
     def fit(self, plan: Schedule) -> list[int] | None:
-        """The lag at each point, if the plan gives these rates with a lag that never falls."""
+        """The lag at each point, if the plan gives these learning rates with a lag that never falls."""
         if plan not in self._fits:
             self._fits[plan] = self._lags(plan)
         return self._fits[plan]
@@ -153,7 +155,7 @@ class Curve:
         for step, rate in zip(self.steps, self.rates, strict=True):
             allowed = range(lag, self._longest_lag(step) + 1)
             found = next((n for n in allowed if _close(plan.rate(step - n), rate, plan.peak)), None)
-            # DeepSpeed logs a rate of 0 until its first step that is not skipped.
+            # DeepSpeed logs a learning rate of 0 until its first step that is not skipped.
             waiting = not (started or rate) and self.lag is None and step <= self._longest_lag(step)
             if found is None and not (waiting and self.skips):
                 return None
@@ -233,5 +235,5 @@ def _distance(asked: Schedule, plan: Schedule) -> float:
 
 
 def _close(expected: float, observed: float, peak: float) -> bool:
-    """To the precision of a float32, in which some loggers keep the rate."""
+    """To the precision of a float32, in which some loggers keep the learning rate."""
     return abs(expected - observed) <= 1e-6 * abs(observed) + 1e-12 * peak

@@ -15,7 +15,7 @@ from asrun_verify.values.wording import listed, shown
 
 
 class DropoutActive(Check[tuple[list[float], int, int]], frozen=True):
-    """The trained modules have dropout at the requested rate, and were in training mode at most backward
+    """The trained modules have dropout at the configured rate, and were in training mode at most backward
     passes."""
 
     id = "dropout_active"
@@ -36,7 +36,7 @@ class DropoutActive(Check[tuple[list[float], int, int]], frozen=True):
                 return rates, 1, 1
             raise NotApplicable("there is no dropout, or the trainer removes it")
         if asked is not None and (not rates or (not asked and part == "model")):
-            raise Unobserved("no dropout among the trained modules is known to be this one")
+            raise Unobserved("asrun cannot tell which dropout layers this setting controls")
         return rates, sum(one.active for one in reports), sum(one.passes for one in reports)
 
     def judge(self, request: Any, evidence: tuple[list[float], int, int]) -> Outcome:
@@ -44,7 +44,7 @@ class DropoutActive(Check[tuple[list[float], int, int]], frozen=True):
         has_rate = number(request) is None or any(same(request, rate, 1e-6) for rate in rates)
         return Outcome(
             has_rate and active > 0.75 * passes,
-            f"dropout of {listed(map(shown, rates))}, on in {active:,} of {passes:,} passes",
+            f"dropout of {listed(map(shown, rates))}, active in {active:,} of {passes:,} backward passes",
         )
 
     def failures(self, request: Any, evidence: tuple[list[float], int, int]) -> Iterable[Failure]:

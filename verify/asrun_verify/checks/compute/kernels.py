@@ -16,11 +16,11 @@ _ATTENTION = ("sdpa", "sdpa_math", "eager", "flash", "flex")
 
 
 class AttentionKernel(Check[list[dict[str, int]]], frozen=True):
-    """Every attention layer that the gradient passes through ran the requested kernel, at every sampled
+    """Every attention layer that the gradient passes through ran the configured kernel, at every sampled
     shape."""
 
     id = "attention_kernel"
-    rules_out = "A fallback, or a patch, behind a config that still names the requested implementation."
+    rules_out = "A fallback, or a patch, behind a config that still names the configured implementation."
     cannot_see = "Compiled regions, layers below the first trainable one, and which backend SDPA chose."
     next_step = (
         "Look for `output_attentions`, a config shared with another model, or a patched attention function."
@@ -28,10 +28,10 @@ class AttentionKernel(Check[list[dict[str, int]]], frozen=True):
 
     def gather(self, sources: Sources) -> list[dict[str, int]]:
         if not _kernel_named(sources.request):
-            raise NotApplicable("no kernel that is known here is asked")
+            raise NotApplicable("asrun does not know the configured attention kernel")
         passes = [{k: n for k, n in graph.kernels.items() if k in _ATTENTION} for graph in graphs_of(sources)]
         if not all(passes):
-            raise Unobserved("the gradient passes through no attention kernel that is known here")
+            raise Unobserved("the gradient passes through no attention kernel that asrun knows")
         return unless_replaced(self, sources, passes)
 
     def judge(self, request: Any, evidence: list[dict[str, int]]) -> Outcome:
@@ -44,7 +44,8 @@ class AttentionKernel(Check[list[dict[str, int]]], frozen=True):
             f"{kind} in {counted(count, 'layer')}" for kind, count in (wrong or evidence)[0].items()
         )
         return Outcome(
-            not wrong, f"{layers}, in {len(wrong or evidence):,} of {counted(len(evidence), 'sampled pass')}"
+            not wrong,
+            f"{layers}, in {len(wrong or evidence):,} of {counted(len(evidence), 'sampled backward pass')}",
         )
 
     def failures(self, request: Any, evidence: list[dict[str, int]]) -> Iterable[Failure]:
@@ -61,16 +62,17 @@ def _kernel_named(request: Any) -> str | None:
 
 
 class _Switch(Check[Fraction], frozen=True):
-    """A feature that every sampled pass shows if it is asked for, and none does if it is not."""
+    """A feature that every sampled backward pass shows if it is configured, and none does if it is not."""
 
     def judge(self, request: Any, evidence: Fraction) -> Outcome:
         having, total, what, *_ = evidence
         return Outcome(
-            having == (total if request else 0), f"{having:,} of {counted(total, 'sampled pass')} {what}"
+            having == (total if request else 0),
+            f"{having:,} of {counted(total, 'sampled backward pass')} {what}",
         )
 
     def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
-        yield Failure("the opposite request", not request, evidence)
+        yield Failure("the opposite setting", not request, evidence)
 
 
 class Compiled(_Switch, frozen=True):
@@ -105,7 +107,7 @@ class Compiled(_Switch, frozen=True):
 
 
 class Recomputed(_Switch, frozen=True):
-    """Backward passes ran layers again if, and only if, gradient checkpointing was asked."""
+    """Backward passes recomputed activations if, and only if, gradient checkpointing was configured."""
 
     id = "recomputed"
     rules_out = "Checkpointing that is switched on and never runs, as in eval mode."
@@ -118,7 +120,7 @@ class Recomputed(_Switch, frozen=True):
         return Fraction(
             sum(bool({"recomputed", "reentrant"} & graph.kernels.keys()) for graph in graphs),
             len(graphs),
-            "ran layers again",
+            "recomputed activations",
         )
 
 
@@ -132,7 +134,7 @@ class Reentrant(Check[bool], frozen=True):
 
     def gather(self, sources: Sources) -> bool:
         if not isinstance(sources.request, dict) or "use_reentrant" not in sources.request:
-            raise NotApplicable("no variant is asked")
+            raise NotApplicable("use_reentrant is not configured")
         kinds = {kind for graph in graphs_of(sources) for kind in graph.kernels} & {"recomputed", "reentrant"}
         if not kinds:
             raise Unobserved("no layer was checkpointed")

@@ -12,7 +12,7 @@ from asrun_verify.facts.probes import graphs_of
 
 
 class Autocast(Check[tuple[str, str]], frozen=True):
-    """Most matrix products ran in the requested precision."""
+    """Most matrix products ran in the configured precision."""
 
     id = "autocast"
     rules_out = "Mixed precision that is silently off, or is of the other 16-bit kind."
@@ -32,7 +32,7 @@ class Autocast(Check[tuple[str, str]], frozen=True):
             return evidence[0], wanted  # Adapters are often kept out of autocast, and outnumber their layers.
         if not self.judge(sources.request, evidence).agrees and not sources.request:
             raise Unobserved(
-                f"products ran in {evidence[1]} by the weights' own dtype, or by the script's autocast"
+                f"matrix products ran in {evidence[1]} because of the weights' dtype or the script's autocast"
             )
         return unless_replaced(self, sources, evidence)
 

@@ -41,7 +41,7 @@ def _buckets(subject: LaunchContext) -> Buckets:
 
 
 class StepTime(Check[Times], frozen=True):
-    """Step times show no fallback from the fast path that was asked for.
+    """Step times show no fallback from the configured fast path.
 
     Each process's first step is left out, and the rest are grouped by width (×1.25). A partial fallback
     is a group in which at least 5 steps, and 10%, take over `slowdown` times its p10; three times that
@@ -92,7 +92,8 @@ class StepTime(Check[Times], frozen=True):
                 width = f" of about {step_times.width_of(bucket):,} tokens" if known else ""
                 typical = duration(step_times.percentile(slow, 50))
                 return (
-                    f"{len(slow):,} of {len(times):,} steps{width} took {typical}, against {duration(fast)}"
+                    f"{len(slow):,} of {len(times):,} steps{width} took {typical}, compared with "
+                    f"{duration(fast)}"
                 )
         return None
 
@@ -105,7 +106,7 @@ class StepTime(Check[Times], frozen=True):
         slower = [(now, then) for now, then in pairs if now > self.slowdown * then]
         if 2 * len(slower) > len(pairs):
             now, then = slower[len(slower) // 2]
-            return f"p50 {duration(now)}, against {duration(then)} at the same width in the baseline"
+            return f"p50 {duration(now)}, compared with {duration(then)} at the same width in the baseline"
         return None
 
     def failures(self, request: Any, evidence: Times) -> Iterable[Failure]:

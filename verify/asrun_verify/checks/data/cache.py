@@ -71,16 +71,16 @@ class CacheStamp(Check[list[Built]], frozen=True):
 
 
 class CacheFresh(FractionCheck, frozen=True):
-    """Rows that `datasets.map` took from its cache are what the function gives when it is run again.
+    """Examples that `datasets.map` took from its cache are what the function gives when it is run again.
 
-    Eight rows are encoded again, twice, so that a random function is recognised.
+    Eight examples are encoded again, twice, so that a random function is recognised.
     """
 
     id = "cache_fresh"
     guard = True
     tolerated = 0.0
-    rules_out = "Rows cached under an older mask, template or function."
-    cannot_see = "Changes that touch none of the first rows, and caches other than that of `map`."
+    rules_out = "Examples cached under an older mask, template or function."
+    cannot_see = "Changes that touch none of the first examples, and caches other than that of `map`."
     next_step = "Pass the file's content to the mapped function, not its name, or clear the cache."
 
     def gather(self, sources: Sources) -> Fraction:
@@ -95,6 +95,6 @@ class CacheFresh(FractionCheck, frozen=True):
                 return Fraction(
                     max(hit.differing.values()),
                     hit.rows,
-                    f"cached rows have other {listed(hit.differing)} than encoding gives now",
+                    f"cached examples differ in {listed(hit.differing)} from a fresh encoding",
                 )
-        return Fraction(0, sum(hit.rows for hit in hits), "cached rows differ from what encoding gives now")
+        return Fraction(0, sum(hit.rows for hit in hits), "cached examples differ from a fresh encoding")

@@ -17,24 +17,24 @@ from asrun_verify.values.wording import counted, shown
 
 
 class ShippedTemplate(Check[list[SavedTemplate]], frozen=True):
-    """The tokenizer that ships has the requested chat template, white space at its ends aside."""
+    """The saved tokenizer has the configured chat template, white space at its ends aside."""
 
     id = "shipped_template"
     guard = True
     rules_out = "A model that was trained with one template and will be prompted with another."
-    cannot_see = "Which template the rows were encoded with."
+    cannot_see = "Which template the examples were encoded with."
     next_step = "Set `tokenizer.chat_template` on the tokenizer that is saved."
 
     def gather(self, sources: Sources) -> list[SavedTemplate]:
         request, directory = sources.request, directory_of(sources)
         is_text = isinstance(request, str) and ("{{" in request or "{%" in request)
         if not (is_text or isinstance(request, Content)):
-            raise NotApplicable("the request is no template's text")
+            raise NotApplicable("the configured value is not the text of a chat template")
         templates = list(shipped_templates(directory.files, directory.home).values())
         if not templates and not tokenizer_paths(directory.files, directory.home):
-            raise NotApplicable("no tokenizer ships")
+            raise NotApplicable("no tokenizer was saved")
         for template in templates:
-            sources.cite(f"artifact {template.path}")
+            sources.cite(f"file {template.path}")
         return templates
 
     def judge(self, request: Any, evidence: list[SavedTemplate]) -> Outcome:
@@ -43,14 +43,14 @@ class ShippedTemplate(Check[list[SavedTemplate]], frozen=True):
             if any(same(request, form) for form in (text, text.strip(), text.strip() + "\n")):
                 return Outcome(True, f"the same in {path}")
         if not evidence:
-            return Outcome(False, "a tokenizer that ships with no template")
+            return Outcome(False, "a tokenizer saved with no chat template")
         return Outcome(False, f"{shown(Content.of_text(evidence[0].text))} in {evidence[0].path}")
 
 
 def _digests(request: Any) -> set[str | None]:
     content = as_content(request)
     if content is None or (isinstance(request, str) and "{" not in request):
-        raise NotApplicable("the request is not a template's text or file")
+        raise NotApplicable("the configured value is not a template's text or file")
     return {content.sha256, content.text_sha256} - {None}
 
 
@@ -61,7 +61,7 @@ class Renderings(NamedTuple):
 
 
 class TemplateRendered(Check[Renderings], frozen=True):
-    """Every process that encoded rows rendered them with the requested template.
+    """Every process that encoded examples rendered them with the configured template.
 
     A template with another digest counts if it renders some fixed conversations to the same text, as the
     variant that TRL swaps in does. If TRL's variant renders differently, that is a warning.
@@ -69,9 +69,10 @@ class TemplateRendered(Check[Renderings], frozen=True):
 
     id = "template_rendered"
     rules_out = (
-        "Workers with a tokenizer of their own, and a tokenizer that ships another template than was trained."
+        "Workers with a tokenizer of their own, and a tokenizer that is saved with a different template "
+        "from the one used in training."
     )
-    cannot_see = "Rows that are formatted by hand, or were encoded by another command."
+    cannot_see = "Examples that are formatted by hand, or were encoded by another command."
     next_step = "Set the template on the tokenizer that encodes and on the one that is saved."
 
     def gather(self, sources: Sources) -> Renderings:
@@ -79,7 +80,7 @@ class TemplateRendered(Check[Renderings], frozen=True):
         rendered = [one for one in probes.maybe(sources, seen.Template) if one.role == "rendered"]
         if not rendered:
             raise Unobserved(
-                sources.subject.record.trouble(seen.Template.name) or "no process rendered a template"
+                sources.subject.record.trouble(seen.Template.name) or "no process applied a chat template"
             )
         return Renderings(
             rendered, [one for one in probes.every(sources, seen.Template) if one.role != "rendered"]
@@ -104,15 +105,15 @@ class TemplateRendered(Check[Renderings], frozen=True):
 
 
 class TemplateInRows(FractionCheck, frozen=True):
-    """Rows that this launch did not render hold the text that the requested template puts before an
+    """Examples that this launch did not render hold the text that the configured template puts before an
     answer."""
 
     id = "template_in_rows"
     tolerated = 0.9
     noted = 0.9
-    rules_out = "Rows that were encoded earlier under another template, or with another tokenizer."
+    rules_out = "Examples that were encoded earlier under another template, or with another tokenizer."
     cannot_see = "Templates that differ only elsewhere, such as in a default system prompt."
-    next_step = "Encode the rows again with the requested template and this tokenizer."
+    next_step = "Encode the examples again with the configured template and this tokenizer."
 
     def gather(self, sources: Sources) -> Fraction:
         digests = _digests(sources.request)
@@ -120,7 +121,9 @@ class TemplateInRows(FractionCheck, frozen=True):
         rows, found = sum(one.rows for one in markers), sum(one.found for one in markers)
         rendered = any(one.role == "rendered" for one in probes.maybe(sources, seen.Template))
         if not rows or (not found and not rendered and sources.field.origin == "default"):
-            raise Unobserved("the rows are not conversations in the tokenizer's template")
+            raise Unobserved("the examples are not conversations in the tokenizer's template")
         if rendered and (not found or sources.field.origin == "default"):
-            raise NotApplicable("the renderer was seen, and rows may be cut before the answer")
-        return Fraction(rows - found, rows, "rows lack the template's text before an answer")
+            raise NotApplicable(
+                "the template was seen being applied, and examples may be truncated before the answer"
+            )
+        return Fraction(rows - found, rows, "examples lack the template's text before an answer")

@@ -18,7 +18,7 @@ from asrun_verify.values.wording import counted, listed
 
 
 class EncodeWorkers(Check[int], frozen=True):
-    """`datasets.map` cut the rows into the requested number of shards, each for a worker."""
+    """`datasets.map` cut the examples into the configured number of shards, each for a worker."""
 
     id = "encode_workers"
     rules_out = "A number of processes that never reached `map`."
@@ -31,7 +31,7 @@ class EncodeWorkers(Check[int], frozen=True):
         if most < request and (
             probes.maybe(sources, seen.CacheHit) or max(shard.rows for shard in shards) < 2
         ):
-            raise Unobserved("rows came from the cache, or were fewer than the workers")
+            raise Unobserved("examples came from the cache, or were fewer than the workers")
         return most
 
     def judge(self, request: Any, evidence: int) -> Outcome:
@@ -51,7 +51,7 @@ class FileRead(Check[list[seen.FileOpened]], frozen=True):
 
     def gather(self, sources: Sources) -> list[seen.FileOpened]:
         if not isinstance(sources.request, Content) or not sources.request.name:
-            raise NotApplicable("it names no file")
+            raise NotApplicable("the configured value is not a file")
         reads = probes.maybe(sources, seen.FileOpened)
         is_data = sources.field.setting in ("train_data", "eval_data")
         if not self.judge(sources.request, reads).agrees and not (
@@ -72,12 +72,14 @@ class FileRead(Check[list[seen.FileOpened]], frozen=True):
 
 
 class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
-    """The loader had the requested number of workers, and those of a stream did not each yield the same
-    rows."""
+    """The loader had the configured number of workers, and those of a stream did not each yield the same
+    examples."""
 
     id = "loader_workers"
     rules_out = "An iterable dataset that is not split among its workers."
-    cannot_see = "Workers that repeat a stream in different orders, beyond the rows that are kept."
+    cannot_see = (
+        "Workers that repeat a stream in different orders, beyond the examples that the record keeps."
+    )
     next_step = "Split the stream by `torch.utils.data.get_worker_info()`."
 
     def gather(self, sources: Sources) -> tuple[int, Fraction]:
@@ -90,9 +92,9 @@ class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
         size = max(loader.fed_sizes, default=1)
         batches = [tuple(rows[start : start + size]) for start in range(0, len(rows), size)]
         repeats = sum(first == second for first, second in pairwise(batches)) if len(set(rows)) > size else 0
-        evidence = loader.workers, Fraction(repeats, len(batches), "batches repeat the one before")
+        evidence = loader.workers, Fraction(repeats, len(batches), "batches repeat the previous batch")
         if number(sources.request) is None and not repeats:
-            raise NotApplicable("nothing is asked")
+            raise NotApplicable("nothing is configured")
         return evidence if repeats else unless_replaced(self, sources, evidence)
 
     def judge(self, request: Any, evidence: tuple[int, Fraction]) -> Outcome:

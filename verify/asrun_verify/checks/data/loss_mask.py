@@ -32,10 +32,10 @@ class Deltas(NamedTuple):
 
 
 class LossTokenDelta(Check[Deltas], frozen=True):
-    """The mask removed some loss tokens, and not all. A request of `False` or `None` must remove none.
+    """The mask removed some loss tokens, and not all. A value of `False` or `None` must remove none.
 
     Observe `{"without": n, "with": m}`, the loss tokens without and with the mask; counts add up. The
-    verifier counts again from encoded rows (Arrow, Parquet or JSON lines, with `labels` or a mask
+    verifier counts again from encoded examples (Arrow, Parquet or JSON lines, with `labels` or a mask
     column) under `data` in the run's directory, anywhere in it, or under `--data`.
     """
 
@@ -68,9 +68,9 @@ class LossTokenDelta(Check[Deltas], frozen=True):
             if (named or role_of(path) == "shipped") and _add(total, files, path, named)
         ]
         if counted:
-            sources.cite(f"artifact {listed(counted, 2)}")
+            sources.cite(f"file {listed(counted, 2)}")
         elif named:
-            sources.gap = f"no encoded rows under {files.tree.name if given else self.data}"
+            sources.gap = f"no encoded examples under {files.tree.name if given else self.data}"
         return total if counted else None
 
     def judge(self, request: Any, evidence: Deltas) -> Outcome:
@@ -82,9 +82,10 @@ class LossTokenDelta(Check[Deltas], frozen=True):
             if reported and reported not in ways and not evidence.per_step:
                 if twin := next((way for way in ways if way.without == reported.without), None):
                     return Outcome(
-                        False, f"the run reported {_phrase(reported)}; its encoded rows hold {_phrase(twin)}"
+                        False,
+                        f"the run reported {_phrase(reported)}; its encoded examples hold {_phrase(twin)}",
                     )
-                warning = f"the encoded rows ({_phrase(shifted)}) are not those that the run counted"
+                warning = f"the encoded examples ({_phrase(shifted)}) are not those that the run counted"
             stated.append(reported if reported in ways and reported else shifted)
         masks = request is not False and request is not None
         wrong = [c for c in stated if not (0 < c.masked < c.without if masks else 0 < c.masked == c.without)]
@@ -95,7 +96,11 @@ class LossTokenDelta(Check[Deltas], frozen=True):
     def failures(self, request: Any, evidence: Deltas) -> Iterable[Failure]:
         total = evidence.reported.without if evidence.reported else 2
         if request is False or request is None:
-            yield Failure("a mask that ran unasked", request, Deltas(Counts(total, total - 1), None))
+            yield Failure(
+                "a mask that ran although none was configured",
+                request,
+                Deltas(Counts(total, total - 1), None),
+            )
         else:
             yield Failure("a mask that removed nothing", request, Deltas(Counts(total, total), None))
         yield Failure("a mask that removed everything", request, Deltas(Counts(total, 0), None))
@@ -127,17 +132,17 @@ def _phrase(counts: Counts) -> str:
 
 
 class MaskFed(Check[tuple[str, Tokens]], frozen=True):
-    """The batches that the model was fed carry loss on some tokens, and not on those that the request masks.
+    """The batches that the model was fed carry loss on some tokens, and not on those that the setting masks.
 
-    A request that keeps prompts out of the loss needs texts whose loss begins late. Padding and the first
-    token of a text never carry loss, so they are not counted as masked.
+    A setting that keeps prompts out of the loss needs examples whose first tokens carry no loss. Padding and
+    the first token of a text never carry loss, so they are not counted as masked.
     """
 
     id = "mask_fed"
     rules_out = "A mask that never ran, that a collator overwrote, or that left nothing to learn from."
     cannot_see = "Which mask ran, and labels that a loss function masks by itself."
     next_step = (
-        "Look at the labels of one collated batch: pre-tokenized rows and collators often drop a mask."
+        "Look at the labels of one collated batch: pre-tokenized examples and collators often drop a mask."
     )
 
     def gather(self, sources: Sources) -> tuple[str, Tokens]:
@@ -146,7 +151,7 @@ class MaskFed(Check[tuple[str, Tokens]], frozen=True):
         if masks_prompt is not None and request is not masks_prompt:
             others = [name for name, on in _MASKS_THE_PROMPT.items() if sources.setting(name) is on]
             if request is None or others or setting == "assistant_only_loss":
-                raise NotApplicable("it asks for no mask, and another setting may")
+                raise NotApplicable("this setting turns no mask on, but another setting may")
         tokens = tokens_fed(sources)
         if not tokens.eligible:
             raise Unobserved("the batches have no labels that line up with their tokens")
@@ -172,7 +177,7 @@ class MaskFed(Check[tuple[str, Tokens]], frozen=True):
         setting, tokens = evidence
         yield Failure("no loss at all", request, (setting, msgspec.structs.replace(tokens, supervised=0)))
         if setting in _MASKS_THE_PROMPT:
-            yield Failure("the opposite request", not request, evidence)
+            yield Failure("the opposite setting", not request, evidence)
         elif request:
             yield Failure(
                 "no mask", request, (setting, msgspec.structs.replace(tokens, supervised=tokens.eligible))

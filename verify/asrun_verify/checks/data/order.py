@@ -16,12 +16,12 @@ from asrun_verify.values.wording import counted
 
 
 class RanksDisjoint(FractionCheck, frozen=True):
-    """In the first pass over the data, the ranks were fed different rows."""
+    """In the first epoch, the ranks were fed different examples."""
 
     id = "ranks_disjoint"
     tolerated = 0.6
     noted = 0.3
-    rules_out = "A loader that is not sharded, so that every rank trains on the same rows."
+    rules_out = "A loader that is not sharded, so that every rank trains on the same examples."
     cannot_see = "Unsharded ranks that shuffle a large set differently, and models split across ranks."
     next_step = "Give the loader a DistributedSampler, or pass it through `accelerator.prepare`."
 
@@ -31,10 +31,12 @@ class RanksDisjoint(FractionCheck, frozen=True):
             raise NotApplicable("there is one stream of data")
         weights = sources.subject.record.trouble(seen.Weights.name)
         if len(firsts) < 2 or (weights and not (sources.setting("fsdp") or sources.setting("deepspeed"))):
-            raise Unobserved(weights or "only one rank reported its rows")
+            raise Unobserved(weights or "only one rank reported its examples")
         if firsts[0] == firsts[1] and len(set(firsts[0])) >= FEWEST_EXAMPLES:
             return Fraction(
-                len(firsts[0]), len(firsts[0]), "rows of a rank were also fed to another, in the same order"
+                len(firsts[0]),
+                len(firsts[0]),
+                "examples of a rank were also fed to another, in the same order",
             )
         sets = [distinct_examples(rows) for rows in firsts[:16]]
         shared, total = max(
@@ -43,17 +45,17 @@ class RanksDisjoint(FractionCheck, frozen=True):
         return Fraction(
             shared,
             total,
-            "rows of a rank were also fed to another",
+            "examples of a rank were also fed to another",
             not probes.latest(sources, seen.Loader).once,
         )
 
 
 class Reshuffled(Check[tuple[bool, int, int]], frozen=True):
-    """A loader that shuffles fed each pass in a new order, and one that was asked to shuffle does."""
+    """A loader that shuffles fed each epoch in a new order, and one that was configured to shuffle does."""
 
     id = "reshuffled"
     rules_out = "A DistributedSampler without `set_epoch`, or a seed that is set again each epoch."
-    cannot_see = "Runs of one pass, streams, and samplers of the script's own."
+    cannot_see = "Runs of one epoch, streams, and samplers of the script's own."
     next_step = "Call `sampler.set_epoch(epoch)`, and seed once."
 
     def gather(self, sources: Sources) -> tuple[bool, int, int]:
@@ -65,17 +67,19 @@ class Reshuffled(Check[tuple[bool, int, int]], frozen=True):
         ]
         same = sum(a[: len(b)] == b[: len(a)] for a, b in pairwise(orders))
         if asked and sources.request and len(orders) < 2 and not loader.shuffles:
-            raise Unobserved("there was one pass, by a sampler that is not known to shuffle")
+            raise Unobserved("there was only one epoch, and asrun does not know whether its sampler shuffles")
         if not asked and not loader.shuffles:
             raise NotApplicable("the loader is not meant to shuffle")
         if len(orders) < 2:
-            raise Unobserved("there was only one pass over the data")
+            raise Unobserved("there was only one epoch")
         return asked, same, len(orders) - 1
 
     def judge(self, request: Any, evidence: tuple[bool, int, int]) -> Outcome:
         asked, same, later = evidence
         agrees = (same < later) == (bool(request) or not asked)
-        return Outcome(agrees, f"{same} of {counted(later, 'later pass')} in the order of the one before")
+        return Outcome(
+            agrees, f"{same} of {counted(later, 'later epoch')} in the same order as the previous epoch"
+        )
 
     def failures(self, request: Any, evidence: tuple[bool, int, int]) -> Iterable[Failure]:
         asked, same, later = evidence
@@ -83,15 +87,15 @@ class Reshuffled(Check[tuple[bool, int, int]], frozen=True):
 
 
 class ResumeContinues(Check[Fraction], frozen=True):
-    """A launch that resumed in the middle of a pass did not feed that pass's first rows again.
+    """A launch that resumed in the middle of an epoch did not feed that epoch's first examples again.
 
-    With `ignore_data_skip` it is meant to. Outside Trainer, a pass that begins again in a new order only
+    With `ignore_data_skip` it is meant to. Outside Trainer, an epoch that begins again in a new order only
     warns.
     """
 
     id = "resume_continues"
     rules_out = "A resume that starts the data over, or goes on in another order."
-    cannot_see = "Rows that were skipped, and passes past the rows that are kept."
+    cannot_see = "Examples that were skipped, and examples beyond those that the record keeps."
     next_step = (
         "Keep the data, the batch size and the seed as they were, and let the trainer skip what is done."
     )
@@ -99,7 +103,7 @@ class ResumeContinues(Check[Fraction], frozen=True):
     def gather(self, sources: Sources) -> Fraction:
         earlier = sources.subject.earlier
         if earlier is None or (sources.field.setting == "resume_from_checkpoint" and not sources.request):
-            raise NotApplicable("the launch continues none")
+            raise NotApplicable("the launch did not resume from a checkpoint")
         if sources.setting("ignore_data_skip") and sources.field.setting != "ignore_data_skip":
             raise NotApplicable("the data is meant to start over")
         before = Sources(earlier, sources.field)
@@ -109,7 +113,7 @@ class ResumeContinues(Check[Fraction], frozen=True):
         if (length is None and not loader.streams) or (
             length and done > length - max(loader.fed_sizes, default=0) * earlier.record.world_size
         ):
-            raise Unobserved("the checkpoint was taken at the end of a pass")
+            raise Unobserved("the checkpoint was taken at the end of an epoch")
         rows = next(iter(examples_by_epoch(sources).values()))[0].rows
         old, new = distinct_examples(passes[-1].rows), set(rows)
         replayed = rows[:FEWEST_EXAMPLES] == passes[-1].rows[:FEWEST_EXAMPLES]
@@ -118,7 +122,10 @@ class ResumeContinues(Check[Fraction], frozen=True):
             not replayed and (not probes.plan(sources).can(Ability.RESUMES_DATA) or not loader.once)
         )
         return Fraction(
-            len(old & new), min(len(old), len(new)), "rows of the interrupted pass were fed again", excused
+            len(old & new),
+            min(len(old), len(new)),
+            "examples of the interrupted epoch were fed again",
+            excused,
         )
 
     def judge(self, request: Any, evidence: Fraction) -> Outcome:
@@ -127,18 +134,18 @@ class ResumeContinues(Check[Fraction], frozen=True):
         return Outcome(excused or not restarted, observed, observed if restarted else None)
 
     def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
-        yield Failure("a pass that began again", request, evidence._replace(flawed=evidence.total))
+        yield Failure("an epoch that started over", request, evidence._replace(flawed=evidence.total))
 
 
 class DataSkip(ResumeContinues, frozen=True):
-    """A resumed launch began its pass again if `ignore_data_skip` is set, and went on with it if not."""
+    """A resumed launch restarted its epoch if `ignore_data_skip` is set, and went on with it if not."""
 
     id = "data_skip"
-    rules_out = "A resume that treats the data otherwise than was asked."
+    rules_out = "A resume that treats the data differently from what was configured."
 
     def gather(self, sources: Sources) -> Fraction:
         if sources.field.origin == "default":
-            raise NotApplicable("resume_continues judges it")
+            raise NotApplicable("the check resume_continues covers this")
         return super().gather(sources)._replace(excused=False)
 
     def judge(self, request: Any, evidence: Fraction) -> Outcome:
@@ -146,4 +153,4 @@ class DataSkip(ResumeContinues, frozen=True):
         return Outcome(outcome.agrees != bool(request), outcome.observed)
 
     def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
-        yield Failure("the opposite request", not request, evidence)
+        yield Failure("the opposite setting", not request, evidence)

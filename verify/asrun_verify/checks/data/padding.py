@@ -41,7 +41,9 @@ class PaddingMasked(FractionCheck, frozen=True):
 
 
 class PaddingShare(Check[Tokens], frozen=True):
-    """A request for no padding left almost none. Otherwise, input that is over 75% padding is a warning."""
+    """With padding turned off, almost none is left. Otherwise, input that is over 75% padding is a
+    warning.
+    """
 
     id = "padding_share"
     rules_out = "Padding-free batches that are padded."
@@ -61,39 +63,48 @@ class PaddingShare(Check[Tokens], frozen=True):
 
     def failures(self, request: Any, evidence: Tokens) -> Iterable[Failure]:
         yield Failure(
-            "padded rows", request, msgspec.structs.replace(evidence, padding=evidence.tokens, packed_rows=0)
+            "padded sequences",
+            request,
+            msgspec.structs.replace(evidence, padding=evidence.tokens, packed_rows=0),
         )
 
 
 class BoundariesFed(FractionCheck, frozen=True):
-    """Rows that were joined into one came with position ids, or other marks of their edges."""
+    """Examples that were joined into one sequence came with position ids, or other marks of their
+    boundaries.
+    """
 
     id = "boundaries_fed"
     guard = True
     rules_out = "A collator that flattens a batch and drops its boundaries, so that texts see one another."
-    cannot_see = "Batches of one row, and an attention kernel that ignores the marks."
+    cannot_see = "Batches of one example, and an attention kernel that ignores the marks."
     next_step = "Keep the position ids that the flattening collator returns, and add no attention mask."
 
     def gather(self, sources: Sources) -> Fraction:
         if sources.request is not True:
-            raise NotApplicable("nothing is asked")
+            raise NotApplicable("nothing is configured")
         loader, tokens = probes.latest(sources, seen.Loader), tokens_fed(sources)
         joined = set(loader.fed_sizes) == {1} and max(loader.sizes, default=1) > 1
         if not joined or seen.IN_FORCE + "boundary_marks" in sources.subject.record.seen:
-            raise NotApplicable("the rows were not joined, or their edges are marked in another way")
-        return Fraction(tokens.rows - tokens.packed_rows, tokens.rows, "joined rows have no boundaries")
+            raise NotApplicable("the examples were not joined, or their boundaries are marked in another way")
+        return Fraction(
+            tokens.rows - tokens.packed_rows,
+            tokens.rows,
+            "flattened batches do not mark where each example starts",
+        )
 
 
 class Packing(Check[tuple[bool, Tokens]], frozen=True):
-    """Rows are packed if and only if that was asked, and the texts of a packed row cannot see one another.
+    """Examples are packed if and only if that was configured, and the texts of a packed sequence cannot see
+    one another.
 
-    Loss on the first token of a later text in a row is a warning.
+    Loss on the first token of a later text in a sequence is a warning.
     """
 
     id = "packing"
     rules_out = "Packing that did not happen, or an attention mask that erases its boundaries."
     cannot_see = "An attention kernel that ignores the position ids which mark the boundaries."
-    next_step = "Feed packed rows with position ids and without a plain attention mask."
+    next_step = "Feed packed sequences with position ids and without a plain attention mask."
 
     def gather(self, sources: Sources) -> tuple[bool, Tokens]:
         label = "eval" if sources.field.setting == "eval_packing" else "train"
@@ -101,7 +112,7 @@ class Packing(Check[tuple[bool, Tokens]], frozen=True):
             p for p in probes.maybe(sources, seen.PreparedRows) if (p.label == "train") == (label == "train")
         ]
         if label == "eval" and (sources.request is None or not prepared):
-            raise NotApplicable("no evaluation set was prepared under it")
+            raise NotApplicable("no evaluation set was prepared with this setting")
         tokens = tokens_fed(sources) if label == "train" else Tokens()
         packed = any(p.packed for p in prepared) or bool(tokens.packed_rows)
         if any(not one.boundaries for one in probes.maybe(sources, seen.PackedInput)):
@@ -110,9 +121,9 @@ class Packing(Check[tuple[bool, Tokens]], frozen=True):
             packed and not sources.request and not any(p.packed for p in prepared)
         ):
             if not tokens.packed_under_mask:
-                raise NotApplicable("nothing is asked")
+                raise NotApplicable("nothing is configured")
         elif sources.request and not packed and not tokens.padding:
-            raise Unobserved("the rows are full, and show no boundaries")
+            raise Unobserved("the sequences are full, and show no boundaries between examples")
         return packed, tokens
 
     def judge(self, request: Any, evidence: tuple[bool, Tokens]) -> Outcome:
@@ -120,14 +131,14 @@ class Packing(Check[tuple[bool, Tokens]], frozen=True):
         if tokens.packed_under_mask:
             return Outcome(
                 False,
-                f"{tokens.packed_under_mask:,} packed rows reached the model without their boundaries",
+                f"{tokens.packed_under_mask:,} packed sequences reached the model without their boundaries",
             )
         crossing = f"{tokens.boundaries_supervised:,} texts are predicted from the end of the one before"
         observed = (
-            f"{tokens.texts:,} texts in {tokens.rows:,} rows"
+            f"{tokens.texts:,} examples in {tokens.rows:,} sequences"
             if tokens.rows
-            else "packed rows"
+            else "packed sequences"
             if packed
-            else "plain rows"
+            else "unpacked sequences"
         )
         return Outcome(request == packed, observed, crossing if tokens.boundaries_supervised else None)

@@ -12,7 +12,7 @@ from asrun_verify.values.numbers import number
 
 
 class SeedInForce(Check[list[tuple[int, seen.Seed]]], frozen=True):
-    """At the first step, torch's generator had the requested seed, or that seed plus the rank.
+    """At the first step, torch's generator had the configured seed, or that seed plus the rank.
 
     Random numbers that were drawn before any seed was set, as for a new head or adapter, are a warning.
     """
@@ -48,7 +48,7 @@ class SeedInForce(Check[list[tuple[int, seen.Seed]]], frozen=True):
 
 
 class DataSeed(Check[int | None], frozen=True):
-    """The sampler that shuffles the training data drew from a generator with the requested seed."""
+    """The sampler that shuffles the training data drew from a generator with the configured seed."""
 
     id = "data_seed"
     rules_out = "A data seed that the sampler ignores."
@@ -62,7 +62,7 @@ class DataSeed(Check[int | None], frozen=True):
             for one in sources.subject.record.seen.get(seen.IN_FORCE + "train_sampling_strategy", [])
         ]
         if seed.sampler is None and not {"random", "group_by_length"} & set(order):
-            raise Unobserved("no sampler that is known here shuffled the data")
+            raise Unobserved("no sampler that asrun knows shuffled the data")
         if seed.sampler is None and sources.subject.record.world_size > 1 and request != seed.torch:
             raise Unobserved("the sampler's generator was not seen")
         return seed.torch if seed.sampler is None else seed.sampler

@@ -14,7 +14,7 @@ from asrun_verify.facts.examples import causal_tokens, tokens_fed
 
 
 class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=True):
-    """The tokenizer that ships gives every token of the training tokenizer the same id, and ends with the
+    """The saved tokenizer gives every token of the training tokenizer the same id, and ends with the
     same one."""
 
     id = "shipped_vocabulary"
@@ -22,12 +22,12 @@ class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=T
         "A fresh base tokenizer that is saved, or handed to the trainer, for the one with added tokens."
     )
     cannot_see = "Merges and normalisers, and a tokenizer that has no tokenizer.json."
-    next_step = "Save the very tokenizer that encoded the rows."
+    next_step = "Save the very tokenizer that encoded the examples."
 
     def gather(self, sources: Sources) -> tuple[seen.Vocabulary, seen.Vocabulary]:
         files, trained = sources.files, probes.latest(sources, seen.Vocabulary)
         ids = token_ids(files)
-        sources.cite("artifact tokenizer.json")
+        sources.cite("file tokenizer.json")
         end = tokenizer_config(files).get("eos_token")
         end = end.get("content") if isinstance(end, dict) else end
         needed = trained.size + max(
@@ -42,10 +42,13 @@ class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=T
     def judge(self, request: Any, evidence: tuple[seen.Vocabulary, seen.Vocabulary]) -> Outcome:
         trained, shipped = evidence
         if trained.end and shipped.end != trained.end:
-            return Outcome(False, f"it ships with {shipped.end} as its end, and trained with {trained.end}")
+            return Outcome(
+                False, f"the saved tokenizer's EOS token is {shipped.end}, but training used {trained.end}"
+            )
         same = "the same" if shipped.digest == trained.digest else "other"
         return Outcome(
-            same != "other", f"{same} ids for {shipped.size:,} tokens shipped and {trained.size:,} trained"
+            same != "other",
+            f"{same} ids for {shipped.size:,} tokens in the saved tokenizer and {trained.size:,} in training",
         )
 
     def failures(self, request: Any, evidence: tuple[seen.Vocabulary, seen.Vocabulary]) -> Iterable[Failure]:
@@ -55,7 +58,7 @@ class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=T
 class EndSupervised(FractionCheck, frozen=True):
     """The token that ends a turn carries loss, so that the model learns to stop.
 
-    Answers that have no such token at all are a warning: nothing asked for one.
+    Answers that have no such token at all are a warning: no setting calls for one.
     """
 
     id = "end_supervised"
@@ -68,12 +71,12 @@ class EndSupervised(FractionCheck, frozen=True):
         if tokens.end_supervised or tokens.end_masked:
             flawed = tokens.end_masked if tokens.end_supervised < tokens.end_masked / 2 else 0
             return Fraction(
-                flawed, flawed + tokens.end_supervised, "texts that end a turn have no loss on that token"
+                flawed, flawed + tokens.end_supervised, "examples have no loss on their end-of-turn token"
             )
         if sources.field.setting == "add_eos_token" and sources.request:
-            return Fraction(tokens.causal, tokens.causal, "texts have no end-of-turn token")
+            return Fraction(tokens.causal, tokens.causal, "examples have no end-of-turn token")
         if tokens.prompt_masked < tokens.causal / 2:
-            raise Unobserved("no text holds an end-of-turn token")
+            raise Unobserved("no example has an end-of-turn token")
         return Fraction(
             tokens.causal, tokens.causal, "answers have no end-of-turn token to learn to stop from", True
         )
@@ -90,5 +93,5 @@ class SinglePrefix(FractionCheck, frozen=True):
     def gather(self, sources: Sources) -> Fraction:
         tokens = tokens_fed(sources)
         if not tokens.prefixed:
-            raise Unobserved("no text begins with such a token")
-        return Fraction(tokens.doubled_prefix, tokens.prefixed, "texts begin with it twice")
+            raise Unobserved("no example begins with a BOS token")
+        return Fraction(tokens.doubled_prefix, tokens.prefixed, "examples begin with two BOS tokens")

@@ -27,35 +27,35 @@ class LengthLimit(Check[Tokens], frozen=True):
     def gather(self, sources: Sources) -> Tokens:
         limit, tokens = amount_of(sources.request), tokens_fed(sources)
         if not tokens.lengths:
-            raise Unobserved("no batch held a text")
+            raise Unobserved("no batch held any text")
         ((longest, count),) = tokens.lengths.items()
         # Many texts of one length that lack the ending which the others have were cut there.
         cut = count >= max(8, tokens.texts / 5) and tokens.ends_in_eos <= tokens.texts - 0.8 * count
         if longest < limit and not (
             cut and tokens.ends_in_eos and not tokens.packed_rows and not sources.setting("packing")
         ):
-            raise Unobserved(f"no text reached the limit; the longest had {longest:,} tokens")
+            raise Unobserved(f"no example reached the length limit; the longest had {longest:,} tokens")
         if sources.field.origin == "default" and longest != limit:
-            raise Unobserved("left at its default, and the script prepared the rows itself")
+            raise Unobserved("left at its default, and the script prepared the examples itself")
         return tokens
 
     def judge(self, request: Any, evidence: Tokens) -> Outcome:
         ((longest, count),) = evidence.lengths.items()
         return Outcome(
             0 <= longest - float(request) <= 1,
-            f"{count:,} of {evidence.texts:,} texts at the greatest length, {longest:,}",
+            f"{count:,} of {evidence.texts:,} examples at the longest length, {longest:,} tokens",
         )
 
 
 class RowsKept(FractionCheck, frozen=True):
-    """Few rows were dropped by TRL's preparation, or were fed with no token that carries loss."""
+    """Few examples were dropped by TRL's preparation, or were fed with no token that carries loss."""
 
     id = "rows_kept"
     guard = True
     tolerated = 0.25
     noted = 0.02
     rules_out = "A length limit that cuts off the whole answer."
-    cannot_see = "Rows that the script filters out itself."
+    cannot_see = "Examples that the script filters out itself."
     next_step = "Raise the length limit, or shorten the prompts."
 
     def gather(self, sources: Sources) -> Fraction:
@@ -63,11 +63,11 @@ class RowsKept(FractionCheck, frozen=True):
             p for p in probes.maybe(sources, seen.PreparedRows) if p.label == "train" and not p.packed
         ]
         if prepared and prepared[-1].after < prepared[-1].before:
-            sources.cite("probe SFTTrainer's prepared rows")
+            sources.cite("seen in SFTTrainer's prepared dataset")
             return Fraction(
-                prepared[-1].before - prepared[-1].after, prepared[-1].before, "rows were dropped"
+                prepared[-1].before - prepared[-1].after, prepared[-1].before, "examples were dropped"
             )
         tokens = causal_tokens(sources)
         if tokens.texts < _ENOUGH_TEXTS:
             probes.ending(sources)
-        return Fraction(tokens.without_loss, tokens.texts, "texts were fed with no loss")
+        return Fraction(tokens.without_loss, tokens.texts, "examples had no token that carries loss")

@@ -33,11 +33,11 @@ def _saved_steps(sources: Sources, log: Log, values: dict[int, float], best: int
 
 
 class BestByMetric(Check[Ranking], frozen=True):
-    """The checkpoint that the log names as the best is the best by the requested metric."""
+    """The checkpoint that the log names as the best is the best by the configured metric."""
 
     id = "best_by_metric"
     rules_out = "Choosing by another metric, or in the wrong direction."
-    cannot_see = "Metrics apart that rank the checkpoints alike."
+    cannot_see = "The difference between metrics that rank the checkpoints alike."
     next_step = "Check metric_for_best_model and greater_is_better. A resume keeps the earlier best."
 
     def gather(self, sources: Sources) -> Ranking:
@@ -87,7 +87,7 @@ class BestWeights(Check[Choice], frozen=True):
 
     def gather(self, sources: Sources) -> Choice:
         if not sources.setting("load_best_model_at_end") or sources.request is None:
-            raise NotApplicable("the best model is not asked for")
+            raise NotApplicable("loading the best model is not configured")
         probes.ending(sources)
         metric = "eval_" + str(sources.setting("metric_for_best_model", "loss")).removeprefix("eval_")
         greater = bool(sources.setting("greater_is_better", not metric.endswith("loss")))

@@ -11,13 +11,13 @@ from asrun_verify.facts.examples import examples_by_epoch
 
 
 class HeldOut(FractionCheck, frozen=True):
-    """Few rows of each evaluation set were also trained on. A set with "train" in its name is exempt."""
+    """Few examples of each evaluation set were also trained on. A set with "train" in its name is exempt."""
 
     id = "held_out"
     tolerated = 0.3
     noted = 0.02
     rules_out = "A split that was made after oversampling, or an evaluation on the training set."
-    cannot_see = "Near duplicates, and rows past the first 2,000 of a set or 500,000 of the training."
+    cannot_see = "Near duplicates, and examples past the first 2,000 of a set or 500,000 of the training."
     next_step = "Remove duplicates before the split, and oversample after it."
 
     def gather(self, sources: Sources) -> Fraction:
@@ -28,11 +28,13 @@ class HeldOut(FractionCheck, frozen=True):
         rows = next(iter(examples_by_epoch(sources).values()))[0].rows
         # Inputs from a small space, such as sums of two digits, meet again by chance.
         crowded = len(set(rows)) < len(rows) / 5
-        return Fraction(worst.trained_on, worst.rows, f"rows of {worst.label} were also trained on", crowded)
+        return Fraction(
+            worst.trained_on, worst.rows, f"examples of {worst.label} were also trained on", crowded
+        )
 
 
 class NamedSets(FractionCheck, frozen=True):
-    """Evaluation sets that were named apart were evaluated on different rows."""
+    """Evaluation sets with different names were evaluated on different examples."""
 
     id = "named_sets"
     guard = True
@@ -47,4 +49,4 @@ class NamedSets(FractionCheck, frozen=True):
             raise NotApplicable("there is one set")
         twins = [(a, b) for a, b in combinations(sets, 2) if a.digest == b.digest and a.named != b.named]
         names = list(dict.fromkeys(b.label for _, b in twins))
-        return Fraction(len(names), len(sets), "sets got the rows of another", examples=names)
+        return Fraction(len(names), len(sets), "sets got the examples of another", examples=names)

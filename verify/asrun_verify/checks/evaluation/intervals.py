@@ -29,7 +29,7 @@ class EvaluationsRan(Check[int], frozen=True):
     def gather(self, sources: Sources) -> int:
         log, start = log_of(sources), first_step(sources)
         if sources.request not in ("steps", "epoch") or not log.can(Ability.REPORTS_EVENTS):
-            raise NotApplicable("the Trainer is not to evaluate")
+            raise NotApplicable("the Trainer's evaluation is turned off")
         rows = [row for row in log.rows if start < row["step"] < log.step]
         epochs = [finite(row.get("epoch")) or 0.0 for row in rows if any(key[:5] == "eval_" for key in row)]
         interval = finite(directory_of(sources).argument("eval_steps")) or log.step
@@ -54,7 +54,7 @@ def _ends_an_epoch(epoch: float) -> bool:
 
 
 class LogSpacing(Check[tuple[int, int]], frozen=True):
-    """The log's rows of training, or of `evaluation`, are the requested number of steps apart."""
+    """The log's entries for training, or of `evaluation`, are the configured number of steps apart."""
 
     id = "log_spacing"
     rules_out = "A logging or evaluation interval that was dropped."
@@ -67,20 +67,21 @@ class LogSpacing(Check[tuple[int, int]], frozen=True):
         log = log_of(sources)
         strategy = sources.setting("eval_strategy" if self.evaluation else "logging_strategy", "steps")
         if amount_of(sources.request) <= 0 or not log.can(Ability.REPORTS_EVENTS) or strategy != "steps":
-            raise NotApplicable("the Trainer does not go by steps")
+            raise NotApplicable("the Trainer's strategy is not `steps`")
         key = "eval_runtime" if self.evaluation else "loss"
         steps = [step for step in log.column(key) if step > first_step(sources)]
         gaps = Counter(after - before for before, after in pairwise(steps[-12:]))
         if not gaps or max(gaps.values()) < 2:
-            raise Unobserved("the log has too few such rows to show their spacing")
+            raise Unobserved("the log has too few such entries to show their spacing")
         evidence = gaps.most_common(1)[0][0], log.planned or log.step
         if not self.judge(sources.request, evidence).agrees and _divides(sources.request, evidence, steps):
-            raise Unobserved("a callback may have added rows between the requested ones")
+            raise Unobserved("a callback may have added log entries between the configured ones")
         return unless_replaced(self, sources, evidence)
 
     def judge(self, request: Any, evidence: tuple[int, int]) -> Outcome:
         return Outcome(
-            _interval(request, evidence[1]) == evidence[0], f"a row every {counted(evidence[0], 'step')}"
+            _interval(request, evidence[1]) == evidence[0],
+            f"a log entry every {counted(evidence[0], 'step')}",
         )
 
     def failures(self, request: Any, evidence: tuple[int, int]) -> Iterable[Failure]:
@@ -92,7 +93,7 @@ def _interval(request: Any, total: int) -> int:
 
 
 def _divides(request: Any, evidence: tuple[int, int], steps: list[int]) -> bool:
-    """Whether every requested step of the log's span has its row."""
+    """Whether every configured step of the log's span has its row."""
     interval = _interval(request, evidence[1])
     return sum(step % interval == 0 for step in steps) == steps[-1] // interval - (steps[0] - 1) // interval
 
@@ -107,7 +108,7 @@ class Timetable(NamedTuple):
 
 
 class Cadence(Check[Timetable], frozen=True):
-    """Trainer logged, or evaluated, at the steps that the request calls for. `kind` is `log` or `eval`.
+    """Trainer logged, or evaluated, at the steps that the setting calls for. `kind` is `log` or `eval`.
 
     A callback may add further ones.
     """
@@ -122,7 +123,7 @@ class Cadence(Check[Timetable], frozen=True):
     def gather(self, sources: Sources) -> Timetable:
         setting, request, plan = sources.field.setting or "", sources.request, probes.plan(sources)
         if not request or request == "no" or sources.field.origin == "default":
-            raise NotApplicable("nothing is asked")
+            raise NotApplicable("nothing is configured")
         if not plan.can(Ability.REPORTS_EVENTS):
             raise Unobserved("only Trainer's logging and evaluation are watched")
         if setting.endswith(("_steps", "_delay")) and amount_of(request) <= 0:

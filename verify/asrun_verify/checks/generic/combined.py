@@ -26,7 +26,7 @@ class AnyOf(Check[None], frozen=True):
 
 
 class SameAs(Check[Any], frozen=True):
-    """The request equals that of another `field`, and takes that field's verdict.
+    """The configured value equals that of another `field`, and takes that field's verdict.
 
     A chain of fields that comes back to itself, or ends in no evidence, is self-comparing.
     """

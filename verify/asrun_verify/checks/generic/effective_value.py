@@ -13,7 +13,7 @@ from asrun_verify.values.wording import listed, shown
 
 
 class InForce(Check[tuple[str, list[Any]]], frozen=True):
-    """The object that does the work had the requested value while it worked.
+    """The object that does the work had the configured value while it worked.
 
     The probes read it where it is used: from the loader's sampler, the evaluation loop, the label smoother,
     the autograd graph, the DDP wrapper, the live parameters. `of` names the observation, when that is not
@@ -30,22 +30,22 @@ class InForce(Check[tuple[str, list[Any]]], frozen=True):
     def gather(self, sources: Sources) -> tuple[str, list[Any]]:
         setting, request = sources.field.setting or sources.field.name, sources.request
         if request in (None, "auto", row_of(setting).in_use.left_to_choose):
-            raise NotApplicable("the framework is left to choose")
+            raise NotApplicable("the choice is left to the framework")
         name = IN_FORCE + (self.of or setting)
         if name not in sources.subject.record.seen:
-            raise Unobserved(sources.subject.record.trouble(name) or "nothing in the run came to use it")
+            raise Unobserved(sources.subject.record.trouble(name) or "this setting was never used")
         evidence = setting, [one.value for one in sources.observations(name)]
         outcome = self.judge(request, evidence)
         if not outcome.agrees and row_of(setting).in_use.may_differ(request):
-            raise Unobserved(f"the run had {outcome.observed}, which need not be this setting's doing")
+            raise Unobserved(f"{outcome.observed}, which may have another cause")
         return unless_replaced(self, sources, evidence)
 
     def judge(self, request: Any, evidence: tuple[str, list[Any]]) -> Outcome:
         """A run may use several objects of a kind, as with two models: one of them must have the value."""
         setting, values = evidence
         agrees = any(row_of(setting).in_use.matches(request, value) for value in values)
-        return Outcome(agrees, listed(dict.fromkeys(map(shown, values))) + " in force")
+        return Outcome(agrees, listed(dict.fromkeys(map(shown, values))) + " in use")
 
     def failures(self, request: Any, evidence: tuple[str, list[Any]]) -> Iterable[Failure]:
         other = row_of(evidence[0]).in_use.other(request)
-        yield Failure(f"a request for {shown(other)}", other, evidence)
+        yield Failure(f"a configured value of {shown(other)}", other, evidence)

@@ -19,14 +19,14 @@ def _require_inside(path: str) -> None:
 
 
 class JsonValue(Check[Any], frozen=True):
-    """A value in a JSON, JSON lines, YAML, TOML or CSV artifact equals the request, to within `rel`.
+    """A value in a JSON, JSON lines, YAML, TOML or CSV artifact equals the configured value, to within `rel`.
 
     `pointer` is a JSON Pointer. Lines and rows count as a list, and `-1` is the last: `/-1/loss`.
     """
 
     id = "json_value"
-    rules_out = "A request that the run's own report disagrees with."
-    cannot_see = "A report that copied the request, unless the file is a dump of the config."
+    rules_out = "A setting that the run's own report disagrees with."
+    cannot_see = "A report that copied the configured value, unless the file is a dump of the config."
     next_step = "Open the artifact, and find why the code that wrote it got another value."
 
     path: str
@@ -55,10 +55,10 @@ class JsonValue(Check[Any], frozen=True):
 
 
 class FileDigest(Check[Content], frozen=True):
-    """An artifact has the requested content: that of a `Path`, a text, or a SHA-256 in hex."""
+    """An artifact has the configured content: that of a `Path`, a text, or a SHA-256 in hex."""
 
     id = "file_digest"
-    rules_out = "Another file shipping under the name."
+    rules_out = "A different file being saved under that name."
     cannot_see = "Whether the run used the file."
     next_step = "Find what wrote the artifact, and save the configured content in its place."
 
@@ -74,9 +74,9 @@ class FileDigest(Check[Content], frozen=True):
         scan = files.scanner.scan([self.path], whole=True)[self.path]
         if scan.problem or not scan.sha256:
             raise Unobserved(f"{self.path} cannot be read: {scan.problem}")
-        sources.cite(f"artifact {self.path}")
+        sources.cite(f"file {self.path}")
         if sources.field.source.path == self.path or self.path.startswith(PROVENANCE + "/"):
-            sources.echo = f"{self.path} is the very file whose digest was requested"
+            sources.echo = f"{self.path} is the very file whose digest was configured"
         return Content(scan.sha256, files.tree.sizes[self.path], self.path)
 
     def judge(self, request: Any, evidence: Content) -> Outcome:

@@ -30,7 +30,7 @@ def _all_agree(seen: list[Seen], wrong: list[Seen]) -> Outcome:
 
 
 class Equal(Check[list[Seen]], frozen=True):
-    """Every observation equals the request. A text equals a file with the same content.
+    """Every observation equals the configured value. A text equals a file with the same content.
 
     `where` says where the failure lives: `"worker"` needs evidence from a process that did not
     configure the field, `"step"` evidence taken inside a step, and `"anywhere"` takes any.
@@ -63,7 +63,9 @@ class Equal(Check[list[Seen]], frozen=True):
 
 
 class Close(Check[list[Seen]], frozen=True):
-    """Every observation is within `rel` (a share of the request) or `abs` of the request."""
+    """Every observation is within `rel` (a share of the configured value) or `abs` of the
+    configured value.
+    """
 
     id = "close"
     rules_out = "A number that was replaced on its way, such as by a default."
@@ -79,7 +81,7 @@ class Close(Check[list[Seen]], frozen=True):
 
     def gather(self, sources: Sources) -> list[Seen]:
         if number(sources.request) is None:
-            raise Unobserved(f"the request, {shown(sources.request)}, is not a number")
+            raise Unobserved(f"the configured value, {shown(sources.request)}, is not a number")
         return sources.observations(where=self.where)
 
     def judge(self, request: Any, evidence: list[Seen]) -> Outcome:
@@ -91,7 +93,7 @@ class Close(Check[list[Seen]], frozen=True):
 
 
 class Bounds(Check[list[Seen]], frozen=True):
-    """Every observation lies between `low` and `high`. With neither, the request is the upper limit.
+    """Every observation lies between `low` and `high`. With neither, the configured value is the upper limit.
 
     A limit that no observation reached was never put to the test, and is unobserved. With `low` or
     `high`, the bounds must shut out both half and twice of what was seen, on the sides that they have.
@@ -141,12 +143,16 @@ class Bounds(Check[list[Seen]], frozen=True):
 
 
 class Count(Check[float], frozen=True):
-    """The observed numbers add up to the request, over all processes. `observe(name, 1)` counts calls."""
+    """The observed numbers add up to the configured value, over all processes. `observe(name, 1)` counts
+    calls.
+    """
 
     id = "count"
     rules_out = "Items that were dropped or done twice."
     cannot_see = "Losses and repeats that cancel out."
-    next_step = "Look for a filter, a shard or a repeat between the request and the place that counts."
+    next_step = (
+        "Look for a filter, a shard or a repeat between the configured value and the place that counts."
+    )
 
     where: Where = "anywhere"
 

@@ -13,7 +13,9 @@ Statements = tuple[str, list[tuple[Any, str]]]
 
 
 class ResolvedValue(Check[Statements], frozen=True):
-    """What the framework says that the request became is the request, or a documented rewriting of it."""
+    """The value that the framework resolved the setting to is the configured value, or a documented rewriting
+    of it.
+    """
 
     id = "resolved_value"
     guard = True
@@ -26,7 +28,7 @@ class ResolvedValue(Check[Statements], frozen=True):
         names = dict.fromkeys([asked.name, asked.setting or asked.name])
         found = [statement for name in names for statement in resolved.get(name, [])]
         if not found:
-            raise NotApplicable("no framework says what it became")
+            raise NotApplicable("no framework recorded the value that it resolved this setting to")
         for _, where in found:
             sources.cite(f"resolved in {where}")
         return asked.setting or asked.name, found
@@ -39,7 +41,9 @@ class ResolvedValue(Check[Statements], frozen=True):
 
 
 class RanksAsked(Check[Statements], frozen=True):
-    """Every rank asked for the same value. Seeds, devices and paths of output may differ by rank."""
+    """Every rank was configured with the same value. Seeds, devices and paths of output may differ
+    by rank.
+    """
 
     id = "ranks_asked"
     guard = True
@@ -58,12 +62,12 @@ class RanksAsked(Check[Statements], frozen=True):
             or by_rank
             or (setting or name).rpartition(".")[2] in ("rank", "local_rank", "device", "gpu")
         ):
-            raise NotApplicable("one process asked")
-        sources.cite("the launch's requests")
+            raise NotApplicable("only one process configured it")
+        sources.cite("each rank's configuration")
         return setting or name, [(unpack(p.requests[name].value), f"rank {p.stamp.rank}") for p in ranks]
 
     def judge(self, request: Any, evidence: Statements) -> Outcome:
         for value, rank in evidence[1]:
             if not is_rewrite(evidence[0], request, value):
-                return Outcome(False, f"{rank} asked for {shown(value)}")
+                return Outcome(False, f"{rank} was configured with {shown(value)}")
         return Outcome(True, f"the same on {len(evidence[1])} ranks")

@@ -14,11 +14,11 @@ from asrun_verify.values.schedules import SCHEDULES, Curve, Schedule, warmup_len
 from asrun_verify.values.wording import counted
 
 MOST_DRAWN = 400
-OTHER_GROUPS = "Groups other than the one whose rate is nearest to the request."
+OTHER_GROUPS = "Groups other than the one whose learning rate is nearest to the configured value."
 
 
 class CurveFit(NamedTuple):
-    """A curve, the plan that the launch asked for, and the nearest one that fits, if any does."""
+    """A curve, the configured schedule, and the nearest one that fits, if any does."""
 
     curve: Curve
     asked: Schedule
@@ -37,7 +37,7 @@ class CurveFit(NamedTuple):
         figure = {"steps": [curve.steps[i] for i in drawn], "observed": [curve.rates[i] for i in drawn]}
         figure["asked"] = [self.asked.rate(curve.steps[i] - lags[i]) for i in drawn]
         figures = {"curve": figure} if self.asked.name in SCHEDULES else {}
-        return Outcome(agrees, f"{observed}, in {counted(last + 1, 'rate')}", self.warning, figures)
+        return Outcome(agrees, f"{observed}, in {counted(last + 1, 'learning rate')}", self.warning, figures)
 
 
 def name_of(request: Any) -> str:
@@ -70,7 +70,7 @@ def configured_schedule(sources: Sources, curve: Curve) -> Schedule:
 
 
 class CurveCheck(Check[CurveFit], frozen=True):
-    """Holds one setting against a curve, with the others as they ran. A subclass may override `curve`."""
+    """Compares one setting with a curve, with the others as they ran. A subclass may override `curve`."""
 
     cannot_see = "Steps between the logged ones, and a scheduler that drives no optimizer."
 
@@ -81,7 +81,8 @@ class CurveCheck(Check[CurveFit], frozen=True):
         curve = self.curve(sources)
         asked = configured_schedule(sources, curve)
         if curve.bases and curve.bases[0] and any(same_rate(base, asked.peak) for base in curve.bases):
-            # The rates are those of the first group, which may rightly run at a multiple of the request.
+            # The learning rates are those of the first group, which may correctly run at a multiple of the
+            # configured value.
             scale = asked.peak / curve.bases[0]
             if not same_rate(scale, 1):
                 rates = [rate * scale for rate in curve.rates]
@@ -89,7 +90,8 @@ class CurveCheck(Check[CurveFit], frozen=True):
         ran = curve.nearest(asked)
         if ran is None and (part := curve.last_part(asked)):
             warning = (
-                f"the rates before step {part.steps[0]:,} follow another schedule, as after a resume with "
+                f"the learning rates before step {part.steps[0]:,} follow another schedule, as after a "
+                "resume with "
                 "other arguments; only those from there on were judged"
             )
             return CurveFit(part, asked, asked, warning)

@@ -25,7 +25,7 @@ from asrun_verify.values.wording import counted, shown
 
 
 class SchedulerAttached(Check[list[tuple[float, float]]], frozen=True):
-    """In the last checkpoint, the optimizer's rate is the one that the scheduler last set."""
+    """In the last checkpoint, the optimizer's learning rate is the one that the scheduler last set."""
 
     id = "scheduler_attached"
     guard = True
@@ -41,7 +41,9 @@ class SchedulerAttached(Check[list[tuple[float, float]]], frozen=True):
     def judge(self, request: Any, evidence: list[tuple[float, float]]) -> Outcome:
         apart = first_apart(evidence)
         held, given = apart or evidence[0]
-        return Outcome(not apart, f"an optimizer at {held:.6g} whose scheduler last set {given:.6g}")
+        return Outcome(
+            not apart, f"an optimizer at learning rate {held:.6g} whose scheduler last set {given:.6g}"
+        )
 
 
 class ScheduleCurve(CurveCheck, frozen=True):
@@ -54,15 +56,19 @@ class ScheduleCurve(CurveCheck, frozen=True):
 
     def gather(self, sources: Sources) -> CurveFit:
         if not sources.request:
-            raise NotApplicable("nothing is asked")
+            raise NotApplicable("nothing is configured")
         reading = self.reading(sources)
         curve, asked, ran = reading[:3]
         if asked.name not in SCHEDULES or math.isnan(asked.rate(asked.total)):
-            raise Unobserved(f"the schedule {shown(asked.name)} has no formula here, or lacks its options")
+            raise Unobserved(
+                f"the schedule {shown(asked.name)} is one whose formula or options asrun does not know"
+            )
         if ran != asked and (cause := replaced_by(sources)):
-            raise Unobserved(f"{cause} takes the schedule's place")
+            raise Unobserved(f"{cause} replaces the configured schedule")
         if ran is None and not curve.exact:
-            raise Unobserved("the rates follow no schedule of transformers, and another may be meant")
+            raise Unobserved(
+                "the learning rates follow no schedule of transformers, and another may be meant"
+            )
         if ran and (curve.total is None or not curve.exact):
             reading = reading._replace(asked=asked._replace(total=ran.total))
         return unless_replaced(self, sources, reading)
@@ -72,7 +78,7 @@ class ScheduleCurve(CurveCheck, frozen=True):
         if ran is None:
             worst = max(range(len(curve.steps)), key=lambda i: _error(curve, asked, i))
             step, rate = curve.steps[worst], curve.rates[worst]
-            seen = f"no known schedule: {rate:.6g} at step {step:,} for {asked.rate(step - 1):.6g}"
+            seen = f"no known schedule: {rate:.6g} at step {step:,} instead of {asked.rate(step - 1):.6g}"
             return evidence.outcome(False, seen)
         if isinstance(request, dict) or str(request).lstrip()[:1] == "{":
             shape: dict[str, Any] = {"name": asked.name, "kwargs": scheduler_kwargs(request)}
@@ -103,8 +109,9 @@ def _error(curve: Curve, plan: Schedule, index: int) -> float:
 
 
 class StepSchedule(ScheduleCurve, frozen=True):
-    """The rates that the optimizer's steps used have the shape of the named schedule, over the planned
-    length."""
+    """The learning rates that the optimizer's steps used have the shape of the named schedule, over the
+    planned length.
+    """
 
     id = "step_schedule"
     rules_out = "Another scheduler, one built for another length, or one that drives a discarded optimizer."
@@ -129,8 +136,8 @@ class SchedulerStepped(Check[list[bool]], frozen=True):
             ending.stopped_early or plan.can(Ability.REPORTS_EARLY_STOP)
         )
         if not ending.schedulers_stepped or one_pass or plan.can(Ability.OWNS_SCHEDULE):
-            raise NotApplicable("there is no scheduler of the script's own whose time has come")
-        sources.cite("probe ending")
+            raise NotApplicable("no scheduler built by the script was due to step")
+        sources.cite("seen at the end of training")
         return ending.schedulers_stepped
 
     def judge(self, request: Any, evidence: list[bool]) -> Outcome:
@@ -140,7 +147,9 @@ class SchedulerStepped(Check[list[bool]], frozen=True):
 
 
 class RateLasts(FractionCheck, frozen=True):
-    """The rate did not run out: at most a tenth of the steps came after it had fallen to 0 for good."""
+    """The learning rate did not run out: at most a tenth of the steps came after it had fallen to 0
+    for good.
+    """
 
     id = "rate_lasts"
     guard = True
@@ -154,12 +163,12 @@ class RateLasts(FractionCheck, frozen=True):
         columns = [rates for name, rates in steps.figures.items() if name.startswith("lr.")]
         moving = [index for index, rates in enumerate(zip(*columns, strict=False), 1) if any(rates)]
         if not moving:
-            raise NotApplicable("no rate was seen")
-        # A schedule may rightly be at 0 for its last step, or its last epoch.
+            raise NotApplicable("no learning rate was seen")
+        # A schedule may correctly be at 0 for its last step, or its last epoch.
         allowed = math.ceil(len(steps) / epochs) if _by_epoch(columns[0]) else 1
         spent = len(steps) - moving[-1]
         return Fraction(
-            spent if spent > allowed else 0, len(steps), "steps ran after the rate had fallen to 0"
+            spent if spent > allowed else 0, len(steps), "steps ran after the learning rate had fallen to 0"
         )
 
 

@@ -18,7 +18,7 @@ from asrun_verify.values.wording import counted, shown
 
 
 class WarmupCurve(CurveCheck, frozen=True):
-    """The logged learning rates rise for the requested number of steps, or share of the run."""
+    """The logged learning rates rise for the configured number of steps, or share of the run."""
 
     id = "warmup_curve"
     rules_out = "A warmup that was dropped, or that ran for another length."
@@ -31,11 +31,11 @@ class WarmupCurve(CurveCheck, frozen=True):
             raise NotApplicable("the other setting gives the warmup")
         reading = self.reading(sources)._replace(is_ratio=is_ratio)
         if reading.ran is None or (reading.ran != reading.asked and replaced_by(sources)):
-            raise Unobserved("the rates follow no known schedule, so its warmup cannot be told")
+            raise Unobserved("the learning rates follow no known schedule, so the warmup cannot be measured")
         if request and reading.asked.name in WITHOUT_WARMUP and reading.ran.name == reading.asked.name:
             raise Unobserved(f"the {reading.asked.name} schedule has no warmup")
         if is_ratio and other and not self.judge(request, reading).agrees:
-            raise Unobserved(f"warmup_steps = {shown(other)} takes its place")
+            raise Unobserved(f"warmup_steps = {shown(other)} overrides it")
         return unless_replaced(self, sources, reading)
 
     def judge(self, request: Any, evidence: CurveFit) -> Outcome:
@@ -65,19 +65,21 @@ class Warmup(NamedTuple):
 
 
 class WarmupPossible(Check[Warmup], frozen=True):
-    """The requested warmup can happen: the schedule has one, and the run is longer than it."""
+    """The configured warmup can happen: the schedule has one, and the run is longer than it."""
 
     id = "warmup_possible"
     guard = True
     rules_out = "A warmup under the constant schedule, or one that outlasts the run."
     cannot_see = "Whether the warmup ran."
-    next_step = "Use constant_with_warmup for a flat rate, and give a short run its warmup as a share."
+    next_step = (
+        "Use constant_with_warmup for a flat learning rate, and give a short run its warmup as a share."
+    )
 
     def gather(self, sources: Sources) -> Warmup:
         is_ratio = sources.field.setting == "warmup_ratio"
         overridden = is_ratio and finite(sources.setting("warmup_steps"))
         if amount_of(sources.request) <= 0 or overridden or replaced_by(sources):
-            raise NotApplicable("no warmup is asked of the Trainer's own scheduler")
+            raise NotApplicable("no warmup is configured for the Trainer's own scheduler")
         if not has_known_schedules(sources):
             raise NotApplicable("outside the Trainer, a schedule's name and unit may mean anything")
         return Warmup(name_of(sources.setting("lr_scheduler_type")), planned_steps(sources), is_ratio)
@@ -90,14 +92,17 @@ class WarmupPossible(Check[Warmup], frozen=True):
             return Outcome(True, "a schedule that has a warmup")
         length, run = warmup_length(float(request), total, is_ratio), f"a run of {counted(total, 'step')}"
         if length > total:
-            return Outcome(False, f"{run}, whose rate never passed {(total - 1) / length:.1%} of the peak")
+            return Outcome(
+                False, f"{run}, whose learning rate never passed {(total - 1) / length:.1%} of the peak"
+            )
         long = f"the warmup takes {length / total:.0%} of the run" if 2 * length > total else None
         return Outcome(True, run, long)
 
 
 class StepWarmup(WarmupCurve, frozen=True):
-    """The rates that the optimizer's steps used rise for the requested number of steps, or share of the
-    run."""
+    """The learning rates that the optimizer's steps used rise for the configured number of steps, or share of
+    the run.
+    """
 
     id = "step_warmup"
     cannot_see = OTHER_GROUPS
@@ -108,14 +113,15 @@ class StepWarmup(WarmupCurve, frozen=True):
 
 class Rise(NamedTuple):
     nearly: int
-    """The first step with nine tenths of the highest rate."""
+    """The first step with nine tenths of the highest learning rate."""
     done: float | None
-    """The micro-batches up to one step past the highest rate, if it rose and the run went on."""
+    """The micro-batches up to one step past the highest learning rate, if it rose and the run went on."""
 
 
 class WarmupEnds(Check[Rise], frozen=True):
-    """Whatever the schedule, the rate was near its highest by twice the requested number of warmup steps, and
-    did not peak well before that number."""
+    """Whatever the schedule, the learning rate was near its highest by twice the configured number of warmup
+    steps, and did not peak well before that number.
+    """
 
     id = "warmup_ends"
     guard = True
@@ -127,11 +133,13 @@ class WarmupEnds(Check[Rise], frozen=True):
 
     def gather(self, sources: Sources) -> Rise:
         if amount_of(sources.request) < 1 or probes.plan(sources).can(Ability.OWNS_SCHEDULE):
-            raise NotApplicable("no warmup in steps is asked, or Trainer's schedule is judged whole")
+            raise NotApplicable(
+                "no warmup in steps is configured, or Trainer's schedule is checked as a whole"
+            )
         steps = sources.steps()[0]
         rates = [0.0 if math.isnan(rate) else rate for rate in steps.figures.get("lr.0", ())]
         if not rates or steps.numbers[0] > 1:
-            raise Unobserved("the rates of the first steps were not seen")
+            raise Unobserved("the learning rates of the first steps were not seen")
         top = max(rates)
         nearly, peak = (
             next(n for n, rate in enumerate(rates, 1) if rate >= share * top) for share in (0.9, 1)
@@ -141,6 +149,8 @@ class WarmupEnds(Check[Rise], frozen=True):
 
     def judge(self, request: Any, evidence: Rise) -> Outcome:
         if evidence.done is not None and evidence.done < 0.9 * float(request):
-            return Outcome(False, f"a rate that was near its highest as early as step {evidence.nearly:,}")
-        rising = f"a rate that was still rising at step {evidence.nearly:,}"
+            return Outcome(
+                False, f"a learning rate that was near its highest as early as step {evidence.nearly:,}"
+            )
+        rising = f"a learning rate that was still rising at step {evidence.nearly:,}"
         return Outcome(evidence.nearly <= 2 * float(request) + 2, rising)

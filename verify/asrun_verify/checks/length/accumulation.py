@@ -15,7 +15,7 @@ from asrun_verify.values.wording import counted
 
 
 class Accumulation(Check[int], frozen=True):
-    """Each optimizer step followed the requested number of backward passes, but for the end of an epoch."""
+    """Each optimizer step followed the configured number of backward passes, but for the end of an epoch."""
 
     id = "accumulation"
     rules_out = "An optimizer that steps after every micro-batch, or after another number of them."
@@ -31,12 +31,13 @@ class Accumulation(Check[int], frozen=True):
             short = passes < request and loaders and len(steps) <= loaders[-1].passes
             if short or ending.optimizers > 1 or (fed and fed < 0.75 * sum(steps.figures["passes"])):
                 raise Unobserved(
-                    f"steps had {counted(passes, 'backward pass')}, which need not be one a micro-batch"
+                    f"steps had {counted(passes, 'backward pass')}, but the loop may call backward more "
+                    "than once per micro-batch"
                 )
         return passes
 
     def judge(self, request: Any, evidence: int) -> Outcome:
-        return Outcome(float(request) == evidence, f"{counted(evidence, 'backward pass')} a step")
+        return Outcome(float(request) == evidence, f"{counted(evidence, 'backward pass')} per step")
 
 
 class LossWeights(NamedTuple):
@@ -87,7 +88,9 @@ class LossWeight(Check[LossWeights], frozen=True):
                 return Outcome(
                     False, f"a loss of weight {totals[0]:.3g} over {passes} micro-batches: it {fault}"
                 )
-        return Outcome(True, f"a loss of weight {totals[0]:.3g} a step" if passes else "gradients cleared")
+        return Outcome(
+            True, f"a total loss weight of {totals[0]:.3g} per step" if passes else "gradients cleared"
+        )
 
 
 class TokenWeight(Check[list[list[float]]], frozen=True):
@@ -100,7 +103,7 @@ class TokenWeight(Check[list[list[float]]], frozen=True):
 
     def gather(self, sources: Sources) -> list[list[float]]:
         if sources.subject.record.world_size == 1 or sources.field.origin == "default":
-            raise NotApplicable("there is one rank, or nothing is asked")
+            raise NotApplicable("there is one rank, or nothing is configured")
         ranks = [
             [s.per_item[0] for s in steps if s.per_item]
             for steps in probes.by_rank(sources, seen.LossScale).values()
@@ -114,5 +117,5 @@ class TokenWeight(Check[list[list[float]]], frozen=True):
         even = all(math.isclose(min(step), max(step), rel_tol=1e-3) for step in evidence)
         return Outcome(
             even == bool(request),
-            "the same weight a token on every rank" if even else "weights that differ by rank",
+            "the same weight per token on every rank" if even else "weights that differ by rank",
         )

@@ -16,7 +16,7 @@ from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
 from asrun_verify.values.wording import counted
 
-# The trainers that draw each row once an epoch, in batches of the requested size.
+# The trainers that draw each example once an epoch, in batches of the configured size.
 _PLAIN_BATCHES = ("TrainingArguments", "Seq2SeqTrainingArguments", "SFTConfig", "DPOConfig")
 _OTHER_BATCHES = ["auto_find_batch_size", "sample_packing", "parallelism_config", "num_generations"]
 
@@ -28,13 +28,14 @@ class EpochRows(NamedTuple):
     planned: int
     epochs: float
     others: float
-    """The product of the other factors of a step's rows."""
+    """The product of the other factors of a step's examples."""
 
 
 class RowsPerStep(Check[EpochRows], frozen=True):
-    """An epoch's rows divided by its steps is the batch size, times accumulation, times devices.
+    """An epoch's examples divided by its steps is the batch size, times accumulation, times devices.
 
-    The rows come from the Trainer's closing summary, which counts them only in a run that is set in epochs.
+    The examples come from the Trainer's closing summary, which counts them only in a run that is set in
+    epochs.
     """
 
     id = "rows_per_step"
@@ -46,21 +47,23 @@ class RowsPerStep(Check[EpochRows], frozen=True):
         request, log, directory = amount_of(sources.request), log_of(sources), directory_of(sources)
         epochs = finite(directory.argument("num_train_epochs") or sources.setting("num_train_epochs"))
         if step_limit(sources):
-            raise Unobserved("with max_steps, the log's count of rows is a copy of the request")
+            raise Unobserved(
+                "with max_steps, the log's count of examples is computed from the configured batch size"
+            )
         summary = log.summary or directory.mapping("train_results.json")
         rows, steps = (_total(summary, f"train_{unit}_per_second") for unit in ("samples", "steps"))
         if not epochs:
             raise Unobserved("no file says whether the run was set in epochs, or in how many")
         if not (rows and steps and log.planned and steps[0] <= log.planned <= steps[1]):
-            raise Unobserved("the log has no closing summary that counts the rows of the whole run")
+            raise Unobserved("the log has no closing summary that counts the examples of the whole run")
         batches = EpochRows(rows[0] / epochs, rows[1] / epochs, log.planned, epochs, self._others(sources))
         if request * batches.others < 1:
-            raise NotApplicable("a step would hold no row")
+            raise NotApplicable("a step would hold no example")
         plain = directory.arguments and directory.arguments.fact.kind in _PLAIN_BATCHES
         if not self.judge(request, batches).agrees and (
             not plain or any(map(directory.argument, _OTHER_BATCHES))
         ):
-            own = "this trainer may batch its rows in a way of its own"
+            own = "this trainer may batch its examples in a way of its own"
             raise Unobserved(own if directory.arguments else "no arguments name the trainer and its devices")
         return unless_replaced(self, sources, batches)
 
@@ -86,11 +89,13 @@ class RowsPerStep(Check[EpochRows], frozen=True):
         fewest, most = math.floor(evidence.fewest_rows / size), math.ceil(evidence.most_rows / size)
         rows, epochs = (evidence.fewest_rows + evidence.most_rows) / 2, evidence.epochs
         agrees = max(1, fewest) * epochs - 1e-6 <= evidence.planned < most * epochs + 1
-        return Outcome(agrees, f"about {rows:,.0f} rows in {evidence.planned / epochs:,.0f} steps an epoch")
+        return Outcome(
+            agrees, f"about {rows:,.0f} examples in {evidence.planned / epochs:,.0f} steps per epoch"
+        )
 
 
 class TrainersBatch(Check[int], frozen=True):
-    """The batch size in the Trainer's state is the request times some number of devices.
+    """The batch size in the Trainer's state is the configured value times some number of devices.
 
     It is a resolved value, and stands in for training_args.bin where that cannot be read.
     """
@@ -98,7 +103,7 @@ class TrainersBatch(Check[int], frozen=True):
     id = "trainers_batch"
     guard = True
     rules_out = "A config whose batch size the Trainer never got."
-    cannot_see = "A batch that is a multiple of the request, and what the data loader did."
+    cannot_see = "A batch that is a multiple of the configured value, and what the data loader did."
     next_step = "Check that the key has the name that this framework reads, and that nothing overrides it."
 
     def gather(self, sources: Sources) -> int:
@@ -106,9 +111,11 @@ class TrainersBatch(Check[int], frozen=True):
         batch = directory.log.fact.batch if directory.log else None
         for_a_device = "device" in name or "micro" in name
         if directory.arguments or not batch or not for_a_device or amount_of(sources.request) < 1:
-            raise NotApplicable("the arguments say it, or the key may mean the whole batch")
+            raise NotApplicable(
+                "the saved arguments give the batch size, or the key may mean the total batch size"
+            )
         if sources.setting("auto_find_batch_size"):
-            raise NotApplicable("the Trainer is to choose")
+            raise NotApplicable("the Trainer chooses the batch size")
         log_of(sources)  # It cites the file, and refuses one that an earlier launch wrote.
         return batch
 
@@ -127,11 +134,11 @@ def _total(summary: dict[str, Any], speed: str) -> tuple[float, float] | None:
 class BatchRows(NamedTuple):
     drawn: int
     readings: list[float]
-    """The requests that would rightly give that many."""
+    """The configured values that would correctly give that many."""
 
 
 class BatchSize(Check[BatchRows], frozen=True):
-    """The loader drew batches of the requested size. With `total`, that is over all ranks and micro-batches.
+    """The loader drew batches of the configured size. With `total`, that is over all ranks and micro-batches.
 
     Outside Trainer, a key that does not say "per device" may also mean the total.
     """
@@ -172,7 +179,7 @@ class BatchSize(Check[BatchRows], frozen=True):
                 or not loader.fed_sizes
             ):
                 raise Unobserved(
-                    f"the batches held up to {drawn:,} rows, in a way that need not follow from it"
+                    f"batches held up to {drawn:,} examples, but their size may have another cause"
                 )
             if sources.field.origin == "default" or (
                 drawn < request and sources.setting("auto_find_batch_size")
@@ -181,28 +188,30 @@ class BatchSize(Check[BatchRows], frozen=True):
         return BatchRows(drawn, readings)
 
     def judge(self, request: Any, evidence: BatchRows) -> Outcome:
-        whole = f", {evidence.readings[0]:g} a step" if self.total else ""
+        whole = f", {evidence.readings[0]:g} per step" if self.total else ""
         return Outcome(
-            float(request) in evidence.readings, f"batches of {counted(evidence.drawn, 'row')}{whole}"
+            float(request) in evidence.readings, f"batches of {counted(evidence.drawn, 'example')}{whole}"
         )
 
     def failures(self, request: Any, evidence: BatchRows) -> Iterable[Failure]:
-        yield Failure("one row more", float(request) + 1, evidence)
+        yield Failure("one example more", float(request) + 1, evidence)
 
 
 class LastBatch(Check[bool], frozen=True):
-    """A pass over data that does not divide into batches ends in a short one, unless that is to be
+    """An epoch whose data does not divide into batches ends in a short one, unless that is to be
     dropped."""
 
     id = "last_batch"
-    rules_out = "Rows that are dropped in each epoch unasked, or kept when they should not be."
-    cannot_see = "Several ranks, whose last batches are filled up, and runs that finish no pass."
+    rules_out = (
+        "Examples that are dropped in each epoch without being configured, or kept when they should not be."
+    )
+    cannot_see = "Several ranks, whose last batches are filled up, and runs that finish no epoch."
     next_step = "Check `drop_last` on the DataLoader."
 
     def gather(self, sources: Sources) -> bool:
         loader = probes.latest(sources, seen.Loader)
         if not isinstance(sources.request, bool) or sources.field.origin == "default":
-            raise NotApplicable("nothing is asked")
+            raise NotApplicable("nothing is configured")
         uneven = (
             loader.rows
             and loader.sizes
@@ -210,7 +219,7 @@ class LastBatch(Check[bool], frozen=True):
             and loader.rows > max(loader.sizes)
         )
         if not uneven or loader.passes < 2 or sources.subject.record.world_size > 1:
-            raise Unobserved("no pass had a short batch to keep or drop")
+            raise Unobserved("no epoch had a short last batch to keep or drop")
         return len(loader.sizes) == 1
 
     def judge(self, request: Any, evidence: bool) -> Outcome:

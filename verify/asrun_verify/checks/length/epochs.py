@@ -18,18 +18,18 @@ from asrun_verify.values.wording import shown
 
 
 class EpochsDone(Check[Log], frozen=True):
-    """The log ends at the requested epoch, less the batches that did not fill a step."""
+    """The log ends at the configured epoch, less the batches that did not fill a step."""
 
     id = "epochs_done"
     rules_out = "A number of epochs that was dropped or overridden."
-    cannot_see = "Whether an epoch held all the rows."
+    cannot_see = "Whether an epoch held all the examples."
     next_step = "Find what else sets the run's length."
 
     def gather(self, sources: Sources) -> Log:
         request, log = amount_of(sources.request), logged_progress(sources)
         limit = step_limit(sources)
         if request <= 0 or (limit > 0 and (log.can(Ability.STEPS_OVERRIDE_EPOCHS) or log.step >= limit)):
-            raise NotApplicable("max_steps takes its place")
+            raise NotApplicable("max_steps overrides it")
         if log.epoch is None:
             raise Unobserved("the log counts no epochs")
         unless_log_is_partial(self, request, log)
@@ -57,10 +57,10 @@ class EpochsDone(Check[Log], frozen=True):
 
 
 class EpochCount(Check[tuple[float, float]], frozen=True):
-    """The run made the requested number of passes over its data, to within one step."""
+    """The run completed the configured number of epochs, to within one step."""
 
     id = "epoch_count"
-    rules_out = "A loop that makes more or fewer passes, or a loader that is empty after the first."
+    rules_out = "A loop that runs more or fewer epochs, or a loader that is empty after the first."
     cannot_see = "In a plain loop that evaluates, an early end that was not meant."
     next_step = "Check the loop's range, and whether another limit ends it."
 
@@ -68,10 +68,10 @@ class EpochCount(Check[tuple[float, float]], frozen=True):
         request, plan = amount_of(sources.request), probes.plan(sources)
         limited = (finite(sources.setting("max_steps")) or 0) > 0
         if request <= 0 or (limited and plan.can(Ability.STEPS_OVERRIDE_EPOCHS)):
-            raise NotApplicable("max_steps gives the length")
+            raise NotApplicable("max_steps sets the run's length")
         ending, steps = probes.ending(sources), sources.steps()[0]
         if not ending.epochs:
-            raise Unobserved("the loop draws from no DataLoader, so its passes cannot be counted")
+            raise Unobserved("the loop draws from no DataLoader, so its epochs cannot be counted")
         one_step = 1.01 * ending.epochs / steps.numbers[-1] * math.ceil(request)
         slack = min(0.99, one_step) if plan.can(Ability.COUNTS_STEPS) else 0.0
         if ending.epochs < request - slack and may_stop_early(sources, "max_steps"):
@@ -81,6 +81,4 @@ class EpochCount(Check[tuple[float, float]], frozen=True):
         return ending.epochs, slack
 
     def judge(self, request: Any, evidence: tuple[float, float]) -> Outcome:
-        return Outcome(
-            abs(float(request) - evidence[0]) <= evidence[1], f"{evidence[0]:.4g} passes over the data"
-        )
+        return Outcome(abs(float(request) - evidence[0]) <= evidence[1], f"{evidence[0]:.4g} epochs")

@@ -1,4 +1,4 @@
-"""When a run may rightly end before a limit."""
+"""When a run may correctly end before a limit."""
 
 from asrun_schema.probe_evidence import Ability
 from asrun_verify.checks.base import Check
@@ -11,7 +11,7 @@ from asrun_verify.values.numbers import finite
 
 def unless_log_is_partial(check: Check[Log], request: float, log: Log) -> None:
     if log.format.may_end_early and not check.judge(request, log).agrees:
-        raise Unobserved("the model card's table need not reach the last step")
+        raise Unobserved("the model card's table may stop before the last step")
 
 
 def may_stop_early(sources: Sources, other_limit: str) -> bool:

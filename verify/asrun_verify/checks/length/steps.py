@@ -15,7 +15,7 @@ from asrun_verify.values.wording import counted
 
 
 class StepsDone(Check[Log], frozen=True):
-    """The log ends at the requested step. A run that stopped earlier leaves the limit unobserved."""
+    """The log ends at the configured step. A run that stopped earlier leaves the limit unobserved."""
 
     id = "steps_done"
     rules_out = "A limit on steps that was overridden or passed."
@@ -31,7 +31,7 @@ class StepsDone(Check[Log], frozen=True):
         if log.step < request and log.planned in (None, request):
             raise Unobserved(f"the log ends at step {log.step:,}, before the limit")
         if log.format.named_by_script and log.step > request and not sources.field.name.endswith("max_steps"):
-            raise Unobserved(f"the run took {log.step:,} steps, and this may be no limit on them")
+            raise Unobserved(f"the run took {log.step:,} steps, and this setting may not be a step limit")
         return log
 
     def judge(self, request: Any, evidence: Log) -> Outcome:
@@ -40,7 +40,7 @@ class StepsDone(Check[Log], frozen=True):
 
 
 class StepCount(Check[int], frozen=True):
-    """The run took the requested number of optimizer steps. One that a callback or a limit ended is
+    """The run took the configured number of optimizer steps. One that a callback or a limit ended is
     unobserved."""
 
     id = "step_count"
@@ -51,7 +51,7 @@ class StepCount(Check[int], frozen=True):
     def gather(self, sources: Sources) -> int:
         request = amount_of(sources.request)
         if request <= 0:
-            raise NotApplicable("the epochs give the length")
+            raise NotApplicable("the number of epochs sets the run's length")
         ending, last = probes.ending(sources), sources.steps()[0].numbers[-1]
         if last < request and may_stop_early(sources, "num_train_epochs"):
             raise Unobserved(f"the run was ended after {counted(last, 'step')}, as by early stopping")

@@ -1,4 +1,4 @@
-"""Whether the adapter that ships would load, and would then change anything."""
+"""Whether the adapter that is saved would load, and would then change anything."""
 
 import re
 from collections.abc import Iterable, Iterator

@@ -89,7 +89,7 @@ class LoraMagnitudes(Check[SavedAdapter], frozen=True):
 
 
 Rule = Callable[[Sources, str, Layer], bool | None]
-"""Whether a layer is as the launch asked; None where the setting has no bearing on it."""
+"""Whether a layer is as configured; None where the setting does not apply to it."""
 
 
 def _rank(sources: Sources, name: str, layer: Layer) -> bool | None:
@@ -151,18 +151,18 @@ _RULES: dict[str, Rule] = {
 
 
 class AdapterLayers(FractionCheck, frozen=True):
-    """Each adapted layer of the live model has the requested rank, scaling, initialisation and place."""
+    """Each adapted layer of the live model has the configured rank, scaling, initialisation and place."""
 
     id = "adapter_layers"
     tolerated = 0.0
     rules_out = "A LoRA setting that never reached the layers, or a pattern that matches none."
-    cannot_see = "Kinds of initialisation apart, beyond zero, uniform and Gaussian."
+    cannot_see = "The difference between initialisations other than zero, uniform and Gaussian."
     next_step = "Check the LoraConfig that reached `get_peft_model`, and set nothing on it afterwards."
 
     def gather(self, sources: Sources) -> Fraction:
         setting = sources.field.setting or ""
         if sources.request in (None, {}, []) or setting not in _RULES:
-            raise NotApplicable("nothing is asked")
+            raise NotApplicable("nothing is configured")
         layers = probes.latest(sources, seen.Adapter).modules
         judged = {
             name: fits
@@ -170,8 +170,10 @@ class AdapterLayers(FractionCheck, frozen=True):
             if (fits := _RULES[setting](sources, name, layer)) is not None
         }
         if not judged and setting.endswith("_pattern"):
-            return Fraction(len(layers), len(layers), "adapted layers lie outside the pattern")
+            return Fraction(len(layers), len(layers), "LoRA layers lie outside the pattern")
         if not judged:
-            raise Unobserved("it bears on no adapted layer")
+            raise Unobserved("it applies to no LoRA layer")
         wrong = [name for name, fits in judged.items() if not fits]
-        return Fraction(len(wrong), len(judged), "adapted layers differ from it", examples=wrong)
+        return Fraction(
+            len(wrong), len(judged), "LoRA layers differ from the configured value", examples=wrong
+        )

@@ -35,16 +35,16 @@ class Targets(NamedTuple):
     facts: AdapterFacts
     config: dict[str, Any]
     in_base: list[str]
-    """The base model's modules with a matrix, when it is at hand."""
+    """The base model's modules with a matrix, when it is available."""
     layers: int | None
     widened: bool
-    """Whether another setting adds every linear layer to the request."""
+    """Whether another setting adds every linear layer to the configured value."""
 
 
 class LoraTargets(Check[Targets], frozen=True):
-    """Every requested target has LoRA tensors, in every layer, and no other module has.
+    """Every configured target has LoRA tensors, in every layer, and no other module has.
 
-    With `--base`, the adapted modules are held one by one against those that the request selects.
+    With `--base`, the adapted modules are compared one by one with those that the configured value selects.
     """
 
     id = "lora_targets"
@@ -57,7 +57,7 @@ class LoraTargets(Check[Targets], frozen=True):
         if adapter.config.get("target_parameters") and adapter.modules:
             raise Unobserved("the adapter also targets bare parameters, whose tensors are not told apart")
         if isinstance(sources.request, str) and "${" in sources.request:
-            raise NotApplicable("the request is unresolved")
+            raise NotApplicable("the configured value has an unresolved interpolation")
         base = base_tensors(sources) or {}
         if not all(counterpart(f"{module}.weight", base) for module in adapter.modules):
             base = {}  # adapter_loadable reports that.
@@ -81,10 +81,12 @@ class LoraTargets(Check[Targets], frozen=True):
         kinds = listed(sorted(set(map(_leaf, modules))), 8)
         kept = lora.names_of(config.get("modules_to_save")) or []
         if idle := evidence.facts.untargeted([name for name in names or () if name not in kept]):
-            return Outcome(False, f"no tensor for {listed(idle)}; adapted are {kinds}")
+            return Outcome(False, f"no tensor for {listed(idle)}; the adapter covers {kinds}")
         if not evidence.widened and (extra := [m for m in modules if not lora.matches(request, m)]):
             return Outcome(
-                False, f"tensors for {counted(len(extra), 'module')} outside it: {listed(extra, 2)}"
+                False,
+                f"tensors for {counted(len(extra), 'module')} outside the configured targets: "
+                f"{listed(extra, 2)}",
             )
         if missing := _missing(request, evidence):
             return Outcome(False, f"no tensor for {counted(len(missing), 'module')}: {listed(missing, 3)}")
@@ -122,7 +124,7 @@ def _missing(request: Any, evidence: Targets) -> list[str]:
 
 
 class LoraLayers(Check[set[int]], frozen=True):
-    """The layers that have LoRA tensors are exactly the requested ones."""
+    """The layers that have LoRA tensors are exactly the configured ones."""
 
     id = "lora_layers"
     rules_out = "A list of layers that was ignored, or that names layers which the model lacks."
@@ -173,7 +175,7 @@ class LoraSavedModules(Check[AdapterFacts], frozen=True):
 
 
 class AdapterTargets(FractionCheck, frozen=True):
-    """Each requested target, module to save or parameter is adapted in the live model, and switched on."""
+    """Each configured target, module to save or parameter is adapted in the live model, and switched on."""
 
     id = "adapter_targets"
     tolerated = 0.0
@@ -184,10 +186,10 @@ class AdapterTargets(FractionCheck, frozen=True):
     def gather(self, sources: Sources) -> Fraction:
         setting, request = sources.field.setting, sources.request
         if not request and setting != "lora.target_modules":
-            raise NotApplicable("nothing is asked")
+            raise NotApplicable("nothing is configured")
         adapter = probes.latest(sources, seen.Adapter)
         if off := [name for name, layer in adapter.modules.items() if not layer["enabled"]]:
-            return Fraction(len(off), len(adapter.modules), "adapted layers are merged or disabled")
+            return Fraction(len(off), len(adapter.modules), "LoRA layers are merged or disabled")
         if lora.is_every_linear(request) and not sources.setting("lora.layers_to_transform"):
             left = [
                 m
@@ -200,7 +202,7 @@ class AdapterTargets(FractionCheck, frozen=True):
                 len(left), len(left) + len(adapter.modules), "linear layers are not adapted", bool(left)
             )
         if (names := lora.names_of(request)) is None or lora.is_every_linear(request):
-            raise Unobserved("the request is no list of names")
+            raise Unobserved("the configured value is not a list of names")
         facts = live_facts(adapter)
         idle = (
             facts.missing_modules_to_save(names)
@@ -213,4 +215,4 @@ class AdapterTargets(FractionCheck, frozen=True):
             and any(layer.get("parameter") for layer in adapter.modules.values())
         ):
             raise Unobserved("PEFT turned some targets into parameters of fused experts")
-        return Fraction(len(idle), len(names), "names match no adapted module", examples=idle)
+        return Fraction(len(idle), len(names), "names match no module that has LoRA", examples=idle)

@@ -27,7 +27,7 @@ class Gate(Check[Reading], frozen=True):
     id = "gate"
     rules_out = "A result beyond the threshold, a gate that nothing passes, and one that nothing fails."
     cannot_see = "Whether the threshold is the right one for the purpose."
-    next_step = "If the known-good input fails too, mend the gate or its instrument; if not, the model."
+    next_step = "If the known-good input fails too, fix the gate or its instrument; if not, the model."
 
     at_least: Threshold = None
     at_most: Threshold = None
@@ -47,7 +47,7 @@ class Gate(Check[Reading], frozen=True):
         return -math.inf if low is None else low, math.inf if high is None else high
 
     def held(self, reading: Reading, results: Results) -> list[float]:
-        """What is held against the thresholds: each item, or the one figure."""
+        """What is compared with the thresholds: each item, or the one figure."""
         if self.per_item:
             return [math.nan if result is None else float(result) for result in results]
         return [reading.figure_of(results)]
@@ -153,8 +153,8 @@ class Jitter(Check[list[Band]], frozen=True):
         low, high = min(band.values), max(band.values)
         ranged = f"{len(band.values)} measurements on {band.of} gave {low:.6g} to {high:.6g}"
         if noisy:
-            return Outcome(False, f"{ranged}, so the trip point {band.inside():.6g} is inside their jitter")
-        return Outcome(True, f"{ranged}, clear of the trip point")
+            return Outcome(False, f"{ranged}, so the threshold {band.inside():.6g} is inside their jitter")
+        return Outcome(True, f"{ranged}, clear of the threshold")
 
     def failures(self, request: Any, evidence: list[Band]) -> Iterable[Failure]:
         band = evidence[0]

@@ -35,7 +35,7 @@ class Measurement(Check[Reading], frozen=True):
     id = "measurement"
     rules_out = "A figure that its items do not give, and a zero from an instrument that cannot fire."
     cannot_see = "Whether the instrument measures what its name says, or the outputs came from this corpus."
-    next_step = "State the figure that the items give; if the controls read alike, mend the instrument."
+    next_step = "State the figure that the items give; if the controls read alike, fix the instrument."
 
     def gather(self, sources: Sources) -> Reading:
         return reading_of(sources)
@@ -89,7 +89,7 @@ class Arms(NamedTuple):
 
 
 class Comparison(Check[Arms], frozen=True):
-    """The baseline comes from the same instrument, corpus and statistic, and still stands.
+    """The baseline comes from the same instrument, corpus and statistic, and has not been superseded.
 
     No difference between the arms is inert until a known-answer input has shown that the instrument can
     see one. One value for every item on both arms is reported as a limit of the instrument.

@@ -73,7 +73,7 @@ def _superseded(source: Cited, notes: list[NoteReport]) -> str | None:
 
 
 class Quoted(EarlyCheck[tuple[Cited, SourceStatus]], frozen=True):
-    """The request is the figure of an earlier measurement, which has not been superseded since.
+    """The configured value is the figure of an earlier measurement, which has not been superseded since.
 
     A source is superseded when its note is replaced or retracted, when a correction names it, or when a
     later note measures it again on the same corpus and gets another figure.
@@ -84,7 +84,7 @@ class Quoted(EarlyCheck[tuple[Cited, SourceStatus]], frozen=True):
     cannot_see = (
         "Notes on another artifact, unless --baseline or a shared store leads to them: it then warns."
     )
-    next_step = "Quote the measurement that stands now."
+    next_step = "Quote the current measurement."
 
     def gather(self, sources: Sources) -> tuple[Cited, SourceStatus]:
         source = self.taken(sources, Cited)

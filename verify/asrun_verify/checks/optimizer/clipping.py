@@ -20,7 +20,7 @@ MOST_MOMENT_BYTES = 64 << 20
 
 
 class SecondMoments(Check[tuple[float, float]], frozen=True):
-    """Adam's second moments are no larger than gradients clipped at the requested norm could make them.
+    """Adam's second moments are no larger than gradients clipped at the configured norm could make them.
 
     At most 64 MiB of them are read: a part that is over the bound puts the whole over it.
     """
@@ -80,7 +80,7 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
     def gather(self, sources: Sources) -> tuple[list[float], float]:
         limit = amount_of(sources.request)
         if limit <= 0:
-            raise NotApplicable("no clipping is asked")
+            raise NotApplicable("no clipping is configured")
         by_value = sources.setting("gradient_clip_algorithm") == "value"
         gradients = [
             one for one in probes.every(sources, seen.Gradient) if math.isfinite(one.norm) and one.norm
@@ -99,7 +99,8 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
         agrees = math.isclose(max(sizes), float(request), rel_tol=slack)
         return Outcome(
             agrees,
-            f"applied gradients of size up to {max(sizes):.4g}, in {counted(len(sizes), 'sampled step')}",
+            f"the optimizer applied gradients of size up to {max(sizes):.4g}, in "
+            f"{counted(len(sizes), 'sampled step')}",
         )
 
 
@@ -115,7 +116,7 @@ class ClippingKind(Check[str], frozen=True):
     asked."""
 
     id = "clipping_kind"
-    rules_out = "Clipping by norm where clipping by value was asked, or the reverse."
+    rules_out = "Clipping by norm where clipping by value was configured, or the reverse."
     cannot_see = "A limit that no sampled step reached."
     next_step = "Check which clipping function the loop calls."
 

@@ -60,7 +60,10 @@ class OptimizerKind(_Family, frozen=True):
     """The saved optimizer's groups and state are those of the named family, fused or 8-bit if so named."""
 
     id = "optimizer_kind"
-    cannot_see = "Implementations of one family apart, and Adam from AdamW where there is no decay."
+    cannot_see = (
+        "The difference between implementations of one family, or between Adam and AdamW where there is "
+        "no decay."
+    )
 
     def optimizers(self, sources: Sources) -> list[OptimizerFacts]:
         return saved_optimizers(sources)

@@ -39,7 +39,7 @@ class OptimizerStepped(Check[SavedOptimizer], frozen=True):
 
 
 class StateKept(Check[tuple[int, bool]], frozen=True):
-    """A launch that was asked to resume began after step 0, with the optimizer's state restored."""
+    """A launch that was configured to resume began after step 0, with the optimizer's state restored."""
 
     id = "state_kept"
     rules_out = "A resume that started over, or that lost the optimizer's moments."
@@ -49,7 +49,7 @@ class StateKept(Check[tuple[int, bool]], frozen=True):
     def gather(self, sources: Sources) -> tuple[int, bool]:
         launch = sources.subject.launch
         if not sources.request or launch is None:
-            raise NotApplicable("no resume is asked")
+            raise NotApplicable("no resume is configured")
         optimizer = probes.every(sources, seen.Optimizer)[0]
         if not launch.first_step and not probes.plan(sources).can(Ability.COUNTS_STEPS):
             raise Unobserved("the loop does not number its steps, and its optimizer has none in its state")

@@ -1,4 +1,4 @@
-"""Requests held against the code that is installed, before anything calls it."""
+"""Requests compared with the code that is installed, before anything calls it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -33,7 +33,7 @@ class Members(msgspec.Struct, frozen=True):
 def _names(request: Any) -> list[str]:
     names = [request] if isinstance(request, str) else request
     if not isinstance(names, (dict, list)) or not names or not all(isinstance(n, str) for n in names):
-        raise Unobserved(f"the request holds no names to look for: {shown(request)}")
+        raise Unobserved(f"the configured value holds no names to look for: {shown(request)}")
     return list(names)
 
 
@@ -45,7 +45,7 @@ def _with_nearest(name: str, known: Iterable[str]) -> str:
 
 
 class Signature(EarlyCheck[Parameters], frozen=True):
-    """Every key of the request names a parameter of the installed callable.
+    """Every key of the configured value names a parameter of the installed callable.
 
     A `**kwargs` would swallow any name, so the pair is inert. Name the callables that it forwards to,
     or set `named` to accept only the parameters that are spelt out.
@@ -76,7 +76,7 @@ class Signature(EarlyCheck[Parameters], frozen=True):
 
 
 class Capability(EarlyCheck[Members], frozen=True):
-    """A class provides each requested attribute, itself or by inheritance, in the named interpreter.
+    """A class provides each configured attribute, itself or by inheritance, in the named interpreter.
 
     An attribute that is abstract, `None`, `False`, a protocol's stub, or a method that only raises does
     not count, and neither does one that `__getattr__` would make up.

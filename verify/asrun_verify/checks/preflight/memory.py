@@ -42,10 +42,10 @@ class Use(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class MemoryFit(EarlyCheck[Use], frozen=True):
-    """A recorded run's measured peak, plus `headroom`, is within the requested amount of memory.
+    """A recorded run's measured peak, plus `headroom`, is within the configured amount of memory.
 
     The weights' own size is only a guard: it can show that a run will not fit, and never that it will.
-    A peak does not confirm a run that asks for a larger batch or length, or another model or precision.
+    A peak does not confirm a run configured with a larger batch or length, or another model or precision.
     """
 
     id = "memory_fit"

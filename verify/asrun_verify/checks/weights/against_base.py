@@ -45,7 +45,7 @@ def differences_of(sources: Sources) -> Differences:
     if base_tensors(sources) is None:
         raise Unobserved("only the base model can show it: name its folder with --base")
     if not (found := sources.once(_differences)):
-        raise Unobserved("no shipped tensor has the name and shape of one in the base model")
+        raise Unobserved("no saved tensor has the name and shape of one in the base model")
     return found
 
 
@@ -54,9 +54,11 @@ class WeightsMoved(Check[Differences], frozen=True):
     matrices that changed at all. Frozen tensors are normal, and a mere cast is no movement."""
 
     id = "weights_moved"
-    rules_out = "Shipping the base model, and updates that 16-bit weights rounded away."
+    rules_out = "Saving the base model, and updates that 16-bit weights rounded away."
     cannot_see = "Whether the tensors that stayed were meant to be frozen."
-    next_step = "Keep the weights in float32 under autocast, or raise the rate; save the trained model."
+    next_step = (
+        "Keep the weights in float32 under autocast, or raise the learning rate; save the trained model."
+    )
 
     def gather(self, sources: Sources) -> Differences:
         return differences_of(sources)
@@ -95,17 +97,17 @@ def _is_embedding(name: str) -> bool:
 
 
 class NearBase(Check[list[float]], frozen=True):
-    """With `--base`: the shipped model's matrices are much nearer to that model's than unrelated ones are."""
+    """With `--base`: the saved model's matrices are much nearer to that model's than unrelated ones are."""
 
     id = "near_base"
     rules_out = "Training that began from random weights, or from an unrelated model."
-    cannot_see = "Close relatives apart, such as a base model and its instruct version."
+    cannot_see = "The difference between close relatives, such as a base model and its instruct version."
     next_step = "Look in the run's output for weights that were reported as newly initialized."
 
     def gather(self, sources: Sources) -> list[float]:
         directory = directory_of(sources)
         if not entry_of(directory.files, directory.home, "model"):
-            raise Unobserved("no full model ships")
+            raise Unobserved("no full model was saved")
         distances = [one.relative for one in differences_of(sources).values() if one.matrix]
         if not distances:
             raise Unobserved("the two models have no matrix in common")
@@ -122,7 +124,7 @@ class NearBase(Check[list[float]], frozen=True):
 
 
 class MergedAdapter(Check[Differences], frozen=True):
-    """With `--base` and `--adapter`: each shipped tensor is the base model's plus the adapter's scaled
+    """With `--base` and `--adapter`: each saved tensor is the base model's plus the adapter's scaled
     product, to within the rounding of its dtype."""
 
     id = "merged_adapter"
@@ -139,7 +141,7 @@ class MergedAdapter(Check[Differences], frozen=True):
             raise NotApplicable("no merge is claimed")
         found = {name: one for name, one in differences_of(sources).items() if one.unmerged is not None}
         if not any(one.adapted for one in found.values()):
-            raise Unobserved("none of the adapter's modules could be merged here")
+            raise Unobserved("none of the adapter's modules is of a kind that asrun can merge")
         sources.cite("the adapter")
         return found
 

@@ -15,7 +15,7 @@ from asrun_verify.values.wording import counted, listed
 SAMPLE = 8 << 10
 MOST_TENSORS = 400
 _LATE = 0.8
-"""Past this share of a run, a decayed rate may rightly leave 16-bit weights as they are."""
+"""Past this share of a run, a decayed learning rate may correctly leave 16-bit weights as they are."""
 
 
 class CheckpointMatch(NamedTuple):
@@ -47,7 +47,7 @@ def _compare(directory: Directory, folder: str, role: str) -> CheckpointMatch:
     files, home = directory.files, directory.home
     kind = next((k for k in NAMES if entry_of(files, home, k) and entry_of(files, folder, k)), None)
     if kind is None:
-        raise Unobserved(f"{folder} has no weights of the kind that ships")
+        raise Unobserved(f"{folder} has no weights of the same kind as the saved model")
     ours, theirs = stored(files, home, kind), stored(files, folder, kind)
     names = [name for name in ours if name in theirs and _form(ours[name]) == _form(theirs[name])]
     if 2 * len(names) <= len(ours):
@@ -75,12 +75,14 @@ def _best(directory: Directory, log: Log) -> str:
 def _exported(sources: Sources) -> tuple[Directory, Log]:
     directory = directory_of(sources)
     if not directory.all_checkpoints or directory.home in directory.all_checkpoints:
-        raise Unobserved("there are not both shipped weights and a checkpoint")
+        raise Unobserved("the directory does not have both a saved model and a checkpoint")
     log = log_of(sources)
     if not log.ended and not directory.argument("load_best_model_at_end"):
         raise Unobserved("the log does not reach the end of the run")
     if "schedule_free" in str(directory.argument("optim")):
-        raise Unobserved("a schedule-free optimizer ships other weights than it checkpoints")
+        raise Unobserved(
+            "a schedule-free optimizer saves different weights in the final model than in its checkpoints"
+        )
     return directory, log
 
 
@@ -99,30 +101,30 @@ def _outcome(evidence: CheckpointMatch) -> Outcome:
 
 
 class LastCheckpoint(Check[CheckpointMatch], frozen=True):
-    """The shipped weights are those of the checkpoint of the run's last step, and not of a much earlier one.
+    """The saved weights are those of the checkpoint of the run's last step, and not of a much earlier one.
 
     Up to 400 tensors are compared, each by 8 KiB from its start, middle and end.
     """
 
     id = "last_checkpoint"
     guard = True
-    rules_out = "Shipping a fresh model, an earlier step or another run's weights."
-    cannot_see = "An edit to a few elements, and weights that were cast or merged before they shipped."
-    next_step = "Save the model that was trained, or ship the checkpoint itself."
+    rules_out = "Saving a fresh model, an earlier step or another run's weights."
+    cannot_see = "An edit to a few elements, and weights that were cast or merged before they were saved."
+    next_step = "Save the model that was trained, or use the checkpoint itself."
 
     def gather(self, sources: Sources) -> CheckpointMatch:
         if sources.setting("load_best_model_at_end") or not directory_of(sources).all_checkpoints:
-            raise NotApplicable("the best checkpoint ships, or there is none")
+            raise NotApplicable("the saved model is the best checkpoint, or there is no checkpoint")
         directory, log = _exported(sources)
         steps = {folder: directory.all_checkpoints[folder] or 0 for folder in directory.checkpoints()}
         folder = max(steps, key=steps.__getitem__, default="")
         own = directory.state_in([folder])
         if not folder or (own and own.fact.column("loss") and not begins(own.fact, log)):
             raise Unobserved("no checkpoint has this run's log")
-        sources.cite(f"artifact {folder}")
+        sources.cite(f"file {folder}")
         comparison = _compare(directory, folder, "last")
         if log.best and (comparison.different or steps[folder] != log.step):
-            raise Unobserved(f"the log names {log.best} as the best, which may have been shipped instead")
+            raise Unobserved(f"the log names {log.best} as the best, which may have been saved instead")
         if steps[folder] == log.step:
             return comparison
         if comparison.different or steps[folder] > _LATE * log.step:
@@ -136,22 +138,24 @@ class LastCheckpoint(Check[CheckpointMatch], frozen=True):
 
 
 class BestCheckpoint(Check[CheckpointMatch], frozen=True):
-    """The shipped weights are those of the checkpoint that the log names as the best."""
+    """The saved weights are those of the checkpoint that the log names as the best."""
 
     id = "best_checkpoint"
-    rules_out = "Shipping the last step's weights although the best were asked for."
+    rules_out = "Saving the last step's weights although the best were configured."
     cannot_see = "Whether the metric is a good one, and a run whose best step is its last."
     next_step = "Save after `train()` has returned, and see whether loading the best checkpoint failed."
 
     def gather(self, sources: Sources) -> CheckpointMatch:
         if sources.request is not True:
-            raise NotApplicable("the last step's weights ship")
+            raise NotApplicable("the last step's weights are the ones to be saved")
         directory, log = _exported(sources)
         folder = _best(directory, log)
-        sources.cite(f"artifact {folder}")
+        sources.cite(f"file {folder}")
         comparison = _compare(directory, folder, "best")
         if comparison.different and not log.summary and (not log.ended or directory.argument("push_to_hub")):
-            raise Unobserved("the weights at the top may have been copied there while the run went on")
+            raise Unobserved(
+                "the weights at the top of the directory may have been copied there while the run went on"
+            )
         if directory.all_checkpoints[folder] == log.step:
             sources.gap = "that is also the last step"
         return comparison

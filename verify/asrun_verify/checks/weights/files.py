@@ -1,4 +1,4 @@
-"""The shipped tensors on their own: their dtype, their values, and the files that they are in."""
+"""The saved tensors on their own: their dtype, their values, and the files that they are in."""
 
 import math
 import re
@@ -40,7 +40,7 @@ def _weight_paths(directory: Directory) -> list[str]:
 
 
 class FiniteWeights(Check[list[TensorScan]], frozen=True):
-    """No shipped tensor holds a NaN or an infinity."""
+    """No saved tensor holds a NaN or an infinity."""
 
     id = "finite_weights"
     guard = True
@@ -59,8 +59,8 @@ class FiniteWeights(Check[list[TensorScan]], frozen=True):
             except Unobserved as reason:
                 sources.gap = str(reason)
         if not scans:
-            raise Unobserved(sources.gap or "no tensor ships")
-        sources.cite(f"artifact {listed(paths, 2)}")
+            raise Unobserved(sources.gap or "no tensor was saved")
+        sources.cite(f"file {listed(paths, 2)}")
         return scans
 
     def judge(self, request: Any, evidence: list[TensorScan]) -> Outcome:
@@ -78,7 +78,7 @@ class Dtypes(NamedTuple):
 
 
 class TensorDtype(Check[Dtypes], frozen=True):
-    """Most elements of the shipped model have the requested dtype, which is the one in config.json."""
+    """Most elements of the saved model have the configured dtype, which is the one in config.json."""
 
     id = "tensor_dtype"
     rules_out = "An export that cast the tensors and left the config as it was."
@@ -93,8 +93,8 @@ class TensorDtype(Check[Dtypes], frozen=True):
         if not (stated or asked) or config.get("quantization_config"):
             raise NotApplicable("no dtype is stated, or the model is quantized")
         if not paths:
-            raise Unobserved("no full model ships")
-        sources.cite(f"artifact {listed(paths, 2)}")
+            raise Unobserved("no full model was saved")
+        sources.cite(f"file {listed(paths, 2)}")
         elements: Counter[str] = Counter()
         for _, tensor in tensors_in(directory.files, paths).values():
             if "F" in tensor.dtype:
@@ -104,10 +104,12 @@ class TensorDtype(Check[Dtypes], frozen=True):
         found = elements.most_common(1)[0][0]
         if found != (asked or stated):
             if found == stated or stated is None:
-                raise Unobserved(f"the model ships in {found}; the request may be for the computation")
+                raise Unobserved(
+                    f"the model is saved in {found}; the configured value may be for the computation"
+                )
             if directory.arguments and directory.arguments.fact.sharded:
                 raise Unobserved(
-                    f"the model ships in {found}; DeepSpeed and FSDP save in a dtype of their own"
+                    f"the model is saved in {found}; DeepSpeed and FSDP save in a dtype of their own"
                 )
         return Dtypes(dict(elements), stated)
 
@@ -145,8 +147,8 @@ class OneModel(Check[Contents], frozen=True):
         files, home = directory.files, directory.home
         entry = entry_of(files, home, "model")
         if entry is None:
-            raise NotApplicable("no full model ships")
-        sources.cite(f"artifact {entry}")
+            raise NotApplicable("no full model was saved")
+        sources.cite(f"file {entry}")
         contents = Contents([], [])
         others = [home + name for name in NAMES["model"] if home + name in files and home + name != entry]
         if f"{entry}.index.json" in others and set(weight_map(files, f"{entry}.index.json").values()) != {

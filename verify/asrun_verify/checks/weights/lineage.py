@@ -25,7 +25,9 @@ class Bases(NamedTuple):
     def comparable(self) -> "Bases":
         same, why = same_weights(*self)
         if same is None:
-            raise Unobserved(f"it was trained on {self.trained_on.name} and meets {self.target.name}: {why}")
+            raise Unobserved(
+                f"it was trained on {self.trained_on.name} and is applied to {self.target.name}: {why}"
+            )
         return self
 
     def outcome(self) -> Outcome:
@@ -36,7 +38,7 @@ class Bases(NamedTuple):
 
 
 class BaseOf(EarlyCheck[Bases], frozen=True):
-    """The requested folder holds the weights that an adapter or a fine-tune was trained from.
+    """The configured folder holds the weights that an adapter or a fine-tune was trained from.
 
     Use it for a merge, and for a merge back toward the base. The base is taken from the record of the
     training, and compared by samples of each tensor, so names, sharding and a cast at load do not count.
@@ -44,14 +46,16 @@ class BaseOf(EarlyCheck[Bases], frozen=True):
 
     id = "base_of"
     rules_out = "A merge into a sibling of the base, such as its instruction-tuned release."
-    cannot_see = "Whether the merge was computed rightly, quantized tensors, and edits between the samples."
+    cannot_see = "Whether the merge was computed correctly, quantized tensors, and edits between the samples."
     next_step = "Merge into the very weights that the training loaded."
 
     def gather(self, sources: Sources) -> Bases:
         trained_on = self.taken(sources, Checkpoint)
         target = model_identity.of_field(sources.field, sources.subject.record)
         if target is None:
-            raise Unobserved("the request is no local folder, and a name does not identify weights")
+            raise Unobserved(
+                "the configured value is not a local folder, and a name does not identify weights"
+            )
         return Bases(trained_on, target).comparable()
 
     def judge(self, request: Any, evidence: Bases) -> Outcome:
@@ -172,7 +176,7 @@ class BaseLoaded(Check[seen.BaseMatch], frozen=True):
 
     def judge(self, request: Any, evidence: seen.BaseMatch) -> Outcome:
         kept = evidence.from_base - len(evidence.replaced)
-        observed = f"{kept:,} of {evidence.matrices:,} matrices began as the base's"
+        observed = f"{kept:,} of {evidence.matrices:,} matrices were loaded from the base model"
         if (
             evidence.misplaced
             and len(evidence.misplaced) >= min(3, evidence.matrices / 4)

@@ -27,7 +27,7 @@ class Shipment(NamedTuple):
 
 
 class SavedIsLive(Check[Shipment], frozen=True):
-    """The shipped tensors are, by content, the live model's: not the base, and with everything that trained.
+    """The saved tensors are, by content, the live model's: not the base, and with everything that trained.
 
     Weights that were saved at an earlier step, merged or averaged cannot be matched, and are unobserved.
     """
@@ -53,19 +53,19 @@ class SavedIsLive(Check[Shipment], frozen=True):
             for name, row in files.stream(path, fingerprint.of_file).items():
                 shipped[f"{path}:{name}"] = set(row[2:])
         if paths:
-            sources.cite(f"artifact {listed(paths, 2)}")
+            sources.cite(f"file {listed(paths, 2)}")
         elif any(re.search(r"\.(pt|pth|ckpt)$|model[^/]*\.bin$", path) for path in files.tree.sizes):
             last = [save for save in saves if save.samples and save.step == saves[-1].step]
             shipped = {
                 f"{index}:{sample}": {sample} for index, save in enumerate(last) for sample in save.samples
             }
         if not shipped:
-            raise Unobserved("the directory ships no weights that were seen to be saved")
+            raise Unobserved("the directory has no weights that the run was seen to save")
         shipment = Shipment(weights.tensors, shipped, saves)
         changed = sum(t.before != t.after for t in shipment.live)
         if self.judge(None, shipment).agrees and len(_matched(shipment)) < max(1, changed):
             raise Unobserved(
-                "the shipped tensors are neither the last live ones nor the base's, as after a merge"
+                "the saved tensors are neither the final trained ones nor the base model's, as after a merge"
             )
         return shipment
 
@@ -79,21 +79,21 @@ class SavedIsLive(Check[Shipment], frozen=True):
         ]
         if not matched:
             if changed and not unexplained and any(t.before in samples for t in live if len(t.shape) > 1):
-                return Outcome(False, "the shipped tensors are those from before the training")
+                return Outcome(False, "the saved tensors are those from before the training")
             if changed and unexplained and not saves:
-                return Outcome(False, "the shipped tensors are not this launch's, which saved none")
+                return Outcome(False, "the saved tensors are not this launch's, which saved none")
             return Outcome(True, "no tensor that can be matched")
         lost = [t for t in changed if t.after not in samples]
         if lost and (not unexplained or all(t.before in samples for t in lost)):
-            return Outcome(False, named_tensors(lost, "trained, and did not ship"))
+            return Outcome(False, named_tensors(lost, "trained, but not saved"))
         return Outcome(
             True,
-            f"{len(matched):,} of {counted(len(changed), 'trained tensor')} shipped as they were at the end",
+            f"{len(matched):,} of {counted(len(changed), 'trained tensor')} saved as they were at the end",
         )
 
     def failures(self, request: Any, evidence: Shipment) -> Iterable[Failure]:
         base = {t.name: {t.before} for t in evidence.live}
-        yield Failure("the base being shipped", request, evidence._replace(shipped=base))
+        yield Failure("the base model being saved", request, evidence._replace(shipped=base))
 
 
 def _matched(shipment: Shipment) -> list[Parameter]:
@@ -115,7 +115,7 @@ class StateCopied(Check[list[seen.StaleStateDict]], frozen=True):
     def gather(self, sources: Sources) -> list[seen.StaleStateDict]:
         if not probes.maybe(sources, seen.SaveCall) and not probes.maybe(sources, seen.StaleStateDict):
             raise NotApplicable("nothing was saved or restored")
-        sources.cite("probe the state dict")
+        sources.cite("seen in the state dict")
         return probes.maybe(sources, seen.StaleStateDict)
 
     def judge(self, request: Any, evidence: list[seen.StaleStateDict]) -> Outcome:

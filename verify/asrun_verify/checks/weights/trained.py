@@ -31,7 +31,7 @@ def named_tensors(tensors: list[Parameter], what: str) -> str:
 
 
 class TrainedSet(Check[list[Parameter]], frozen=True):
-    """Tensor by tensor, what was asked to train moved, and what was frozen stayed.
+    """Tensor by tensor, what was set to train moved, and what was frozen stayed.
 
     A few trainable tensors that the loss does not reach, such as an unused pooler, are a warning. In half
     precision, the median matrix must have moved in 8% of its elements, or the updates are rounding away.
@@ -47,7 +47,7 @@ class TrainedSet(Check[list[Parameter]], frozen=True):
 
     def gather(self, sources: Sources) -> list[Parameter]:
         if len(sources.steps()[0]) < 2:
-            raise Unobserved("one step may move nothing: a warmup begins at a rate of 0")
+            raise Unobserved("one step may move nothing: a warmup begins at a learning rate of 0")
         return _tensors(sources)
 
     def judge(self, request: Any, evidence: list[Parameter]) -> Outcome:
@@ -85,7 +85,7 @@ def _half_precision_share(asked: list[Parameter]) -> float:
 
 def _problem(every: list[Parameter], asked: list[Parameter], unreached: list[Parameter]) -> str | None:
     still = [t for t in asked if not t.moved]
-    # In half precision a norm's weights, near 1, rightly stay: their updates are below one unit in the last
+    # In half precision a norm's weights, near 1, correctly stay: their updates are below one unit in the last
     # place.
     stuck = [t for t in still if {"o", "n"} <= set(t.role) and t.dtype not in _HALF and len(t.shape) > 1]
     flaws = {
@@ -96,17 +96,19 @@ def _problem(every: list[Parameter], asked: list[Parameter], unreached: list[Par
         "were marked frozen, and moved": [t for t in every if t.moved and {"f", "s"} & set(t.role)],
         "had gradients, and never moved": stuck if 4 * len(stuck) > len(asked) else [],
         "never had a gradient": unreached if 2 * len(unreached) >= len(asked) else [],
-        "were to train, and none moved": still if len(still) == len(asked) else [],
+        "were trainable, and none moved": still if len(still) == len(asked) else [],
     }
     if flaw := next((named_tensors(found, what) for what, found in flaws.items() if found), None):
         return flaw
     if (share := _half_precision_share(asked)) < _ROUNDED_AWAY:
         return f"only {share:.1%} of a typical matrix moved: in half precision the updates round away"
-    return None if asked else "no tensor was asked to train"
+    return None if asked else "no tensor is trainable"
 
 
 class Frozen(Check[list[Parameter]], frozen=True):
-    """The tensors whose names hold `part` stayed if the request is true, and some moved if it is false."""
+    """The tensors whose names hold `part` stayed if the configured value is true, and some moved if it is
+    false.
+    """
 
     id = "frozen"
     rules_out = "A `freeze_...` key that froze nothing."
@@ -131,7 +133,7 @@ class Frozen(Check[list[Parameter]], frozen=True):
 
 
 class FrozenLayers(Check[dict[int, bool]], frozen=True):
-    """The requested number of layers, counted from the first, stayed, and the next one moved."""
+    """The configured number of layers, counted from the first, stayed, and the next one moved."""
 
     id = "frozen_layers"
     rules_out = "A number of layers to freeze that froze none, or too few."
@@ -147,7 +149,9 @@ class FrozenLayers(Check[dict[int, bool]], frozen=True):
             raise Unobserved("the model's numbered layers are too few to be split there")
         stayed = sum(not each for each in moved.values())
         if stayed >= sources.request and not self.judge(sources.request, moved).agrees:
-            raise Unobserved(f"{counted(stayed, 'layer')} stayed, which may be meant in another way")
+            raise Unobserved(
+                f"{counted(stayed, 'layer')} did not change, but the setting may count layers differently"
+            )
         return moved
 
     def judge(self, request: Any, evidence: dict[int, bool]) -> Outcome:

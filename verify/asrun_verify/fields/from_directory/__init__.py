@@ -1,4 +1,4 @@
-"""The fields that a directory says were asked."""
+"""The fields that a directory says were configured."""
 
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ def reconstruct(files: Files, config: list[Field]) -> Reconstruction:
         own = [dump.settle(field) for field in own]
     fields: dict[str, Field] = {}
     taken: set[str] = set()
-    # A key that the user left null asks nothing, so the framework's value for it is the request.
+    # A key that the user left null asks nothing, so the framework's value for it is the configured value.
     asked = [field for field in own if not asks_nothing(field.value)]
     open_ended = [field for field in own if field.value is not None and asks_nothing(field.value)]
     for field in [*asked, *(one for dump in dumps for one in dump.fields), *open_ended, *_unsaid()]:
@@ -43,7 +43,7 @@ def reconstruct(files: Files, config: list[Field]) -> Reconstruction:
 
 
 def _unsaid() -> list[Field]:
-    source = Source("every run")
+    source = Source("checked by default")
     return [
         Field(name, None, "default", source, pairing_of(name), name)
         for name in ("loss", "weights", "base_model")

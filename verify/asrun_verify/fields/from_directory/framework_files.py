@@ -1,4 +1,4 @@
-"""What frameworks wrote down of their own settings: requests where nothing better is at hand, and
+"""What frameworks wrote down of their own settings: requests where nothing better is available, and
 otherwise resolved values to hold the user's requests against."""
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Dump(NamedTuple):
     path: str
     fields: list[Field]
     values: dict[str, Any]
-    """Those that can be held against a request, by the framework's own name for them."""
+    """Those that can be compared with a configured value, by the framework's own name for them."""
     devices: int = 1
 
     def statements(self, asked: list[Field]) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def _arguments(directory: Directory, found: Found[Arguments]) -> Dump:
 
 
 def _not_comparable(values: dict[str, Any], adapter: bool) -> set[str]:
-    """The arguments that, given the others, do not hold what was asked."""
+    """The arguments that, given the others, do not hold what was configured."""
     conditions = {
         "warmup_ratio": values.get("warmup_steps") and not values.get("warmup_ratio"),
         "warmup_steps": values.get("warmup_ratio") and not values.get("warmup_steps"),
