@@ -1,4 +1,4 @@
-"""`provenance/manifest.json`: what was configured, how each request is paired, and the seal."""
+"""`provenance/manifest.json`: what was configured, how each field is paired, and the seal."""
 
 from typing import Annotated, Any, Literal
 
@@ -49,7 +49,7 @@ Pairing = Paired | Waived | Unpaired
 
 
 class Source(Record, frozen=True):
-    """Where a request was made."""
+    """Where a value was configured."""
 
     where: str
     """For people: `train.py:12`, `config.yaml`, `TrainingArguments`."""
@@ -62,7 +62,7 @@ class Source(Record, frozen=True):
 
 
 class Field(Record, frozen=True):
-    """Something asked of the run."""
+    """A configured setting, or another claim about the run."""
 
     name: Name
     value: Any

@@ -30,7 +30,7 @@ class Adoption(Record, frozen=True, tag="reconstructed", tag_field="kind"):
 
 
 class Measured(Record, frozen=True, tag="measurement", tag_field="kind"):
-    """Fields asked of the sealed artifact afterwards, with the observations that they are paired with."""
+    """Fields measured on the sealed artifact afterwards, with the observations that they are paired with."""
 
     manifest: Manifest
     observations: dict[str, list[Any]]
@@ -47,7 +47,7 @@ class Marks(Record, frozen=True):
     records: list[Sha256] = []
     """The digests of the files that only this run wrote, such as `trainer_state.json`."""
     place: Sha256 | None = None
-    """An opaque id of where it lay."""
+    """An opaque id of its location."""
 
 
 class Note(Record, frozen=True):

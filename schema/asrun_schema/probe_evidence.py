@@ -94,7 +94,7 @@ class Optimizer(ProbeEvidence):
 
 
 class Rates(ProbeEvidence):
-    """For each group: its base learning rate, and the least and the greatest learning rate that a step used
+    """For each group: its base learning rate, and the lowest and the highest that a step used
     so far.
     """
 
@@ -112,7 +112,7 @@ class Gradient(ProbeEvidence):
 
 
 class Graph(ProbeEvidence):
-    """The autograd graph of one sampled backward pass, and how many passes looked like it."""
+    """The autograd graph of one sampled backward pass, and how many backward passes looked like it."""
 
     name = "probe.graph"
     kernels: dict[str, int]
@@ -162,7 +162,7 @@ class Tokens(ProbeEvidence):
     boundaries_supervised: int = 0
     packed_rows: int = 0
     packed_under_mask: int = 0
-    """Packed rows that also had a plain attention mask, which lets their texts see one another."""
+    """Packed sequences that also had a plain attention mask, which lets their texts see one another."""
     beyond_vocabulary: int = 0
     """How many more entries the training's tokenizer would need to have every id that was fed."""
     lengths: dict[int, int] = {}
@@ -184,11 +184,11 @@ class Loader(ProbeEvidence):
     alone: bool = True
     """Whether the steps drew from no other loader."""
     once: bool = False
-    """Whether its sampler is known to draw each row once a pass, or it streams."""
+    """Whether its sampler is known to draw each example once per epoch, or it streams."""
 
 
 class Samples(ProbeEvidence):
-    """The first rows that one pass over the data fed, as 32-bit digests."""
+    """The first examples that one epoch fed, as 32-bit digests."""
 
     name = "probe.samples"
     epoch: int
@@ -234,7 +234,7 @@ class Parameter(msgspec.Struct, array_like=True):
     shape: list[int]
     dtype: str
     role: str
-    """Letters: t asked to train, o in an optimizer, g had a gradient, n a non-zero one, f marked frozen,
+    """Letters: t trainable, o in an optimizer, g had a gradient, n a non-zero one, f marked frozen,
     s stepped while frozen."""
     moved: float
     """The share of its sampled elements that changed; above 0 if any element did."""
@@ -294,7 +294,7 @@ class Dropout(ProbeEvidence):
 
     name = "probe.dropout"
     rates: dict[str, list[float]]
-    """Its learning rates, in the adapter ("lora") and in the rest of what trains ("model")."""
+    """Its probabilities, in the adapter ("lora") and in the rest of what trains ("model")."""
     passes: int
     active: int
 
@@ -332,7 +332,7 @@ class PackedInput(ProbeEvidence):
 
 
 class TemplateMarkers(ProbeEvidence):
-    """Whether the first rows that were fed hold the text that a template puts before an answer."""
+    """Whether the first examples that were fed hold the text that a template puts before an answer."""
 
     name = "probe.markers"
     sha256: str
@@ -341,7 +341,7 @@ class TemplateMarkers(ProbeEvidence):
 
 
 class CacheHit(ProbeEvidence):
-    """Cached rows of a `datasets.map`, against the same rows encoded again."""
+    """Cached examples of a `datasets.map`, compared with the same ones encoded again."""
 
     name = "probe.cache_hit"
     rows: int
@@ -350,7 +350,7 @@ class CacheHit(ProbeEvidence):
 
 
 class PreparedRows(ProbeEvidence):
-    """The rows that went into TRL's preparation of a set, and those that came out."""
+    """The examples that went into TRL's preparation of a set, and those that came out."""
 
     name = "probe.prepared"
     label: str

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, get_scheduler
 
 from asrun_verify.artifacts import lora
-from asrun_verify.artifacts.weights import shipped_weights, stored
+from asrun_verify.artifacts.weights import saved_weights, stored
 from asrun_verify.readers.tensors.elements import rounded, whole
 from asrun_verify.settings.defaults import ARGUMENTS, is_default_argument
 from asrun_verify.settings.names import setting_of
@@ -69,7 +69,7 @@ def test_tensors_read_as_torch_reads_them(tmp_path, dtype, file):
     files = Files(open_tree(tmp_path))
     with files.tree.open(file) as stream:
         assert (whole(stream, stored(files, "", "model")["good"].tensor) == values.float().numpy()).all()
-    assert {name: scan.finite for name, scan in shipped_weights(files).items()} == {
+    assert {name: scan.finite for name, scan in saved_weights(files).items()} == {
         "good": True,
         "bad": False,
     }

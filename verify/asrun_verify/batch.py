@@ -110,7 +110,7 @@ def _lister(root: str) -> Callable[[str], Entries]:
 
 
 def verify_all(root: str, options: Options, jobs: int | None, scheduler: str | None) -> Iterator[Report]:
-    """Each report as soon as it is ready. Raises `CannotJudge` for what would spoil every run alike."""
+    """Each report as soon as it is ready. Raises `CannotJudge` for what would make every run fail alike."""
     if options.expect or options.signature or options.public_key or options.expect_note:
         raise CannotJudge("--expect, --expect-note and --signature are about one run, not --recursive")
     find_policy(options.policy, None)

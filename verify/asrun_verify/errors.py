@@ -14,4 +14,4 @@ class Unobserved(Exception):
 
 
 class NotApplicable(Exception):
-    """A check has no bearing on this launch or this value, and is left out."""
+    """A check does not apply to this launch or this value, and is left out."""

@@ -74,7 +74,7 @@ class FieldReport(msgspec.Struct):
 
 
 class NoteReport(msgspec.Struct):
-    """A note, and whether it still stands."""
+    """A note, and whether it is still active."""
 
     id: str
     state: Literal["standing", "retracted", "superseded"]

@@ -68,7 +68,7 @@ def verify(location: Location, options: Options, progress: Progress | None = Non
 
 
 def verify_or_explain(location: Location, options: Options, progress: Progress | None = None) -> Report:
-    """For the command, where a crash must neither look like a failed run nor stop a fleet."""
+    """For the command, where a crash must neither look like a failed run nor stop a batch."""
     try:
         return verify(location, options, progress)
     except Exception as error:
@@ -102,7 +102,9 @@ def verify_files(files: Files, options: Options) -> Report:
     if policy:
         policy.enforce(report)
     findings.conclude(report)
-    report.fields += confirmed_by_notes  # Only now, so that they meet no requirement and make no pass.
+    report.fields += (
+        confirmed_by_notes  # Only now, so that they satisfy no requirement and cannot make the run pass.
+    )
     if not options.all:
         report.fields = [field for field in report.fields if _is_listed(field)]
     return report
@@ -203,6 +205,6 @@ def _unreadable(files: Files, reported: list[Finding]) -> list[Finding]:
 
 
 def _is_listed(field: FieldReport) -> bool:
-    """A default that nothing checks is listed only on request."""
+    """A default that nothing checks is listed only with --all."""
     measured = any("measurement" in pair.figures for pair in field.pairs)
     return measured or field.origin != "default" or field.verdict not in ("unpaired", "waived")

@@ -1,4 +1,4 @@
-"""Which of a finished directory's files speak for its run."""
+"""Which of a finished directory's files describe its run."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -60,7 +60,7 @@ class Directory:
         return self.first(paths, lambda path: self.files.stream(path, read_saved).value)
 
     def absence(self, *names: str) -> Unobserved:
-        """Why there is no file of these names to go by."""
+        """Why no file of these names can be used."""
         for path, cause in self.files.unreadable.items():
             if path.endswith(names):
                 return Unobserved(f"{path} cannot be read: {cause}")
@@ -146,7 +146,7 @@ class Directory:
 
     @cached_property
     def log(self) -> Found[Log] | None:
-        """The fullest account of the run's steps."""
+        """The most complete log of the run's steps."""
         found = self.state_in(self._tops) or next(
             filter(None, (self.state_in([folder]) for folder in self.checkpoints())), None
         )

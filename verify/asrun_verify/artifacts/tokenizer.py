@@ -1,4 +1,4 @@
-"""The tokenizer and the chat templates that ship in a folder, as a loader would find them."""
+"""The tokenizer and the chat templates that are saved in a folder, as a loader would find them."""
 
 from typing import Any, NamedTuple
 
@@ -58,7 +58,7 @@ def _mapping(files: Files, path: str) -> dict[str, Any]:
     return document if isinstance(document, dict) else {}
 
 
-def shipped_templates(files: Files, folder: str = "") -> dict[str, SavedTemplate]:
+def saved_templates(files: Files, folder: str = "") -> dict[str, SavedTemplate]:
     """By name; the one that is used unless another is configured is "default". Raises `Unobserved`."""
     more = folder + _MORE_TEMPLATES
     paths = {p[len(more) :].removesuffix(".jinja"): p for p in files.tree.sizes if p.startswith(more)}

@@ -125,6 +125,8 @@ def shipped_paths(files: Files, folder: str = "") -> list[str]:
     return [path for kind in NAMES for path in paths_of(files, folder, kind)]
 
 
-def shipped_weights(files: Files, folder: str = "") -> dict[str, TensorScan]:
-    """Every tensor of the model and the adapter, by name. `Directory.home` names the folder that is saved."""
+def saved_weights(files: Files, folder: str = "") -> dict[str, TensorScan]:
+    """Every tensor of the model and the adapter, by name. `Directory.home` names the folder of the saved
+    model.
+    """
     return scanned(files, shipped_paths(files, folder))

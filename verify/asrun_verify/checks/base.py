@@ -53,7 +53,7 @@ class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, 
         raise NotImplementedError
 
     def judge(self, request: Any, evidence: Evidence) -> Outcome:
-        """Hold a request against evidence, and touch nothing else."""
+        """Compare a configured value with evidence, and touch nothing else."""
         raise NotImplementedError
 
     def failures(self, request: Any, evidence: Evidence) -> Iterable[Failure]:

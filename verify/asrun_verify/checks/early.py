@@ -1,4 +1,4 @@
-"""Checks whose evidence the library takes when the check is made, so that they can speak before the run."""
+"""Checks whose evidence the library takes when the check is made, so that they can report before the run."""
 
 from typing import TypeVar
 

@@ -87,9 +87,9 @@ class LossSignal(Check[Signal], frozen=True):
         if fault := _fault(evidence):
             return Outcome(False, fault)
         if not (losses := list(evidence.losses.values())):
-            return Outcome(True, f"an evaluation loss of {_last(evidence.evaluated)}", _doubt(evidence))
+            return Outcome(True, f"an evaluation loss of {_last(evidence.evaluated)}", _warning(evidence))
         seen = f"a loss from {losses[0]:.4g} to {losses[-1]:.4g}, in {counted(len(losses), 'logged step')}"
-        return Outcome(True, seen, _doubt(evidence))
+        return Outcome(True, seen, _warning(evidence))
 
     def failures(self, request: Any, evidence: Signal) -> Iterable[Failure]:
         zeros = dict.fromkeys(evidence.losses or [1], 0.0)
@@ -115,7 +115,7 @@ def _fault(signal: Signal) -> str | None:
     return None
 
 
-def _doubt(signal: Signal) -> str | None:
+def _warning(signal: Signal) -> str | None:
     losses, norms, evaluated, flat = signal[:4]
     later = list(flat.values())[len(flat) // 2 :]
     if later and sum(later) / len(later) > 0.8:
@@ -127,7 +127,7 @@ def _doubt(signal: Signal) -> str | None:
     if _last(losses) == 0 and not norms and not signal.rewarded:
         return "the loss ends at exactly 0, which is also how the Trainer logs a NaN"
     began = [next(iter(column.values()), 0.0) for column in (losses, evaluated)]
-    # A row is the mean since the last one, so only an early row shows where the loss began.
+    # A log entry is the mean since the last one, so only an early entry shows where the loss began.
     if len(evaluated) > 1 and _last(evaluated) > max(0.0, *began) and min(losses) <= _EARLY * max(losses):
         return f"the evaluation loss ends at {_last(evaluated):.4g}, above where the training loss began"
     return None

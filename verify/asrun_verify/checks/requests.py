@@ -15,7 +15,7 @@ Evidence = TypeVar("Evidence")
 
 
 def unless_replaced(check: Check[Evidence], sources: Sources, evidence: Evidence) -> Evidence:
-    """The evidence, unless it disagrees with a value that nobody asked for."""
+    """The evidence, unless it disagrees with a value that nobody configured."""
     if sources.field.origin == "default":
         outcome = check.judge(sources.request, evidence)
         if not outcome.agrees:
@@ -56,7 +56,7 @@ def unless_library_default(check: Check[Evidence], sources: Sources, evidence: E
 
 
 def is_switched_on(sources: Sources) -> bool:
-    """A switch that was left off asks nothing: the script may turn the thing on by other means."""
+    """A switch that was left off claims nothing: the script may turn the thing on by other means."""
     if sources.request in (None, "auto") or (not sources.request and sources.field.origin == "default"):
         raise NotApplicable("nothing is configured")
     return bool(sources.request)

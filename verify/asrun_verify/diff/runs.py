@@ -91,7 +91,7 @@ def difference(a: Location, b: Location, options: Options) -> Difference:
     same_weights = bool(first.weights) and first.weights == second.weights
     for match in matches:
         if match.a and match.b:
-            _weigh(result, match, match.a, match.b, causes, same_weights)
+            _classify_change(result, match, match.a, match.b, causes, same_weights)
     return result
 
 
@@ -133,7 +133,7 @@ def _context(a: Report, b: Report) -> Iterator[Change]:
                 yield Change(name, first, second)
 
 
-def _weigh(
+def _classify_change(
     result: Difference, match: _Match, a: FieldReport, b: FieldReport, causes: list[str], same_weights: bool
 ) -> None:
     comparisons = list(_comparisons(a, b))
@@ -178,7 +178,7 @@ def _comparisons(a: FieldReport, b: FieldReport) -> Iterator[FigureChange]:
             continue
         turned = {one.verdict, other.verdict} == {"confirmed", "contradicted"}
         figures = list(compare_figures(unpack(one.figures), unpack(other.figures)))
-        if one.verdict == other.verdict == "confirmed":  # `warmup_steps` 0.2 and 4 can be one request.
+        if one.verdict == other.verdict == "confirmed":  # `warmup_steps` 0.2 and 4 can mean the same warmup.
             yield from (f for f in figures if (f.kind, f.size) != ("learning rates", "none"))
         else:
             yield from figures
@@ -188,7 +188,7 @@ def _comparisons(a: FieldReport, b: FieldReport) -> Iterator[FigureChange]:
             if turned or not one.guard:
                 yield FigureChange(check, "large" if turned else "small", one.observed, other.observed)
         elif not one.guard and "contradicted" in (one.verdict, other.verdict):
-            # Where both agree with their requests, equal words may only say so, and show no value.
+            # Where both agree with their configured values, equal words may only say so, and show no value.
             yield FigureChange(check, "none", one.observed, other.observed)
 
 

@@ -14,8 +14,8 @@ def difference_lines(found: Difference) -> Iterator[Line]:
     for label, meaning, cases in surprises:
         for case in cases:
             yield label, "bold red", f"{case.field}: {meaning}"
-            yield from [("  asked", "dim", case.asked), ("  observed", "dim", case.observed), BLANK]
-    lists = {"asked": found.asked, "observed": found.observed, "verdicts": found.verdicts}
+            yield from [("  configured", "dim", case.asked), ("  observed", "dim", case.observed), BLANK]
+    lists = {"configured": found.asked, "observed": found.observed, "verdicts": found.verdicts}
     for label, changes in (lists | {"context": found.context}).items():
         for index, change in enumerate(changes):
             a, b = ("(not stated)" if text is None else text for text in (change.a, change.b))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
+from asrun_schema.evidence import Site
 from asrun_schema.manifest import Field, Launch
 from asrun_schema.values import unpack
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -16,6 +17,14 @@ from asrun_verify.values.wording import counted, listed
 
 Where = Literal["worker", "step", "anywhere"]
 Fact = TypeVar("Fact")
+# A probe that names no place is recorded under a bare keyword, which means nothing to a user.
+_PLACES = {
+    "plan": "the training setup",
+    "ending": "the end of training",
+    "memory": "the process's peak memory",
+    "known": "the tokenizer",
+    "imports": "the run's imports",
+}
 
 
 @dataclass
@@ -30,7 +39,7 @@ class ExternalInputs:
 
 @dataclass
 class LaunchContext:
-    """One launch under judgement, or a directory that has none."""
+    """One launch that is being verified, or a directory that has none."""
 
     fields: list[Field]
     files: Files | None
@@ -54,7 +63,7 @@ class LaunchContext:
 
 
 class Sources:
-    """One check's access to a subject. It notes what was read, and what was only a copy of the configured
+    """One check's access to a launch. It notes what was read, and what was only a copy of the configured
     value.
     """
 
@@ -72,12 +81,12 @@ class Sources:
             self.cited.append(where)
 
     def setting(self, name: str, default: Any = None) -> Any:
-        """What the same launch asked for another setting, by its conventional name."""
+        """The value that the same launch configured for another setting, by its conventional name."""
         asked = self.subject.by_setting.get(name)
         return default if asked is None or asked.value is None else unpack(asked.value)
 
     def once(self, derive: Callable[[LaunchContext], Fact]) -> Fact:
-        """Share a derivation among the checks of one subject."""
+        """Share a derivation among the checks of one launch."""
         if derive not in self.subject.facts:
             self.subject.facts[derive] = derive(self.subject)
         fact: Fact = self.subject.facts[derive]
@@ -130,6 +139,15 @@ class Sources:
     def _cite_sites(self, seen: list[Seen]) -> None:
         processes: dict[str, set[str]] = {}
         for one in seen:
-            processes.setdefault(f"{one.site.label} {one.site.where}", set()).add(one.stamp.id)
+            processes.setdefault(_source_of(one.site), set()).add(one.stamp.id)
         for site, ids in processes.items():
             self.cite(site + (f" in {counted(len(ids), 'process')}" if len(ids) > 1 else ""))
+
+
+def _source_of(site: Site) -> str:
+    if site.label == "reported":
+        return f"reported at {site.where}"
+    if site.label == "artifact":
+        return site.where
+    is_unnamed = site.name == f"probe.{site.where}"
+    return "seen in " + _PLACES.get(site.where, "the training run" if is_unnamed else site.where)

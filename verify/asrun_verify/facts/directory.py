@@ -29,5 +29,7 @@ def log_of(sources: Sources) -> Log:
 
 
 def first_step(sources: Sources) -> int:
-    """The steps that earlier launches took, whose rows and checkpoints are no evidence for this one."""
+    """The steps that earlier launches took, whose log entries and checkpoints are no evidence for
+    this one.
+    """
     return sources.subject.launch.first_step if sources.subject.launch else 0

@@ -13,7 +13,7 @@ _DISTINCT = 0.8
 
 
 def examples_by_epoch(sources: Sources) -> dict[int, list[Samples]]:
-    """By rank: each pass over the data, with the examples of all its reports."""
+    """By rank: each epoch, with the examples of all its reports."""
     joined: dict[int, list[Samples]] = {}
     for rank, reports in probes.by_rank(sources, Samples).items():
         by_epoch: dict[int, Samples] = {}

@@ -86,7 +86,7 @@ def _bases(directory: Directory) -> list[float]:
 
 
 def replaced_by(sources: Sources) -> str | None:
-    """What the arguments name that schedules the learning rate in transformers' stead."""
+    """What the arguments name that schedules the learning rate instead of transformers."""
     if sources.subject.files is None:
         return None
     directory = directory_of(sources)

@@ -82,7 +82,7 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Cited(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A reading, and where it stands. One from the same launch has no artifact id yet."""
+    """A reading, and where it is recorded. One from the same launch has no artifact id yet."""
 
     name: str
     reading: Reading
@@ -105,7 +105,7 @@ def refs_of(asked: Field, check_id: str) -> list[CheckRef]:
 
 
 def last_of(record: LaunchRecord, name: str) -> Any:
-    """A measurement that is taken again replaces the earlier one. Among ranks, the lowest speaks."""
+    """A measurement that is taken again replaces the earlier one. Among ranks, the lowest is used."""
     seen = record.seen[PREFIX + name]
     return [one for one in seen if one.stamp.id == seen[0].stamp.id][-1].value
 
@@ -128,7 +128,7 @@ def in_run(tree: Tree, artifact_id: str | None = None) -> Iterator[Cited]:
 
 
 def in_notes(notes: Sequence[NoteReport]) -> Iterator[Cited]:
-    """Those that stand, oldest first."""
+    """Those in active notes, oldest first."""
     for entry in notes:
         statement = entry.note.statement
         if entry.state == "standing" and isinstance(statement, Measured):

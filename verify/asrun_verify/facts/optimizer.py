@@ -77,7 +77,7 @@ def optimizer_of(sources: Sources) -> SavedOptimizer:
 
 
 def is_idle(optimizer: SavedOptimizer) -> bool:
-    """Adam and its kin keep state for each parameter that they have updated; plain SGD keeps none."""
+    """Adam and its variants keep state for each parameter that they have updated; plain SGD keeps none."""
     return not optimizer.states and all("betas" in group for group in optimizer.groups)
 
 

@@ -1,4 +1,4 @@
-"""The three rules that find evidence to be the configured value again. They look at stamps, never
+"""The three rules that find evidence to be only a copy of the configured value. They look at stamps, never
 at values.
 """
 

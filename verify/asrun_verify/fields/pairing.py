@@ -32,7 +32,7 @@ def saved_checks(setting: str | None) -> list[Check[Any]]:
 
 
 def pairing_of(setting: str | None, probed: bool = False, name: str = "") -> Pairing:
-    """The checks that can confirm a setting are alternatives; its guards stand beside them."""
+    """The checks that can confirm a setting are alternatives; its guards are added to them."""
     checks = _checks(row_of(setting).live if probed else ()) + saved_checks(setting)
     refs = [check.ref() for check in checks if not check.is_guard()]
     if not refs:

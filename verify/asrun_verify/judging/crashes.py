@@ -15,6 +15,6 @@ def cause_of(error: Exception) -> str:
 
 
 def raise_if_asked(error: Exception) -> None:
-    """The tests ask, and so may whoever wants a traceback for a bug report."""
+    """The tests turn this on, and so may whoever wants a traceback for a bug report."""
     if os.environ.get(RAISE_VARIABLE):
         raise error

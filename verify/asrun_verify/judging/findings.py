@@ -48,7 +48,7 @@ def _about(field: FieldReport, pair: PairReport | None, code: str, message: str,
 
 
 def _contradictions(field: FieldReport) -> Iterator[Finding]:
-    """One finding a check; of several launches, the last speaks."""
+    """One finding a check; of several launches, the last is reported."""
     for pair in {pair.check: pair for pair in field.pairs if pair.verdict == "contradicted"}.values():
         asked = f"configured {shown(unpack(field.asked))}, observed " if field.asked is not None else ""
         try:

@@ -1,4 +1,4 @@
-"""From a field and its subject to one of the seven verdicts."""
+"""From a field and its launch's evidence to one of the seven verdicts."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -77,7 +77,7 @@ def _judge_ref(
 
 
 def _best(verdicts: list[Verdict]) -> Verdict | None:
-    """Among alternatives, one confirmation is enough; failing that, the most telling gap stands."""
+    """Among alternatives, one confirmation is enough; failing that, the most informative gap is reported."""
     if "confirmed" in verdicts:
         return "confirmed"
     return worst(verdicts) if verdicts else None

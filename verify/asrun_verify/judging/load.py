@@ -22,7 +22,7 @@ from asrun_verify.verdicts import Finding
 def launch_context(
     launch: Launch, record: LaunchRecord, fields: list[Field], earlier: LaunchContext | None = None
 ) -> LaunchContext:
-    """One launch, as yet without its directory. A request that `fields` leaves out is judged too."""
+    """One launch, as yet without its directory. A configured value that `fields` leaves out is judged too."""
     stated = {field.name for field in fields}
     fields = fields + [asked for name, asked in requests_of(record).items() if name not in stated]
     subject = LaunchContext(fields, None, record, launch, earlier=earlier)
@@ -51,7 +51,7 @@ def load_launches(
     last.fields += [field for field in manifest.fields if field.launch is None] if manifest else []
     given = read_config(config) if config is not None else []
     if manifest:
-        findings += _hold_config(last, given)
+        findings += _compare_config(last, given)
     findings += _add_directory(last, files, given)
     for subject in subjects:
         subject.elsewhere = elsewhere
@@ -62,8 +62,8 @@ def _nodes(record: LaunchRecord) -> int:
     return max(1, len({process.stamp.host for process in record.processes if process.steps}))
 
 
-def _hold_config(subject: LaunchContext, given: list[Field]) -> list[Finding]:
-    """The auditor's copy of the config is one more statement of each recorded field."""
+def _compare_config(subject: LaunchContext, given: list[Field]) -> list[Finding]:
+    """The auditor's copy of the config is one more value to compare with each recorded field."""
     by_name = {field.name: field for field in subject.fields}
     by_setting = {field.setting: field for field in subject.fields if field.setting}
     left_out = []

@@ -1,7 +1,7 @@
 """Finds an artifact's notes, those written before a change gave it another id included.
 
-Runs from one base share their config, their tokenizer and their frozen tensors, so none of those ties
-a note to a directory. Whole weight files do, and the files that only one run wrote, and the place.
+Runs from one base share their config, their tokenizer and their frozen tensors, so none of those is used to
+match notes. Whole weight files, the files that only one run wrote, and the location are.
 """
 
 import hashlib
@@ -119,7 +119,7 @@ def _matching_ids(artifact: Artifact, stores: Sequence[Tree]) -> dict[str, Match
 
 
 def _every_mark(store: Tree, own_id: str | None) -> Iterator[tuple[str, Marks]]:
-    """One note speaks for each artifact id. The damage to a stranger's notes is no concern here."""
+    """One note represents each artifact id. Damage to another artifact's notes does not matter here."""
     done = {own_id}
     for path in store.sizes:
         if (match := NOTE_PATH.fullmatch(path)) and match[1] not in done:

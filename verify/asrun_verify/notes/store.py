@@ -1,4 +1,4 @@
-"""Notes stores: where they are, what they hold on one artifact, and which of those notes stand."""
+"""Notes stores: where they are, what they hold on one artifact, and which of those notes are active."""
 
 import hashlib
 import os
@@ -128,7 +128,7 @@ def _unsigned(notes: dict[str, NoteReport]) -> Iterator[Finding]:
 
 
 def _with_states(notes: dict[str, NoteReport]) -> list[NoteReport]:
-    """Newest first, each standing note withdraws those that it names."""
+    """Newest first, each active note withdraws those that it names."""
     reports = sorted(notes.values(), key=lambda entry: (len(entry.note.previous), entry.note.time, entry.id))
     for report in reversed(reports):
         statement = report.note.statement

@@ -44,7 +44,7 @@ def is_loaded(path: str) -> bool:
 def artifact_id(files: Iterable[tuple[str, str, Role]]) -> str:
     """The digest over (path, SHA-256, role) of the saved model.
 
-    Where nothing ships but checkpoints and logs, they stand in, so that such directories differ too.
+    Where only checkpoints and logs are saved, they are used instead, so that such directories differ too.
     """
     files = [file for file in files if file[2] != "evidence"]
     shipped = [file for file in files if file[2] == "shipped"] or files

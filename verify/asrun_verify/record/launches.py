@@ -93,10 +93,10 @@ def _incomplete(
             f"launch {launch.id} resumed after step {launch.first_step}, and the earlier steps have no record"
         )
         findings.append(Finding("launch-unrecorded", "warning", message, path=MANIFEST_PATH))
-    return findings + _against_requests(launch, record, manifest)
+    return findings + _compare_with_recorded(launch, record, manifest)
 
 
-def _against_requests(launch: Launch, record: LaunchRecord, manifest: Manifest) -> list[Finding]:
+def _compare_with_recorded(launch: Launch, record: LaunchRecord, manifest: Manifest) -> list[Finding]:
     """The manifest's fields are a summary, and the launch's own rows are what was configured."""
     summary = {field.name: field for field in manifest.fields if field.launch == launch.id}
     findings = []
@@ -125,7 +125,7 @@ def _keeps(stated: Pairing, declared: Pairing) -> bool:
 
 
 def requests_of(record: LaunchRecord) -> dict[str, Field]:
-    """What a launch asked for: where processes differ, the lowest rank's first process decides."""
+    """What a launch configured: where processes differ, the lowest rank's first process decides."""
     requests: dict[str, Field] = {}
     for process in record.processes:
         for name, asked in process.requests.items():

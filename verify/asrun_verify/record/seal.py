@@ -1,4 +1,4 @@
-"""Takes a directory's seal, and holds a directory against one."""
+"""Takes a directory's seal, and compares a directory with one."""
 
 import time
 from bisect import bisect_left

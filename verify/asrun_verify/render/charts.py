@@ -115,7 +115,7 @@ def _movement(tensors: dict[str, dict[str, Any]]) -> Chart:
     labels = [name if number < 0 else f"{name[:3]} {number}".strip() for _, name, number in layers]
     shares = [fmean(moved["share"] for moved in moves) for moves in layers.values()]
     sizes = [_typical_size(moves) for moves in layers.values()]
-    # Where nearly every element moved, how far says more. Where few did, that is the news.
+    # Where nearly every element moved, how far says more. Where few did, that matters more.
     by_size = any(sizes) and max(shares) > 0.5
     what = "Median change, relative to the norm" if by_size else "Share of elements that moved"
     chart = Chart("Weight movement", f"{what}, by layer")

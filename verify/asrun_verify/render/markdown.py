@@ -34,7 +34,7 @@ def _fields(rows: Iterable[FieldRow]) -> Iterator[str]:
         [code(name), f"**{verdict}**" if verdict == "contradicted" else verdict, code(asked), prose(observed)]
         for name, verdict, asked, observed in rows
     )
-    return _table(["Field", "Verdict", "Asked", "Observed"], cells)
+    return _table(["Field", "Verdict", "Configured", "Observed"], cells)
 
 
 def _afterwards(report: Results) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The parts of a report as unpacked sequences of text, which every format lays out in its own way."""
+"""The parts of a report as plain rows of text, which every format lays out in its own way."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -82,7 +82,7 @@ def byline(entry: NoteReport) -> str:
 
 
 class Tally:
-    """A fleet's runs by status, and by field and verdict."""
+    """Many runs, counted by status, and by field and verdict."""
 
     def __init__(self, reports: tuple[Results, ...] | list[Results] = ()) -> None:
         self.statuses: Counter[Status] = Counter()

@@ -26,7 +26,7 @@ LORA = {name.removeprefix("lora."): row for name, row in _WITH_DEFAULTS.items() 
 
 
 def is_default_argument(kind: str, name: str, value: Any) -> bool:
-    """`kind` is the arguments' class. An argument that is not known here counts as left alone."""
+    """`kind` is the arguments' class. An argument that asrun does not know counts as left alone."""
     if name == "learning_rate" and kind in _TRL_RATES:
         return same(value, _TRL_RATES[kind])
     if (row := ARGUMENTS.get(name)) is None:

@@ -1,4 +1,4 @@
-"""Holds a directory, or a note, against a model signing bundle."""
+"""Verifies a directory, or a note, against a model signing bundle."""
 
 import hashlib
 import os
@@ -87,7 +87,7 @@ class Signed:
             and f"{tree.location}/{path}" != self.location
             and (recipe.method == "files" or tree.sizes.get(path) != 0)  # An empty file has no shard.
         ]
-        # Tools' own folders are no part of an artifact, but a signer may have taken them in.
+        # Tools' own folders are no part of an artifact, but a signer may have included them.
         outside = {path: file for path in by_path if (file := _left_out(path, tree))}
         inside = {path: parts for path, parts in by_path.items() if path in tree.sizes}
         changed = _changed(inside, recipe, scanner)

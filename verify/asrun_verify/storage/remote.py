@@ -23,7 +23,7 @@ _LASTING = (FileNotFoundError, PermissionError, NotImplementedError, ValueError,
 
 
 class Storage:
-    """One URL's file system. Whatever goes wrong for good is `CannotJudge`, never a fault of a file."""
+    """One URL's file system. Any lasting failure is `CannotJudge`, never a fault of a file."""
 
     def __init__(self, url: str) -> None:
         self.name = redact(url)

@@ -32,7 +32,7 @@ def as_content(value: Any) -> Content | None:
 
 
 def another(value: Any) -> Any:
-    """A request of the same kind that is plainly not this one, for a counterfactual."""
+    """A value of the same kind that is plainly not this one, for a counterfactual."""
     if isinstance(value, bool):
         return not value
     if (amount := number(value)) is not None and not isinstance(value, str):

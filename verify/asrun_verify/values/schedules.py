@@ -178,7 +178,7 @@ class Curve:
         return part if len(set(part.rates)) >= _FEWEST_RESUMED_RATES else None
 
     def nearest(self, asked: Schedule) -> Schedule | None:
-        """The plan that fits with the fewest changes to the one asked for."""
+        """The plan that fits with the fewest changes to the configured one."""
         if self.fit(asked):
             return asked
         if asked not in self._nearest:

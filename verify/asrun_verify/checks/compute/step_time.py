@@ -1,4 +1,4 @@
-"""A request for a fast path, against the time that the steps took."""
+"""A configured fast path, compared with the time that the steps took."""
 
 from bisect import bisect_right
 from collections.abc import Iterable

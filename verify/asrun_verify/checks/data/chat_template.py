@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from asrun_schema import probe_evidence as seen
 from asrun_schema.values import Content
-from asrun_verify.artifacts.tokenizer import SavedTemplate, shipped_templates, tokenizer_paths
+from asrun_verify.artifacts.tokenizer import SavedTemplate, saved_templates, tokenizer_paths
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -30,7 +30,7 @@ class ShippedTemplate(Check[list[SavedTemplate]], frozen=True):
         is_text = isinstance(request, str) and ("{{" in request or "{%" in request)
         if not (is_text or isinstance(request, Content)):
             raise NotApplicable("the configured value is not the text of a chat template")
-        templates = list(shipped_templates(directory.files, directory.home).values())
+        templates = list(saved_templates(directory.files, directory.home).values())
         if not templates and not tokenizer_paths(directory.files, directory.home):
             raise NotApplicable("no tokenizer was saved")
         for template in templates:

@@ -1,4 +1,4 @@
-"""The length limit, and the examples that it cost."""
+"""The length limit, and the examples that were lost to it."""
 
 from typing import Any
 

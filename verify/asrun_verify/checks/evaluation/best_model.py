@@ -1,4 +1,4 @@
-"""Which evaluation was taken for the best."""
+"""Which evaluation was chosen as the best."""
 
 import math
 import re

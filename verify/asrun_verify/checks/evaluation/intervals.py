@@ -93,7 +93,7 @@ def _interval(request: Any, total: int) -> int:
 
 
 def _divides(request: Any, evidence: tuple[int, int], steps: list[int]) -> bool:
-    """Whether every configured step of the log's span has its row."""
+    """Whether every configured step of the log's span has its log entry."""
     interval = _interval(request, evidence[1])
     return sum(step % interval == 0 for step in steps) == steps[-1] // interval - (steps[0] - 1) // interval
 

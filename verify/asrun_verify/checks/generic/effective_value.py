@@ -1,4 +1,4 @@
-"""A setting, against the value that the object doing the work had while it worked."""
+"""A setting, compared with the value that the object doing the work had while it worked."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -44,7 +44,7 @@ class InForce(Check[tuple[str, list[Any]]], frozen=True):
         """A run may use several objects of a kind, as with two models: one of them must have the value."""
         setting, values = evidence
         agrees = any(row_of(setting).in_use.matches(request, value) for value in values)
-        return Outcome(agrees, listed(dict.fromkeys(map(shown, values))) + " in use")
+        return Outcome(agrees, "the run used " + listed(dict.fromkeys(map(shown, values))))
 
     def failures(self, request: Any, evidence: tuple[str, list[Any]]) -> Iterable[Failure]:
         other = row_of(evidence[0]).in_use.other(request)

@@ -1,4 +1,4 @@
-"""Guards that hold a request against other statements of it. Every field gets them."""
+"""Guards that compare a configured value with other copies of it. Every field gets them."""
 
 from typing import Any
 

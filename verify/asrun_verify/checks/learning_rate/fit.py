@@ -56,7 +56,7 @@ def scheduler_kwargs(given: Any) -> tuple[tuple[str, Any], ...]:
 
 
 def configured_schedule(sources: Sources, curve: Curve) -> Schedule:
-    """The other settings of the launch, with this field's own request among them."""
+    """The other settings of the launch, with this field's own value among them."""
 
     def setting(name: str) -> Any:
         return sources.request if sources.field.setting == name else sources.setting(name)
@@ -96,7 +96,7 @@ class CurveCheck(Check[CurveFit], frozen=True):
             )
             return CurveFit(part, asked, asked, warning)
         if ran != asked and len(curve.steps) < 3 and not (curve.exact and asked.name in SCHEDULES):
-            ran = None  # Some plan fits any point or two.
+            ran = None  # One or two points always fit some schedule.
         return CurveFit(curve, asked, ran)
 
 

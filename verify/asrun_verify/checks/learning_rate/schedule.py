@@ -147,8 +147,8 @@ class SchedulerStepped(Check[list[bool]], frozen=True):
 
 
 class RateLasts(FractionCheck, frozen=True):
-    """The learning rate did not run out: at most a tenth of the steps came after it had fallen to 0
-    for good.
+    """The learning rate did not run out: at most a tenth of the steps came after it had fallen to 0 and
+    stayed there.
     """
 
     id = "rate_lasts"

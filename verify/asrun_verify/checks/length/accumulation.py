@@ -65,7 +65,7 @@ class LossWeight(Check[LossWeights], frozen=True):
         steps = next(iter(probes.by_rank(sources, seen.LossScale).values()))
         accumulates = (
             number(sources.request) or 1
-        ) > 1  # Else several passes are several losses, each whole.
+        ) > 1  # Otherwise several backward passes are several losses, each at full weight.
         passes = max(len(step.totals) for step in steps) if accumulates else 0
         totals = [sum(step.totals) for step in steps if len(step.totals) == passes]
         held = [step.had_gradients for step in steps if step.had_gradients]

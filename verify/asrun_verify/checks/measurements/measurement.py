@@ -1,4 +1,4 @@
-"""A figure against its items, and against a baseline."""
+"""A figure, compared with its items and with a baseline."""
 
 import math
 from collections.abc import Iterable

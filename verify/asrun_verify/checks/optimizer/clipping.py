@@ -90,7 +90,7 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
         slack = 0.02 if any(one.low_precision for one in gradients) else 0.002
         norms, peaks = [one.norm for one in gradients], [one.largest for one in gradients]
         sizes = peaks if by_value or math.isclose(max(peaks), limit, rel_tol=1e-6) else norms
-        if max(sizes) < limit * (1 - slack) and not _pinned(sizes, slack):
+        if max(sizes) < limit * (1 - slack) and not _share_a_round_norm(sizes, slack):
             raise Unobserved(f"no sampled gradient reached the limit; the largest was {max(sizes):.4g}")
         return sizes, slack
 
@@ -104,7 +104,7 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
         )
 
 
-def _pinned(sizes: list[float], slack: float) -> bool:
+def _share_a_round_norm(sizes: list[float], slack: float) -> bool:
     """Steps at one and the same round norm were clipped to it."""
     top = max(sizes)
     is_round = math.isclose(top, float(f"{top:.2g}"), rel_tol=slack / 20)

@@ -1,4 +1,4 @@
-"""Requests compared with the code that is installed, before anything calls it."""
+"""Configured names compared with the code that is installed, before anything calls it."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -121,7 +121,7 @@ class LastCheckpoint(Check[CheckpointMatch], frozen=True):
         own = directory.state_in([folder])
         if not folder or (own and own.fact.column("loss") and not begins(own.fact, log)):
             raise Unobserved("no checkpoint has this run's log")
-        sources.cite(f"file {folder}")
+        sources.cite(f"folder {folder}")
         comparison = _compare(directory, folder, "last")
         if log.best and (comparison.different or steps[folder] != log.step):
             raise Unobserved(f"the log names {log.best} as the best, which may have been saved instead")
@@ -150,7 +150,7 @@ class BestCheckpoint(Check[CheckpointMatch], frozen=True):
             raise NotApplicable("the last step's weights are the ones to be saved")
         directory, log = _exported(sources)
         folder = _best(directory, log)
-        sources.cite(f"file {folder}")
+        sources.cite(f"folder {folder}")
         comparison = _compare(directory, folder, "best")
         if comparison.different and not log.summary and (not log.ended or directory.argument("push_to_hub")):
             raise Unobserved(

@@ -156,9 +156,9 @@ class OneModel(Check[Contents], frozen=True):
         }:
             contents.faults.append(f"{entry} beside a sharded model, which a loader would then ignore")
         elif entry.endswith(".json"):
-            _hold_index(directory, entry, contents)
+            _check_index(directory, entry, contents)
         if all(home + n in files for n in ("adapter_config.json", "config.json")):
-            _weigh_adapter(sources, entry, contents)
+            _check_adapter_beside_model(sources, entry, contents)
         return contents
 
     def judge(self, request: Any, evidence: Contents) -> Outcome:
@@ -166,7 +166,7 @@ class OneModel(Check[Contents], frozen=True):
         return Outcome(not faults, "; ".join(faults) or "one model", "; ".join(doubts) or None)
 
 
-def _hold_index(directory: Directory, index: str, contents: Contents) -> None:
+def _check_index(directory: Directory, index: str, contents: Contents) -> None:
     files, shards = directory.files, weight_map(directory.files, index)
     paths = sorted(set(shards.values()))
     absent = [path for path in paths if path not in files and path not in files.tree.refused]
@@ -183,7 +183,7 @@ def _hold_index(directory: Directory, index: str, contents: Contents) -> None:
         contents.faults.append(f"{index} names {listed(lost, 2)}, which no shard holds")
 
 
-def _weigh_adapter(sources: Sources, model: str, contents: Contents) -> None:
+def _check_adapter_beside_model(sources: Sources, model: str, contents: Contents) -> None:
     """A run that trained an adapter may have put the merged model beside it on purpose."""
     directory = directory_of(sources)
     files = directory.files

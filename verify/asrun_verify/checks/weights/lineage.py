@@ -1,4 +1,4 @@
-"""Which model a thing was made for, against the one that it is used with."""
+"""Which model a thing was made for, compared with the one that it is used with."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple

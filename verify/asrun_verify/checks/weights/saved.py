@@ -19,14 +19,14 @@ _MOST_FILES = 500
 _BUFFER = re.compile(r"(running_(mean|var)|num_batches_tracked|position_ids|inv_freq)$")
 
 
-class Shipment(NamedTuple):
+class SavedAndLive(NamedTuple):
     live: list[Parameter]
     shipped: dict[str, set[str]]
     """By name: the samples that the tensor may have had."""
     saves: list[seen.SaveCall]
 
 
-class SavedIsLive(Check[Shipment], frozen=True):
+class SavedIsLive(Check[SavedAndLive], frozen=True):
     """The saved tensors are, by content, the live model's: not the base, and with everything that trained.
 
     Weights that were saved at an earlier step, merged or averaged cannot be matched, and are unobserved.
@@ -39,7 +39,7 @@ class SavedIsLive(Check[Shipment], frozen=True):
     cannot_see = "Formats other than safetensors and `torch.save`, and changes outside the sampled elements."
     next_step = "Save the very model that was trained, after training; list whole modules in modules_to_save."
 
-    def gather(self, sources: Sources) -> Shipment:
+    def gather(self, sources: Sources) -> SavedAndLive:
         files, weights, saves = (
             sources.files,
             probes.latest(sources, seen.Weights),
@@ -61,15 +61,15 @@ class SavedIsLive(Check[Shipment], frozen=True):
             }
         if not shipped:
             raise Unobserved("the directory has no weights that the run was seen to save")
-        shipment = Shipment(weights.tensors, shipped, saves)
-        changed = sum(t.before != t.after for t in shipment.live)
-        if self.judge(None, shipment).agrees and len(_matched(shipment)) < max(1, changed):
+        evidence = SavedAndLive(weights.tensors, shipped, saves)
+        changed = sum(t.before != t.after for t in evidence.live)
+        if self.judge(None, evidence).agrees and len(_matched(evidence)) < max(1, changed):
             raise Unobserved(
                 "the saved tensors are neither the final trained ones nor the base model's, as after a merge"
             )
-        return shipment
+        return evidence
 
-    def judge(self, request: Any, evidence: Shipment) -> Outcome:
+    def judge(self, request: Any, evidence: SavedAndLive) -> Outcome:
         live, shipped, saves = evidence
         samples = {sample for found in shipped.values() for sample in found}
         changed, matched = [t for t in live if t.before != t.after], _matched(evidence)
@@ -91,14 +91,14 @@ class SavedIsLive(Check[Shipment], frozen=True):
             f"{len(matched):,} of {counted(len(changed), 'trained tensor')} saved as they were at the end",
         )
 
-    def failures(self, request: Any, evidence: Shipment) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: SavedAndLive) -> Iterable[Failure]:
         base = {t.name: {t.before} for t in evidence.live}
         yield Failure("the base model being saved", request, evidence._replace(shipped=base))
 
 
-def _matched(shipment: Shipment) -> list[Parameter]:
-    samples = {sample for found in shipment.shipped.values() for sample in found}
-    return [t for t in shipment.live if t.before != t.after and t.after in samples]
+def _matched(evidence: SavedAndLive) -> list[Parameter]:
+    samples = {sample for found in evidence.shipped.values() for sample in found}
+    return [t for t in evidence.live if t.before != t.after and t.after in samples]
 
 
 class StateCopied(Check[list[seen.StaleStateDict]], frozen=True):

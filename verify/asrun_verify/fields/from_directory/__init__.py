@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from asrun_schema.manifest import Field, Source
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.fields.from_directory.credentials import leaked_credentials
-from asrun_verify.fields.from_directory.framework_files import Dump, dumps_of
+from asrun_verify.fields.from_directory.framework_files import FrameworkSettings, framework_settings
 from asrun_verify.fields.from_directory.user_config import find_config
 from asrun_verify.fields.pairing import pairing_of
 from asrun_verify.settings.names import asks_nothing
@@ -25,16 +25,21 @@ class Reconstruction(NamedTuple):
 def reconstruct(files: Files, config: list[Field]) -> Reconstruction:
     """`config` holds the keys of the file given with --config, which outranks the directory's own."""
     directory = Directory(files)
-    dumps = dumps_of(directory)
+    dumps = framework_settings(directory)
     own, findings = (config, []) if config else find_config(directory, dumps)
     for dump in dumps:
         own = [dump.settle(field) for field in own]
     fields: dict[str, Field] = {}
     taken: set[str] = set()
-    # A key that the user left null asks nothing, so the framework's value for it is the configured value.
+    # A key that the user left null configures nothing, so the framework's value is used for it.
     asked = [field for field in own if not asks_nothing(field.value)]
     open_ended = [field for field in own if field.value is not None and asks_nothing(field.value)]
-    for field in [*asked, *(one for dump in dumps for one in dump.fields), *open_ended, *_unsaid()]:
+    for field in [
+        *asked,
+        *(one for dump in dumps for one in dump.fields),
+        *open_ended,
+        *_checked_by_default(),
+    ]:
         if field.name not in fields and field.setting not in taken:
             fields[field.name] = field
             taken |= {field.setting} if field.setting else set()
@@ -42,7 +47,7 @@ def reconstruct(files: Files, config: list[Field]) -> Reconstruction:
     return Reconstruction(list(fields.values()), _resolved(dumps, asked), findings)
 
 
-def _unsaid() -> list[Field]:
+def _checked_by_default() -> list[Field]:
     source = Source("checked by default")
     return [
         Field(name, None, "default", source, pairing_of(name), name)
@@ -50,7 +55,7 @@ def _unsaid() -> list[Field]:
     ]
 
 
-def _resolved(dumps: list[Dump], asked: list[Field]) -> dict[str, list[tuple[Any, str]]]:
+def _resolved(dumps: list[FrameworkSettings], asked: list[Field]) -> dict[str, list[tuple[Any, str]]]:
     resolved: dict[str, list[tuple[Any, str]]] = {}
     for dump in dumps:
         for name, value in dump.statements(asked).items():

@@ -1,5 +1,6 @@
-"""What frameworks wrote down of their own settings: requests where nothing better is available, and
-otherwise resolved values to hold the user's requests against."""
+"""What frameworks wrote down of their own settings: configured values where nothing better is available, and
+otherwise resolved values to compare the user's values with.
+"""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ _BATCH_FACTORS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _CARD_SETTINGS = {"num_devices": "world_size"}
 
 
-class Dump(NamedTuple):
+class FrameworkSettings(NamedTuple):
     path: str
     fields: list[Field]
     values: dict[str, Any]
@@ -40,7 +41,7 @@ class Dump(NamedTuple):
         return found
 
     def settle(self, field: Field) -> Field:
-        """The user's key, with the setting that it stands for in the light of this dump."""
+        """The user's key, with the setting that it stands for according to this file."""
         key, setting = field.name.rpartition(".")[2], field.setting
         if setting and {key, setting} <= self.values.keys() and self.values[key] != self.values[setting]:
             setting = None  # The framework has it under that very name, as DPO has label_smoothing.
@@ -55,7 +56,7 @@ class Dump(NamedTuple):
         return bool(each) and count(size) != each and count(size) == each * steps * self.devices
 
 
-def dumps_of(directory: Directory) -> list[Dump]:
+def framework_settings(directory: Directory) -> list[FrameworkSettings]:
     """The most trusted first."""
     trainer = _arguments(directory, directory.arguments) if directory.arguments else _card(directory)
     return [dump for dump in (trainer, _adapter(directory), _hparams(directory), _model(directory)) if dump]
@@ -80,7 +81,7 @@ def _is_listed(name: str, default: bool, values: dict[str, Any]) -> bool:
     return not default or (row_of(name).check_default and not overridden.get(name))
 
 
-def _arguments(directory: Directory, found: Found[Arguments]) -> Dump:
+def _arguments(directory: Directory, found: Found[Arguments]) -> FrameworkSettings:
     kind, values = found.fact.kind, found.fact.values
     known = {name: value for name, value in values.items() if name in ARGUMENTS}
     if "learning_rate" not in values or "output_dir" not in values:
@@ -92,7 +93,7 @@ def _arguments(directory: Directory, found: Found[Arguments]) -> Dump:
             setting = None if name == "label_smoothing" else setting_of(name)
             fields.append(_field(name, value, default, found.path, setting))
     unsure = _not_comparable(known, bool(entry_of(directory.files, directory.home, "adapter")))
-    return Dump(
+    return FrameworkSettings(
         found.path,
         fields,
         _portable({n: v for n, v in known.items() if n not in unsure}),
@@ -118,7 +119,7 @@ def _not_comparable(values: dict[str, Any], adapter: bool) -> set[str]:
     return {name for name, holds in conditions.items() if holds}
 
 
-def _card(directory: Directory) -> Dump | None:
+def _card(directory: Directory) -> FrameworkSettings | None:
     if directory.card is None:
         return None
     path, values = directory.card.path, directory.card.fact.hyperparameters
@@ -132,10 +133,10 @@ def _card(directory: Directory) -> Dump | None:
     sure = {n: v for n, v in values.items() if settings[n] and "batch_size" not in n and "warmup" not in n}
     if {"optimizer", "lr_scheduler_type"} <= values.keys() and not any("warmup" in name for name in values):
         sure |= {"warmup_steps": 0, "warmup_ratio": 0}  # The Trainer lists a warmup unless it is 0.
-    return Dump(path, fields, _portable(sure))
+    return FrameworkSettings(path, fields, _portable(sure))
 
 
-def _adapter(directory: Directory) -> Dump | None:
+def _adapter(directory: Directory) -> FrameworkSettings | None:
     paths = (f + "adapter_config.json" for f in (directory.home, *directory.checkpoints()))
     path = next(filter(directory.files.__contains__, paths), "")
     config = directory.mapping(path) if path else {}
@@ -148,7 +149,9 @@ def _adapter(directory: Directory) -> Dump | None:
         if _is_listed(f"lora.{name}", default := is_default_in_lora(name, value), {})
     ]
     fields.append(_field("base_model", config.get("base_model_name_or_path"), True, path, "base_model"))
-    return Dump(path, fields, _portable({f"lora.{name}": value for name, value in values.items()}))
+    return FrameworkSettings(
+        path, fields, _portable({f"lora.{name}": value for name, value in values.items()})
+    )
 
 
 def _in_order(value: Any) -> Any:
@@ -156,7 +159,7 @@ def _in_order(value: Any) -> Any:
     return sorted(value) if isinstance(value, list) and all(isinstance(v, str) for v in value) else value
 
 
-def _hparams(directory: Directory) -> Dump | None:
+def _hparams(directory: Directory) -> FrameworkSettings | None:
     path = next(filter(directory.files.__contains__, directory.lightning("hparams.yaml")), None)
     saved: Any = directory.mapping(path) if path else None
     if not saved and (checkpoint := directory.lightning_checkpoint):
@@ -165,15 +168,15 @@ def _hparams(directory: Directory) -> Dump | None:
         return None
     values = {name: value for name, value in flatten(saved) if value is not None}
     fields = fields_of(values, "captured", Source(path))
-    return Dump(
+    return FrameworkSettings(
         path,
         fields,
         _portable({f.setting: values[f.name] for f in fields if f.setting and f.setting in ARGUMENTS}),
     )
 
 
-def _model(directory: Directory) -> Dump | None:
+def _model(directory: Directory) -> FrameworkSettings | None:
     path = directory.home + "config.json"
     config = directory.mapping(path) if entry_of(directory.files, directory.home, "model") else {}
     name = next((name for name in ("dtype", "torch_dtype") if config.get(name)), None)
-    return Dump(path, [_field(name, config[name], True, path, "dtype")], {}) if name else None
+    return FrameworkSettings(path, [_field(name, config[name], True, path, "dtype")], {}) if name else None

@@ -7,7 +7,7 @@ from asrun_schema.manifest import Field, Source
 from asrun_schema.values import unpack
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.fields.from_config import fields_of, flatten
-from asrun_verify.fields.from_directory.framework_files import Dump
+from asrun_verify.fields.from_directory.framework_files import FrameworkSettings
 from asrun_verify.settings.defaults import ARGUMENTS
 from asrun_verify.settings.names import settings_of
 from asrun_verify.settings.rewrites import is_rewrite
@@ -25,7 +25,7 @@ _CANDIDATE = re.compile(
 )
 
 
-def find_config(directory: Directory, dumps: list[Dump]) -> tuple[list[Field], list[Finding]]:
+def find_config(directory: Directory, dumps: list[FrameworkSettings]) -> tuple[list[Field], list[Finding]]:
     """Of several configs, the run's is taken to be the one that the frameworks' files agree with most."""
     configs = {
         path: fields for path, document in _documents(directory) if (fields := _fields(path, document))
@@ -69,7 +69,7 @@ def _interpolated(value: Any, values: dict[str, Any]) -> Any:
     return value
 
 
-def _agreement(fields: list[Field], dumps: list[Dump]) -> int:
+def _agreement(fields: list[Field], dumps: list[FrameworkSettings]) -> int:
     score = 0
     for dump in dumps:
         statements = dump.statements(fields)

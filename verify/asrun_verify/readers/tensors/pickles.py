@@ -1,4 +1,4 @@
-"""A pickle stream as inert data: what it would import or call is only named."""
+"""A pickle stream as plain data: what it would import or call is only named."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
