@@ -8,6 +8,7 @@ import transformers
 import trl
 
 from asrun_schema.manifest import Paired, Waived
+from asrun_verify.checks import resolve
 from asrun_verify.fields.pairing import pairing_of
 from asrun_verify.settings.names import setting_of
 
@@ -39,6 +40,7 @@ def row(name: str, prefix: str) -> tuple[str, str]:
     if isinstance(pairing, Paired):
         first = pairing.checks[0]
         ids = [inner["id"] for inner in first.params["checks"]] if first.id == "any_of" else [first.id]
+        ids += [ref.id for ref in pairing.checks[1:] if not resolve(ref).is_guard()]
         return "paired" + " (not on a CPU)" * bool(needs), ", ".join(f"`{check}`" for check in ids)
     return "not yet paired" + " (not on a CPU)" * bool(needs), needs or ""
 

@@ -32,14 +32,15 @@ def saved_checks(setting: str | None) -> list[Check[Any]]:
 
 
 def pairing_of(setting: str | None, probed: bool = False, name: str = "") -> Pairing:
-    """The checks that can confirm a setting are alternatives; its guards are added to them."""
+    """The checks that can confirm a setting are alternatives; required checks and guards are added."""
     checks = _checks(row_of(setting).live if probed else ()) + saved_checks(setting)
     refs = [check.ref() for check in checks if not check.is_guard()]
     if not refs:
         reason = waiver_of(setting or name)
         return Waived(reason) if reason else Unpaired()
     guards = [check.ref() for check in checks if check.is_guard()]
-    return Paired([AnyOf(refs).ref() if len(refs) > 1 else refs[0], *guards])
+    required = [check.ref() for check in _checks(row_of(setting).required if probed else ())]
+    return Paired([AnyOf(refs).ref() if len(refs) > 1 else refs[0], *required, *guards])
 
 
 def pairing_of_key(field: Field) -> Pairing:

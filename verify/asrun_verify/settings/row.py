@@ -44,6 +44,8 @@ class Setting(NamedTuple):
     """Checks on what the probes saw. Any of them, or of `saved`, can confirm it. Guards only contradict."""
     saved: Sequence[str | Use] = ()
     """Checks on the saved files."""
+    required: Sequence[str | Use] = ()
+    """Further parts of the claim, in a run with probes. Each that applies must confirm as well."""
     in_use: InUse = InUse()
     rewritten: Callable[[Any, Any], bool] = never
     """Whether a framework documents that it turns the first value into the second."""
