@@ -29,9 +29,9 @@ _LOADED = r"""(?x)
 def role_of(path: str) -> Role:
     match = re.fullmatch(_ROLE, path)
     if match is None:
-        return "saved"
+        return "shipped"
     if match.lastgroup == "log" and path.endswith(_WEIGHTS):
-        return "saved"  # Weights may not grow, wherever they lie.
+        return "shipped"  # Weights may not grow, wherever they lie.
     role: Role = match.lastgroup  # type: ignore[assignment]
     return role
 
