@@ -80,7 +80,7 @@ def step_time(
 def accepted_by(
     target: Any, *forwards_to: Any, named: bool = False, python: Location | None = None
 ) -> Check[Any]:
-    """The keys of the request are parameters of a callable, or of those that its `**kwargs` go to.
+    """The configured keys are parameters of a callable, or of those that its `**kwargs` go to.
 
     With `python`, an interpreter's path, name each as `"package.module:Name"`.
     """

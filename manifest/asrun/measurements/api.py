@@ -69,7 +69,7 @@ def _coverage(production: Any) -> Check[Any]:
 
 def _judged(asked: Field, reading: Reading | None, subject: LaunchContext) -> Measurement:
     field = judge_field(asked, subject)
-    assert field is not None  # The pair that every measurement has bears on any launch.
+    assert field is not None  # Every measurement has a check that applies to any launch.
     said = measurements(report := report_of("", [field]))
     said += [f.message for f in report.findings if f.field and not any(str(f.observed) in s for s in said)]
     figure, source = (reading.figure, Cited(asked.name, reading)) if reading else (math.nan, None)
