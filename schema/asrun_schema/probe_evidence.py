@@ -250,14 +250,56 @@ class Weights(ProbeEvidence):
     step: int
     tensors: list[Parameter]
     digest: str
+    has_others: bool = False
+    """Whether an optimizer also trained parameters outside this model, as a GAN's other network."""
+
+
+class WeightTrail(ProbeEvidence):
+    """A few values of a few trained matrices, as the optimizer left them after this step.
+
+    The first is from before any step. They tell an average or an earlier state of the trained weights from
+    weights that have nothing to do with them.
+    """
+
+    name = "probe.weight_trail"
+    step: int
+    values: dict[str, list[float]]
+
+
+class Overwritten(ProbeEvidence):
+    """Between this step and the next, the script saved, and changed the weights outside the optimizer."""
+
+    name = "probe.overwritten"
+    step: int
+
+
+class MergedValues(ProbeEvidence):
+    """By LoRA layer, a few values of its base matrix, and the same values with the adapter added."""
+
+    name = "probe.merged"
+    layers: dict[str, tuple[list[float], list[float]]]
+
+
+class OutputFiles(ProbeEvidence):
+    """What the publisher found of the files in the output directory that may hold weights."""
+
+    name = "probe.output_files"
+    older: list[str] = []
+    """Those that were last written before the command began."""
+    written: list[str] = []
+    """Those that a call of this launch saved to."""
 
 
 class SaveCall(ProbeEvidence):
-    """A call that saved weights. `samples` is known when it went through `torch.save`."""
+    """A call that saved weights. `samples` are those of some of the tensors that it was given."""
 
     name = "probe.saved"
     step: int
     samples: list[str] = []
+    path: str | None = None
+    """The file or folder that it wrote, for people."""
+    place: str | None = None
+    """An opaque id of that path."""
 
 
 class StaleStateDict(ProbeEvidence):

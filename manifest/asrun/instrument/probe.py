@@ -112,6 +112,9 @@ class Probe:
     def on_step(self) -> None:
         """A step is complete, and counted in `training.steps`."""
 
+    def on_save(self) -> None:
+        """The script or the framework is saving weights."""
+
     def on_evaluation(self, evaluation: EvaluationBatches) -> None:
         """One set has been evaluated."""
 

@@ -40,6 +40,7 @@ class Training(TrainingState):
         self._optimizers: dict[int, _OptimizerUse] = {}
         self._columns: list[str] = []
         self._published = -math.inf
+        self.judged_early = True
         self._reset_step()
 
     def _subscribe(self) -> None:
@@ -159,7 +160,7 @@ class Training(TrainingState):
 
     def between_steps(self) -> None:
         """Call it outside any guard: it raises `SystemExit` when `--fail-fast` stops the run."""
-        if self.steps == EARLY_VERDICT:
+        if self.steps == EARLY_VERDICT and self.judged_early:
             with guarded("early"):
                 early_verdict.judge(self.log)
         early_verdict.stop_if_told(self.steps)
@@ -179,6 +180,13 @@ class Training(TrainingState):
         inside, self.log.step = self.log.step, self.log.steps_done or None
         self._send("on_report", moment)
         self.log.step = inside
+
+    def saving(self) -> None:
+        self._send("on_save")
+
+    def optimizers(self) -> list[Any]:
+        """Those that have stepped, and that the script still holds."""
+        return [found for use in self._optimizers.values() if (found := use.optimizer()) is not None]
 
     def checkpoint(self) -> None:
         self.report(Moment.CHECKPOINT)

@@ -1,4 +1,4 @@
-"""Calls that save weights: what the live model held at that moment, and where the output goes."""
+"""Calls that save weights: what they were given, and where the output goes."""
 
 import os
 from collections.abc import Mapping
@@ -12,16 +12,20 @@ from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 from asrun.probes import state_dicts
 from asrun.recorder.atomic import write_whole
+from asrun.recorder.output_files import place_of
 from asrun.recorder.spool import SpoolFolder
 from asrun_schema.probe_evidence import Ability, SaveCall
+from asrun_verify.values.plain_data import publishable
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
 
-_MOST_SAVES = 200
-_MOST_SAMPLES = 2000
+_MOST_SAVES = 5000
+_MOST_SAMPLES = 16
 _saves = 0
 _depth = 0
+_widened: dict[Path, Path] = {}
+"""The output directory of each plain loop so far, by the spool's file that names it."""
 
 
 def _install_torch(torch: ModuleType) -> None:
@@ -33,27 +37,32 @@ def _install_safetensors(module: ModuleType) -> None:
 
 
 def _torch_save(obj: Any, f: Any = None, *_: Any, **__: Any) -> Watch:
-    yield from saving(Path(f).parent if isinstance(f, (str, os.PathLike)) else None, obj)
+    name = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
+    path = Path(name) if isinstance(name, (str, os.PathLike)) else None
+    yield from saving(obj, path, path and path.parent)
 
 
 def _save_file(tensors: Any, filename: Any, *_: Any, **__: Any) -> Watch:
-    yield from saving(Path(filename).parent)
+    yield from saving(tensors, Path(filename), Path(filename).parent)
 
 
-def save_pretrained(_model: Any, save_directory: Any, *_: Any, **__: Any) -> Watch:
-    yield from saving(Path(save_directory))
+def save_pretrained(model: Any, save_directory: Any, *_: Any, **__: Any) -> Watch:
+    yield from saving(model, Path(save_directory), Path(save_directory))
 
 
-def saving(folder: Path | None, payload: Any = None) -> Watch:
+def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
     global _depth
     current = SESSION.latest
-    if _depth or current is None or not current.steps or current.log is not log():
+    if current is None or not current.steps or current.log is not log():
         return
     weights = _weights_in(payload)
-    if payload is not None and not weights:
+    if not weights and (_depth or path != folder or path is None):
+        return
+    _note(current, weights, path)
+    if _depth:
         return
     state_dicts.used(weights)
-    _note(current, weights)
+    current.saving()
     if folder and not current.runs_loop and folder.resolve() != Path.cwd():
         learn_directory(folder, widen=True)
     _depth += 1
@@ -82,24 +91,36 @@ def _weights_in(payload: Any, depth: int = 0) -> list[Any]:
     return own + [t for value in list(payload.values())[:64] for t in _weights_in(value, depth + 1)]
 
 
-def _note(current: "Training", weights: list[Any]) -> None:
+def _note(current: "Training", weights: list[Any], path: Path | None) -> None:
+    """A few of the tensors that have a trained one's shape are enough to know the file by."""
     global _saves
     from asrun.instrument.tensors import samples_of
 
     _saves += 1
-    if current.has_model and (current.ended or _saves <= _MOST_SAVES):
-        emit(SaveCall(current.log.steps_done, samples_of(weights[:_MOST_SAMPLES])), "the save")
+    if current.ended or _saves <= _MOST_SAVES:
+        model = current.model()
+        shapes = set() if model is None else {p.shape for p in model.parameters() if p.requires_grad}
+        alike = [t for t in weights if t.ndim > 1 and t.shape in shapes] or [t for t in weights if t.numel()]
+        samples = samples_of(alike[:: -(len(alike) // _MOST_SAMPLES + 1)])
+        named = (publishable(str(path)), place_of(path)) if path else (None, None)
+        emit(SaveCall(current.log.steps_done, samples, *named), "the save")
 
 
 def learn_directory(folder: Path, widen: bool = False) -> None:
-    """A plain loop that saves into several folders has their common parent as its output."""
+    """Plain loops that save into several folders have their common parent as their output."""
     current = log()
     if current.spool_folder is not None:
-        path, folder = current.spool_folder / f"{current.stamp.id}.directory", folder.resolve()
-        if widen and path.exists():
-            common = Path(os.path.commonpath([folder, os.fsdecode(path.read_bytes())]))
-            folder = folder if Path.cwd().is_relative_to(common) else common
-        write_whole(path, os.fsencode(folder))
+        own, folder = current.spool_folder / f"{current.stamp.id}.directory", folder.resolve()
+        if widen and _widened:
+            common = Path(os.path.commonpath([folder, *_widened.values()]))
+            if not Path.cwd().is_relative_to(common):
+                folder = common
+            else:
+                _widened.clear()
+        if widen:
+            _widened.update(dict.fromkeys([*_widened, own], folder))
+        for path in _widened if widen else [own]:
+            write_whole(path, os.fsencode(folder))
 
 
 def checkpoint(current: "Training") -> None:

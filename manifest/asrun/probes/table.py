@@ -12,12 +12,15 @@ from asrun.probes import (
     model_state,
     optimizers,
     tokens,
+    weight_trail,
     weights,
 )
 
 PROBES: list[type[Probe]] = [
     weights.WeightProbe,
     RequestWriter,  # It compares the initial weights with the base model's, and may find the tokenizer.
+    weight_trail.TrailProbe,
+    weight_trail.MergeProbe,
     tokens.VocabularyProbe,
     tokens.TokenProbe,
     examples.ExampleProbe,

@@ -37,6 +37,7 @@ class WeightTracker:
         self._frozen_at: dict[str, int] = {}
         """The checksums of frozen parameters that an optimizer was seen to hold with a gradient."""
         self._reported_at = -1
+        self._own, self._has_others = set(map(id, model.parameters())), False
         self.release = weakref.finalize(model, self._last_look)
         self.release.atexit = False
 
@@ -57,6 +58,7 @@ class WeightTracker:
     def note(self, optimized: list[Any], gradients: bool) -> None:
         """Call it inside a step. Looking at the `gradients`' values waits for the device."""
         members, unknown = set(map(id, optimized)), []
+        self._has_others |= any(p.ndim > 1 and id(p) not in self._own for p in optimized)
         for name, p in self.parameters.items():
             role = self._roles[name]
             role.update("t" * p.requires_grad + "o" * (id(p) in members) + "g" * (p.grad is not None))
@@ -94,7 +96,7 @@ class WeightTracker:
             if is_whole(p) and len(fingerprint.positions(p.numel())) == len(self._before[n])
         }
         tensors = list(map(self._compared, current, sampled(current.values())))
-        emit(Weights(self._step(), tensors, self.digest()), "the model's parameters")
+        emit(Weights(self._step(), tensors, self.digest(), self._has_others), "the model's parameters")
 
     def _compared(self, name: str, now: Any) -> Parameter:
         import numpy as np

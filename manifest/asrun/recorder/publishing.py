@@ -14,6 +14,7 @@ from asrun.recorder.atomic import replacing, write_whole
 from asrun.recorder.content import inode_of
 from asrun.recorder.journal import LOST
 from asrun.recorder.launches import LaunchGroup, group
+from asrun.recorder.output_files import output_files
 from asrun.recorder.spool import SpoolFolder, spool_folders_for
 from asrun.version import __version__
 from asrun_schema import evidence as rows
@@ -29,7 +30,7 @@ from asrun_schema.manifest import (
     Seal,
     Source,
 )
-from asrun_schema.probe_evidence import IMPORTED_CODE, CommittedCode
+from asrun_schema.probe_evidence import IMPORTED_CODE, CommittedCode, OutputFiles, WeightTrail
 from asrun_schema.values import Content, pack, unpack
 from asrun_verify.checks.code import ImportedCode
 from asrun_verify.errors import CannotJudge, Unreadable
@@ -144,9 +145,13 @@ def _launch(directory: Path, each: LaunchGroup, record: LaunchRecord, earlier: l
         with open(member.path, "rb") as source, replacing(directory / evidence[-1]) as copy:
             shutil.copyfileobj(source, copy)
     evidence.append(f"{PROVENANCE}/{each.id}/publisher.jsonl")
+    own = _own_rows(each, record)
+    if WeightTrail.name in record.seen:
+        found = msgspec.to_builtins(output_files(directory, each, record))
+        own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
     write_whole(
         directory / evidence[-1],
-        b"".join(msgspec.json.encode(row) + b"\n" for row in _own_rows(each, record)),
+        b"".join(msgspec.json.encode(row) + b"\n" for row in own),
     )
     for stale in (directory / PROVENANCE / each.id).glob("*.jsonl"):
         if stale.relative_to(directory).as_posix() not in evidence:

@@ -15,6 +15,7 @@ from asrun_verify.storage.parsed_files import Files
 
 Fingerprint = dict[str, list[Any]]
 MOST_POSITIONS = 256
+FEW_POSITIONS = 32
 _STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _FLOAT = re.compile(r"(torch\.)?b?f(loat)?(16|32|64)", re.IGNORECASE)
 _HALF = re.compile(r"(torch\.)?f(loat)?16", re.IGNORECASE)
@@ -24,6 +25,12 @@ _READ_WHOLE = 1 << 20
 def positions(numel: int) -> range:
     """The stride is odd, so that it does not keep to one column of a matrix."""
     return range(0, numel, -(-numel // MOST_POSITIONS) | 1)
+
+
+def few_positions(numel: int) -> range:
+    """Those of `positions` whose values are recorded, and not only their digest."""
+    every = positions(numel)
+    return every[:: -(-len(every) // FEW_POSITIONS)]
 
 
 def sample(values: Sequence[float]) -> str:
@@ -54,13 +61,25 @@ def of_file(file: BinaryIO, size: int) -> Fingerprint:
 
 
 def _samples(file: BinaryIO, tensor: Tensor) -> list[str]:
+    return samples_of(values_of(file, tensor)) if is_float(tensor) else [""]
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.dtype in _STORED_AS
+
+
+def values_of(file: BinaryIO, tensor: Tensor) -> Any:
+    """A floating-point tensor's values at `positions`, as an array."""
     import numpy as np
 
-    if tensor.dtype not in _STORED_AS:
-        return [""]
     values: Any = np.frombuffer(_picked(file, tensor), _STORED_AS[tensor.dtype])
-    if tensor.dtype == "BF16":
-        values = (values.astype("<u4") << 16).view("<f4")
+    return (values.astype("<u4") << 16).view("<f4") if tensor.dtype == "BF16" else values
+
+
+def samples_of(values: Any) -> list[str]:
+    """As they are, and as a model that was loaded in float16 would have them."""
+    import numpy as np
+
     with np.errstate(all="ignore"):
         return [sample(values), sample(values.astype("<f2"))]
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 from asrun_schema.evidence import Site
 from asrun_schema.manifest import Field, Launch
 from asrun_schema.values import unpack
+from asrun_verify.artifacts.saved_models import SavedModel
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import self_comparison
 from asrun_verify.facts.absences import why_unseen
@@ -52,6 +53,14 @@ class LaunchContext:
     earlier: "LaunchContext | None" = None
     """The launch that this one continues."""
     facts: dict[object, Any] = field(default_factory=dict)
+    siblings: list[LaunchRecord] = field(default_factory=list)
+    """The other trainings of the same command, such as folds, trials or stages."""
+    own_models: list[SavedModel] = field(default_factory=list)
+    """Among several trainings, the saved models that this one made."""
+    shared_files: Files | None = None
+    """The directory of those models, even where its logs are another training's."""
+    pruned: list[str] = field(default_factory=list)
+    """The sealed checkpoint files that have since been removed."""
 
     @cached_property
     def by_name(self) -> dict[str, Field]:

@@ -11,6 +11,7 @@ from asrun_schema.values import Content, unpack
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
 from asrun_verify.fields.from_config import read_config
 from asrun_verify.fields.from_directory import reconstruct
+from asrun_verify.judging.trainings import choose, siblings_of_last
 from asrun_verify.record.evidence import LaunchRecord
 from asrun_verify.record.launch_logs import spanning
 from asrun_verify.record.launches import read_launches, requests_of
@@ -35,16 +36,16 @@ def launch_context(
 def load_launches(
     manifest: Manifest | None, files: Files, config: str | os.PathLike[str] | None, elsewhere: ExternalInputs
 ) -> tuple[list[LaunchContext], list[Finding]]:
-    """Oldest launch first. The directory belongs to the last."""
+    """Oldest launch first. The directory's logs belong to the last."""
     subjects: list[LaunchContext] = []
     findings: list[Finding] = []
     if manifest:
-        records, findings = read_launches(manifest, files.tree)
-        for launch, record in records:
-            fields = [field for field in manifest.fields if field.launch == launch.id]
-            subjects.append(launch_context(launch, record, fields, subjects[-1] if subjects else None))
+        subjects, findings = _recorded(manifest, files)
     if manifest and manifest.seal and subjects:
         findings += spanning(manifest.seal, files, _nodes(subjects[-1].record))
+        subjects[-1].pruned = [
+            f.path for f in manifest.seal.files if f.role == "checkpoint" and f.path not in files
+        ]
     subjects = subjects or [LaunchContext([], None)]
     last = subjects[-1]
     last.files = files
@@ -56,6 +57,38 @@ def load_launches(
     for subject in subjects:
         subject.elsewhere = elsewhere
     return subjects, findings
+
+
+def _chain(manifest: Manifest, files: Files) -> tuple[list[LaunchContext], list[Finding]]:
+    """The manifest's last launch, after those that it resumed from."""
+    records, findings = read_launches(manifest, files.tree)
+    chain: list[LaunchContext] = []
+    for launch, record in records:
+        fields = [field for field in manifest.fields if field.launch == launch.id]
+        chain.append(launch_context(launch, record, fields, chain[-1] if chain else None))
+    return chain, findings
+
+
+def _recorded(manifest: Manifest, files: Files) -> tuple[list[LaunchContext], list[Finding]]:
+    """The launches that made the saved weights."""
+    last, findings = _chain(manifest, files)
+    ends = siblings_of_last(manifest)
+    if not ends:
+        return last, findings
+    others = [
+        _chain(msgspec.structs.replace(manifest, launches=manifest.launches[: end + 1]), files)
+        for end in ends
+    ]
+    chains = {id(chain[-1]): (chain, found) for chain, found in [*others, (last, findings)]}
+    trainings = [chain[-1] for chain, _ in chains.values()]
+    for each in trainings:
+        each.siblings = [other.record for other in trainings if other is not each]
+    chosen = [chains[id(each)] for each in choose(trainings, files)]
+    # They all have the command's exit status.
+    findings += [
+        f for _, found in chosen if found is not findings for f in found if f.code != "launch-failed"
+    ]
+    return [launch for chain, _ in chosen for launch in chain], findings
 
 
 def _nodes(record: LaunchRecord) -> int:

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from asrun.capture import optimizer_arguments
+from asrun.frameworks.plain import trainings
 from asrun.instrument.evidence import guarded
 from asrun.instrument.patch import Watch, watched, wrap
 from asrun.instrument.session import SESSION
@@ -28,6 +29,7 @@ def _building(optimizer: Any, *_: Any, **__: Any) -> Watch:
     yield
     hook()
     optimizer_arguments.note_built(optimizer)
+    trainings.note_built(optimizer)
 
 
 def hook() -> None:
@@ -55,6 +57,10 @@ def _backward(tensors: Any, *_: Any, **__: Any) -> Watch:
         t for t in (tensors if isinstance(tensors, (list, tuple)) else [tensors]) if hasattr(t, "grad_fn")
     ]
     current = None if _backward_depth else _training()
+    if current and trainings.begins_anew(current, losses):
+        current.end(_ending(current))
+        current = SESSION.begin("plain")
+        current.judged_early = False  # It may be a trial that is thrown away.
     if current:
         if not current.runs_loop:
             _feed(current)
@@ -135,5 +141,9 @@ def end_at_exit() -> None:
     """A plain loop ends with its process. A framework's training that is still open was cut short."""
     if current := SESSION.active():
         whole = not current.runs_loop and not hasattr(sys, "last_value")
-        cut_short = current.loader is not None and current.loader.exhausted < current.loader.epochs
-        current.end(Ending(stopped_early=cut_short, epochs=current.epoch or None) if whole else None)
+        current.end(_ending(current) if whole else None)
+
+
+def _ending(current: "Training") -> Ending:
+    cut_short = current.loader is not None and current.loader.exhausted < current.loader.epochs
+    return Ending(stopped_early=cut_short, epochs=current.epoch or None)

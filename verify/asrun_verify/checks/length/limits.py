@@ -21,4 +21,12 @@ def may_stop_early(sources: Sources, other_limit: str) -> bool:
         return ending.stopped_early or (limited and not plan.can(Ability.STEPS_OVERRIDE_EPOCHS))
     resumed = bool(sources.subject.launch and sources.subject.launch.first_step)
     patient = any("patience" in name or "early_stop" in name for name in sources.subject.by_name)
-    return resumed or patient or ending.evaluated or ending.optimizers > 1 or limited
+    # The trainings of one command may be the clients of a federated round, or trials that were pruned.
+    return (
+        bool(sources.subject.siblings)
+        or resumed
+        or patient
+        or ending.evaluated
+        or ending.optimizers > 1
+        or limited
+    )

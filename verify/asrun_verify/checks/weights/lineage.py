@@ -12,6 +12,7 @@ from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import model_identity, probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.model_identity import Checkpoint, same_weights
+from asrun_verify.facts.trained_model import is_later_stage
 from asrun_verify.values.wording import listed
 
 Axis = Literal["architecture", "mixture", "size", "weights"]
@@ -172,6 +173,8 @@ class BaseLoaded(Check[seen.BaseMatch], frozen=True):
         loaded = probes.latest(sources, seen.BaseMatch)
         if not loaded.matrices:
             raise Unobserved("the base is quantised or sharded")
+        if is_later_stage(sources.subject.record, sources.subject.siblings):
+            return msgspec.structs.replace(loaded, replaced=[])  # The earlier stage changed them.
         return loaded
 
     def judge(self, request: Any, evidence: seen.BaseMatch) -> Outcome:

@@ -15,7 +15,8 @@ ROWS = [
     ),
     Setting(
         "weights",
-        live=["trained_set", "saved_is_live", "state_copied", "ranks_agree"],
+        live=["trained_set", "state_copied", "ranks_agree"],
+        required=["saved_is_live"],
         saved=[
             "adapter_trained",
             "weights_moved",

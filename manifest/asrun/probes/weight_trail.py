@@ -1,0 +1,140 @@
+"""A few values of a few trained matrices along the way, by which a saved model is recognised."""
+
+from typing import Any
+
+import torch
+
+from asrun.instrument.evidence import emit
+from asrun.instrument.probe import FIRST_STEPS, SAMPLE_EVERY, Probe, TrainingState
+from asrun.instrument.tensors import is_whole, parameters_of
+from asrun.probes.weights import tracker_of
+from asrun_schema.probe_evidence import MergedValues, Overwritten, WeightTrail
+from asrun_verify.artifacts.fingerprint import few_positions
+
+_WHERE = "the model's parameters"
+_MOST_MERGED_LAYERS = 48
+
+
+def _plain(values: Any) -> list[float]:
+    """Nine digits hold a float32."""
+    return [float(f"{value:.9g}") for value in values.float().tolist()]
+
+
+class TrailProbe(Probe):
+    """Copies the values after every update, since any may be the last, and waits for them only rarely."""
+
+    evidence = ("weight_trail", "overwritten")
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._strides: dict[str, int] = {}
+        self._latest: dict[str, Any] = {}
+        self._due, self._written_at = 1, -1
+        self._saved = self._edits_weights = self._overwritten = False
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        if self._strides or not (tracker := tracker_of(self.training)):
+            return
+        held = set(map(id, parameters_of(optimizer)))
+        trained = {name: p for name, p in tracker.parameters.items() if p.requires_grad and id(p) in held}
+        # Most rows of an embedding stay, and reading a strided tensor would copy it.
+        ranks = {
+            n: (p.is_contiguous(), p.ndim > 1, p.grad is not None, "emb" not in n) for n, p in trained.items()
+        }
+        if names := [name for name, rank in ranks.items() if rank == max(ranks.values())]:
+            chosen = (names[0], names[len(names) // 2], names[-1])
+            self._strides = {name: few_positions(trained[name].numel()).step for name in chosen}
+            self._latest = self._now()
+            self._write()
+
+    def _now(self) -> dict[str, Any]:
+        tracker = tracker_of(self.training)
+        held = tracker.parameters if tracker else {}
+        return {
+            n: held[n].detach().reshape(-1)[::stride].clone()
+            for n, stride in self._strides.items()
+            if n in held
+        }
+
+    def on_save(self) -> None:
+        self._saved = True
+
+    def on_update(self, optimizer: Any) -> None:
+        """A script that edits its weights after ordinary steps too, as by clamping, does so by design."""
+        saved, self._saved = self._saved, False
+        looks = (saved or 0 < self.training.steps < FIRST_STEPS) and not (
+            self._edits_weights or self._overwritten
+        )
+        if looks and any(_differ(now, self._latest[name]) for name, now in self._now().items()):
+            self._edits_weights, self._overwritten = not saved, saved
+            if saved:
+                emit(Overwritten(self.training.log.steps_done), _WHERE)
+
+    def after_update(self, optimizer: Any) -> None:
+        self._latest = self._now() or self._latest
+
+    def on_step(self) -> None:
+        if (steps := self.training.steps) >= self._due:
+            self._due = steps + min(SAMPLE_EVERY, max(1, steps // 4))
+            self._write()
+
+    def on_final_weights(self) -> None:
+        self._write()
+
+    def _write(self) -> None:
+        if self._latest and self._written_at != self.training.steps:
+            self._written_at = self.training.steps
+            values = {name: _plain(latest) for name, latest in self._latest.items()}
+            emit(WeightTrail(self.training.log.steps_done, values), _WHERE)
+
+
+def _differ(now: Any, then: Any) -> bool:
+    """By more than rounding: a schedule-free optimizer moves the weights for a save, and back."""
+    return bool((now.to(then) - then).float().norm() > 4 * torch.finfo(then.dtype).eps * then.float().norm())
+
+
+class MergeProbe(Probe):
+    """Works out base plus adapter at a few places of each LoRA layer, apart from any library's merge."""
+
+    evidence = ("merged",)
+    _written_at = -1
+
+    def on_final_weights(self) -> None:
+        model, training = self.training.model(), self.training
+        if model is None or training.log.stamp.rank or self._written_at == training.steps:
+            return
+        self._written_at = training.steps
+        layers = {name: module for name, module in model.named_modules() if _is_plain_lora(module)}
+        sampled = list(layers)[:: len(layers) // _MOST_MERGED_LAYERS + 1]
+        if layers:
+            values = {name: _merged(layers[name]) for name in sampled}
+            emit(MergedValues({name: values.get(name, ([], [])) for name in layers}), "the adapter's layers")
+
+
+def _is_plain_lora(module: Any) -> bool:
+    """A PEFT layer around a whole matrix, with one active adapter that is neither DoRA nor merged yet."""
+    if not {"lora_A", "base_layer"} <= module._modules.keys() or module.merged:
+        return False
+    weight, active = getattr(module.base_layer, "weight", None), module.active_adapters
+    if len(active) != 1 or active[0] not in module.lora_A or active[0] in module.lora_magnitude_vector:
+        return False
+    return (
+        is_whole(weight)
+        and module.lora_A[active[0]].weight.ndim == 2
+        and is_whole(module.lora_A[active[0]].weight)
+    )
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def _merged(layer: Any) -> tuple[list[float], list[float]]:
+    (adapter,), weight = layer.active_adapters, layer.base_layer.weight
+    down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    places = few_positions(weight.numel())
+    rows, columns = (
+        [place // weight.shape[1] for place in places],
+        [place % weight.shape[1] for place in places],
+    )
+    outputs, inputs = (columns, rows) if layer.fan_in_fan_out else (rows, columns)
+    change = (up[outputs].float() * down[:, inputs].float().T).sum(1) * layer.scaling[adapter]
+    base = weight[rows, columns].float()
+    return _plain(base), _plain(base + change.to(base.device))

@@ -1,0 +1,32 @@
+"""Which weights files of the output directory a launch wrote, and which were there before its command."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from asrun.recorder.launches import LaunchGroup
+from asrun.recorder.stamps import opaque
+from asrun_schema.probe_evidence import OutputFiles, SaveCall
+from asrun_verify.artifacts.saved_models import may_hold_weights
+from asrun_verify.record.evidence import LaunchRecord
+from asrun_verify.storage.tree import LocalTree
+
+_MOST_FILES = 1000
+_COARSEST_CLOCK = 2.0
+"""Seconds. Some file systems round a file's time."""
+
+
+def place_of(path: Path) -> str:
+    return opaque(str(path.resolve()))
+
+
+def output_files(directory: Path, launch: LaunchGroup, record: LaunchRecord) -> OutputFiles:
+    places = {one.value.get("place") for one in record.seen.get(SaveCall.name, [])}
+    began = launch.first.spool_folder.launcher.identity.started - _COARSEST_CLOCK
+    found = OutputFiles()
+    for path in list(filter(may_hold_weights, LocalTree(directory).sizes))[:_MOST_FILES]:
+        with suppress(OSError):  # A checkpoint may be rotated away meanwhile.
+            if place_of(directory / path) in places:
+                found.written.append(path)
+            elif (directory / path).stat().st_mtime < began:
+                found.older.append(path)
+    return found

@@ -1,0 +1,139 @@
+"""Every file that holds weights, whatever it is called, read back as samples of its tensors."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from asrun_verify.artifacts import fingerprint
+from asrun_verify.errors import Unobserved
+from asrun_verify.readers.tensors.safetensors import Tensor, read_header
+from asrun_verify.readers.tensors.torch_files import read_saved
+from asrun_verify.storage.parsed_files import Files
+
+_NO_WEIGHTS = re.compile(
+    r"""(?xis) .*\.(jsonl? | ya?ml | toml | [ct]sv | txt | md | jinja | py | sh | log | html? | svg | png
+                   | jpe?g | gif | pdf | mp4 | wav | arrow | parquet | sig | tiktoken | lock)
+      | (.*/)? (training_args | optimizer | scheduler | scaler | rng_state | random_states | tokenizer
+               | spiece | sentencepiece | events\.out\.tfevents | \.git) [^/]*"""
+)
+_OF_TORCH = re.compile(r"(?s).*\.(pt|pth|ckpt|pth\.tar)|(.*/)?(pytorch|adapter)_model[^/]*\.bin")
+_SHARD = re.compile(r"-\d+-of-\d+")
+_WRAPPERS = frozenset(
+    {
+        "module",
+        "_orig_mod",
+        "base_model",
+        "base_layer",
+        "modules_to_save",
+        "default",
+        "_modules",
+        "_parameters",
+    }
+    | {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+)
+
+
+class SavedTensor(NamedTuple):
+    name: str
+    """Without the names of wrappers."""
+    dtype: str
+    shape: tuple[int, ...]
+    samples: frozenset[str]
+    values: list[float]
+    """Those at `fingerprint.few_positions`."""
+
+
+class SavedModel(NamedTuple):
+    """One file, or the shards of one model."""
+
+    paths: list[str]
+    tensors: list[SavedTensor]
+    unread: str | None = None
+    """Why some or all of its tensors could not be read."""
+    damaged: bool = False
+
+    @property
+    def path(self) -> str:
+        return self.paths[0]
+
+    @property
+    def samples(self) -> set[str]:
+        return {sample for tensor in self.tensors for sample in tensor.samples}
+
+
+def plain_name(name: str) -> str:
+    """DDP, torch.compile and PEFT each put names of their own into a parameter's path."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def may_hold_weights(path: str) -> bool:
+    return not _NO_WEIGHTS.fullmatch(path)
+
+
+def saved_models(files: Files, paths: list[str]) -> list[SavedModel]:
+    """A file that is readable and holds no weights, such as a list of losses, is left out."""
+    shards: dict[str, list[SavedModel]] = {}
+    for path in paths:
+        shards.setdefault(_SHARD.sub("", path), []).append(_read(files, path))
+    models = [
+        SavedModel(
+            [part.path for part in parts],
+            [tensor for part in parts for tensor in part.tensors],
+            next((part.unread for part in parts if part.unread), None),
+            any(part.damaged for part in parts),
+        )
+        for parts in shards.values()
+    ]
+    return [model for model in models if model.tensors or model.unread]
+
+
+def _read(files: Files, path: str) -> SavedModel:
+    is_safetensors = path.endswith(".safetensors")
+    try:
+        if not (is_safetensors or _OF_TORCH.fullmatch(path) or files.stream(path, _is_torch_archive)):
+            return SavedModel([path], [], f"asrun cannot read the format of {path}")
+        tensors, skipped = files.stream(path, _from_safetensors if is_safetensors else _from_torch)
+    except Unobserved as reason:
+        return SavedModel([path], [], str(reason), "truncated" in files.unreadable.get(path, ""))
+    return SavedModel(
+        [path], tensors, f"{path} has tensors that are quantised or strided" if skipped else None
+    )
+
+
+def _is_torch_archive(file: BinaryIO, _size: int) -> bool:
+    head = file.read(512)
+    return head.startswith(b"PK") and b"/data.pkl" in head
+
+
+def _from_safetensors(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int]:
+    return _sampled(file, [(tensor.name, tensor) for tensor in read_header(file, size)])
+
+
+def _from_torch(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int]:
+    return _sampled(file, list(_tensors_in(read_saved(file, size).value, "")))
+
+
+def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor | None]]:
+    """Those of every state dict or module inside, but not an optimizer's. None for an unreadable one."""
+    if isinstance(value, Tensor) or (isinstance(value, str) and value == "<tensor>"):
+        yield name, value if isinstance(value, Tensor) else None
+    elif isinstance(value, list) or (isinstance(value, dict) and "param_groups" not in value):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors_in(item, f"{name}.{key}" if name else str(key))
+
+
+def _sampled(file: BinaryIO, named: list[tuple[str, Tensor | None]]) -> tuple[list[SavedTensor], int]:
+    """Also counts the matrices that were skipped."""
+    tensors, skipped = [], 0
+    for name, tensor in named:
+        if tensor and fingerprint.is_float(tensor) and (numel := math.prod(tensor.shape)):
+            values = fingerprint.values_of(file, tensor)
+            stride = fingerprint.few_positions(numel).step // fingerprint.positions(numel).step
+            samples = frozenset(fingerprint.samples_of(values))
+            tensors.append(
+                SavedTensor(plain_name(name), tensor.dtype, tensor.shape, samples, values[::stride].tolist())
+            )
+        else:
+            skipped += tensor is None or (len(tensor.shape) > 1 and tensor.dtype not in ("I64", "BOOL"))
+    return tensors, skipped

@@ -1,0 +1,219 @@
+"""The model that a launch trained, and how a saved model relates to it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from asrun_schema import probe_evidence as seen
+from asrun_verify.artifacts.saved_models import SavedModel, SavedTensor, plain_name
+from asrun_verify.record.evidence import LaunchRecord, typed
+
+_FEWEST_VALUES = 24
+_LEAST_CORRELATION = 0.6
+"""Unrelated weights have a correlation of about 0 ± 1/√n over n values, and a step's neighbours about 1."""
+_NEAR = 0.75
+"""A state is near a step if it is within this share of that step's distance from the start."""
+_EARLIEST = 0.25
+"""Before this share of the way only a step itself counts: an average that lags so far is barely trained."""
+_LEAST_SHARE_AT_START = 0.4
+"""A new LoRA adapter has half of its tensors, the zeros, in common with the one that began the training."""
+_ROUNDING = {"BF16": 2.0**-8, "F16": 2.0**-11}
+
+
+class Relation(IntEnum):
+    """What a saved model is to the trained one, from the least telling to the most."""
+
+    OTHER = 0
+    UNRELATED = 1
+    UNTRAINED = 2
+    SIMILAR = 3
+    ON_PATH = 4
+    """An earlier state or an average of the trained weights, which this launch saved."""
+    MERGED = 5
+    FINAL = 6
+
+
+class TrainedModel(NamedTuple):
+    parameters: list[seen.Parameter]
+    trail: list[seen.WeightTrail]
+    merged: dict[str, tuple[list[float], list[float]]]
+    saves: list[seen.SaveCall]
+    """Those of the whole command, which may save its best trial after the last."""
+    has_others: bool
+    files: seen.OutputFiles
+
+    @property
+    def changed(self) -> list[seen.Parameter]:
+        return [each for each in self.parameters if each.before != each.after]
+
+    def continues(self, earlier: "TrainedModel") -> bool:
+        """Whether it went on training what the earlier one had trained."""
+        return not {each.before for each in self.changed}.isdisjoint(each.after for each in earlier.changed)
+
+    def builds_on(self, earlier: "TrainedModel") -> bool:
+        """Whether it began with what the earlier one had trained, frozen or not."""
+        return not {each.before for each in self.parameters}.isdisjoint(
+            each.after for each in earlier.changed
+        )
+
+    def wrote(self, saved: SavedModel) -> bool:
+        """Whether one of its calls saved this very content."""
+        written = {sample for save in self.saves for sample in save.samples}
+        return bool(written & saved.samples - {each.before for each in self.parameters})
+
+    def saved_to(self, saved: SavedModel) -> bool:
+        return saved.path in self.files.written
+
+
+def trained_model(record: LaunchRecord, siblings: Sequence[LaunchRecord] = ()) -> TrainedModel | None:
+    """As the lowest rank saw it. None where the probes recorded no weights, or no trail of them."""
+    if not (reports := record.seen.get(seen.Weights.name)):
+        return None
+
+    def own(name: str) -> list[object]:
+        return [one.value for one in record.seen.get(name, []) if one.stamp.id == reports[0].stamp.id]
+
+    weights = typed(own(seen.Weights.name)[-1], seen.Weights)
+    merged = typed(own(seen.MergedValues.name)[-1:], list[seen.MergedValues])
+    files = record.seen.get(seen.OutputFiles.name)
+    if not (trail := typed(own(seen.WeightTrail.name), list[seen.WeightTrail])):
+        return None
+    return TrainedModel(
+        weights.tensors,
+        trail,
+        merged[0].layers if merged else {},
+        typed(
+            [one.value for each in (record, *siblings) for one in each.seen.get(seen.SaveCall.name, [])],
+            list[seen.SaveCall],
+        ),
+        weights.has_others,
+        typed(files[-1].value, seen.OutputFiles) if files else seen.OutputFiles(),
+    )
+
+
+def is_later_stage(record: LaunchRecord, siblings: Sequence[LaunchRecord]) -> bool:
+    """Whether the launch began with what another training of its command had trained."""
+    own = trained_model(record) if siblings else None
+    return own is not None and any(own.builds_on(other) for other in map(trained_model, siblings) if other)
+
+
+class Counterparts:
+    """Finds a parameter among saved tensors by its name, with or without a prefix."""
+
+    def __init__(self, tensors: Iterable[SavedTensor]) -> None:
+        self._by_ending: dict[tuple[str, ...], list[SavedTensor]] = {}
+        for tensor in tensors:
+            parts = tensor.name.split(".")
+            for key in {tuple(parts[-2:]), tuple(parts[-1:])}:
+                self._by_ending.setdefault(key, []).append(tensor)
+
+    def named(self, name: str) -> list[SavedTensor]:
+        name = plain_name(name)
+        alike = self._by_ending.get(tuple(name.split(".")[-2:]), [])
+        return [t for t in alike if f".{t.name}".endswith(f".{name}") or name.endswith(f".{t.name}")]
+
+    def of(self, parameter: seen.Parameter) -> list[SavedTensor]:
+        return [tensor for tensor in self.named(parameter.name) if list(tensor.shape) == parameter.shape]
+
+
+def relation(model: TrainedModel, saved: SavedModel) -> Relation:
+    counterparts, changed, samples = Counterparts(saved.tensors), model.changed, saved.samples
+    named = [each for each in changed if counterparts.of(each)]
+    watched = [
+        each for each in model.parameters if each.name in model.trail[0].values and counterparts.of(each)
+    ]
+    # A checkpoint may hold the model and its average under two prefixes.
+    copies = max((len(counterparts.of(each)) for each in watched), default=0)
+    readings = [
+        {p.name: counterparts.of(p)[copy % len(counterparts.of(p))].values for p in watched}
+        for copy in range(copies)
+    ]
+    unrelated = bool(readings) and all(_is_unrelated(model.trail, values) for values in readings)
+    if (
+        not unrelated
+        and any(each.after in samples for each in changed)
+        and not _lacks_adapter(model, counterparts)
+    ):
+        return Relation.FINAL
+    if _lacks_adapter(model, counterparts):
+        return _as_merged(model, counterparts)
+    if model.wrote(saved) and any(_is_near(model.trail, values) for values in readings):
+        return Relation.ON_PATH
+    at_start = sum(any(each.before in tensor.samples for tensor in counterparts.of(each)) for each in named)
+    if (named and at_start >= _LEAST_SHARE_AT_START * len(named)) or _is_only_the_base(model, saved):
+        return Relation.UNTRAINED
+    if unrelated:
+        return Relation.UNRELATED if len(named) >= 0.9 * len(changed) else Relation.OTHER
+    return Relation.SIMILAR if named else Relation.OTHER
+
+
+def _is_only_the_base(model: TrainedModel, saved: SavedModel) -> bool:
+    """By content alone, for a file whose tensors have other names."""
+    began = {each.before for each in model.parameters}
+    matrices = [tensor for tensor in saved.tensors if len(tensor.shape) > 1]
+    return bool(model.changed and matrices) and all(tensor.samples & began for tensor in matrices)
+
+
+def _pooled(values: dict[str, list[float]], names: Iterable[str]) -> list[float]:
+    return [value for name in names for value in values.get(name, [])]
+
+
+def _distance(left: Sequence[float], right: Sequence[float]) -> float:
+    return math.dist(left, right) if len(left) == len(right) else math.nan
+
+
+def _is_near(trail: list[seen.WeightTrail], saved: dict[str, list[float]]) -> bool:
+    start, *points = (_pooled(point.values, saved) for point in trail)
+    own = _pooled(saved, saved)
+    whole = _distance(start, points[-1]) if points else 0.0
+    return any(
+        _distance(own, point) < (_NEAR if travelled >= _EARLIEST * whole else 0.01) * travelled
+        for point in points
+        if (travelled := _distance(start, point))
+    )
+
+
+def _is_unrelated(trail: list[seen.WeightTrail], saved: dict[str, list[float]]) -> bool:
+    """Whether it resembles no state that the training went through. Matrices of zeros tell nothing."""
+    saved = {name: values for name, values in saved.items() if any(values)}
+    count = sum(map(len, saved.values()))
+
+    def correlation(point: seen.WeightTrail) -> float:
+        return sum(len(own) * _cosine(own, point.values.get(name, [])) for name, own in saved.items()) / count
+
+    return count >= _FEWEST_VALUES and all(correlation(point) < _LEAST_CORRELATION for point in trail)
+
+
+def _cosine(left: Sequence[float], right: Sequence[float]) -> float:
+    length = math.hypot(*left) * math.hypot(*right)
+    return sum(a * b for a, b in zip(left, right, strict=False)) / length if length else 0.0
+
+
+def is_lora(parameter: seen.Parameter) -> bool:
+    return ".lora_" in f".{parameter.name}"
+
+
+def _lacks_adapter(model: TrainedModel, saved: Counterparts) -> bool:
+    """Whether the file has the adapted layers themselves, and no LoRA tensors."""
+    layers = (saved.named(f"{layer}.weight") for layer in model.merged)
+    return any(layers) and not any(saved.of(each) for each in model.parameters if is_lora(each))
+
+
+def _as_merged(model: TrainedModel, saved: Counterparts) -> Relation:
+    """The adapter's change must stand out from the rounding of the file's dtype."""
+    base: list[float] = []
+    merged: list[float] = []
+    found: list[float] = []
+    noise = 0.0
+    for layer, (before, after) in model.merged.items():
+        if not (tensors := saved.named(f"{layer}.weight")) or len(after) not in (0, len(tensors[0].values)):
+            return Relation.SIMILAR
+        base, merged, found = base + before, merged + after, found + tensors[0].values[: len(after)]
+        noise = math.hypot(noise, _ROUNDING.get(tensors[0].dtype, 2.0**-22) * math.hypot(*after) / 2)
+    change = _distance(base, merged)
+    if not change > 3 * noise:
+        return Relation.SIMILAR
+    if _distance(found, merged) <= 0.05 * change + noise:
+        return Relation.MERGED
+    return Relation.UNTRAINED if _distance(found, base) <= noise else Relation.SIMILAR
