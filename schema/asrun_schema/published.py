@@ -10,7 +10,7 @@ import msgspec
 from asrun_schema.evidence import AnyRow
 from asrun_schema.manifest import VERSION, Manifest
 from asrun_schema.note import Note
-from asrun_schema.probe_evidence import BY_NAME
+from asrun_schema.probe_evidence.names import BY_NAME
 
 _PROBE_VALUES = msgspec.defstruct(
     "ProbeValues",

@@ -5,7 +5,7 @@ import re
 import shutil
 
 import asrun
-from asrun_schema.probe_evidence import Ability
+from asrun_schema.probe_evidence.training import Ability
 from runs import ROOT, pairs
 
 

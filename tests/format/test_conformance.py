@@ -6,7 +6,7 @@ import pytest
 
 import asrun
 from asrun_schema import published
-from asrun_schema.probe_evidence import BY_NAME
+from asrun_schema.probe_evidence.names import BY_NAME
 from runs import ROOT
 
 FROZEN = ROOT / "fixtures/format-1"

@@ -37,7 +37,7 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.recorder.setting_request import request
-from asrun_schema.probe_evidence import Ending
+from asrun_schema.probe_evidence.training import Ending
 
 
 def _install(module: ModuleType) -> None:

@@ -6,7 +6,8 @@ from collections import defaultdict
 import pytest
 
 from asrun_schema.manifest import Field, Paired, Source
-from asrun_schema.probe_evidence import BY_NAME, Ending, Plan
+from asrun_schema.probe_evidence.names import BY_NAME
+from asrun_schema.probe_evidence.training import Ending, Plan
 from asrun_schema.values import Content, pack
 from asrun_verify.facts.context import ExternalInputs, LaunchContext, Sources
 from asrun_verify.fields.pairing import pairing_of

@@ -19,7 +19,7 @@ from asrun.recorder.spool import SpoolFolder
 from asrun.recorder.stamps import is_replaying_main
 from asrun_schema.evidence import Observation
 from asrun_schema.manifest import Field
-from asrun_schema.probe_evidence import CacheUse
+from asrun_schema.probe_evidence.data import CacheUse
 from asrun_schema.values import pack
 from asrun_verify.settings.names import setting_of
 from asrun_verify.settings.table import SETTINGS

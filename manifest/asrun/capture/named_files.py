@@ -10,7 +10,7 @@ from typing import Any
 
 from asrun.instrument.evidence import emit, guarded
 from asrun.instrument.patch import package_of
-from asrun_schema.probe_evidence import FileOpened
+from asrun_schema.probe_evidence.inputs import FileOpened
 
 _awaited: dict[str, set[str]] = {}
 """Real paths, by their last component."""

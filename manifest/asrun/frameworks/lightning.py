@@ -14,7 +14,7 @@ from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders, saving
 from asrun.recorder.setting_request import request
-from asrun_schema.probe_evidence import Ability, Ending
+from asrun_schema.probe_evidence.training import Ability, Ending
 
 if TYPE_CHECKING:
     from asrun.instrument.batches import EvaluationBatches

@@ -10,7 +10,7 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.probes import templates
-from asrun_schema.probe_evidence import PreparedRows
+from asrun_schema.probe_evidence.data import PreparedRows
 
 _WHERE = "SFTTrainer's prepared examples"
 _EXAMPLES_COMPARED = 64

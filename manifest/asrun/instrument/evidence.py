@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from asrun.recorder import imports, journal
-from asrun_schema.probe_evidence import IN_FORCE, ProbeEvidence
+from asrun_schema.probe_evidence.base import IN_FORCE, ProbeEvidence
 from asrun_verify.values.plain_data import plain_data
 
 _missing_before_journal: list[tuple[str, str]] = []

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from asrun.instrument.batches import Batch, EvaluationBatches, SpecialTokens
 from asrun.instrument.evidence import log
 from asrun.recorder.setting_request import SettingRequest
-from asrun_schema.probe_evidence import Ability, Ending, Plan
+from asrun_schema.probe_evidence.training import Ability, Ending, Plan
 
 FIRST_STEPS = 4
 EARLY_VERDICT = 3

@@ -12,7 +12,7 @@ from asrun.instrument.evidence import guarded
 from asrun.recorder import imports, journal
 from asrun.recorder.setting_request import SettingRequest
 from asrun.recorder.spool import SpoolFolder
-from asrun_schema.probe_evidence import Ability
+from asrun_schema.probe_evidence.training import Ability
 
 
 class Hook(NamedTuple):

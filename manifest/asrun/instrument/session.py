@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from asrun.instrument.evidence import log
 from asrun.instrument.registry import Framework
 from asrun.recorder import journal
-from asrun_schema.probe_evidence import Ending, Plan
+from asrun_schema.probe_evidence.training import Ending, Plan
 
 if TYPE_CHECKING:
     from asrun.instrument.probe import Probe

@@ -12,7 +12,7 @@ from asrun.instrument.evidence import emit, guarded, record_failure
 from asrun.instrument.probe import EARLY_VERDICT, Moment, Probe, TrainingState
 from asrun.recorder import early_verdict
 from asrun_schema.evidence import Columns, Figure
-from asrun_schema.probe_evidence import Ending, Plan
+from asrun_schema.probe_evidence.training import Ending, Plan
 
 REPORT_EVERY = 100
 _IDLE_STEPS = 20

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import Any
 
-from asrun_schema.probe_evidence import PeakMemory
+from asrun_schema.probe_evidence.training import PeakMemory
 from asrun_schema.values import Content, unpack
 from asrun_verify.artifacts.fingerprint import weight_files
 from asrun_verify.checks.preflight.memory import Use

@@ -8,7 +8,7 @@ from typing import Any
 
 from asrun.instrument.evidence import emit, log
 from asrun.instrument.tensors import is_whole, samples_of
-from asrun_schema.probe_evidence import BaseMatch, BaseModel
+from asrun_schema.probe_evidence.weights import BaseMatch, BaseModel
 from asrun_verify.artifacts import fingerprint
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.tree import LocalTree

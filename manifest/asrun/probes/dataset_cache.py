@@ -15,7 +15,7 @@ from asrun.instrument.registry import Hook
 from asrun.probes import templates
 from asrun.probes.randomness import undisturbed
 from asrun.recorder.stamps import is_worker
-from asrun_schema.probe_evidence import CacheHit, MapShard
+from asrun_schema.probe_evidence.data import CacheHit, MapShard
 
 _EXAMPLES_AGAIN = 8
 _LARGEST_BATCH_AGAIN = 10_000

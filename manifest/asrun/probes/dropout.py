@@ -7,7 +7,7 @@ import torch
 
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Moment, Probe
-from asrun_schema.probe_evidence import Dropout
+from asrun_schema.probe_evidence.compute import Dropout
 
 _RATE_ATTRIBUTES = ("attention_dropout", "dropout", "dropout_prob")
 

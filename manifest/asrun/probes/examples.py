@@ -6,7 +6,8 @@ from collections import Counter
 from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches
 from asrun.instrument.evidence import effective, emit
 from asrun.instrument.probe import Moment, Probe, TrainingState
-from asrun_schema.probe_evidence import Evaluation, Loader, Samples
+from asrun_schema.probe_evidence.data import Loader, Samples
+from asrun_schema.probe_evidence.evaluation import Evaluation
 
 _MOST_REMEMBERED = 500_000
 

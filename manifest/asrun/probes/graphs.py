@@ -9,7 +9,7 @@ from typing import Any
 
 from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Hook
-from asrun_schema.probe_evidence import Graph
+from asrun_schema.probe_evidence.compute import Graph
 
 _HEAD_NODES = 40
 _PRODUCTS = ("MmBackward", "AddmmBackward", "LinearBackward", "ConvolutionBackward")

@@ -11,7 +11,7 @@ from asrun.instrument.probe import Probe, TrainingState
 from asrun.probes import loaders, randomness, templates
 from asrun.recorder import imports
 from asrun.recorder.memory import record_peak
-from asrun_schema.probe_evidence import Ending, Seed
+from asrun_schema.probe_evidence.training import Ending, Seed
 
 _FIRST_EXAMPLES = 16
 

@@ -6,7 +6,7 @@ from typing import Any
 from asrun.instrument.evidence import emit
 from asrun.instrument.tensors import is_whole
 from asrun.probes.model_state import FirstStepProbe
-from asrun_schema.probe_evidence import Adapter
+from asrun_schema.probe_evidence.adapter import Adapter
 
 
 class LoraProbe(FirstStepProbe):

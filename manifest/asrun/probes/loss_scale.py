@@ -6,7 +6,7 @@ from asrun.instrument.evidence import effective, emit, guarded, record_effective
 from asrun.instrument.probe import FIRST_STEPS, Probe, TrainingState
 from asrun.probes.graphs import RESCALING, follows, head_of, inputs_of, name_of
 from asrun.probes.weights import tracker_of
-from asrun_schema.probe_evidence import LossScale
+from asrun_schema.probe_evidence.compute import LossScale
 
 _MEAN_LOSSES = ("MseLossBackward", "BinaryCrossEntropy", "SmoothL1Loss", "HuberLoss")
 _MOST_BACKWARD_PASSES = 256

@@ -10,7 +10,7 @@ from asrun.instrument.batches import MOST_WAITING
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.probes.graphs import GraphWalk
-from asrun_schema.probe_evidence import Losses
+from asrun_schema.probe_evidence.compute import Losses
 
 _MOST_SHAPES = 256
 

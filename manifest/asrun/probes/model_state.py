@@ -10,7 +10,7 @@ from asrun.instrument.batches import Batch
 from asrun.instrument.evidence import effective, emit, guarded, has_effective, record_effective
 from asrun.instrument.probe import Probe
 from asrun.instrument.tensors import is_whole
-from asrun_schema.probe_evidence import PackedInput
+from asrun_schema.probe_evidence.tokens import PackedInput
 
 _until_called: list[Any] = []
 

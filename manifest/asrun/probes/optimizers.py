@@ -10,7 +10,8 @@ from asrun.instrument.evidence import emit, evidence_missing
 from asrun.instrument.probe import EARLY_VERDICT, Moment, Probe, TrainingState
 from asrun.instrument.tensors import is_whole, parameters_of
 from asrun.probes import loaders, schedulers
-from asrun_schema.probe_evidence import Ending, Gradient, Optimizer, ParameterGroup, Rates
+from asrun_schema.probe_evidence.optimizer import Gradient, Optimizer, ParameterGroup, Rates
+from asrun_schema.probe_evidence.training import Ending
 from asrun_verify.values.numbers import number
 from asrun_verify.values.plain_data import plain_data
 

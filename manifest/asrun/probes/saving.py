@@ -14,7 +14,8 @@ from asrun.probes import state_dicts
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.output_files import place_of
 from asrun.recorder.spool import SpoolFolder
-from asrun_schema.probe_evidence import Ability, SaveCall
+from asrun_schema.probe_evidence.training import Ability
+from asrun_schema.probe_evidence.weights import SaveCall
 from asrun_verify.values.plain_data import publishable
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from asrun.instrument.evidence import emit
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
-from asrun_schema.probe_evidence import StaleStateDict
+from asrun_schema.probe_evidence.weights import StaleStateDict
 
 _MOST_REPORTS = 20
 _taken: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()

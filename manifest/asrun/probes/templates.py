@@ -13,7 +13,7 @@ from typing import Any
 from asrun.instrument.evidence import emit, guarded, log
 from asrun.instrument.patch import watched
 from asrun.recorder.stamps import is_worker
-from asrun_schema.probe_evidence import Template, TemplateMarkers
+from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
 from asrun_schema.values import Content
 
 _USER, _ANSWER = "Qzuser", "Qzanswer"

@@ -10,7 +10,7 @@ import numpy as np
 from asrun.instrument.batches import IGNORED, MOST_WAITING, Array, Batch, SpecialTokens
 from asrun.instrument.evidence import effective, emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
-from asrun_schema.probe_evidence import Tokens, Vocabulary
+from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
 
 
 def _labels(batch: dict[str, Array]) -> Array | None:

@@ -8,7 +8,7 @@ from asrun.instrument.evidence import emit
 from asrun.instrument.probe import FIRST_STEPS, SAMPLE_EVERY, Probe, TrainingState
 from asrun.instrument.tensors import is_whole, parameters_of
 from asrun.probes.weights import tracker_of
-from asrun_schema.probe_evidence import MergedValues, Overwritten, WeightTrail
+from asrun_schema.probe_evidence.weights import MergedValues, Overwritten, WeightTrail
 from asrun_verify.artifacts.fingerprint import few_positions
 
 _WHERE = "the model's parameters"

@@ -10,7 +10,8 @@ import torch
 from asrun.instrument.evidence import emit, evidence_missing, guarded
 from asrun.instrument.probe import Probe, TrainingState
 from asrun.instrument.tensors import checksum, is_whole, parameters_of, sampled
-from asrun_schema.probe_evidence import Metrics, Parameter, Weights
+from asrun_schema.probe_evidence.evaluation import Metrics
+from asrun_schema.probe_evidence.weights import Parameter, Weights
 from asrun_verify.artifacts import fingerprint
 
 _MOST_TENSORS = 20_000

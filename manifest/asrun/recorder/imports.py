@@ -10,7 +10,7 @@ from typing import Any
 
 from asrun.recorder import git, journal
 from asrun.recorder.spool import Launcher
-from asrun_schema.probe_evidence import IMPORTED_CODE
+from asrun_schema.probe_evidence.inputs import IMPORTED_CODE
 
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _OWN = ("asrun", "asrun_verify", "asrun_schema", "sitecustomize")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from asrun.recorder.journal import Journal
-from asrun_schema.probe_evidence import PeakMemory
+from asrun_schema.probe_evidence.training import PeakMemory
 
 
 def record_peak(log: Journal) -> None:

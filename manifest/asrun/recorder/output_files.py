@@ -5,7 +5,7 @@ from pathlib import Path
 
 from asrun.recorder.launches import LaunchGroup
 from asrun.recorder.stamps import opaque
-from asrun_schema.probe_evidence import OutputFiles, SaveCall
+from asrun_schema.probe_evidence.weights import OutputFiles, SaveCall
 from asrun_verify.artifacts.saved_models import may_hold_weights
 from asrun_verify.record.evidence import LaunchRecord
 from asrun_verify.storage.tree import LocalTree

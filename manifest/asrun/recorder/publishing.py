@@ -30,7 +30,8 @@ from asrun_schema.manifest import (
     Seal,
     Source,
 )
-from asrun_schema.probe_evidence import IMPORTED_CODE, CommittedCode, OutputFiles, WeightTrail
+from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
+from asrun_schema.probe_evidence.weights import OutputFiles, WeightTrail
 from asrun_schema.values import Content, pack, unpack
 from asrun_verify.checks.code import ImportedCode
 from asrun_verify.errors import CannotJudge, Unreadable

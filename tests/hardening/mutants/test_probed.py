@@ -2,7 +2,8 @@
 
 import pytest
 
-from asrun_schema.probe_evidence import Parameter, Template, Tokens
+from asrun_schema.probe_evidence.tokens import Template, Tokens
+from asrun_schema.probe_evidence.weights import Parameter
 from asrun_verify.checks.data.chat_template import Renderings, TemplateRendered
 from asrun_verify.checks.data.padding import PaddingShare
 from asrun_verify.checks.data.tokenizer import SinglePrefix

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from asrun_schema.manifest import Code
-from asrun_schema.probe_evidence import IMPORTED_CODE, CommittedCode
+from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts.context import Sources

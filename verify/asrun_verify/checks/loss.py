@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.compute import Losses
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import Unobserved
@@ -171,7 +171,7 @@ class LossFinite(FractionCheck, frozen=True):
     next_step = "Look for examples with no labels, and for float16 weights under Adam."
 
     def gather(self, sources: Sources) -> Fraction:
-        losses = probes.every(sources, seen.Losses)
+        losses = probes.every(sources, Losses)
         total, flawed = sum(one.count for one in losses), sum(one.not_finite for one in losses)
         if sum(one.zero for one in losses) == total:
             raise Unobserved("every loss was 0, which a policy gradient can be")

@@ -2,7 +2,8 @@
 
 from typing import Any, TypeVar
 
-from asrun_schema.probe_evidence import Ability, Rates
+from asrun_schema.probe_evidence.optimizer import Rates
+from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes

@@ -1,32 +1,40 @@
 """Why there is no evidence, in the user's words and not by the name that it is stored under."""
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.adapter import Adapter
+from asrun_schema.probe_evidence.compute import Dropout, Graph, Losses, LossScale
+from asrun_schema.probe_evidence.data import CacheHit, Loader, MapShard, Samples
+from asrun_schema.probe_evidence.evaluation import Evaluation, Events, Metrics
+from asrun_schema.probe_evidence.inputs import CommittedCode, FileOpened
+from asrun_schema.probe_evidence.optimizer import Gradient, Optimizer, Rates
+from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers, Tokens, Vocabulary
+from asrun_schema.probe_evidence.training import Seed
+from asrun_schema.probe_evidence.weights import BaseMatch, Weights
 
 _UNSEEN = {
-    seen.Adapter.name: "the trained model had no LoRA layer",
-    seen.BaseMatch.name: "the base model's safetensors files were not found on the training machine",
-    seen.CacheHit.name: "no `datasets.map` result came from the cache",
-    seen.CommittedCode.name: "the commit's files could not be listed",
-    seen.Dropout.name: "the trained model's dropout layers were not seen",
-    seen.Evaluation.name: "no evaluation ran",
-    seen.Events.name: "the trainer reported no logging, evaluation or checkpoint",
-    seen.FileOpened.name: "the run was not seen to open the file",
-    seen.Gradient.name: "no sampled step had a gradient",
-    seen.Graph.name: "no backward pass was seen",
-    seen.Loader.name: "the batches came from no DataLoader",
-    seen.Losses.name: "no backward pass began at a single loss value",
-    seen.LossScale.name: "the loss is not one whose scaling asrun can read",
-    seen.MapShard.name: "`datasets.map` processed no example",
-    seen.Metrics.name: "no evaluation reported a metric",
-    seen.Optimizer.name: "no optimizer step had a gradient",
-    seen.Rates.name: "the learning rate could not be read at the optimizer's steps",
-    seen.Samples.name: "the examples in the batches could not be told apart",
-    seen.Seed.name: "the seed was not read at the first step",
-    seen.Template.name: "no chat template was rendered",
-    seen.TemplateMarkers.name: "the examples that were fed could not be compared with a chat template",
-    seen.Tokens.name: "the batches held no token ids",
-    seen.Vocabulary.name: "the training's tokenizer was not seen, or is not a fast tokenizer",
-    seen.Weights.name: "the trained model's parameters were not seen",
+    Adapter.name: "the trained model had no LoRA layer",
+    BaseMatch.name: "the base model's safetensors files were not found on the training machine",
+    CacheHit.name: "no `datasets.map` result came from the cache",
+    CommittedCode.name: "the commit's files could not be listed",
+    Dropout.name: "the trained model's dropout layers were not seen",
+    Evaluation.name: "no evaluation ran",
+    Events.name: "the trainer reported no logging, evaluation or checkpoint",
+    FileOpened.name: "the run was not seen to open the file",
+    Gradient.name: "no sampled step had a gradient",
+    Graph.name: "no backward pass was seen",
+    Loader.name: "the batches came from no DataLoader",
+    Losses.name: "no backward pass began at a single loss value",
+    LossScale.name: "the loss is not one whose scaling asrun can read",
+    MapShard.name: "`datasets.map` processed no example",
+    Metrics.name: "no evaluation reported a metric",
+    Optimizer.name: "no optimizer step had a gradient",
+    Rates.name: "the learning rate could not be read at the optimizer's steps",
+    Samples.name: "the examples in the batches could not be told apart",
+    Seed.name: "the seed was not read at the first step",
+    Template.name: "no chat template was rendered",
+    TemplateMarkers.name: "the examples that were fed could not be compared with a chat template",
+    Tokens.name: "the batches held no token ids",
+    Vocabulary.name: "the training's tokenizer was not seen, or is not a fast tokenizer",
+    Weights.name: "the trained model's parameters were not seen",
 }
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.adapter import Adapter
 from asrun_verify.artifacts import lora
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.weights import Stored, entry_of, stored
@@ -47,7 +47,7 @@ def added_heads(names: list[str]) -> frozenset[str]:
     return HEADS_THAT_PEFT_ADDS if {"classifier", "score"} <= set(names) else frozenset()
 
 
-def live_facts(adapter: seen.Adapter) -> AdapterFacts:
+def live_facts(adapter: Adapter) -> AdapterFacts:
     """A bare parameter that is adapted, as in fused experts, counts as a module."""
     ranks = {
         f"{module}.{layer['parameter']}" if layer.get("parameter") else module: layer.get("r")

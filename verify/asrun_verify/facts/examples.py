@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from asrun_schema.probe_evidence import Samples, Tokens
+from asrun_schema.probe_evidence.data import Samples
+from asrun_schema.probe_evidence.tokens import Tokens
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources

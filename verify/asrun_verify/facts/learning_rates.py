@@ -3,8 +3,8 @@
 import math
 import re
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Ability
+from asrun_schema.probe_evidence.optimizer import Rates
+from asrun_schema.probe_evidence.training import Ability, Ending
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
@@ -135,9 +135,7 @@ def step_curve(sources: Sources) -> Curve:
     if not exact and len(set(points.values())) == 1 and not _several_passes(sources):
         raise Unobserved("a schedule that moves once an epoch would not have moved yet")
     wanted = finite(sources.setting("learning_rate")) or max(points.values())
-    bases = [
-        group[0][0] for rates_seen in probes.maybe(sources, seen.Rates)[-1:] for group in rates_seen.groups
-    ]
+    bases = [group[0][0] for rates_seen in probes.maybe(sources, Rates)[-1:] for group in rates_seen.groups]
     nearest = [min(bases, key=lambda base: abs(base - wanted))] if bases and exact else []
     skips = bool(sources.setting("fp16") or sources.setting("deepspeed"))
     return Curve(
@@ -146,5 +144,5 @@ def step_curve(sources: Sources) -> Curve:
 
 
 def _several_passes(sources: Sources) -> bool:
-    endings = probes.maybe(sources, seen.Ending)
+    endings = probes.maybe(sources, Ending)
     return bool(endings) and ((endings[0].epochs or 2) > 1 or not endings[0].schedulers_stepped)

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from asrun_schema.manifest import Field
-from asrun_schema.probe_evidence import BaseModel
+from asrun_schema.probe_evidence.weights import BaseModel
 from asrun_schema.values import Content, unpack
 from asrun_verify.artifacts import fingerprint
 from asrun_verify.errors import Unobserved

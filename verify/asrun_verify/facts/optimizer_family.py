@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.optimizer import Optimizer
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.optimizer import optimizer_of
@@ -64,10 +64,10 @@ def _with_synonyms(family: str | None, groups: list[Group]) -> frozenset[str]:
 
 
 def live_optimizers(sources: Sources) -> list[OptimizerFacts]:
-    return [_live(optimizer) for optimizer in probes.every(sources, seen.Optimizer)]
+    return [_live(optimizer) for optimizer in probes.every(sources, Optimizer)]
 
 
-def _live(optimizer: seen.Optimizer) -> OptimizerFacts:
+def _live(optimizer: Optimizer) -> OptimizerFacts:
     groups = [Group(group.options, group.matrices) for group in optimizer.groups]
     family = next(filter(None, map(family_named, optimizer.classes)), None)
     return OptimizerFacts(

@@ -2,8 +2,12 @@
 
 from typing import TypeVar
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Ending, Evaluation, Events, Graph, Plan, ProbeEvidence, Weights
+from asrun_schema.probe_evidence.base import ProbeEvidence
+from asrun_schema.probe_evidence.compute import Graph
+from asrun_schema.probe_evidence.evaluation import Evaluation, Events
+from asrun_schema.probe_evidence.evaluation import Events as SeenEvents
+from asrun_schema.probe_evidence.training import Ending, Plan
+from asrun_schema.probe_evidence.weights import Weights
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
@@ -14,7 +18,7 @@ Kind = TypeVar("Kind", bound=ProbeEvidence)
 
 
 def event_steps(sources: Sources, kind: str) -> list[int]:
-    runs = probes.latest(sources, seen.Events).steps.get(kind, [])
+    runs = probes.latest(sources, SeenEvents).steps.get(kind, [])
     return [
         first + stride * index for first, stride, count in runs for index in range(min(count, MOST_EVENTS))
     ]

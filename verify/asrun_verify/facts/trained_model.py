@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.weights import (
+    MergedValues,
+    OutputFiles,
+    Parameter,
+    SaveCall,
+    Weights,
+    WeightTrail,
+)
 from asrun_verify.artifacts.saved_models import SavedModel, SavedTensor, plain_name
 from asrun_verify.record.evidence import LaunchRecord, typed
 
@@ -35,16 +42,16 @@ class Relation(IntEnum):
 
 
 class TrainedModel(NamedTuple):
-    parameters: list[seen.Parameter]
-    trail: list[seen.WeightTrail]
+    parameters: list[Parameter]
+    trail: list[WeightTrail]
     merged: dict[str, tuple[list[float], list[float]]]
-    saves: list[seen.SaveCall]
+    saves: list[SaveCall]
     """Those of the whole command, which may save its best trial after the last."""
     has_others: bool
-    files: seen.OutputFiles
+    files: OutputFiles
 
     @property
-    def changed(self) -> list[seen.Parameter]:
+    def changed(self) -> list[Parameter]:
         return [each for each in self.parameters if each.before != each.after]
 
     def continues(self, earlier: "TrainedModel") -> bool:
@@ -68,27 +75,27 @@ class TrainedModel(NamedTuple):
 
 def trained_model(record: LaunchRecord, siblings: Sequence[LaunchRecord] = ()) -> TrainedModel | None:
     """As the lowest rank saw it. None where the probes recorded no weights, or no trail of them."""
-    if not (reports := record.seen.get(seen.Weights.name)):
+    if not (reports := record.seen.get(Weights.name)):
         return None
 
     def own(name: str) -> list[object]:
         return [one.value for one in record.seen.get(name, []) if one.stamp.id == reports[0].stamp.id]
 
-    weights = typed(own(seen.Weights.name)[-1], seen.Weights)
-    merged = typed(own(seen.MergedValues.name)[-1:], list[seen.MergedValues])
-    files = record.seen.get(seen.OutputFiles.name)
-    if not (trail := typed(own(seen.WeightTrail.name), list[seen.WeightTrail])):
+    weights = typed(own(Weights.name)[-1], Weights)
+    merged = typed(own(MergedValues.name)[-1:], list[MergedValues])
+    files = record.seen.get(OutputFiles.name)
+    if not (trail := typed(own(WeightTrail.name), list[WeightTrail])):
         return None
     return TrainedModel(
         weights.tensors,
         trail,
         merged[0].layers if merged else {},
         typed(
-            [one.value for each in (record, *siblings) for one in each.seen.get(seen.SaveCall.name, [])],
-            list[seen.SaveCall],
+            [one.value for each in (record, *siblings) for one in each.seen.get(SaveCall.name, [])],
+            list[SaveCall],
         ),
         weights.has_others,
-        typed(files[-1].value, seen.OutputFiles) if files else seen.OutputFiles(),
+        typed(files[-1].value, OutputFiles) if files else OutputFiles(),
     )
 
 
@@ -113,7 +120,7 @@ class Counterparts:
         alike = self._by_ending.get(tuple(name.split(".")[-2:]), [])
         return [t for t in alike if f".{t.name}".endswith(f".{name}") or name.endswith(f".{t.name}")]
 
-    def of(self, parameter: seen.Parameter) -> list[SavedTensor]:
+    def of(self, parameter: Parameter) -> list[SavedTensor]:
         return [tensor for tensor in self.named(parameter.name) if list(tensor.shape) == parameter.shape]
 
 
@@ -163,7 +170,7 @@ def _distance(left: Sequence[float], right: Sequence[float]) -> float:
     return math.dist(left, right) if len(left) == len(right) else math.nan
 
 
-def _is_near(trail: list[seen.WeightTrail], saved: dict[str, list[float]]) -> bool:
+def _is_near(trail: list[WeightTrail], saved: dict[str, list[float]]) -> bool:
     start, *points = (_pooled(point.values, saved) for point in trail)
     own = _pooled(saved, saved)
     whole = _distance(start, points[-1]) if points else 0.0
@@ -174,12 +181,12 @@ def _is_near(trail: list[seen.WeightTrail], saved: dict[str, list[float]]) -> bo
     )
 
 
-def _is_unrelated(trail: list[seen.WeightTrail], saved: dict[str, list[float]]) -> bool:
+def _is_unrelated(trail: list[WeightTrail], saved: dict[str, list[float]]) -> bool:
     """Whether it resembles no state that the training went through. Matrices of zeros tell nothing."""
     saved = {name: values for name, values in saved.items() if any(values)}
     count = sum(map(len, saved.values()))
 
-    def correlation(point: seen.WeightTrail) -> float:
+    def correlation(point: WeightTrail) -> float:
         return sum(len(own) * _cosine(own, point.values.get(name, [])) for name, own in saved.items()) / count
 
     return count >= _FEWEST_VALUES and all(correlation(point) < _LEAST_CORRELATION for point in trail)
@@ -190,7 +197,7 @@ def _cosine(left: Sequence[float], right: Sequence[float]) -> float:
     return sum(a * b for a, b in zip(left, right, strict=False)) / length if length else 0.0
 
 
-def is_lora(parameter: seen.Parameter) -> bool:
+def is_lora(parameter: Parameter) -> bool:
     return ".lora_" in f".{parameter.name}"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from asrun_schema.manifest import Field, Launch, Manifest
-from asrun_schema.probe_evidence import Plan
+from asrun_schema.probe_evidence.training import Plan
 from asrun_schema.values import Content, unpack
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
 from asrun_verify.fields.from_config import read_config

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence import Ability
+from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.errors import Unreadable
 from asrun_verify.readers.documents import read_csv, read_json, read_jsonl
 from asrun_verify.values.numbers import count, finite, number

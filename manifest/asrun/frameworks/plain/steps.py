@@ -11,7 +11,7 @@ from asrun.instrument.evidence import guarded
 from asrun.instrument.patch import Watch, watched, wrap
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders
-from asrun_schema.probe_evidence import Ending
+from asrun_schema.probe_evidence.training import Ending
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training

@@ -6,7 +6,7 @@ from asrun.capture import config_objects
 from asrun.frameworks.transformers import generation, pretrained, trainer
 from asrun.instrument.registry import Framework, Hook
 from asrun.probes import templates
-from asrun_schema.probe_evidence import Ability
+from asrun_schema.probe_evidence.training import Ability
 
 
 def _install_arguments(module: ModuleType) -> None:

@@ -1,7 +1,7 @@
 """The steps at which a framework logged, evaluated or saved, kept as runs so that they take no room."""
 
 from asrun.instrument.evidence import emit
-from asrun_schema.probe_evidence import Events
+from asrun_schema.probe_evidence.evaluation import Events
 
 _MOST_RUNS = 2000
 

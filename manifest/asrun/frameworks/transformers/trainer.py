@@ -22,7 +22,7 @@ from asrun.instrument.session import SESSION
 from asrun.probes import loaders, saving, templates
 from asrun.probes.schedulers import unwrapped
 from asrun.recorder.setting_request import SettingRequest, request
-from asrun_schema.probe_evidence import Ending
+from asrun_schema.probe_evidence.training import Ending
 
 _OF_THE_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _OF_THE_SCHEDULER = ("lr_scheduler_type", "warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")

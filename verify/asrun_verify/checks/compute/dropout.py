@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.compute import Dropout
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import is_switched_on
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -27,7 +27,7 @@ class DropoutActive(Check[tuple[list[float], int, int]], frozen=True):
 
     def gather(self, sources: Sources) -> tuple[list[float], int, int]:
         reports, part = (
-            probes.every(sources, seen.Dropout),
+            probes.every(sources, Dropout),
             "lora" if sources.field.setting == "lora.lora_dropout" else "model",
         )
         rates, asked = reports[0].rates.get(part, []), number(sources.request)
@@ -61,7 +61,7 @@ class DropoutOff(Check[list[float]], frozen=True):
 
     def gather(self, sources: Sources) -> list[float]:
         is_switched_on(sources)
-        rates = [rate for part in probes.latest(sources, seen.Dropout).rates.values() for rate in part]
+        rates = [rate for part in probes.latest(sources, Dropout).rates.values() for rate in part]
         if not self.judge(sources.request, rates).agrees and (
             not sources.request or sources.field.origin == "default"
         ):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from asrun_schema.probe_evidence import IN_FORCE
+from asrun_schema.probe_evidence.base import IN_FORCE
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.checks.requests import is_switched_on, unless_replaced

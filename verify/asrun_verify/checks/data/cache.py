@@ -3,8 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import CacheUse
+from asrun_schema.probe_evidence.data import CacheHit, CacheUse
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable
@@ -84,7 +83,7 @@ class CacheFresh(FractionCheck, frozen=True):
     next_step = "Pass the file's content to the mapped function, not its name, or clear the cache."
 
     def gather(self, sources: Sources) -> Fraction:
-        hits, setting = probes.every(sources, seen.CacheHit), sources.field.setting
+        hits, setting = probes.every(sources, CacheHit), sources.field.setting
         for hit in hits:
             masks = [name for name in hit.differing if re.search("label|mask", name)]
             only_masks = len(masks) == len(hit.differing)

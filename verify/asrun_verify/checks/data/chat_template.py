@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
 from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import SavedTemplate, saved_templates, tokenizer_paths
 from asrun_verify.checks.base import Check, Failure, Outcome
@@ -55,9 +55,9 @@ def _digests(request: Any) -> set[str | None]:
 
 
 class Renderings(NamedTuple):
-    rendered: list[seen.Template]
+    rendered: list[Template]
     """One for each template in each process."""
-    known: list[seen.Template]
+    known: list[Template]
 
 
 class TemplateRendered(Check[Renderings], frozen=True):
@@ -77,13 +77,13 @@ class TemplateRendered(Check[Renderings], frozen=True):
 
     def gather(self, sources: Sources) -> Renderings:
         _digests(sources.request)
-        rendered = [one for one in probes.maybe(sources, seen.Template) if one.role == "rendered"]
+        rendered = [one for one in probes.maybe(sources, Template) if one.role == "rendered"]
         if not rendered:
             raise Unobserved(
-                sources.subject.record.trouble(seen.Template.name) or "no process applied a chat template"
+                sources.subject.record.trouble(Template.name) or "no process applied a chat template"
             )
         return Renderings(
-            rendered, [one for one in probes.every(sources, seen.Template) if one.role != "rendered"]
+            rendered, [one for one in probes.every(sources, Template) if one.role != "rendered"]
         )
 
     def judge(self, request: Any, evidence: Renderings) -> Outcome:
@@ -98,7 +98,7 @@ class TemplateRendered(Check[Renderings], frozen=True):
         return Outcome(True, f"rendered with it in {counted(len(evidence.rendered), 'process')}", warning)
 
     def failures(self, request: Any, evidence: Renderings) -> Iterable[Failure]:
-        stray = seen.Template("another", "another", "rendered")
+        stray = Template("another", "another", "rendered")
         yield Failure(
             "a worker with another template", request, evidence._replace(rendered=[*evidence.rendered, stray])
         )
@@ -117,9 +117,9 @@ class TemplateInRows(FractionCheck, frozen=True):
 
     def gather(self, sources: Sources) -> Fraction:
         digests = _digests(sources.request)
-        markers = [one for one in probes.every(sources, seen.TemplateMarkers) if one.sha256 in digests]
+        markers = [one for one in probes.every(sources, TemplateMarkers) if one.sha256 in digests]
         rows, found = sum(one.rows for one in markers), sum(one.found for one in markers)
-        rendered = any(one.role == "rendered" for one in probes.maybe(sources, seen.Template))
+        rendered = any(one.role == "rendered" for one in probes.maybe(sources, Template))
         if not rows or (not found and not rendered and sources.field.origin == "default"):
             raise Unobserved("the examples are not conversations in the tokenizer's template")
         if rendered and (not found or sources.field.origin == "default"):

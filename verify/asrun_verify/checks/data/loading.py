@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.data import CacheHit, Loader, MapShard
+from asrun_schema.probe_evidence.inputs import FileOpened
 from asrun_schema.values import Content
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction
@@ -26,11 +27,9 @@ class EncodeWorkers(Check[int], frozen=True):
     next_step = "Pass it to `map` as `num_proc`."
 
     def gather(self, sources: Sources) -> int:
-        request, shards = amount_of(sources.request), probes.every(sources, seen.MapShard)
+        request, shards = amount_of(sources.request), probes.every(sources, MapShard)
         most = 1 + max(shard.shard or 0 for shard in shards)
-        if most < request and (
-            probes.maybe(sources, seen.CacheHit) or max(shard.rows for shard in shards) < 2
-        ):
+        if most < request and (probes.maybe(sources, CacheHit) or max(shard.rows for shard in shards) < 2):
             raise Unobserved("examples came from the cache, or were fewer than the workers")
         return most
 
@@ -41,7 +40,7 @@ class EncodeWorkers(Check[int], frozen=True):
         yield Failure("more workers", evidence + 1, evidence)
 
 
-class FileRead(Check[list[seen.FileOpened]], frozen=True):
+class FileRead(Check[list[FileOpened]], frozen=True):
     """The run opened the file that the key names, or `datasets` loaded it."""
 
     id = "file_read"
@@ -49,25 +48,25 @@ class FileRead(Check[list[seen.FileOpened]], frozen=True):
     cannot_see = "What was done with the content, and files that native code opens."
     next_step = "Pass the configured path to the code that loads the data."
 
-    def gather(self, sources: Sources) -> list[seen.FileOpened]:
+    def gather(self, sources: Sources) -> list[FileOpened]:
         if not isinstance(sources.request, Content) or not sources.request.name:
             raise NotApplicable("the configured value is not a file")
-        reads = probes.maybe(sources, seen.FileOpened)
+        reads = probes.maybe(sources, FileOpened)
         is_data = sources.field.setting in ("train_data", "eval_data")
         if not self.judge(sources.request, reads).agrees and not (
             is_data and any(not read.named for read in reads)
         ):
             raise Unobserved(f"no Python code of the run was seen to open {sources.request.name}")
-        return probes.every(sources, seen.FileOpened)
+        return probes.every(sources, FileOpened)
 
-    def judge(self, request: Any, evidence: list[seen.FileOpened]) -> Outcome:
+    def judge(self, request: Any, evidence: list[FileOpened]) -> Outcome:
         if any(read.named and read.file == request.name for read in evidence):
             return Outcome(True, f"{request.name} was read")
         return Outcome(
             False, f"data from {listed(dict.fromkeys(r.file for r in evidence if not r.named))} instead"
         )
 
-    def failures(self, request: Any, evidence: list[seen.FileOpened]) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: list[FileOpened]) -> Iterable[Failure]:
         yield Failure("a run that never read it", request, [])
 
 
@@ -83,7 +82,7 @@ class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
     next_step = "Split the stream by `torch.utils.data.get_worker_info()`."
 
     def gather(self, sources: Sources) -> tuple[int, Fraction]:
-        loader = probes.latest(sources, seen.Loader)
+        loader = probes.latest(sources, Loader)
         rows = (
             next(iter(examples_by_epoch(sources).values()))[0].rows
             if loader.streams and loader.workers > 1

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from asrun_schema.probe_evidence import Tokens
+from asrun_schema.probe_evidence.tokens import Tokens
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from itertools import combinations, pairwise
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Ability
+from asrun_schema.probe_evidence.data import Loader
+from asrun_schema.probe_evidence.training import Ability
+from asrun_schema.probe_evidence.weights import Weights
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -29,7 +30,7 @@ class RanksDisjoint(FractionCheck, frozen=True):
         firsts = [passes[0].rows for passes in examples_by_epoch(sources).values()]
         if sources.subject.record.world_size == 1 or sources.setting("parallelism_config"):
             raise NotApplicable("there is one stream of data")
-        weights = sources.subject.record.trouble(seen.Weights.name)
+        weights = sources.subject.record.trouble(Weights.name)
         if len(firsts) < 2 or (weights and not (sources.setting("fsdp") or sources.setting("deepspeed"))):
             raise Unobserved(weights or "only one rank reported its examples")
         if firsts[0] == firsts[1] and len(set(firsts[0])) >= FEWEST_EXAMPLES:
@@ -46,7 +47,7 @@ class RanksDisjoint(FractionCheck, frozen=True):
             shared,
             total,
             "examples of a rank were also fed to another",
-            not probes.latest(sources, seen.Loader).once,
+            not probes.latest(sources, Loader).once,
         )
 
 
@@ -59,7 +60,7 @@ class Reshuffled(Check[tuple[bool, int, int]], frozen=True):
     next_step = "Call `sampler.set_epoch(epoch)`, and seed once."
 
     def gather(self, sources: Sources) -> tuple[bool, int, int]:
-        loader, asked = probes.latest(sources, seen.Loader), sources.field.setting == "shuffle"
+        loader, asked = probes.latest(sources, Loader), sources.field.setting == "shuffle"
         orders = [
             one.rows[:64]
             for one in next(iter(examples_by_epoch(sources).values()))
@@ -107,7 +108,7 @@ class ResumeContinues(Check[Fraction], frozen=True):
         if sources.setting("ignore_data_skip") and sources.field.setting != "ignore_data_skip":
             raise NotApplicable("the data is meant to start over")
         before = Sources(earlier, sources.field)
-        passes, loader = next(iter(examples_by_epoch(before).values())), probes.latest(before, seen.Loader)
+        passes, loader = next(iter(examples_by_epoch(before).values())), probes.latest(before, Loader)
         done = passes[-1].count * earlier.record.world_size
         length = loader.rows or (passes[0].count * earlier.record.world_size if passes[0].whole else None)
         if (length is None and not loader.streams) or (

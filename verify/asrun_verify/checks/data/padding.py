@@ -5,8 +5,10 @@ from typing import Any
 
 import msgspec
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Ability, Tokens
+from asrun_schema.probe_evidence.base import IN_FORCE
+from asrun_schema.probe_evidence.data import Loader, PreparedRows
+from asrun_schema.probe_evidence.tokens import PackedInput, Tokens
+from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -83,9 +85,9 @@ class BoundariesFed(FractionCheck, frozen=True):
     def gather(self, sources: Sources) -> Fraction:
         if sources.request is not True:
             raise NotApplicable("nothing is configured")
-        loader, tokens = probes.latest(sources, seen.Loader), tokens_fed(sources)
+        loader, tokens = probes.latest(sources, Loader), tokens_fed(sources)
         joined = set(loader.fed_sizes) == {1} and max(loader.sizes, default=1) > 1
-        if not joined or seen.IN_FORCE + "boundary_marks" in sources.subject.record.seen:
+        if not joined or IN_FORCE + "boundary_marks" in sources.subject.record.seen:
             raise NotApplicable("the examples were not joined, or their boundaries are marked in another way")
         return Fraction(
             tokens.rows - tokens.packed_rows,
@@ -109,13 +111,13 @@ class Packing(Check[tuple[bool, Tokens]], frozen=True):
     def gather(self, sources: Sources) -> tuple[bool, Tokens]:
         label = "eval" if sources.field.setting == "eval_packing" else "train"
         prepared = [
-            p for p in probes.maybe(sources, seen.PreparedRows) if (p.label == "train") == (label == "train")
+            p for p in probes.maybe(sources, PreparedRows) if (p.label == "train") == (label == "train")
         ]
         if label == "eval" and (sources.request is None or not prepared):
             raise NotApplicable("no evaluation set was prepared with this setting")
         tokens = tokens_fed(sources) if label == "train" else Tokens()
         packed = any(p.packed for p in prepared) or bool(tokens.packed_rows)
-        if any(not one.boundaries for one in probes.maybe(sources, seen.PackedInput)):
+        if any(not one.boundaries for one in probes.maybe(sources, PackedInput)):
             tokens.packed_under_mask = tokens.packed_rows
         if not isinstance(sources.request, bool) or (
             packed and not sources.request and not any(p.packed for p in prepared)

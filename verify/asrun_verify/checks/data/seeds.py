@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.base import IN_FORCE
+from asrun_schema.probe_evidence.training import Seed
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.requests import amount_of, unless_replaced
 from asrun_verify.errors import Unobserved
@@ -11,7 +12,7 @@ from asrun_verify.facts.context import Sources
 from asrun_verify.values.numbers import number
 
 
-class SeedInForce(Check[list[tuple[int, seen.Seed]]], frozen=True):
+class SeedInForce(Check[list[tuple[int, Seed]]], frozen=True):
     """At the first step, torch's generator had the configured seed, or that seed plus the rank.
 
     Random numbers that were drawn before any seed was set, as for a new head or adapter, are a warning.
@@ -22,9 +23,9 @@ class SeedInForce(Check[list[tuple[int, seen.Seed]]], frozen=True):
     cannot_see = "Python's and numpy's generators, and kernels that are not deterministic."
     next_step = "Set the seed once, first, and look for other calls of `manual_seed`."
 
-    def gather(self, sources: Sources) -> list[tuple[int, seen.Seed]]:
+    def gather(self, sources: Sources) -> list[tuple[int, Seed]]:
         amount_of(sources.request)
-        seeds = [(rank, found[0]) for rank, found in probes.by_rank(sources, seen.Seed).items()]
+        seeds = [(rank, found[0]) for rank, found in probes.by_rank(sources, Seed).items()]
         if (
             sources.subject.launch
             and sources.subject.launch.first_step
@@ -33,7 +34,7 @@ class SeedInForce(Check[list[tuple[int, seen.Seed]]], frozen=True):
             raise Unobserved("the launch restored its generator from a checkpoint")
         return unless_replaced(self, sources, seeds)
 
-    def judge(self, request: Any, evidence: list[tuple[int, seen.Seed]]) -> Outcome:
+    def judge(self, request: Any, evidence: list[tuple[int, Seed]]) -> Outcome:
         wrong = [
             seed
             for rank, seed in evidence
@@ -56,10 +57,9 @@ class DataSeed(Check[int | None], frozen=True):
     next_step = "Keep accelerate's seedable sampler on, or set `seed`, which the other samplers follow."
 
     def gather(self, sources: Sources) -> int | None:
-        request, seed = amount_of(sources.request), probes.latest(sources, seen.Seed)
+        request, seed = amount_of(sources.request), probes.latest(sources, Seed)
         order = [
-            one.value
-            for one in sources.subject.record.seen.get(seen.IN_FORCE + "train_sampling_strategy", [])
+            one.value for one in sources.subject.record.seen.get(IN_FORCE + "train_sampling_strategy", [])
         ]
         if seed.sampler is None and not {"random", "group_by_length"} & set(order):
             raise Unobserved("no sampler that asrun knows shuffled the data")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
 from asrun_verify.artifacts.tokenizer import token_ids, tokenizer_config
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
@@ -13,7 +13,7 @@ from asrun_verify.facts.context import Sources
 from asrun_verify.facts.examples import causal_tokens, tokens_fed
 
 
-class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=True):
+class ShippedVocabulary(Check[tuple[Vocabulary, Vocabulary]], frozen=True):
     """The saved tokenizer gives every token of the training tokenizer the same id, and ends with the
     same one."""
 
@@ -24,22 +24,20 @@ class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=T
     cannot_see = "Merges and normalisers, and a tokenizer that has no tokenizer.json."
     next_step = "Save the very tokenizer that encoded the examples."
 
-    def gather(self, sources: Sources) -> tuple[seen.Vocabulary, seen.Vocabulary]:
-        files, trained = sources.files, probes.latest(sources, seen.Vocabulary)
+    def gather(self, sources: Sources) -> tuple[Vocabulary, Vocabulary]:
+        files, trained = sources.files, probes.latest(sources, Vocabulary)
         ids = token_ids(files)
         sources.cite("file tokenizer.json")
         end = tokenizer_config(files).get("eos_token")
         end = end.get("content") if isinstance(end, dict) else end
-        needed = trained.size + max(
-            (t.beyond_vocabulary for t in probes.maybe(sources, seen.Tokens)), default=0
-        )
+        needed = trained.size + max((t.beyond_vocabulary for t in probes.maybe(sources, Tokens)), default=0)
         if trained.size < needed and max(ids.values(), default=0) + 1 < needed:
-            trained = seen.Vocabulary(needed, "of ids that were fed", trained.end)
+            trained = Vocabulary(needed, "of ids that were fed", trained.end)
         # Tokens that are added after the training take nothing away from it.
         kept = {token: number for token, number in ids.items() if number < trained.size}
-        return trained, seen.Vocabulary.of(kept, end or trained.end)
+        return trained, Vocabulary.of(kept, end or trained.end)
 
-    def judge(self, request: Any, evidence: tuple[seen.Vocabulary, seen.Vocabulary]) -> Outcome:
+    def judge(self, request: Any, evidence: tuple[Vocabulary, Vocabulary]) -> Outcome:
         trained, shipped = evidence
         if trained.end and shipped.end != trained.end:
             return Outcome(
@@ -51,8 +49,8 @@ class ShippedVocabulary(Check[tuple[seen.Vocabulary, seen.Vocabulary]], frozen=T
             f"{same} ids for {shipped.size:,} tokens in the saved tokenizer and {trained.size:,} in training",
         )
 
-    def failures(self, request: Any, evidence: tuple[seen.Vocabulary, seen.Vocabulary]) -> Iterable[Failure]:
-        yield Failure("another vocabulary", request, (evidence[0], seen.Vocabulary.of({}, evidence[1].end)))
+    def failures(self, request: Any, evidence: tuple[Vocabulary, Vocabulary]) -> Iterable[Failure]:
+        yield Failure("another vocabulary", request, (evidence[0], Vocabulary.of({}, evidence[1].end)))
 
 
 class EndSupervised(FractionCheck, frozen=True):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Tokens
+from asrun_schema.probe_evidence.data import PreparedRows
+from asrun_schema.probe_evidence.tokens import Tokens
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.checks.requests import amount_of
@@ -59,9 +59,7 @@ class RowsKept(FractionCheck, frozen=True):
     next_step = "Raise the length limit, or shorten the prompts."
 
     def gather(self, sources: Sources) -> Fraction:
-        prepared = [
-            p for p in probes.maybe(sources, seen.PreparedRows) if p.label == "train" and not p.packed
-        ]
+        prepared = [p for p in probes.maybe(sources, PreparedRows) if p.label == "train" and not p.packed]
         if prepared and prepared[-1].after < prepared[-1].before:
             sources.cite("seen in SFTTrainer's prepared dataset")
             return Fraction(

@@ -1,1 +1,7 @@
 """Evaluation and logging."""
+
+IDS = {
+    "best_model": "best_by_metric best_weights",
+    "held_out": "held_out named_sets",
+    "intervals": "evaluations_ran log_spacing cadence",
+}

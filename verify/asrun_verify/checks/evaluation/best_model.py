@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.evaluation import Metrics
+from asrun_schema.probe_evidence.weights import Weights
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
@@ -70,7 +71,7 @@ class BestByMetric(Check[Ranking], frozen=True):
 
 
 class Choice(NamedTuple):
-    candidates: list[seen.Metrics]
+    candidates: list[Metrics]
     final: str
     metric: str
     greater: bool
@@ -93,12 +94,12 @@ class BestWeights(Check[Choice], frozen=True):
         greater = bool(sources.setting("greater_is_better", not metric.endswith("loss")))
         saved, evaluations = (
             event_steps(sources, "save"),
-            next(iter(probes.by_rank(sources, seen.Metrics).values())),
+            next(iter(probes.by_rank(sources, Metrics).values())),
         )
         candidates = [
             m for m in evaluations if m.step in saved and math.isfinite(m.values.get(metric, math.nan))
         ]
-        choice = Choice(candidates, probes.latest(sources, seen.Weights).digest, metric, greater)
+        choice = Choice(candidates, probes.latest(sources, Weights).digest, metric, greater)
         resumed = sources.subject.launch and sources.subject.launch.first_step
         if not candidates or (resumed and choice.final not in [m.weights for m in candidates]):
             raise Unobserved(f"no saved step of this launch is the best by {metric}")

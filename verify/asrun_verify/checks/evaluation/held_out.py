@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.evaluation import Evaluation
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable
 from asrun_verify.facts import probes
@@ -21,7 +21,7 @@ class HeldOut(FractionCheck, frozen=True):
     next_step = "Remove duplicates before the split, and oversample after it."
 
     def gather(self, sources: Sources) -> Fraction:
-        sets = [one for one in probes.every(sources, seen.Evaluation) if "train" not in one.label]
+        sets = [one for one in probes.every(sources, Evaluation) if "train" not in one.label]
         if not sets:
             raise NotApplicable("only the training set was evaluated")
         worst = max(sets, key=lambda one: one.trained_on / max(1, one.rows))
@@ -44,7 +44,7 @@ class NamedSets(FractionCheck, frozen=True):
     next_step = "Look for a cached evaluation loader, as with persistent workers."
 
     def gather(self, sources: Sources) -> Fraction:
-        sets = [one for one in next(iter(probes.by_rank(sources, seen.Evaluation).values())) if one.named]
+        sets = [one for one in next(iter(probes.by_rank(sources, Evaluation).values())) if one.named]
         if len(sets) < 2:
             raise NotApplicable("there is one set")
         twins = [(a, b) for a, b in combinations(sets, 2) if a.digest == b.digest and a.named != b.named]

@@ -1,1 +1,9 @@
 """Checks to pair by hand."""
+
+IDS = {
+    "combined": "any_of same_as",
+    "effective_value": "in_force",
+    "files": "json_value file_digest",
+    "observed": "equal close bounds count changed unchanged",
+    "resolved": "resolved_value ranks_asked",
+}

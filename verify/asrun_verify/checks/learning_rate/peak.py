@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Ability
+from asrun_schema.probe_evidence.optimizer import Rates
+from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.learning_rate.fit import OTHER_GROUPS, CurveCheck, CurveFit, same_rate
 from asrun_verify.checks.optimizer.options import BUILT_BY_HAND, FLOAT32, in_groups
@@ -159,7 +159,7 @@ class StepRate(Check[Spans], frozen=True):
     may_be_scaled: bool = False
 
     def gather(self, sources: Sources) -> Spans:
-        request, spans = amount_of(sources.request), probes.latest(sources, seen.Rates).groups
+        request, spans = amount_of(sources.request), probes.latest(sources, Rates).groups
         if not self.judge(request, spans).agrees:
             if self.may_be_scaled:
                 raise Unobserved(

@@ -3,7 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.compute import LossScale
+from asrun_schema.probe_evidence.data import Loader
+from asrun_schema.probe_evidence.optimizer import Gradient, Optimizer
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.requests import amount_of
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -25,7 +27,7 @@ class Accumulation(Check[int], frozen=True):
     def gather(self, sources: Sources) -> int:
         request, passes = amount_of(sources.request), backward_passes_a_step(sources)
         if passes != request:
-            loaders, ending = probes.maybe(sources, seen.Loader), probes.ending(sources)
+            loaders, ending = probes.maybe(sources, Loader), probes.ending(sources)
             fed = sum(loaders[-1].fed_sizes.values()) if loaders else 0
             steps = sources.steps()[0]
             short = passes < request and loaders and len(steps) <= loaders[-1].passes
@@ -62,20 +64,20 @@ class LossWeight(Check[LossWeights], frozen=True):
     next_step = "Divide the loss once: by the accumulation, or by the step's tokens, and clear once a step."
 
     def gather(self, sources: Sources) -> LossWeights:
-        steps = next(iter(probes.by_rank(sources, seen.LossScale).values()))
+        steps = next(iter(probes.by_rank(sources, LossScale).values()))
         accumulates = (
             number(sources.request) or 1
         ) > 1  # Otherwise several backward passes are several losses, each at full weight.
         passes = max(len(step.totals) for step in steps) if accumulates else 0
         totals = [sum(step.totals) for step in steps if len(step.totals) == passes]
         held = [step.had_gradients for step in steps if step.had_gradients]
-        if not held or len(probes.maybe(sources, seen.Optimizer)) > sources.subject.record.world_size:
+        if not held or len(probes.maybe(sources, Optimizer)) > sources.subject.record.world_size:
             return LossWeights(totals, passes, None)
         if all(step[0] for step in held):
             return LossWeights(
                 totals, passes, "each step began with the gradients of the last one still in place"
             )
-        moved = any(gradient.norm for gradient in probes.maybe(sources, seen.Gradient))
+        moved = any(gradient.norm for gradient in probes.maybe(sources, Gradient))
         dropped = accumulates and moved and any(len(step) > 1 for step in held) and not any(map(any, held))
         return LossWeights(totals, passes, "each micro-batch began with no gradients" if dropped else None)
 
@@ -106,7 +108,7 @@ class TokenWeight(Check[list[list[float]]], frozen=True):
             raise NotApplicable("there is one rank, or nothing is configured")
         ranks = [
             [s.per_item[0] for s in steps if s.per_item]
-            for steps in probes.by_rank(sources, seen.LossScale).values()
+            for steps in probes.by_rank(sources, LossScale).values()
         ]
         by_step = [list(step) for step in zip(*ranks, strict=False)]
         if not by_step or (not sources.request and not self.judge(False, by_step).agrees):

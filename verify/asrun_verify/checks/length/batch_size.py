@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.data import Loader
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of, unless_replaced
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -153,7 +153,7 @@ class BatchSize(Check[BatchRows], frozen=True):
     def gather(self, sources: Sources) -> BatchRows:
         request, loader, plan = (
             amount_of(sources.request),
-            probes.latest(sources, seen.Loader),
+            probes.latest(sources, Loader),
             probes.plan(sources),
         )
         sizes = loader.sizes or loader.fed_sizes
@@ -209,7 +209,7 @@ class LastBatch(Check[bool], frozen=True):
     next_step = "Check `drop_last` on the DataLoader."
 
     def gather(self, sources: Sources) -> bool:
-        loader = probes.latest(sources, seen.Loader)
+        loader = probes.latest(sources, Loader)
         if not isinstance(sources.request, bool) or sources.field.origin == "default":
             raise NotApplicable("nothing is configured")
         uneven = (

@@ -1,6 +1,6 @@
 """When a run may correctly end before a limit."""
 
-from asrun_schema.probe_evidence import Ability
+from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts import probes

@@ -1,1 +1,7 @@
 """LoRA."""
+
+IDS = {
+    "loadable": "adapter_loadable adapter_trained",
+    "options": "lora_rank lora_magnitudes adapter_layers",
+    "targets": "lora_targets lora_layers lora_saved_modules adapter_targets",
+}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.adapter import Adapter
 from asrun_verify.artifacts import lora
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
@@ -163,7 +163,7 @@ class AdapterLayers(FractionCheck, frozen=True):
         setting = sources.field.setting or ""
         if sources.request in (None, {}, []) or setting not in _RULES:
             raise NotApplicable("nothing is configured")
-        layers = probes.latest(sources, seen.Adapter).modules
+        layers = probes.latest(sources, Adapter).modules
         judged = {
             name: fits
             for name, layer in layers.items()

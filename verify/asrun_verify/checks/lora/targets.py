@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.adapter import Adapter
 from asrun_verify.artifacts import lora
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
@@ -187,7 +187,7 @@ class AdapterTargets(FractionCheck, frozen=True):
         setting, request = sources.field.setting, sources.request
         if not request and setting != "lora.target_modules":
             raise NotApplicable("nothing is configured")
-        adapter = probes.latest(sources, seen.Adapter)
+        adapter = probes.latest(sources, Adapter)
         if off := [name for name, layer in adapter.modules.items() if not layer["enabled"]]:
             return Fraction(len(off), len(adapter.modules), "LoRA layers are merged or disabled")
         if lora.is_every_linear(request) and not sources.setting("lora.layers_to_transform"):

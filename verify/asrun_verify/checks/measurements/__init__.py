@@ -1,1 +1,8 @@
 """Measurements and gates."""
+
+IDS = {
+    "gate": "gate jitter",
+    "measurement": "measurement comparison",
+    "quoted": "quoted",
+    "scope": "calibration coverage",
+}

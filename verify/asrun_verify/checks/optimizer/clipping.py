@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.optimizer import Gradient
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.requests import amount_of
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -82,9 +82,7 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
         if limit <= 0:
             raise NotApplicable("no clipping is configured")
         by_value = sources.setting("gradient_clip_algorithm") == "value"
-        gradients = [
-            one for one in probes.every(sources, seen.Gradient) if math.isfinite(one.norm) and one.norm
-        ]
+        gradients = [one for one in probes.every(sources, Gradient) if math.isfinite(one.norm) and one.norm]
         if not gradients:
             raise Unobserved("no sampled step had a finite gradient that was not zero")
         slack = 0.02 if any(one.low_precision for one in gradients) else 0.002
@@ -121,7 +119,7 @@ class ClippingKind(Check[str], frozen=True):
     next_step = "Check which clipping function the loop calls."
 
     def gather(self, sources: Sources) -> str:
-        limit, gradients = amount_of(sources.setting("max_grad_norm")), probes.every(sources, seen.Gradient)
+        limit, gradients = amount_of(sources.setting("max_grad_norm")), probes.every(sources, Gradient)
         for kind, sizes in (("value", [g.largest for g in gradients]), ("norm", [g.norm for g in gradients])):
             if math.isclose(max(sizes), limit, rel_tol=0.002):
                 return kind

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Ability
+from asrun_schema.probe_evidence.optimizer import Optimizer
+from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
@@ -50,7 +50,7 @@ class StateKept(Check[tuple[int, bool]], frozen=True):
         launch = sources.subject.launch
         if not sources.request or launch is None:
             raise NotApplicable("no resume is configured")
-        optimizer = probes.every(sources, seen.Optimizer)[0]
+        optimizer = probes.every(sources, Optimizer)[0]
         if not launch.first_step and not probes.plan(sources).can(Ability.COUNTS_STEPS):
             raise Unobserved("the loop does not number its steps, and its optimizer has none in its state")
         return launch.first_step, optimizer.has_state or not optimizer.keeps_state

@@ -1,1 +1,7 @@
 """Before the launch."""
+
+IDS = {
+    "installed": "signature capability",
+    "memory": "memory_fit",
+    "pairing": "pairing_audit",
+}

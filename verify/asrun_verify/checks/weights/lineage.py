@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.weights import BaseMatch
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.early import EarlyCheck
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -155,7 +155,7 @@ def _size(recipe: Checkpoint, base: Checkpoint) -> tuple[bool | None, str]:
     return _equal(*(f"{shape[0]} layers of width {shape[1]}" if shape else None for shape in shapes))
 
 
-class BaseLoaded(Check[seen.BaseMatch], frozen=True):
+class BaseLoaded(Check[BaseMatch], frozen=True):
     """The model that trained began as the named base, by the content of the base's own files.
 
     A new head is expected. Matrices that were changed between loading and the first step are a warning,
@@ -167,17 +167,17 @@ class BaseLoaded(Check[seen.BaseMatch], frozen=True):
     cannot_see = "A base with no safetensors on this machine, or a quantised one."
     next_step = "Read the warning that `from_pretrained` prints about newly initialised weights."
 
-    def gather(self, sources: Sources) -> seen.BaseMatch:
+    def gather(self, sources: Sources) -> BaseMatch:
         if sources.request is None:
             raise NotApplicable("no base is named")
-        loaded = probes.latest(sources, seen.BaseMatch)
+        loaded = probes.latest(sources, BaseMatch)
         if not loaded.matrices:
             raise Unobserved("the base is quantised or sharded")
         if is_later_stage(sources.subject.record, sources.subject.siblings):
             return msgspec.structs.replace(loaded, replaced=[])  # The earlier stage changed them.
         return loaded
 
-    def judge(self, request: Any, evidence: seen.BaseMatch) -> Outcome:
+    def judge(self, request: Any, evidence: BaseMatch) -> Outcome:
         kept = evidence.from_base - len(evidence.replaced)
         observed = f"{kept:,} of {evidence.matrices:,} matrices were loaded from the base model"
         if (
@@ -193,5 +193,5 @@ class BaseLoaded(Check[seen.BaseMatch], frozen=True):
         )
         return Outcome(kept > 0, observed, changed if kept else None)
 
-    def failures(self, request: Any, evidence: seen.BaseMatch) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: BaseMatch) -> Iterable[Failure]:
         yield Failure("a random model", request, msgspec.structs.replace(evidence, from_base=0, replaced=[]))

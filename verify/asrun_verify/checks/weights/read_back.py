@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
+from asrun_schema.probe_evidence.weights import Overwritten, Parameter, Weights
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.saved_models import SavedModel, SavedTensor, may_hold_weights, plain_name
 from asrun_verify.artifacts.weights import NAMES
@@ -85,10 +85,10 @@ class SavedIsTrained(Check[ReadBack], frozen=True):
             sources.cite(f"file {listed((model.path for model in saved), 2)}")
         result = _compare(evidence)
         if result.agrees and evidence.trained is None:
-            probes.latest(sources, seen.Weights)  # It raises with the reason why they were not seen.
+            probes.latest(sources, Weights)  # It raises with the reason why they were not seen.
         if result.doubt:
             raise Unobserved(f"{result.observed}, but {result.doubt}")
-        if overwritten := probes.maybe(sources, seen.Overwritten):
+        if overwritten := probes.maybe(sources, Overwritten):
             sources.gap = (
                 f"the save after step {overwritten[0].step:,} overwrote the live weights, and the "
                 "training went on from those"
@@ -201,7 +201,7 @@ def _whole(
 
 def _lost(
     trained: TrainedModel, good: list[tuple[Relation, SavedModel]], tensors: list[SavedTensor]
-) -> list[seen.Parameter]:
+) -> list[Parameter]:
     samples, kinds = {sample for tensor in tensors for sample in tensor.samples}, {kind for kind, _ in good}
     on_path = Counterparts(t for kind, model in good if kind is Relation.ON_PATH for t in model.tensors)
     in_merge = {name for layer in trained.merged for name in (f"{layer}.lora_A.", f"{layer}.lora_B.")}
@@ -214,7 +214,7 @@ def _lost(
     ]
 
 
-def _may_be_converted(trained: TrainedModel, lost: list[seen.Parameter], tensors: list[SavedTensor]) -> bool:
+def _may_be_converted(trained: TrainedModel, lost: list[Parameter], tensors: list[SavedTensor]) -> bool:
     """Whether the tensors that the live model does not explain are large enough to hold a lost one."""
     known = {sample for each in trained.parameters for sample in (each.before, each.after)}
     merged = Counterparts(tensors)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Parameter
+from asrun_schema.probe_evidence.weights import Parameter, SaveCall, StaleStateDict, Weights
 from asrun_verify.artifacts import fingerprint
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.weights.trained import named_tensors
@@ -23,7 +22,7 @@ class SavedAndLive(NamedTuple):
     live: list[Parameter]
     shipped: dict[str, set[str]]
     """By name: the samples that the tensor may have had."""
-    saves: list[seen.SaveCall]
+    saves: list[SaveCall]
 
 
 class SavedIsLive(Check[SavedAndLive], frozen=True):
@@ -42,8 +41,8 @@ class SavedIsLive(Check[SavedAndLive], frozen=True):
     def gather(self, sources: Sources) -> SavedAndLive:
         files, weights, saves = (
             sources.files,
-            probes.latest(sources, seen.Weights),
-            probes.maybe(sources, seen.SaveCall),
+            probes.latest(sources, Weights),
+            probes.maybe(sources, SaveCall),
         )
         paths = [
             path for path in files.tree.sizes if path.endswith(".safetensors") and role_of(path) == "shipped"
@@ -101,7 +100,7 @@ def _matched(evidence: SavedAndLive) -> list[Parameter]:
     return [t for t in evidence.live if t.before != t.after and t.after in samples]
 
 
-class StateCopied(Check[list[seen.StaleStateDict]], frozen=True):
+class StateCopied(Check[list[StaleStateDict]], frozen=True):
     """Each state dict that was put aside, and loaded or saved after further steps, was a copy."""
 
     id = "state_copied"
@@ -112,13 +111,13 @@ class StateCopied(Check[list[seen.StaleStateDict]], frozen=True):
     )
     next_step = "Keep `copy.deepcopy(model.state_dict())`."
 
-    def gather(self, sources: Sources) -> list[seen.StaleStateDict]:
-        if not probes.maybe(sources, seen.SaveCall) and not probes.maybe(sources, seen.StaleStateDict):
+    def gather(self, sources: Sources) -> list[StaleStateDict]:
+        if not probes.maybe(sources, SaveCall) and not probes.maybe(sources, StaleStateDict):
             raise NotApplicable("nothing was saved or restored")
         sources.cite("seen in the state dict")
-        return probes.maybe(sources, seen.StaleStateDict)
+        return probes.maybe(sources, StaleStateDict)
 
-    def judge(self, request: Any, evidence: list[seen.StaleStateDict]) -> Outcome:
+    def judge(self, request: Any, evidence: list[StaleStateDict]) -> Outcome:
         if not evidence:
             return Outcome(True, "no state dict was used after the model had moved on")
         taken, used = evidence[0].taken, evidence[0].used

@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from asrun_schema import probe_evidence as seen
-from asrun_schema.probe_evidence import Parameter
+from asrun_schema.probe_evidence.weights import Parameter, Weights
 from asrun_verify.artifacts import lora
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
@@ -23,7 +22,7 @@ _MOSTLY_ROUNDED_AWAY = 0.5
 
 
 def _tensors(sources: Sources) -> list[Parameter]:
-    return probes.latest(sources, seen.Weights).tensors
+    return probes.latest(sources, Weights).tensors
 
 
 def named_tensors(tensors: list[Parameter], what: str) -> str:
@@ -173,7 +172,7 @@ class RanksAgree(FractionCheck, frozen=True):
     )
 
     def gather(self, sources: Sources) -> Fraction:
-        last = [found[-1] for found in probes.by_rank(sources, seen.Weights).values()]
+        last = [found[-1] for found in probes.by_rank(sources, Weights).values()]
         shapes = [[(t.name, t.shape) for t in one.tensors] for one in last]
         alike = [
             one

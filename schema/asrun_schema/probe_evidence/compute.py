@@ -1,0 +1,46 @@
+"""The backward pass: its graph, its loss and dropout."""
+
+from asrun_schema.probe_evidence.base import ProbeEvidence
+
+
+class Graph(ProbeEvidence):
+    """The autograd graph of one sampled backward pass, and how many backward passes looked like it."""
+
+    name = "probe.graph"
+    kernels: dict[str, int]
+    """Nodes by kind: compiled, sdpa, sdpa_math, eager, softmax, flash, flex, recomputed, reentrant."""
+    matmuls: dict[str, int]
+    """Matrix products and convolutions, by the dtype of their result."""
+    head: list[str]
+    """The kinds of node nearest to the loss, and `WeightedItems` or `EvenItems` for a sum over
+    log-probabilities."""
+
+
+class LossScale(ProbeEvidence):
+    """The weight that one sampled step gave its loss, for each micro-batch."""
+
+    name = "probe.loss_scale"
+    totals: list[float]
+    """The sum of the weights of the items. Over a step, they add up to 1."""
+    per_item: list[float]
+    had_gradients: list[bool] = []
+    """Whether gradients were in place when each backward pass began. Not taken in the first step."""
+
+
+class Losses(ProbeEvidence):
+    """The losses that were differentiated since the last such observation."""
+
+    name = "probe.losses"
+    count: int
+    not_finite: int
+    zero: int
+
+
+class Dropout(ProbeEvidence):
+    """Backward passes since the last such observation, and in how many dropout was switched on."""
+
+    name = "probe.dropout"
+    rates: dict[str, list[float]]
+    """Its probabilities, in the adapter ("lora") and in the rest of what trains ("model")."""
+    passes: int
+    active: int

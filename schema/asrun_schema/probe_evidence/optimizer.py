@@ -1,0 +1,43 @@
+"""Optimizers, their rates and the gradients that they applied."""
+
+from typing import Any
+
+import msgspec
+
+from asrun_schema.probe_evidence.base import ProbeEvidence
+
+
+class ParameterGroup(msgspec.Struct, omit_defaults=True):
+    """An optimizer's group of parameters. Only those that had a gradient are counted."""
+
+    options: dict[str, Any]
+    matrices: int
+    vectors: int
+
+
+class Optimizer(ProbeEvidence):
+    """An optimizer, at its first step in the launch."""
+
+    name = "probe.optimizer"
+    classes: list[str]
+    groups: list[ParameterGroup]
+    has_state: bool
+    keeps_state: bool
+
+
+class Rates(ProbeEvidence):
+    """For each group: its base learning rate, and the lowest and the highest that a step used
+    so far.
+    """
+
+    name = "probe.rates"
+    groups: list[tuple[list[float], float, float]]
+
+
+class Gradient(ProbeEvidence):
+    """The gradients that one sampled step applied."""
+
+    name = "probe.gradient"
+    norm: float
+    largest: float
+    low_precision: bool = False

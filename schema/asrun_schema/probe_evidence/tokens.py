@@ -1,0 +1,82 @@
+"""The tokens that were fed, and the template and tokenizer that made them."""
+
+import hashlib
+
+import msgspec
+
+from asrun_schema.probe_evidence.base import ProbeEvidence
+
+
+class Tokens(ProbeEvidence):
+    """Counts over the rows that were fed since the last such observation. A packed row holds several
+    texts."""
+
+    name = "probe.tokens"
+    rows: int = 0
+    texts: int = 0
+    tokens: int = 0
+    padding: int = 0
+    eligible: int = 0
+    """Tokens that would carry loss with no mask."""
+    supervised: int = 0
+    causal: int = 0
+    """Texts whose labels are their own tokens."""
+    without_loss: int = 0
+    prompt_masked: int = 0
+    """Texts whose loss begins later than it could."""
+    end_supervised: int = 0
+    end_masked: int = 0
+    """Texts whose loss stops just before an end-of-turn token."""
+    doubled_prefix: int = 0
+    prefixed: int = 0
+    ends_in_eos: int = 0
+    padding_supervised: int = 0
+    boundaries_supervised: int = 0
+    packed_rows: int = 0
+    packed_under_mask: int = 0
+    """Packed sequences that also had a plain attention mask, which lets their texts see one another."""
+    beyond_vocabulary: int = 0
+    """How many more entries the training's tokenizer would need to have every id that was fed."""
+    lengths: dict[int, int] = {}
+    """The number of texts of the greatest length, by that length."""
+
+
+class Template(ProbeEvidence):
+    """A chat template, by its digest and by that of its rendering of some fixed conversations."""
+
+    name = "probe.template"
+    sha256: str
+    rendering: str | None
+    role: str
+    """`rendered` at the point of use, `known` when it was only read, or `swapped` in by TRL."""
+
+
+class Vocabulary(ProbeEvidence):
+    """The tokenizer that the training used: its size, a digest of its ids, and its EOS token."""
+
+    name = "probe.vocabulary"
+    size: int
+    digest: str
+    end: str | None
+
+    @classmethod
+    def of(cls, ids: dict[str, int], end: str | None) -> "Vocabulary":
+        digest = hashlib.sha256(msgspec.json.encode(ids, order="sorted")).hexdigest()[:16]
+        return cls(max(ids.values(), default=-1) + 1, digest, end)
+
+
+class PackedInput(ProbeEvidence):
+    """What of a packed batch reached the model: the marks of its boundaries, or a plain mask that erases
+    them."""
+
+    name = "probe.forwarded"
+    boundaries: bool
+
+
+class TemplateMarkers(ProbeEvidence):
+    """Whether the first examples that were fed hold the text that a template puts before an answer."""
+
+    name = "probe.markers"
+    sha256: str
+    rows: int
+    found: int
