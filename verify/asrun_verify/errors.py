@@ -13,5 +13,12 @@ class Unobserved(Exception):
     """A check has no evidence to judge. The message says why."""
 
 
+class NeverReached(Unobserved):
+    """The run was seen in full, and never came to the point at which the setting acts.
+
+    The field is unobserved, but no better evidence could exist, so `--strict` lets it pass.
+    """
+
+
 class NotApplicable(Exception):
     """A check does not apply to this launch or this value, and is left out."""

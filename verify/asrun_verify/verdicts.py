@@ -57,6 +57,8 @@ class PairReport(msgspec.Struct):
     """Numbers derived from the evidence, in strict JSON, for drawing and comparing."""
     crashed: bool = False
     """Whether a bug in a built-in check kept it from judging."""
+    never_reached: bool = False
+    """Whether it is unobserved because the run never came to the point at which the setting acts."""
 
 
 class FieldReport(msgspec.Struct):
@@ -71,6 +73,8 @@ class FieldReport(msgspec.Struct):
     setting: str | None = None
     pairs: list[PairReport] = []
     waiver: str | None = None
+    never_reached: bool = False
+    """Whether it is unobserved only because the run never came to the point at which it acts."""
 
 
 class NoteReport(msgspec.Struct):

@@ -49,7 +49,7 @@ class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, 
     """What to do when it contradicts."""
 
     def gather(self, sources: Sources) -> Evidence:
-        """Collect the evidence. Raises `Unobserved` with the reason, or `NotApplicable`."""
+        """Collect the evidence. Raises `Unobserved` or `NeverReached` with the reason, or `NotApplicable`."""
         raise NotImplementedError
 
     def judge(self, request: Any, evidence: Evidence) -> Outcome:

@@ -24,6 +24,8 @@ def of_fields(fields: list[FieldReport], strict: bool) -> list[Finding]:
     for field in fields:
         if field.verdict == "contradicted":
             findings += _contradictions(field)
+        elif field.never_reached and field.origin != "declared":
+            continue
         elif field.verdict in GAPS and (
             field.origin == "declared" or (strict and field.origin == "captured")
         ):
@@ -60,7 +62,8 @@ def _contradictions(field: FieldReport) -> Iterator[Finding]:
 
 def deciding_pair(field: FieldReport) -> PairReport | None:
     counted_pairs = [pair for pair in field.pairs if not pair.guard or pair.verdict == "contradicted"]
-    return next((pair for pair in counted_pairs if pair.verdict == field.verdict), None)
+    telling = [pair for pair in counted_pairs if pair.verdict == field.verdict]
+    return min(telling, key=lambda pair: pair.never_reached != field.never_reached, default=None)
 
 
 def why_not_confirmed(field: FieldReport) -> str:

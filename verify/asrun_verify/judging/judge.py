@@ -10,11 +10,11 @@ from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.data.cache import CacheStamp
 from asrun_verify.checks.generic.combined import AnyOf, SameAs
 from asrun_verify.checks.generic.resolved import RanksAsked, ResolvedValue
-from asrun_verify.errors import CannotJudge, NotApplicable, Unobserved, Unreadable
+from asrun_verify.errors import CannotJudge, NeverReached, NotApplicable, Unobserved, Unreadable
 from asrun_verify.facts.context import LaunchContext, Sources
 from asrun_verify.fields.pairing import saved_checks
 from asrun_verify.judging.crashes import cause_of, raise_if_asked
-from asrun_verify.verdicts import WORST_FIRST, FieldReport, PairReport, Verdict
+from asrun_verify.verdicts import GAPS, WORST_FIRST, FieldReport, PairReport, Verdict
 
 _ON_EVERY_FIELD: tuple[Check[Any], ...] = (ResolvedValue(), RanksAsked(), CacheStamp())
 _LONGEST_CHAIN = 10
@@ -47,9 +47,16 @@ def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = (
         elif not only_guards:
             verdicts = ["unobserved"]
     verdict = worst(verdicts or ["waived" if waiver else "unpaired"])
-    return FieldReport(
+    report = FieldReport(
         asked.name, verdict, asked.origin, asked.value, asked.source.where, asked.setting, pairs, waiver
     )
+    gaps = [_never_reached(reports) for counted, reports in judged if counted in GAPS]
+    report.never_reached = verdict == "unobserved" and bool(gaps) and all(gaps)
+    return report
+
+
+def _never_reached(alternatives: list[PairReport]) -> bool:
+    return any(pair.never_reached and not pair.guard for pair in alternatives)
 
 
 def _asks_nothing(value: Any) -> bool:
@@ -67,7 +74,8 @@ def _judge_ref(
     if isinstance(check, AnyOf):
         judged = [_judge_ref(inner, asked, subject, chain) for inner in check.checks]
         verdicts = [verdict for verdict, _ in judged if verdict]
-        return _best(verdicts), [pair for _, reports in judged for pair in reports]
+        pairs = [pair for _, reports in judged for pair in reports]
+        return _best(verdicts, pairs), pairs
     pair = judge_pair(check, asked, subject)
     if pair is None:
         return None, []
@@ -76,10 +84,12 @@ def _judge_ref(
     return None if pair.guard else pair.verdict, [pair]
 
 
-def _best(verdicts: list[Verdict]) -> Verdict | None:
+def _best(verdicts: list[Verdict], pairs: list[PairReport]) -> Verdict | None:
     """Among alternatives, one confirmation is enough; failing that, the most informative gap is reported."""
     if "confirmed" in verdicts:
         return "confirmed"
+    if _never_reached(pairs):
+        return "unobserved"
     return worst(verdicts) if verdicts else None
 
 
@@ -94,6 +104,7 @@ def _follow(pair: PairReport, other: Field, subject: LaunchContext, chain: tuple
     elif report is None or report.verdict != "confirmed":
         pair.verdict = report.verdict if report else "unobserved"
         pair.observed = f"it depends on {other.name}, which is {pair.verdict}"
+        pair.never_reached = report is not None and report.never_reached
 
 
 def judge_pair(check: Check[Any], asked: Field, subject: LaunchContext) -> PairReport | None:
@@ -111,6 +122,7 @@ def judge_pair(check: Check[Any], asked: Field, subject: LaunchContext) -> PairR
         raise
     except Exception as error:
         pair = PairReport(check.id, "unobserved", str(error), "; ".join(sources.cited), asked.launch, guard)
+        pair.never_reached = isinstance(error, NeverReached) and not sources.gap
         if not isinstance(error, (Unobserved, Unreadable, OSError)):
             _crashed(pair, check, error)
         return pair
@@ -158,5 +170,5 @@ def merged(reports: list[FieldReport]) -> list[FieldReport]:
     return list(by_name.values())
 
 
-def _precedence(report: FieldReport) -> int:
-    return WORST_FIRST.index(report.verdict)
+def _precedence(report: FieldReport) -> tuple[int, bool]:
+    return WORST_FIRST.index(report.verdict), report.never_reached
