@@ -19,22 +19,31 @@ STEPS, MANY_STEPS = 110, 100_000
 
 
 class Clock:
-    """Every probe runs inside `guarded`; only the outermost entry is counted."""
+    """Every probe runs inside `guarded` or is sent an event; only the outermost entry is counted."""
 
     def __init__(self) -> None:
         self.seconds, self.depth = 0.0, 0
 
+    def enter(self) -> None:
+        self.depth += 1
+        self.seconds -= time.perf_counter() * (self.depth == 1)
+
+    def leave(self) -> None:
+        self.seconds += time.perf_counter() * (self.depth == 1)
+        self.depth -= 1
+
     def attach(self) -> None:
         import contextlib
 
+        from asrun.instrument.training import Training
+
         manager = contextlib._GeneratorContextManager
-        enter, leave = manager.__enter__, manager.__exit__
+        enter, leave, send = manager.__enter__, manager.__exit__, Training._send
 
         def entered(context: Any) -> Any:
             context.timed = context.gen.gi_code.co_name == "guarded"
             if context.timed:
-                self.depth += 1
-                self.seconds -= time.perf_counter() * (self.depth == 1)
+                self.enter()
             return enter(context)
 
         def left(context: Any, *raised: Any) -> Any:
@@ -42,10 +51,17 @@ class Clock:
                 return leave(context, *raised)
             finally:
                 if getattr(context, "timed", False):
-                    self.seconds += time.perf_counter() * (self.depth == 1)
-                    self.depth -= 1
+                    self.leave()
+
+        def sent(*arguments: Any) -> None:
+            self.enter()
+            try:
+                send(*arguments)
+            finally:
+                self.leave()
 
         manager.__enter__, manager.__exit__ = entered, left  # type: ignore[method-assign, assignment]
+        Training._send = sent  # type: ignore[method-assign, assignment]
 
 
 def train_with_lora() -> None:
