@@ -11,6 +11,7 @@ from asrun.probes import (
     losses,
     model_state,
     optimizers,
+    other_networks,
     tokens,
     weight_trail,
     weights,
@@ -21,6 +22,7 @@ PROBES: list[type[Probe]] = [
     RequestWriter,  # It compares the initial weights with the base model's, and may find the tokenizer.
     weight_trail.TrailProbe,
     weight_trail.MergeProbe,
+    other_networks.OtherNetworksProbe,
     tokens.VocabularyProbe,
     tokens.TokenProbe,
     examples.ExampleProbe,

@@ -34,6 +34,22 @@ class Weights(ProbeEvidence):
     """Whether an optimizer also trained parameters outside this model, as a GAN's other network."""
 
 
+class OtherMatrix(msgspec.Struct, array_like=True):
+    """Samples of a matrix before its first update, at the last save and at the last look."""
+
+    shape: list[int]
+    before: str
+    at_save: str
+    after: str
+
+
+class OtherNetworks(ProbeEvidence):
+    """The matrices that an optimizer held and the main model does not."""
+
+    name = "probe.other_networks"
+    matrices: list[OtherMatrix]
+
+
 class WeightTrail(ProbeEvidence):
     """A few values of a few trained matrices, as the optimizer left them after this step.
 

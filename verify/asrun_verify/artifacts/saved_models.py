@@ -96,9 +96,8 @@ def _read(files: Files, path: str) -> SavedModel:
         tensors, skipped = files.stream(path, _from_safetensors if is_safetensors else _from_torch)
     except Unobserved as reason:
         return SavedModel([path], [], str(reason), "truncated" in files.unreadable.get(path, ""))
-    return SavedModel(
-        [path], tensors, f"{path} has tensors that are quantised or strided" if skipped else None
-    )
+    unread = f"{path} has tensors that are quantised, or stored in a form that asrun cannot read"
+    return SavedModel([path], tensors, unread if skipped else None)
 
 
 def _is_torch_archive(file: BinaryIO, _size: int) -> bool:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from asrun_schema.probe_evidence.weights import (
     MergedValues,
+    OtherMatrix,
+    OtherNetworks,
     OutputFiles,
     Parameter,
     SaveCall,
@@ -49,6 +51,8 @@ class TrainedModel(NamedTuple):
     """Those of the whole command, which may save its best trial after the last."""
     has_others: bool
     files: OutputFiles
+    others: list[OtherMatrix]
+    """Those that changed, of the networks that were trained beside this one."""
 
     @property
     def changed(self) -> list[Parameter]:
@@ -69,6 +73,9 @@ class TrainedModel(NamedTuple):
         written = {sample for save in self.saves for sample in save.samples}
         return bool(written & saved.samples - {each.before for each in self.parameters})
 
+    def others_in(self, samples: set[str]) -> list[OtherMatrix]:
+        return [each for each in self.others if ({each.at_save, each.after} - {each.before}) & samples]
+
     def saved_to(self, saved: SavedModel) -> bool:
         return saved.path in self.files.written
 
@@ -83,6 +90,7 @@ def trained_model(record: LaunchRecord, siblings: Sequence[LaunchRecord] = ()) -
 
     weights = typed(own(Weights.name)[-1], Weights)
     merged = typed(own(MergedValues.name)[-1:], list[MergedValues])
+    others = typed(own(OtherNetworks.name)[-1:], list[OtherNetworks])
     files = record.seen.get(OutputFiles.name)
     if not (trail := typed(own(WeightTrail.name), list[WeightTrail])):
         return None
@@ -96,6 +104,7 @@ def trained_model(record: LaunchRecord, siblings: Sequence[LaunchRecord] = ()) -
         ),
         weights.has_others,
         typed(files[-1].value, OutputFiles) if files else OutputFiles(),
+        [matrix for each in others for matrix in each.matrices if matrix.before != matrix.after],
     )
 
 

@@ -35,6 +35,7 @@ _WRONG = {
     Relation.UNTRAINED: "the weights from before the training",
     Relation.UNRELATED: "weights that are unrelated to the trained ones, as a newly built model's are",
 }
+_NOT_ALL = "the run trained another network too, such as a critic or a head, and no file was seen to hold it"
 
 
 class ReadBack(NamedTuple):
@@ -133,6 +134,8 @@ def _compare(evidence: ReadBack) -> Result:
         return Result(False, f"no weights in the directory{went}")
     if trained is None or not trained.changed:
         return Result(True, f"weights in {saved[0].path}", "no trained tensor was seen to change")
+    if stale := _untrained_other(trained, saved):
+        return Result(False, f"{stale.path} holds a second network's weights from before the training")
     related = [(relation(trained, model), model) for model in saved]
     # What `from_pretrained` loads must be right, whatever lies beside it.
     loaded = [pair for pair in related if pair[0] and _is_loaded_first(pair[1])]
@@ -140,6 +143,15 @@ def _compare(evidence: ReadBack) -> Result:
     if kind in _SAME:
         return _whole(evidence, trained, [pair for pair in related if pair[0] in _SAME], related)
     return _not_matched(evidence, trained, kind, best)
+
+
+def _untrained_other(trained: TrainedModel, saved: list[SavedModel]) -> SavedModel | None:
+    """A copy from the start is no fault beside the trained one, as a target network or a first checkpoint."""
+    found = trained.others_in({sample for model in saved for sample in model.samples})
+    lost = [each.before for each in trained.others if each not in found]
+    return next(
+        (m for m in saved if lost and m.path not in trained.files.older and m.samples.issuperset(lost)), None
+    )
 
 
 def _is_loaded_first(model: SavedModel) -> bool:
@@ -150,6 +162,8 @@ def _is_loaded_first(model: SavedModel) -> bool:
 def _not_matched(evidence: ReadBack, trained: TrainedModel, kind: Relation, best: SavedModel) -> Result:
     is_new = [model for model in evidence.saved if model.path not in trained.files.older]
     unread = next((model.unread for model in is_new if model.unread), None)
+    if kind is not Relation.UNTRAINED and trained.others_in(best.samples):
+        return Result(True, f"{best.path} holds a network that was trained", _NOT_ALL)
     if kind in _WRONG:
         fault = f"{best.path} holds {_WRONG[kind]}"
     elif not is_new or (kind and best.path in trained.files.older):
@@ -192,11 +206,12 @@ def _whole(
             doubt = "other tensors were, which may be those in another form"
         return Result(bool(doubt), names, doubt)
     for other, model in related:
-        if other in _WRONG:
+        if other in _WRONG and not trained.others_in(model.samples):
             return Result(True, observed, f"{model.path} holds {_WRONG[other]}")
-        if other is Relation.OTHER and trained.has_others and model.tensors:
-            return Result(True, observed, f"{model.path} may hold another network that the run trained")
-    return Result(True, observed)
+    found = trained.others_in({sample for tensor in tensors for sample in tensor.samples})
+    return Result(
+        True, observed, _NOT_ALL if trained.has_others and not 0 < len(found) == len(trained.others) else None
+    )
 
 
 def _lost(
