@@ -18,6 +18,8 @@ class Session:
         self._frameworks: dict[str, Framework] = {}
         self._load_probes: Callable[[], Sequence[type[Probe]]] = tuple
         self._latest: Training | None = None
+        self.settle: Callable[[], None] = lambda: None
+        """Call it before reading the count of steps: an update by hand is only found afterwards."""
 
     def set_up(self, frameworks: list[Framework], load_probes: "Callable[[], Sequence[type[Probe]]]") -> None:
         """The probes import torch, so they are loaded when a training begins."""
