@@ -29,9 +29,15 @@ def test_the_recorded_fixtures(name, blamed):
     }
 
 
-def test_a_problem_comes_first_with_asked_observed_source_and_next_step():
+def test_a_problem_comes_first_with_configured_observed_source_and_next_step():
     lines = manifest("verify", ROOT / "fixtures/fault-template").output.splitlines()
-    assert [line.split()[0] for line in lines[:5]] == ["contradicted", "asked", "observed", "source", "next"]
+    assert [line.split()[0] for line in lines[:5]] == [
+        "contradicted",
+        "configured",
+        "observed",
+        "source",
+        "next",
+    ]
     assert lines[-1].startswith("FAIL")
     assert len(lines) < 24
 
@@ -72,5 +78,6 @@ def test_the_reference_page_is_that_of_the_checks():
 
 
 def test_ids_are_unique():
-    ids = [check.id for check in checks.built_in()]
-    assert len(ids) == len(set(ids) - set(CODES))
+    versions = [(check.id, check.version) for check in checks.built_in()]
+    assert len(versions) == len(set(versions))
+    assert {check_id for check_id, _ in versions}.isdisjoint(CODES)

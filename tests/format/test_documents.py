@@ -105,4 +105,4 @@ def test_unknown_keys_are_ignored_and_an_unknown_check_is_unobserved(out):
     edit_manifest(out, lambda m: m["fields"][0]["pairing"]["checks"].append({"id": "equal", "version": 9}))
     result = manifest("verify", out)
     assert result.exit_code == 1
-    assert "version 9 of the check 'equal' is unknown" in result.output
+    assert "version 9 of the check 'equal' is not one" in result.output

@@ -237,7 +237,9 @@ def test_the_best_checkpoint_is_the_best_by_its_metric(tmp_path):
 
 def test_a_garbled_rate_is_not_passed_over(full):
     edit_log(without_checkpoints(full), lambda row: {"learning_rate": NAN} if row["step"] == 9 else {})
-    assert "1 row is no finite number" in pair(audit(full), "learning_rate", "rate_curve").observed
+    assert (
+        "in 1 logged step is not a finite number" in pair(audit(full), "learning_rate", "rate_curve").observed
+    )
     assert verdicts(audit(full))["learning_rate"] == "unobserved"
 
 

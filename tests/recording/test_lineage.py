@@ -75,7 +75,7 @@ def test_weights_with_no_safetensors_are_known_by_their_files():
 
 
 def test_a_name_confirms_nothing(adapter):
-    assert "no local folder" in said(merge(adapter, "org/model-7b"))
+    assert "not a local folder" in said(merge(adapter, "org/model-7b"))
     assert "no record of its base's content" in said(merge(model("unrecorded"), model("base")))
 
 

@@ -167,6 +167,11 @@ def finish(run, **options):
     run.save_model()
 
 
+def save(*networks):
+    os.makedirs("out", exist_ok=True)
+    torch.save([net.state_dict() for net in networks], "out/model.pt")
+
+
 def loader(data=None, **options):
     collate = transformers.DataCollatorForSeq2Seq(tokenizer())
     return DataLoader(rows() if data is None else data, collate_fn=collate, **{"batch_size": 4} | options)

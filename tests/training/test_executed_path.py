@@ -32,6 +32,7 @@ def test_a_compiled_model_that_is_thrown_away(broken):
         (net if broken else compiled)(torch.randn(8, 4)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+    lab.save(net)
 
 
 @twin({"gradient_checkpointing": "recomputed"})
@@ -85,7 +86,7 @@ def preferences(broken, **options):
     )
     if broken:
         run.beta, run.loss_type, run.loss_types, net.model.norm[1].p = 0.1, ["hinge"], ["hinge"], 0.1
-    run.train()
+    lab.finish(run)
 
 
 @twin({"beta": "in_force", "loss_type": "loss_form", "disable_dropout": "dropout_off"})
@@ -161,6 +162,7 @@ def test_a_contrastive_temperature_that_the_loss_never_got(broken):
         ).backward()
         optimizer.step()
         optimizer.zero_grad()
+    lab.save(net)
 
 
 @lab.needs_trl_1

@@ -42,8 +42,9 @@ for step, (batch,) in enumerate(torch.utils.data.DataLoader(data, 4, sampler=sam
         open("pid", "w").write(str(os.getpid()))
         time.sleep(600)
 if int(os.environ.get("RANK", 0)) == 0:
-    os.makedirs("runs/one", exist_ok=True)
-    torch.save(net.state_dict(), "runs/one/model.pt")
+    folder = "out" if done else "runs/one"
+    os.makedirs(folder, exist_ok=True)
+    torch.save(net.state_dict(), f"{folder}/model.pt")
 """
 RUN = [*MANIFEST, "run"]
 ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

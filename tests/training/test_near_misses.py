@@ -141,6 +141,7 @@ def test_a_schedule_by_epochs_whose_last_epoch_is_at_0(bench, moving, wrong):
         for _ in range(4):
             lab.loop(net, batches, optimizer, epochs=1, save=False)
             scheduler.step()
+        lab.save(net)
 
     assert blamed(lab.record(script)) == wrong
 

@@ -104,6 +104,7 @@ def accumulate(every=2, divisor=2, clear=True):
             optimizer.step()
             if clear:
                 optimizer.zero_grad()
+    lab.save(net)
 
 
 @twin(
@@ -256,6 +257,7 @@ def test_two_networks_whose_optimizers_take_turns(bench):
                 optimizer.zero_grad()
                 (sign * critic(maker(torch.randn(4, 2))).mean()).backward()
                 optimizer.step()
+        lab.save(maker, critic)
 
     report = lab.record(script, {"lr": 1e-2, "steps": 6})
     assert report.ok
@@ -272,6 +274,7 @@ def test_a_warmup_that_is_stepped_once_an_epoch(broken):
             net, optimizer=optimizer, epochs=1, after_step=None if broken else scheduler.step, save=False
         )
         scheduler.step()
+    lab.save(net)
 
 
 @twin({"grad_accum": "loss_weight"}, {"grad_accum": 2})
@@ -284,6 +287,7 @@ def test_gradients_that_are_cleared_before_every_micro_batch(broken):
         (net(**batch).loss / 2).backward()
         if index % 2:
             optimizer.step()
+    lab.save(net)
 
 
 @twin({"head_lr": "step_rate"}, {"lr": 1e-4, "head_lr": "5e-3"})

@@ -19,6 +19,8 @@ from runs import errors, verdicts
 EVENTS = [name for name in vars(Probe) if name.startswith(("on_", "after_"))]
 # The fields of this training that have no other evidence than each probe's.
 NEEDED_BY = {
+    "WeightProbe": "weights",
+    "TrailProbe": "weights",
     "VocabularyProbe": "tokenizer",
     "TokenProbe": "eos_token pad_token loss_mask",
     "ExampleProbe": "train_data",

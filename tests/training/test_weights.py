@@ -70,7 +70,7 @@ def test_torch_save_of_a_stale_state_dict(broken):
 
 
 @pytest.mark.parametrize(
-    ("export", "verdict"), [("merge_and_unload", "unobserved"), ("unload", "contradicted")]
+    ("export", "verdict"), [("merge_and_unload", "confirmed"), ("unload", "contradicted")]
 )
 def test_a_merge_is_no_fault_and_a_dropped_adapter_is(bench, export, verdict):
     def script():
@@ -160,6 +160,10 @@ def test_parameters_that_are_not_plain_tensors_are_unobserved_with_the_reason(be
             before_step=clip,
             save=False,
         )
+        whole = {name: shard.full_tensor() for name, shard in net.state_dict().items()}
+        if torch.distributed.get_rank() == 0:
+            os.makedirs("out", exist_ok=True)
+            torch.save(whole, "out/model.pt")
 
     report = lab.record(script, {"lr": 1e-3, "max_grad_norm": 0.1}, ranks=2)
     assert report.ok
@@ -176,6 +180,7 @@ def test_a_layer_that_is_frozen_midway_and_keeps_its_gradient(broken):
         optimizer.zero_grad(set_to_none=not broken)
         net(**batch).loss.backward()
         optimizer.step()
+    lab.save(net)
 
 
 @twin({"model_name_or_path": "base_loaded"}, {"model_name_or_path": "copy"})

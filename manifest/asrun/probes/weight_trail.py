@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from asrun.instrument.evidence import emit
-from asrun.instrument.probe import FIRST_STEPS, SAMPLE_EVERY, Probe, TrainingState
+from asrun.instrument.probe import FIRST_STEPS, SAMPLE_EVERY, Moment, Probe, TrainingState
 from asrun.instrument.tensors import is_whole, parameters_of
 from asrun.probes.weights import tracker_of
 from asrun_schema.probe_evidence.weights import MergedValues, Overwritten, WeightTrail
@@ -29,7 +29,8 @@ class TrailProbe(Probe):
         super().__init__(training)
         self._strides: dict[str, int] = {}
         self._latest: dict[str, Any] = {}
-        self._due, self._written_at = 1, -1
+        self._kept: list[tuple[int, dict[str, Any]]] = []
+        self._due, self._kept_at = 1, -1
         self._saved = self._edits_weights = self._overwritten = False
 
     def on_optimizer(self, optimizer: Any) -> None:
@@ -45,7 +46,7 @@ class TrailProbe(Probe):
             chosen = (names[0], names[len(names) // 2], names[-1])
             self._strides = {name: few_positions(trained[name].numel()).step for name in chosen}
             self._latest = self._now()
-            self._write()
+            self._keep()
 
     def _now(self) -> dict[str, Any]:
         tracker = tracker_of(self.training)
@@ -76,16 +77,21 @@ class TrailProbe(Probe):
     def on_step(self) -> None:
         if (steps := self.training.steps) >= self._due:
             self._due = steps + min(SAMPLE_EVERY, max(1, steps // 4))
-            self._write()
+            self._keep()
+
+    def on_report(self, moment: Moment) -> None:
+        for step, kept in self._kept:
+            emit(WeightTrail(step, {name: _plain(values) for name, values in kept.items()}), _WHERE)
+        self._kept = []
 
     def on_final_weights(self) -> None:
-        self._write()
+        self._keep()
+        self.on_report(Moment.LAST)
 
-    def _write(self) -> None:
-        if self._latest and self._written_at != self.training.steps:
-            self._written_at = self.training.steps
-            values = {name: _plain(latest) for name, latest in self._latest.items()}
-            emit(WeightTrail(self.training.log.steps_done, values), _WHERE)
+    def _keep(self) -> None:
+        if self._latest and self._kept_at != self.training.steps:
+            self._kept_at = self.training.steps
+            self._kept.append((self.training.log.steps_done, self._latest))
 
 
 def _differ(now: Any, then: Any) -> bool:

@@ -10,7 +10,7 @@ from asrun_verify.checks.data.tokenizer import SinglePrefix
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.checks.generic.effective_value import InForce
 from asrun_verify.checks.learning_rate.peak import StepRate
-from asrun_verify.checks.optimizer.clipping import _pinned
+from asrun_verify.checks.optimizer.clipping import _share_a_round_norm
 from asrun_verify.checks.weights.trained import TrainedSet
 from asrun_verify.values.compare import as_content
 
@@ -49,7 +49,7 @@ def test_a_peak_below_the_request_counts_only_on_a_schedule_that_was_built_on_it
 
 @pytest.mark.parametrize(("sizes", "pinned"), [([0.5, 0.5, 0.5, 0.3], True), ([0.5, 0.495, 0.49], False)])
 def test_gradients_that_are_only_near_one_another_were_not_clipped(sizes, pinned):
-    assert _pinned(sizes, 0.002) == pinned
+    assert _share_a_round_norm(sizes, 0.002) == pinned
 
 
 @pytest.mark.parametrize(

@@ -162,12 +162,12 @@ LABELS = [7, -100, -100, 7, 7]
         ([-100, -100, 7], {}, "confirmed", "1 of 2", False),
         (LABELS, {"reported": (4, 2)}, "confirmed", "2 of 4", False),
         (LABELS, {"reported": (5, 3)}, "confirmed", "3 of 5", False),
-        (LABELS, {"reported": (4, 1)}, "contradicted", "rows hold 2 of 4", False),
+        (LABELS, {"reported": (4, 1)}, "contradicted", "examples hold 2 of 4", False),
         (LABELS, {"reported": (40, 10)}, "confirmed", "10 of 40", True),
         (LABELS, {"reported": (4, 1), "in_step": True}, "confirmed", "1 of 4", False),
         ([7] * 5, {"reported": (40, 10)}, "contradicted", "4 of 4", True),
         (LABELS, {"data": "rows/"}, "confirmed", "2 of 4", False),
-        (LABELS, {"data": "row", "reported": (4, 2)}, "unobserved", "no encoded rows under row", False),
+        (LABELS, {"data": "row", "reported": (4, 2)}, "unobserved", "no encoded examples under row", False),
     ],
 )
 def test_reported_loss_tokens_against_the_encoded_rows(run, labels, options, verdict, seen, warns):

@@ -110,16 +110,29 @@ def _from_safetensors(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int
 
 
 def _from_torch(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int]:
-    return _sampled(file, list(_tensors_in(read_saved(file, size).value, "")))
+    found = list(_tensors_in(read_saved(file, size).value, ""))
+    tensors, skipped = _sampled(file, [(name, each) for name, each in found if not isinstance(each, float)])
+    scalars = [
+        SavedTensor(plain_name(name), "F32", (), frozenset([fingerprint.sample([each])]), [each])
+        for name, each in found
+        if isinstance(each, float)
+    ]
+    return (tensors + scalars if tensors else []), skipped
 
 
-def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor | None]]:
-    """Those of every state dict or module inside, but not an optimizer's. None for an unreadable one."""
+def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor | float | None]]:
+    """Those of every state dict or module inside, but not an optimizer's.
+
+    One with no axes has been read as its number, and an unreadable one is None.
+    """
     if isinstance(value, Tensor) or (isinstance(value, str) and value == "<tensor>"):
         yield name, value if isinstance(value, Tensor) else None
     elif isinstance(value, list) or (isinstance(value, dict) and "param_groups" not in value):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors_in(item, f"{name}.{key}" if name else str(key))
+            inner = f"{name}.{key}" if name else str(key)
+            if isinstance(item, float) and isinstance(key, str):
+                yield inner, item
+            yield from _tensors_in(item, inner)
 
 
 def _sampled(file: BinaryIO, named: list[tuple[str, Tensor | None]]) -> tuple[list[SavedTensor], int]:

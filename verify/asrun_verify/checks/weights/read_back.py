@@ -235,9 +235,8 @@ def _may_be_converted(trained: TrainedModel, lost: list[Parameter], tensors: lis
     merged = Counterparts(tensors)
     explained = {tensor.name for layer in trained.merged for tensor in merged.named(f"{layer}.weight")}
     explained |= {t.name for each in trained.changed if each not in lost for t in merged.of(each)}
-    others = [
-        t for t in tensors if not t.samples & known and t.name not in explained and ".running_" not in t.name
-    ]
+    unknown = [t for t in tensors if t.shape and not t.samples & known]  # A lone number may be a loss.
+    others = [t for t in unknown if t.name not in explained and ".running_" not in t.name]
     return sum(math.prod(tensor.shape) for tensor in others) >= min(math.prod(each.shape) for each in lost)
 
 
