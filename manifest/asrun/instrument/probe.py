@@ -38,6 +38,8 @@ class TrainingState:
         self.model: Callable[[], Any] = lambda: None
         """A weak reference, so that the script alone decides when the model is freed."""
         self.has_model = self.started = self.ended = False
+        self.initial_values: dict[int, tuple[Any, int]] = {}
+        """By id, the sample and checksum of parameters that were updated by hand before `on_start`."""
         self.tokenizer: Any = None
         self.special_tokens = SpecialTokens()
         self.loader: Any = None

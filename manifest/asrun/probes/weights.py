@@ -53,6 +53,11 @@ class WeightTracker:
             ):
                 self._roles[name].add("f")
 
+    def rewind(self, initial: dict[int, tuple[Any, int]]) -> None:
+        for name, p in self.parameters.items():
+            if id(p) in initial:
+                self._before[name], self._sums[name] = initial[id(p)]
+
     def initial(self) -> dict[int, str]:
         return {id(p): fingerprint.sample(self._before[name]) for name, p in self.parameters.items()}
 
@@ -139,6 +144,7 @@ class WeightProbe(Probe):
             self.tracker = WeightTracker(
                 model, lambda: training.log.steps_done, lambda: self in training.probes
             )
+            self.tracker.rewind(training.initial_values)
 
     def on_gradients(self, optimizer: Any) -> None:
         if self.tracker:
