@@ -9,6 +9,10 @@ class Unreadable(Exception):
     """One file cannot be read as what it should be. Only the checks that needed it are lost."""
 
 
+class Damaged(Unreadable):
+    """A file is cut short or malformed, so that its own loader would refuse it too."""
+
+
 class Unobserved(Exception):
     """A check has no evidence to judge. The message says why."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from asrun_verify.errors import Unobserved, Unreadable
+from asrun_verify.errors import Damaged, Unobserved, Unreadable
 from asrun_verify.readers.documents import reader_for
 from asrun_verify.storage.scan import Progress, Scanner
 from asrun_verify.storage.tree import Tree
@@ -19,6 +19,8 @@ class Files:
         self.scanner = Scanner(tree, progress)
         self.unreadable: dict[str, str] = {}
         """The cause, by path, for each file that a reader gave up on."""
+        self.damaged: set[str] = set()
+        """Those of them that are cut short or malformed, and not just beyond what asrun reads."""
         self._facts: dict[tuple[str, object], Any] = {}
 
     def __contains__(self, path: str) -> bool:
@@ -49,6 +51,8 @@ class Files:
                 self._facts[path, key] = work()
             except (Unreadable, OSError) as error:
                 self.unreadable[path] = str(error)
+                if isinstance(error, Damaged):
+                    self.damaged.add(path)
                 self._facts[path, key] = Unobserved(f"{path} cannot be read: {error}")
         fact: Fact = self._facts[path, key]
         if isinstance(fact, Unobserved):

@@ -29,9 +29,9 @@ Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all, from any thread."""
 
 CHANGED = "it changed while it was being read"
-_PICKLED_WEIGHTS = (
-    r"(.*/)?(pytorch_model[^/]*\.bin|adapter_model\.bin|(final[_-]|best[_-])?(model|weights)\.pth?)"
-)
+SCRIPT_WEIGHTS = r"((final[_-]|best[_-])?(model|weights)|ckpt|checkpoint|best|last|final)\.pth?"
+"""What scripts call the file of their trained model."""
+_PICKLED_WEIGHTS = rf"(.*/)?(pytorch_model[^/]*\.bin|adapter_model\.bin|{SCRIPT_WEIGHTS})"
 
 
 class TensorScan(msgspec.Struct):

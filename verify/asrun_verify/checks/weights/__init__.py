@@ -4,6 +4,7 @@ IDS = {
     "against_base": "weights_moved near_base merged_adapter",
     "checkpoints": "last_checkpoint best_checkpoint",
     "files": "finite_weights tensor_dtype one_model",
+    "intact": "weights_intact",
     "lineage": "base_of given_base borrowed base_loaded",
     "saved": "state_copied",
     "read_back": "saved_is_live",

@@ -20,14 +20,14 @@ from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of
-from asrun_verify.storage.scan import TensorScan
+from asrun_verify.storage.scan import SCRIPT_WEIGHTS, TensorScan
 from asrun_verify.values.dtypes import dtype_of
 from asrun_verify.values.wording import counted, listed
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_OWN_NAME = re.compile(r"[^/]*\.safetensors|(final[_-]|best[_-])?(model|weights)\.pth?")
+_OWN_NAME = re.compile(rf"[^/]*\.safetensors|{SCRIPT_WEIGHTS}")
 # Buffers that hold an infinity on purpose.
-_MAY_BE_INFINITE = re.compile(r"mask|(^|[._])(min|max)_val|attn\.bias$")
+_MAY_BE_INFINITE = re.compile(r"(mask(s|ed_bias|_value)?(_?\d+)?|attn\.bias)$|(^|[._])(min|max)_val")
 
 
 def _weight_paths(directory: Directory) -> list[str]:
@@ -57,9 +57,10 @@ class FiniteWeights(Check[list[TensorScan]], frozen=True):
             try:
                 scans += scanned(files, [path]).values()
             except Unobserved as reason:
-                sources.gap = str(reason)
+                sources.gap = sources.gap or str(reason)
         if not scans:
-            raise Unobserved(sources.gap or "no tensor was saved")
+            empty = f"{paths[0]} holds no tensor" if paths else "there is no model file that asrun knows"
+            raise Unobserved(sources.gap or empty)
         sources.cite(f"file {listed(paths, 2)}")
         return scans
 
@@ -68,7 +69,8 @@ class FiniteWeights(Check[list[TensorScan]], frozen=True):
         tensors = counted(len(evidence), "tensor")
         if names := [name for name in names if not _MAY_BE_INFINITE.search(name)]:
             return Outcome(False, f"a NaN or an infinity in {len(names):,} of {tensors}: {listed(names, 2)}")
-        return Outcome(True, f"{tensors}, all finite")
+        excused = "" if all(scan.finite for scan in evidence) else " but for masks and observed ranges"
+        return Outcome(True, f"{tensors}, all finite{excused}")
 
 
 class Dtypes(NamedTuple):
@@ -102,6 +104,8 @@ class TensorDtype(Check[Dtypes], frozen=True):
         if not elements.total():
             raise Unobserved("the model has no floating-point tensor")
         found = elements.most_common(1)[0][0]
+        if found == stated and sources.request is not None and not asked:
+            raise NotApplicable("the configured value names no dtype")
         if found != (asked or stated):
             if found == stated or stated is None:
                 raise Unobserved(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from asrun_verify.errors import Unreadable
+from asrun_verify.errors import Damaged, Unreadable
 from asrun_verify.readers.text import encodable, weight_of
 
 LARGEST_PICKLE = 64 << 20
@@ -151,7 +151,7 @@ def read_pickle(stream: BinaryIO) -> Any:
                 _OPERATIONS[opcode.name](machine, argument)
         return machine.stack.pop()
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, MemoryError):
-        raise Unreadable("truncated, or not a pickle that torch.save wrote") from None
+        raise Damaged("truncated, or not a pickle that torch.save wrote") from None
 
 
 def plain(value: Any, special: Callable[[Call], Any]) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, BinaryIO
 import msgspec
 
 from asrun_schema.manifest import Count
-from asrun_verify.errors import Unreadable
+from asrun_verify.errors import Damaged, Unreadable
 from asrun_verify.readers.text import refuse_pointer
 
 LARGEST_HEADER = 100_000_000  # The limit of the format's own reader.
@@ -42,7 +42,7 @@ def read_header(file: BinaryIO, size: int) -> list[Tensor]:
     if LARGEST_HEADER < length <= size - 8:
         raise Unreadable(f"its header of {length:,} bytes is over the limit of {LARGEST_HEADER:,}")
     if length > size - 8:
-        raise Unreadable(f"truncated or not safetensors: a header of {length:,} bytes in a file of {size:,}")
+        raise Damaged(f"truncated or not safetensors: a header of {length:,} bytes in a file of {size:,}")
     file.seek(8)
     try:
         raw = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
@@ -53,15 +53,15 @@ def read_header(file: BinaryIO, size: int) -> list[Tensor]:
             _tensor(name, msgspec.json.decode(entry, type=_Entry), 8 + length) for name, entry in raw.items()
         ]
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
-        raise Unreadable(f"malformed safetensors header: {error}") from None
+        raise Damaged(f"malformed safetensors header: {error}") from None
     tensors.sort(key=lambda tensor: (tensor.start, tensor.end))
     position = 8 + length
     for tensor in tensors:
         if tensor.start != position:
-            raise Unreadable(f"tensor {tensor.name} overlaps another or follows a gap")
+            raise Damaged(f"tensor {tensor.name} overlaps another or follows a gap")
         position = tensor.end
     if position != size:
-        raise Unreadable(f"truncated or padded: its tensors end at byte {position:,} of {size:,}")
+        raise Damaged(f"truncated or padded: its tensors end at byte {position:,} of {size:,}")
     return tensors
 
 
@@ -71,5 +71,5 @@ def _tensor(name: str, entry: _Entry, base: int) -> Tensor:
     for extent in entry.shape:
         expected = min(expected * extent, 2**64)
     if end < start or (entry.dtype in ITEM_BYTES and expected != end - start):
-        raise Unreadable(f"tensor {name} has {end - start:,} bytes, which does not fit its shape and dtype")
+        raise Damaged(f"tensor {name} has {end - start:,} bytes, which does not fit its shape and dtype")
     return Tensor(name, entry.dtype, entry.shape, base + start, base + end)

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
-from asrun_verify.errors import Unreadable
+from asrun_verify.errors import Damaged, Unreadable
 from asrun_verify.readers.tensors.pickles import LARGEST_PICKLE, Call, Symbol, plain, read_pickle
 from asrun_verify.readers.tensors.safetensors import ITEM_BYTES, Tensor
 from asrun_verify.readers.text import refuse_pointer
@@ -31,6 +31,7 @@ _DTYPES = {
 _SCALARS = {"F64": "<d", "F32": "<f", "I64": "<q", "I32": "<i"}
 _MOST_AXES = 16
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_OTHER_FORMATS = (b"\x93NUMPY", b"\x89HDF", b"GGUF", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"/annex/objects/")
 
 
 class SavedObject(NamedTuple):
@@ -47,23 +48,44 @@ def read_saved(file: BinaryIO, size: int) -> SavedObject:
     file.seek(0)
     if head.startswith(b"PK"):
         return _Archive(file, size).read()
-    stream = io.BytesIO(file.read(min(size, LARGEST_PICKLE)))
-    root = read_pickle(stream)
-    if root == _LEGACY_MAGIC:  # Before torch 1.6: a version and the system's description come next.
-        root = [read_pickle(stream) for _ in range(3)][-1]
+    root = _read_unzipped(file, size, head)
     return _saved(root, lambda call: "<tensor>" if call.name.startswith("_rebuild") else _value(call))
+
+
+def _read_unzipped(file: BinaryIO, size: int, head: bytes) -> Any:
+    stream = io.BytesIO(file.read(min(size, LARGEST_PICKLE)))
+    try:
+        root = read_pickle(stream)
+        if root == _LEGACY_MAGIC:  # Before torch 1.6: a version and the system's description come next.
+            root = [read_pickle(stream) for _ in range(3)][-1]
+        return root
+    except Damaged as error:
+        is_other_format = head[8:9] == b"{" or head.startswith(_OTHER_FORMATS)
+        if is_other_format or (head.startswith(b"\x80") and size > LARGEST_PICKLE):
+            raise Unreadable("it is in a format that asrun does not read") from None
+        raise error
 
 
 def read_state(file: BinaryIO, size: int) -> list[Tensor]:
     """The named tensors of a saved state dict."""
     saved = read_saved(file, size).value
-    state = saved.get("state_dict", saved) if isinstance(saved, dict) else None
+    state = saved.get("state_dict", _nested_states(saved) or saved) if isinstance(saved, dict) else None
     if not isinstance(state, dict):
         raise Unreadable("it holds no state dict")
     if "<tensor>" in state.values() and not any(isinstance(value, Tensor) for value in state.values()):
         raise Unreadable("its tensors are compressed, or in the format of torch before 1.6")
     named = ((str(name), value) for name, value in state.items() if isinstance(value, Tensor))
     return [msgspec.structs.replace(tensor, name=name) for name, tensor in named]
+
+
+def _nested_states(saved: dict[Any, Any]) -> dict[str, Any]:
+    """The networks of a checkpoint such as `{"model": ..., "optimizer": ..., "step": ...}`."""
+    return {
+        f"{part}.{name}": value
+        for part, state in saved.items()
+        if isinstance(state, dict) and any(str(name).endswith("weight") for name in state)
+        for name, value in state.items()
+    }
 
 
 def _saved(root: Any, special: Any) -> SavedObject:
@@ -115,7 +137,7 @@ class _Archive:
                 with archive.open(info) as member:
                     data = member.read(info.file_size)
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError) as error:
-            raise Unreadable(f"a truncated or damaged zip: {error}") from None
+            raise Damaged(f"a truncated or damaged zip: {error}") from None
         return _saved(read_pickle(io.BytesIO(data)), self._special)
 
     def _special(self, call: Call) -> Any:
