@@ -73,7 +73,7 @@ def test_a_healthy_launch_gets_a_checklist():
     confirmed = [
         line.split()[1].rstrip(":") for line in result.output.splitlines() if line.startswith("confirmed")
     ]
-    assert confirmed[:-1] == ["code.commit", "trainer", "Served", "memory.host", "merge.pilot", "config.yaml"]
+    assert confirmed == ["code.commit", "trainer", "Served", "memory.host", "merge.pilot", "config.yaml"]
     assert "of 4 keys, 2 paired, 2 waived, 0 with no pair" in result.output
 
 
@@ -163,3 +163,11 @@ def test_two_merges_of_one_adapter_are_judged_apart():
 def test_the_audit_counts_the_pairs_that_manifest_run_would_make():
     edit("config.yaml", "run_name: first", "learning_rate: 0.1\nprompts: library.py\nhead_dropout: 0.1")
     assert preflight("--strict") == (0, [])
+
+
+def test_a_finding_that_is_acknowledged_for_every_run_holds_up_no_launch():
+    edit("library.py", "Served(Base)", "Served")
+    assert preflight() == (1, [("capability", "Served")])
+    entry = 'acknowledge = [{code = "capability", field = "Served", reason = "added at run time"}]\n'
+    edit("policy.toml", "require", entry + "require")
+    assert preflight() == (0, [])

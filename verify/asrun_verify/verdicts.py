@@ -1,5 +1,6 @@
 """Verdicts and findings as data: all that a renderer, or a reader of `--format json`, gets to see."""
 
+from collections import Counter
 from typing import Any, Literal
 
 import msgspec
@@ -40,6 +41,10 @@ class Finding(msgspec.Struct):
     next_step: str | None = None
     fields: list[str] = []
     """The fields that a gathered finding stands for."""
+    paths: list[str] = []
+    """The files that a gathered finding stands for."""
+    acknowledged: str | None = None
+    """The reason that the policy gives for accepting it."""
 
 
 class PairReport(msgspec.Struct):
@@ -77,6 +82,27 @@ class FieldReport(msgspec.Struct):
     """Whether it is unobserved only because the run never came to the point at which it acts."""
 
 
+class Coverage(msgspec.Struct, rename={"self_comparing": "self-comparing"}):
+    """How many settings the user typed, and how many of those have each verdict."""
+
+    typed: int = 0
+    contradicted: int = 0
+    self_comparing: int = 0
+    inert: int = 0
+    unobserved: int = 0
+    unpaired: int = 0
+    confirmed: int = 0
+    waived: int = 0
+    never_reached: int = 0
+    """A part of `unobserved`."""
+
+    @classmethod
+    def of(cls, fields: list[FieldReport]) -> "Coverage":
+        typed = [field for field in fields if field.origin != "default"]
+        counts = Counter(field.verdict.replace("-", "_") for field in typed)
+        return cls(len(typed), never_reached=sum(field.never_reached for field in typed), **counts)
+
+
 class NoteReport(msgspec.Struct):
     """A note, and whether it is still active."""
 
@@ -105,6 +131,11 @@ class Results(msgspec.Struct):
     """The SHA-256 of the public key, when its signature holds for every file."""
     skipped: list[str] = []
     """The files whose content `--quick` left unread."""
+    coverage: Coverage = msgspec.field(default_factory=Coverage)
+    not_checked: dict[str, str] = {}
+    """What a reader could take for checked, and was not: under the keys `weights` and `log`."""
+    to_acknowledge: list[list[str]] = []
+    """For each error about a field, the lines that would accept it in the policy."""
 
     @property
     def ok(self) -> bool:

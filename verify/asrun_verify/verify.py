@@ -9,11 +9,13 @@ from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
 from asrun_verify.errors import CannotJudge
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
 from asrun_verify.judging import findings
+from asrun_verify.judging.acknowledgements import acknowledge, lines_to_paste
 from asrun_verify.judging.apply_notes import apply_notes, check_adoption
 from asrun_verify.judging.crashes import cause_of, raise_if_asked
 from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.judging.judge import judge_field, merged
 from asrun_verify.judging.load import load_launches
+from asrun_verify.judging.not_checked import not_checked
 from asrun_verify.notes.lookup import history_of, identify
 from asrun_verify.notes.store import expected_notes, open_stores
 from asrun_verify.record.launches import read_manifest
@@ -26,7 +28,7 @@ from asrun_verify.storage.scan import Progress
 from asrun_verify.storage.tree import Tree
 from asrun_verify.values.secrets import redact
 from asrun_verify.values.wording import counted, listed
-from asrun_verify.verdicts import FieldReport, Finding, Severity
+from asrun_verify.verdicts import Coverage, FieldReport, Finding, Severity
 
 if TYPE_CHECKING:
     from asrun_verify.judging.policy import Policy
@@ -101,10 +103,13 @@ def verify_files(files: Files, options: Options) -> Report:
     _say_what_was_skipped(report, files)
     if policy:
         policy.enforce(report)
+    report.to_acknowledge = lines_to_paste(report.findings, policy is None or policy.is_toml)
     findings.conclude(report)
     report.fields += (
         confirmed_by_notes  # Only now, so that they satisfy no requirement and cannot make the run pass.
     )
+    report.coverage = Coverage.of(report.fields)
+    report.not_checked = not_checked(report.fields, subjects[-1])
     if not options.all:
         report.fields = [field for field in report.fields if _is_listed(field)]
     return report
@@ -127,6 +132,28 @@ def judge_launches(subjects: list[LaunchContext], policy: "Policy | None" = None
             subject.fields[:] = map(policy.apply, subject.fields)
     reports = (judge_field(asked, subject) for subject in subjects for asked in subject.fields)
     return merged([report for report in reports if report])
+
+
+def early_faults(
+    subject: LaunchContext, policy_file: Location | None, directory: Location | None, start: Location | None
+) -> list[Finding]:
+    """The errors of a launch that is still running. `start` is the folder in which it was started.
+
+    The policy is read only when there is a fault, so a healthy run never imports what reads it.
+    """
+    faults = _contradictions(judge_launches([subject]))
+    if not faults or not (policy := find_policy(policy_file, directory, start)):
+        return faults
+    fields = judge_launches([subject], policy)
+    report = Report("error", "recorded", "", fields, _contradictions(fields))
+    acknowledge(policy.acknowledge, report)
+    remaining = {(each.code, each.field) for each in report.findings if each.severity == "error"}
+    return [fault for fault in faults if (fault.code, fault.field) in remaining]
+
+
+def _contradictions(fields: list[FieldReport]) -> list[Finding]:
+    found = findings.of_fields([field for field in fields if field.verdict == "contradicted"], strict=False)
+    return [finding for finding in found if finding.severity == "error"]
 
 
 def _identity(
@@ -165,7 +192,8 @@ def _read_notes(
     an id."""
     stores, absent = open_stores(files.tree, options.notes)
     report.findings += absent
-    if seal or any(store.sizes for store in stores) or (policy and policy.acknowledge):
+    is_named = policy and any(entry.artifact_id for entry in policy.acknowledge)
+    if seal or is_named or any(store.sizes for store in stores):
         artifact = identify(files.scanner, seal)
         history = history_of(artifact, stores, options.notes_key)
         report.artifact_id, report.notes = artifact.id, history.notes
@@ -194,6 +222,8 @@ def _elsewhere(options: Options) -> ExternalInputs:
 
 def _unreadable(files: Files, reported: list[Finding]) -> list[Finding]:
     known = {finding.path for finding in reported if finding.severity == "error"}
+    damage = [finding.message for finding in reported if finding.code == "weights_intact"]
+    known |= {path for path in files.damaged if any(f" {path} " in message for message in damage)}
     known |= {path for path, cause in files.unreadable.items() if LEFT_UNREAD in cause}
     causes = {
         path: cause for path, cause in (files.tree.refused | files.unreadable).items() if path not in known

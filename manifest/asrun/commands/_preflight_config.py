@@ -57,7 +57,8 @@ def preflight(config: str, policy_file: str | None = None, strict: bool = False)
     subject = in_hand.subject()
     subject.fields, subject.launch = keys, Launch("preflight", Identity(0.0, code), [])
     asked += [_bare(key) for key in keys if not can_be_confirmed(key)]
-    report = report_of(config, [found for each in asked if (found := judge_field(each, subject))], strict)
+    fields = [found for each in asked if (found := judge_field(each, subject))]
+    report = report_of(config, fields, strict, policy.acknowledge)
     report.mode = "preflight"
     return report
 

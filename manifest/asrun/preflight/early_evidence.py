@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from asrun_verify.facts import model_identity
 from asrun_verify.facts.context import LaunchContext
 from asrun_verify.facts.measurements import refs_of
 from asrun_verify.judging import findings
+from asrun_verify.judging.acknowledgements import Entry, acknowledge
 from asrun_verify.judging.judge import judge_field
 from asrun_verify.record.evidence import LaunchRecord, Seen
 from asrun_verify.report import Report
@@ -83,8 +84,12 @@ class EarlyEvidence:
         return [report for asked in early if (report := judge_field(asked, subject))]
 
 
-def report_of(path: str, fields: list[FieldReport], strict: bool = False) -> Report:
-    report = findings.conclude(Report("error", "recorded", path, fields, findings.of_fields(fields, strict)))
+def report_of(
+    path: str, fields: list[FieldReport], strict: bool = False, accepted: Sequence[Entry] = ()
+) -> Report:
+    report = Report("error", "recorded", path, fields, findings.of_fields(fields, strict))
+    acknowledge(accepted, report)  # Those that match nothing yet may be about the training.
+    findings.conclude(report)
     for finding in report.findings:
         if finding.code == "nothing-checkable":
             finding.next_step = "Pair a key or a field with a check that can confirm it."

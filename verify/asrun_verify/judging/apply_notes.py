@@ -83,6 +83,7 @@ def _merge(fields: dict[str, FieldReport], measured: FieldReport) -> None:
     field.pairs += measured.pairs
     if measured.verdict not in _AGREEING:
         field.verdict = judge.worst([field.verdict, measured.verdict])
+        field.never_reached = False
         field.origin = min(field.origin, measured.origin, key=get_args(Origin).index)
 
 
@@ -94,6 +95,6 @@ def _correct(
     source = _cited(entry) + (f", on this content as artifact {entry.note.artifact_id[:12]}" * earlier)
     for name in correction.fields:
         field = fields.setdefault(name, FieldReport(name, "contradicted", "declared", None, "not recorded"))
-        field.verdict = "contradicted"
+        field.verdict, field.never_reached = "contradicted", False
         observed = f"a correction ({phrase(correction, [name])})"
         field.pairs.append(PairReport("correction", "contradicted", observed, source))

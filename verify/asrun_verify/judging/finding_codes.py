@@ -31,12 +31,17 @@ CODES = {
         "Run with --all to see the reason for each, or --strict to fail on them.",
     ),
     "nothing-checkable": FindingCode(
-        "Nothing failed, but no field besides code.commit was confirmed, so a pass would mean nothing.",
+        "Nothing failed, but no field besides code.commit was confirmed, so a pass would mean nothing. "
+        "With no record, loss and dtype do not count either: any model has them.",
         "--all says what each field lacks: mostly the log, the weights, or a record by `manifest run`.",
     ),
     "cannot-judge": FindingCode(
         "The directory, its manifest or an option could not be used, or a built-in check crashed.",
         "Fix what the message names. A crash is a bug in asrun: please report it.",
+    ),
+    "acknowledgement-unused": FindingCode(
+        "The policy acknowledges a finding for every run, and this run has no such finding.",
+        "Correct its code and field, or remove it if no run needs it any more.",
     ),
     "required-field": FindingCode(
         "The policy requires a field that the run does not have, or that was not confirmed.",

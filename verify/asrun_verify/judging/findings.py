@@ -1,6 +1,5 @@
 """From verdicts to findings, and from findings to a status."""
 
-import json
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -9,30 +8,27 @@ from asrun_verify.checks import find
 from asrun_verify.errors import Unobserved
 from asrun_verify.judging.crashes import RAISE_VARIABLE
 from asrun_verify.judging.finding_codes import CODES
-from asrun_verify.values.wording import counted, listed, shown
-from asrun_verify.verdicts import GAPS, FieldReport, Finding, PairReport, Results, Severity
+from asrun_verify.judging.gathering import gathered
+from asrun_verify.values.wording import listed, shown
+from asrun_verify.verdicts import GAPS, Coverage, FieldReport, Finding, PairReport, Results, Severity
 
 Concluded = TypeVar("Concluded", bound=Results)
 
 _SEVERITIES: list[Severity] = ["error", "warning", "note"]
-_MOST_POLICY_LINES = 8
+_OF_ANY_MODEL = ("loss", "dtype")
 
 
 def of_fields(fields: list[FieldReport], strict: bool) -> list[Finding]:
+    """Each is about one field, so that a policy can acknowledge it. `conclude` gathers them."""
     findings: list[Finding] = []
-    gathered = []
     for field in fields:
         if field.verdict == "contradicted":
             findings += _contradictions(field)
-        elif field.never_reached and field.origin != "declared":
-            continue
-        elif field.verdict in GAPS and (
-            field.origin == "declared" or (strict and field.origin == "captured")
-        ):
-            findings.append(_gap(field))
-        elif field.verdict in GAPS and field.origin == "captured":
-            gathered.append(field)
-    return [*findings, *_warnings(fields), *_gathered(gathered)]
+        elif field.verdict in GAPS and field.origin == "declared":
+            findings.append(_gap(field, "error"))
+        elif field.verdict in GAPS and field.origin == "captured" and not field.never_reached:
+            findings.append(_gap(field, "error" if strict else "warning"))
+    return [*findings, *_warnings(fields)]
 
 
 def _about(field: FieldReport, pair: PairReport | None, code: str, message: str, next_step: str) -> Finding:
@@ -77,34 +73,18 @@ def why_not_confirmed(field: FieldReport) -> str:
     )
 
 
-def _gap(field: FieldReport) -> Finding:
+def _gap(field: FieldReport, severity: Severity) -> Finding:
     message = f"{field.name} is {field.verdict}: {why_not_confirmed(field)}"
     finding = _about(field, deciding_pair(field), field.verdict, message, CODES[field.verdict].next_step)
-    finding.observed = why_not_confirmed(field)
+    finding.severity, finding.observed = severity, why_not_confirmed(field)
     return finding
 
 
 def _warnings(fields: list[FieldReport]) -> Iterator[Finding]:
-    said = set()
     for field in fields:
-        for pair in field.pairs:
-            if pair.warning and pair.warning not in said:
-                said.add(pair.warning)
-                yield Finding(
-                    pair.check, "warning", f"{field.name}: {pair.warning}", field.verdict, field.name
-                )
-
-
-def _gathered(fields: list[FieldReport]) -> Iterator[Finding]:
-    if names := [field.name for field in fields if field.verdict == "unpaired"]:
-        lines = [f'{json.dumps(name)} = "REASON"' for name in names[:_MOST_POLICY_LINES]]
-        next_step = "\n".join(["Pair or waive each in a policy file:", "[tool.asrun.waive]", *lines])
-        message = f"{counted(len(names), 'field')} with no pair: {listed(names, _MOST_POLICY_LINES)}"
-        yield Finding("unpaired", "warning", message, "unpaired", next_step=next_step, fields=names)
-    if names := [field.name for field in fields if field.verdict != "unpaired"]:
-        verdict = min((f.verdict for f in fields if f.verdict != "unpaired"), key=GAPS.index)
-        message = f"{counted(len(names), 'field')} could not be confirmed: {listed(names, 8)}"
-        yield Finding("not-confirmed", "warning", message, verdict, fields=names)
+        checks = {pair.warning: pair.check for pair in reversed(field.pairs) if pair.warning}
+        for warning, check in reversed(checks.items()):
+            yield Finding(check, "warning", f"{field.name}: {warning}", field.verdict, field.name)
 
 
 def _crashes(fields: list[FieldReport]) -> Iterator[Finding]:
@@ -117,12 +97,10 @@ def _crashes(fields: list[FieldReport]) -> Iterator[Finding]:
 
 
 def conclude(report: Concluded) -> Concluded:
-    """Order the findings, and set the status that follows from them."""
+    """Gather and order the findings, and set the status that follows from them."""
+    report.coverage = Coverage.of(report.fields)
+    report.findings = gathered(report.findings, is_recorded=report.mode != "reconstructed")
     for finding in report.findings:
-        if finding.code == "unpaired" and finding.fields and report.mode == "reconstructed":
-            finding.next_step = (
-                "The saved files cannot show these. Train under `manifest run` to check more settings."
-            )
         if finding.next_step is None and finding.code in CODES and finding.severity == "error":
             finding.next_step = CODES[finding.code].next_step
     report.findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
@@ -131,11 +109,25 @@ def conclude(report: Concluded) -> Concluded:
         report.findings[:0] = crashes
     elif any(finding.severity == "error" for finding in report.findings):
         report.status = "fail"
-    elif any(field.verdict == "confirmed" and field.name != "code.commit" for field in report.fields):
-        report.status = "pass"
-    else:
+    elif too_little := _too_little(report):
         report.status = "error"
-        message = "nothing could be checked: no field was confirmed, and none contradicted"
-        report.findings.insert(0, Finding("nothing-checkable", "warning", message, path=report.path))
-        report.findings[0].next_step = CODES["nothing-checkable"].next_step
+        report.findings.insert(0, too_little)
+    else:
+        report.status = "pass"
     return report
+
+
+def _too_little(report: Results) -> Finding | None:
+    confirmed = [f for f in report.fields if f.verdict == "confirmed" and f.name != "code.commit"]
+    message, next_step = "no setting was confirmed", CODES["nothing-checkable"].next_step
+    if report.mode == "reconstructed" and all(field.setting in _OF_ANY_MODEL for field in confirmed):
+        if confirmed:
+            message = f"the files confirm only {listed(f.name for f in confirmed)}, as any model's would"
+        next_step = (
+            "The run has no record (provenance/). Restore it, or train under `manifest run`. Without one, "
+            "it takes the settings (training_args.bin or --config) and the log, or the base model (--base)."
+        )
+    elif confirmed:
+        return None
+    message = f"nothing could be checked: {message}"
+    return Finding("nothing-checkable", "warning", message, path=report.path, next_step=next_step)

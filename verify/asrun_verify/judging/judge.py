@@ -40,7 +40,7 @@ def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = (
     waiver = asked.pairing.reason if isinstance(asked.pairing, Waived) else None
     if not verdicts and refs:
         only_guards = all(reports for _, reports in judged)
-        if subject.files is None and not only_guards:
+        if subject.files is None and not only_guards and not any(pair.crashed for pair in pairs):
             return None
         if asked.origin != "declared" and _asks_nothing(asked.value):
             waiver = "this value turns nothing on, so there is nothing to check"
@@ -164,11 +164,25 @@ def merged(reports: list[FieldReport]) -> list[FieldReport]:
     for report in reports:
         if earlier := by_name.get(report.name):
             pairs = earlier.pairs + report.pairs
-            report = min(report, earlier, key=_precedence)
+            report = _of_two_launches(report, earlier)
             report.pairs = pairs
         by_name[report.name] = report
     return list(by_name.values())
 
 
-def _precedence(report: FieldReport) -> tuple[int, bool]:
-    return WORST_FIRST.index(report.verdict), report.never_reached
+def _of_two_launches(later: FieldReport, earlier: FieldReport) -> FieldReport:
+    """A limit that one launch reached was reached. A default's gap never hides what the user typed."""
+    for one, other in ((later, earlier), (earlier, later)):
+        if one.verdict == "confirmed" and other.never_reached and one.asked == other.asked:
+            return one
+    return min(later, earlier, key=_precedence)
+
+
+def _precedence(report: FieldReport) -> tuple[bool, bool, int, bool]:
+    is_untyped = report.origin == "default"
+    return (
+        report.verdict != "contradicted",
+        is_untyped,
+        WORST_FIRST.index(report.verdict),
+        report.never_reached,
+    )

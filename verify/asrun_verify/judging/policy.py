@@ -14,6 +14,7 @@ from asrun_verify.checks import find, resolve
 from asrun_verify.checks.preflight.memory import HEADROOM, byte_count
 from asrun_verify.errors import CannotJudge, Unobserved, Unreadable
 from asrun_verify.facts.measurements import refs_of
+from asrun_verify.judging.acknowledgements import NEVER_FOR_EVERY_RUN, acknowledge
 from asrun_verify.readers.documents import reader_for
 from asrun_verify.verdicts import Finding, Results
 
@@ -38,17 +39,28 @@ class _Section(pydantic.BaseModel):
 
 
 class Acknowledgement(_Section):
-    """One finding on one artifact that the auditor has looked at and accepts."""
+    """A finding that the auditor has looked at and accepts: on one artifact, or with no id on every run."""
 
-    artifact_id: Annotated[str, pydantic.StringConstraints(pattern="^[0-9a-f]{64}$")]
     code: Text
-    reason: Text
+    reason: Annotated[str, pydantic.Field(validate_default=True)] = ""
+    artifact_id: Annotated[str, pydantic.StringConstraints(pattern="^[0-9a-f]{64}$")] | None = None
     field: str | None = None
     path: str | None = None
 
-    def covers(self, finding: Finding, report: Results) -> bool:
-        about = self.field == finding.field if finding.field else self.path == finding.path
-        return (self.artifact_id, self.code) == (report.artifact_id, finding.code) and about
+    @pydantic.field_validator("reason")
+    @classmethod
+    def _has_a_reason(cls, reason: str) -> str:
+        if not reason.strip():
+            raise ValueError("an acknowledgement needs a reason: say why the finding is accepted")
+        return reason.strip()
+
+    @pydantic.model_validator(mode="after")
+    def _is_narrow(self) -> "Acknowledgement":
+        if self.artifact_id is None and self.code in NEVER_FOR_EVERY_RUN:
+            raise ValueError(f"{self.code} cannot be acknowledged for every run")
+        if not (self.artifact_id or self.field or self.path):
+            raise ValueError("name the finding's field or path, or the artifact_id of one run")
+        return self
 
 
 class ArgumentsRule(_Section):
@@ -121,6 +133,7 @@ class Policy(_Section):
     gates: list[Text] = []
     """The measurements that must have been compared with a gate, in the run or in a note."""
     preflight: Preflight | None = None
+    _is_toml: bool = True
 
     @pydantic.model_validator(mode="after")
     def _is_usable(self) -> "Policy":
@@ -170,11 +183,11 @@ class Policy(_Section):
                     Finding("required-field", "error", message, verdict or "unobserved", name)
                 )
         report.findings += [_never_ran(name) for name in self.gates if not _has_run(name, report)]
-        for finding in report.findings:
-            for entry in self.acknowledge:
-                if entry.covers(finding, report):
-                    finding.severity = "note"
-                    finding.message += f" (acknowledged: {entry.reason})"
+        report.findings += acknowledge(self.acknowledge, report)
+
+    @property
+    def is_toml(self) -> bool:
+        return self._is_toml
 
 
 def _has_run(gate: str, report: Results) -> bool:
@@ -200,13 +213,30 @@ def read_policy(path: Path) -> Policy:
     """From a TOML, YAML or JSON file: its `tool.asrun` table if it has one, or else the whole file."""
     try:
         document = reader_for(path.name)(path.read_bytes())
-        if isinstance(document, dict) and isinstance(document.get("tool"), dict):
-            document = document["tool"].get("asrun", {})
-        return Policy.model_validate(document)
+        policy = Policy.model_validate(_policy_in(document))
+        policy._is_toml = path.suffix == ".toml"
+        return policy
     except OSError as error:
         raise CannotJudge(f"policy {path}: {error.strerror}") from None
     except Unreadable as error:
         raise CannotJudge(f"policy {path}: {error}") from None
     except pydantic.ValidationError as error:
-        causes = (": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"]])) for e in error.errors())
+        causes = (
+            ": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")]))
+            for e in error.errors()
+        )
         raise CannotJudge(f"policy {path}: {'; '.join(causes)}") from None
+
+
+def _policy_in(document: Any) -> Any:
+    """A report's lines are for `tool.asrun`. Pasted into a bare policy, they must not replace it."""
+    if not (isinstance(document, dict) and isinstance(document.get("tool"), dict)):
+        return document
+    policy = document["tool"].get("asrun", {})
+    for key in document.keys() & Policy.model_fields.keys() if isinstance(policy, dict) else ():
+        outer, inner = document[key], policy.get(key)
+        if isinstance(outer, dict) and isinstance(inner, dict):
+            policy[key] = outer | inner
+        else:
+            policy[key] = outer if inner is None else _as_list(outer) + _as_list(inner)
+    return policy

@@ -1,7 +1,6 @@
 """Reports as one HTML file that runs no script and fetches nothing."""
 
 import shlex
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +8,11 @@ import jinja2
 
 from asrun_verify.render import charts, escape_controls, rows
 from asrun_verify.signing.slsa import timestamp
-from asrun_verify.verdicts import WORST_FIRST, Results
+from asrun_verify.verdicts import Results
 
 
 def _finalize(value: Any) -> Any:
     return escape_controls(value) if type(value) is str else value
-
-
-def _counts(report: Results) -> list[tuple[str, int]]:
-    counts = Counter(field.verdict for field in report.fields)
-    return [(verdict, counts[verdict]) for verdict in WORST_FIRST if counts[verdict]]
 
 
 def document(reports: list[Results]) -> str:
@@ -35,7 +29,6 @@ def document(reports: list[Results]) -> str:
         tally=rows.Tally(reports),
         rows=rows,
         charts=charts,
-        counts=_counts,
         timestamp=timestamp,
         command=shlex.join,
     )

@@ -2,8 +2,10 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+import msgspec
+
 from asrun_verify.render import escape_controls
-from asrun_verify.render.rows import details, field_rows, measurements
+from asrun_verify.render.rows import acknowledged, details, field_rows, measurements, summary
 from asrun_verify.verdicts import Finding, Results
 
 
@@ -23,6 +25,9 @@ def _suite(report: Results) -> Element:
     for name in ("status", "mode", "artifact_id", "manifest_digest", "signed_by"):
         if value := getattr(report, name):
             SubElement(properties, "property", name=name, value=value)
+    for name, count in msgspec.to_builtins(report.coverage).items():
+        SubElement(properties, "property", name=f"coverage.{name}", value=str(count))
+    reasons = {finding.field: f" (acknowledged: {finding.acknowledged})" for finding in acknowledged(report)}
     errors = [f for f in report.findings if f.severity == "error" or f.code == "nothing-checkable"]
     rows = field_rows(report)
     for row in rows:
@@ -30,7 +35,8 @@ def _suite(report: Results) -> Element:
         if own := [finding for finding in errors if finding.field == row.name]:
             _problem(case, "failure", own)
         elif row.verdict != "confirmed":
-            SubElement(case, "skipped", message=escape_controls(f"{row.verdict}: {row.observed}"))
+            message = f"{row.verdict}: {row.observed}{reasons.get(row.name, '')}"
+            SubElement(case, "skipped", message=escape_controls(message))
         else:
             SubElement(case, "system-out").text = escape_controls(row.observed)
     names = {row.name for row in rows}
@@ -38,7 +44,7 @@ def _suite(report: Results) -> Element:
         if finding.field not in names:
             case = _case(suite, f"{finding.code}: {finding.field or finding.path}")
             _problem(case, "error" if report.status == "error" else "failure", [finding])
-    said = [f"{f.severity}: {f.message}" for f in report.findings if f.severity != "error"]
+    said = summary(report) + [f"{f.severity}: {f.message}" for f in report.findings if f.severity != "error"]
     if said := said + [f"measured: {text}" for text in measurements(report)]:
         SubElement(suite, "system-out").text = "\n".join(map(escape_controls, said))
     return suite

@@ -4,7 +4,18 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from asrun_verify.render import escape_controls
-from asrun_verify.render.rows import FieldRow, Tally, byline, details, field_rows, measurements, says
+from asrun_verify.render.rows import (
+    HOW_TO_ACKNOWLEDGE,
+    FieldRow,
+    Tally,
+    brief,
+    byline,
+    details,
+    field_rows,
+    measurements,
+    says,
+    summary,
+)
 from asrun_verify.verdicts import Results
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|~#&!$]|(?<![^\W_])_|_(?![^\W_])")
@@ -50,11 +61,23 @@ def _identity(report: Results) -> str:
     return " ".join(facts)
 
 
+def _summary(report: Results) -> Iterator[str]:
+    return (prose(f"{text[0].upper()}{text[1:]}.") for text in summary(report))
+
+
+def _to_acknowledge(report: Results) -> Iterator[str]:
+    if report.to_acknowledge:
+        yield prose(HOW_TO_ACKNOWLEDGE)
+        yield "\n".join(f"    {escape_controls(line)}" for entry in report.to_acknowledge for line in entry)
+
+
 def _run(report: Results) -> Iterator[str]:
     yield f"## {report.status.upper()}: {code(report.path)}"
+    yield from _summary(report)
     yield _identity(report)
     found = ([f.severity, code(f.code), "<br>".join(map(prose, details(f)))] for f in report.findings)
     yield from _table(["Severity", "Code", "Finding"], found)
+    yield from _to_acknowledge(report)
     yield from _fields(field_rows(report))
     yield from _afterwards(report)
 
@@ -66,7 +89,9 @@ def document(reports: list[Results]) -> str:
     head, *rows = tally.table() or [[]]
     blocks = [block for report in reports if not report.ok for block in _run(report)]
     blocks.append(f"## {tally.status.upper()}: {tally.summary()}")
-    blocks += _table(["Run", "Status", "Mode"], ([code(r.path), r.status, r.mode] for r in reports))
+    blocks.append(f"{tally.coverage()}.")
+    runs = ([code(r.path), r.status, r.mode, prose(brief(r))] for r in reports)
+    blocks += _table(["Run", "Status", "Mode", "Checked"], runs)
     blocks += _table(head, ([code(name), *counts] for name, *counts in rows))
     return "\n\n".join(blocks)
 
@@ -79,7 +104,8 @@ def model_card(report: Results) -> str:
     }[report.mode]
     result = "could not be judged" if report.status == "error" else report.status
     blocks = ["## Training provenance", f"{how} Result of `manifest verify` (asrun): **{result}**."]
-    errors = [f for f in report.findings if f.severity != "warning" and not f.verdict]
+    blocks += [f"{prose(brief(report).replace('of your', 'of'))}."] if report.coverage.typed else []
+    errors = [f for f in report.findings if f.acknowledged or (f.severity == "error" and not f.verdict)]
     blocks += _table(["Finding"], ([prose(finding.message)] for finding in errors))
     asked = {field.name for field in report.fields if field.origin != "default"}
     rows = field_rows(report)

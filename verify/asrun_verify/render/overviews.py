@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from asrun_verify.notes.lookup import History
 from asrun_verify.render import escape_controls
-from asrun_verify.render.rows import Tally, byline, says
-from asrun_verify.render.text import BLANK, STYLES, Line, finding_lines, for_logs
+from asrun_verify.render.rows import Tally, brief, byline, says
+from asrun_verify.render.text import BLANK, STYLES, Line, Verbatim, finding_lines, for_logs
 from asrun_verify.values.wording import counted, listed
 from asrun_verify.verdicts import Results
 
@@ -28,7 +28,8 @@ def run_line(report: Results) -> Line:
     if report.status == "error":
         causes = report.findings[0].message.removeprefix(f"{report.path}: ")
     causes = causes or ("large files unread (--quick)" if report.skipped else "")
-    return report.status.upper(), STYLES[report.status], report.path + (f": {causes}" if causes else "")
+    text = report.path + (f": {causes}" if causes else "") + (f" ({brief(report)})" if report.fields else "")
+    return report.status.upper(), STYLES[report.status], Verbatim(text)
 
 
 def fleet_table(tally: Tally) -> str:
@@ -37,4 +38,4 @@ def fleet_table(tally: Tally) -> str:
     lines = [
         for_logs("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])) for row in rows
     ]
-    return "\n".join(["", *lines, "", tally.summary()])
+    return "\n".join(["", *lines, "", tally.coverage(), tally.summary()])

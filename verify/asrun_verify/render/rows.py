@@ -1,5 +1,6 @@
 """The parts of a report as plain rows of text, which every format lays out in its own way."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +20,9 @@ from asrun_verify.verdicts import (
     Status,
     Verdict,
 )
+
+NOT_REACHED = "not reached"
+HOW_TO_ACKNOWLEDGE = "If an error is meant, add it with a reason to the policy (pyproject.toml, or --policy):"
 
 
 class FieldRow(NamedTuple):
@@ -43,6 +47,47 @@ def field_rows(report: Results) -> list[FieldRow]:
         return field.origin == "default" and field.verdict in GAPS, WORST_FIRST.index(field.verdict)
 
     return [field_row(field) for field in sorted(report.fields, key=order)]
+
+
+def typed_by_outcome(report: Results) -> dict[str, list[str]]:
+    """The name of every typed setting, under its verdict or `NOT_REACHED`. The confirmed come first."""
+    outcomes = ("confirmed", "contradicted", *GAPS, NOT_REACHED, "waived")
+    names: dict[str, list[str]] = {outcome: [] for outcome in outcomes}
+    for field in report.fields:
+        if field.origin != "default":
+            names[NOT_REACHED if field.never_reached else field.verdict].append(field.name)
+    return {outcome: found for outcome, found in names.items() if found}
+
+
+def headline(report: Results) -> str:
+    """`31 of your 36 settings confirmed`."""
+    typed, confirmed = report.coverage.typed, report.coverage.confirmed
+    return (
+        f"{confirmed:,} of your {counted(typed, 'setting')} confirmed"
+        if typed
+        else "no setting of yours was found"
+    )
+
+
+def summary(report: Results) -> list[str]:
+    """How much was checked, in the sentences that every format shows."""
+    if not report.fields:
+        return []
+    rest = [
+        f"{len(names):,} {kind}" for kind, names in typed_by_outcome(report).items() if kind != "confirmed"
+    ]
+    return [headline(report) + (f" ({', '.join(rest)})" if rest else ""), *report.not_checked.values()]
+
+
+def brief(report: Results) -> str:
+    """The summary without its reasons, for a list of runs."""
+    gaps = (re.split("[:,;] ", text)[0] for text in report.not_checked.values())
+    accepted = [f"{len(found):,} acknowledged"] if (found := acknowledged(report)) else []
+    return "; ".join([headline(report), *gaps, *accepted]) if report.fields else ""
+
+
+def acknowledged(report: Results) -> list[Finding]:
+    return [finding for finding in report.findings if finding.acknowledged]
 
 
 def measurements(report: Results) -> list[str]:
@@ -87,11 +132,14 @@ class Tally:
     def __init__(self, reports: tuple[Results, ...] | list[Results] = ()) -> None:
         self.statuses: Counter[Status] = Counter()
         self.fields: dict[str, Counter[Verdict]] = {}
+        self.typed = self.confirmed = 0
         for report in reports:
             self.add(report)
 
     def add(self, report: Results) -> None:
         self.statuses[report.status] += 1
+        self.typed += report.coverage.typed
+        self.confirmed += report.coverage.confirmed
         for field in report.fields:
             self.fields.setdefault(field.name, Counter())[field.verdict] += 1
 
@@ -110,3 +158,6 @@ class Tally:
         counts = self.statuses
         runs = counted(counts.total(), "run")
         return f"{runs}: {counts['pass']:,} pass, {counts['fail']:,} fail, {counts['error']:,} not judged"
+
+    def coverage(self) -> str:
+        return f"{self.confirmed:,} of your {counted(self.typed, 'setting')} confirmed, over all runs"

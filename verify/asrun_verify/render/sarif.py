@@ -13,7 +13,7 @@ from asrun_verify.checks import find
 from asrun_verify.errors import Unobserved
 from asrun_verify.judging.finding_codes import CODES
 from asrun_verify.render import as_json, escape_controls
-from asrun_verify.render.rows import details, measurements
+from asrun_verify.render.rows import details, measurements, summary
 from asrun_verify.storage.tree import is_url
 from asrun_verify.verdicts import Finding, Results
 
@@ -24,10 +24,18 @@ _ABOUT_A_SEALED_FILE = ("file-", "evidence-", "manifest-")
 def document(reports: list[Results]) -> str:
     results = [_result(finding, report) for report in reports for finding in _findings(report)]
     rules = [_rule(code) for code in sorted({result["ruleId"] for result in results})]
-    keys = ("path", "status", "mode", "artifact_id", "signed_by")
+    keys = ("path", "status", "mode", "artifact_id", "signed_by", "coverage", "not_checked")
+    invocation = {
+        "executionSuccessful": all(report.status != "error" for report in reports),
+        "toolExecutionNotifications": [
+            {"level": "note", "message": {"text": _literal(f"{report.path}: {text}")}}
+            for report in reports
+            for text in summary(report)
+        ],
+    }
     run = {
         "tool": {"driver": {"name": "asrun", "rules": rules}},
-        "invocations": [{"executionSuccessful": all(report.status != "error" for report in reports)}],
+        "invocations": [invocation],
         "results": results,
         "properties": {"reports": [{key: getattr(report, key) for key in keys} for report in reports]},
     }
@@ -54,15 +62,21 @@ def _result(finding: Finding, report: Results) -> dict[str, Any]:
     }
     if finding.field:
         location["logicalLocations"] = [{"name": escape_controls(finding.field), "kind": "member"}]
-    identity = repr((report.path, finding.code, finding.field, finding.path))
-    return {
+    about = finding.message if finding.code == "acknowledgement-unused" else finding.path
+    identity = repr((report.path, finding.code, finding.field, about))
+    result = {
         "ruleId": finding.code,
         "level": finding.severity,
         "message": {"text": "\n".join(map(_literal, details(finding)))},
         "locations": [location],
         "partialFingerprints": {"asrun/v1": hashlib.sha256(identity.encode()).hexdigest()},
-        "properties": {"verdict": finding.verdict},
+        "properties": {"verdict": finding.verdict, "fields": finding.fields, "paths": finding.paths},
     }
+    if finding.acknowledged:
+        result["suppressions"] = [
+            {"kind": "external", "justification": escape_controls(finding.acknowledged)}
+        ]
+    return result
 
 
 def _literal(text: str) -> str:

@@ -1,28 +1,51 @@
 """The report on one screen: problems first, then what was confirmed and what was not."""
 
 import re
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
+
 from asrun_schema.values import unpack
 from asrun_verify.render import escape_controls
-from asrun_verify.render.rows import field_row, measurements
+from asrun_verify.render.rows import (
+    HOW_TO_ACKNOWLEDGE,
+    NOT_REACHED,
+    acknowledged,
+    field_row,
+    headline,
+    measurements,
+    typed_by_outcome,
+)
 from asrun_verify.values.wording import counted, duration, listed, shown
-from asrun_verify.verdicts import GAPS, FieldReport, Finding, Results
+from asrun_verify.verdicts import FieldReport, Finding, Results
 
 Line = tuple[str, str, str]
 """A label, the label's style as rich names it, and the text after it."""
 
 STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan", "pass": "bold green", "fail": "bold red"}
+_OUTCOME_STYLES = {"confirmed": "green", "contradicted": "red", NOT_REACHED: "dim", "waived": "dim"}
 _BARS = " ▁▂▃▄▅▆▇█"
 LABEL_WIDTH = 14
 BLANK: Line = ("", "", "")
+_MOST_TO_PASTE = 4
+
+
+class Verbatim(str):
+    """Text to be copied, which is never wrapped."""
 
 
 def lines(report: Results, everything: bool = False) -> Iterator[Line]:
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    yield from (line for finding in errors for line in finding_lines(finding))
+    yield from _to_acknowledge(report.to_acknowledge)
     for finding in report.findings:
-        if finding.code != "not-confirmed":  # The last lines say it.
+        if finding.code == "unpaired" and finding.fields and report.mode != "preflight":
+            message = f"{counted(len(finding.fields), 'setting')} with no pair, named below"
+            yield from finding_lines(msgspec.structs.replace(finding, message=message))
+        elif finding.severity != "error" and finding.code != "not-confirmed":  # The summary says it.
             yield from finding_lines(finding)
     for entry in report.notes:
         if entry.state != "standing":
@@ -41,7 +64,7 @@ def laid_out(given: Iterable[Line], width: int = 110) -> Iterator[Line]:
     for label, style, text in given:
         parts = textwrap.wrap(
             escape_controls(text),
-            max(40, width - LABEL_WIDTH - 1),
+            sys.maxsize if isinstance(text, Verbatim) else max(40, width - LABEL_WIDTH - 1),
             break_long_words=False,
             break_on_hyphens=False,
         )
@@ -60,7 +83,13 @@ def plain(report: Results, everything: bool = False) -> str:
 
 def finding_lines(finding: Finding) -> Iterator[Line]:
     style = STYLES[finding.severity]
-    if finding.asked is None or finding.severity != "error":
+    if finding.acknowledged:
+        yield (
+            "acknowledged",
+            style,
+            f"{finding.message.replace('(acknowledged: ', '(reason: ')} [{finding.code}]",
+        )
+    elif finding.asked is None or finding.severity != "error":
         yield finding.severity, style, f"{finding.message} [{finding.code}]"
     else:
         yield finding.verdict or finding.severity, style, f"{finding.field} [{finding.code}]"
@@ -70,6 +99,16 @@ def finding_lines(finding: Finding) -> Iterator[Line]:
         yield "" if index else "  next", "dim", line
     if finding.severity == "error":
         yield BLANK
+
+
+def _to_acknowledge(entries: list[list[str]]) -> Iterator[Line]:
+    if not entries:
+        return
+    yield "to accept", "dim", HOW_TO_ACKNOWLEDGE
+    yield from (("", "", Verbatim(line)) for entry in entries[:_MOST_TO_PASTE] for line in entry)
+    if rest := entries[_MOST_TO_PASTE:]:
+        yield "", "", f"# Likewise for {counted(len(rest), 'other error')}, by the code in brackets."
+    yield BLANK
 
 
 def _every_field(fields: list[FieldReport]) -> Iterator[Line]:
@@ -98,17 +137,32 @@ def _histogram(times: dict[str, Any]) -> str:
     return f"min {duration(times['min'])} |{bars}| max {duration(times['max'])}; {figures}"
 
 
+def _coverage(report: Results) -> Iterator[Line]:
+    """Every typed setting is named, however many there are."""
+    unexplained = any(finding.code == "not-confirmed" for finding in report.findings)
+    yield (
+        "settings",
+        "bold",
+        headline(report) + ("; --all says why the others are not" if unexplained else ""),
+    )
+    for outcome, names in typed_by_outcome(report).items():
+        label = f"  {outcome}" if len(outcome) <= LABEL_WIDTH - 2 else outcome
+        yield label, _OUTCOME_STYLES.get(outcome, "yellow"), ", ".join(names)
+    # What every run asks without saying has no value, and comes before the libraries' defaults.
+    defaults = sorted((f for f in report.fields if f.origin == "default"), key=lambda f: f.asked is not None)
+    if confirmed := [field.name for field in defaults if field.verdict == "confirmed"]:
+        yield "also confirmed", "green", listed(confirmed, 8)
+    yield from (("not checked", "yellow", text) for text in report.not_checked.values())
+
+
 def _summary(report: Results) -> Iterator[Line]:
-    fields = sorted(report.fields, key=lambda field: field.origin == "default")
-    if confirmed := [field.name for field in fields if field.verdict == "confirmed"]:
-        yield "confirmed", "green", f"{len(confirmed)}: {listed(confirmed, 10)}"
-    asked = [field for field in fields if field.origin != "default"]
-    groups = {verdict: [f.name for f in asked if f.verdict == verdict] for verdict in (*GAPS, "waived")}
-    if parts := [f"{verdict}: {listed(names, 6)}" for verdict, names in groups.items() if names]:
-        yield "not confirmed", "yellow", "; ".join(parts)
+    if report.fields and report.mode != "preflight":  # Its checklist has named each.
+        yield from _coverage(report)
     errors = sum(finding.severity == "error" for finding in report.findings)
     launches = f", {counted(len(report.launches), 'launch')}" if len(report.launches) > 1 else ""
     about = f" ({report.mode}{launches})" if report.fields else ""
     artifact = f", artifact {report.artifact_id[:12]}" if report.artifact_id else ""
-    tally = f": {counted(errors, 'error')}" if report.status == "fail" else ""
+    counts = [counted(errors, "error")] if report.status == "fail" else []
+    counts += [f"{len(found):,} acknowledged"] if (found := acknowledged(report)) else []
+    tally = f": {', '.join(counts)}" if counts else ""
     yield report.status.upper(), STYLES[report.status], f"{report.path}{about}{artifact}{tally}"

@@ -1,0 +1,53 @@
+"""What a reader would take for granted of a run that passes, where the evidence did not reach it."""
+
+from asrun_verify.errors import Unobserved
+from asrun_verify.facts.context import LaunchContext, Sources
+from asrun_verify.facts.progress import logged_progress, step_limit
+from asrun_verify.judging.findings import why_not_confirmed
+from asrun_verify.readers.logs import Log
+from asrun_verify.values.numbers import finite
+from asrun_verify.verdicts import GAPS, FieldReport
+
+_LAST_EPOCH_ROUNDING = 0.05
+"""The share of its epochs that a run can lose to steps that are rounded down."""
+
+
+def not_checked(fields: list[FieldReport], last: LaunchContext) -> dict[str, str]:
+    weights = next((field for field in fields if field.setting == "weights"), None)
+    found = {"weights": weights and _of_weights(weights), "log": _of_log(last)}
+    return {topic: text for topic, text in found.items() if text}
+
+
+def _of_weights(weights: FieldReport) -> str | None:
+    if weights.verdict not in GAPS:
+        return None
+    reason = why_not_confirmed(weights)
+    if not any(pair.check == "saved_is_live" and pair.source for pair in weights.pairs):
+        scan = next((pair for pair in weights.pairs if pair.check == "finite_weights"), None)
+        if scan is None or scan.verdict == "unobserved":
+            extent = "only some" if scan and scan.source else "no"
+            return f"{extent} weights were checked: {scan.observed if scan else reason}"
+    return f"the weights were not shown to be trained; {reason}"
+
+
+def _of_log(last: LaunchContext) -> str | None:
+    """Recorded steps reach as far as the run did, whatever its log does."""
+    if any(process.steps for process in last.record.processes):
+        return None
+    sources = Sources(last, last.fields[0])
+    try:
+        reach = _short_of_plan(logged_progress(sources), sources)
+    except Unobserved:
+        return None
+    return reach and f"the log stops at {reach}, so the rest of the run was not checked"
+
+
+def _short_of_plan(log: Log, sources: Sources) -> str | None:
+    if log.ended:
+        return None
+    if steps := log.planned or step_limit(sources):
+        return f"step {log.step:,} of {steps:,.0f}" if log.step < steps else None
+    epochs = finite(sources.setting("num_train_epochs")) or 0
+    if log.epoch is not None and log.epoch < epochs * (1 - _LAST_EPOCH_ROUNDING):
+        return f"epoch {log.epoch:.4g} of {epochs:g}"
+    return None
