@@ -14,6 +14,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from asrun.capture.authors import origin_of_call
 from asrun.instrument.evidence import guarded
 from asrun.instrument.patch import arguments, is_users
 from asrun.recorder.setting_request import SettingRequest, request
@@ -28,6 +29,8 @@ _EVERY_FIELD = 0.6
 class _Typed:
     def __init__(self, instance: Any, values: dict[str, Any]) -> None:
         self.instance, self.values = weakref.ref(instance, functools.partial(_forget, id(instance))), values
+        self.by_library: set[str] = set()
+        """The values that a library passed on the user's behalf."""
 
 
 _typed: dict[int, _Typed] = {}
@@ -55,19 +58,37 @@ def capture(
                 passed = _passed(cls, arguments(instance.__init__.__func__, args, kwargs))
                 caller = sys._getframe(1)
                 passed = {name: value for name, value in passed.items() if not ignores_argument(name, caller)}
-                _typed[id(instance)] = _Typed(instance, passed)
+                typed = _Typed(instance, passed)
+                typed.by_library = _by_library(passed)
+                _typed[id(instance)] = typed
         return instance
 
     def set_attribute(instance: Any, name: str, value: Any) -> None:
         assign(instance, name, value)
         if name[0] != "_" and id(instance) in _typed and _by_hand(sys._getframe(1)):
-            typed = _typed[id(instance)].values
-            if not ignores_assignment(name, value, typed.get(name)):
-                typed[name] = _kept(value)
+            typed = _typed[id(instance)]
+            if not ignores_assignment(name, value, typed.values.get(name)):
+                typed.values[name] = _kept(value)
+                typed.by_library.discard(name)
+                if is_users(sys._getframe(1)) and origin_of_call() == "default":
+                    typed.by_library.add(name)
 
     assign = base.__setattr__
     new.__signature__ = inspect.signature(base.__init__)  # type: ignore[attr-defined]
     base.__new__, base.__setattr__ = staticmethod(new), set_attribute
+
+
+def _by_library(passed: dict[str, Any]) -> set[str]:
+    """A library that copies the user's config passes on what the user typed for it."""
+    if origin_of_call() == "captured":
+        return set()
+    copied = {
+        name
+        for typed in list(_typed.values())
+        for name in (typed.values.keys() - typed.by_library) & passed.keys()
+        if _equal(typed.values[name], passed[name])
+    }
+    return passed.keys() - copied
 
 
 def _by_hand(frame: Any) -> bool:
@@ -165,8 +186,10 @@ def requests_of(instance: Any, prefix: str = "", settings: str = "") -> list[Set
         request(prefix + name, value, where, "captured", setting_of(settings + name))
         for name, value in typed.items()
     ]
+    by_library = _typed[id(instance)].by_library if id(instance) in _typed else ()
     for each in requests:  # None leaves the choice to the framework.
-        each.origin = "default" if each.value is None else each.origin
+        if each.value is None or each.name.removeprefix(prefix) in by_library:
+            each.origin = "default"
     requests.sort(key=lambda each: each.origin == "default")
     left = {name: value for name, value in defaults.items() if name not in typed}
     return requests + [

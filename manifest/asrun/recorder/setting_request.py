@@ -6,11 +6,14 @@ from typing import Any
 import msgspec
 
 from asrun.recorder.configs import with_content
-from asrun_schema.manifest import Field, Origin, Source, Unpaired, Waived
+from asrun_schema.manifest import Field, Origin, Paired, Source, Unpaired, Waived
 from asrun_schema.values import pack
+from asrun_verify.checks.generic.effective_value import InForce
 from asrun_verify.fields.pairing import pairing_of, pairing_of_key
 from asrun_verify.settings.names import setting_of
 from asrun_verify.values.plain_data import plain_data
+
+UNNAMED = "unnamed_argument"
 
 
 @dataclass
@@ -23,6 +26,8 @@ class SettingRequest:
     setting: str | None
     origin: Origin = "captured"
     waiver: str | None = None
+    unnamed: bool = False
+    """A bare word of the command line: nothing can observe it in use, unless it names a file."""
 
     def field(self) -> Field:
         pairing = Waived(self.waiver) if self.waiver else pairing_of(self.setting, True, self.name)
@@ -36,7 +41,9 @@ class SettingRequest:
         )
         field = with_content(field, self.value) if self.origin == "captured" else field
         if isinstance(field.pairing, Unpaired):
-            return msgspec.structs.replace(field, pairing=pairing_of_key(field))
+            field = msgspec.structs.replace(field, pairing=pairing_of_key(field))
+        if isinstance(field.pairing, Unpaired) and self.unnamed:
+            return msgspec.structs.replace(field, pairing=Paired([InForce(of=UNNAMED).ref()]))
         return field
 
 

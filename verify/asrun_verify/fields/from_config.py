@@ -4,15 +4,20 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from asrun_schema.manifest import Field, Origin, Source
 from asrun_schema.nesting import DEEPEST
 from asrun_schema.values import pack
 from asrun_verify.errors import CannotJudge, Unreadable
+from asrun_verify.fields.interpolation import interpolated
 from asrun_verify.fields.pairing import pairing_of
-from asrun_verify.readers.documents import reader_for
-from asrun_verify.settings.names import is_one_value, settings_of
+from asrun_verify.readers.documents import read_python, reader_for
+from asrun_verify.readers.text import decode
+from asrun_verify.settings.defaults import is_dump, is_left_alone
+from asrun_verify.settings.names import is_about_training, is_one_value, settings_of
 from asrun_verify.values.plain_data import plain_data
 
 
@@ -42,23 +47,68 @@ def fields_of(values: dict[str, Any], origin: Origin, source: Source, probed: bo
     ]
 
 
-def load_config(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Source]:
-    """The flat keys of a YAML, JSON or TOML file. Raises `CannotJudge`."""
-    file = Path(path)
-    try:
-        if file.exists() and not file.is_file():
-            raise Unreadable("not a regular file")
-        data = file.read_bytes()
-        document = reader_for(file.name)(data)
-    except OSError as error:
-        raise CannotJudge(f"config {file}: {error.strerror}") from None
-    except Unreadable as error:
-        raise CannotJudge(f"config {file}: {error}") from None
+def origins_of(values: dict[str, Any]) -> dict[str, Origin]:
+    """Someone who trains from a dump of every argument typed only those that are not at their default."""
+    dump = is_dump(values)
+    return {
+        name: "default" if dump and is_left_alone(name, value) else "captured"
+        for name, value in values.items()
+    }
+
+
+class ConfigFile(NamedTuple):
+    values: dict[str, Any]
+    """Flat, and not yet interpolated."""
+    source: Source
+    has_code: bool = False
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], data: bytes | None = None, name: str = "") -> "ConfigFile":
+        """A YAML, JSON, TOML or Python file, of which `data` is the content. Raises `CannotJudge`."""
+        file = Path(path)
+        try:
+            if data is None and file.exists() and not file.is_file():
+                raise Unreadable("not a regular file")
+            data = file.read_bytes() if data is None else data
+            values, has_code = values_of(name or file.name, data)
+        except OSError as error:
+            raise CannotJudge(f"config {file}: {error.strerror}") from None
+        except Unreadable as error:
+            raise CannotJudge(f"config {file}: {error}") from None
+        return cls(values, Source(name or file.name, hashlib.sha256(data).hexdigest()), has_code)
+
+
+def values_of(name: str, data: bytes) -> tuple[dict[str, Any], bool]:
+    """A config's flat keys, and whether it holds code. Raises `Unreadable`."""
+    python = read_python(data) if name.endswith(".py") else None
+    document = python.document if python else reader_for(name)(data)
     if not isinstance(document, dict) or not document:
-        raise CannotJudge(f"config {file}: it holds no mapping of keys to values")
-    return dict(flatten(document)), Source(file.name, hashlib.sha256(data).hexdigest())
+        raise Unreadable("it holds no mapping of keys to values")
+    values = dict(flatten(document))
+    if name.lower().endswith((".yaml", ".yml")):
+        values = without_replaced(values, data)
+    return values, bool(python and python.has_code)
+
+
+def without_replaced(values: dict[str, Any], data: bytes) -> dict[str, Any]:
+    """An anchor's key is not asked of the run once the training's section has replaced it."""
+    from asrun_verify.readers.yaml_loader import replaced_keys
+
+    gone = tuple(
+        ".".join([*each.template, each.key, ""])
+        for each in replaced_keys(decode(data))
+        if is_about_training(".".join([*each.by, each.key])) and "train" not in "".join(each.template)
+    )
+    return {name: value for name, value in values.items() if not f"{name}.".startswith(gone)}
+
+
+def load_config(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Source]:
+    """The flat keys of a config file. Raises `CannotJudge`."""
+    file = ConfigFile.read(path)
+    return interpolated(file.values), file.source
 
 
 def read_config(path: str | os.PathLike[str]) -> list[Field]:
     values, source = load_config(path)
-    return fields_of(values, "captured", source)
+    origins = origins_of(values)
+    return [replace(field, origin=origins[field.name]) for field in fields_of(values, "captured", source)]

@@ -11,6 +11,7 @@ import msgspec
 
 from asrun_schema.nesting import DEEPEST, MOST_VALUES, has_too_many, is_too_deep
 from asrun_verify.errors import Unreadable
+from asrun_verify.readers.python_config import PythonConfig
 from asrun_verify.readers.text import decode, encodable
 from asrun_verify.values.numbers import number
 
@@ -66,6 +67,10 @@ def read_yaml(data: bytes) -> Any:
     from asrun_verify.readers.yaml_loader import load
 
     return load(_config_text(data, "YAML"))
+
+
+def read_python(data: bytes) -> PythonConfig:
+    return PythonConfig(_config_text(data, "Python"))
 
 
 def read_toml(data: bytes) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """YAML as plain data, within limits. Tags such as `!!python/object` construct nothing."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -12,6 +13,14 @@ MOST_NODES = 100_000
 MOST_EXPANDED = 1_000_000
 _LONGEST_NUMBER = 400
 _TOO_DEEP = f"the YAML is nested more than {DEEPEST} deep"
+
+
+class Replaced(NamedTuple):
+    """A mapping took in another with `<<`, and gave one of its keys a value of its own."""
+
+    template: tuple[str, ...]
+    by: tuple[str, ...]
+    key: str
 
 
 class _Loader(yaml.SafeLoader):
@@ -76,6 +85,25 @@ def load(text: str) -> Any:
         raise Unreadable(f"invalid YAML: {' '.join(_without_excerpt(error).split())}") from None
     except RecursionError:
         raise Unreadable(_TOO_DEEP) from None
+
+
+def replaced_keys(text: str) -> list[Replaced]:
+    """For a text that `load` has accepted."""
+    return list(_replaced(_Loader(text).get_single_node(), (), {})) if "<<" in text else []
+
+
+def _replaced(node: Any, path: tuple[str, ...], paths: dict[int, tuple[str, ...]]) -> Iterator[Replaced]:
+    if not isinstance(node, yaml.MappingNode) or id(node) in paths:
+        return
+    paths[id(node)] = path
+    own = {str(key.value): value for key, value in node.value if not key.tag.endswith(":merge")}
+    for key, value in node.value:
+        if key.tag.endswith(":merge"):
+            for template in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if id(template) in paths:
+                    yield from (Replaced(paths[id(template)], path, name) for name in own)
+    for name, value in own.items():
+        yield from _replaced(value, (*path, name), paths)
 
 
 def _without_excerpt(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """Tells what a user set from what was left at the default of transformers, TRL or PEFT."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from asrun_verify.settings.row import UNSET, Setting
@@ -7,6 +8,7 @@ from asrun_verify.settings.table import SETTINGS
 from asrun_verify.values.compare import same
 from asrun_verify.values.numbers import number
 
+_FEWEST_LEFT_ALONE, _SHARE_LEFT_ALONE = 45, 0.45
 _TRL_RATES = {"SFTConfig": 2e-5, "DPOConfig": 1e-6, "GRPOConfig": 1e-6, "KTOConfig": 1e-6}
 _WITH_DEFAULTS = {name: row for name, row in SETTINGS.items() if row.defaults is not None}
 # Arguments that are no setting, or that one release has under another name.
@@ -33,6 +35,17 @@ def is_default_argument(kind: str, name: str, value: Any) -> bool:
         return True
     known = [*(row.defaults or ()), *(row.trl_defaults if kind.endswith("Config") else ())]
     return (not value and not row.defaults) or any(same(value, default) for default in known)
+
+
+def is_left_alone(name: str, value: Any) -> bool:
+    """For a key of a dump. Where its default is not known, only an empty value is taken for it."""
+    return is_default_argument("", name, value) if name in ARGUMENTS else not value
+
+
+def is_dump(values: Mapping[str, Any]) -> bool:
+    """Whether a program wrote out all of its arguments. People do not write dozens of them that are unset."""
+    left = sum(is_left_alone(name, value) for name, value in values.items())
+    return left >= _FEWEST_LEFT_ALONE and left >= _SHARE_LEFT_ALONE * len(values)
 
 
 def is_default_in_lora(name: str, value: Any) -> bool:

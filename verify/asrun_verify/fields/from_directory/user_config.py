@@ -8,6 +8,7 @@ from asrun_schema.values import unpack
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.fields.from_config import fields_of, flatten
 from asrun_verify.fields.from_directory.framework_files import FrameworkSettings
+from asrun_verify.fields.interpolation import interpolated
 from asrun_verify.settings.defaults import ARGUMENTS
 from asrun_verify.settings.names import settings_of
 from asrun_verify.settings.rewrites import is_rewrite
@@ -17,7 +18,6 @@ from asrun_verify.verdicts import Finding
 MOST_CANDIDATES = 8
 LARGEST_CONFIG = 256 << 10
 _FEWEST_SETTINGS = 2
-_LONGEST_CHAIN = 8
 _CANDIDATE = re.compile(
     r"\.hydra/config\.yaml|(?!hparams\.|llamaboard_)[^/]*\.ya?ml"
     r"|((train(ing)?|run|sft|experiment)[_-](config|args|params)|args|hyperparam(eter)?s)\.(json|toml)|config\.toml",
@@ -53,20 +53,10 @@ def _documents(directory: Directory) -> list[tuple[str, dict[Any, Any]]]:
 
 
 def _fields(path: str, document: dict[Any, Any]) -> list[Field]:
-    flat = dict(flatten(document))
-    values = {name: _interpolated(value, flat) for name, value in flat.items()}
+    values = interpolated(dict(flatten(document)))
     settings = set(settings_of(values).values())
     is_config = len(settings & ARGUMENTS.keys()) >= _FEWEST_SETTINGS or path.startswith(".hydra")
     return fields_of(values, "captured", Source(path)) if is_config else []
-
-
-def _interpolated(value: Any, values: dict[str, Any]) -> Any:
-    """`${other.key}` is that key's value. Resolvers, which can run code, are left as they are."""
-    for _ in range(_LONGEST_CHAIN):
-        if not (isinstance(value, str) and value[:2] == "${" and value[-1] == "}" and value[2:-1] in values):
-            break
-        value = values[value[2:-1]]
-    return value
 
 
 def _agreement(fields: list[Field], dumps: list[FrameworkSettings]) -> int:

@@ -1,0 +1,105 @@
+"""Whether a word or an argument comes from the user, or from a library that acts on the user's behalf."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import PurePath
+from types import FrameType
+
+from asrun.recorder.spool import SpoolFolder
+from asrun_schema.manifest import Origin
+
+_HOSTS = re.compile(
+    r"(ipykernel\w*|IPython|colab_kernel_launcher|marimo|_?pytest|unittest|ray|distributed|submitit)(\..*)?"
+)
+"""Programs that run the user's code, on a command line that is all their own."""
+_LAUNCHERS = re.compile(
+    r"(torch\.distributed|accelerate\.commands|deepspeed\.launcher|trl\.cli|lightning(\.|_)fabric\.cli"
+    r"|cProfile|profile|pdb|ipdb|trace|coverage|debugpy|memray|scalene|traitlets)(\..*)?"
+)
+"""Programs that take some words, and hand the others to the script."""
+_PARSERS = re.compile(r"(asrun|argparse|click|typer|absl|contextlib|gettext)(\..*)?")
+_PASS_ON = re.compile(
+    r"(asrun|dataclasses|functools|contextlib|hydra|omegaconf|tyro|simple_parsing|pydantic|dacite|draccus"
+    r"|transformers\.hf_argparser|trl\.scripts\.(utils|_hf_argparser)|.*\.utilities\.argparse)(\..*)?"
+)
+"""Modules that call a constructor with what their own caller gave them."""
+_TRAINING_LIBRARIES = re.compile(
+    r"(transformers|trl|peft|accelerate|(pytorch_)?lightning|jsonargparse|llamafactory|axolotl|swift|unsloth\w*)"
+    r"(\..*)?"
+)
+"""These count as libraries even when they are installed from a checkout."""
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    """`python -m a.b` runs `a.b`, whatever its `__name__` says."""
+    names = frame.f_globals
+    return str(getattr(names.get("__spec__"), "name", None) or names.get("__name__"))
+
+
+def _is_installed(frame: FrameType) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(frame.f_code.co_filename).parts)
+
+
+def origin_of_call() -> Origin:
+    """For the arguments of the call that is being watched: `default` if a library made it."""
+    frame = next((frame for frame in _frames() if not _PASS_ON.fullmatch(_module(frame))), None)
+    by_library = frame and (_is_installed(frame) or _TRAINING_LIBRARIES.fullmatch(_module(frame)))
+    return "default" if by_library else "captured"
+
+
+def is_hosted() -> bool:
+    main = sys.modules.get("__main__")
+    name = getattr(getattr(main, "__spec__", None), "name", None)
+    path = PurePath(getattr(main, "__file__", None) or "")
+    folders = path.parts[path.parts.index("site-packages") + 1 :] if "site-packages" in path.parts else ()
+    program = name or ".".join(folders)
+    return bool(_HOSTS.fullmatch(program) or (not program and path.name in ("pytest", "ipython", "marimo")))
+
+
+def parses_for_itself(given: Sequence[str]) -> bool:
+    """Whether the parser at work is a launcher's, or is a library's and reads words of its own making."""
+    frame = next((frame for frame in _frames() if not _PARSERS.fullmatch(_module(frame))), None)
+    module = _module(frame) if frame else ""
+    if _LAUNCHERS.fullmatch(module) or (_HOSTS.fullmatch(module) and frame and _is_installed(frame)):
+        return True
+    return origin_of_call() == "default" and {*given}.isdisjoint([*sys.orig_argv, *sys.argv])
+
+
+def running() -> set[str]:
+    """The names of the functions that are running, and of their classes' and modules' parts."""
+    names: set[str] = set()
+    for frame in _frames():
+        if not _module(frame).startswith("asrun"):
+            function = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
+            names.update(f"{_module(frame)}.{function}".lower().split("."))
+    return names
+
+
+@cache
+def _outer_command() -> list[str]:
+    spool_folder = SpoolFolder.inherited()
+    return spool_folder.launcher.identity.command if spool_folder else []
+
+
+def outer_words() -> list[str]:
+    """What was typed for a library's command, such as `axolotl train`, if this is one of its own scripts.
+
+    The library starts that script with words of its own beside the user's.
+    """
+    if len(command := _outer_command()) < 2:
+        return []
+    started = sys.orig_argv[-len(sys.argv)] if len(sys.orig_argv) >= len(sys.argv) else ""
+    library = command[0].partition("-")[0]
+    folders = [folder for folder in PurePath(started).parents if folder.name == library]
+    is_own = started.startswith(f"{library}.") or any(os.path.exists(f / "__init__.py") for f in folders)
+    return command[1:] if is_own else []

@@ -1,0 +1,10 @@
+"""The words of the training process's command line, whatever parses them.
+
+`words` reads any command line. Where a parser is hooked, it names and converts the words that it takes.
+"""
+
+from asrun.capture import composers
+from asrun.capture.command_line import line, parsers
+from asrun.instrument.registry import Hook
+
+HOOKS = [Hook("sys", lambda _sys: line.LINE.begin(), "flags"), *parsers.HOOKS, *composers.HOOKS]

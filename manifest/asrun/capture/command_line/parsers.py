@@ -1,0 +1,114 @@
+"""What argparse, click and absl make of the words that they are given."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from asrun.capture import authors, config_files
+from asrun.capture.command_line import words
+from asrun.capture.command_line.line import LINE
+from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.registry import Hook
+
+_under_way: list[dict[Any, list[str]]] = []
+"""For each parse, a subparser's last: the words that each of its actions took."""
+
+
+def _install_argparse(module: ModuleType) -> None:
+    wrap(module.ArgumentParser, "parse_known_args", _parsing, "flags")
+    wrap(module.ArgumentParser, "_get_values", _taking, "flags")
+
+
+def _taking(_parser: Any, action: Any, strings: list[str]) -> None:
+    if _under_way and (strings or action.option_strings):
+        _under_way[-1].setdefault(action, []).extend(strings)
+
+
+def _parsing(parser: Any, args: Any = None, namespace: Any = None) -> Watch:
+    given = _words_of(sys.argv[1:] if args is None else args)
+    _under_way.append({})
+    try:
+        parsed, left = yield
+    finally:
+        actions = _under_way.pop()
+    if authors.parses_for_itself(given):
+        return
+    values: dict[str, Any] = {}
+    left = list(left)
+    for action, strings in actions.items():
+        if action.nargs == "A...":  # A subparser, which has reported its own.
+            LINE.parsed(strings[:1], [], {})
+            left = [*strings[1:], *left]
+        elif hasattr(parsed, action.dest):
+            value, positional = getattr(parsed, action.dest), not action.option_strings
+            values |= _named(action.dest, value, strings, positional, left)
+        else:
+            left = [*action.option_strings[-1:], *strings, *left]
+    LINE.parsed(given, left, values)
+    for action in parser._actions:
+        if action not in actions and action.default is not None:
+            config_files.notice_default(action.dest, getattr(parsed, action.dest, None))
+
+
+def _words_of(args: Any) -> list[str]:
+    """An iterator is the parser's to use up."""
+    return [str(word) for word in args] if isinstance(args, (list, tuple)) else []
+
+
+def _named(name: str, value: Any, strings: list[str], positional: bool, left: list[str]) -> dict[str, Any]:
+    """An argument that collects overrides stands for them. Those that are not plain go to `left`."""
+    collects = words.holds_overrides(name)
+    if not strings or not isinstance(value, (list, tuple, dict)) or not (collects or positional):
+        return {name: value}
+    if (collects or words.are_assignments(strings)) and (pairs := words.overrides(strings)):
+        return {each.name or name: each.value for each in pairs}
+    if positional and (collects or any(each.name for each in words.read(strings))):
+        left[:0] = strings
+        return {}
+    return {name: value}
+
+
+def _install_click(module: ModuleType) -> None:
+    wrap(module.Command, "parse_args", _click_parsing, "flags")
+
+
+def _click_parsing(command: Any, context: Any, args: list[str]) -> Watch:
+    given = _words_of(args)
+    rest = yield
+    if authors.parses_for_itself(given):
+        return
+    values: dict[str, Any] = {}
+    left = rest[1:] if hasattr(command, "resolve_command") else list(rest)
+    for parameter in command.params:
+        source = getattr(context.get_parameter_source(parameter.name), "name", None)
+        if source in ("COMMANDLINE", "ENVIRONMENT") and parameter.name in context.params:
+            value, positional = context.params[parameter.name], parameter.param_type_name == "argument"
+            if not (positional and value == ()):
+                values |= _named(parameter.name, value, _words_of(value), positional, left)
+    LINE.parsed(given, left, values)
+
+
+def _install_absl(module: ModuleType) -> None:
+    wrap(module.FlagValues, "__call__", _absl_parsing, "flags")
+
+
+def _absl_parsing(flags: Any, argv: Any, *_: Any, **__: Any) -> Watch:
+    given = _words_of(argv)[1:]
+    left = yield
+    if not authors.parses_for_itself(given):
+        present = [flags[name] for name in flags if flags[name].present]
+        plain = {flag.name: flag.value for flag in present if isinstance(flag.value, _PLAIN)}
+        # A flag that loads its value, as a config file's does, is read from its words.
+        loaded = {flag.name for flag in present} - plain.keys()
+        plain |= {each.name: each.value for each in words.read(given) if each.name in loaded}
+        LINE.parsed(given, left[1:], plain)
+
+
+_PLAIN = (bool, int, float, str, list, tuple)
+
+HOOKS = [
+    Hook("argparse", _install_argparse, "flags"),
+    Hook("click.core", _install_click, "flags"),
+    Hook("typer._click.core", _install_click, "flags"),
+    Hook("absl.flags._flagvalues", _install_absl, "flags"),
+]

@@ -1,0 +1,115 @@
+"""Reads a command line into named values, with no knowledge of the program that it was meant for."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from asrun_verify.errors import Unreadable
+from asrun_verify.readers.documents import read_yaml
+from asrun_verify.values.numbers import number
+
+_NAME = r"[^\W\d][\w./@-]{0,199}"
+_FLAG = re.compile(rf"--?\+?({_NAME}|(?<=--)\d[\w.-]*)\+?(?:=(.*))?", re.DOTALL)
+_ASSIGNMENT = re.compile(rf"\+{{0,2}}({_NAME})=(.*)", re.DOTALL)
+_KEY = re.compile(r"[^\W\d]\w*(\.\w+)*")
+_SECTION_AND_KEY = re.compile(r"[A-Z][A-Z\d_]*(\.[A-Z\d_]+)+")
+_OVERRIDES = re.compile(r"(\w+_)?(opts|overrides?)|(cfg_|config_)?(options|set)")
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_LONGEST_LITERAL = 10_000
+
+
+class Typed(NamedTuple):
+    """A value, and the place of its first word. A bare word has no name."""
+
+    name: str | None
+    value: Any
+    place: int
+
+
+def read(words: Sequence[str]) -> Iterator[Typed]:
+    """`--a=1`, `--a 1`, `--a 1 2`, `--a`, `--no-a`, `a=1`, `+a.b=1`, `--opts a 1`, and yacs's `A.B 1`."""
+    place = 0
+    while place < len(words):
+        word, later = words[place], words[place + 1 :]
+        taken = 0
+        if flag := _FLAG.fullmatch(word):
+            name = flag[1].replace("-", "_")
+            if flag[2] is None and holds_overrides(name) and (pairs := overrides(_up_to_a_flag(later))):
+                yield from (each._replace(place=place) for each in pairs)
+                taken = len(_up_to_a_flag(later))
+            else:
+                texts = _values(later) if flag[2] is None else [flag[2]]
+                yield _flag(flag[1], texts, place)
+                taken = len(texts) if flag[2] is None else 0
+        elif assignment := _ASSIGNMENT.fullmatch(word):
+            yield Typed(assignment[1].replace("-", "_"), literal(assignment[2]), place)
+        elif _SECTION_AND_KEY.fullmatch(word) and later:
+            yield Typed(word, literal(later[0]), place)
+            taken = 1
+        elif word not in ("--", "-", ""):
+            yield Typed(None, literal(word), place)
+        place += 1 + taken
+
+
+def holds_overrides(name: str) -> bool:
+    """Whether an option of this name collects `key=value` or `key value` for the config."""
+    return bool(_OVERRIDES.fullmatch(name))
+
+
+def are_assignments(words: Sequence[str]) -> bool:
+    return all(map(_ASSIGNMENT.fullmatch, words))
+
+
+def overrides(words: Sequence[str]) -> list[Typed]:
+    """The words as `key=value …` or as `key value …`. Empty if they are neither."""
+    if are_assignments(words):
+        return list(read(words))
+    keys, values = words[::2], words[1::2]
+    if len(keys) != len(values) or not all(map(_KEY.fullmatch, keys)):
+        return []
+    return [Typed(key, literal(values[index]), 2 * index) for index, key in enumerate(keys)]
+
+
+def _up_to_a_flag(words: Sequence[str]) -> Sequence[str]:
+    end = next((i for i, word in enumerate(words) if word == "--" or _is_flag(word)), len(words))
+    return words[:end]
+
+
+def _is_flag(word: str) -> bool:
+    return bool(_FLAG.fullmatch(word)) and number(word) is None
+
+
+def _values(later: Sequence[str]) -> Sequence[str]:
+    """Only numbers make a list: any other second word is as likely to be a positional argument."""
+    words = _up_to_a_flag(later)
+    if not words or _ASSIGNMENT.fullmatch(words[0]):
+        return []
+    numbers = next((i for i, word in enumerate(words) if number(word) is None), len(words))
+    return words[: max(1, numbers)]
+
+
+def _flag(spelling: str, texts: Sequence[str], place: int) -> Typed:
+    values = [literal(text) for text in texts]
+    if values:
+        return Typed(spelling.replace("-", "_"), values if len(values) > 1 else values[0], place)
+    name, negations = re.subn(r"(?<![^.])no-(?=[^.]+$)", "", spelling)
+    return Typed(name.replace("-", "_"), not negations, place)
+
+
+def literal(text: str) -> Any:
+    """The number, constant or collection that a word spells, or else the word."""
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
+    if len(text) > _LONGEST_LITERAL:
+        return text
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if (value := ast.literal_eval(text)) is not ... and "#" not in text:
+            return value
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        with suppress(Unreadable):
+            return read_yaml(text.encode("utf-8", "replace"))
+    return text

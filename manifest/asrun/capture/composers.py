@@ -1,0 +1,103 @@
+"""Configs that Hydra and OmegaConf put together from several files and overrides.
+
+No interpolation is resolved here, since a resolver can run any code: what the program resolves is noted.
+"""
+
+import hashlib
+import sys
+import weakref
+from types import ModuleType
+from typing import Any
+
+from asrun.capture import authors, config_files
+from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.registry import Hook
+from asrun_schema.manifest import Source
+from asrun_verify.fields.from_config import flatten
+
+RESOLVED: dict[tuple[str, str], Any] = {}
+"""By a key's last part and its interpolation: what the program got when it first read it."""
+_MOST_RESOLVED = 2000
+_overrides: list[weakref.ref[Any]] = []
+"""The configs that were made of command-line words."""
+
+
+def _raw(node: Any) -> Any:
+    return sys.modules["omegaconf"].OmegaConf.to_container(node, resolve=False)
+
+
+def _take(document: Any, where: str, choices: Any = ()) -> None:
+    values = dict(flatten(document))
+    source = Source(where, hashlib.sha256(repr(values).encode(errors="replace")).hexdigest())
+    config_files.composed(config_files.Config(values, source), (name.replace("-", "_") for name in choices))
+
+
+def _running_job(*args: Any, **options: Any) -> None:
+    document = _raw(options["config"] if "config" in options else args[1])
+    hydra = document.pop("hydra")
+    name = str(hydra["job"]["config_name"] or "config").removesuffix(".yaml")
+    choosers = [*hydra["runtime"]["choices"], "config_name", "config_path", "config_dir", "multirun"]
+    _take(document, f"{name}.yaml, as Hydra composed it", choosers)
+
+
+def _composing(config_name: str | None = None, overrides: Any = None, *_: Any, **__: Any) -> Watch:
+    """A config that is composed beside the job's own, as for a pretrained part, is not the run's."""
+    config = yield
+    earlier = config_files.composition()
+    if authors.origin_of_call() == "captured" and not (earlier and "Hydra" in earlier.source.where):
+        document = _raw(config)
+        document.pop("hydra", None)
+        names = [str(word).lstrip("+").partition("=")[0] for word in overrides or ()]
+        groups = [name for name in names if isinstance(document.get(name, {}), dict) and "." not in name]
+        _take(document, f"{str(config_name or 'config').removesuffix('.yaml')}.yaml, as composed", groups)
+
+
+def _from_words(*_: Any, **__: Any) -> Watch:
+    config = yield
+    _overrides[:] = [*_overrides[-7:], weakref.ref(config)]
+
+
+def _merging(*configs: Any, **_: Any) -> Watch | None:
+    """Of all that a program merges, the run's config is the one that takes the command line."""
+    return _merged() if any(ref() is config for ref in _overrides for config in configs) else None
+
+
+def _merged() -> Watch:
+    config = yield
+    earlier = config_files.composition()
+    if authors.origin_of_call() == "captured" and not (earlier and "Hydra" in earlier.source.where):
+        document = _raw(config)
+        if schema := _schema_defaults(config):
+            document = {name: value for name, value in flatten(document) if (name, value) not in schema}
+        _take(document, "the config, as OmegaConf merged it")
+
+
+def _schema_defaults(config: Any) -> list[tuple[str, Any]]:
+    """A dataclass that gives the config its types fills it with defaults, which nobody typed."""
+    omegaconf = sys.modules["omegaconf"].OmegaConf
+    kind = omegaconf.get_type(config)
+    return [] if kind in (dict, None) else list(flatten(_raw(omegaconf.structured(kind))))
+
+
+def _resolving(_container: Any, *args: Any, **options: Any) -> Watch:
+    node = yield
+    value = options["value"] if "value" in options else args[1]
+    key = str(value._key()), str(value._value())
+    if node is not None and key not in RESOLVED and len(RESOLVED) < _MOST_RESOLVED:
+        got = node._value()
+        if isinstance(got, (bool, int, float, str)):
+            RESOLVED[key] = got
+
+
+def _install_omegaconf(module: ModuleType) -> None:
+    wrap(module.OmegaConf, "from_dotlist", _from_words, "flags")
+    wrap(module.OmegaConf, "merge", _merging, "flags")
+    wrap(module.OmegaConf, "unsafe_merge", _merging, "flags")
+    wrap(module.Container, "_resolve_interpolation_from_parse_tree", _resolving, "flags")
+
+
+HOOKS = [
+    Hook("hydra.core.utils", lambda module: wrap(module, "run_job", _running_job, "flags"), "flags"),
+    Hook("hydra.compose", lambda module: wrap(module, "compose", _composing, "flags"), "flags"),
+    Hook("omegaconf.omegaconf", _install_omegaconf, "flags"),
+]

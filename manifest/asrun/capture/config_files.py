@@ -1,0 +1,152 @@
+"""The configs of the run: files that the command line names, and what a library composed of them."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from asrun.capture import named_files
+from asrun_schema.manifest import Source
+from asrun_verify.errors import CannotJudge
+from asrun_verify.fields.from_config import ConfigFile
+from asrun_verify.readers.documents import LARGEST_CONFIG
+from asrun_verify.settings.names import is_about_training, is_one_value, setting_of
+
+_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".py")
+_CONFIG = r"(cfg|conf|configs?|configuration|recipe|settings|hyp|h?params|args)"
+_NAMES_A_CONFIG = re.compile(rf"(?:(\w+?)_)??{_CONFIG}(_(file|path|ya?ml|json|toml))?s?", re.IGNORECASE)
+_IN_A_PATH = re.compile(rf"(?<![a-z]){_CONFIG}(?![a-z])", re.IGNORECASE)
+_NAMES_DATA = re.compile(
+    r"(.*[._])?(out(put)?|save|log|results?|metrics|report|vocab|labels?|ann(otations?)?|prompts?|tokenizer)(_.*)?"
+)
+_DESCRIBES_A_MODEL = {"transformers_version", "architectures", "_diffusers_version", "peft_type"}
+_MOST_KEYS = 1000
+
+
+class Config(NamedTuple):
+    values: dict[str, Any]
+    """Flat, and not yet interpolated."""
+    source: Source
+
+
+NAMES: set[str] = set()
+"""Every dotted part of the flags and keys that were seen so far."""
+_configs: dict[str, Config] = {}
+"""By real path, in the order in which they were named."""
+_as_they_were: dict[str, tuple[str, bytes]] = {}
+"""By the word that names a file: its real path, and its content when the process began."""
+_COMPOSED = ""
+_choices: set[str] = set()
+
+
+def keep_as_they_are(words: Iterable[str]) -> None:
+    """The script may change directory, and the file may be edited for the next run while this one loads."""
+    for word in words:
+        path = word.partition("=")[2] or word
+        with suppress(OSError, ValueError):
+            if _may_be_one(path):
+                with open(path, "rb") as file:
+                    _as_they_were[os.path.normpath(path)] = os.path.realpath(path), file.read()
+
+
+def _may_be_one(path: str) -> bool:
+    return (
+        path.lower().endswith(_SUFFIXES) and os.path.isfile(path) and os.path.getsize(path) <= LARGEST_CONFIG
+    )
+
+
+def _located(path: str) -> tuple[str, bytes | None]:
+    return _as_they_were.get(os.path.normpath(path)) or (os.path.realpath(path), None)
+
+
+def add(path: str) -> bool:
+    """Take a file that is known to be meant as a config. False if it is none."""
+    real, data = _located(path)
+    with suppress(CannotJudge):
+        if real not in _configs:
+            _keep(real, Config(*ConfigFile.read(real, data, os.path.basename(path))[:2]))
+    return real in _configs
+
+
+def _keep(key: str, config: Config) -> None:
+    _configs[key] = config
+    for name, value in config.values.items():
+        _see(name, value)
+
+
+def _see(name: str | None, value: Any) -> None:
+    NAMES.update(name.split(".") if name else ())
+    named_files.watch([path for path in _paths(value) if os.path.isfile(path)])
+
+
+def _paths(value: Any) -> list[str]:
+    values = value if isinstance(value, (list, tuple)) and len(value) < 100 else [value]
+    return [str(os.fspath(each)) for each in values if isinstance(each, (str, os.PathLike))]
+
+
+def notice(flag: str | None, value: Any) -> None:
+    """A value that was typed, for a flag or as a bare word. It may name configs."""
+    _see(flag, value)
+    for path in _paths(getattr(value, "name", value) if hasattr(value, "readable") else value):
+        real, data = _located(path)
+        with suppress(CannotJudge, OSError, ValueError):
+            if real not in _configs and (data is not None or _may_be_one(path)):
+                file = ConfigFile.read(real, data, os.path.basename(path))
+                if _is_config(flag, path, file):
+                    prefix = _section(flag)
+                    _keep(real, Config({prefix + k: v for k, v in file.values.items()}, file.source))
+
+
+def notice_default(flag: str, value: Any) -> None:
+    """The config that a program reads when none is named holds what the user wrote all the same."""
+    if (named := _NAMES_A_CONFIG.fullmatch(flag)) and not named[1]:
+        notice(flag, value)
+
+
+def _is_config(flag: str | None, path: str, file: ConfigFile) -> bool:
+    """Data, vocabularies, earlier results, a model's description and code come in the same formats."""
+    if flag and (setting_of(flag) or is_one_value(flag) or "." in flag):
+        return False
+    if len(file.values) > _MOST_KEYS or _DESCRIBES_A_MODEL & file.values.keys():
+        return False
+    if flag and _NAMES_A_CONFIG.fullmatch(flag):
+        return not flag.startswith(("ds_", "deepspeed", "accelerate"))
+    if flag and _NAMES_DATA.fullmatch(flag):
+        return False
+    if path.endswith(".py"):
+        return not file.has_code or bool(_IN_A_PATH.search(path))
+    return not path.endswith(".json") or bool(_IN_A_PATH.search(path)) or any(map(setting_of, file.values))
+
+
+def _section(flag: str | None) -> str:
+    """The batch size in `--eval_config` is not the training's."""
+    named = _NAMES_A_CONFIG.fullmatch(flag or "")
+    whole = not named or not named[1] or named[1] in ("base", "default", "exp", "extra", "main", "override")
+    return "" if whole or not named or is_about_training(f"{named[1]}.key") else f"{named[1]}."
+
+
+def names_a_config(value: Any) -> bool:
+    paths = _paths(getattr(value, "name", value) if hasattr(value, "readable") else value)
+    return bool(paths) and all(_located(path)[0] in _configs for path in paths)
+
+
+def composed(config: Config, choices: Iterable[str] = ()) -> None:
+    """The config as a library put it together. `choices` are the overrides that picked its parts."""
+    _choices.clear()
+    _choices.update(choices)
+    _configs.pop(_COMPOSED, None)
+    _keep(_COMPOSED, config)
+
+
+def composition() -> Config | None:
+    return _configs.get(_COMPOSED)
+
+
+def is_a_choice(name: str) -> bool:
+    return name in _choices
+
+
+def keys() -> dict[str, tuple[Any, Source]]:
+    """A later file outranks an earlier one."""
+    return {name: (value, each.source) for each in _configs.values() for name, value in each.values.items()}
