@@ -9,6 +9,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 import lab
+import transformers
 
 import asrun
 from runs import errors
@@ -203,8 +204,7 @@ def test_what_a_library_passes_is_not_typed(bench):
     def script():
         module = {"__name__": "stack"}
         exec(compile(library, "/env/site-packages/stack.py", "exec"), module)
-        run = lab.trainer()
         arguments = module["build"](**lab.QUICK | {"max_steps": 2, "learning_rate": 0.01, "adam_beta2": 0.9})
-        lab.finish(type(run)(run.model, arguments, run.data_collator, run.train_dataset))
+        lab.finish(transformers.Trainer(lab.model(), arguments, lab.loader().collate_fn, lab.rows()))
 
     assert typed("--lr 0.01", script) == {"lr": (0.01, "confirmed")}

@@ -18,6 +18,7 @@ from asrun_verify.fields.from_config import flatten
 RESOLVED: dict[tuple[str, str], Any] = {}
 """By a key's last part and its interpolation: what the program got when it first read it."""
 _MOST_RESOLVED = 2000
+_in_a_job = False
 _overrides: list[weakref.ref[Any]] = []
 """The configs that were made of command-line words."""
 
@@ -26,30 +27,36 @@ def _raw(node: Any) -> Any:
     return sys.modules["omegaconf"].OmegaConf.to_container(node, resolve=False)
 
 
-def _take(document: Any, where: str, choices: Any = ()) -> None:
+def _take(document: Any, where: str, choices: Any = (), whole: bool = False) -> None:
     values = dict(flatten(document))
     source = Source(where, hashlib.sha256(repr(values).encode(errors="replace")).hexdigest())
-    config_files.composed(config_files.Config(values, source), (name.replace("-", "_") for name in choices))
+    names = frozenset(name.replace("-", "_") for name in choices)
+    config_files.composed(config_files.Config(values, source, names, whole))
 
 
-def _running_job(*args: Any, **options: Any) -> None:
-    document = _raw(options["config"] if "config" in options else args[1])
+def _take_hydras(config: Any) -> None:
+    document = _raw(config)
     hydra = document.pop("hydra")
     name = str(hydra["job"]["config_name"] or "config").removesuffix(".yaml")
-    choosers = [*hydra["runtime"]["choices"], "config_name", "config_path", "config_dir", "multirun"]
-    _take(document, f"{name}.yaml, as Hydra composed it", choosers)
+    choices = [*hydra["runtime"]["choices"], "config_name", "config_path", "config_dir", "multirun"]
+    _take(document, f"{name}.yaml, as Hydra composed it", choices, whole=_in_a_job)
 
 
-def _composing(config_name: str | None = None, overrides: Any = None, *_: Any, **__: Any) -> Watch:
-    """A config that is composed beside the job's own, as for a pretrained part, is not the run's."""
+def _starting_job(_holder: Any, cfg: Any) -> None:
+    global _in_a_job
+    _in_a_job = True
+    _take_hydras(cfg)
+
+
+def _may_be_the_runs() -> bool:
+    """A config that is composed beside a job's own, as for a pretrained part, is not the run's."""
+    return not _in_a_job and authors.origin_of_call() == "captured"
+
+
+def _composing(*_: Any, **__: Any) -> Watch:
     config = yield
-    earlier = config_files.composition()
-    if authors.origin_of_call() == "captured" and not (earlier and "Hydra" in earlier.source.where):
-        document = _raw(config)
-        document.pop("hydra", None)
-        names = [str(word).lstrip("+").partition("=")[0] for word in overrides or ()]
-        groups = [name for name in names if isinstance(document.get(name, {}), dict) and "." not in name]
-        _take(document, f"{str(config_name or 'config').removesuffix('.yaml')}.yaml, as composed", groups)
+    if _may_be_the_runs():
+        _take_hydras(config)
 
 
 def _from_words(*_: Any, **__: Any) -> Watch:
@@ -64,8 +71,7 @@ def _merging(*configs: Any, **_: Any) -> Watch | None:
 
 def _merged() -> Watch:
     config = yield
-    earlier = config_files.composition()
-    if authors.origin_of_call() == "captured" and not (earlier and "Hydra" in earlier.source.where):
+    if _may_be_the_runs():
         document = _raw(config)
         if schema := _schema_defaults(config):
             document = {name: value for name, value in flatten(document) if (name, value) not in schema}
@@ -96,8 +102,16 @@ def _install_omegaconf(module: ModuleType) -> None:
     wrap(module.Container, "_resolve_interpolation_from_parse_tree", _resolving, "flags")
 
 
+def _install_jobs(module: ModuleType) -> None:
+    wrap(module.HydraConfig, "set_config", _starting_job, "flags")
+
+
+def _install_compose(module: ModuleType) -> None:
+    wrap(module.Hydra, "compose_config", _composing, "flags")
+
+
 HOOKS = [
-    Hook("hydra.core.utils", lambda module: wrap(module, "run_job", _running_job, "flags"), "flags"),
-    Hook("hydra.compose", lambda module: wrap(module, "compose", _composing, "flags"), "flags"),
+    Hook("hydra.core.hydra_config", _install_jobs, "flags"),
+    Hook("hydra._internal.hydra", _install_compose, "flags"),
     Hook("omegaconf.omegaconf", _install_omegaconf, "flags"),
 ]

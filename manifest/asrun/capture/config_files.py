@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -28,6 +29,10 @@ class Config(NamedTuple):
     values: dict[str, Any]
     """Flat, and not yet interpolated."""
     source: Source
+    choices: frozenset[str] = frozenset()
+    """The overrides that picked its parts, such as Hydra's `optimizer=sgd`."""
+    whole: bool = False
+    """Whether the command line's overrides are in it already."""
 
 
 NAMES: set[str] = set()
@@ -37,7 +42,6 @@ _configs: dict[str, Config] = {}
 _as_they_were: dict[str, tuple[str, bytes]] = {}
 """By the word that names a file: its real path, and its content when the process began."""
 _COMPOSED = ""
-_choices: set[str] = set()
 
 
 def keep_as_they_are(words: Iterable[str]) -> None:
@@ -65,7 +69,8 @@ def add(path: str) -> bool:
     real, data = _located(path)
     with suppress(CannotJudge):
         if real not in _configs:
-            _keep(real, Config(*ConfigFile.read(real, data, os.path.basename(path))[:2]))
+            file = ConfigFile.read(real, data, os.path.basename(path))
+            _keep(real, Config(file.values, file.source))
     return real in _configs
 
 
@@ -131,10 +136,8 @@ def names_a_config(value: Any) -> bool:
     return bool(paths) and all(_located(path)[0] in _configs for path in paths)
 
 
-def composed(config: Config, choices: Iterable[str] = ()) -> None:
-    """The config as a library put it together. `choices` are the overrides that picked its parts."""
-    _choices.clear()
-    _choices.update(choices)
+def composed(config: Config) -> None:
+    """The config as a library put it together."""
     _configs.pop(_COMPOSED, None)
     _keep(_COMPOSED, config)
 
@@ -144,9 +147,11 @@ def composition() -> Config | None:
 
 
 def is_a_choice(name: str) -> bool:
-    return name in _choices
+    return _COMPOSED in _configs and name in _configs[_COMPOSED].choices
 
 
 def keys() -> dict[str, tuple[Any, Source]]:
-    """A later file outranks an earlier one."""
-    return {name: (value, each.source) for each in _configs.values() for name, value in each.values.items()}
+    """A later file outranks an earlier one. Under a profiler, the script itself was named."""
+    script = _located(sys.argv[0])[0] if sys.argv and sys.argv[0] else None
+    configs = [config for path, config in _configs.items() if path != script]
+    return {name: (value, each.source) for each in configs for name, value in each.values.items()}

@@ -1,5 +1,6 @@
 """What the user set, gathered from wherever it was set, and written when the training begins."""
 
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -29,7 +30,8 @@ def typed_names() -> set[str]:
 
 
 def named_files() -> list[str]:
-    return []
+    values = [value for value, _ in config_files.keys().values()]
+    return [value for value in values if isinstance(value, str) and os.path.isfile(value)]
 
 
 def by_default(setting: str) -> SettingRequest:

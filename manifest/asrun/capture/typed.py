@@ -1,4 +1,4 @@
-"""What the user wrote on the command line and in configs, as one list in which an override replaces its key."""
+"""What the user wrote on the command line and in configs, with each override in its key's place."""
 
 import os
 from typing import Any
@@ -82,7 +82,7 @@ def _is_passed_on(name: str) -> bool:
 def _values(keys: dict[str, tuple[Any, Source]], flags: dict[str, Any]) -> dict[str, Any]:
     """Hydra has applied the overrides already, and in a sweep has picked one of each one's values."""
     composition = config_files.composition()
-    applied = composition.values if composition and "Hydra" in composition.source.where else {}
+    applied = composition.values if composition and composition.whole else {}
     overrides = {name: value for name, value in flags.items() if name in keys and name not in applied}
     values = {name: value for name, (value, _) in keys.items()} | overrides
     for name, value in values.items():

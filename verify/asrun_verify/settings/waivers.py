@@ -26,6 +26,7 @@ _REASONS = {
         r"|runtime_config"
     ),
     "a trial of the validation loop before the training, whose results are dropped": r"num_sanity_val_steps",
+    "tells Hydra how to run the job or to build an object": r"hydra[./].*|_(partial|convert|recursive)_",
     "set by the launcher, to tell a process which one it is": r"local_rank",
 }
 _PATTERNS = [(re.compile(rf"(?:.*\.)?(?:{pattern})"), reason) for reason, pattern in _REASONS.items()]

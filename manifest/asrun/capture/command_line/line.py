@@ -27,7 +27,11 @@ class CommandLine:
     def parsed(self, given: Sequence[str], left: Sequence[str], values: dict[str, Any]) -> None:
         """A parser was given these words, and made `values` of all but those that it left."""
         left_places = set(_places(left, given).values())
-        self._taken |= {own for at, own in _places(given, self._words).items() if at not in left_places}
+        places = _places(given, self._words)
+        if len(places) < min(len(given), len(self._words)):
+            # The parser had other words: a lone flag that both have is no sign that it took this one's value.
+            places = {at: own for at, own in places.items() if not _is_lone_flag(given, at, places)}
+        self._taken |= {own for at, own in places.items() if at not in left_places}
         self._parsed |= values
         self._notice([*(Typed(name, value, 0) for name, value in values.items()), *words.read(left)])
 
@@ -41,8 +45,7 @@ class CommandLine:
             unparsed = []
         else:
             unparsed = [each for each in self._unparsed() if each.name or not _names_the_program(each.value)]
-        named = [Typed(name, value, 0) for name, value in self._parsed.items()]
-        return [*named, *(each for each in unparsed if each.name not in self._parsed)]
+        return [*(Typed(name, value, 0) for name, value in self._parsed.items()), *unparsed]
 
     def _unparsed(self) -> Iterator[Typed]:
         first = self._first_own()
@@ -65,6 +68,11 @@ def _places(part: Sequence[str], whole: Sequence[str]) -> dict[int, int]:
     first, second = ([word.replace("_", "-") for word in each] for each in (part, whole))
     blocks = SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
     return {block.a + step: block.b + step for block in blocks for step in range(block.size)}
+
+
+def _is_lone_flag(given: Sequence[str], at: int, places: dict[int, int]) -> bool:
+    takes_next = "=" not in given[at] and at + 1 < len(given) and not given[at + 1].startswith("--")
+    return given[at].startswith("-") and takes_next and at + 1 not in places
 
 
 def _names_the_program(word: Any) -> bool:

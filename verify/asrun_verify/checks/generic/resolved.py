@@ -1,7 +1,9 @@
 """Guards that compare a configured value with other copies of it. Every field gets them."""
 
+import re
 from typing import Any
 
+from asrun_schema.manifest import Field
 from asrun_schema.values import unpack
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.errors import NotApplicable
@@ -9,7 +11,16 @@ from asrun_verify.facts.context import Sources
 from asrun_verify.settings.rewrites import is_rewrite
 from asrun_verify.values.wording import shown
 
+_PLACE = re.compile(r"((local|node|machine|global)_)?rank|device|gpu(_id)?|argument \d+")
 Statements = tuple[str, list[tuple[Any, str]]]
+
+
+def _is_framework_made(asked: Field, resolved: dict[str, list[tuple[Any, str]]]) -> bool:
+    """A field that was taken from the directory: a default, or out of one of the frameworks' own files."""
+    if asked.launch is not None or asked.source.sha256 or asked.origin == "declared":
+        return False
+    files = {where for statements in resolved.values() for _, where in statements}
+    return asked.origin == "default" or asked.source.where in files
 
 
 class ResolvedValue(Check[Statements], frozen=True):
@@ -29,6 +40,8 @@ class ResolvedValue(Check[Statements], frozen=True):
         found = [statement for name in names for statement in resolved.get(name, [])]
         if not found:
             raise NotApplicable("no framework recorded the value that it resolved this setting to")
+        if _is_framework_made(asked, resolved):
+            raise NotApplicable("a framework wrote this value, so it is no claim of the user's")
         for _, where in found:
             sources.cite(f"resolved in {where}")
         return asked.setting or asked.name, found
@@ -57,11 +70,7 @@ class RanksAsked(Check[Statements], frozen=True):
         by_rank = any(
             word in (setting or name).lower() for word in ("seed", "device_map", "_dir", "run_name")
         )
-        if (
-            len(ranks) < 2
-            or by_rank
-            or (setting or name).rpartition(".")[2] in ("rank", "local_rank", "device", "gpu")
-        ):
+        if len(ranks) < 2 or by_rank or _PLACE.fullmatch((setting or name).rpartition(".")[2]):
             raise NotApplicable("only one process configured it")
         sources.cite("each rank's configuration")
         return setting or name, [(unpack(p.requests[name].value), f"rank {p.stamp.rank}") for p in ranks]

@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from asrun_schema.manifest import Field, Source
+from asrun_schema.manifest import Field, Origin, Source
 from asrun_schema.values import unpack
 from asrun_verify.artifacts.run_directory import Directory
-from asrun_verify.fields.from_config import fields_of, flatten
+from asrun_verify.fields.from_config import fields_of, flatten, without_replaced
 from asrun_verify.fields.from_directory.framework_files import FrameworkSettings
 from asrun_verify.fields.interpolation import interpolated
-from asrun_verify.settings.defaults import ARGUMENTS
+from asrun_verify.settings.defaults import ARGUMENTS, is_dump
 from asrun_verify.settings.names import settings_of
 from asrun_verify.settings.rewrites import is_rewrite
 from asrun_verify.values.wording import listed
@@ -30,6 +30,9 @@ def find_config(directory: Directory, dumps: list[FrameworkSettings]) -> tuple[l
     configs = {
         path: fields for path, document in _documents(directory) if (fields := _fields(path, document))
     }
+    # A dump of every argument stands in only where nothing else says what was configured.
+    written = {path: fields for path, fields in configs.items() if fields[0].origin != "default"}
+    configs = written if written or any(dump.values for dump in dumps) else configs
     if len(configs) < 2:
         return next(iter(configs.values()), []), []
     if not any(dump.values for dump in dumps):
@@ -45,18 +48,26 @@ def _documents(directory: Directory) -> list[tuple[str, dict[Any, Any]]]:
     paths = [p for p in sizes if p.count("/") < 2 and _CANDIDATE.fullmatch(p) and sizes[p] <= LARGEST_CONFIG]
     if ".hydra/config.yaml" in paths:  # Hydra wrote it for this very launch.
         paths = [".hydra/config.yaml"]
-    documents = [(path, directory.mapping(path)) for path in paths[:MOST_CANDIDATES]]
+    documents = [(path, _as_composed(directory, path)) for path in paths[:MOST_CANDIDATES]]
     card = directory.card
     if card and card.fact.config and not any(_fields(*document) for document in documents):
         return [(f"the axolotl config in {card.path}", card.fact.config)]
     return documents
 
 
+def _as_composed(directory: Directory, path: str) -> dict[Any, Any]:
+    document = directory.mapping(path)
+    if document and path.lower().endswith((".yaml", ".yml")):
+        return without_replaced(dict(flatten(document)), directory.files.read(path, bytes))
+    return document
+
+
 def _fields(path: str, document: dict[Any, Any]) -> list[Field]:
     values = interpolated(dict(flatten(document)))
     settings = set(settings_of(values).values())
     is_config = len(settings & ARGUMENTS.keys()) >= _FEWEST_SETTINGS or path.startswith(".hydra")
-    return fields_of(values, "captured", Source(path)) if is_config else []
+    origin: Origin = "default" if is_dump(values) and not path.startswith(".hydra") else "captured"
+    return fields_of(values, origin, Source(path)) if is_config else []
 
 
 def _agreement(fields: list[Field], dumps: list[FrameworkSettings]) -> int:
