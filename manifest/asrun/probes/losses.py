@@ -15,6 +15,13 @@ from asrun_schema.probe_evidence.compute import Losses
 _MOST_SHAPES = 256
 
 
+def _from_ln2(loss: float, most_passes: int) -> float:
+    """Accumulation divides each loss by up to the number of a step's backward passes. It stops at 1."""
+    if not 0 < loss < 1:
+        return 1.0
+    return abs(loss * max(1, round(min(most_passes, math.log(2) / loss))) - math.log(2))
+
+
 class LossProbe(Probe):
     evidence = ("losses",)
 
@@ -23,8 +30,10 @@ class LossProbe(Probe):
         self._waiting: list[Any] = []
         """Losses that are still on their device."""
         self._counts = Losses(0, 0, 0)
+        self._most_passes = 1
 
     def on_backward(self, losses: list[Any]) -> None:
+        self._most_passes = max(self._most_passes, self.training.backward_passes + 1)
         self._waiting += [loss.detach().reshape(1).float().clone() for loss in losses if loss.numel() == 1]
 
     def on_step(self) -> None:
@@ -37,6 +46,7 @@ class LossProbe(Probe):
             self._counts.count += 1
             self._counts.not_finite += not math.isfinite(value)
             self._counts.zero += value == 0
+            self._counts.from_ln2 = max(self._counts.from_ln2 or 0.0, _from_ln2(value, self._most_passes))
         self.training.had_non_finite_loss |= bool(self._counts.not_finite)
 
     def on_report(self, moment: Moment) -> None:

@@ -1,4 +1,4 @@
-"""LoRA adapters."""
+"""Training a part of a model: LoRA adapters, and freezes."""
 
 from typing import Any
 
@@ -13,3 +13,27 @@ class Adapter(ProbeEvidence):
     saved_modules: list[str]
     candidates: list[str]
     """The other modules that could have been adapted."""
+
+
+class NoPeftLora(ProbeEvidence):
+    """The model has none of PEFT's LoRA layers. What else trains that is, or may be, an adapter."""
+
+    name = "probe.no_peft_lora"
+    trainable: int
+    """Tensors."""
+    pairs: int = 0
+    """Of thin matrices that train beside a frozen one or start at zero: LoRA that is written by hand."""
+    doubt: str | None = None
+    """Why an adapter of another kind cannot be ruled out."""
+
+
+class FrozenState(ProbeEvidence):
+    """What a freeze concerns besides the model's parameters."""
+
+    name = "probe.frozen_state"
+    statistics: list[str]
+    """The running statistics of normalisation layers."""
+    moved: list[str]
+    """The saved buffers, statistics or not, that changed during the training."""
+    elsewhere: bool | None = None
+    """Whether the process held untrained parameters outside the model. Not sought if it has frozen ones."""

@@ -34,6 +34,18 @@ class Losses(ProbeEvidence):
     count: int
     not_finite: int
     zero: int
+    from_ln2: float | None = None
+    """The farthest that any was from ln 2, or from its share of that under accumulation."""
+
+
+class Rewards(ProbeEvidence):
+    """The groups of completions that were scored for training, each group from one prompt."""
+
+    name = "probe.rewards"
+    functions: list[str]
+    groups: int
+    varied: list[int]
+    """By function, the groups within which its reward differed."""
 
 
 class Dropout(ProbeEvidence):

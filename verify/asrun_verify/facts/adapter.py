@@ -11,7 +11,7 @@ from asrun_verify.facts.context import LaunchContext, Sources
 from asrun_verify.facts.directory import directory_of
 from asrun_verify.storage.parsed_files import Files
 
-HEADS_THAT_PEFT_ADDS = frozenset({"classifier", "score"})
+HEADS_THAT_PEFT_ADDS = frozenset({"classifier", "score", "pre_classifier"})
 """Its guesses at a classifier's head, which it adds whether or not the model has them."""
 
 

@@ -1,0 +1,85 @@
+"""What `requires_grad_(False)` does not stop: buffers, such as batch norm's running statistics."""
+
+import gc
+from typing import Any, NamedTuple
+
+import torch
+
+from asrun.instrument.evidence import emit
+from asrun.instrument.probe import Moment, Probe, TrainingState
+from asrun.instrument.tensors import is_whole, parameters_of, samples_of
+from asrun_schema.probe_evidence.adapter import FrozenState
+
+_MOST_BUFFERS = 2000
+_LARGEST = 1 << 20
+"""Larger ones are masks and queues, which the probe must not keep alive."""
+
+
+class _Buffer(NamedTuple):
+    """Found through its module's table, which follows a replacement and does not hold the module."""
+
+    table: dict[str, Any]
+    key: str
+    dtype: Any
+
+    def now(self) -> Any:
+        """None once it has been cast or removed."""
+        tensor = self.table.get(self.key)
+        return tensor if tensor is not None and is_whole(tensor) and tensor.dtype == self.dtype else None
+
+
+def _saved_buffers(model: Any) -> dict[str, _Buffer]:
+    found = [
+        (f"{name}.{key}".lstrip("."), _Buffer(module._buffers, key, tensor.dtype))
+        for name, module in model.named_modules()
+        if all(each is None or each.numel() <= _LARGEST for each in module._buffers.values())
+        for key, tensor in module._buffers.items()
+        if tensor is not None and key not in module._non_persistent_buffers_set
+        if is_whole(tensor) and tensor.numel()
+    ]
+    return dict(found[:_MOST_BUFFERS])
+
+
+def _has_untrained_elsewhere(model: Any, optimizer: Any) -> bool:
+    """A frozen encoder or teacher is often a module of its own, beside the one that trains."""
+    known = {*map(id, model.parameters()), *(id(p) for p in parameters_of(optimizer) if p.requires_grad)}
+    modules = (found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module))
+    tables = (vars(module).get("_parameters", {}) for module in modules)
+    return any(p is not None and id(p) not in known for table in tables for p in table.values())
+
+
+class BufferProbe(Probe):
+    """A buffer is looked at only until it has moved, which those of a trained part do at once."""
+
+    evidence = ("frozen_state",)
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._state: FrozenState | None = None
+        self._buffers: dict[str, _Buffer] = {}
+        self._before: dict[str, str] = {}
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        if self._state is None and (model := self.training.model()) is not None:
+            self._buffers = _saved_buffers(model)
+            self._before = self._samples()
+            self._state = FrozenState([name for name in self._buffers if "running_" in name], [])
+            if all(p.requires_grad for p in model.parameters()):
+                self._state.elsewhere = _has_untrained_elsewhere(model, optimizer)
+
+    def _samples(self) -> dict[str, str]:
+        tensors = {name: now for name, buffer in self._buffers.items() if (now := buffer.now()) is not None}
+        return dict(zip(tensors, samples_of(tensors.values()), strict=True))
+
+    def on_report(self, moment: Moment) -> None:
+        if self._state is None:
+            return
+        for name, sample in self._samples().items():
+            if sample != self._before[name]:
+                self._state.moved.append(name)
+                del self._buffers[name]
+        if moment is Moment.LAST:
+            emit(self._state, "the model's buffers")
+
+    def on_close(self) -> None:
+        self._buffers = {}

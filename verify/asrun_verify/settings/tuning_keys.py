@@ -1,0 +1,90 @@
+"""Keys that say what is tuned, known by their form: LoRA's switches and options, and what to freeze."""
+
+import re
+from typing import Any
+
+from asrun_verify.artifacts.lora import names_of
+from asrun_verify.settings.comparisons import canonical
+from asrun_verify.settings.row import Use, use
+
+_LORA = r"(q?lora|peft)"
+_SWITCH = re.compile(
+    rf"(.*\.)?((use|enable|apply|with|do|is|add)_)?{_LORA}(_enabled?)?"
+    rf"|(.*\.)?{_LORA}(_config|_args)?\.(enabled?|use|apply|active|on)"
+)
+_OPPOSITE_SWITCH = re.compile(rf"(.*\.)?((no|disable)_{_LORA}|(use_|do_)?full_(ft|(fine_?)?tun(e|ing)))")
+_METHOD = re.compile(
+    r"(.*\.)?(adapter|peft|((fine_?)?tun(e|er|ing)|train(ing)?|sft|ft|peft|adapter)(_(type|method|mode|strategy))?)"
+)
+_ANY_CHOICE = re.compile(r"(.*[._])?(type|method|mode|strategy)")
+_WITH_LORA = re.compile(r"(q|rs|long|ada)?lora\+?|q?dora")
+_WITHOUT = re.compile(r"full([-_ ]?(ft|model|param\w*|(fine[-_]?)?tun(e|ing)))?|fft|freeze")
+# A finished adapter may be loaded and merged, and the whole model trained afterwards.
+_OF_A_FINISHED_ADAPTER = re.compile(r"path|dir|file|ckpt|checkpoint|weights?$|scales?$|strength|merge")
+_FROZEN_LAYERS = re.compile(r"freeze_(n_|first_|bottom_)?layers|(num|n)_(frozen|freeze)_layers")
+_FREEZE = r"(?:freeze|frozen)"
+_FROZEN_PART = re.compile(rf"(?:.*\.)?(?:{_FREEZE}_(\w+?)(?:dings?|s)?|(\w+)[._]{_FREEZE})")
+_FROZEN_NAMES = re.compile(rf"(.*\.)?{_FREEZE}(_(modules|parts|prefixes|param(eter)?s|layers))?")
+_WHOLE = re.compile(r"model|train(ing|er)?|(fine_?)?tun(e|ing)|config|args")
+_NO_WEIGHTS = re.compile(
+    r"seed|config|cfg|graph|data\w*|split|rng|random\w*|noise|mask|cache|env|dep|requirement"
+)
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+def lora_switch(name: str, value: Any) -> bool | None:
+    """Whether this key turns LoRA on or off. None for a key that does neither."""
+    name, word = _plain(name), canonical(value)
+    if _SWITCH.fullmatch(name) and word in (True, False, None):
+        return bool(word)
+    if _OPPOSITE_SWITCH.fullmatch(name):
+        return False if word is True else None
+    if isinstance(word, str) and (_METHOD.fullmatch(name) or _ANY_CHOICE.fullmatch(name)):
+        if _WITH_LORA.fullmatch(word):
+            return True
+        return False if _METHOD.fullmatch(name) and _WITHOUT.fullmatch(word) else None
+    return False if word is None and re.fullmatch(r"(.*\.)?(adapter|peft)(_type|_method)?", name) else None
+
+
+def may_choose_another_method(name: str, value: Any) -> bool:
+    """As `mode: full` or `peft_method: prefix` do, beside a section for each method."""
+    name, word = _plain(name), canonical(value)
+    if not isinstance(word, str) or _WITH_LORA.fullmatch(word):
+        return False
+    other = _WITHOUT.fullmatch(word) or re.match(r"linear|head|prefix|prompt|p[-_]?tuning|ia3|bitfit", word)
+    return bool(other and (_METHOD.fullmatch(name) or _ANY_CHOICE.fullmatch(name)) and "sched" not in name)
+
+
+def shapes_new_lora(name: str, value: Any) -> bool:
+    """Whether this key is an option that makes sense only if a LoRA adapter is trained."""
+    name = _plain(name)
+    is_loras = re.search(r"(^|\.)(lora_|(lora|peft)(_config|_args)?\.)", name)
+    return bool(is_loras and canonical(value) and not _OF_A_FINISHED_ADAPTER.search(name.rpartition(".")[2]))
+
+
+def _frozen_part(name: str, value: Any) -> str | None:
+    """Empty where the value names the parts, or nothing does."""
+    if _FROZEN_NAMES.fullmatch(name) and not isinstance(value, bool):
+        names = names_of(value) if canonical(value) else None
+        return "" if names and not any(each.isdigit() for each in names) else None
+    if not isinstance(value, bool):
+        return None
+    part = _FROZEN_PART.fullmatch(name)
+    if part is None or _WHOLE.fullmatch(part[2] or ""):
+        return "" if value and _FROZEN_NAMES.fullmatch(name) else None
+    return None if _NO_WEIGHTS.fullmatch(part[1] or part[2]) else part[1] or part[2]
+
+
+def tuning_check(name: str, value: Any) -> Use | None:
+    """For a key that is no known setting."""
+    name = _plain(name)
+    if type(value) is int and _FROZEN_LAYERS.fullmatch(name.rpartition(".")[2]):
+        return use("frozen_layers")
+    if (part := _frozen_part(name, value)) is not None:
+        return use("frozen", part=part)
+    if lora_switch(name, value) is not None:
+        return use("lora_switch")
+    return use("lora_unused") if shapes_new_lora(name, value) else None
