@@ -21,6 +21,7 @@ ROWS = [
             "adapter_trained",
             "weights_moved",
             "finite_weights",
+            "weights_intact",
             "adapter_loadable",
             "one_model",
             "optimizer_stepped",
