@@ -51,7 +51,7 @@ def _checked_by_default() -> list[Field]:
     source = Source("checked by default")
     return [
         Field(name, None, "default", source, pairing_of(name), name)
-        for name in ("loss", "weights", "base_model")
+        for name in ("loss", "weights", "base_model", "eval_data")
     ]
 
 
