@@ -41,7 +41,7 @@ class WeightsIntact(Check[WeightFiles], frozen=True):
     id = "weights_intact"
     guard = True
     rules_out = "A save, copy or download that was cut short, as by a full disk or a killed job."
-    cannot_see = "Changed bytes inside a tensor, and a file of torch before 1.6 that ends inside its tensors."
+    cannot_see = "Changed bytes inside a tensor, formats such as GGUF and ONNX, and older checkpoints."
     next_step = "Copy the file again from where it was saved, or export the model again from a checkpoint."
 
     def gather(self, sources: Sources) -> WeightFiles:

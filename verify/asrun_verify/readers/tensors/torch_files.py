@@ -48,17 +48,32 @@ def read_saved(file: BinaryIO, size: int) -> SavedObject:
     file.seek(0)
     if head.startswith(b"PK"):
         return _Archive(file, size).read()
-    root = _read_unzipped(file, size, head)
-    return _saved(root, lambda call: "<tensor>" if call.name.startswith("_rebuild") else _value(call))
+    root, end = _read_unzipped(file, size, head)
+    storages: dict[str, int] = {}
+    saved = _saved(root, lambda call: _unzipped_value(call, storages))
+    if (end := end + sum(storages.values())) > size:
+        raise Damaged(f"truncated: its tensors need at least {end:,} bytes, and it has {size:,}")
+    return saved
 
 
-def _read_unzipped(file: BinaryIO, size: int, head: bytes) -> Any:
+def _unzipped_value(call: Call, storages: dict[str, int]) -> Any:
+    """Notes the bytes that each tensor's storage takes after the pickles: a count, and its elements."""
+    match call.args:
+        case (Call(args=(("storage", Symbol(name=kind), str(key), _, int(count), *_),)), *_):
+            storages[key] = 8 + count * ITEM_BYTES[_DTYPES.get(kind.removesuffix("Storage"), "U8")]
+    return "<tensor>" if call.name.startswith("_rebuild") else _value(call)
+
+
+def _read_unzipped(file: BinaryIO, size: int, head: bytes) -> tuple[Any, int]:
+    """The saved object, and where the pickles end."""
     stream = io.BytesIO(file.read(min(size, LARGEST_PICKLE)))
     try:
         root = read_pickle(stream)
-        if root == _LEGACY_MAGIC:  # Before torch 1.6: a version and the system's description come next.
-            root = [read_pickle(stream) for _ in range(3)][-1]
-        return root
+        if (
+            root == _LEGACY_MAGIC
+        ):  # Before torch 1.6: two pickles describe the system, and a last the storages.
+            root = [read_pickle(stream) for _ in range(4)][2]
+        return root, stream.tell()
     except Damaged as error:
         is_other_format = head[8:9] == b"{" or head.startswith(_OTHER_FORMATS)
         if is_other_format or (head.startswith(b"\x80") and size > LARGEST_PICKLE):
