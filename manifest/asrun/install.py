@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from asrun import frameworks
-from asrun.capture import command_line, named_files, requests
+from asrun.capture import command_line, requests
 from asrun.instrument.evidence import guarded
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
@@ -23,8 +23,8 @@ _HOOKED = (command_line, dataset_cache, graphs, loaders, randomness, saving, sch
 def install(spool_folder: SpoolFolder) -> None:
     """Imports none of the libraries itself."""
     imports.watch(spool_folder.launcher)
-    if spool_folder.launcher.config and requests.add_config(spool_folder.launcher.config):
-        named_files.watch(requests.named_files())
+    if spool_folder.launcher.config:
+        requests.add_config(spool_folder.launcher.config)
     if SESSION.frameworks:
         return
     SESSION.set_up(discover(frameworks), _probes)

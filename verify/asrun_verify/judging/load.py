@@ -11,10 +11,11 @@ from asrun_schema.values import Content, unpack
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
 from asrun_verify.fields.from_config import read_config
 from asrun_verify.fields.from_directory import reconstruct
-from asrun_verify.judging.trainings import choose, siblings_of_last
+from asrun_verify.judging.trainings import COMMAND_LINE, choose, siblings_of_last
 from asrun_verify.record.evidence import LaunchRecord
 from asrun_verify.record.launch_logs import spanning
 from asrun_verify.record.launches import read_launches, requests_of
+from asrun_verify.settings.names import asks_nothing
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.values.wording import counted, listed
 from asrun_verify.verdicts import Finding
@@ -104,7 +105,7 @@ def _compare_config(subject: LaunchContext, given: list[Field]) -> list[Finding]
         recorded = by_name.get(key.name) or (by_setting.get(key.setting) if key.setting else None)
         if recorded is None:
             left_out.append(key.name)
-        elif not _names_a_file(unpack(recorded.value), unpack(key.value)):
+        elif _states_a_value(key, recorded):
             subject.resolved.setdefault(recorded.name, []).append((unpack(key.value), key.source.where))
     message = (
         f"the config has {counted(len(left_out), 'key')} that the run did not record: {listed(left_out)}"
@@ -114,6 +115,13 @@ def _compare_config(subject: LaunchContext, given: list[Field]) -> list[Finding]
         if left_out
         else []
     )
+
+
+def _states_a_value(key: Field, recorded: Field) -> bool:
+    """An override outranks the config, and a file is recorded by its content, not by its name."""
+    value = unpack(key.value)
+    overridden = recorded.source.where == COMMAND_LINE
+    return not (overridden or asks_nothing(value) or _names_a_file(unpack(recorded.value), value))
 
 
 def _names_a_file(recorded: Any, value: Any) -> bool:

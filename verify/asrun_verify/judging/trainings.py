@@ -16,7 +16,7 @@ from asrun_verify.facts.saved_weights import exported_models, newest_checkpoints
 from asrun_verify.facts.trained_model import Relation, TrainedModel, relation, trained_model
 from asrun_verify.storage.parsed_files import Files
 
-_COMMAND_LINE = "the command line"
+COMMAND_LINE = "the command line"
 
 
 def siblings_of_last(manifest: Manifest) -> list[int]:
@@ -92,7 +92,7 @@ def _with_stages(
 def _own_fields(stage: LaunchContext) -> Iterator[Field]:
     """In place of a flag or a config's key, what the stage's own arguments had under that name."""
     for field in stage.fields:
-        if field.source.sha256 is None and field.source.where != _COMMAND_LINE:
+        if field.source.sha256 is None and field.source.where != COMMAND_LINE:
             yield field
         elif resolved := stage.resolved.get(field.name):
             value, where = resolved[0]
