@@ -3,6 +3,7 @@
 from asrun.capture.writer import RequestWriter
 from asrun.instrument.probe import Probe
 from asrun.probes import (
+    buffers,
     dropout,
     examples,
     launch,
@@ -36,6 +37,7 @@ PROBES: list[type[Probe]] = [
     optimizers.EndingProbe,
     dropout.DropoutProbe,
     lora.LoraProbe,
+    buffers.BufferProbe,
     model_state.ModelStateProbe,
     model_state.NoiseProbe,
     model_state.PackingProbe,

@@ -95,7 +95,7 @@ def _read(files: Files, path: str) -> SavedModel:
             return SavedModel([path], [], f"asrun cannot read the format of {path}")
         tensors, skipped = files.stream(path, _from_safetensors if is_safetensors else _from_torch)
     except Unobserved as reason:
-        return SavedModel([path], [], str(reason), "truncated" in files.unreadable.get(path, ""))
+        return SavedModel([path], [], str(reason), path in files.damaged)
     unread = f"{path} has tensors that are quantised, or stored in a form that asrun cannot read"
     return SavedModel([path], tensors, unread if skipped else None)
 

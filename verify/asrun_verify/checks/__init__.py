@@ -28,6 +28,7 @@ MODULES = {
     **_of("evaluation"),
     **_of("data"),
     "loss": "loss_signal loss_form loss_finite",
+    **_of("preference"),
     **_of("compute"),
     **_of("lora"),
     **_of("weights"),
