@@ -50,6 +50,11 @@ def _by_version(members: Iterable[Any], check_id: str) -> dict[int, type[Check[A
     return {kind.version: kind for kind in kinds if getattr(kind, "id", None) == check_id}
 
 
+def title_of(topic: str) -> str:
+    """The first words of the topic's docstring."""
+    return (import_module(f"{__name__}.{topic}").__doc__ or topic).partition(".")[0].partition(":")[0]
+
+
 def built_in() -> Iterator[type[Check[Any]]]:
     for check_id in _MODULE_OF:
         yield from versions(check_id).values()
