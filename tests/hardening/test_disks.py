@@ -212,8 +212,10 @@ def large(run):
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_file_that_changes_while_it_is_verified(large, change):
     report = verify("out", Options(), once(change, large))
-    assert errors(report) == [("file-unreadable", "model.safetensors")]
-    assert "changed while it was being read" in report.findings[0].message
+    *damage, last = [finding for finding in report.findings if finding.severity == "error"]
+    assert [finding.code for finding in damage] == ["weights_intact"] * (change is overwrite)
+    assert (last.code, last.path) == ("file-unreadable", "model.safetensors")
+    assert "changed while it was being read" in last.message
 
 
 @pytest.mark.parametrize("change", CHANGES)

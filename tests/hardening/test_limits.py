@@ -200,7 +200,7 @@ def test_no_name_that_a_reader_looks_for_hangs_as_a_fifo(out, here):
     for path in [*(out / name for name in names), here / "pyproject.toml", here / "pipe"]:
         os.mkfifo(path)
     (out / "loop").symlink_to(out)
-    assert {finding.path for finding in warnings(asrun.verify(out))} >= set(names)
+    assert {path for finding in warnings(asrun.verify(out)) for path in finding.paths} >= set(names)
     os.mkfifo(here / "out.notes")
     assert "a notes store is a folder" in asrun.verify(out).findings[0].message
     call(here, *MANIFEST, "verify", "pipe", status=2)

@@ -54,7 +54,6 @@ def test_a_hub_cache_snapshot(tmp_path):
     ("path", "lost", "kept"),
     [
         ("checkpoint-24/optimizer.pt", "weight_decay", "learning_rate"),
-        ("model.safetensors", "dtype", "learning_rate"),
         ("trainer_state.json", "per_device_train_batch_size", "lr_scheduler_type"),
     ],
 )

@@ -57,8 +57,8 @@ def test_an_unreadable_shard_hides_no_nan_in_another(full):
     edit_tensors(second, with_nan)
     first.write_bytes(first.read_bytes()[:-1])
     report = audit(full)
-    assert errors(report) == {("weights", "finite_weights")}
-    assert "truncated" in messages(report, "file-unreadable")[0]
+    assert errors(report) == {("weights", "finite_weights"), ("weights", "weights_intact")}
+    assert "truncated" in messages(report, "weights_intact")[0]
 
 
 def test_tensors_that_were_cast_behind_the_config(full):
