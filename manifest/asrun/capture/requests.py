@@ -1,6 +1,5 @@
 """What the user set, gathered from wherever it was set, and written when the training begins."""
 
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -27,11 +26,6 @@ def add_config(path: str) -> bool:
 def typed_names() -> set[str]:
     """Every dotted part of the flags and keys that were seen so far. The set is live."""
     return config_files.NAMES
-
-
-def named_files() -> list[str]:
-    values = [value for value, _ in config_files.keys().values()]
-    return [value for value in values if isinstance(value, str) and os.path.isfile(value)]
 
 
 def by_default(setting: str) -> SettingRequest:

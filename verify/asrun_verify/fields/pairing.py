@@ -11,6 +11,7 @@ from asrun_verify.checks.base import Check
 from asrun_verify.checks.generic.combined import AnyOf
 from asrun_verify.settings.row import Use, use
 from asrun_verify.settings.table import row_of
+from asrun_verify.settings.tuning_keys import tuning_check
 from asrun_verify.settings.waivers import waiver_of
 from asrun_verify.values.numbers import number
 
@@ -19,7 +20,6 @@ _PART = (
     r"|critic|actor|generator|discriminator|d|g|muon|adamw?|sparse|dense)"
 )
 _RATE_OF_A_PART = re.compile(rf"{_PART}_(lr|learning_rate)|(lr|learning_rate)_{_PART}")
-_FROZEN_LAYERS = re.compile(r"freeze_(n_|first_|bottom_)?layers|(num|n)_(frozen|freeze)_layers")
 _OPTIMIZER_OPTIONS = ("history_size", "max_iter", "ns_steps", "rho")
 
 
@@ -45,12 +45,13 @@ def pairing_of(setting: str | None, probed: bool = False, name: str = "") -> Pai
 
 def pairing_of_key(field: Field) -> Pairing:
     """For a key that is no known setting."""
-    found = _by_form(field.name.rpartition(".")[2].lower(), unpack(field.value))
+    value = unpack(field.value)
+    found = _by_form(field.name.rpartition(".")[2].lower(), value) or tuning_check(field.name, value)
     return Paired([check.ref() for check in _checks([found])]) if found else Unpaired()
 
 
 def _by_form(key: str, value: Any) -> Use | None:
-    """It may name a file, a dropout, one part's learning rate, an optimizer's option, or what to freeze."""
+    """It may name a file, a dropout, one part's learning rate, or an optimizer's option."""
     if isinstance(value, Content) and value.name:
         return use("file_read")
     if isinstance(value, float) and re.fullmatch(r"\w*(dropout(_prob|_rate)?|pdrop)", key):
@@ -61,8 +62,4 @@ def _by_form(key: str, value: Any) -> Use | None:
         return use("step_rate", may_be_scaled=True)
     if key in _OPTIMIZER_OPTIONS and isinstance(value, (int, float)):
         return use("step_option", key=key)
-    if type(value) is int and _FROZEN_LAYERS.fullmatch(key):
-        return use("frozen_layers")
-    if isinstance(value, bool) and (part := re.fullmatch(r"freeze_(\w+?)(dings?|s)?", key)):
-        return use("frozen", part=part[1])
     return None
