@@ -107,6 +107,11 @@ CODES = {
     "launch-failed": FindingCode(
         "The recorded command did not exit with status 0.", "Fix the failure, and resume or train again."
     ),
+    "training-died": FindingCode(
+        "The process that trained was killed or ended in an error, or saved while an exception was being "
+        "handled, even though the command went on.",
+        "Fix the failure, and resume or train again.",
+    ),
     "launch-unrecorded": FindingCode(
         "The weights descend from steps that no launch recorded.", "Record every launch of a run."
     ),
