@@ -82,6 +82,8 @@ def test_the_printed_lines_can_be_pasted_and_need_a_reason(here, name, before):
 def test_one_that_matches_nothing_is_told(short, here):
     [(severity, _)] = said(under(ROWS, recorded(here / "whole")), "acknowledgement-unused")
     assert severity == "note"
+    two = ROWS.replace('"rows"', '"rows1"') + ROWS.replace('"rows"', '"rows2"')
+    assert len(said(under(two), "acknowledgement-unused")) == 2
     slip = under(ROWS.replace('"count"', '"counts"'))
     [(severity, message)] = said(slip, "acknowledgement-unused")
     assert (slip.status, severity) == ("fail", "warning")

@@ -37,7 +37,9 @@ class _Verify(click.Command):
 @click.option(
     "--format", "style", type=click.Choice(["text", "json", *_DOCUMENTS]), default="text", show_default=True
 )
-@click.option("--strict", is_flag=True, help="Fail on any field that the user set and that is not confirmed.")
+@click.option(
+    "--strict", is_flag=True, help="Fail unless each typed setting is confirmed, waived or not reached."
+)
 @click.option("--all", is_flag=True, help="List every field with its reason, defaults included.")
 @click.option("--config", metavar="FILE", help="The config that the run was meant to follow.")
 @click.option("--policy", metavar="FILE", help="Pairs, waivers and requirements. Default: [tool.asrun].")

@@ -40,12 +40,16 @@ def _kind(finding: Finding) -> object:
     """Equal for findings that differ only in the field, or in the file and its figures."""
     if code := gathered_code(finding):
         return code
-    if finding.fields or (finding.severity == "error" and not finding.path):
-        return id(finding)
-    if finding.severity == "error":
+    if finding.severity == "error" and finding.path:
         return finding.code, "error"
-    said = finding.message.replace(finding.field or finding.path or "", "", 1)
-    return finding.code, finding.severity, said if finding.field else re.sub(r"\d[\d,]*", "", said)
+    if finding.severity == "error" or finding.fields or (finding.field and finding.acknowledged):
+        return id(finding)
+    said = finding.message
+    if finding.field:
+        said = said.replace(finding.field, "", 1)
+    elif finding.path and finding.path in said:
+        said = re.sub(r"\d[\d,]*", "", said.replace(finding.path, "", 1))
+    return finding.code, finding.severity, said
 
 
 def _names(findings: list[Finding]) -> list[str]:

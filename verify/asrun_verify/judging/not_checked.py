@@ -39,7 +39,7 @@ def _of_log(last: LaunchContext) -> str | None:
         reach = _short_of_plan(logged_progress(sources), sources)
     except Unobserved:
         return None
-    return reach and f"the log stops at {reach}, so the rest of the run was not checked"
+    return reach and f"the log stops at {reach}, and does not show how the run ended"
 
 
 def _short_of_plan(log: Log, sources: Sources) -> str | None:
