@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from asrun.api import cache_key
 from asrun.api.verify import Failed
 from asrun.preflight.early_evidence import EarlyEvidence, evidence_for, report_of
-from asrun.recorder import imports, journal, memory, publishing, ranks
+from asrun.recorder import exits, imports, interruptions, journal, memory, publishing, ranks
 from asrun.recorder.callsite import describe, place_of
 from asrun.recorder.configs import config_fields, pairing_from
 from asrun.recorder.content import recordable
@@ -247,6 +247,7 @@ class Run:
             return cannot_judge(
                 self._named, "nothing was recorded: no spool could be written; set ASRUN_SPOOL"
             )
+        interruptions.note_seal(self._log)
         began, publishes = time.time(), self._settle()
         self._log.end()
         if not publishes:
@@ -294,6 +295,8 @@ def start(directory: Location, *, config: Any = None, policy: Location | None = 
     Call it on every rank, before any worker process is started. `config` is as for `Run.configure_all`.
     """
     run = _begin(directory, policy, "start")
+    exits.watch()
+    run._log.note_progress()
     if config is not None:
         run._configure_all(config, "declared", sys._getframe(1), "start", 1)
     return run

@@ -11,7 +11,7 @@ from asrun.install import install
 from asrun.instrument.session import SESSION
 from asrun.launcher.execute import environment_of
 from asrun.launcher.finish import finish
-from asrun.recorder import journal
+from asrun.recorder import exits, journal
 from asrun.recorder.identity import code_folders, new_launcher
 from asrun.recorder.spool import STOP, SpoolFolder
 from asrun_verify.fields.from_config import load_config
@@ -35,7 +35,7 @@ def open_spool_folder(
         load_config(config)
     find_policy(policy, resolved)
     launcher = new_launcher(command, folders, resolved, outputs=logs)
-    launcher.wraps, launcher.fail_fast = True, fail_fast
+    launcher.wraps, launcher.fail_fast, launcher.working_directory = True, fail_fast, os.getcwd()
     launcher.config, launcher.policy = (
         None if path is None else os.path.abspath(path) for path in (config, policy)
     )
@@ -75,9 +75,7 @@ def auto(
 
 def _at_exit(spool_folder: SpoolFolder, pid: int) -> None:
     if os.getpid() == pid:
-        # In a notebook, an error in some cell long ago is no failure of the run.
-        failed = hasattr(sys, "last_value") and "IPython" not in sys.modules
-        spool_folder.launcher.exit_code = int(failed or (spool_folder.path / STOP).exists())
+        spool_folder.launcher.exit_code = int(bool(exits.failure()) or (spool_folder.path / STOP).exists())
         finish(spool_folder)
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from asrun.recorder.launches import group
 from asrun.recorder.spool import SpoolFolder, spool_folders_for
-from asrun.recorder.stamps import host_id, start_ticks
+from asrun.recorder.stamps import is_alive
 from asrun_schema.evidence import Stamp
 from asrun_schema.manifest import Manifest
 from asrun_verify.errors import CannotJudge
@@ -45,26 +45,6 @@ class _Launch(msgspec.Struct):
     @property
     def active(self) -> float:
         return max([self.started, *(p.stamp.started + p.steps.last_at for p in self.processes)])
-
-
-def is_alive(stamp: Stamp) -> bool | None:
-    """None for a process that cannot be seen from here. A later process with the same id is not it."""
-    if stamp.host != host_id() or os.name != "posix":
-        return None
-    if stamp.ticks is not None:
-        return start_ticks(stamp.pid) == stamp.ticks and not _is_zombie(stamp.pid)
-    try:
-        os.kill(stamp.pid, 0)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True
-
-
-def _is_zombie(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"Z", b"X")
-    except (OSError, IndexError):
-        return True
 
 
 def status_of(directory: str, stall: float | None = None) -> Status:

@@ -11,6 +11,7 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 from asrun.probes import state_dicts
+from asrun.recorder import interruptions
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.output_files import place_of
 from asrun.recorder.spool import SpoolFolder
@@ -62,6 +63,7 @@ def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
     _note(current, weights, path)
     if _depth:
         return
+    interruptions.note_save(current.log)
     state_dicts.used(weights)
     current.saving()
     if folder and not current.runs_loop and folder.resolve() != Path.cwd():

@@ -12,10 +12,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import msgspec
 
+from asrun.recorder import exits
 from asrun.recorder.spool import PART_VARIABLE
 from asrun.recorder.stamps import rank_and_world_size, take_stamp
 from asrun_schema import evidence as rows
@@ -42,6 +44,10 @@ class Journal:
         self.step: int | None = None
         """The number of the step that is under way."""
         self.steps_done = 0
+        self.handling: tuple[int, type] | None = None
+        """Tells the exception, if any, that was being handled all through the last step."""
+        self.lines_at_step: dict[CodeType, int] = {}
+        """Where each function on the stack was at the first step."""
         self.muted = False
         self.sites: dict[object, Any] = {}
         self._numbers = itertools.count()
@@ -112,8 +118,17 @@ class Journal:
 
     def end_step(self, seconds: float, tokens: int | None, figures: list[rows.Figure] | None = None) -> None:
         self.steps_done += 1
+        self.note_progress()
+        if not self.lines_at_step:
+            self.lines_at_step = {frame.f_code: frame.f_lineno for frame in exits.stack()}
+            if self.spool_folder:
+                exits.note_training(self.spool_folder)
         at = round(time.time() - self.stamp.started, 2)
         self.write(rows.Step(self.steps_done, round(seconds, 7), at, tokens, figures or []))
+
+    def note_progress(self) -> None:
+        error = sys.exc_info()[1]
+        self.handling = None if error is None else (id(error), type(error))
 
     def resume(self, step: int) -> None:
         self.steps_done = step

@@ -3,13 +3,13 @@
 import io
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from asrun.recorder import git
+from asrun.recorder import exits, git
 from asrun.recorder.atomic import replacing, write_whole
 from asrun.recorder.content import inode_of
 from asrun.recorder.journal import LOST
@@ -30,6 +30,7 @@ from asrun_schema.manifest import (
     Seal,
     Source,
 )
+from asrun_schema.probe_evidence.deaths import Death
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
 from asrun_schema.probe_evidence.weights import OutputFiles, WeightTrail
 from asrun_schema.values import Content, pack, unpack
@@ -146,7 +147,7 @@ def _launch(directory: Path, each: LaunchGroup, record: LaunchRecord, earlier: l
         with open(member.path, "rb") as source, replacing(directory / evidence[-1]) as copy:
             shutil.copyfileobj(source, copy)
     evidence.append(f"{PROVENANCE}/{each.id}/publisher.jsonl")
-    own = _own_rows(each, record)
+    own = [*_own_rows(each, record), *_deaths(each)]
     if WeightTrail.name in record.seen:
         found = msgspec.to_builtins(output_files(directory, each, record))
         own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
@@ -187,6 +188,15 @@ def _own_rows(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
         listings = [{"commit": commit, "blobs": blobs}, *({"commit": other, "blobs": {}} for other in others)]
         found += [rows.Observation(0, pack(listing)) for listing in listings]
     return found
+
+
+def _deaths(each: LaunchGroup) -> Iterator[rows.Row]:
+    """The first rank to stop is the likeliest cause of the others' end."""
+    for leader in sorted(each.leaders, key=lambda leader: leader.written):
+        if cause := exits.death_of(leader.process.stamp, leader.spool_folder):
+            yield rows.Site(2, Death.name, "probe", "the process's end")
+            yield rows.Observation(2, msgspec.to_builtins(Death(cause, leader.process.stamp.rank)))
+            return
 
 
 def _continued(directory: Path, earlier: list[Launch], step: int) -> str | None:

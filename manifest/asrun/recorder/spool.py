@@ -36,6 +36,7 @@ class Launcher(msgspec.Struct, omit_defaults=True):
     """Whether it is `manifest run`, which seals after the command has ended."""
     fail_fast: bool = False
     exit_code: int | None = None
+    working_directory: str | None = None
 
 
 class SpoolFolder:

@@ -83,3 +83,23 @@ def start_ticks(pid: int) -> int | None:
         return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
     except (OSError, IndexError, ValueError):
         return None
+
+
+def is_alive(stamp: Stamp) -> bool | None:
+    """None for a process that cannot be seen from here. A later process with the same id is not it."""
+    if stamp.host != host_id() or os.name != "posix":
+        return None
+    if stamp.ticks is not None:
+        return start_ticks(stamp.pid) == stamp.ticks and not _is_zombie(stamp.pid)
+    try:
+        os.kill(stamp.pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def _is_zombie(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"Z", b"X")
+    except (OSError, IndexError):
+        return True

@@ -11,8 +11,6 @@ from asrun_verify.storage.scan import SMALL, FileScan, Scanner
 from asrun_verify.values.wording import listed
 from asrun_verify.verdicts import Finding, Severity
 
-MOST_FINDINGS_OF_A_KIND = 20
-
 
 def take_seal(scanner: Scanner, shipped_only: bool = False) -> Seal:
     """Raises `CannotJudge` when a file cannot be read whole, rather than seal a part of it."""
@@ -55,7 +53,7 @@ def check_seal(seal: Seal, scanner: Scanner, whole: bool = False) -> list[Findin
     if _id_of(seal.files) != seal.artifact_id:
         message = "the artifact id does not follow from the sealed files"
         findings.append(Finding("manifest-altered", "error", message, path=MANIFEST_PATH))
-    return _thinned(findings)
+    return findings
 
 
 def _may_be_intact(file: SealedFile, size: int) -> bool:
@@ -108,15 +106,3 @@ def _added(seal: Seal, sizes: dict[str, int]) -> Iterator[Finding]:
             )
         else:
             yield Finding("file-added", "warning", f"{path} was added after the seal", path=path)
-
-
-def _thinned(findings: list[Finding]) -> list[Finding]:
-    kinds: dict[tuple[str, Severity], list[Finding]] = {}
-    for finding in findings:
-        kinds.setdefault((finding.code, finding.severity), []).append(finding)
-    kept = []
-    for (code, severity), found in kinds.items():
-        kept += found[:MOST_FINDINGS_OF_A_KIND]
-        if rest := found[MOST_FINDINGS_OF_A_KIND:]:
-            kept.append(Finding(code, severity, f"and {len(rest):,} more files likewise", path=rest[0].path))
-    return kept

@@ -1,0 +1,168 @@
+"""How a process that trained came to its end, which a shell script or a wrapper hides from the launcher.
+
+Such a process leaves small files in the spool, named after it: `.trains` at its first step, `.ended` as it
+exits, with the cause if it failed, and `.status`. One that is gone and left no `.ended` was killed.
+"""
+
+import atexit
+import dis
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from asrun.recorder.spool import PART_VARIABLE, SpoolFolder
+from asrun.recorder.stamps import host_id, is_alive, opaque, start_ticks
+from asrun_schema.evidence import Stamp
+
+_TASK_LOOPS = ("multiprocessing.pool", "multiprocess.pool", "concurrent.futures.process", "joblib.externals")
+_TASK_LOOPS += ("loky.", "ray._private.worker", "distributed.worker", "ipykernel.")
+"""These run a training as one of their tasks, and are killed as a matter of course when they are idle."""
+_asked: tuple[object, FrameType] | None = None
+"""The status that `sys.exit` was last given, and the outermost frame at the time."""
+_trainer: threading.Thread | None = None
+_thread_error: str | None = None
+_watching = False
+
+
+def watch() -> None:
+    global _watching
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+    if not _watching:
+        _watching = True
+        _before(sys, "exit", _exiting)
+        _before(os, "_exit", _exiting_at_once)
+        _before(threading, "excepthook", _thread_failed)
+
+
+def _before(module: Any, name: str, note: Any) -> None:
+    original = getattr(module, name)
+
+    @functools.wraps(original)
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        with suppress(Exception):
+            note(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    noted.__module__, noted.__qualname__ = module.__name__, name  # It is pickled by these.
+    setattr(module, name, noted)
+
+
+def stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _exiting(status: object = None) -> None:
+    global _asked
+    if threading.current_thread() is threading.main_thread():
+        _asked = status, list(stack())[-1]
+
+
+def _exiting_at_once(status: int) -> None:
+    _leave_ending(_of_status(status) or _thread_error)
+
+
+def _thread_failed(arguments: Any) -> None:
+    global _thread_error
+    if arguments.thread is _trainer and arguments.exc_type is not SystemExit:
+        _thread_error = f"died of {arguments.exc_type.__name__} in the thread that trained"
+
+
+def _of_status(status: object) -> str | None:
+    return None if status in (None, 0) else f"exited with status {status if type(status) is int else 1}"
+
+
+def failure() -> str | None:
+    """Why this process is on its way out, if that is a failure. For its exit hooks."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell or hasattr(sys, "ps1"):  # An error in some cell long ago is no failure of the run.
+        return None
+    if error := getattr(sys, "last_value", None):
+        return _of_status(error.code) if isinstance(error, SystemExit) else f"died of {type(error).__name__}"
+    if _asked and _was_unwound(_asked[1]):
+        return _of_status(_asked[0]) or _thread_error
+    return _thread_error
+
+
+def _was_unwound(outermost: FrameType) -> bool:
+    """False if the script caught the `SystemExit`, and so is still running or has run to its end."""
+    last = dis.opname[outermost.f_code.co_code[outermost.f_lasti]]
+    return outermost not in stack() and not last.startswith("RETURN")
+
+
+def _name(pid: int) -> str:
+    return opaque(host_id(), pid, start_ticks(pid))
+
+
+def note_training(spool_folder: Path) -> None:
+    """In a pool's worker the file names the parent, to which a task's failure goes."""
+    global _trainer, _thread_error
+    _trainer, _thread_error = threading.current_thread(), None
+    watch()
+    is_task = any(str(frame.f_globals.get("__name__")).startswith(_TASK_LOOPS) for frame in stack())
+    with suppress(OSError):
+        (spool_folder / f"{_name(os.getpid())}.trains").write_text(_name(os.getppid()) if is_task else "")
+
+
+def _leave_ending(cause: str | None) -> Path | None:
+    if spool_folder := os.environ.get(PART_VARIABLE):
+        path = Path(spool_folder, f"{_name(os.getpid())}.ended")
+        if cause or path.with_suffix(".trains").exists():
+            path.write_text(cause or "")
+            return path
+    return None
+
+
+def _at_exit() -> None:
+    with suppress(Exception):
+        path, spool_folder = _leave_ending(failure()), SpoolFolder.inherited()
+        if path and spool_folder and spool_folder.launcher.stamp.pid != os.getpid():
+            _leave_status(path.with_suffix(".status"))
+
+
+def _leave_status(path: Path) -> None:
+    """Python tells no hook of a `raise SystemExit(1)`. glibc does, by calling `fputc(status, file)`."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    on_exit, libc.fopen.restype = libc.on_exit, ctypes.c_void_p
+    if file := libc.fopen(os.fsencode(path), b"wb"):
+        on_exit(libc.fputc, ctypes.c_void_p(file))
+
+
+def death_of(stamp: Stamp, spool_folder: SpoolFolder) -> str | None:
+    """Completes "the process ...". None for one that ended well, or that may yet."""
+    own = spool_folder.path / opaque(stamp.host, stamp.pid, stamp.ticks)
+    parent = _read(own, ".trains")
+    if parent is None:
+        return None
+    if parent:
+        cause = _cause(spool_folder.path / parent.decode())
+        return cause and f"was a worker of one that {cause}"
+    alive, is_over = is_alive(stamp), spool_folder.launcher.exit_code is not None
+    if _read(own, ".ended") is not None:
+        return _cause(own)
+    if alive:
+        return "was still running when the command ended" if is_over else None
+    return "was killed, or crashed" if is_over or alive is False else None
+
+
+def _cause(process: Path) -> str | None:
+    status = _read(process, ".status") or b"\0"
+    return (_read(process, ".ended") or b"").decode() or _of_status(status[0])
+
+
+def _read(process: Path, suffix: str) -> bytes | None:
+    try:
+        return process.with_suffix(suffix).read_bytes()
+    except OSError:
+        return None
