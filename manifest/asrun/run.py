@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from asrun.api import cache_key
 from asrun.api.verify import Failed
 from asrun.preflight.early_evidence import EarlyEvidence, evidence_for, report_of
-from asrun.recorder import exits, imports, interruptions, journal, memory, publishing, ranks
-from asrun.recorder.callsite import describe, place_of
+from asrun.recorder import callsite, exits, imports, interruptions, journal, memory, publishing, ranks
+from asrun.recorder.callsite import configuring, place_of
 from asrun.recorder.configs import config_fields, pairing_from
 from asrun.recorder.content import recordable
 from asrun.recorder.identity import code_folders, new_launcher
@@ -81,6 +81,7 @@ class Run:
             journal.forget()
             journal.begin(spool_folder.path if spool_folder else None)
             cache_key.forget()
+            callsite.forget()
         self._own_log = journal.current() or journal.begin(None)
         self._sources = imports.sources()
         if spool_folder and (owns_spool_folder or self._sources is None):
@@ -112,7 +113,7 @@ class Run:
                 "configure takes a field's name and its value; configure_all takes a whole config"
             )
         paired = pairing_from(pairing)
-        where, expression, _ = describe(sys._getframe(1), "configure", 1, "value")
+        where, expression, *_ = configuring(sys._getframe(1), "configure", 1, name)
         recorded = f"<{type(value).__name__}>"
         with self._guarded(name, f"reading the value of {name}"):
             recorded = recordable(value, name)
@@ -129,7 +130,7 @@ class Run:
     def _configure_all(
         self, config: Any, origin: Origin, frame: FrameType, function: str, position: int
     ) -> None:
-        where, expression, _ = describe(frame, function, position, "config")
+        where, expression, *_ = configuring(frame, function, position)
         policy = None
         with suppress(CannotJudge):  # The verifier reports a bad policy.
             policy = find_policy(

@@ -14,10 +14,10 @@ _FEW = 16
 
 
 class _Site:
-    __slots__ = ("in_step", "last", "number")
+    __slots__ = ("callers", "in_step", "last", "number")
 
-    def __init__(self, number: int) -> None:
-        self.number, self.in_step = number, False
+    def __init__(self, number: int, callers: int) -> None:
+        self.number, self.callers, self.in_step = number, callers, False
         self.last: object = _NOTHING
 
 
@@ -32,8 +32,10 @@ def observe(name: str, value: Any) -> None:
         return
     try:
         frame = sys._getframe(1)
-        key = id(frame.f_code), frame.f_lasti, name, get_ident()
+        key: object = id(frame.f_code), frame.f_lasti, name, get_ident()
         site = log.sites.get(key) or _new_site(log, key, name, frame)
+        if site.callers:
+            site = _site_by_caller(log, key, name, frame, site.callers)
         kind, in_step = type(value), log.step is not None
         if kind is str and in_step == site.in_step and value == site.last:
             log.write(Repeat(site.number))
@@ -62,12 +64,23 @@ def _is_plain(value: Any) -> bool:
     return all(type(item) in _NUMBERS and abs(item) <= LARGEST_EXACT_INTEGER for item in value)
 
 
+def _site_by_caller(log: journal.Journal, key: object, name: str, frame: Any, callers: int) -> _Site:
+    """One helper may be given a read-back by one caller, and a real observation by another."""
+    caller, site, climbed = frame, None, 0
+    while climbed < callers and (caller := caller.f_back):
+        key, climbed = (key, id(caller.f_code), caller.f_lasti), climbed + 1
+        site = log.sites.get(key) or _new_site(log, key, name, frame)
+        callers = site.callers
+    return site or _new_site(log, key, name, frame)
+
+
 def _new_site(log: journal.Journal, key: object, name: str, frame: Any) -> _Site:
-    from asrun.recorder.callsite import describe
+    from asrun.recorder.callsite import observing
 
     if not isinstance(name, str) or not name:
         raise TypeError("a field's name is a string that is not empty")
-    where, expression, config = describe(frame, "observe", 1, "value")
-    log.sites[key] = site = _Site(log.site(name, "reported", where, expression=expression, config=config))
+    where, expression, config, callers = observing(frame, name)
+    site = _Site(log.site(name, "reported", where, expression=expression, config=config), callers)
+    log.sites[key] = site
     log.sites[id(frame.f_code)] = frame.f_code  # Kept alive, so that no other code takes its id.
     return site

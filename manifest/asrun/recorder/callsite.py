@@ -1,13 +1,15 @@
-"""Where a call was made, and the expression that it passed, for the read-back rule."""
+"""Where a call was made, and where the value that it passed came from, for the read-back rule."""
 
 import ast
 import copy
-import linecache
 import os
-from functools import lru_cache
+from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
+from asrun.recorder import expressions
+from asrun.recorder.origins import Origin, Tracer, Variable
+from asrun_verify.facts.self_comparison import reads_config
 from asrun_verify.values.plain_data import publishable
 
 _LONGEST_LITERAL = 40
@@ -19,80 +21,101 @@ _CONFIG_TYPES = (
     "TrainingArguments",
     "Config",
 )
-_SCOPES = (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef)
+_configured: dict[str | None, list[tuple[Variable, str | None]]] = {}
+"""The variables that were configured, each with the recorded expression: by field, and None for whole configs."""
 
 
 class CallSite(NamedTuple):
     where: str
     expression: str | None = None
     config: str | None = None
+    callers: int = 0
+    """How many frames above the call supply its value, as those of a logging helper do."""
 
 
 def place_of(frame: FrameType) -> str:
     return publishable(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
 
 
-def describe(frame: FrameType, function: str, position: int, keyword: str) -> CallSite:
-    """The argument of the call to `function` that the frame is making, if its source can be read."""
+def forget() -> None:
+    _configured.clear()
+
+
+def configuring(frame: FrameType, function: str, position: int, field: str | None = None) -> CallSite:
+    """With no `field`, the argument is a whole config."""
     try:
-        tree = _parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-        node = _argument(tree, frame.f_lineno, function, position, keyword)
-        if isinstance(node, ast.Name):
-            node = _assigned(tree, node) or node
-        # A literal says nothing about where its value came from.
-        if node is None or not any(isinstance(inner, ast.Name) for inner in ast.walk(node)):
-            return CallSite(place_of(frame))
-        return CallSite(place_of(frame), _spelt(node), _config_read(node, frame))
+        origin = Tracer(frame, field or "").argument(function, position, "value" if field else "config")
+        expression = _expression(origin, field)
+        variables = [(each.variable, expression) for each in _copies(origin) if each.variable]
+        _configured[field] = variables + ([] if field else _configured.get(None, []))
+        return CallSite(place_of(frame), expression)
     except Exception:
         return CallSite(place_of(frame))
 
 
-@lru_cache(maxsize=8)
-def _parse(source: str) -> ast.Module:
-    return ast.parse(source)
+def observing(frame: FrameType, field: str) -> CallSite:
+    try:
+        tracer = Tracer(frame, field)
+        origin = tracer.argument("observe", 1, "value")
+        expression, config = _read_back(origin, field) or (_expression(origin, field), None)
+        return CallSite(place_of(frame), expression, config, tracer.callers)
+    except Exception:
+        return CallSite(place_of(frame))
 
 
-def _spans(node: ast.AST, line: int) -> bool:
-    return getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", line)
+def _read_back(origin: Origin, field: str) -> tuple[str | None, str | None] | None:
+    """The configured expression or the config that the value is read from, if it can come from nothing else."""
+    if variable := origin.variable:
+        for configured, expression in _configured.get(field, []):
+            if _lies_in(variable, configured) and expression:
+                return expression, None
+        if variable.keys and (kind := _config_type(variable, field)):
+            return _path(variable, field), kind
+    if isinstance(origin.node, ast.Call) and expressions.name_of(origin.node) == "parse_args":
+        return _spelt(origin.node), "Namespace"
+    found = [_read_back(source, field) for source in origin.sources]
+    return found[0] if found and all(found) else None
 
 
-def _argument(tree: ast.Module, line: int, function: str, position: int, keyword: str) -> ast.expr | None:
-    calls = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and _spans(node, line) and ast.unparse(node.func).endswith(function)
-    ]
-    if len(calls) != 1:
-        return None
-    named = [item.value for item in calls[0].keywords if item.arg == keyword]
-    return next(iter(named or calls[0].args[position:]), None)
+def _lies_in(variable: Variable, other: Variable) -> bool:
+    is_bound_alike = variable.binding == other.binding or None in (variable.binding, other.binding)
+    keys_agree = all(a == b or None in (a, b) for a, b in zip(variable.keys, other.keys, strict=False))
+    return (
+        variable.name == other.name
+        and is_bound_alike
+        and keys_agree
+        and len(variable.keys) >= len(other.keys)
+    )
 
 
-def _assigned(tree: ast.Module, name: ast.Name) -> ast.expr | None:
-    """What the name was last bound to above its use, in the same function.
+def _config_type(variable: Variable, field: str) -> str | None:
+    if variable.kind and any(base.__name__ in _CONFIG_TYPES for base in variable.kind.__mro__):
+        return variable.kind.__name__
+    was_configured = any(_lies_in(variable, whole) for whole, _ in _configured.get(None, []))
+    return "config" if was_configured or reads_config(_path(variable, field)) else None
 
-    A name that is bound again becomes another expression, even where the binding cannot be spelt.
-    """
-    scope = [node for node in ast.walk(tree) if isinstance(node, _SCOPES) and _spans(node, name.lineno)][-1]
-    stores = [
-        node
-        for node in ast.walk(scope)
-        if isinstance(node, ast.Name)
-        and node.id == name.id
-        and isinstance(node.ctx, ast.Store)
-        and node.lineno < name.lineno
-    ]
-    if not stores:
-        return None
-    last = max(stores, key=lambda node: node.lineno)
-    for node in ast.walk(scope):
-        if (
-            isinstance(node, ast.Assign)
-            and last in node.targets
-            and isinstance(node.value, (ast.Attribute, ast.Subscript))
-        ):
-            return node.value
-    return name if len(stores) == 1 else ast.Name(f"{name.id} (line {last.lineno})")
+
+def _copies(origin: Origin) -> Iterator[Origin]:
+    """The value under each name that it certainly had, back to where it was computed."""
+    yield origin
+    if origin.node is None and len(origin.sources) == 1:
+        yield from _copies(origin.sources[0])
+
+
+def _expression(origin: Origin, field: str | None) -> str | None:
+    """A literal says nothing about where its value came from. What is computed stands in brackets."""
+    *_, last = chain = list(_copies(origin))
+    if variables := [each.variable for each in chain if each.variable]:
+        first = variables[-1]
+        line = f" (line {first.binding[1][0]})" if field and first.binding and not first.keys else ""
+        return _path(first, field or "") + line
+    return f"({_spelt(last.node)})" if last.node and expressions.has_names(last.node) else None
+
+
+def _path(variable: Variable, field: str) -> str:
+    keys = (field.rpartition(".")[2] if key is None else key for key in variable.keys)
+    parts = (f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in keys)
+    return publishable(variable.name + "".join(parts))[:300]
 
 
 def _spelt(node: ast.expr) -> str:
@@ -109,15 +132,3 @@ def _spelt(node: ast.expr) -> str:
         if isinstance(inner, ast.Constant) and (is_text or len(repr(inner.value)) > _LONGEST_LITERAL):
             inner.value = ...
     return publishable(ast.unparse(node))[:300]
-
-
-def _config_read(node: ast.expr, frame: FrameType) -> str | None:
-    """Only globals are looked up: a snapshot of a frame's locals would keep its tensors alive."""
-    if not isinstance(node, (ast.Attribute, ast.Subscript)):
-        return None
-    while isinstance(node, (ast.Attribute, ast.Subscript)):
-        node = node.value
-    if not isinstance(node, ast.Name) or node.id in frame.f_code.co_varnames:
-        return None
-    kind = type(frame.f_globals.get(node.id))
-    return kind.__name__ if any(base.__name__ in _CONFIG_TYPES for base in kind.__mro__) else None

@@ -20,8 +20,16 @@ from asrun.recorder.spool import PART_VARIABLE, SpoolFolder
 from asrun.recorder.stamps import host_id, is_alive, opaque, start_ticks
 from asrun_schema.evidence import Stamp
 
-_TASK_LOOPS = ("multiprocessing.pool", "multiprocess.pool", "concurrent.futures.process", "joblib.externals")
-_TASK_LOOPS += ("loky.", "ray._private.worker", "distributed.worker", "ipykernel.")
+_TASK_LOOPS = (
+    "multiprocessing.pool",
+    "multiprocess.pool",
+    "concurrent.futures.process",
+    "joblib.externals",
+    "loky.",
+    "ray._private.worker",
+    "distributed.worker",
+    "ipykernel.",
+)
 """These run a training as one of their tasks, and are killed as a matter of course when they are idle."""
 _asked: tuple[object, FrameType] | None = None
 """The status that `sys.exit` was last given, and the outermost frame at the time."""

@@ -55,8 +55,8 @@ class SourceCode:
     def call_in(self, frame: FrameType, function: str) -> ast.Call | None:
         """By its exact place. Where that is not kept, or pytest has moved it, by its line and its name."""
         calls = [node for node in self.nodes if isinstance(node, ast.Call) and spans(node, frame.f_lineno)]
-        places = getattr(frame.f_code, "co_positions", tuple)()
-        _, line, _, column = next(itertools.islice(places, frame.f_lasti // 2, None), [None] * 4)
+        places: Iterator[tuple[int | None, ...]] = getattr(frame.f_code, "co_positions", lambda: iter(()))()
+        _, line, _, column = next(itertools.islice(places, frame.f_lasti // 2, None), (None,) * 4)
         found = [call for call in calls if _end(call) == (line, column)]
         found = found or [call for call in calls if ast.unparse(call.func).endswith(function)] or calls
         return found[0] if len(found) == 1 else None

@@ -15,9 +15,7 @@ _DUMP_NAME = re.compile(
     r"(.*[/_.-])?(configs?|cfg|args|arguments|hparams|hyperparam(eter)?s|params|settings|options|overrides)\.\w+",
     re.IGNORECASE,
 )
-_CONFIG_READ = (
-    r"(?<![\w'\"])\w*(?<![a-z])(cfg|conf|config|args|hparams|settings|opts|FLAGS)(\.(?!\w+\()\w|\.get\(|\[)"
-)
+_CONFIG_READ = r"(?<![\w'\"])\w*(?<![a-z])(cfg|conf|config|args|hparams|settings|opts|FLAGS)(\.(?!\w+\()\w|\.get\(|\[(?!-?\d))"
 _CHAIN = re.compile(r"((float|int|str|bool|list|tuple|dict|getattr)\()*[\w.]*?" + _CONFIG_READ)
 _FEWEST_DUMPED_FIELDS = 3
 _DUMPED_SHARE = 0.8
@@ -86,6 +84,11 @@ def _wrong_side(one: Seen, where: str, at_home: bool) -> str | None:
     return None
 
 
+def reads_config(expression: str) -> bool:
+    """By its name, as `cfg.lr` and `model.config.dropout` do."""
+    return bool(_CHAIN.match(expression))
+
+
 def _dotted(expression: str) -> str:
     return re.sub(r"\['(\w+)'\]", r".\1", expression)
 
@@ -96,7 +99,8 @@ def _read_back(asked: Field, one: Seen, at_home: bool) -> str | None:
     if not at_home or not expression:
         return None
     if _dotted(expression) == _dotted(asked.source.expression or ""):
-        return f"{one.site.where} observes `{expression}`, the very expression that was configured"
-    if one.site.config or _CHAIN.match(expression):
+        shown = re.sub(r" \(line \d+\)$", "", expression)
+        return f"{one.site.where} observes `{shown}`, the very expression that was configured"
+    if one.site.config or reads_config(expression):
         return f"{one.site.where} observes `{expression}`, which reads a config object"
     return None
