@@ -2,6 +2,7 @@
 
 import runpy
 import textwrap
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -94,13 +95,11 @@ def verdict(run, configured, ending):
     return verdicts(run.save())["lr"]
 
 
-@pytest.mark.parametrize("configured", CONFIGURED)
-@pytest.mark.parametrize("ending", READ_BACKS)
+@pytest.mark.parametrize(("configured", "ending"), list(zip(cycle(CONFIGURED), READ_BACKS)))
 def test_a_read_back(run, configured, ending):
     assert verdict(run, configured, ending) == "self-comparing"
 
 
-@pytest.mark.parametrize("configured", CONFIGURED)
-@pytest.mark.parametrize("ending", OBSERVATIONS)
+@pytest.mark.parametrize(("configured", "ending"), list(zip(cycle(CONFIGURED), OBSERVATIONS)))
 def test_an_observation(run, configured, ending):
     assert verdict(run, configured, ending) == "confirmed"

@@ -54,6 +54,7 @@ def save_pretrained(model: Any, save_directory: Any, *_: Any, **__: Any) -> Watc
 
 def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
     global _depth
+    SESSION.settle()
     current = SESSION.latest
     if current is None or not current.steps or current.log is not log():
         return

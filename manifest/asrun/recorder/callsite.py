@@ -22,7 +22,7 @@ _CONFIG_TYPES = (
     "Config",
 )
 _configured: dict[str | None, list[tuple[Variable, str | None]]] = {}
-"""The variables that were configured, each with the recorded expression: by field, and None for whole configs."""
+"""By field, the configured variables with the recorded expression. Whole configs are under None."""
 
 
 class CallSite(NamedTuple):
@@ -64,7 +64,7 @@ def observing(frame: FrameType, field: str) -> CallSite:
 
 
 def _read_back(origin: Origin, field: str) -> tuple[str | None, str | None] | None:
-    """The configured expression or the config that the value is read from, if it can come from nothing else."""
+    """The configured expression or the config that the value is read from, if it has no other source."""
     if variable := origin.variable:
         for configured, expression in _configured.get(field, []):
             if _lies_in(variable, configured) and expression:

@@ -175,7 +175,7 @@ class Tracer:
             return None
         code = source_of(caller)
         call = code.call_in(caller, own.f_code.co_name)
-        return call and (call, _Place(caller, code))
+        return (call, _Place(caller, code)) if call else None
 
 
 def _parameters(scope: ast.AST) -> list[str]:

@@ -15,7 +15,10 @@ _DUMP_NAME = re.compile(
     r"(.*[/_.-])?(configs?|cfg|args|arguments|hparams|hyperparam(eter)?s|params|settings|options|overrides)\.\w+",
     re.IGNORECASE,
 )
-_CONFIG_READ = r"(?<![\w'\"])\w*(?<![a-z])(cfg|conf|config|args|hparams|settings|opts|FLAGS)(\.(?!\w+\()\w|\.get\(|\[(?!-?\d))"
+_CONFIG_READ = (
+    r"(?<![\w'\"])\w*(?<![a-z])(cfg|conf|config|args|hparams|settings|opts|FLAGS)"
+    r"(\.(?!\w+\()\w|\.get\(|\[(?!-?\d))"
+)
 _CHAIN = re.compile(r"((float|int|str|bool|list|tuple|dict|getattr)\()*[\w.]*?" + _CONFIG_READ)
 _FEWEST_DUMPED_FIELDS = 3
 _DUMPED_SHARE = 0.8
