@@ -53,7 +53,7 @@ ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 @pytest.fixture
 def project(here):
     (here / "right.yaml").write_text("lr: 0.01")
-    (here / "wrong.yaml").write_text("lr: 0.5")
+    (here / "wrong.yaml").write_text("lr: 0.005")
     repository(here, train=LOOP)
     (here / ".git/info/exclude").write_text("/runs\n/pid\n/state.pt\n")
     return here

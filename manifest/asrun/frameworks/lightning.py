@@ -1,11 +1,13 @@
 """Lightning, through the one function that calls its callbacks. Its steps are the optimizer's."""
 
 import sys
+import time
 import weakref
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from asrun.capture.authors import origin_of_call
 from asrun.capture.optimizer_arguments import constructor_requests
 from asrun.frameworks.plain import steps
 from asrun.instrument.evidence import record_effective
@@ -13,14 +15,14 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders, saving
-from asrun.recorder.setting_request import request
+from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.probe_evidence.training import Ability, Ending
 
 if TYPE_CHECKING:
     from asrun.instrument.batches import EvaluationBatches
     from asrun.instrument.training import Training
 
-_typed: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_typed: weakref.WeakKeyDictionary[Any, list[SettingRequest]] = weakref.WeakKeyDictionary()
 
 
 class _Fit:
@@ -40,12 +42,30 @@ _fit = _Fit(None)
 def _install(module: ModuleType) -> None:
     wrap(module.Trainer, "__init__", _building, "arguments")
     wrap(sys.modules[module.__name__.rpartition(".")[0] + ".call"], "_call_callback_hooks", _event, "steps")
+    precision = sys.modules[module.__name__.removesuffix("trainer.trainer") + "plugins.precision.precision"]
+    wrap(precision.Precision, "_wrap_closure", _closure, "gradient")
+
+
+def _closure(_precision: Any, _model: Any, optimizer: Any, *_: Any, **__: Any) -> Watch:
+    """Lightning runs backward and clips inside the optimizer's step."""
+    from asrun.probes.optimizers import GradientProbe
+
+    yield
+    if (current := SESSION.active()) and (probe := current.find(GradientProbe)):
+        began = time.perf_counter()
+        probe.after_closure(optimizer)
+        current.leave_out(time.perf_counter() - began)
 
 
 def _building(trainer: Any, **options: Any) -> Watch:
     """Loggers, callbacks and strategies that are given as objects are not single settings."""
+    origin = origin_of_call()
     yield
-    _typed[trainer] = {k: v for k, v in options.items() if isinstance(v, (bool, int, float, str, Path))}
+    _typed[trainer] = [
+        request(name, value, "Lightning's Trainer", origin)
+        for name, value in options.items()
+        if isinstance(value, (bool, int, float, str, Path))
+    ]
 
 
 def _event(trainer: Any, hook: str, *args: Any, **_: Any) -> None:
@@ -64,9 +84,7 @@ def _begin(trainer: Any) -> None:
         saving.learn_directory(folder)
     if trainer.global_step:
         current.log.resume(trainer.global_step // max(1, len(trainer.optimizers)))
-    current.requests = [
-        request(name, value, "Lightning's Trainer") for name, value in _typed.get(trainer, {}).items()
-    ]
+    current.requests = list(_typed.get(trainer, ()))
     current.requests += [
         each for optimizer in trainer.optimizers[:1] for each in constructor_requests(optimizer)
     ]

@@ -47,7 +47,11 @@ class _LearningRates:
         live = [i for i, group in enumerate(groups) if any(p.requires_grad for p in group["params"])]
         self._live = live[:MOST_GROUPS] + live[MOST_GROUPS:][-8:]
         base = {i: (self._bases[i] or [_rate(groups[i].get("lr"))])[0] for i in self._live}
-        by_base = {rate: index for index, rate in reversed(base.items()) if not math.isnan(rate)}
+        # Under timm's layer-wise decay all groups have one base, and each runs at its `lr_scale` of it.
+        ranked = sorted(
+            base, key=lambda i: (number(groups[i].get("lr_scale")) or 1, _rate(groups[i].get("lr")), -i)
+        )
+        by_base = {base[index]: index for index in ranked if not math.isnan(base[index])}
         if by_base and not self._tracked:
             nearest = min(by_base, key=lambda rate: abs(rate - (self._configured or max(by_base))))
             self._tracked = [by_base[rate] for rate in dict.fromkeys([nearest, max(by_base), min(by_base)])]
@@ -84,7 +88,14 @@ class LearningRateProbe(Probe):
         if moment is not Moment.STEP or steps <= EARLY_VERDICT or steps % _REPORT_RATES_EVERY == 0:
             distinct = {repr(span): span for each in self._by_optimizer.values() for span in each.spans()}
             if distinct:
-                emit(Rates(list(distinct.values())), "optimizer.step")
+                complete = steps == EARLY_VERDICT and self._trains_everything()
+                emit(Rates(list(distinct.values()), complete), "optimizer.step")
+
+    def _trains_everything(self) -> bool:
+        optimizers, model = schedulers.built_optimizers(), self.training.model()
+        held = {id(p) for optimizer in optimizers for p in parameters_of(optimizer) if p.requires_grad}
+        all_stepped = all(id(optimizer) in self._by_optimizer for optimizer in optimizers)
+        return all_stepped and (model is None or held.issuperset(map(id, model.parameters())))
 
 
 def _has_state(optimizer: Any) -> bool:
@@ -121,7 +132,24 @@ class OptimizerProbe(Probe):
 class GradientProbe(Probe):
     evidence = ("gradient",)
 
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._numbers: dict[int, int] = {}
+        self._read_in_closure: set[int] = set()
+
+    def after_closure(self, optimizer: Any) -> None:
+        """An adapter may call this before the update, which can change the gradients in place."""
+        if self.training.samples_this_step:
+            self._read(optimizer)
+            self._read_in_closure.add(id(optimizer))
+
     def on_gradients(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._read_in_closure:
+            self._read(optimizer)
+        self._read_in_closure.discard(id(optimizer))
+
+    def _read(self, optimizer: Any) -> None:
+        which = self._numbers.setdefault(id(optimizer), len(self._numbers))
         parameters = [p for p in parameters_of(optimizer) if p.grad is not None and not p.grad.is_sparse]
         if not all(map(is_whole, parameters)):
             evidence_missing(
@@ -136,7 +164,8 @@ class GradientProbe(Probe):
                     for found in (norms, peaks)
                 )
                 low_precision = any(gradient.element_size() < 4 for gradient in gradients)
-                emit(Gradient(float(norm.norm()), float(largest.max()), low_precision), "optimizer.step")
+                whole, element, one = torch.stack([norm.norm(), largest.max(), norm.max()]).tolist()
+                emit(Gradient(whole, element, low_precision, one, which), "optimizer.step")
 
 
 class EndingProbe(Probe):

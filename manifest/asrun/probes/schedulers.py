@@ -1,4 +1,4 @@
-"""Which optimizers have a scheduler, and whether it was ever stepped."""
+"""Which optimizers there are, which of them have a scheduler, and whether it was ever stepped."""
 
 from types import ModuleType
 from typing import Any
@@ -22,6 +22,7 @@ class Schedulers:
 
 
 _by_optimizer: WeakKeyDictionary[Any, Schedulers] = WeakKeyDictionary()
+_built: WeakSet[Any] = WeakSet()
 _by_scheduler: dict[int, Schedulers] = {}
 
 
@@ -29,6 +30,20 @@ def _install(module: ModuleType) -> None:
     wrap(module.LRScheduler, "__init__", _scheduling, "ending")
     if not hasattr(module.LRScheduler, "__del__"):
         module.LRScheduler.__del__ = _last_look
+
+
+def _watch_optimizers(module: ModuleType) -> None:
+    wrap(module.Optimizer, "__init__", _building, "rates")
+
+
+def _building(optimizer: Any, *_: Any, **__: Any) -> Watch:
+    yield
+    _built.add(optimizer)
+
+
+def built_optimizers() -> list[Any]:
+    """Those that the script still holds."""
+    return list(_built)
 
 
 def of(optimizer: Any) -> Schedulers:
@@ -57,4 +72,7 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-HOOKS = [Hook("torch.optim.lr_scheduler", _install, "ending")]
+HOOKS = [
+    Hook("torch.optim.optimizer", _watch_optimizers, "rates"),
+    Hook("torch.optim.lr_scheduler", _install, "ending"),
+]

@@ -1,4 +1,5 @@
-"""Prints the faults that show in the first steps, once, and stops the run under `--fail-fast`."""
+"""Prints the faults of the first steps that no later step can clear, once, and stops the run under
+`--fail-fast`."""
 
 import os
 from functools import cache
@@ -34,13 +35,13 @@ def stop_if_told(step: int) -> None:
 def _print_faults(spool_folder: SpoolFolder) -> bool:
     from asrun.recorder.launches import group
     from asrun.recorder.publishing import unpublished_launch
-    from asrun_verify.judging import findings
+    from asrun_verify.judging.early import is_final
     from asrun_verify.render import escape_controls
-    from asrun_verify.verify import judge_launches
+    from asrun_verify.verify import early_faults
 
-    fields = judge_launches([unpublished_launch(group([spool_folder])[-1])])
-    faults = findings.of_fields([field for field in fields if field.verdict == "contradicted"], strict=False)
-    errors = [finding for finding in faults if finding.severity == "error"]
+    launcher, launch = spool_folder.launcher, unpublished_launch(group([spool_folder])[-1])
+    faults = early_faults(launch, launcher.policy, launcher.directory, None)
+    errors = [fault for fault in faults if is_final(fault, launch)]
     for finding in errors:
         warn(escape_controls(f"contradicted in the first steps: {finding.message} [{finding.code}]"))
     return bool(errors)

@@ -32,6 +32,8 @@ class Rates(ProbeEvidence):
 
     name = "probe.rates"
     groups: list[tuple[list[float], float, float]]
+    complete: bool = False
+    """In the first steps: whether every optimizer has stepped, and together they train the whole model."""
 
 
 class Gradient(ProbeEvidence):
@@ -41,3 +43,7 @@ class Gradient(ProbeEvidence):
     norm: float
     largest: float
     low_precision: bool = False
+    largest_norm: float | None = None
+    """The largest norm of one parameter's gradient."""
+    optimizer: int = 0
+    """Which of the training's optimizers applied them, in the order of their first steps."""

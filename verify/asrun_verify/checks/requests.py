@@ -39,6 +39,11 @@ def unless_stepped_at(check: Check[Evidence], sources: Sources, evidence: Eviden
     return unless_replaced(check, sources, evidence)
 
 
+def is_typed(sources: Sources, setting: str) -> bool:
+    asked = sources.subject.by_setting.get(setting)
+    return asked is not None and asked.origin != "default" and asked.value is not None
+
+
 def amount_of(request: Any) -> float:
     """Raises `NotApplicable` for null, `auto` and an unresolved `${...}`."""
     amount = finite(request)

@@ -11,6 +11,7 @@ from asrun_verify.facts import probes
 from asrun_verify.facts.context import LaunchContext, Sources
 from asrun_verify.facts.directory import directory_of, first_step, log_of
 from asrun_verify.facts.optimizer import detachment, saved_optimizer, saved_scheduler
+from asrun_verify.facts.rate_trace import has_scheduler
 from asrun_verify.readers.logs import Log
 from asrun_verify.values.numbers import count, finite
 from asrun_verify.values.plain_data import dig
@@ -31,7 +32,12 @@ _EVERY_POINT_UP_TO = 2000
 def logged_curve(sources: Sources) -> Curve:
     log, directory = log_of(sources), directory_of(sources)
     if (curve := sources.once(_curve)) is None:
-        raise Unobserved("the log has no learning rate" + " of one optimizer" * log.format.named_by_script)
+        several = log.format.named_by_script and len(_rate_columns(log)) > 1
+        raise Unobserved(
+            "the log has the learning rates of several optimizers or groups, and none is the configured one"
+            if several
+            else "the log has no learning rate"
+        )
     if odd := sources.once(_garbled_rows):
         sources.gap = f"the learning rate in {counted(odd, 'logged step')} is not a finite number"
     if detachment(directory):
@@ -70,10 +76,14 @@ def _may_skip(log: Log, directory: Directory) -> bool:
 def _rates(log: Log, asked: float | None) -> dict[int, float]:
     if not log.format.named_by_script:
         return log.column("learning_rate")
-    names = dict.fromkeys(name for row in log.rows for name in row)
-    columns = [column for name in names if _RATE_COLUMN.fullmatch(name) and (column := log.column(name))]
+    columns = _rate_columns(log)
     own = [column for column in columns if asked and math.isclose(max(column.values()), asked, rel_tol=1e-6)]
     return own[0] if own else columns[0] if len(columns) == 1 else {}
+
+
+def _rate_columns(log: Log) -> list[dict[int, float]]:
+    names = dict.fromkeys(name for row in log.rows for name in row)
+    return [column for name in names if _RATE_COLUMN.fullmatch(name) and (column := log.column(name))]
 
 
 def _bases(directory: Directory) -> list[float]:
@@ -132,7 +142,7 @@ def step_curve(sources: Sources) -> Curve:
     if not points:
         raise Unobserved("the optimizer's learning rate could not be read at its steps")
     exact = plan.can(Ability.OWNS_SCHEDULE)
-    if not exact and len(set(points.values())) == 1 and not _several_passes(sources):
+    if not exact and len(set(points.values())) == 1 and _may_move_later(sources):
         raise Unobserved("a schedule that moves once an epoch would not have moved yet")
     wanted = finite(sources.setting("learning_rate")) or max(points.values())
     bases = [group[0][0] for rates_seen in probes.maybe(sources, Rates)[-1:] for group in rates_seen.groups]
@@ -143,6 +153,10 @@ def step_curve(sources: Sources) -> Curve:
     )
 
 
-def _several_passes(sources: Sources) -> bool:
+def _may_move_later(sources: Sources) -> bool:
+    """Whether a flat learning rate may be that of a schedule by epochs, in a run of one."""
     endings = probes.maybe(sources, Ending)
-    return bool(endings) and ((endings[0].epochs or 2) > 1 or not endings[0].schedulers_stepped)
+    if str(sources.setting("lr_scheduler_type")).lower() == "constant":
+        return False
+    by_epochs = has_scheduler(sources) or sources.setting("warmup_epochs")
+    return not endings or ((endings[0].epochs or 2) <= 1 and bool(endings[0].schedulers_stepped or by_epochs))

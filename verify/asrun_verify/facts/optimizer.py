@@ -7,8 +7,11 @@ from asrun_verify.artifacts.run_directory import Directory, Found
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of, first_step
+from asrun_verify.readers.tensors.safetensors import Tensor
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
+
+MOST_MOMENT_BYTES = 64 << 20
 
 
 class SavedOptimizer(NamedTuple):
@@ -60,10 +63,20 @@ def _optimizer(path: str, saved: Any, scheduler: Any, bundled: bool) -> SavedOpt
     groups = [group for one in _dicts(saved) for group in _dicts(one.get("param_groups"))]
     states = [state for one in _dicts(saved) for state in _dicts(one.get("state"))]
     optimizer = SavedOptimizer(path, groups, states, scheduler, bundled)
-    return optimizer if optimizer.groups else None
+    return optimizer if any(isinstance(group.get("params"), list) for group in groups) else None
 
 
 def optimizer_of(sources: Sources) -> SavedOptimizer:
+    """One whose groups show how the run was trained."""
+    optimizer = any_optimizer_of(sources)
+    if not optimizer.groups:
+        raise Unobserved(f"the optimizer in {optimizer.path} holds no parameter")
+    if is_idle(optimizer):
+        sources.gap = "this optimizer never updated a parameter"
+    return optimizer
+
+
+def any_optimizer_of(sources: Sources) -> SavedOptimizer:
     directory = directory_of(sources)
     optimizer = saved_optimizer(directory)
     if optimizer is None:
@@ -71,14 +84,32 @@ def optimizer_of(sources: Sources) -> SavedOptimizer:
     if first_step(sources) and optimizer.step <= first_step(sources):
         raise Unobserved(f"{optimizer.path} was saved by an earlier launch")
     sources.cite(f"file {optimizer.path}")
-    if is_idle(optimizer):
-        sources.gap = "this optimizer never updated a parameter"
     return optimizer
 
 
 def is_idle(optimizer: SavedOptimizer) -> bool:
     """Adam and its variants keep state for each parameter that they have updated; plain SGD keeps none."""
     return not optimizer.states and all("betas" in group for group in optimizer.groups)
+
+
+def second_moments(optimizer: SavedOptimizer) -> list[Tensor]:
+    """Those in float32 of torch's Adam and AdamW. Only they have `amsgrad`; others put other things there."""
+    if not all("amsgrad" in group for group in optimizer.groups):
+        return []
+    found = (state.get("exp_avg_sq") for state in optimizer.states)
+    return [moment for moment in found if isinstance(moment, Tensor) and moment.dtype == "F32"]
+
+
+def sum_of(tensors: list[Tensor], sources: Sources, path: str, most_bytes: float = math.inf) -> float:
+    from asrun_verify.readers.tensors.elements import blocks
+
+    total = 0.0
+    with sources.files.tree.open(path) as file:
+        for block in (block for tensor in tensors for block in blocks(file, tensor)):
+            total, most_bytes = total + float(block.sum()), most_bytes - block.nbytes
+            if most_bytes <= 0:
+                break
+    return total
 
 
 def rate_pairs(optimizer: SavedOptimizer) -> list[tuple[float, float]]:

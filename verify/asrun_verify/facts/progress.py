@@ -2,7 +2,9 @@
 
 from collections import Counter
 
+from asrun_schema.probe_evidence.data import Loader
 from asrun_verify.errors import Unobserved
+from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of, log_of
 from asrun_verify.readers.logs import METRICS_TABLE, Log
@@ -36,3 +38,15 @@ def backward_passes_a_step(sources: Sources) -> int:
     if not counts:
         raise Unobserved("no backward pass was seen in the steps")
     return int(max(count for count, steps in counts.items() if steps >= 0.2 * max(counts.values())))
+
+
+def passes_a_batch(sources: Sources) -> float:
+    """More than 1 for a loop with several losses, or a loss that caches its gradients in chunks."""
+    fed = sum(probes.latest(sources, Loader).fed_sizes.values()) if probes.maybe(sources, Loader) else 0
+    passes = sum(count for count in sources.steps()[0].figures.get("passes", ()) if count > 0)
+    return passes / fed if 0 < fed < 0.75 * passes else 1.0
+
+
+def micro_batches_a_step(sources: Sources) -> int:
+    """Where no batches were seen, each backward pass counts as one."""
+    return max(1, round(backward_passes_a_step(sources) / passes_a_batch(sources)))

@@ -123,6 +123,11 @@ def warmup_length(asked: float, total: int, is_ratio: bool = False) -> int:
     return math.ceil(total * asked) if is_ratio or asked < 1 else int(asked)
 
 
+def most_skips(step: int) -> int:
+    """How many of the steps up to this one a loss scaler may have skipped."""
+    return min(_MOST_FIRST_SKIPS + step // _STEPS_A_SKIP, 5000)
+
+
 @dataclass(eq=False)
 class Curve:
     """Observed learning rates. That of step `s`, counted from 1, is `plan.rate(s - lag)`."""
@@ -164,7 +169,7 @@ class Curve:
         return lags
 
     def _longest_lag(self, step: int) -> int:
-        skipped = min(_MOST_FIRST_SKIPS + step // _STEPS_A_SKIP, self.steps[-1] // 2, 5000)
+        skipped = min(most_skips(step), self.steps[-1] // 2)
         return min(step, (1 if self.lag is None else self.lag) + (skipped if self.skips else 0))
 
     def since(self, index: int) -> "Curve":

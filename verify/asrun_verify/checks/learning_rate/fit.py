@@ -78,26 +78,28 @@ class CurveCheck(Check[CurveFit], frozen=True):
         return logged_curve(sources)
 
     def reading(self, sources: Sources) -> CurveFit:
-        curve = self.curve(sources)
-        asked = configured_schedule(sources, curve)
-        if curve.bases and curve.bases[0] and any(same_rate(base, asked.peak) for base in curve.bases):
-            # The learning rates are those of the first group, which may correctly run at a multiple of the
-            # configured value.
-            scale = asked.peak / curve.bases[0]
-            if not same_rate(scale, 1):
-                rates = [rate * scale for rate in curve.rates]
-                curve = Curve(curve.steps, rates, curve.total, curve.lag, curve.skips, [], curve.exact)
-        ran = curve.nearest(asked)
-        if ran is None and (part := curve.last_part(asked)):
-            warning = (
-                f"the learning rates before step {part.steps[0]:,} follow another schedule, as after a "
-                "resume with "
-                "other arguments; only those from there on were judged"
-            )
-            return CurveFit(part, asked, asked, warning)
-        if ran != asked and len(curve.steps) < 3 and not (curve.exact and asked.name in SCHEDULES):
-            ran = None  # One or two points always fit some schedule.
-        return CurveFit(curve, asked, ran)
+        return fitted(sources, self.curve(sources))
+
+
+def fitted(sources: Sources, curve: Curve) -> CurveFit:
+    asked = configured_schedule(sources, curve)
+    if curve.bases and curve.bases[0] and any(same_rate(base, asked.peak) for base in curve.bases):
+        # The learning rates are those of the first group, which may correctly run at a multiple of the
+        # configured value.
+        scale = asked.peak / curve.bases[0]
+        if not same_rate(scale, 1):
+            rates = [rate * scale for rate in curve.rates]
+            curve = Curve(curve.steps, rates, curve.total, curve.lag, curve.skips, [], curve.exact)
+    ran = curve.nearest(asked)
+    if ran is None and (part := curve.last_part(asked)):
+        warning = (
+            f"the learning rates before step {part.steps[0]:,} follow another schedule, as after a resume "
+            "with other arguments; only those from there on were judged"
+        )
+        return CurveFit(part, asked, asked, warning)
+    if ran != asked and len(curve.steps) < 3 and not (curve.exact and asked.name in SCHEDULES):
+        ran = None  # One or two points always fit some schedule.
+    return CurveFit(curve, asked, ran)
 
 
 def same_rate(left: float, right: float) -> bool:

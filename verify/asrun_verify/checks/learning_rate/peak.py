@@ -1,33 +1,44 @@
-"""The highest and the lowest learning rate."""
+"""The highest learning rate."""
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from asrun_schema.probe_evidence.optimizer import Rates
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.learning_rate.fit import OTHER_GROUPS, CurveCheck, CurveFit, same_rate
+from asrun_verify.checks.learning_rate.reach import is_reached, unless_peak_missed, why_not_reached
 from asrun_verify.checks.optimizer.options import BUILT_BY_HAND, FLOAT32, in_groups
-from asrun_verify.checks.requests import amount_of, unless_library_default, unless_stepped_at
+from asrun_verify.checks.requests import amount_of, is_typed, unless_library_default, unless_stepped_at
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
+from asrun_verify.facts.directory import first_step
 from asrun_verify.facts.learning_rates import step_curve
 from asrun_verify.facts.optimizer import SavedOptimizer, optimizer_of
+from asrun_verify.facts.rate_scaling import batch_factors, batch_scaling, is_scaled, stated_factors
+from asrun_verify.facts.rate_trace import has_scheduler, rate_trace
 from asrun_verify.values.compare import same
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
 from asrun_verify.values.schedules import Curve
 from asrun_verify.values.wording import listed, shown
 
-_NEAR_THE_FLOOR = 1.5
-Spans = list[tuple[list[float], float, float]]
+_MISSED_BETWEEN_STEPS = 0.8
+"""Where a short warmup crosses a decay, no step falls on the peak."""
+Evidence = TypeVar("Evidence")
+
+
+def _unless_scaled(check: Check[Evidence], sources: Sources, evidence: Evidence) -> Evidence:
+    if is_scaled(sources) and not (outcome := check.judge(sources.request, evidence)).agrees:
+        raise Unobserved(f"{outcome.observed}, which may be the configured value, scaled as was asked")
+    return unless_stepped_at(check, sources, evidence)
 
 
 class OptimizerRate(Check[list[float]], frozen=True):
     """A group of the saved optimizer began at the configured learning rate. Others may differ, as
-    in LoRA+.
+    in LoRA+. A peak that the schedule never came to is not confirmed.
     """
 
     id = "optimizer_rate"
@@ -49,7 +60,11 @@ class OptimizerRate(Check[list[float]], frozen=True):
                 raise Unobserved("weight averaging has set a learning rate of its own")
             if max(rates) < request and _may_have_been_lowered(optimizer, max(rates)):
                 raise Unobserved(f"the optimizer keeps only its last learning rate, {shown(max(rates))}")
-        return unless_stepped_at(self, sources, rates)
+        elif not any(same(request, group.get("lr"), FLOAT32) for group in groups):
+            unless_peak_missed(sources, request)
+            if optimizer.bundled and "lr_lambdas" in (dig(optimizer.scheduler, 0) or ()):
+                sources.gap = "a function of the script's own turns that into each step's learning rate"
+        return _unless_scaled(self, sources, rates)
 
     def judge(self, request: Any, evidence: list[float]) -> Outcome:
         return Outcome(any(same(request, rate, FLOAT32) for rate in evidence), in_groups(evidence))
@@ -79,7 +94,9 @@ class RateCurve(CurveCheck, frozen=True):
         highest = max(reading.curve.rates)
         if reading.ran is None and not same_rate(highest, request):
             raise Unobserved(f"the learning rates follow no known schedule; the highest is {shown(highest)}")
-        return unless_stepped_at(self, sources, reading)
+        if self.judge(request, reading).agrees:
+            unless_peak_missed(sources, request)
+        return _unless_scaled(self, sources, reading)
 
     def judge(self, request: Any, evidence: CurveFit) -> Outcome:
         if evidence.ran is None:
@@ -113,37 +130,19 @@ class StepRateCurve(RateCurve, frozen=True):
         return step_curve(sources)
 
 
-class RateFloor(Check[float], frozen=True):
-    """After its peak, the learning rate came down to the configured minimum and not below it."""
-
-    id = "rate_floor"
-    rules_out = "A minimum learning rate that never reached the scheduler, which then decayed to 0."
-    cannot_see = "A run that ends well above its minimum."
-    next_step = "Pass it to the scheduler, as `eta_min` or in `lr_scheduler_kwargs`."
-
-    def gather(self, sources: Sources) -> float:
-        if (floor := amount_of(sources.request)) <= 0:
-            raise NotApplicable("no minimum learning rate is configured")
-        rates = [rate for rate in sources.steps()[0].figures.get("lr.0", ()) if not math.isnan(rate)]
-        least = min(rates[rates.index(max(rates)) :]) if rates else math.inf
-        if least >= _NEAR_THE_FLOOR * floor:
-            raise Unobserved("the learning rate did not come down that far")
-        return least
-
-    def judge(self, request: Any, evidence: float) -> Outcome:
-        agrees = 0.999 * float(request) <= evidence < _NEAR_THE_FLOOR * float(request)
-        return Outcome(agrees, f"a learning rate that came down to {evidence:.4g}")
-
-    def failures(self, request: Any, evidence: float) -> Iterable[Failure]:
-        yield Failure("the same decay with no minimum", request, evidence - float(request))
-
-
 def _near(left: float, right: float) -> bool:
     return math.isclose(left, right, rel_tol=1e-5)
 
 
-class StepRate(Check[Spans], frozen=True):
-    """A group of parameters really stepped at the configured learning rate, or at a schedule built on it.
+class Stepped(NamedTuple):
+    spans: list[tuple[list[float], float, float]]
+    factor: float = 1.0
+    """What another setting asks the script to multiply the learning rate by."""
+
+
+class StepRate(Check[Stepped], frozen=True):
+    """A group of parameters really stepped at the configured learning rate, or came within 2% of it at the
+    peak of a schedule. Where a setting such as `scale_lr` asks for it, that learning rate is scaled.
 
     Other groups may differ, as in LoRA+ or layer-wise decay. With `may_be_scaled`, another learning rate is
     unobserved: a base learning rate is often multiplied by the batch size.
@@ -158,37 +157,36 @@ class StepRate(Check[Spans], frozen=True):
 
     may_be_scaled: bool = False
 
-    def gather(self, sources: Sources) -> Spans:
-        request, spans = amount_of(sources.request), probes.latest(sources, Rates).groups
-        if not self.judge(request, spans).agrees:
-            if self.may_be_scaled:
-                raise Unobserved(
-                    f"{self.judge(request, spans).observed}, which may be the configured value, scaled"
-                )
-            if any(
-                _near(base, request) and (low < high or high < request)
-                for bases, low, high in spans
-                for base in bases
-            ):
-                raise Unobserved(
-                    "a scheduler was built with this value, and the learning rate peaked at "
-                    f"{shown(max(s[2] for s in spans))}"
-                )
-            if all(low < high <= request for _, low, high in spans) and sources.subject.files is None:
-                raise Unobserved("the learning rate may still be warming up")
-        return unless_library_default(self, sources, spans)
+    def gather(self, sources: Sources) -> Stepped:
+        request, plain = amount_of(sources.request), Stepped(probes.latest(sources, Rates).groups)
+        factors = [1.0, *stated_factors(sources)]
+        for factor in (*factors, *batch_factors(sources)):
+            if self.judge(request, plain._replace(factor=factor)).agrees:
+                return plain._replace(factor=factor)
+        observed = self.judge(request, plain).observed
+        if self.may_be_scaled or batch_scaling(sources):
+            raise Unobserved(f"{observed}, which may be the configured value, scaled")
+        for rate in (request * factor for factor in factors):
+            if any(_may_be_built_on(sources, rate, *span) for span in plain.spans):
+                raise why_not_reached(sources, max(high for _, _, high in plain.spans))
+        return unless_library_default(self, sources, plain)
 
-    def judge(self, request: Any, evidence: Spans) -> Outcome:
-        asked = float(request)
-        agrees = any(
-            _near(high, asked)
-            or (
-                low < high
-                and (0.98 if not any(_near(base, asked) for base in bases) else 0.6) * asked <= high <= asked
-            )
-            for bases, low, high in evidence
-        )
-        return Outcome(
-            agrees,
-            f"steps at a learning rate of up to {listed(dict.fromkeys(f'{s[2]:.6g}' for s in evidence))}",
-        )
+    def judge(self, request: Any, evidence: Stepped) -> Outcome:
+        spans, factor = evidence
+        agrees = any(is_reached(float(request) * factor, low, high) for _, low, high in spans)
+        highest = listed(dict.fromkeys(f"{high:.6g}" for _, _, high in spans))
+        scaled = "" if factor == 1 else f", scaled by {factor:.4g} as was asked"
+        return Outcome(agrees, f"steps at a learning rate of up to {highest}{scaled}")
+
+
+def _may_be_built_on(sources: Sources, rate: float, bases: list[float], low: float, high: float) -> bool:
+    """Whether a schedule may have this learning rate as its base, although no step ran at it."""
+    if any(_near(base, rate) for base in bases):
+        return low < high or high < rate
+    if high > rate or (has_scheduler(sources) and 1 not in bases):
+        return False
+    # The script computes each learning rate itself, so what the optimizer was built with says nothing.
+    if low == high:
+        return not any(_near(base, high) for base in bases) and is_typed(sources, "warmup_epochs")
+    partial = sources.subject.files is None or first_step(sources) > 0 or rate_trace(sources).is_rising
+    return partial or high >= _MISSED_BETWEEN_STEPS * rate

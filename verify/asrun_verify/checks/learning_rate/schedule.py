@@ -15,11 +15,12 @@ from asrun_verify.checks.learning_rate.fit import (
     scheduler_kwargs,
 )
 from asrun_verify.checks.requests import unless_replaced
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.learning_rates import replaced_by, step_curve
 from asrun_verify.facts.optimizer import first_apart, optimizer_of, rate_pairs
+from asrun_verify.facts.rate_trace import unless_continued
 from asrun_verify.values.schedules import SCHEDULES, Curve, Schedule
 from asrun_verify.values.wording import counted, shown
 
@@ -69,6 +70,8 @@ class ScheduleCurve(CurveCheck, frozen=True):
             raise Unobserved(
                 "the learning rates follow no schedule of transformers, and another may be meant"
             )
+        if ran and curve.steps[-1] <= ran.warmup:
+            unless_continued(sources)
         if ran and (curve.total is None or not curve.exact):
             reading = reading._replace(asked=asked._replace(total=ran.total))
         return unless_replaced(self, sources, reading)
@@ -97,6 +100,8 @@ class ScheduleCurve(CurveCheck, frozen=True):
         if name_of(request) != name:
             yield Failure("the schedule without these options", {}, evidence)
             return
+        if evidence.curve.steps[-1] <= evidence.asked.warmup:
+            raise NeverReached("the run ended inside its warmup, where the schedules are all alike")
         alike = {"constant": "constant_with_warmup", "cosine_with_restarts": "cosine", "polynomial": "linear"}
         for other in ("constant_with_warmup", "linear", "cosine"):
             if other not in (name, alike.get(name)):

@@ -8,7 +8,7 @@ from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.learning_rate.fit import OTHER_GROUPS, CurveCheck, CurveFit, name_of
 from asrun_verify.checks.requests import amount_of, unless_replaced
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.learning_rates import has_known_schedules, planned_steps, replaced_by, step_curve
@@ -32,10 +32,11 @@ class WarmupCurve(CurveCheck, frozen=True):
         reading = self.reading(sources)._replace(is_ratio=is_ratio)
         if reading.ran is None or (reading.ran != reading.asked and replaced_by(sources)):
             raise Unobserved("the learning rates follow no known schedule, so the warmup cannot be measured")
-        if request and reading.asked.name in WITHOUT_WARMUP and reading.ran.name == reading.asked.name:
+        ignored = reading.asked.name in WITHOUT_WARMUP and reading.ran.name == reading.asked.name
+        if request and ignored and sources.subject.files and has_known_schedules(sources):
             raise Unobserved(f"the {reading.asked.name} schedule has no warmup")
         if is_ratio and other and not self.judge(request, reading).agrees:
-            raise Unobserved(f"warmup_steps = {shown(other)} overrides it")
+            raise NeverReached(f"warmup_steps = {shown(other)} overrides it")
         return unless_replaced(self, sources, reading)
 
     def judge(self, request: Any, evidence: CurveFit) -> Outcome:
@@ -44,6 +45,8 @@ class WarmupCurve(CurveCheck, frozen=True):
         lengths = {warmup_length(amount, total, evidence.is_ratio)}
         if evidence.is_ratio:  # Scripts that turn a ratio into steps themselves mostly round it down.
             lengths |= {int(amount * total)} - {0}
+        if amount and not evidence.curve.exact:  # A loop may start one step into the ramp, and end it alike.
+            lengths |= {length + 1 for length in lengths}
         name = "constant_with_warmup" if ran.name == "constant" else ran.name
         agrees = any(evidence.fits_with(name=name, warmup=length) for length in lengths)
         return evidence.outcome(

@@ -6,40 +6,76 @@ from typing import Any, NamedTuple
 from asrun_schema.probe_evidence.compute import LossScale
 from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.optimizer import Gradient, Optimizer
+from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.requests import amount_of
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.progress import backward_passes_a_step
+from asrun_verify.facts.progress import backward_passes_a_step, micro_batches_a_step, passes_a_batch
 from asrun_verify.values.numbers import number
 from asrun_verify.values.wording import counted
 
 
-class Accumulation(Check[int], frozen=True):
-    """Each optimizer step followed the configured number of backward passes, but for the end of an epoch."""
+class Accumulated(NamedTuple):
+    number: int
+    of: str = "backward pass"
+    cut_short: bool = False
+
+
+class Accumulation(Check[Accumulated], frozen=True):
+    """Each optimizer step followed the configured number of micro-batches, but for the end of an epoch.
+
+    They are counted as backward passes, or as batches where a batch has several of those.
+    """
 
     id = "accumulation"
-    rules_out = "An optimizer that steps after every micro-batch, or after another number of them."
-    cannot_see = "Epochs shorter than one step, and loops that run backward more than once a batch."
-    next_step = "Check the condition under which the loop calls the optimizer."
+    rules_out = (
+        "An optimizer that steps after every micro-batch or after another number of them, as when an epoch "
+        "is shorter than a step."
+    )
+    cannot_see = "A loop of the script's own that splits its batches, or joins them in one backward pass."
+    next_step = "Check the condition under which the loop calls the optimizer, and the batches in an epoch."
 
-    def gather(self, sources: Sources) -> int:
+    def gather(self, sources: Sources) -> Accumulated:
         request, passes = amount_of(sources.request), backward_passes_a_step(sources)
-        if passes != request:
-            loaders, ending = probes.maybe(sources, Loader), probes.ending(sources)
-            fed = sum(loaders[-1].fed_sizes.values()) if loaders else 0
-            steps = sources.steps()[0]
-            short = passes < request and loaders and len(steps) <= loaders[-1].passes
-            if short or ending.optimizers > 1 or (fed and fed < 0.75 * sum(steps.figures["passes"])):
-                raise Unobserved(
-                    f"steps had {counted(passes, 'backward pass')}, but the loop may call backward more "
-                    "than once per micro-batch"
-                )
-        return passes
+        batches, runs_loop = (
+            micro_batches_a_step(sources),
+            probes.plan(sources).can(Ability.REPORTS_EARLY_STOP),
+        )
+        seen = Accumulated(passes) if batches == passes else Accumulated(batches, "batch")
+        if batches == request:
+            return seen
+        if passes == request and not runs_loop:
+            return Accumulated(passes)  # The loop splits each batch.
+        if not runs_loop and batches * sources.subject.record.world_size == request:
+            raise Unobserved(f"steps had {counted(*seen[:2])} on each rank, and it may count those of all")
+        if probes.ending(sources).optimizers > 1 or _may_be_miscounted(sources, request, seen):
+            raise Unobserved(
+                f"steps had {counted(passes, 'backward pass')}, but the loop may not call backward once for "
+                "each micro-batch"
+            )
+        loaders = probes.maybe(sources, Loader)
+        is_one_an_epoch = bool(loaders) and len(sources.steps()[0]) <= loaders[-1].passes
+        return seen._replace(cut_short=batches < request and is_one_an_epoch)
 
-    def judge(self, request: Any, evidence: int) -> Outcome:
-        return Outcome(float(request) == evidence, f"{counted(evidence, 'backward pass')} per step")
+    def judge(self, request: Any, evidence: Accumulated) -> Outcome:
+        cause = ", which is all that an epoch has" * evidence.cut_short
+        return Outcome(float(request) == evidence.number, f"{counted(*evidence[:2])} per step{cause}")
+
+
+def _may_be_miscounted(sources: Sources, request: float, seen: Accumulated) -> bool:
+    passes, loader = backward_passes_a_step(sources), next(reversed(probes.maybe(sources, Loader)), None)
+    if probes.plan(sources).can(Ability.REPORTS_EARLY_STOP):
+        # Batches are counted over the whole run, and a short one may have fewer backward passes.
+        return passes_a_batch(sources) % 1 > 0 and abs(seen.number - request) < 0.25 * request
+    if passes < request:
+        drawn = sum(loader.sizes.values()) if loader else 0
+        return drawn >= max(1.5 * passes, 0.9 * request) * len(sources.steps()[0]) and passes == 1
+    if loader and loader.fed_sizes:
+        return seen.number < passes
+    # With no batches to count, only passes that each start from a whole loss are surely micro-batches.
+    return not any(len(step.totals) == passes for step in probes.maybe(sources, LossScale))
 
 
 class LossWeights(NamedTuple):
@@ -69,6 +105,8 @@ class LossWeight(Check[LossWeights], frozen=True):
             number(sources.request) or 1
         ) > 1  # Otherwise several backward passes are several losses, each at full weight.
         passes = max(len(step.totals) for step in steps) if accumulates else 0
+        if passes and passes != number(sources.request) and passes_a_batch(sources) > 1:
+            passes = 0
         totals = [sum(step.totals) for step in steps if len(step.totals) == passes]
         held = [step.had_gradients for step in steps if step.had_gradients]
         if not held or len(probes.maybe(sources, Optimizer)) > sources.subject.record.world_size:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from asrun_schema.probe_evidence.data import Loader
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of, unless_replaced
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of, log_of
-from asrun_verify.facts.progress import backward_passes_a_step, step_limit
+from asrun_verify.facts.progress import micro_batches_a_step, step_limit
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
 from asrun_verify.values.wording import counted
@@ -161,7 +161,7 @@ class BatchSize(Check[BatchRows], frozen=True):
             raise Unobserved("the batches hold no tensors to count")
         drawn, ranks = max(sizes), sources.subject.record.world_size
         whole: list[float] = (
-            [drawn * ranks * backward_passes_a_step(sources)]
+            [drawn * ranks * micro_batches_a_step(sources)]
             if self.total or "device" not in sources.field.name
             else []
         )
@@ -171,6 +171,8 @@ class BatchSize(Check[BatchRows], frozen=True):
             else [drawn / (plan.batch_scale or 1), *whole, *(drawn * ranks for _ in whole)]
         )
         if request not in readings:
+            if drawn == loader.rows and drawn < request and not self.total:
+                raise NeverReached(f"the data has only {counted(drawn, 'example')}, too few to fill a batch")
             if (
                 drawn == loader.rows
                 or len(sizes) > 2
@@ -218,8 +220,10 @@ class LastBatch(Check[bool], frozen=True):
             and loader.rows % max(loader.sizes)
             and loader.rows > max(loader.sizes)
         )
+        if loader.rows and loader.sizes and not loader.rows % max(loader.sizes):
+            raise NeverReached("the data divides into whole batches")
         if not uneven or loader.passes < 2 or sources.subject.record.world_size > 1:
-            raise Unobserved("no epoch had a short last batch to keep or drop")
+            raise Unobserved("no epoch of one rank was seen to end in a short batch, or to drop one")
         return len(loader.sizes) == 1
 
     def judge(self, request: Any, evidence: bool) -> Outcome:

@@ -1,20 +1,23 @@
 """The number of epochs."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.length.limits import may_stop_early, unless_log_is_partial
+from asrun_verify.checks.length.limits import has_typed, unless_log_is_partial, unless_stopped_early
 from asrun_verify.checks.requests import amount_of, unless_replaced
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.progress import logged_progress, step_limit
 from asrun_verify.readers.logs import Log
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.wording import shown
+
+_LENGTHENS = re.compile(r"(cooldown|extra|pretrain|finetune)_epochs")
 
 
 class EpochsDone(Check[Log], frozen=True):
@@ -36,7 +39,9 @@ class EpochsDone(Check[Log], frozen=True):
         stopped = log.epoch < request if log.format.whole_epochs else log.step != log.planned
         stopped = stopped and not log.format.may_end_early
         if stopped and log.planned_epochs in (None, math.ceil(request)):
-            raise Unobserved(f"the log ends at epoch {log.epoch:.4g}, before the limit")
+            raise (NeverReached if log.ended else Unobserved)(
+                f"the log ends at epoch {log.epoch:.4g}, before the limit"
+            )
         if log.planned_epochs == math.ceil(request) and not self.judge(request, log).agrees:
             raise Unobserved(
                 f"the log ends at epoch {log.epoch:.4g}, as after a resume with another batch size"
@@ -67,15 +72,22 @@ class EpochCount(Check[tuple[float, float]], frozen=True):
     def gather(self, sources: Sources) -> tuple[float, float]:
         request, plan = amount_of(sources.request), probes.plan(sources)
         limited = (finite(sources.setting("max_steps")) or 0) > 0
-        if request <= 0 or (limited and plan.can(Ability.STEPS_OVERRIDE_EPOCHS)):
+        overridden = limited and plan.can(Ability.STEPS_OVERRIDE_EPOCHS)
+        if request <= 0 or (overridden and sources.field.origin == "default"):
             raise NotApplicable("max_steps sets the run's length")
+        if overridden:
+            raise NeverReached("max_steps overrides it")
         ending, steps = probes.ending(sources), sources.steps()[0]
         if not ending.epochs:
             raise Unobserved("the loop draws from no DataLoader, so its epochs cannot be counted")
         one_step = 1.01 * ending.epochs / steps.numbers[-1] * math.ceil(request)
         slack = min(0.99, one_step) if plan.can(Ability.COUNTS_STEPS) else 0.0
-        if ending.epochs < request - slack and may_stop_early(sources, "max_steps"):
-            raise Unobserved(f"the run was ended after {shown(ending.epochs)} epochs, as by early stopping")
+        if ending.epochs < request - slack:
+            unless_stopped_early(sources, "max_steps", f"{shown(ending.epochs)} epochs")
+        if ending.epochs > request + slack and steps.numbers[-1] == finite(sources.setting("max_steps")):
+            raise NeverReached("the limit on steps overrides it")
+        if ending.epochs > request + slack and has_typed(sources, _LENGTHENS):
+            raise Unobserved(f"the run took {shown(ending.epochs)} epochs, and another setting may add some")
         if ending.epochs > request and ending.optimizers > 1:
             raise Unobserved("the run has several optimizers, and perhaps several phases")
         return ending.epochs, slack

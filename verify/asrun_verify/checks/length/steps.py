@@ -1,15 +1,15 @@
 """The number of optimizer steps."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Outcome
-from asrun_verify.checks.length.limits import may_stop_early, unless_log_is_partial
+from asrun_verify.checks.length.limits import unless_log_is_partial, unless_stopped_early
 from asrun_verify.checks.requests import amount_of
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.progress import backward_passes_a_step, logged_progress
+from asrun_verify.facts.progress import backward_passes_a_step, logged_progress, micro_batches_a_step
 from asrun_verify.readers.logs import Log
 from asrun_verify.values.wording import counted
 
@@ -29,7 +29,9 @@ class StepsDone(Check[Log], frozen=True):
         log = logged_progress(sources)
         unless_log_is_partial(self, request, log)
         if log.step < request and log.planned in (None, request):
-            raise Unobserved(f"the log ends at step {log.step:,}, before the limit")
+            raise (NeverReached if log.ended else Unobserved)(
+                f"the log ends at step {log.step:,}, before the limit"
+            )
         if log.format.named_by_script and log.step > request and not sources.field.name.endswith("max_steps"):
             raise Unobserved(f"the run took {log.step:,} steps, and this setting may not be a step limit")
         return log
@@ -39,29 +41,39 @@ class StepsDone(Check[Log], frozen=True):
         return Outcome(evidence.step == float(request), counted(evidence.step, "step") + planned)
 
 
-class StepCount(Check[int], frozen=True):
+class Taken(NamedTuple):
+    steps: int
+    from_zero: bool = False
+
+
+class StepCount(Check[Taken], frozen=True):
     """The run took the configured number of optimizer steps. One that a callback or a limit ended is
-    unobserved."""
+    unobserved. A plain loop may number its steps from 0, up to and including the limit.
+    """
 
     id = "step_count"
     rules_out = "A run that ran out of data, or counted something else as steps."
     cannot_see = "In a plain loop that evaluates, an early end that was not meant."
     next_step = "Check what ends the loop, and whether the data lasts that long."
 
-    def gather(self, sources: Sources) -> int:
+    def gather(self, sources: Sources) -> Taken:
         request = amount_of(sources.request)
         if request <= 0:
             raise NotApplicable("the number of epochs sets the run's length")
         ending, last = probes.ending(sources), sources.steps()[0].numbers[-1]
-        if last < request and may_stop_early(sources, "num_train_epochs"):
-            raise Unobserved(f"the run was ended after {counted(last, 'step')}, as by early stopping")
+        if last < request:
+            unless_stopped_early(sources, "num_train_epochs", counted(last, "step"))
         if last != request and not probes.plan(sources).can(Ability.COUNTS_STEPS):
-            counted_otherwise = (last * backward_passes_a_step(sources), last * ending.optimizers, last - 1)
-            if request in counted_otherwise or ending.optimizers > 1:
+            if last == request + 1:
+                return Taken(last, from_zero=True)
+            each = (micro_batches_a_step(sources), backward_passes_a_step(sources))
+            if request / last in each or ending.optimizers > 1:
                 raise Unobserved(
                     f"the first optimizer took {counted(last, 'step')}; the loop counts them otherwise"
                 )
-        return last
+        return Taken(last)
 
-    def judge(self, request: Any, evidence: int) -> Outcome:
-        return Outcome(float(request) == evidence, counted(evidence, "optimizer step"))
+    def judge(self, request: Any, evidence: Taken) -> Outcome:
+        steps, from_zero = evidence
+        numbered = f", numbered 0 to {steps - 1:,}" * from_zero
+        return Outcome(float(request) == steps - from_zero, counted(steps, "optimizer step") + numbered)

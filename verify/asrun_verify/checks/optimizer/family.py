@@ -29,12 +29,14 @@ class _Family(Check[list[OptimizerFacts]], frozen=True):
         if not isinstance(name, str):
             raise Unobserved("no optimizer is named")
         optimizers, family = self.optimizers(sources), family_named(name)
-        if family is None:
+        if family is None and not self.judge(name, optimizers).agrees:
             raise Unobserved(f"asrun does not know the optimizer {shown(name)}")
         if not self.judge(name, optimizers).agrees:
             for one in optimizers:
                 # bitsandbytes keeps the state of all its optimizers under the same names.
                 from_bnb = "bnb" in name and one.fused is None
+                if not one.families and sources.gap:
+                    raise Unobserved(sources.gap)
                 if not one.families:
                     raise Unobserved(f"asrun does not know the optimizer that ran ({one.name})")
                 if family in one.may_also_be or from_bnb:
@@ -44,7 +46,10 @@ class _Family(Check[list[OptimizerFacts]], frozen=True):
     def judge(self, request: Any, evidence: list[OptimizerFacts]) -> Outcome:
         name = request.lower()
         agrees = any(
-            family_named(name) in one.families
+            (
+                family_named(name) in one.families
+                or name.rpartition(".")[2].replace("_", "") == one.name.lower()
+            )
             and not ("8bit" in name and one.eight_bit is False)
             and not (name.endswith("torch_fused") and one.fused is False)
             for one in evidence
@@ -73,7 +78,9 @@ class StepOptimizer(_Family, frozen=True):
     """An optimizer of the named family took the steps, fused or 8-bit if so named."""
 
     id = "step_optimizer"
-    cannot_see = "An optimizer of a family that asrun does not know."
+    cannot_see = (
+        "An optimizer of a family that asrun does not know, unless its class has the configured name."
+    )
 
     def optimizers(self, sources: Sources) -> list[OptimizerFacts]:
         return live_optimizers(sources)

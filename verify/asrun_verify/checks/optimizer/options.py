@@ -50,7 +50,9 @@ class _Option(Check[Values], frozen=True):
         is_momentum = self.key in ("momentum", "betas") and self.index != 1
         if is_momentum and any("max_momentum" in group.options for group in groups):
             raise Unobserved("a cyclic scheduler varies the momentum")
-        is_high = sources.field.name == "momentum" and (finite(request) or 0) >= _OF_A_MOVING_AVERAGE
+        name = sources.field.name.lower()
+        is_bare = name.rpartition(".")[2] == "momentum" and "optim" not in name
+        is_high = is_bare and (finite(request) or 0) >= _OF_A_MOVING_AVERAGE
         if is_high and not self.judge(request, values).agrees:
             raise Unobserved(
                 "a momentum this high may be that of a moving average of the weights, as in MoCo"

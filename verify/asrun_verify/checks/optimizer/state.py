@@ -1,7 +1,8 @@
-"""The optimizer's state: whether it has any, and whether a resume kept it."""
+"""The optimizer's state: whether gradients reached it, and whether a resume kept it."""
 
+import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.optimizer import Optimizer
 from asrun_schema.probe_evidence.training import Ability
@@ -9,33 +10,117 @@ from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.optimizer import SavedOptimizer, is_idle, optimizer_of
+from asrun_verify.facts.directory import directory_of, first_step, log_of
+from asrun_verify.facts.optimizer import (
+    MOST_MOMENT_BYTES,
+    SavedOptimizer,
+    any_optimizer_of,
+    is_idle,
+    saved_optimizer,
+    second_moments,
+    sum_of,
+)
+from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
 from asrun_verify.values.wording import counted
 
+_FEW = 0.75
+_MOST_OF_IT = 0.85
+_FEWEST_NORMS = 2
+_FEWEST_NORMS_COMPARED = 4
 
-class OptimizerStepped(Check[SavedOptimizer], frozen=True):
-    """The saved optimizer has state for at least one parameter."""
+
+class Updates(NamedTuple):
+    optimizer: SavedOptimizer
+    share: float | None = None
+    """For Trainer's optimizer with state for few parameters: how much of the logged gradient it received."""
+    is_few: bool = False
+
+
+class OptimizerStepped(Check[Updates], frozen=True):
+    """The saved optimizer holds parameters and has state for some of them.
+
+    Parameters that are frozen or unused have no state either, but add nothing to the gradient. So where many
+    have none, Adam's second moments must account for the gradient norms that Trainer logged.
+    """
 
     id = "optimizer_stepped"
     guard = True
-    rules_out = "An optimizer that holds only frozen or discarded parameters."
+    rules_out = "An optimizer with no parameters, only frozen ones, or tensors that the model has replaced."
     cannot_see = "Trainable parameters that it lacks, and optimizers that keep no state."
     next_step = "Build the optimizer after the model is wrapped, frozen and moved."
 
-    def gather(self, sources: Sources) -> SavedOptimizer:
-        optimizer = optimizer_of(sources)
-        sources.gap = None
+    def gather(self, sources: Sources) -> Updates:
+        optimizer = any_optimizer_of(sources)
         if not optimizer.states and not dig(optimizer.scheduler, "last_epoch"):
             raise NotApplicable("it may have been saved before the first update")
-        return optimizer
+        arguments = directory_of(sources).arguments
+        if not (arguments and 0 < len(optimizer.states) <= _FEW * _held(optimizer)) or arguments.fact.sharded:
+            return Updates(optimizer)
+        return Updates(optimizer, _share_received(sources, optimizer), True)
 
-    def judge(self, request: Any, evidence: SavedOptimizer) -> Outcome:
-        held = sum(len(group["params"]) for group in evidence.groups)
-        return Outcome(
-            not is_idle(evidence),
-            f"optimizer state for {len(evidence.states):,} of {counted(held, 'parameter')}",
+    def judge(self, request: Any, evidence: Updates) -> Outcome:
+        optimizer, share, is_few = evidence
+        if not optimizer.groups:
+            return Outcome(False, "an optimizer that holds no parameter")
+        observed = (
+            f"optimizer state for {len(optimizer.states):,} of {counted(_held(optimizer), 'parameter')}"
         )
+        if share is not None and share < _MOST_OF_IT:
+            return Outcome(False, f"{observed}, which got only {share:.0%} of the squared gradient norm")
+        unexplained = f"{observed}: the others were frozen, unused, or not the model's own tensors"
+        return Outcome(not is_idle(optimizer), observed, unexplained if is_few and share is None else None)
+
+
+def _held(optimizer: SavedOptimizer) -> int:
+    return sum(len(group["params"]) for group in optimizer.groups)
+
+
+def _share_received(sources: Sources, optimizer: SavedOptimizer) -> float | None:
+    """Measured against the smaller logged norms, since a log holds only some of the steps."""
+    directory, beta = directory_of(sources), finite(dig(optimizer.groups[0], "betas", 1)) or 0
+    moments = second_moments(optimizer)
+    if not (directory.log and 0 < beta < 1 and len(moments) == len(optimizer.states)):
+        return None
+    recent = directory.log.fact.column("grad_norm").items()
+    norms = sorted(
+        n for step, n in recent if 0 <= optimizer.step - step < 3 / (1 - beta) and math.isfinite(n)
+    )
+    if len(norms) < _FEWEST_NORMS_COMPARED or sources.files.tree.skips(optimizer.path):
+        return None
+    limit = finite(directory.argument("max_grad_norm")) or 0
+    small = min(norms[len(norms) // 10], limit if limit > 0 else math.inf)
+    received = sum_of(moments, sources, optimizer.path) / (1 - beta**optimizer.step)
+    return float(received / small**2) if small > 1e-12 else None
+
+
+class GradientsFlowed(Check[list[float]], frozen=True):
+    """Beside a loss that is not 0, some gradient norm that Trainer logged is not 0."""
+
+    id = "gradients_flowed"
+    guard = True
+    rules_out = "A run in which nothing was trainable, as with an adapter that was loaded for inference."
+    cannot_see = "Sharded runs and optimizers that step inside the backward pass, whose logged norm may be 0."
+    next_step = "Count the parameters with `requires_grad`; load an adapter with `is_trainable=True`."
+
+    def gather(self, sources: Sources) -> list[float]:
+        log, directory = log_of(sources), directory_of(sources)
+        norms = [norm for step, norm in log.column("grad_norm").items() if step > first_step(sources)]
+        if len(norms) < _FEWEST_NORMS or not all(log.column("loss").values()) or not directory.arguments:
+            raise NotApplicable("the log has too few gradient norms beside a loss")
+        optimizer, name = saved_optimizer(directory), str(directory.argument("optim"))
+        in_backward = "lomo" in name or "layerwise" in name
+        rewarded = any("reward_std" in key for row in log.rows[:5] for key in row)
+        moments = second_moments(optimizer) if optimizer and not any(norms) else []
+        if directory.arguments.fact.sharded or in_backward or rewarded:
+            raise NotApplicable("the logged gradient norm may be 0 in a healthy run")
+        if optimizer and moments and sum_of(moments, sources, optimizer.path, MOST_MOMENT_BYTES):
+            raise NotApplicable("the optimizer received gradients that the log does not show")
+        return norms
+
+    def judge(self, request: Any, evidence: list[float]) -> Outcome:
+        zero = f"{evidence.count(0):,} of {counted(len(evidence), 'logged step')}"
+        return Outcome(any(evidence), f"a gradient norm of 0 in {zero}")
 
 
 class StateKept(Check[tuple[int, bool]], frozen=True):

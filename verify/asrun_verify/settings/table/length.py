@@ -7,7 +7,8 @@ ROWS = [
     Setting("do_train", live=[use("in_force", of="trained")], rewritten=switched_on),
     Setting(
         "max_steps",
-        aliases="max_train_steps training_steps num_training_steps train_steps max_iters",
+        aliases="""max_train_steps training_steps num_training_steps train_steps max_iters
+        num_train_steps max_updates""",
         loose_aliases="total_steps steps",
         live=["step_count"],
         saved=["steps_done"],
@@ -16,7 +17,7 @@ ROWS = [
     ),
     Setting(
         "num_train_epochs",
-        aliases="epochs num_epochs n_epochs max_epochs",
+        aliases="epochs num_epochs n_epochs max_epochs max_epoch n_epoch nepoch num_epoch train_epochs",
         live=["epoch_count"],
         saved=["epochs_done"],
         defaults=[3],
@@ -29,7 +30,7 @@ ROWS = [
     ),
     Setting(
         "per_device_train_batch_size",
-        aliases="micro_batch_size per_device_batch_size",
+        aliases="micro_batch_size per_device_batch_size per_gpu_train_batch_size batch_size_per_gpu",
         loose_aliases="batch_size train_batch_size",
         live=["batch_size"],
         saved=["rows_per_step", "trainers_batch"],
@@ -47,7 +48,8 @@ ROWS = [
     Setting("auto_find_batch_size", defaults=UNSET),
     Setting(
         "gradient_accumulation_steps",
-        aliases="grad_accum grad_accum_steps accumulation_steps accumulate_grad_batches",
+        aliases="""grad_accum grad_accum_steps accumulation_steps accumulate_grad_batches
+        accum_iter accum_steps grad_accumulation_steps gradient_accumulation""",
         live=["accumulation", "loss_weight"],
         saved=["rows_per_step"],
         defaults=[1],
