@@ -91,15 +91,14 @@ def test_a_warmup_in_steps_before_a_decay_of_the_scripts_own(here):
     )
 
 
-@twin(
-    {"lr_warmup_steps": "step_warmup"},
-    {"lr_scheduler": "constant", "lr_warmup_steps": 4},
-    also=["lr_scheduler"],
-)
-def test_a_warmup_that_the_constant_schedule_ignores(broken):
-    net, optimizer = parts()
-    scheduler = lab.transformers.get_scheduler("constant" if broken else "constant_with_warmup", optimizer, 4)
-    train(net, optimizer, after_step=scheduler.step)
+@pytest.mark.parametrize(("name", "blamed"), [("constant_with_warmup", 0), ("constant", 1)])
+def test_a_warmup_that_the_constant_schedule_ignores(here, name, blamed):
+    def script():
+        net, optimizer = parts()
+        train(net, optimizer, after_step=lab.transformers.get_scheduler(name, optimizer, 4).step)
+
+    report = lab.record(script, {"lr_scheduler": name, "lr_warmup_steps": 4})
+    assert errors(report) == [("step_warmup", "lr_warmup_steps")] * blamed
 
 
 @twin({"gamma": "decay_factor"}, {"gamma": 0.5, "step_size": 2})

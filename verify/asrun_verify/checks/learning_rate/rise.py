@@ -47,10 +47,10 @@ class WarmupLength(Check[Climb], frozen=True):
             raise NotApplicable("no warmup is configured, or Trainer's schedule is checked as a whole")
         trace = whole_trace(sources)
         climb = self._climb(sources, trace)
-        if self.judge(request, climb).agrees:
-            return climb
         if request * climb.unit >= trace.steps and (trace.is_rising or trace.steps == climb.unit):
             raise NeverReached(f"the run ended inside its warmup, after {counted(trace.steps, 'step')}")
+        if self.judge(request, climb).agrees:
+            return climb
         if self.unit != "epochs" or (not climb.steps and (request <= 1 or not _is_of_the_rate(sources))):
             raise Unobserved(f"{self.judge(request, climb).observed}, and the setting may mean another thing")
         return climb

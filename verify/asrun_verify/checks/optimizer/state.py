@@ -25,7 +25,11 @@ from asrun_verify.values.plain_data import dig
 from asrun_verify.values.wording import counted
 
 _FEW = 0.75
-_MOST_OF_IT = 0.85
+_MOST_OF_IT = 0.95
+_MEMORY = 5
+"""Time constants of the second moments, after which a step has all but left them."""
+_BETWEEN_ENTRIES = 0.8
+"""Steps that were not logged may have had norms this much below the smaller logged ones."""
 _FEWEST_NORMS = 2
 _FEWEST_NORMS_COMPARED = 4
 
@@ -67,7 +71,7 @@ class OptimizerStepped(Check[Updates], frozen=True):
             f"optimizer state for {len(optimizer.states):,} of {counted(_held(optimizer), 'parameter')}"
         )
         if share is not None and share < _MOST_OF_IT:
-            return Outcome(False, f"{observed}, which got only {share:.0%} of the squared gradient norm")
+            return Outcome(False, f"{observed}, which got at most {share:.0%} of the squared gradient norm")
         unexplained = f"{observed}: the others were frozen, unused, or not the model's own tensors"
         return Outcome(not is_idle(optimizer), observed, unexplained if is_few and share is None else None)
 
@@ -77,21 +81,22 @@ def _held(optimizer: SavedOptimizer) -> int:
 
 
 def _share_received(sources: Sources, optimizer: SavedOptimizer) -> float | None:
-    """Measured against the smaller logged norms, since a log holds only some of the steps."""
+    """At most, since the log may hold only some of the steps."""
     directory, beta = directory_of(sources), finite(dig(optimizer.groups[0], "betas", 1)) or 0
-    moments = second_moments(optimizer)
+    moments, last = second_moments(optimizer), int(optimizer.step)
     if not (directory.log and 0 < beta < 1 and len(moments) == len(optimizer.states)):
         return None
-    recent = directory.log.fact.column("grad_norm").items()
-    norms = sorted(
-        n for step, n in recent if 0 <= optimizer.step - step < 3 / (1 - beta) and math.isfinite(n)
-    )
+    recent = range(max(1, last - int(_MEMORY / (1 - beta))), last + 1)
+    norms = {s: n for s, n in directory.log.fact.column("grad_norm").items() if s in recent and 0 < n < 1e100}
     if len(norms) < _FEWEST_NORMS_COMPARED or sources.files.tree.skips(optimizer.path):
         return None
-    limit = finite(directory.argument("max_grad_norm")) or 0
-    small = min(norms[len(norms) // 10], limit if limit > 0 else math.inf)
-    received = sum_of(moments, sources, optimizer.path) / (1 - beta**optimizer.step)
-    return float(received / small**2) if small > 1e-12 else None
+    limit = max(0, finite(directory.argument("max_grad_norm")) or 0) or math.inf
+    if len(norms) == len(recent):
+        due = sum((1 - beta) * beta ** (last - step) * min(norm, limit) ** 2 for step, norm in norms.items())
+    else:
+        small = _BETWEEN_ENTRIES * sorted(norms.values())[len(norms) // 10]
+        due = (1 - beta**last) * min(small, limit) ** 2
+    return sum_of(moments, sources, optimizer.path) / due if due > 1e-24 else None
 
 
 class GradientsFlowed(Check[list[float]], frozen=True):
