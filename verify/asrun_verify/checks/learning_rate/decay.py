@@ -21,7 +21,7 @@ _NEAR_THE_FLOOR = 1.5
 _SHAPES = {
     "cosine": re.compile(r"(\w*warmup_?)?cos(ine)?(_?(annealing|decay))?(_?lr)?(_(with_)?warmup)?"),
     "linear": re.compile(r"(\w*warmup_?)?linear(_decay)?(_(with_)?warmup)?"),
-    "stepped or exponential": re.compile(r"(multi_?)?step(_?lr)?|exp(onential)?(_?lr)?"),
+    "stepped or exponential": re.compile(r"(multi_?)?step(_?lr)?|exp(onential)?(_?lr)?|\w*plateau"),
 }
 _FEWEST_LEVELS = 5
 _MOST_LEVELS = 24
@@ -82,6 +82,8 @@ class DecayShape(Check[Shape], frozen=True):
         trace = whole_trace(sources)
         if trace.is_rising:
             raise NeverReached(f"the run ended inside its warmup, after {counted(trace.steps, 'step')}")
+        if len(trace.decay) == 1 and waits_for_a_plateau(sources):
+            raise NeverReached("the learning rate never dropped, as it does not before a plateau")
         # The peak may still belong to the warmup, and the last level may be a floor.
         levels = trace.decay[1:-1] if len(trace.decay) >= _FEWEST_LEVELS + 2 else trace.decay
         found = _shape_of(levels, trace)
@@ -103,6 +105,10 @@ class DecayShape(Check[Shape], frozen=True):
 def _shape_named(request: Any) -> str | None:
     name = name_of(request).rpartition(".")[2]
     return next((shape for shape, names in _SHAPES.items() if names.fullmatch(name)), None)
+
+
+def waits_for_a_plateau(sources: Sources) -> bool:
+    return name_of(sources.setting("lr_scheduler_type")).endswith("plateau")
 
 
 def _ends_low(trace: RateTrace) -> bool:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.learning_rate.decay import is_round
+from asrun_verify.checks.learning_rate.decay import is_round, waits_for_a_plateau
 from asrun_verify.checks.learning_rate.fit import OTHER_GROUPS, same_rate
 from asrun_verify.checks.requests import amount_of, is_typed
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
@@ -52,7 +52,7 @@ class DecayFactor(Check[float], frozen=True):
         trace = rate_trace(sources)
         if not (factors := _factors(trace)):
             unless_continued(sources)
-            if _ends_before_a_drop(sources, trace):
+            if waits_for_a_plateau(sources) or _ends_before_a_drop(sources, trace):
                 raise NeverReached("the run ended before the learning rate was due to drop")
             raise Unobserved("the learning rate never dropped")
         if not all(same_rate(factor, request) for factor in factors[:-1] or factors):
