@@ -10,7 +10,7 @@ from asrun.instrument.evidence import guarded
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
 from asrun.probes import dataset_cache, graphs, loaders, randomness, saving, schedulers, state_dicts
-from asrun.recorder import imports, journal
+from asrun.recorder import exits, imports, journal
 from asrun.recorder.spool import SpoolFolder
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ _HOOKED = (command_line, dataset_cache, graphs, loaders, randomness, saving, sch
 
 def install(spool_folder: SpoolFolder) -> None:
     """Imports none of the libraries itself."""
+    exits.watch()
     imports.watch(spool_folder.launcher)
     if spool_folder.launcher.config:
         requests.add_config(spool_folder.launcher.config)

@@ -9,6 +9,7 @@ from asrun_schema.manifest import Field, Launch, Manifest
 from asrun_schema.probe_evidence.training import Plan
 from asrun_schema.values import Content, unpack
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
+from asrun_verify.facts.deaths import deaths
 from asrun_verify.fields.from_config import read_config
 from asrun_verify.fields.from_directory import reconstruct
 from asrun_verify.judging.trainings import COMMAND_LINE, choose, siblings_of_last
@@ -42,6 +43,7 @@ def load_launches(
     findings: list[Finding] = []
     if manifest:
         subjects, findings = _recorded(manifest, files)
+        findings += deaths(subjects)
     if manifest and manifest.seal and subjects:
         findings += spanning(manifest.seal, files, _nodes(subjects[-1].record))
         subjects[-1].pruned = [
