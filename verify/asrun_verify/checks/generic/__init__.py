@@ -6,4 +6,5 @@ IDS = {
     "files": "json_value file_digest",
     "observed": "equal close bounds count changed unchanged",
     "resolved": "resolved_value ranks_asked",
+    "spelling": "key_spelling",
 }

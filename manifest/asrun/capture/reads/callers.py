@@ -1,0 +1,101 @@
+"""Who touched a config: the user's code, a library on its behalf, or asrun itself."""
+
+import os
+from functools import cache
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from asrun.instrument.patch import package_of
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+OWN_PACKAGES = ("asrun", "asrun_verify", "asrun_schema")
+_WRAPPERS = ("asrun.instrument.patch", "asrun.capture.reads.loaders", "asrun.capture.reads.omega")
+_PLUMBING = words(
+    "argparse collections contextlib copy copyreg dataclasses json omegaconf pydantic tomli tomllib toml yaml"
+)
+_PRINTING = ("__repr__", "__str__", "__format__", "__rich_repr__")
+_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_STANDARD = os.path.join(os.path.dirname(os.__file__), "")
+
+
+@cache
+def is_users_file(path: str) -> bool:
+    return not path.startswith(("<", _STANDARD)) and not any(folder in path for folder in _INSTALLED)
+
+
+def place(path: str, line: int | None) -> str:
+    return f"{os.path.basename(path)}:{line}"
+
+
+class Site(NamedTuple):
+    """An instruction of the user's code."""
+
+    code: CodeType
+    offset: int
+    line: int
+
+    @property
+    def place(self) -> str:
+        return place(self.code.co_filename, self.line)
+
+
+class Callers:
+    """The frames from an event out to the nearest one of the user's code."""
+
+    def __init__(self, frame: FrameType | None) -> None:
+        self.libraries: list[FrameType] = []
+        self.user: FrameType | None = None
+        while frame and not self.user:
+            if package_of(frame) not in OWN_PACKAGES and is_users_file(frame.f_code.co_filename):
+                self.user = frame
+            elif module_of(frame) not in _WRAPPERS:
+                self.libraries.append(frame)
+            frame = frame.f_back
+
+    @property
+    def site(self) -> Site | None:
+        return self.user and Site(self.user.f_code, self.user.f_lasti, self.user.f_lineno)
+
+    @property
+    def asker(self) -> FrameType | None:
+        """The first frame that does more than load, copy or convert."""
+        return next((frame for frame in self.libraries if not _is_plumbing(frame)), self.user)
+
+    @property
+    def is_direct(self) -> bool:
+        return self.user is not None and self.asker is self.user
+
+    def asked_by(self, *modules: str) -> bool:
+        """Whether the asker is one of these modules, or lies under one."""
+        name = f"{module_of(self.asker)}." if self.asker else ""
+        return name.startswith(tuple(f"{module}." for module in modules))
+
+    def passes(self, package: str) -> bool:
+        return any(package_of(frame) == package for frame in self.libraries)
+
+    def is_in(self, *functions: str) -> bool:
+        return any(frame.f_code.co_name in functions for frame in self.libraries)
+
+    @property
+    def is_no_use(self) -> bool:
+        """Whether the config is only being shown, or recorded by asrun."""
+        shows = self.is_in(*_PRINTING) or (self.user is not None and self.user.f_code.co_name in _PRINTING)
+        return shows or self.asked_by(*OWN_PACKAGES)
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    return package_of(frame) in _PLUMBING
+
+
+def spells(frame: FrameType, name: str) -> bool:
+    """Whether the code has the name written in it. If not, it may be going through all the keys."""
+    code = frame.f_code
+    return name in code.co_names or name in code.co_consts

@@ -1,0 +1,16 @@
+"""The warning about flags and config keys that the program never read."""
+
+from asrun_verify.facts.context import LaunchContext
+from asrun_verify.facts.reads import reading
+from asrun_verify.verdicts import FieldReport, Finding
+
+
+def unread(subject: LaunchContext, fields: list[FieldReport]) -> list[Finding]:
+    """A waiver says that the key need not act, and a contradicted key has a finding of its own."""
+    seen = reading(subject)
+    open_names = {field.name for field in fields if field.verdict not in ("waived", "contradicted")}
+    return [
+        Finding("unread", "warning", f"{field.name}: never read by the program", field=field.name)
+        for field in subject.fields
+        if field.name in open_names and seen.is_unread(field)
+    ]
