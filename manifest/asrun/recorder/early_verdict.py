@@ -40,7 +40,7 @@ def _print_faults(spool_folder: SpoolFolder) -> bool:
     from asrun_verify.verify import early_faults
 
     launcher, launch = spool_folder.launcher, unpublished_launch(group([spool_folder])[-1])
-    faults = early_faults(launch, launcher.policy, launcher.directory, None)
+    faults = early_faults(launch, launcher.policy, launcher.directory, launcher.working_directory)
     errors = [fault for fault in faults if is_final(fault, launch)]
     for finding in errors:
         warn(escape_controls(f"contradicted in the first steps: {finding.message} [{finding.code}]"))
