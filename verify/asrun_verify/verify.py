@@ -16,6 +16,7 @@ from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.judging.judge import judge_field, merged
 from asrun_verify.judging.load import load_launches
 from asrun_verify.judging.not_checked import not_checked
+from asrun_verify.judging.unread import unread
 from asrun_verify.notes.lookup import history_of, identify
 from asrun_verify.notes.store import expected_notes, open_stores
 from asrun_verify.record.launches import read_manifest
@@ -123,6 +124,7 @@ def _judge(
     report.fields = judge_launches(subjects, policy)
     confirmed_by_notes = apply_notes(report, subjects[-1])
     report.findings[:0] = findings.of_fields([*report.fields, *confirmed_by_notes], options.strict)
+    report.findings += unread(subjects[-1], report.fields)
     return confirmed_by_notes
 
 

@@ -26,6 +26,11 @@ CODES = {
         "Nothing could show whether the field took effect.",
         "Give it a check, or a waiver with a reason, in the call or in a policy file.",
     ),
+    "unread": FindingCode(
+        "The program never read a flag or a config key that the user typed, so it cannot have had an effect. "
+        "Printing or saving the whole config is not reading.",
+        "Check the key's name, and whether another setting switches it off. If it is not meant, remove it.",
+    ),
     "not-confirmed": FindingCode(
         "Fields that the user set, and whose pairs are self-comparing, inert or unobserved.",
         "Run with --all to see the reason for each, or --strict to fail on them.",

@@ -63,6 +63,8 @@ def _as_one(alike: list[Finding]) -> Finding:
         message = ", ".join(names) + first.message.removeprefix(names[0])
     elif others := ", ".join(names[1:]) or listed(paths[1:]):
         message = f"{first.message}; likewise {others}"
+    elif first.severity == "warning" and not first.fields:
+        message = first.message
     else:
         return first
     return msgspec.structs.replace(first, message=message, fields=names, paths=paths)

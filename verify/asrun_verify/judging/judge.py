@@ -10,13 +10,14 @@ from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.data.cache import CacheStamp
 from asrun_verify.checks.generic.combined import AnyOf, SameAs
 from asrun_verify.checks.generic.resolved import RanksAsked, ResolvedValue
+from asrun_verify.checks.generic.spelling import KeySpelling
 from asrun_verify.errors import CannotJudge, NeverReached, NotApplicable, Unobserved, Unreadable
 from asrun_verify.facts.context import LaunchContext, Sources
 from asrun_verify.fields.pairing import saved_checks
 from asrun_verify.judging.crashes import cause_of, raise_if_asked
 from asrun_verify.verdicts import GAPS, WORST_FIRST, FieldReport, PairReport, Verdict
 
-_ON_EVERY_FIELD: tuple[Check[Any], ...] = (ResolvedValue(), RanksAsked(), CacheStamp())
+_ON_EVERY_FIELD: tuple[Check[Any], ...] = (ResolvedValue(), RanksAsked(), CacheStamp(), KeySpelling())
 _LONGEST_CHAIN = 10
 
 
