@@ -82,7 +82,7 @@ def _keep(key: str, config: Config) -> None:
 
 def _see(name: str | None, value: Any) -> None:
     NAMES.update(name.split(".") if name else ())
-    named_files.watch([path for path in _paths(value) if os.path.isfile(path)])
+    named_files.watch(_paths(value), name or "")
 
 
 def _paths(value: Any) -> list[str]:

@@ -9,6 +9,15 @@ class FileOpened(ProbeEvidence):
     name = "probe.read"
     file: str
     named: bool
+    late: bool = False
+    """Whether it was first opened after a step of the training."""
+
+
+class FileWritten(ProbeEvidence):
+    """A file that a config names was written by the run."""
+
+    name = "probe.written"
+    file: str
 
 
 class CommittedCode(ProbeEvidence):
