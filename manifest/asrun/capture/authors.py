@@ -12,7 +12,7 @@ from asrun.recorder.spool import SpoolFolder
 from asrun_schema.manifest import Origin
 
 _HOSTS = re.compile(
-    r"(ipykernel\w*|IPython|colab_kernel_launcher|marimo|_?pytest|unittest|ray|distributed|submitit)(\..*)?"
+    r"(ipykernel\w*|IPython|colab_kernel_launcher|marimo|_?pytest|unittest|ray|distributed|submitit|joblib)(\..*)?"
 )
 """Programs that run the user's code, on a command line that is all their own."""
 _LAUNCHERS = re.compile(

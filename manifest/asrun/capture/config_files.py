@@ -70,8 +70,20 @@ def add(path: str) -> bool:
     with suppress(CannotJudge):
         if real not in _configs:
             file = ConfigFile.read(real, data, os.path.basename(path))
-            _keep(real, Config(file.values, file.source))
+            _keep_file(real, file)
     return real in _configs
+
+
+def _keep_file(real: str, file: ConfigFile, prefix: str = "", heirs: tuple[str, ...] = ()) -> None:
+    """The files that it inherits from come first, as in Detectron2 and MMEngine."""
+    bases = _paths(file.values.get("_base_") or file.values.get("_BASE_"))
+    replaces_sections = any(name.endswith("._delete_") for name in file.values)
+    for base in [] if replaces_sections else bases:
+        path = os.path.realpath(os.path.join(os.path.dirname(real), base))
+        with suppress(CannotJudge):
+            if path not in (*_configs, *heirs, real):
+                _keep_file(path, ConfigFile.read(path), prefix, (*heirs, real))
+    _keep(real, Config({prefix + name: value for name, value in file.values.items()}, file.source))
 
 
 def _keep(key: str, config: Config) -> None:
@@ -99,8 +111,7 @@ def notice(flag: str | None, value: Any) -> None:
             if real not in _configs and (data is not None or _may_be_one(path)):
                 file = ConfigFile.read(real, data, os.path.basename(path))
                 if _is_config(flag, path, file):
-                    prefix = _section(flag)
-                    _keep(real, Config({prefix + k: v for k, v in file.values.items()}, file.source))
+                    _keep_file(real, file, _section(flag))
 
 
 def notice_default(flag: str, value: Any) -> None:
@@ -148,6 +159,16 @@ def composition() -> Config | None:
 
 def is_a_choice(name: str) -> bool:
     return _COMPOSED in _configs and name in _configs[_COMPOSED].choices
+
+
+def state() -> tuple[dict[str, Config], dict[str, tuple[str, bytes]]]:
+    return _configs, _as_they_were
+
+
+def restore(configs: dict[str, Config], files: dict[str, tuple[str, bytes]]) -> None:
+    _as_they_were.update(files)
+    for key, config in configs.items():
+        _keep(key, config)
 
 
 def keys() -> dict[str, tuple[Any, Source]]:

@@ -57,7 +57,8 @@ def _merged(others: list[SettingRequest]) -> tuple[list[SettingRequest], list[tu
     typed = {each.setting: each for each in requests.values() if each.setting and each.value is not None}
     plain = [each for each in requests.values() if is_about_training(each.name) and not waiver_of(each.name)]
     unknown = [each for each in plain if not setting_of(each.name) and not each.waiver]
-    by_leaf = {each.name.rpartition(".")[2]: each for each in unknown}
+    by_leaf = {each.name.rpartition(".")[2]: each for each in reversed(unknown)}
+    written = {(each.name.rpartition(".")[2], repr(plain_data(each.value))) for each in requests.values()}
     taken, resolved = set(typed), []
     for other in others:
         first = typed.get(other.setting or "") or requests.get(other.name) or by_leaf.get(other.name)
@@ -69,6 +70,8 @@ def _merged(others: list[SettingRequest]) -> tuple[list[SettingRequest], list[tu
             is_claim = first.origin != "default"
             if is_claim and (other.origin == "captured" or not row_of(other.setting).script_may_apply):
                 resolved.append((first.name, other))
+        elif not other.setting and (other.name, repr(plain_data(other.value))) in written:
+            continue
         elif other.name not in requests and _adds_something(other, first, taken):
             requests[other.name] = other
             taken.add(other.setting or other.name)

@@ -10,44 +10,56 @@ from asrun.recorder.setting_request import SettingRequest
 from asrun_schema.manifest import Source
 from asrun_verify.fields.from_config import flatten, origins_of
 from asrun_verify.fields.interpolation import interpolated
-from asrun_verify.settings.names import settings_of
+from asrun_verify.settings.names import is_loose, settings_of
+from asrun_verify.values.compare import same
 
 _COMMAND_LINE = Source("the command line")
+_POINTS = "it names the config, whose keys are fields"
+_NULL = "this value turns nothing on, so there is nothing to check"
 
 
 def typed_requests() -> list[SettingRequest]:
+    for each in words.read(authors.outer_words()):
+        config_files.notice(each.name, each.value)
     keys = config_files.keys()
     flags, bare = _flags(keys)
     pointers = {name: flags.pop(name) for name in list(flags) if _chooses_keys(name, flags[name], keys)}
     own = {name: value for name, value in flags.items() if name not in keys}
-    for_them = {name for name in own if _is_passed_on(name)}
-    values = _values(keys, flags)
-    origins, settings = origins_of(values), settings_of(values) | settings_of(own)
-    asked = {settings[name] for name in own if name not in for_them and own[name] is not None} - {None}
-    requests = [
-        SettingRequest(name, value, _COMMAND_LINE, None, waiver="it names the config, whose keys are fields")
-        for name, value in pointers.items()
-        if not _is_passed_on(name)
+    of_flags = [
+        SettingRequest(name, own[name], _COMMAND_LINE, setting) for name, setting in settings_of(own).items()
     ]
-    for name, value in own.items():
-        if name not in for_them:
-            requests.append(SettingRequest(name, value, _COMMAND_LINE, settings[name]))
-    for name, value in values.items():
-        if name in flags and not _is_passed_on(name):
-            requests.append(SettingRequest(name, value, _COMMAND_LINE, settings[name]))
-        elif settings[name] in asked:
-            overridden = "the command line overrides it"
-            requests.append(SettingRequest(name, value, keys[name][1], None, origins[name], overridden))
+    of_keys = _of_keys(keys, flags)
+    for flag in of_flags:
+        _outrank(flag, of_keys)
+    waived = [SettingRequest(*each, _COMMAND_LINE, None, waiver=_POINTS) for each in pointers.items()]
+    return [*waived, *of_flags, *of_keys, *bare]
+
+
+def _of_keys(keys: dict[str, tuple[Any, Source]], flags: dict[str, Any]) -> list[SettingRequest]:
+    values = _values(keys, flags)
+    origins, requests = origins_of(values), []
+    for name, setting in settings_of(values).items():
+        if name in flags:
+            requests.append(SettingRequest(name, values[name], _COMMAND_LINE, setting))
         else:
-            requests.append(SettingRequest(name, value, keys[name][1], settings[name], origins[name]))
-    return requests + bare
+            waiver = _NULL if values[name] is None and not setting else None
+            requests.append(SettingRequest(name, values[name], keys[name][1], setting, origins[name], waiver))
+    return requests
+
+
+def _outrank(flag: SettingRequest, keys: list[SettingRequest]) -> None:
+    """A flag replaces the key that has its setting under another name, unless either may mean another."""
+    rivals = [key for key in keys if flag.setting and key.setting == flag.setting and flag.value is not None]
+    for key in rivals:
+        key.setting = None
+        if is_loose(key.name) == is_loose(flag.name) or key.name.endswith(f".{flag.name}"):
+            key.waiver = "the command line overrides it"
+        elif is_loose(flag.name) and not same(key.value, flag.value):
+            flag.setting = None
 
 
 def _flags(keys: dict[str, Any]) -> tuple[dict[str, Any], list[SettingRequest]]:
     """The named values, each spelt as the key that it overrides, and the bare words."""
-    for each in words.read(authors.outer_words()):
-        config_files.notice(each.name, each.value)
-    keys |= config_files.keys()
     spellings = {name.replace("-", "_"): name for name in keys}
     flags: dict[str, Any] = {}
     bare = []
@@ -55,11 +67,21 @@ def _flags(keys: dict[str, Any]) -> tuple[dict[str, Any], list[SettingRequest]]:
         if name is None:
             if not config_files.names_a_config(value) and not _removes_a_key(value):
                 bare.append(SettingRequest(f"argument {place}", value, _COMMAND_LINE, None, unnamed=True))
+        elif _is_passed_on(name):
+            continue
         elif isinstance(value, dict) and any(key.startswith(f"{name}.") for key in keys):
             flags |= flatten(value, f"{name}.")
         else:
-            flags[spellings.get(name, name)] = value
+            flags[_key_of(name, flags, spellings)] = value
     return flags, bare
+
+
+def _key_of(name: str, flags: dict[str, Any], spellings: dict[str, str]) -> str:
+    """After `--config=a.py`, ml_collections takes `--config.lr` for the key `lr`."""
+    section, _, key = name.partition(".")
+    if name not in spellings and key in spellings and config_files.names_a_config(flags.get(section)):
+        return spellings[key]
+    return spellings.get(name, name)
 
 
 def _removes_a_key(word: Any) -> bool:

@@ -29,6 +29,6 @@ class RequestWriter(Probe):
                 with guarded("loaded"):
                     training.requests += framework.model_requests(training, model)
         if (world_size := training.log.stamp.world_size) > 1:
-            training.requests.append(request("world_size", world_size, "the launcher"))
+            training.requests.append(request("world_size", world_size, "the launcher", "default"))
         training.requests += map(requests.by_default, _ALWAYS_CHECKED)
         requests.write(training.requests)

@@ -44,8 +44,9 @@ def is_left_alone(name: str, value: Any) -> bool:
 
 def is_dump(values: Mapping[str, Any]) -> bool:
     """Whether a program wrote out all of its arguments. People do not write dozens of them that are unset."""
-    left = sum(is_left_alone(name, value) for name, value in values.items())
-    return left >= _FEWEST_LEFT_ALONE and left >= _SHARE_LEFT_ALONE * len(values)
+    left = [name for name, value in values.items() if is_left_alone(name, value)]
+    of_lightning = sum(name.startswith("trainer.") and values[name] is None for name in left)
+    return len(left) >= max(_FEWEST_LEFT_ALONE, _SHARE_LEFT_ALONE * len(values)) or of_lightning >= 25
 
 
 def is_default_in_lora(name: str, value: Any) -> bool:

@@ -24,6 +24,13 @@ class CommandLine:
         config_files.keep_as_they_are([*self._words, *authors.outer_words()])
         self._notice(list(words.read(self._words)))
 
+    def state(self) -> tuple[list[str], set[int], dict[str, Any]]:
+        return self._words, self._taken, self._parsed
+
+    def restore(self, given: list[str], taken: set[int], parsed: dict[str, Any]) -> None:
+        self._words, self._taken, self._parsed = given, taken, parsed
+        self._notice([*self._unparsed(), *(Typed(name, value, 0) for name, value in parsed.items())])
+
     def parsed(self, given: Sequence[str], left: Sequence[str], values: dict[str, Any]) -> None:
         """A parser was given these words, and made `values` of all but those that it left."""
         left_places = set(_places(left, given).values())

@@ -1,4 +1,4 @@
-"""What argparse, click and absl make of the words that they are given."""
+"""What argparse, click, absl and Fire make of the words that they are given."""
 
 import sys
 from types import ModuleType
@@ -39,15 +39,24 @@ def _parsing(parser: Any, args: Any = None, namespace: Any = None) -> Watch:
         if action.nargs == "A...":  # A subparser, which has reported its own.
             LINE.parsed(strings[:1], [], {})
             left = [*strings[1:], *left]
+        elif action.dest == "==SUPPRESS==":
+            continue
         elif hasattr(parsed, action.dest):
             value, positional = getattr(parsed, action.dest), not action.option_strings
-            values |= _named(action.dest, value, strings, positional, left)
+            values |= _named(_name_of(action), value, strings, positional, left)
         else:
             left = [*action.option_strings[-1:], *strings, *left]
     LINE.parsed(given, left, values)
     for action in parser._actions:
         if action not in actions and action.default is not None:
             config_files.notice_default(action.dest, getattr(parsed, action.dest, None))
+
+
+def _name_of(action: Any) -> str:
+    """simple_parsing keeps `--lr` as `config.lr`."""
+    spellings = [flag.lstrip("-").replace("-", "_") for flag in action.option_strings]
+    is_nested = "." in action.dest and action.dest not in spellings
+    return next((each for each in spellings if is_nested and action.dest.endswith(f".{each}")), action.dest)
 
 
 def _words_of(args: Any) -> list[str]:
@@ -104,6 +113,21 @@ def _absl_parsing(flags: Any, argv: Any, *_: Any, **__: Any) -> Watch:
         LINE.parsed(given, left[1:], plain)
 
 
+def _install_fire(module: ModuleType) -> None:
+    wrap(module, "_CallAndUpdateTrace", _fire_calling, "flags")
+
+
+def _fire_calling(component: Any, args: list[str], *_: Any, **__: Any) -> None:
+    """Fire fills a function's parameters with the bare words in turn. A class takes only flags."""
+    fire = sys.modules["fire"]
+    signature = fire.inspectutils.GetFullArgSpec(component)
+    named, unknown, bare = fire.core._ParseKeywordArgs(list(args), signature)
+    unfilled = [] if isinstance(component, type) else [name for name in signature.args if name not in named]
+    texts = named | dict(zip(unfilled, bare, strict=False))
+    left = [*bare[len(unfilled) :], *unknown]
+    LINE.parsed(_words_of(args), left, {name: words.literal(text) for name, text in texts.items()})
+
+
 _PLAIN = (bool, int, float, str, list, tuple)
 
 HOOKS = [
@@ -111,4 +135,5 @@ HOOKS = [
     Hook("click.core", _install_click, "flags"),
     Hook("typer._click.core", _install_click, "flags"),
     Hook("absl.flags._flagvalues", _install_absl, "flags"),
+    Hook("fire.core", _install_fire, "flags"),
 ]
