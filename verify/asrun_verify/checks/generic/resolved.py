@@ -8,6 +8,7 @@ from asrun_schema.values import unpack
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.errors import NotApplicable
 from asrun_verify.facts.context import Sources
+from asrun_verify.facts.rate_scaling import is_scaled
 from asrun_verify.settings.rewrites import is_rewrite
 from asrun_verify.values.wording import shown
 
@@ -40,6 +41,8 @@ class ResolvedValue(Check[Statements], frozen=True):
         found = [statement for name in names for statement in resolved.get(name, [])]
         if not found:
             raise NotApplicable("no framework recorded the value that it resolved this setting to")
+        if asked.setting in ("learning_rate", "min_lr") and is_scaled(sources):
+            raise NotApplicable("the script was asked to scale the learning rate")
         if _is_framework_made(asked, resolved):
             raise NotApplicable("a framework wrote this value, so it is no claim of the user's")
         for _, where in found:
