@@ -55,8 +55,12 @@ def test_a_python_config_that_cannot_be_read(config, text, cause):
 def test_interpolations(config):
     text = "n: 2\na:\n  b: ${n}\n  c: ${.b}\n  d: run-${..n}\n  e: ${now:%H}\nloop: ${loop}"
     assert load_config(config("c.yaml", text))[0] == {
-        "n": 2, "a.b": 2, "a.c": 2, "a.d": "run-2",
-        "a.e": "${now:%H}", "loop": "${loop}",
+        "n": 2,
+        "a.b": 2,
+        "a.c": 2,
+        "a.d": "run-2",
+        "a.e": "${now:%H}",
+        "loop": "${loop}",
     }
 
 

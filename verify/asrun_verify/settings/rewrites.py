@@ -24,6 +24,8 @@ def is_rewrite(setting: str, asked: Any, resolved: Any) -> bool:
         return True
     if _FILLED_IN.fullmatch(setting) or (setting in _OFF_WITHOUT_THE_DEVICE and resolved is False):
         return True
+    if setting == "chat_template" and isinstance(asked, str) and re.fullmatch(r"[\w.-]+", asked):
+        return True  # A template's name, which the framework looks up.
     if isinstance(resolved, bool) and asked in (0, 1):
         asked = bool(asked)
     if same(canonical(asked), canonical(resolved), 1e-9) or _is_filled_up(asked, resolved):
