@@ -55,8 +55,8 @@ def _parsing(parser: Any, args: Any = None, namespace: Any = None) -> Watch:
 def _name_of(action: Any) -> str:
     """simple_parsing keeps `--lr` as `config.lr`."""
     spellings = [flag.lstrip("-").replace("-", "_") for flag in action.option_strings]
-    is_nested = "." in action.dest and action.dest not in spellings
-    return next((each for each in spellings if is_nested and action.dest.endswith(f".{each}")), action.dest)
+    dest = str(action.dest)
+    return dest if dest in spellings else next((s for s in spellings if dest.endswith(f".{s}")), dest)
 
 
 def _words_of(args: Any) -> list[str]:
