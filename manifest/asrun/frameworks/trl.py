@@ -1,6 +1,7 @@
 """TRL's SFTTrainer prepares the examples in its constructor, before any callback."""
 
 import itertools
+import math
 import weakref
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,7 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.probes import templates
+from asrun_schema.probe_evidence.compute import Rewards
 from asrun_schema.probe_evidence.data import PreparedRows
 
 _WHERE = "SFTTrainer's prepared examples"
@@ -115,6 +117,31 @@ class Generations:
         self._uses += self._first() is completions
         if self._first() is None:
             record_effective("num_iterations", self._uses, "the generated batches")
+
+
+class RewardSpread:
+    """Only a reward that differs between the completions of one prompt gives a gradient."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        names = [str(name) for name in trainer.reward_func_names]
+        self._seen = Rewards(names, 0, [0] * len(names))
+
+    def feed(self, *_: Any, **__: Any) -> Watch:
+        """The result has a column for each function, a row for each completion of every rank, and NaN where
+        a function does not apply."""
+        rewards = yield
+        if not log().step or not self._trainer.model.training:
+            return
+        groups = rewards.detach().reshape(-1, self._trainer.num_generations, len(self._seen.functions))
+        absent = groups.isnan()
+        differ = groups.masked_fill(absent, -math.inf).amax(1) > groups.masked_fill(absent, math.inf).amin(1)
+        self._seen.groups += len(groups)
+        self._seen.varied = [a + b for a, b in zip(self._seen.varied, differ.sum(0).tolist(), strict=True)]
+
+    def report(self) -> None:
+        if self._seen.groups:
+            emit(self._seen, "the scored completions")
 
 
 # Its trainers are transformers' Trainers, so that adapter follows the training.

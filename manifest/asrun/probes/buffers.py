@@ -11,6 +11,8 @@ from asrun.instrument.tensors import is_whole, parameters_of, samples_of
 from asrun_schema.probe_evidence.adapter import FrozenState
 
 _MOST_BUFFERS = 2000
+_FEW_FROZEN = 8
+"""As many as a model may fix itself, such as its position embeddings."""
 _LARGEST = 1 << 20
 """Larger ones are masks and queues, which the probe must not keep alive."""
 
@@ -64,7 +66,7 @@ class BufferProbe(Probe):
             self._buffers = _saved_buffers(model)
             self._before = self._samples()
             self._state = FrozenState([name for name in self._buffers if "running_" in name], [])
-            if all(p.requires_grad for p in model.parameters()):
+            if sum(not p.requires_grad for p in model.parameters()) <= _FEW_FROZEN:
                 self._state.elsewhere = _has_untrained_elsewhere(model, optimizer)
 
     def _samples(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from asrun.instrument.batches import MOST_WAITING
-from asrun.instrument.evidence import emit
+from asrun.instrument.evidence import effective, emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.probes.graphs import GraphWalk
 from asrun_schema.probe_evidence.compute import Losses
@@ -57,7 +57,7 @@ class LossProbe(Probe):
 
 
 class GraphProbe(Probe):
-    evidence = ("graph",)
+    evidence = ("graph", *effective("dtype"))
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -90,3 +90,8 @@ class GraphProbe(Probe):
             self._graphs[repr(graph)] += 1
             if self._graphs[repr(graph)] <= _MOST_SHAPES and len(self._graphs) <= _MOST_SHAPES:
                 emit(graph, "the autograd graph")
+            if graph.matmuls and not self.training.runs_loop:
+                # A plain loop's `dtype` is as often that of autocast as that of the parameters.
+                record_effective(
+                    "dtype", max(graph.matmuls, key=graph.matmuls.__getitem__), "the autograd graph"
+                )

@@ -36,4 +36,4 @@ class FrozenState(ProbeEvidence):
     moved: list[str]
     """The saved buffers, statistics or not, that changed during the training."""
     elsewhere: bool | None = None
-    """Whether the process held untrained parameters outside the model. Not sought if it has frozen ones."""
+    """Whether the process held untrained parameters outside the model. Not sought if many inside are."""

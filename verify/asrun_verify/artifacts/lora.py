@@ -8,6 +8,8 @@ from asrun_verify.errors import Unobserved
 
 PREFIX = "base_model.model."
 _PART = re.compile(r"(.*?)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.(?!bias$).*)?", re.DOTALL)
+_DOWN_UP = re.compile(r"(.*?)[._]lora(?:_linear_layer)?[._](down|up)\.weight", re.DOTALL)
+"""As kohya and older diffusers name A and B."""
 _LAYER = re.compile(r"\.(\d{1,9})\.")
 _MOST_REPEATS = 6
 _LONGEST_NAME = 200
@@ -16,6 +18,8 @@ _LONGEST_NAME = 200
 def part_of(tensor_name: str) -> tuple[str, str] | None:
     """The base model's module, and `A`, `B` or `magnitude_vector`. None for any other tensor."""
     match = _PART.fullmatch(tensor_name.removeprefix(PREFIX)) if ".lora_" in tensor_name else None
+    if match is None and "lora" in tensor_name and (other := _DOWN_UP.fullmatch(tensor_name)):
+        return other[1], "A" if other[2] == "down" else "B"
     return (match[1], match[2]) if match else None
 
 

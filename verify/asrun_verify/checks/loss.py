@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.compute import Losses
@@ -12,6 +12,7 @@ from asrun_verify.errors import Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import first_step, log_of
+from asrun_verify.facts.learning_signal import flat_rewards, why_no_signal
 from asrun_verify.facts.probes import graphs_of
 from asrun_verify.values.wording import counted, listed
 
@@ -37,6 +38,7 @@ class Signal(NamedTuple):
     evaluated: dict[int, float]
     flat_rewards: dict[int, float]
     rewarded: bool
+    dead_rewards: Sequence[str] = ()
 
 
 def _last(column: dict[int, float], default: float = 1.0) -> float:
@@ -78,9 +80,11 @@ class LossSignal(Check[Signal], frozen=True):
         if not losses:
             raise Unobserved("the log has no entry with a training loss")
         rewarded = any("reward" in key for row in log.rows[:5] for key in row)
-        signal = Signal(losses, norms, evaluated, flat, rewarded)
+        signal = Signal(losses, norms, evaluated, flat, rewarded, flat_rewards(sources)[0])
         if not _fault(signal) and not any(losses.values()) and not any(norms.values()):
             raise Unobserved("the loss is 0 throughout, as a reward's can be, and no gradient norm is logged")
+        no_gradient = norms and not any(norms.values())
+        sources.gap = "every logged gradient norm is 0" if no_gradient else why_no_signal(sources)
         return signal
 
     def judge(self, request: Any, evidence: Signal) -> Outcome:
@@ -120,6 +124,8 @@ def _warning(signal: Signal) -> str | None:
     later = list(flat.values())[len(flat) // 2 :]
     if later and sum(later) / len(later) > 0.8:
         return f"{sum(later) / len(later):.0%} of the later groups had equal rewards, and so gave no gradient"
+    if signal.dead_rewards:
+        return f"{listed(signal.dead_rewards)} gave the same reward to all completions, and so no gradient"
     if _not_finite(_last(evaluated)):
         return "the last evaluation loss is not finite"
     if norms and not any(norms.values()):
@@ -175,4 +181,7 @@ class LossFinite(FractionCheck, frozen=True):
         total, flawed = sum(one.count for one in losses), sum(one.not_finite for one in losses)
         if sum(one.zero for one in losses) == total:
             raise Unobserved("every loss was 0, which a policy gradient can be")
+        if 0 < flawed < total and sources.subject.files is None:
+            probes.ending(sources)  # Later steps may yet outweigh them.
+        sources.gap = sources.gap or why_no_signal(sources)
         return Fraction(flawed, total, "losses were NaN or infinite")

@@ -1,12 +1,15 @@
 """A LoRA adapter, as the live model has it and as a folder holds it."""
 
+import re
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence.adapter import Adapter
+from asrun_schema.probe_evidence.adapter import Adapter, NoPeftLora
 from asrun_verify.artifacts import lora
+from asrun_verify.artifacts.lora_files import bare_adapter
 from asrun_verify.artifacts.run_directory import Directory
-from asrun_verify.artifacts.weights import Stored, entry_of, stored
+from asrun_verify.artifacts.weights import Stored, entry_of, has_weights, stored, tensors_in
 from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
 from asrun_verify.facts.context import LaunchContext, Sources
 from asrun_verify.facts.directory import directory_of
 from asrun_verify.storage.parsed_files import Files
@@ -65,14 +68,20 @@ class SavedAdapter(NamedTuple):
     others: list[str]
     """The names of tensors that were saved whole."""
     has_config: bool
+    is_bare: bool = False
+    """Whether it is a file in another layout than PEFT's, whose names only its own loader must know."""
 
     @property
     def facts(self) -> AdapterFacts:
-        shapes = {
-            name: parts["A"].tensor.shape if "A" in parts else () for name, parts in self.modules.items()
-        }
-        return AdapterFacts(
-            {name: shape[0] if len(shape) > 1 else None for name, shape in shapes.items()}, self.others
+        return AdapterFacts({name: self._rank(parts) for name, parts in self.modules.items()}, self.others)
+
+    def _rank(self, parts: dict[str, Stored]) -> int | None:
+        """Layers that are written by hand may hold both matrices transposed."""
+        down, up = (parts[part].tensor.shape if part in parts else () for part in "AB")
+        if len(down) < 2 or not self.is_bare:
+            return down[0] if len(down) > 1 else None
+        return min(
+            (down[side] for side in (0, 1) if len(up) > 1 and down[side] == up[1 - side]), default=None
         )
 
 
@@ -85,7 +94,11 @@ def adapter_in(directory: Directory, folder: str) -> SavedAdapter:
     if str(config.get("peft_type", "LORA")).strip().upper() != "LORA":
         raise NotApplicable("the adapter is not LoRA")
     adapter = SavedAdapter(files, path, config, {}, [], name in files or name in files.tree.refused)
-    for name, tensor in stored(files, folder, "adapter").items():
+    return _filled(adapter, stored(files, folder, "adapter"))
+
+
+def _filled(adapter: SavedAdapter, tensors: dict[str, Stored]) -> SavedAdapter:
+    for name, tensor in tensors.items():
         if part := lora.part_of(name):
             adapter.modules.setdefault(part[0], {})[part[1]] = tensor
         else:
@@ -101,21 +114,49 @@ def _of_run(subject: LaunchContext) -> SavedAdapter:
     return adapter_in(directory, next(having, directory.home))
 
 
-def adapter_of(sources: Sources, filled: bool = True) -> SavedAdapter:
-    """The one that is saved; or the last checkpoint's, where a merged model is saved."""
+def _bare_of_run(subject: LaunchContext) -> SavedAdapter | None:
+    directory = directory_of(Sources(subject, subject.fields[0]))
+    files, home = directory.files, directory.home
+    path = None if has_weights(files, "") or entry_of(files, home, "adapter") else bare_adapter(files, "")
+    if path is None:
+        return None
+    return _filled(SavedAdapter(files, path, {}, {}, [], False, True), tensors_in(files, [path]))
+
+
+def adapter_of(sources: Sources, filled: bool = True, bare: bool = False) -> SavedAdapter:
+    """The one that is saved; or the last checkpoint's, where a merged model is saved.
+
+    With `bare`, it may be a file that is not in PEFT's layout.
+    """
     directory_of(sources)
-    adapter = sources.once(_of_run)
+    adapter = (sources.once(_bare_of_run) if bare else None) or sources.once(_of_run)
     sources.cite(f"file {adapter.path}")
     if filled and not adapter.modules:
         raise Unobserved(f"{adapter.path} has no LoRA tensor")
     return adapter
 
 
-def shipped_adapter(sources: Sources) -> SavedAdapter:
+def shipped_adapter(sources: Sources, bare: bool = False) -> SavedAdapter:
     directory = directory_of(sources)
-    if entry_of(directory.files, directory.home, "adapter") is None:
+    if not entry_of(directory.files, directory.home, "adapter") and not (bare and sources.once(_bare_of_run)):
         raise NotApplicable("no adapter was saved")
-    return adapter_of(sources, filled=False)
+    return adapter_of(sources, filled=False, bare=bare)
+
+
+def may_be_converted(sources: Sources) -> bool:
+    """An adapter that started from the base's own matrices can be saved as a plain one, twice as large."""
+    return bool(re.match("pissa|olora|corda|lora_ga", str(sources.setting("lora.init_lora_weights"))))
+
+
+def live_adapter(sources: Sources) -> Adapter:
+    """Raises `Unobserved` with what the model had instead."""
+    if not probes.maybe(sources, Adapter):
+        for other in probes.maybe(sources, NoPeftLora):
+            if other.pairs or other.doubt:
+                raise Unobserved(
+                    other.doubt or "the LoRA layers are not PEFT's, so their options are not seen"
+                )
+    return probes.latest(sources, Adapter)
 
 
 def base_tensors(sources: Sources) -> dict[str, Stored] | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sized
 from typing import TYPE_CHECKING, Any
 
+from asrun.frameworks.transformers.methods import watching
 from asrun.instrument.evidence import effective, record_effective
 from asrun.instrument.patch import Watch, watched
 from asrun.probes import loaders
@@ -13,7 +14,18 @@ if TYPE_CHECKING:
     from asrun.instrument.training import Training
 
 _WHERE = "the evaluation loop"
+_ROWS_COMPARED = 8
 _OF_METRICS = " ".join(effective("batch_eval_metrics", "eval_do_concat_batches", "include_for_metrics"))
+
+
+def _is_from(fed: Any, named: Any) -> bool:
+    """Trainer feeds a copy of a `datasets` table, without the columns that the model does not take."""
+    if fed is named or not all(
+        hasattr(each, "_fingerprint") and isinstance(each, Sized) for each in (fed, named)
+    ):
+        return fed is named
+    heads = [each.with_format(None)[:_ROWS_COMPARED] for each in (fed, named)]
+    return len(fed) == len(named) and all(heads[1].get(name) == values for name, values in heads[0].items())
 
 
 class Evaluations:
@@ -34,7 +46,24 @@ class Evaluations:
                 record_effective("bf16_full_eval", dtype == "torch.bfloat16", _WHERE)
                 record_effective("fp16_full_eval", dtype == "torch.float16", _WHERE)
 
-    def loop(self, training: "Training", label: str) -> Watch:
+    def afterwards(self, training: "Training", label: str, loader: Any) -> Watch:
+        """After `train()`, a script may score any examples, its training set too, under any label."""
+        from asrun.instrument.probe import Moment
+
+        named = self._named(label)
+        held_out = named is not None and _is_from(getattr(loader, "dataset", None), named)
+        with watching(self.trainer, {"prediction_step": (self.feed, "evaluation")}):
+            yield from self.loop(training, label, held_out)
+        if held_out:
+            training.report(Moment.LAST)
+
+    def _named(self, label: str) -> Any:
+        named = self.trainer.eval_dataset
+        if isinstance(named, dict):
+            return named.get(label.removeprefix("eval_"))
+        return named if label == "eval" else None
+
+    def loop(self, training: "Training", label: str, held_out: bool = True) -> Watch:
         trainer, measure = self.trainer, self.trainer.compute_metrics
         evaluation = self._open = training.new_evaluation(label)
         if measure is not None:
@@ -43,17 +72,11 @@ class Evaluations:
             yield
         finally:
             trainer.compute_metrics, self._open = measure, None
-        named = trainer.eval_dataset
-        named = (
-            named.get(label.removeprefix("eval_"))
-            if isinstance(named, dict)
-            else named
-            if label == "eval"
-            else None
-        )
+        named = self._named(label)
         evaluation.named_size = len(named) if isinstance(named, Sized) else None
         evaluation.named_set = None if named is None else opaque(getattr(named, "_fingerprint", id(named)))
-        training.evaluated(evaluation)
+        if held_out:
+            training.evaluated(evaluation)
         if len(evaluation.batches) > 1:
             record_effective(
                 "per_device_eval_batch_size", evaluation.batch_size / max(1, trainer.args.n_gpu), _WHERE

@@ -8,11 +8,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from asrun.capture import model_calls
+from asrun.capture.authors import origin_of_call
 from asrun.capture.requests import value_of
 from asrun.instrument.evidence import guarded, log, record_effective
 from asrun.instrument.patch import Watch, caller, is_users, wrap
 from asrun.probes import saving
 from asrun.recorder.setting_request import SettingRequest, request
+from asrun_schema.manifest import Origin
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
@@ -36,10 +38,11 @@ class _Load(NamedTuple):
     options: dict[str, Any]
     snapshot: "ModelFingerprint"
     attention: str | None
+    origin: Origin
 
 
 _loads: weakref.WeakKeyDictionary[Any, _Load] = weakref.WeakKeyDictionary()
-_tokenizers: list[tuple[weakref.ref[Any], dict[str, Any]]] = []
+_tokenizers: list[tuple[weakref.ref[Any], dict[str, Any], Origin]] = []
 _depth = 0
 
 
@@ -80,6 +83,7 @@ def _outermost() -> Iterator[bool]:
 
 
 def _loading_model(_cls: Any, pretrained_model_name_or_path: Any = None, *_: Any, **options: Any) -> Watch:
+    origin = origin_of_call()
     with _outermost() as outermost:
         model = yield
     if outermost and pretrained_model_name_or_path is not None:
@@ -90,10 +94,11 @@ def _loading_model(_cls: Any, pretrained_model_name_or_path: Any = None, *_: Any
             os.fspath(pretrained_model_name_or_path),
             getattr(model.config, "_attn_implementation", None),
         )
-        _loads[model] = _Load(name, _settings(options), base_model.ModelFingerprint(model), attention)
+        _loads[model] = _Load(name, _settings(options), base_model.ModelFingerprint(model), attention, origin)
 
 
 def _loading_tokenizer(_cls: Any, *_: Any, **options: Any) -> Watch:
+    origin = origin_of_call()
     tokenizer = yield
     known = (
         "bos_token",
@@ -105,12 +110,17 @@ def _loading_tokenizer(_cls: Any, *_: Any, **options: Any) -> Watch:
         "model_max_length",
     )
     _tokenizers[:] = [entry for entry in _tokenizers if entry[0]() is not None][-16:]
-    _tokenizers.append((weakref.ref(tokenizer), {name: options[name] for name in known if name in options}))
+    _tokenizers.append(
+        (weakref.ref(tokenizer), {name: options[name] for name in known if name in options}, origin)
+    )
 
 
 def _checkpointing(model: Any, *_: Any, **__: Any) -> None:
     if is_users(caller()):
-        model_calls.add(model, request("gradient_checkpointing", True, "gradient_checkpointing_enable()"))
+        model_calls.add(
+            model,
+            request("gradient_checkpointing", True, "gradient_checkpointing_enable()", origin_of_call()),
+        )
 
 
 def requests_of(training: "Training", model: Any) -> list[SettingRequest]:
@@ -123,17 +133,18 @@ def requests_of(training: "Training", model: Any) -> list[SettingRequest]:
 def _only_tokenizer() -> Any:
     """For a loop that names none: the tokenizer that was loaded last, if all that are alive agree on the
     ids."""
-    alive = [found for reference, _ in _tokenizers if (found := reference()) is not None]
+    alive = [found for reference, *_ in _tokenizers if (found := reference()) is not None]
     return alive[-1] if len({(t.pad_token_id, t.eos_token_id, len(t)) for t in alive}) == 1 else None
 
 
 def _tokenizer_requests(tokenizer: Any) -> list[SettingRequest]:
     if tokenizer is None:
         return []
-    options = next((options for reference, options in _tokenizers if reference() is tokenizer), {})
+    loads = [entry for entry in _tokenizers if entry[0]() is tokenizer]
     # A tokenizer's own limit only warns, unless a call tells it to truncate.
     requests = [
-        request(name, value, "the tokenizer's from_pretrained")
+        request(name, value, "the tokenizer's from_pretrained", origin)
+        for _, options, origin in loads
         for name, value in options.items()
         if name != "model_max_length"
     ]
@@ -163,7 +174,7 @@ def _model_requests(training: "Training", model: Any) -> list[SettingRequest]:
     if len(loaded) != 1:
         return []
     base, load = loaded[0], _loads[loaded[0]]
-    requests = [request(name, value, "from_pretrained") for name, value in load.options.items()]
+    requests = [request(name, value, "from_pretrained", load.origin) for name, value in load.options.items()]
     requests.append(request("base_model", load.name, "from_pretrained", "default"))
     requests.append(request("attn_implementation", load.attention, "the model's default", "default"))
     with guarded("loaded"):

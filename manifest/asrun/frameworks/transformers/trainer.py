@@ -12,12 +12,14 @@ from types import ModuleType
 from typing import Any
 
 from asrun.capture import config_objects
+from asrun.capture.authors import origin_of_call
 from asrun.frameworks import trl
 from asrun.frameworks.plain import steps
 from asrun.frameworks.transformers.evaluation import Evaluations
 from asrun.frameworks.transformers.events import EventSteps
+from asrun.frameworks.transformers.methods import watching
 from asrun.instrument.evidence import guarded, log, record_effective
-from asrun.instrument.patch import Watch, watched, wrap
+from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders, saving, templates
 from asrun.probes.schedulers import unwrapped
@@ -27,6 +29,8 @@ from asrun_schema.probe_evidence.training import Ending
 _OF_THE_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _OF_THE_SCHEDULER = ("lr_scheduler_type", "warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")
 _followed: weakref.WeakKeyDictionary[Any, "_Follower"] = weakref.WeakKeyDictionary()
+_trained: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""A weak reference to each Trainer's last training."""
 _built: weakref.WeakSet[Any] = weakref.WeakSet()
 """Optimizers and schedulers that Trainer made from its arguments."""
 
@@ -78,24 +82,25 @@ def _smoothing(smoother: Any, *_: Any, **__: Any) -> None:
 def _training(trainer: Any, resume_from_checkpoint: Any = None, *_: Any, **__: Any) -> Watch:
     steps.hook()
     follower = _followed[trainer.callback_handler] = _Follower(trainer, resume_from_checkpoint)
-    # On the instance, so that a subclass that never calls the parent's method is seen too.
-    earlier = {
-        name: vars(trainer).get(name) for name in ("training_step", "prediction_step", "_prepare_inputs")
+    probes = {
+        "training_step": (follower.feed, "tokens samples"),
+        "prediction_step": (follower.evaluations.feed, "evaluation"),
+        "evaluate": (follower.evaluating, "events"),
     }
     if hasattr(trainer, "num_generations"):
-        trainer._prepare_inputs = watched(
-            trainer._prepare_inputs, trl.Generations().feed, trl.GENERATION_EVIDENCE
-        )
-    trainer.training_step = watched(trainer.training_step, follower.feed, "tokens samples")
-    trainer.prediction_step = watched(trainer.prediction_step, follower.evaluations.feed, "evaluation")
+        probes["_prepare_inputs"] = trl.Generations().feed, trl.GENERATION_EVIDENCE
+    if hasattr(trainer, "_calculate_rewards"):
+        with guarded("rewards"):
+            follower.rewards = trl.RewardSpread(trainer)
+            probes["_calculate_rewards"] = follower.rewards.feed, "rewards"
     try:
-        yield
+        with watching(trainer, probes):
+            yield
     finally:
-        for name, method in earlier.items():
-            vars(trainer).update({name: method}) if method else vars(trainer).pop(name, None)
         del _followed[trainer.callback_handler]
         if follower.training:
             follower.training.end(None)
+            _trained[trainer] = weakref.ref(follower.training)
 
 
 def _event(handler: Any, event: str, _args: Any, state: Any, control: Any, **details: Any) -> None:
@@ -104,16 +109,17 @@ def _event(handler: Any, event: str, _args: Any, state: Any, control: Any, **det
 
 
 def _evaluation_loop(trainer: Any, dataloader: Any, *args: Any, **options: Any) -> Watch:
-    if (follower := _followed.get(trainer.callback_handler)) and follower.training:
-        paused = templates.set_paused(True)
-        try:
-            yield from follower.evaluations.loop(follower.training, options.get("metric_key_prefix", "eval"))
-        finally:
-            templates.set_paused(paused)
-    elif SESSION.latest:
-        record_effective(
-            "evaluated_afterwards", options.get("metric_key_prefix", "eval"), "Trainer.evaluation_loop"
-        )
+    label, follower = options.get("metric_key_prefix", "eval"), _followed.get(trainer.callback_handler)
+    latest, paused = SESSION.latest, templates.set_paused(True)
+    try:
+        if follower and follower.training:
+            yield from follower.evaluations.loop(follower.training, label)
+        elif latest:
+            record_effective("evaluated_afterwards", label, "Trainer.evaluation_loop")
+            if trainer in _trained and _trained[trainer]() is latest and latest.log is log():
+                yield from Evaluations(trainer).afterwards(latest, label, dataloader)
+    finally:
+        templates.set_paused(paused)
 
 
 class _Follower:
@@ -124,8 +130,10 @@ class _Follower:
         self.training: Any = None
         self.events = EventSteps()
         self.evaluations = Evaluations(trainer)
+        self.rewards: trl.RewardSpread | None = None
         self._new_epoch = True
         self._logged_not_finite = False
+        self._origin = origin_of_call()
 
     def on_train_begin(self, state: Any, _control: Any) -> None:
         from asrun.probes.model_state import report_wrapper
@@ -156,6 +164,9 @@ class _Follower:
         for each in requests:
             if each.origin == "default" and each.setting in replaced:
                 each.value = None  # The script put its own in the place of this default.
+        if self.rewards:
+            names = self.trainer.reward_func_names
+            requests.append(request("reward_funcs", names, type(self.trainer).__name__, self._origin))
         if self.resumes:
             requests.insert(0, request("resume_from_checkpoint", self.resumes, "train()"))
         return requests
@@ -214,6 +225,10 @@ class _Follower:
             self.events.add("log", state.global_step)
             self._logged_not_finite |= not math.isfinite(logs["loss"])
 
+    def evaluating(self, *_: Any, **__: Any) -> None:
+        """A subclass's own `evaluate` need not tell the callbacks."""
+        self.events.add("eval", self.trainer.state.global_step)
+
     def on_evaluate(self, state: Any, _control: Any, metrics: Any = None) -> None:
         self.events.add("eval", state.global_step)
         if self.trainer.args.load_best_model_at_end:
@@ -230,6 +245,8 @@ class _Follower:
 
     def on_train_end(self, state: Any, _control: Any) -> None:
         self.events.report()
+        if self.rewards:
+            self.rewards.report()
         record_effective("num_input_tokens_seen", state.num_input_tokens_seen, "the trainer's state")
         early = state.global_step < state.max_steps and self.trainer.control.should_training_stop
         self.training.end(Ending(stopped_early=bool(early), epochs=state.epoch))

@@ -2,6 +2,6 @@
 
 IDS = {
     "best_model": "best_by_metric best_weights",
-    "held_out": "held_out named_sets",
+    "held_out": "held_out named_sets sets_differ",
     "intervals": "evaluations_ran log_spacing cadence",
 }

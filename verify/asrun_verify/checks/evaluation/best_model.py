@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 from asrun_schema.probe_evidence.evaluation import Metrics
 from asrun_schema.probe_evidence.weights import Weights
 from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.directory import directory_of, log_of
+from asrun_verify.facts.directory import directory_of, first_step, log_of
 from asrun_verify.facts.probes import event_steps
+from asrun_verify.facts.saved_weights import exported_models
+from asrun_verify.facts.trained_model import Relation, relation, trained_model
 from asrun_verify.readers.logs import Log
 from asrun_verify.values.numbers import finite
+
+_MOST_RECORDED = 1000
 
 
 class Ranking(NamedTuple):
@@ -71,18 +75,34 @@ class BestByMetric(Check[Ranking], frozen=True):
 
 
 class Choice(NamedTuple):
-    candidates: list[Metrics]
+    saved: list[Metrics]
+    unsaved: list[Metrics]
     final: str
     metric: str
     greater: bool
 
+    def best_of(self, evaluations: list[Metrics]) -> list[Metrics]:
+        """All that share the best value."""
+        best = (max if self.greater else min)((m.values[self.metric] for m in evaluations), default=None)
+        return [m for m in evaluations if m.values[self.metric] == best]
+
+    @property
+    def evaluations(self) -> list[Metrics]:
+        return sorted(self.saved + self.unsaved, key=lambda m: m.step)
+
+    def holds(self, evaluations: list[Metrics]) -> bool:
+        return any(m.weights == self.final for m in evaluations)
+
 
 class BestWeights(Check[Choice], frozen=True):
-    """The weights at the end of training are those of the evaluation with the best metric, among the
-    saved steps."""
+    """The weights at the end of training are those of the evaluation with the best metric.
+
+    Where that step was not saved, the last step's weights are contradicted, and those of the best saved step
+    are not confirmed.
+    """
 
     id = "best_weights"
-    rules_out = "A best checkpoint that was not loaded, or was chosen by another metric or direction."
+    rules_out = "A best step that was not saved or not loaded, or was chosen by another metric or direction."
     cannot_see = "A run whose best evaluation is its last, or came in an earlier launch."
     next_step = "Save at every step that is evaluated, and check the metric's name and direction."
 
@@ -90,33 +110,70 @@ class BestWeights(Check[Choice], frozen=True):
         if not sources.setting("load_best_model_at_end") or sources.request is None:
             raise NotApplicable("loading the best model is not configured")
         probes.ending(sources)
-        metric = "eval_" + str(sources.setting("metric_for_best_model", "loss")).removeprefix("eval_")
-        greater = bool(sources.setting("greater_is_better", not metric.endswith("loss")))
-        saved, evaluations = (
-            event_steps(sources, "save"),
-            next(iter(probes.by_rank(sources, Metrics).values())),
-        )
-        candidates = [
-            m for m in evaluations if m.step in saved and math.isfinite(m.values.get(metric, math.nan))
-        ]
-        choice = Choice(candidates, probes.latest(sources, Weights).digest, metric, greater)
-        resumed = sources.subject.launch and sources.subject.launch.first_step
-        if not candidates or (resumed and choice.final not in [m.weights for m in candidates]):
-            raise Unobserved(f"no saved step of this launch is the best by {metric}")
+        choice = _choice(sources)
+        if not choice.evaluations or (first_step(sources) and not choice.holds(choice.evaluations)):
+            raise Unobserved(f"no step of this launch is the best by {choice.metric}")
+        best, outcome = choice.best_of(choice.evaluations), self.judge(sources.request, choice)
+        if not choice.holds(best) and not any(m in choice.saved for m in best):
+            if sources.field.setting != "load_best_model_at_end":
+                raise Unobserved(outcome.observed)
+            if not choice.saved and best[-1] is choice.evaluations[-1]:
+                raise NeverReached("no step was saved, and the last evaluation was the best")
+            if outcome.agrees:
+                sources.gap = "only the best of the saved steps could be loaded"
+        sources.gap = sources.gap or _other_weights_saved(sources)
         return choice
 
     def judge(self, request: Any, evidence: Choice) -> Outcome:
-        candidates, final, metric, greater = evidence
-        best = (max if greater else min)(m.values[metric] for m in candidates)
-        held = [m for m in candidates if m.weights == final]
-        step = next(m.step for m in candidates if m.values[metric] == best)
-        whose = f"step {held[0].step:,}" if held else "no saved step"
+        best, held = (
+            evidence.best_of(evidence.evaluations),
+            [m for m in evidence.evaluations if m.weights == evidence.final],
+        )
+        was_restored = evidence.holds(evidence.best_of(evidence.saved)) and not evidence.holds(
+            evidence.evaluations[-1:]
+        )
+        whose = f"step {held[0].step:,}" if held else "no evaluated step"
+        unsaved = "" if any(m in evidence.saved for m in best) else ", which was not saved"
         return Outcome(
-            any(m.values[metric] == best for m in held),
-            f"the weights of {whose}; the best {metric} was at step {step:,}",
+            evidence.holds(best) or was_restored,
+            f"the weights of {whose}; the best {evidence.metric} was at step {best[0].step:,}{unsaved}",
         )
 
     def failures(self, request: Any, evidence: Choice) -> Iterable[Failure]:
-        yield Failure(
-            "the last step's weights", request, evidence._replace(final=evidence.candidates[-1].weights)
-        )
+        last = evidence.evaluations[-1]
+        if last in evidence.best_of(evidence.evaluations):
+            raise NeverReached("the last evaluation was the best, so nothing had to be loaded")
+        yield Failure("the last step's weights", request, evidence._replace(final=last.weights))
+
+
+def _choice(sources: Sources) -> Choice:
+    """An evaluation before the launch's first step is no candidate."""
+    metric = "eval_" + str(sources.setting("metric_for_best_model", "loss")).removeprefix("eval_")
+    greater = bool(sources.setting("greater_is_better", not metric.endswith("loss")))
+    steps, evaluations = (
+        set(event_steps(sources, "save")),
+        next(iter(probes.by_rank(sources, Metrics).values())),
+    )
+    scored = [
+        m
+        for m in evaluations
+        if m.step > first_step(sources) and math.isfinite(m.values.get(metric, math.nan))
+    ]
+    if len(evaluations) >= _MOST_RECORDED:
+        raise Unobserved("the run had more evaluations than asrun records")
+    saved, unsaved = [m for m in scored if m.step in steps], [m for m in scored if m.step not in steps]
+    return Choice(saved, unsaved, probes.latest(sources, Weights).digest, metric, greater)
+
+
+def _other_weights_saved(sources: Sources) -> str | None:
+    """The best weights may be loaded after the only save."""
+    launch = sources.subject
+    trained = trained_model(launch.record, launch.siblings)
+    if trained is None or launch.files is None:
+        return None
+    kinds = {
+        relation(trained, model): model.path for model in launch.own_models or exported_models(launch.files)
+    }
+    if Relation.ON_PATH in kinds and max(kinds) is Relation.ON_PATH:
+        return f"{kinds[Relation.ON_PATH]} holds the weights of another step"
+    return None

@@ -1,13 +1,19 @@
 """Whether the evaluation sets are held out, and differ from each other."""
 
+import re
 from itertools import combinations
+from typing import Any
 
 from asrun_schema.probe_evidence.evaluation import Evaluation
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
+from asrun_verify.facts.directory import directory_of
 from asrun_verify.facts.examples import examples_by_epoch
+from asrun_verify.values.numbers import finite
+
+_TIMING = re.compile(r".*(runtime|_per_second|_time|num_tokens)")
 
 
 class HeldOut(FractionCheck, frozen=True):
@@ -50,3 +56,48 @@ class NamedSets(FractionCheck, frozen=True):
         twins = [(a, b) for a, b in combinations(sets, 2) if a.digest == b.digest and a.named != b.named]
         names = list(dict.fromkeys(b.label for _, b in twins))
         return Fraction(len(names), len(sets), "sets got the examples of another", examples=names)
+
+
+class SetsDiffer(FractionCheck, frozen=True):
+    """Evaluation sets with different names did not log the same loss and other results every time."""
+
+    id = "sets_differ"
+    guard = True
+    tolerated = 0.0
+    rules_out = "One loader being reused for every named set."
+    cannot_see = "Whether one set was given under two names on purpose."
+    next_step = NamedSets.next_step
+
+    def gather(self, sources: Sources) -> Fraction:
+        if any(one.named for one in probes.maybe(sources, Evaluation)):
+            raise NotApplicable("the examples themselves were seen")
+        directory = directory_of(sources)
+        rows = directory.log.fact.rows if directory.log else []
+        where = directory.log.path if directory.log else ""
+        if len(results := _results_by_set(rows)) < 2:
+            where = "eval_results.json"
+            results = _results_by_set([directory.mapping(where)])
+        if len(results) < 2:
+            raise NotApplicable("there is one set")
+        sources.cite(f"file {where}")
+        first: dict[str, str] = {}
+        copies = [
+            f"{name} as {original}"
+            for name, found in results.items()
+            if all(finite(each.get("loss")) for each in found)
+            and (original := first.setdefault(repr(found), name)) != name
+        ]
+        return Fraction(
+            len(copies), len(results), "sets have exactly the results of another", examples=copies
+        )
+
+
+def _results_by_set(rows: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """Each set has a runtime of its own, which the parts of one loss have not."""
+    results: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        for name in (match[1] for key in row if (match := re.fullmatch(r"eval_(.+)_runtime", key))):
+            prefix = f"eval_{name}_"
+            own = {key.removeprefix(prefix): row[key] for key in sorted(row) if key.startswith(prefix)}
+            results.setdefault(name, []).append({k: v for k, v in own.items() if not _TIMING.fullmatch(k)})
+    return results

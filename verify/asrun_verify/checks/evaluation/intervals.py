@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of, unless_replaced
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of, first_step, log_of
@@ -72,7 +72,12 @@ class LogSpacing(Check[tuple[int, int]], frozen=True):
         steps = [step for step in log.column(key) if step > first_step(sources)]
         gaps = Counter(after - before for before, after in pairwise(steps[-12:]))
         if not gaps or max(gaps.values()) < 2:
-            raise Unobserved("the log has too few such entries to show their spacing")
+            entries = (
+                f"the log has {counted(len(steps), 'evaluation' if self.evaluation else 'training loss')}"
+            )
+            raise Unobserved(
+                f"{entries}, {'too few to show' if len(steps) < 3 else 'with no'} regular spacing"
+            )
         evidence = gaps.most_common(1)[0][0], log.planned or log.step
         if not self.judge(sources.request, evidence).agrees and _divides(sources.request, evidence, steps):
             raise Unobserved("a callback may have added log entries between the configured ones")
@@ -141,16 +146,18 @@ class Cadence(Check[Timetable], frozen=True):
         if setting.endswith("_steps"):
             delay = finite(sources.setting("eval_delay")) or 0 if self.kind == "eval" else 0
             times = times._replace(first=max(times.first, math.ceil(delay)))
-            if (
-                not _due(request, times)
-                or (strategy != "steps" and self.kind == "log")
-                or strategy == "epoch"
-            ):
-                raise Unobserved("the run has no step at which it applies")
+            if (strategy != "steps" and self.kind == "log") or strategy == "epoch":
+                raise NeverReached("the strategy is not `steps`, so it does not apply")
+            if not _due(request, times):
+                raise NeverReached("the run has no step at which it applies")
         elif not times.steps and setting not in ("eval_on_start", "logging_first_step"):
-            raise Unobserved("the run has no step at which it applies")
+            if setting == "do_eval":
+                raise Unobserved("no evaluation ran during the training")
+            if request != "epoch" or times.epochs < 2 or times.first > 1 or sources.setting("eval_delay"):
+                raise NeverReached("the run has no step at which it applies")
         elif setting == "logging_first_step" and times.first > 1:
             raise NotApplicable("the launch resumed")
+        sources.gap = sources.gap or _why_unclear(sources, times)
         return times
 
     def judge(self, request: Any, evidence: Timetable) -> Outcome:
@@ -171,6 +178,25 @@ class Cadence(Check[Timetable], frozen=True):
 
     def failures(self, request: Any, evidence: Timetable) -> Iterable[Failure]:
         yield Failure("a run that never did it", request, evidence._replace(steps=[]))
+
+
+def _why_unclear(sources: Sources, times: Timetable) -> str | None:
+    """Why steps that fit the setting would have fitted it anyway."""
+    between = [step for step in times.steps if times.first < step < times.last]
+    if times.setting.endswith("_steps"):
+        due = _due(sources.request, times)
+        others = sum(step not in due for step in between)
+        return (
+            "as many came between them, as under a shorter interval" if others >= max(2, len(due)) else None
+        )
+    if sources.request == "epoch" and len(between) > 2 * times.epochs + 1:
+        return "that is more often than once an epoch"
+    if times.setting == "eval_delay":
+        if sources.setting("eval_strategy") == "epoch":
+            return "it counts epochs here, whose ends were not recorded"
+        if (finite(sources.setting("eval_steps")) or 0) >= float(sources.request):
+            raise NeverReached("no evaluation was due before the delay was over")
+    return None
 
 
 def _due(request: Any, times: Timetable) -> range:

@@ -22,7 +22,8 @@ Loading = tuple[SavedAdapter, dict[str, Stored] | None]
 class AdapterLoadable(Check[Loading], frozen=True):
     """The adapter has tensors, in pairs that fit each other, under names that PEFT will look for.
 
-    With `--base`, each must belong to a module of the base model, and have its shape.
+    With `--base`, each must belong to a module of the base model, and have its shape. A file in the
+    layout of diffusers or kohya needs no adapter_config.json.
     """
 
     id = "adapter_loadable"
@@ -32,18 +33,36 @@ class AdapterLoadable(Check[Loading], frozen=True):
     next_step = "Wrap with PEFT once, before torch.compile or DDP, and save before `merge_and_unload()`."
 
     def gather(self, sources: Sources) -> Loading:
-        return shipped_adapter(sources), base_tensors(sources)
+        return shipped_adapter(sources, bare=True), base_tensors(sources)
 
     def judge(self, request: Any, evidence: Loading) -> Outcome:
         adapter, base = evidence
         if not adapter.modules:
             return Outcome(False, f"{adapter.path} has no LoRA tensor")
-        if not adapter.has_config:
+        if not adapter.has_config and not adapter.is_bare:
             return Outcome(False, "an adapter without the adapter_config.json that PEFT needs to load it")
-        faults = [fault for module in adapter.modules for fault in _faults(module, adapter, base)]
+        faults = (
+            _bare_faults(adapter)
+            if adapter.is_bare
+            else [fault for module in adapter.modules for fault in _faults(module, adapter, base)]
+        )
         if faults:
             return Outcome(False, f"an adapter that will not load as trained: {listed(faults, 1)}")
         return Outcome(True, f"{counted(len(adapter.modules), 'module')} with both matrices")
+
+
+def _bare_faults(adapter: SavedAdapter) -> list[str]:
+    """A script that loads its own file may expect any names, and may rebuild a frozen A from its seed."""
+    kinds = {part for parts in adapter.modules.values() for part in parts} & {"A", "B"}
+    faults = [
+        f"{m} has no lora_{min(absent)}"
+        for m, parts in adapter.modules.items()
+        if (absent := kinds - parts.keys())
+    ]
+    if adapter.path.startswith("pytorch_lora_weights."):
+        wrapped = (re.search(r"(?:^|\.)(_orig_mod|_\w+_wrapped_module|module)\.", m) for m in adapter.modules)
+        faults += [f"{found.string} carries the wrapper's name {found[1]}" for found in wrapped if found]
+    return faults
 
 
 def _faults(module: str, adapter: SavedAdapter, base: dict[str, Stored] | None) -> Iterator[str]:
@@ -101,12 +120,12 @@ class AdapterTrained(Check[dict[str, bool]], frozen=True):
     next_step = "Build the optimizer after the adapter, and save the model that was trained."
 
     def gather(self, sources: Sources) -> dict[str, bool]:
-        adapter = shipped_adapter(sources)
+        adapter = shipped_adapter(sources, bare=True)
         scans = scanned(adapter.files, [adapter.path])
         pairs = {module: parts for module, parts in adapter.modules.items() if {"A", "B"} <= parts.keys()}
         if not pairs:
             raise Unobserved(f"{adapter.path} has no pair of LoRA matrices")
-        start = adapter.config.get("init_lora_weights", True)
+        start = adapter.config.get("init_lora_weights", sources.setting("lora.init_lora_weights", True))
         if start not in (True, "gaussian", "eva"):
             sources.gap = f"init_lora_weights = {shown(start)} does not start them at zero"
         return {

@@ -1,18 +1,15 @@
 """LoRA's rank, scaling and initialisation."""
 
 import math
-import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence.adapter import Adapter
 from asrun_verify.artifacts import lora
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
-from asrun_verify.checks.requests import amount_of
+from asrun_verify.checks.requests import amount_of, unless_replaced
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.facts import probes
-from asrun_verify.facts.adapter import AdapterFacts, SavedAdapter, adapter_of
+from asrun_verify.facts.adapter import AdapterFacts, SavedAdapter, adapter_of, live_adapter, may_be_converted
 from asrun_verify.facts.context import Sources
 from asrun_verify.values.numbers import count, finite
 from asrun_verify.values.wording import counted, listed
@@ -36,13 +33,12 @@ class LoraRank(Check[Ranks], frozen=True):
     def gather(self, sources: Sources) -> Ranks:
         if sources.field.setting == "lora.rank_pattern" and not sources.request:
             raise NotApplicable("no pattern")
-        adapter = adapter_of(sources)
+        adapter = adapter_of(sources, bare=True)
         config, ranks = (
             adapter.config,
             {m: rank for m, rank in adapter.facts.ranks.items() if rank is not None},
         )
-        from_the_base = re.match("pissa|olora|corda|lora_ga", str(sources.setting("lora.init_lora_weights")))
-        if from_the_base and config.get("init_lora_weights") is True:
+        if may_be_converted(sources) and config.get("init_lora_weights", adapter.is_bare) is True:
             raise NotApplicable("the save may have converted it to a plain adapter, of twice the rank")
         if config.get("target_parameters"):  # Their matrices stack the ranks of all experts.
             ranks = {name: ranks[name] for name in lora.selected(ranks, config)}
@@ -50,6 +46,11 @@ class LoraRank(Check[Ranks], frozen=True):
             raise Unobserved("the adapter has no matrix to take a rank from")
         if not isinstance(sources.request, dict):
             amount_of(sources.request)
+        if adapter.is_bare and len(set(ranks.values())) > 1:
+            # Nothing says which modules were given a rank of their own, as convolutions often are.
+            ranks = {name: rank for name, rank in ranks.items() if rank == count(sources.request)} or ranks
+        if adapter.is_bare and isinstance(sources.request, dict):
+            raise Unobserved(f"{adapter.path} may name the modules in its own way")
         return Ranks(AdapterFacts(dict(ranks), []), config.get("rank_pattern"))
 
     def judge(self, request: Any, evidence: Ranks) -> Outcome:
@@ -163,7 +164,7 @@ class AdapterLayers(FractionCheck, frozen=True):
         setting = sources.field.setting or ""
         if sources.request in (None, {}, []) or setting not in _RULES:
             raise NotApplicable("nothing is configured")
-        layers = probes.latest(sources, Adapter).modules
+        layers = live_adapter(sources).modules
         judged = {
             name: fits
             for name, layer in layers.items()
@@ -174,6 +175,5 @@ class AdapterLayers(FractionCheck, frozen=True):
         if not judged:
             raise Unobserved("it applies to no LoRA layer")
         wrong = [name for name, fits in judged.items() if not fits]
-        return Fraction(
-            len(wrong), len(judged), "LoRA layers differ from the configured value", examples=wrong
-        )
+        what = "LoRA layers differ from the configured value"
+        return unless_replaced(self, sources, Fraction(len(wrong), len(judged), what, examples=wrong))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema.manifest import Field
+from asrun_schema.manifest import Field, Paired
 from asrun_schema.probe_evidence.adapter import Adapter, NoPeftLora
 from asrun_schema.values import unpack
 from asrun_verify.checks.base import Check, Failure, Outcome
@@ -34,7 +34,8 @@ def _typed(sources: Sources) -> list[tuple[Field, Any]]:
 
 def _presence(sources: Sources) -> Presence:
     """Known only at the end: a training may add its adapter after some steps."""
-    probes.ending(sources)
+    if sources.subject.files is None:
+        probes.ending(sources)
     if probes.maybe(sources, Adapter):
         layers = probes.latest(sources, Adapter).modules.values()
         if training := sum(layer.get("trains", True) for layer in layers):
@@ -112,7 +113,7 @@ class LoraUnused(Check[Presence], frozen=True):
 
     def gather(self, sources: Sources) -> Presence:
         typed = _typed(sources)
-        options = [each for each, value in typed if shapes_new_lora(each.name, value)]
+        options = [each for each, value in typed if shapes_new_lora(each.name, value) and self._guards(each)]
         if sources.field.name not in (each.name for each in options):
             raise NotApplicable("it asks for no new adapter")
         found = _presence(sources)
@@ -129,6 +130,9 @@ class LoraUnused(Check[Presence], frozen=True):
             if first.name != sources.field.name:
                 raise Unobserved(f"{found.observed}; see {first.name}")
         return found
+
+    def _guards(self, field: Field) -> bool:
+        return isinstance(field.pairing, Paired) and any(ref.id == self.id for ref in field.pairing.checks)
 
     def judge(self, request: Any, evidence: Presence) -> Outcome:
         return Outcome(evidence.trained, evidence.observed)

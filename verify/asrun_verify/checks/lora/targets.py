@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence.adapter import Adapter
 from asrun_verify.artifacts import lora
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.facts import probes
 from asrun_verify.facts.adapter import (
     AdapterFacts,
+    SavedAdapter,
     adapter_of,
     added_heads,
     base_tensors,
     counterpart,
+    live_adapter,
     live_facts,
 )
 from asrun_verify.facts.context import Sources
@@ -53,7 +53,7 @@ class LoraTargets(Check[Targets], frozen=True):
     next_step = "Take the names from `model.named_modules()`, and save before `merge_and_unload()`."
 
     def gather(self, sources: Sources) -> Targets:
-        adapter, directory = adapter_of(sources, filled=False), directory_of(sources)
+        adapter, directory = adapter_of(sources, filled=False, bare=True), directory_of(sources)
         if adapter.config.get("target_parameters") and adapter.modules:
             raise Unobserved("the adapter also targets bare parameters, whose tensors are not told apart")
         if isinstance(sources.request, str) and "${" in sources.request:
@@ -67,7 +67,10 @@ class LoraTargets(Check[Targets], frozen=True):
         model = directory.mapping(directory.home + "config.json")
         layers = count(model.get("num_hidden_layers")) if model.get("model_type") in _SAME_LAYERS else None
         every = sources.subject.by_name.get("lora_target_linear")
-        return Targets(adapter.facts, adapter.config, matrices, layers, bool(every and every.value))
+        targets = Targets(adapter.facts, adapter.config, matrices, layers, bool(every and every.value))
+        if adapter.is_bare and not (outcome := self.judge(sources.request, targets)).agrees:
+            _unless_named_otherwise(sources.request, adapter, outcome)
+        return targets
 
     def judge(self, request: Any, evidence: Targets) -> Outcome:
         modules, config = list(evidence.facts.ranks), evidence.config
@@ -95,6 +98,16 @@ class LoraTargets(Check[Targets], frozen=True):
     def failures(self, request: Any, evidence: Targets) -> Iterable[Failure]:
         yield Failure("an empty adapter", request, evidence._replace(facts=AdapterFacts({}, [])))
         yield Failure("a target that matches nothing", [*(lora.names_of(request) or []), "nothing"], evidence)
+
+
+def _unless_named_otherwise(request: Any, adapter: SavedAdapter, outcome: Outcome) -> None:
+    """A bare file may join several models' adapters, and kohya's layout renames the modules."""
+    has_pefts_names = all(
+        ".lora_A." in parts["A"].tensor.name for parts in adapter.modules.values() if "A" in parts
+    )
+    idle = not lora.is_every_linear(request) and adapter.facts.untargeted(lora.names_of(request) or [])
+    if adapter.modules and not (has_pefts_names and idle):
+        raise Unobserved(f"{outcome.observed}, but {adapter.path} may name the modules in its own way")
 
 
 def _missing(request: Any, evidence: Targets) -> list[str]:
@@ -187,7 +200,7 @@ class AdapterTargets(FractionCheck, frozen=True):
         setting, request = sources.field.setting, sources.request
         if not request and setting != "lora.target_modules":
             raise NotApplicable("nothing is configured")
-        adapter = probes.latest(sources, Adapter)
+        adapter = live_adapter(sources)
         if off := [name for name, layer in adapter.modules.items() if not layer["enabled"]]:
             return Fraction(len(off), len(adapter.modules), "LoRA layers are merged or disabled")
         if lora.is_every_linear(request) and not sources.setting("lora.layers_to_transform"):

@@ -1,12 +1,14 @@
 """The saved weights, compared with the checkpoint that they should be."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from asrun_verify.artifacts.run_directory import Directory, begins
-from asrun_verify.artifacts.weights import NAMES, Stored, entry_of, stored
+from asrun_verify.artifacts.weights import NAMES, Stored, entry_of, has_weights, stored
 from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
+from asrun_verify.facts.best_step import Scores, scores_of
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of, log_of
 from asrun_verify.readers.logs import Log
@@ -137,17 +139,26 @@ class LastCheckpoint(Check[CheckpointMatch], frozen=True):
         return _outcome(evidence)
 
 
-class BestCheckpoint(Check[CheckpointMatch], frozen=True):
-    """The saved weights are those of the checkpoint that the log names as the best."""
+class BestCheckpoint(Check[CheckpointMatch | str], frozen=True):
+    """The saved weights are those of the checkpoint that the log names as the best.
+
+    They are not the last step's where an earlier evaluation was better, even if that step was never saved.
+    """
 
     id = "best_checkpoint"
     rules_out = "Saving the last step's weights although the best were configured."
     cannot_see = "Whether the metric is a good one, and a run whose best step is its last."
-    next_step = "Save after `train()` has returned, and see whether loading the best checkpoint failed."
+    next_step = (
+        "Save at every step that is evaluated, and once more after `train()` has returned. See whether "
+        "loading the best checkpoint failed."
+    )
 
-    def gather(self, sources: Sources) -> CheckpointMatch:
+    def gather(self, sources: Sources) -> CheckpointMatch | str:
         if sources.request is not True:
             raise NotApplicable("the last step's weights are the ones to be saved")
+        scores = scores_of(directory_of(sources), log_of(sources))
+        if scores and (sign := _sign_of_the_last(directory_of(sources), log_of(sources), scores)):
+            return f"{sign}; {scores}"
         directory, log = _exported(sources)
         folder = _best(directory, log)
         sources.cite(f"folder {folder}")
@@ -156,12 +167,36 @@ class BestCheckpoint(Check[CheckpointMatch], frozen=True):
             raise Unobserved(
                 "the weights at the top of the directory may have been copied there while the run went on"
             )
-        if directory.all_checkpoints[folder] == log.step:
-            sources.gap = "that is also the last step"
+        if scores and scores.beats(directory.all_checkpoints[folder] or 0):
+            sources.gap = str(scores)
+        elif directory.all_checkpoints[folder] == log.step and not comparison.different + comparison.lost:
+            raise NeverReached("the last step was the best, so nothing had to be loaded")
         return comparison
 
-    def judge(self, request: Any, evidence: CheckpointMatch) -> Outcome:
-        return _outcome(evidence)
+    def judge(self, request: Any, evidence: CheckpointMatch | str) -> Outcome:
+        return Outcome(False, evidence) if isinstance(evidence, str) else _outcome(evidence)
 
-    def failures(self, request: Any, evidence: CheckpointMatch) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: CheckpointMatch | str) -> Iterable[Failure]:
+        assert isinstance(evidence, CheckpointMatch)
         yield Failure("another step's weights", request, evidence._replace(different=["any"]))
+
+
+def _sign_of_the_last(directory: Directory, log: Log, scores: Scores) -> str | None:
+    """What shows that a finished run kept its last weights, although an earlier step had scored better."""
+    is_exported = directory.home not in directory.all_checkpoints and has_weights(
+        directory.files, directory.home
+    )
+    if not (is_exported and log.summary and log.ended and scores.beats(scores.last)):
+        return None
+    if last := next((f for f in directory.checkpoints() if directory.all_checkpoints[f] == log.step), None):
+        with suppress(Unobserved):
+            differs = _compare(directory, last, "last").different
+            return None if differs else f"the weights of {last.rstrip('/')}, the last checkpoint"
+    if log.best is None and directory.log and directory.log.path.endswith("trainer_state.json"):
+        return "no best checkpoint in the log, so that none was loaded"
+    if log.best == f"checkpoint-{log.step}":
+        return f"the last checkpoint, {log.best}, as the one that was loaded"
+    if scores.last == log.step and scores.afterwards == scores.by_step[log.step]:
+        unique = list(scores.by_step.values()).count(scores.afterwards) == 1
+        return f"the last step's {scores.metric} in the evaluation after the training" if unique else None
+    return None

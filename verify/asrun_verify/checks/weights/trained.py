@@ -7,10 +7,9 @@ from typing import Any
 import msgspec
 
 from asrun_schema.probe_evidence.weights import Parameter, Weights
-from asrun_verify.artifacts import lora
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
-from asrun_verify.checks.requests import amount_of
+from asrun_verify.checks.weights.frozen import Frozen, FrozenLayers  # noqa: F401 (the registry looks here)
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
@@ -102,60 +101,6 @@ def _problem(every: list[Parameter], asked: list[Parameter], unreached: list[Par
     if (share := _half_precision_share(asked)) < _ROUNDED_AWAY:
         return f"only {share:.1%} of a typical matrix moved: in half precision the updates round away"
     return None if asked else "no tensor is trainable"
-
-
-class Frozen(Check[list[Parameter]], frozen=True):
-    """The tensors whose names hold `part` stayed if the configured value is true, and some moved if it is
-    false.
-    """
-
-    id = "frozen"
-    rules_out = "A `freeze_...` key that froze nothing."
-    cannot_see = "A part that goes by another name in the model."
-    next_step = "Call `requires_grad_(False)` on that part before the optimizer is built."
-
-    part: str
-
-    def gather(self, sources: Sources) -> list[Parameter]:
-        tensors = _tensors(sources)
-        named = [t for t in tensors if self.part in t.name.lower() and "lora_" not in t.name]
-        if not named or len(named) == len(tensors):
-            raise Unobserved(f"{self.part!r} does not single out a part of the model by name")
-        return named
-
-    def judge(self, request: Any, evidence: list[Parameter]) -> Outcome:
-        moved = [t for t in evidence if t.moved]
-        return Outcome(
-            bool(moved) != request,
-            named_tensors(moved, "moved") if moved else named_tensors(evidence, "stayed"),
-        )
-
-
-class FrozenLayers(Check[dict[int, bool]], frozen=True):
-    """The configured number of layers, counted from the first, stayed, and the next one moved."""
-
-    id = "frozen_layers"
-    rules_out = "A number of layers to freeze that froze none, or too few."
-    cannot_see = "Layers that are frozen for a part of the run, or that are counted from the last."
-    next_step = "Call `requires_grad_(False)` on those layers before the optimizer is built."
-
-    def gather(self, sources: Sources) -> dict[int, bool]:
-        moved: dict[int, bool] = {}
-        for tensor in _tensors(sources):
-            if (layer := lora.layer_of(tensor.name)) is not None:
-                moved[layer] = moved.get(layer, False) or tensor.moved > 0
-        if not 0 < amount_of(sources.request) < len(moved):
-            raise Unobserved("the model's numbered layers are too few to be split there")
-        stayed = sum(not each for each in moved.values())
-        if stayed >= sources.request and not self.judge(sources.request, moved).agrees:
-            raise Unobserved(
-                f"{counted(stayed, 'layer')} did not change, but the setting may count layers differently"
-            )
-        return moved
-
-    def judge(self, request: Any, evidence: dict[int, bool]) -> Outcome:
-        first = min((layer for layer, moved in evidence.items() if moved), default=None)
-        return Outcome(first == request, f"layer {first} as the first that moved")
 
 
 class RanksAgree(FractionCheck, frozen=True):

@@ -6,22 +6,31 @@ from asrun_verify.settings.row import UNSET, InUse, Setting
 ROWS = [
     Setting(
         "lora.r",
-        aliases="lora_r lora_rank",
-        live=["adapter_layers"],
+        aliases="lora_r lora_rank lora_dim network_dim",
+        live=["adapter_layers", "lora_unused"],
         saved=["lora_rank"],
         defaults=[8],
         check_default=True,
         memory="grows",
     ),
     Setting("lora.rank_pattern", live=["adapter_layers"], saved=["lora_rank"], defaults=UNSET),
-    Setting("lora.lora_alpha", aliases="lora_alpha", live=["adapter_layers"], defaults=[8]),
+    Setting(
+        "lora.lora_alpha",
+        aliases="lora_alpha network_alpha",
+        live=["adapter_layers", "lora_unused"],
+        required=["alpha_saved"],
+        saved=["alpha_in_file"],
+        defaults=[8],
+    ),
     Setting("lora.alpha_pattern", live=["adapter_layers"], defaults=UNSET),
     Setting("lora.use_rslora", aliases="use_rslora peft_use_rslora", live=["adapter_layers"], defaults=UNSET),
-    Setting("lora.lora_dropout", aliases="lora_dropout", live=["dropout_active"], defaults=UNSET),
+    Setting(
+        "lora.lora_dropout", aliases="lora_dropout", live=["dropout_active", "lora_unused"], defaults=UNSET
+    ),
     Setting(
         "lora.target_modules",
         aliases="target_modules lora_target_modules lora_target lora_targets",
-        live=["adapter_targets"],
+        live=["adapter_targets", "lora_unused"],
         saved=["lora_targets"],
         rewritten=covers_modules,
         defaults=UNSET,

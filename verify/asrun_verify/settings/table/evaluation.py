@@ -3,17 +3,33 @@
 from asrun_verify.settings.comparisons import always, same_names, switched_on, when_not_positive
 from asrun_verify.settings.row import UNSET, InUse, Setting, use
 
+
+def _afterwards(validates: bool) -> InUse:
+    """By the prefix of its metrics, an evaluation after the training is a validation or a test."""
+    return InUse(
+        matches=lambda asked, prefix: bool(asked) and prefix.startswith(("eval", "val", "dev")) == validates,
+        may_differ=always,
+        left_to_choose=False,
+    )
+
+
 ROWS = [
     Setting(
         "eval_data",
         aliases="eval_file validation_file val_file valid_file eval_path val_path eval_dataset",
         live=["file_read", "held_out", "named_sets"],
+        saved=["sets_differ"],
     ),
-    Setting("do_eval", live=[use("cadence", kind="eval")], rewritten=switched_on),
+    Setting(
+        "do_eval",
+        live=[use("cadence", kind="eval"), use("in_force", of="evaluated_afterwards")],
+        in_use=_afterwards(validates=True),
+        rewritten=switched_on,
+    ),
     Setting(
         "do_predict",
         live=[use("in_force", of="evaluated_afterwards")],
-        in_use=InUse(matches=lambda asked, label: bool(asked), may_differ=always),
+        in_use=_afterwards(validates=False),
     ),
     Setting(
         "eval_strategy",
@@ -35,7 +51,7 @@ ROWS = [
     Setting("limit_val_batches", live=["in_force"], in_use=InUse(may_differ=always)),
     Setting(
         "per_device_eval_batch_size",
-        aliases="eval_batch_size val_batch_size",
+        aliases="eval_batch_size val_batch_size valid_batch_size validation_batch_size test_batch_size",
         live=["in_force"],
         defaults=[8],
         memory="grows",

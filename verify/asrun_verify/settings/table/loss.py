@@ -4,7 +4,8 @@ from asrun_verify.settings.comparisons import always, roughly
 from asrun_verify.settings.row import UNSET, InUse, Setting
 
 ROWS = [
-    Setting("loss", live=["loss_finite"], saved=["loss_signal"]),
+    Setting("loss", live=["loss_finite"], saved=["loss_signal", "loss_stuck"]),
+    Setting("reward_funcs", live=["rewards_vary"], rewritten=always),
     Setting("loss_type", live=["loss_form"], defaults=["nll", "chunked_nll", "sigmoid", ["sigmoid"]]),
     Setting("problem_type", live=["loss_form"]),
     Setting(
