@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from offline.finished import (
+    ask,
     audit,
     copy,
     edit_json,
@@ -80,7 +81,9 @@ def test_named_sets_with_the_same_results(tmp_path, apart, verdict):
         }
 
     edit_log(run := copy("full", tmp_path), results)
+    ask(run, eval_strategy="steps", eval_steps=1)
     report = audit(run)
+    assert pair(report, "eval_steps", "log_spacing").verdict == "confirmed"
     assert pair(report, "eval_data", "sets_differ").verdict == verdict
     assert report.ok == bool(apart)
 

@@ -1,6 +1,7 @@
 """When the trainer logged and evaluated."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
@@ -68,15 +69,16 @@ class LogSpacing(Check[tuple[int, int]], frozen=True):
         strategy = sources.setting("eval_strategy" if self.evaluation else "logging_strategy", "steps")
         if amount_of(sources.request) <= 0 or not log.can(Ability.REPORTS_EVENTS) or strategy != "steps":
             raise NotApplicable("the Trainer's strategy is not `steps`")
-        key = "eval_runtime" if self.evaluation else "loss"
-        steps = [step for step in log.column(key) if step > first_step(sources)]
+        marker = re.compile(r"eval_(.+_)?runtime" if self.evaluation else "loss")
+        keys = filter(marker.fullmatch, {key for row in log.rows for key in row})
+        steps = sorted({step for key in keys for step in log.column(key) if step > first_step(sources)})
         gaps = Counter(after - before for before, after in pairwise(steps[-12:]))
         if not gaps or max(gaps.values()) < 2:
             entries = (
                 f"the log has {counted(len(steps), 'evaluation' if self.evaluation else 'training loss')}"
             )
             raise Unobserved(
-                f"{entries}, {'too few to show' if len(steps) < 3 else 'with no'} regular spacing"
+                f"{entries}, {'too few to show their' if len(steps) < 3 else 'with no regular'} spacing"
             )
         evidence = gaps.most_common(1)[0][0], log.planned or log.step
         if not self.judge(sources.request, evidence).agrees and _divides(sources.request, evidence, steps):

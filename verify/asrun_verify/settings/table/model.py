@@ -4,6 +4,8 @@ from asrun_verify.settings.comparisons import always, has_count, has_options, ot
 from asrun_verify.settings.row import UNSET, InUse, Setting
 from asrun_verify.values.dtypes import dtype_of
 
+_NEIGHBOURS = {"bfloat16": "float16", "float16": "bfloat16", "float32": "float64"}
+
 ROWS = [
     Setting(
         "base_model",
@@ -25,6 +27,7 @@ ROWS = [
             "adapter_loadable",
             "one_model",
             "optimizer_stepped",
+            "gradients_flowed",
             "last_checkpoint",
             "merged_adapter",
         ],
@@ -36,7 +39,8 @@ ROWS = [
         saved=["tensor_dtype"],
         in_use=InUse(
             matches=lambda asked, seen: dtype_of(asked) == seen,
-            other=lambda asked: "float32" if dtype_of(asked) != "float32" else "bfloat16",
+            # Under autocast a run has two: float32, and one of half precision.
+            other=lambda asked: _NEIGHBOURS.get(dtype_of(asked) or "", "float32"),
         ),
         memory="changes",
     ),
