@@ -4,10 +4,12 @@ Feeding only copies a batch's ids on their own device. They are read later, many
 micro-batch waits for the device.
 """
 
+import math
 import re
 import zlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,8 @@ Array = np.ndarray[Any, Any]
 _KEYS = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "completion_mask")
 _END_OF_TURN = re.compile(r"<\|?(end_of_turn|eot(_id)?|im_end|end|return)\|?>")
 _ELEMENTS_AN_EXAMPLE = 128
+_MOST_KEYS = 64
+_MOST_PARTS = 8
 _MOST_EVALUATED = 2000
 
 
@@ -60,15 +64,25 @@ def _tensors_of(batch: Any, depth: int = 0) -> list[Any]:
     return [found for item in list(items)[:16] for found in _tensors_of(item, depth + 1)] if depth < 2 else []
 
 
-def _copy_of(batch: Any) -> dict[str, Any]:
-    """The token tensors, or else a sample of each example in the first few tensors."""
-    if isinstance(batch, Mapping) and getattr(batch.get("input_ids"), "ndim", 0) == 2:
-        copy = {key: batch[key].detach().clone() for key in _KEYS if getattr(batch.get(key), "ndim", 3) < 3}
-        if len(others := [t for t in _tensors_of(batch) if t.ndim > 2 and t.is_floating_point()]):
-            copy["sampled"] = _sampled(others[:1], len(copy["input_ids"]))
-        return copy
-    found = _tensors_of(batch)[:4]
-    return {"sampled": _sampled(found, len(found[0]))} if found and len(found[0]) else {}
+def _parts_of(batch: Any, depth: int = 0) -> dict[str, dict[str, Any]]:
+    """The token tensors of each part, under their plain keys. A part is named by what its keys have around
+    `input_ids`, as in `chosen_input_ids` and `input_ids_j`, or by the place of its own mapping."""
+    if not isinstance(batch, (Mapping, list, tuple)):
+        return {}
+    items = dict(islice(batch.items() if isinstance(batch, Mapping) else enumerate(batch), _MOST_KEYS))
+    tables = [key for key, t in items.items() if isinstance(key, str) and _is_tensor(t) and t.ndim == 2]
+    named = [key for key in tables if "input_ids" in key]
+    parts = {}
+    for key in ["input_ids"] if "input_ids" in named else named:
+        found = {plain: items.get(key.replace("input_ids", plain)) for plain in _KEYS}
+        parts[key.replace("input_ids", "").strip("_")] = {k: t for k, t in found.items() if _is_tensor(t)}
+    for place, item in items.items() if depth < 2 and not named else ():
+        parts |= {f"{place} {name}".strip(): part for name, part in _parts_of(item, depth + 1).items()}
+    return parts
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
 
 
 def _sampled(tensors: list[Any], rows: int) -> Any:
@@ -77,18 +91,14 @@ def _sampled(tensors: list[Any], rows: int) -> Any:
     return torch.cat([part.to(parts[0].device) for part in parts], dim=1) if parts else torch.zeros(rows, 0)
 
 
-class Batch:
-    """A copy of one batch. Its cached properties wait for the device, once for all the probes."""
+class Part:
+    """A copy of the token tensors of a batch, or of one of its parts."""
 
-    def __init__(self, inputs: Any, epoch: int, special: SpecialTokens) -> None:
-        self.epoch, self._special = epoch, special
-        self._copy = copy = _copy_of(inputs)
-        self.has_tokens = "input_ids" in copy
-        main = copy["input_ids"] if self.has_tokens else _tensors_of(inputs)[0] if copy else None
-        self.shape: tuple[int, ...] = () if main is None else tuple(main.shape)
-        """Of its main tensor. Empty if it has none."""
-        self.keys = list(inputs) if isinstance(inputs, Mapping) else []
-        self.mask_dimensions = getattr(inputs.get("attention_mask"), "ndim", 2) if self.has_tokens else 2
+    def __init__(self, name: str, tensors: dict[str, Any], special: SpecialTokens) -> None:
+        self.name, self._special = name, special
+        self._copy = {key: tensor.detach().clone() for key, tensor in tensors.items() if tensor.ndim < 3}
+        self.shape = tuple(tensors["input_ids"].shape)
+        self.mask_dimensions = getattr(tensors.get("attention_mask"), "ndim", 2)
 
     @cached_property
     def arrays(self) -> dict[str, Array]:
@@ -98,17 +108,48 @@ class Batch:
 
     @cached_property
     def real(self) -> Array:
-        """True for tokens and False for padding. Only for a batch that has tokens."""
+        """True for tokens and False for padding."""
         return _real_positions(self.arrays, self._special)
+
+
+class Batch:
+    """A copy of one batch: its token tensors, or else a sample of each example in its first few tensors.
+
+    Reading it waits for the device, once for all the probes.
+    """
+
+    def __init__(self, inputs: Any, epoch: int, special: SpecialTokens) -> None:
+        self.epoch = epoch
+        self.parts = [Part(*each, special) for each in islice(_parts_of(inputs).items(), _MOST_PARTS)]
+        self.has_tokens = bool(self.parts)
+        others = _tensors_of(inputs)
+        if self.parts:
+            others = [tensor for tensor in others if tensor.ndim > 2 and tensor.is_floating_point()][:1]
+        shapes = [part.shape for part in self.parts] or [tuple(t.shape) for t in others[:1] if len(t)]
+        self.shape: tuple[int, ...] = shapes[0] if shapes else ()
+        """Of its main tensor. Empty if it has none."""
+        self.size = sum(map(math.prod, shapes))
+        self._sampled = _sampled(others[:4], self.shape[0]) if others and shapes else None
+        self.keys = list(inputs) if isinstance(inputs, Mapping) else []
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """Of its first part, as is `real`. Only for a batch that has tokens."""
+        return self.parts[0].arrays
+
+    @property
+    def real(self) -> Array:
+        return self.parts[0].real
 
     def digests(self) -> list[int]:
         """Padding is left out, so that an example has one digest in any batch."""
-        digests = [zlib.crc32(example.tobytes()) for example in self.arrays.get("sampled", ())]
-        if not self.has_tokens:
-            return digests
-        all_ids = self.arrays["input_ids"].astype(np.int64)
-        examples = zip(all_ids, self.real, digests or [0] * len(all_ids), strict=True)
-        return [zlib.crc32(ids[kept].tobytes(), start) for ids, kept, start in examples]
+        digests = [0] * self.shape[0]
+        if self._sampled is not None:
+            digests = [zlib.crc32(example.tobytes()) for example in self._sampled.cpu().numpy()]
+        for part in (part for part in self.parts if part.shape[0] == len(digests)):
+            examples = zip(part.arrays["input_ids"].astype(np.int64), part.real, digests, strict=True)
+            digests = [zlib.crc32(ids[kept].tobytes(), start) for ids, kept, start in examples]
+        return digests
 
 
 class EvaluationBatches:

@@ -91,7 +91,7 @@ class Training(TrainingState):
             return
         self.batch_shape = batch.shape
         if batch.shape:
-            self._size += math.prod(batch.shape)
+            self._size += batch.size
             self._send("on_batch", batch)
 
     def before_backward(self, losses: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """Dropout's probabilities, and whether it was switched on in each backward pass."""
 
+import re
 import weakref
 from typing import Any
 
@@ -9,14 +10,15 @@ from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Moment, Probe
 from asrun_schema.probe_evidence.compute import Dropout
 
-_RATE_ATTRIBUTES = ("attention_dropout", "dropout", "dropout_prob")
+_LAYER = torch.nn.modules.dropout._DropoutNd
+_RATE_ATTRIBUTES = ("attention_dropout", "dropout", "dropout_prob", "dropout_p", "dropout_rate", "drop_rate")
 
 
 class _Dropouts:
     """Dropout beside trainable parameters. A frozen part may rightly be kept in eval mode."""
 
     def __init__(self, model: Any) -> None:
-        found: dict[str, dict[Any, float]] = {"lora": {}, "model": {}}
+        found: dict[str, dict[Any, float]] = {"lora": {}, "model": {}, "path": {}, "stated": {}}
         for parent in model.modules():
             if any(p.requires_grad for p in parent.parameters()):
                 for child in (
@@ -24,9 +26,9 @@ class _Dropouts:
                 ):
                     found["lora"][child] = getattr(child, "p", 0.0)
                 for module in (parent, *parent.children()):
-                    if (rate := _rate(module)) is not None:
-                        found["model"][module] = rate
-        self.rates = {part: sorted(set(rates.values())) for part, rates in found.items()}
+                    if known := _dropout_of(module):
+                        found[known[0]][module] = known[1]
+        self.rates = {part: sorted(set(rates.values())) for part, rates in found.items() if rates}
         self._watched = [weakref.ref(m) for rates in found.values() for m, rate in rates.items() if rate]
         self._watched = self._watched[:: max(1, len(self._watched) // 4)]
         self._passes = self._active = 0
@@ -41,10 +43,17 @@ class _Dropouts:
             self._passes = self._active = 0
 
 
-def _rate(module: Any) -> float | None:
-    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
-        return float(module.p)
-    return next((rate for name in _RATE_ATTRIBUTES if type(rate := vars(module).get(name)) is float), None)
+def _dropout_of(module: Any) -> tuple[str, float] | None:
+    """Its kind and rate. A number that a module keeps beside a dropout layer may never have reached that."""
+    if isinstance(module, _LAYER):
+        return "model", float(module.p)
+    drops_paths = re.search("DropPath|StochasticDepth", type(module).__name__)
+    names = ("drop_prob", "p") if drops_paths else _RATE_ATTRIBUTES
+    rate = next((rate for name in names if isinstance(rate := vars(module).get(name), float)), None)
+    if rate is None:
+        return None
+    has_layer = any(isinstance(child, _LAYER) for child in module.children())
+    return "path" if drops_paths else "stated" if has_layer else "model", float(rate)
 
 
 class DropoutProbe(Probe):

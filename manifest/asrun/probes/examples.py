@@ -4,8 +4,9 @@ import hashlib
 from collections import Counter
 
 from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches
-from asrun.instrument.evidence import effective, emit
+from asrun.instrument.evidence import effective, emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
+from asrun.probes import loaders
 from asrun_schema.probe_evidence.data import Loader, Samples
 from asrun_schema.probe_evidence.evaluation import Evaluation
 
@@ -79,7 +80,7 @@ class LoaderProbe(Probe):
     evidence = (
         "loader",
         *effective("dataloader_persistent_workers", "dataloader_in_order"),
-        *effective("train_sampling_strategy", "group_by_length"),
+        *effective("train_sampling_strategy", "group_by_length", "test_batch_size"),
     )
 
     def __init__(self, training: TrainingState) -> None:
@@ -90,6 +91,8 @@ class LoaderProbe(Probe):
         self._fed_sizes[batch.shape[0]] += 1
 
     def on_report(self, moment: Moment) -> None:
+        for size in () if self.training.runs_loop else loaders.evaluated_sizes():
+            record_effective("test_batch_size", size, "a loader that was not trained on")
         if (loader := self.training.loader) is None:
             return
         loader.report()
@@ -103,5 +106,6 @@ class LoaderProbe(Probe):
             passes=self.training.epoch,
             alone=2 * self.training.mixed_batches < self._fed_sizes.total(),
             once=loader.streams or loader.order not in (None, "weighted"),
+            orders=loader.orders(),
         )
         emit(seen, "the data loader")

@@ -4,6 +4,7 @@ Saved tensors are never read, because that would set off a checkpoint's recomput
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -58,6 +59,23 @@ def name_of(node: Any) -> str:
     return type(node).__name__
 
 
+def nodes_under(roots: list[Any]) -> Iterator[Any]:
+    """Nearest to the loss first."""
+    nodes, seen = list(roots), set(roots)
+    for node in nodes:
+        yield node
+        for inner, _ in node.next_functions:
+            if inner is not None and inner not in seen:
+                seen.add(inner)
+                nodes.append(inner)
+
+
+def leaves_under(losses: list[Any]) -> Iterator[Any]:
+    """The tensors that will get a gradient."""
+    nodes = nodes_under([loss.grad_fn for loss in losses if loss.grad_fn is not None])
+    return (node.variable for node in nodes if name_of(node) == "AccumulateGrad")
+
+
 def follows(node: Any, *kinds: str) -> bool:
     """Whether the node's one input is of the first kind, whose one input is of the second, and so on."""
     for kind in kinds:
@@ -77,17 +95,12 @@ class GraphWalk:
         self._recomputed_before = _recomputations
 
     def add(self, roots: list[Any]) -> None:
-        nodes, seen = list(roots), set(roots)
-        for node in nodes:
+        for node in nodes_under(roots):
             name = name_of(node)
             if name.startswith(_PRODUCTS):
                 self.matmuls[str(node._input_metadata[0].dtype).removeprefix("torch.")] += 1
             elif kind := _kind(node, name):
                 self.kernels[kind] += 1
-            for inner, _ in node.next_functions:
-                if inner is not None and inner not in seen:
-                    seen.add(inner)
-                    nodes.append(inner)
         self.head = self.head or sorted({*map(name_of, head_of(roots)), *_item_weights(roots)})
 
     def result(self) -> Graph:

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import zlib
 from collections import Counter, deque
 from collections.abc import Iterable
 from types import ModuleType
@@ -22,6 +23,8 @@ _SAMPLER_KINDS = {
     "BatchRebalanceSampler": "batch_rebalance",
     "SequentialSampler": "sequential",
 }
+_ORDER_INDICES = 16
+_MOST_ORDERS = 8
 _clock = itertools.count(1)
 
 
@@ -40,6 +43,8 @@ class LoaderUse:
         self.workers = loader.num_workers
         self.sizes: Counter[int] = Counter()
         self.epochs = 0
+        self._drawn: dict[int, list[Any]] = {}
+        """The first indices of the first epochs."""
         self.exhausted = 0
         """The last epoch that was drawn to its end."""
         self.trained_epoch: int | None = None
@@ -50,6 +55,17 @@ class LoaderUse:
         self.options = {"dataloader_persistent_workers": loader.persistent_workers}
         if loader.num_workers:
             self.options["dataloader_in_order"] = getattr(loader, "in_order", True)
+
+    def note_drawn(self, indices: Any) -> None:
+        self.sizes[len(indices)] += 1
+        if self.epochs <= _MOST_ORDERS and isinstance(indices, list) and not self.streams:
+            drawn = self._drawn.setdefault(self.epochs, [])
+            drawn += [index for index in indices[: _ORDER_INDICES - len(drawn)] if type(index) is int]
+
+    def orders(self) -> list[int]:
+        """Unlike the examples, the indices are the same under random augmentation."""
+        drawn = [indices for indices in self._drawn.values() if len(indices) == _ORDER_INDICES]
+        return [zlib.crc32(repr(indices).encode()) for indices in drawn]
 
     def report(self) -> None:
         for setting, value in self.options.items():
@@ -87,6 +103,7 @@ _by_iterator: WeakKeyDictionary[Any, LoaderUse] = WeakKeyDictionary()
 _latest: LoaderUse | None = None
 _sampler_seed: int | None = None
 _evaluated = False
+_evaluated_sizes: set[int] = set()
 
 
 def latest() -> LoaderUse | None:
@@ -106,6 +123,11 @@ def sampler_seed() -> int | None:
 def has_evaluated() -> bool:
     """Whether a loader was drawn to its end without being trained on."""
     return _evaluated
+
+
+def evaluated_sizes() -> list[int]:
+    """The batch sizes of those loaders."""
+    return sorted(_evaluated_sizes)
 
 
 def _install(module: ModuleType) -> None:
@@ -137,7 +159,7 @@ def _beginning_epoch(loader: Any) -> None:
 def _drawing(iterator: Any) -> Watch:
     indices = yield
     if iterator._auto_collation:
-        _by_iterator[iterator].sizes[len(indices)] += 1
+        _by_iterator[iterator].note_drawn(indices)
 
 
 def _shuffling(sampler: Any) -> None:
@@ -155,7 +177,9 @@ def _fetching(iterator: Any) -> Watch:
     finally:
         if not done:
             feed.exhausted = feed.epochs
-            _evaluated = _evaluated or feed.trained_epoch is None
+            if feed.trained_epoch is None:
+                _evaluated = True
+                _evaluated_sizes.update([max(feed.sizes)] if feed.sizes else [])
             if feed.pending.maxlen == 1 or feed.trained_epoch is None:
                 feed.pending.clear()
     _latest, feed.fetched, feed.fetched_at = feed, next(_clock), time.perf_counter()
@@ -164,7 +188,10 @@ def _fetching(iterator: Any) -> Watch:
         feed.pending.append(batch)
 
 
-def take() -> tuple[LoaderUse, Any, bool] | None:
+Taken = tuple[LoaderUse, Any, bool]
+
+
+def take() -> Taken | None:
     """For a plain loop: the loader and the batch that a backward pass belongs to, and whether it was
     alone."""
     feeds = {*_by_loader.values(), *_by_iterator.values()}  # An iterator may outlive its loader.

@@ -24,6 +24,8 @@ def _report_state(model: Any) -> None:
         record_effective("tf32", torch.get_float32_matmul_precision() != "highest", where)
     record_effective("benchmark", torch.backends.cudnn.benchmark, where)
     record_effective("full_determinism", torch.are_deterministic_algorithms_enabled(), where)
+    is_deterministic = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+    record_effective("deterministic", is_deterministic, where)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         record_effective("ddp_backend", str(torch.distributed.get_backend()), "the process group")
     if all(map(is_whole, parameters)):
@@ -92,7 +94,9 @@ class FirstStepProbe(Probe):
 
 class ModelStateProbe(FirstStepProbe):
     evidence = (
-        *effective("trained", "accelerator", "tf32", "benchmark", "full_determinism", "dtype"),
+        *effective(
+            "trained", "accelerator", "tf32", "benchmark", "full_determinism", "deterministic", "dtype"
+        ),
         *effective("ddp_backend", "ddp_find_unused_parameters", "ddp_broadcast_buffers", "ddp_static_graph"),
     )
 

@@ -24,6 +24,7 @@ def _install(torch: ModuleType) -> None:
 
 def _step() -> int:
     """0 before the first step."""
+    SESSION.settle()
     current = SESSION.latest
     return current.log.steps_done if current and current.steps else 0
 
@@ -38,6 +39,7 @@ def _taking(module: Any, *args: Any, **options: Any) -> Watch:
 
 
 def _loading(_module: Any, state_dict: Any, *_: Any, **__: Any) -> None:
+    SESSION.settle()
     if _taken and isinstance(state_dict, Mapping):
         used(state_dict.values())
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from asrun.instrument.batches import IGNORED, MOST_WAITING, Array, Batch, SpecialTokens
+from asrun.instrument.batches import IGNORED, MOST_WAITING, Array, Batch, Part, SpecialTokens
 from asrun.instrument.evidence import effective, emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
+
+_MOST_NAMED = 16
 
 
 def _labels(batch: dict[str, Array]) -> Array | None:
@@ -64,6 +66,7 @@ def _count_text(ids: Array, special: SpecialTokens, into: Tokens) -> None:
     into.texts += 1
     prefixed = int(ids[0]) in special.starts
     into.prefixed += prefixed
+    into.unprefixed += bool(special.starts and not prefixed)
     into.doubled_prefix += bool(prefixed and len(ids) > 2 and ids[1] == ids[0] != ids[2])
     into.ends_in_eos += bool((ids[-2:, None] == special.ends).any())
     longest = max(into.lengths, default=0)
@@ -99,7 +102,7 @@ def _count_targets(labels: Array, special: SpecialTokens, into: Tokens) -> None:
 def _marks_boundaries(batch: Batch) -> bool:
     """By something other than position ids or a numbered mask."""
     named = any(re.search("cu_seq|seq_idx|seq_?len|segment|block_mask", str(key)) for key in batch.keys)
-    return named or batch.mask_dimensions > 2
+    return named or any(part.mask_dimensions > 2 for part in batch.parts)
 
 
 class TokenProbe(Probe):
@@ -135,10 +138,20 @@ class TokenProbe(Probe):
     def _read(self) -> None:
         waiting, self._waiting = self._waiting, []
         for batch in waiting:
-            real = batch.real
-            _count(batch.arrays, real, self.training.special_tokens, self._seq2seq, self._tokens)
-            if real.size and real[:, 0].all() != real[:, -1].all():
+            for part in batch.parts:
+                _count(part.arrays, part.real, self.training.special_tokens, self._seq2seq, self._tokens)
+            if len(batch.parts) > 1 or "prompt" in batch.parts[0].name:
+                self._note_parts(batch.parts)
+            elif (real := batch.real).size and real[:, 0].all() != real[:, -1].all():
                 self._sides.add("right" if real[:, 0].all() else "left")
+
+    def _note_parts(self, parts: list[Part]) -> None:
+        """Each part may have a limit, a padding side and a tokenizer of its own."""
+        tokens = self._tokens
+        tokens.beyond_vocabulary = 0
+        for part in parts:
+            name = part.name if len(tokens.parts) < _MOST_NAMED or part.name in tokens.parts else "other"
+            tokens.parts[name] = max(tokens.parts.get(name, 0), int(part.real.sum(axis=1).max(initial=0)))
 
     def on_report(self, moment: Moment) -> None:
         self._read()
@@ -159,4 +172,6 @@ class VocabularyProbe(Probe):
         tokenizer = self.training.tokenizer
         if hasattr(tokenizer, "backend_tokenizer") and not self.training.log.stamp.rank:
             ids = tokenizer.backend_tokenizer.get_vocab()
-            emit(Vocabulary.of(ids, tokenizer.eos_token), "the training's tokenizer")
+            vocabulary = Vocabulary.of(ids, tokenizer.eos_token)
+            vocabulary.start, vocabulary.pad = tokenizer.bos_token, tokenizer.pad_token
+            emit(vocabulary, "the training's tokenizer")

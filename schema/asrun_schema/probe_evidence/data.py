@@ -21,6 +21,21 @@ class Loader(ProbeEvidence):
     """Whether the steps drew from no other loader."""
     once: bool = False
     """Whether its sampler is known to draw each example once per epoch, or it streams."""
+    orders: list[int] = []
+    """For each of the first epochs, a digest of the first indices that its sampler drew."""
+
+
+class ModelInput(ProbeEvidence):
+    """The shape of a batch that reached the model's first layers, in a sampled backward pass."""
+
+    name = "probe.model_input"
+    rows: int
+    length: int | None = None
+    """Of its sequences."""
+    tokens: bool = False
+    """Whether they were token ids."""
+    scored: bool = False
+    """Whether the loss was one cross-entropy over these very examples, or over their positions."""
 
 
 class Samples(ProbeEvidence):

@@ -39,6 +39,10 @@ class Tokens(ProbeEvidence):
     """How many more entries the training's tokenizer would need to have every id that was fed."""
     lengths: dict[int, int] = {}
     """The number of texts of the greatest length, by that length."""
+    parts: dict[str, int] = {}
+    """The longest text of each part, for batches that have several: `chosen`, `rejected`, `prompt`."""
+    unprefixed: int = 0
+    """Texts that do not begin with the BOS token, under a tokenizer that has one."""
 
 
 class Template(ProbeEvidence):
@@ -52,12 +56,14 @@ class Template(ProbeEvidence):
 
 
 class Vocabulary(ProbeEvidence):
-    """The tokenizer that the training used: its size, a digest of its ids, and its EOS token."""
+    """The tokenizer that the training used: its size, a digest of its ids, and its special tokens."""
 
     name = "probe.vocabulary"
     size: int
     digest: str
     end: str | None
+    start: str | None = None
+    pad: str | None = None
 
     @classmethod
     def of(cls, ids: dict[str, int], end: str | None) -> "Vocabulary":

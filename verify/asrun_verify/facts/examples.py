@@ -3,14 +3,20 @@
 from collections import Counter
 
 from asrun_schema.probe_evidence.data import Samples
-from asrun_schema.probe_evidence.tokens import Tokens
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 
 FEWEST_EXAMPLES = 8
+_SPECIAL_TOKENS = {"bos_token": "start", "eos_token": "end", "pad_token": "pad"}
 _DISTINCT = 0.8
 """Data with more repeats than this leaves overlaps by itself."""
+
+
+def never_reached(sources: Sources, reason: str) -> Unobserved:
+    """Only a probe that saw the whole run can say that something never happened."""
+    return Unobserved(f"{reason}, but {sources.gap}") if sources.gap else NeverReached(reason)
 
 
 def examples_by_epoch(sources: Sources) -> dict[int, list[Samples]]:
@@ -37,7 +43,9 @@ def tokens_fed(sources: Sources) -> Tokens:
     for part in probes.every(sources, Tokens):
         lengths.update(part.lengths)
         total.beyond_vocabulary = max(total.beyond_vocabulary, part.beyond_vocabulary)
-        for name in set(Tokens.__struct_fields__) - {"lengths", "beyond_vocabulary"}:
+        for name, longest in part.parts.items():
+            total.parts[name] = max(longest, total.parts.get(name, 0))
+        for name in set(Tokens.__struct_fields__) - {"lengths", "beyond_vocabulary", "parts"}:
             setattr(total, name, getattr(total, name) + getattr(part, name))
     total.lengths = {max(lengths): lengths[max(lengths)]} if lengths else {}
     return total
@@ -48,3 +56,12 @@ def causal_tokens(sources: Sources) -> Tokens:
     if not tokens.causal or tokens.causal < 0.9 * (tokens.texts - tokens.without_loss):
         raise NotApplicable("the labels are not the next tokens")
     return tokens
+
+
+def doubt_other_token(sources: Sources) -> None:
+    """The counts go by the special tokens of the training's tokenizer, which a typed one must be."""
+    kind = _SPECIAL_TOKENS.get(sources.field.setting or "")
+    if kind and isinstance(sources.request, str):
+        used = [getattr(one, kind) for one in probes.maybe(sources, Vocabulary)]
+        if sources.request not in used:
+            sources.gap = sources.gap or "the training's tokenizer was not seen to have this token"

@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from asrun.capture import model_calls
+from asrun.capture import model_calls, named_files
 from asrun.frameworks.plain import steps
 from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import caller, is_users, wrap
@@ -13,6 +13,11 @@ from asrun.recorder.setting_request import request
 
 def _install(torch: ModuleType) -> None:
     wrap(torch, "compile", _compiling, "arguments")
+    wrap(torch, "save", _saving, "written")
+
+
+def _saving(obj: Any, f: Any = None, *_: Any, **__: Any) -> None:
+    named_files.writing(f)
 
 
 def _compiling(model: Any = None, *_: Any, **options: Any) -> None:
@@ -29,7 +34,12 @@ def _compiling(model: Any = None, *_: Any, **options: Any) -> None:
 FRAMEWORK = Framework(
     name="plain",
     versions={"torch": ">=2.4,<3"},
-    hooks=[Hook("torch", _install, "arguments"), Hook("torch.optim.optimizer", steps.install, "steps")],
+    hooks=[
+        Hook("torch", _install, "arguments"),
+        Hook("torch", steps.watch_backward, "graph"),
+        Hook("torch._dynamo", steps.hide_backward, "graph"),
+        Hook("torch.optim.optimizer", steps.install, "steps"),
+    ],
     model_requests=lambda training, model: model_calls.requests_of(model),
     at_exit=steps.end_at_exit,
 )

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 from asrun.capture import optimizer_arguments
 from asrun.frameworks.plain import trainings
 from asrun.instrument.evidence import guarded
-from asrun.instrument.patch import Watch, watched, wrap
+from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders
-from asrun_schema.probe_evidence.training import Ending
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
@@ -19,10 +18,22 @@ if TYPE_CHECKING:
 _hooked = False
 _backward_depth = 0
 _updating: list[tuple[Any, bool]] = []
+_by_hand: Any = None
+"""The module, once a backward pass has come before any optimizer. It imports torch."""
 
 
 def install(module: ModuleType) -> None:
     wrap(module.Optimizer, "__init__", _building, "steps")
+
+
+def watch_backward(torch: ModuleType) -> None:
+    wrap(torch.autograd, "backward", _backward, "graph")
+
+
+def hide_backward(dynamo: ModuleType) -> None:
+    """Dynamo must not trace the probes. Importing it for that alone would cost a script seconds."""
+    autograd = sys.modules["torch.autograd"]
+    vars(autograd)["backward"] = dynamo.disable(autograd.backward)
 
 
 def _building(optimizer: Any, *_: Any, **__: Any) -> Watch:
@@ -41,9 +52,14 @@ def hook() -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
         _hooked = True
+        _finish_by_hand()
         register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
         register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
-        torch.autograd.backward = torch.compiler.disable(watched(torch.autograd.backward, _backward, "graph"))
+
+
+def _finish_by_hand() -> None:
+    if _by_hand:
+        _by_hand.finish()
 
 
 def _training() -> "Training | None":
@@ -56,15 +72,9 @@ def _backward(tensors: Any, *_: Any, **__: Any) -> Watch:
     losses = [
         t for t in (tensors if isinstance(tensors, (list, tuple)) else [tensors]) if hasattr(t, "grad_fn")
     ]
-    current = None if _backward_depth else _training()
-    if current and trainings.begins_anew(current, losses):
-        current.end(_ending(current))
-        current = SESSION.begin("plain")
-        current.judged_early = False  # It may be a trial that is thrown away.
-    if current:
-        if not current.runs_loop:
-            _feed(current)
-        current.before_backward(losses)
+    current = None
+    if not _backward_depth:
+        current = _before_backward(losses) if _hooked else _before_backward_by_hand(losses)
     elif outer := SESSION.active():
         outer.nested_backward(losses)
     _backward_depth += 1
@@ -76,15 +86,28 @@ def _backward(tensors: Any, *_: Any, **__: Any) -> Watch:
         _backward_depth -= 1
 
 
-def _feed(current: "Training") -> None:
-    """A backward pass belongs to the batch that was fetched last, and its step began with that fetch."""
-    if taken := loaders.take():
-        loader, batch, alone = taken
-        current.mixed_batches += not alone
-        if loader is not current.loader or loader.trained_epoch != loader.epochs:
-            loader.trained_epoch = loader.epochs
-            current.begin_epoch(loader)
-        current.feed(batch, loader.fetched_at)
+def _before_backward(losses: list[Any]) -> "Training | None":
+    current = _training()
+    if current and trainings.begins_anew(current, losses):
+        current = trainings.begin_next(current) or current
+    if current:
+        if not current.runs_loop:
+            trainings.feed(current, loaders.take())
+        current.before_backward(losses)
+    return current
+
+
+def _before_backward_by_hand(losses: list[Any]) -> Any:
+    """Beside an optimizer, a change between two backward passes is no step: SAM and MAML make such."""
+    global _by_hand
+    from asrun.frameworks.plain import by_hand
+
+    if (current := SESSION.active()) and current.runs_loop:
+        return _before_backward(losses)
+    _by_hand, SESSION.settle = by_hand, by_hand.settle
+    watcher = by_hand.before_backward(losses)
+    by_hand.between_steps()
+    return watcher
 
 
 def _start(current: "Training", optimizer: Any) -> None:
@@ -139,11 +162,7 @@ def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
 
 def end_at_exit() -> None:
     """A plain loop ends with its process. A framework's training that is still open was cut short."""
+    _finish_by_hand()
     if current := SESSION.active():
         whole = not current.runs_loop and not hasattr(sys, "last_value")
-        current.end(_ending(current) if whole else None)
-
-
-def _ending(current: "Training") -> Ending:
-    cut_short = current.loader is not None and current.loader.exhausted < current.loader.epochs
-    return Ending(stopped_early=cut_short, epochs=current.epoch or None)
+        current.end(trainings.ending_of(current) if whole else None)

@@ -1,9 +1,12 @@
-"""Tells where a plain loop begins to train another model, as for the next fold or trial."""
+"""Where a plain loop's epochs begin, and where it goes on to another model, as for the next fold."""
 
 import weakref
 from typing import TYPE_CHECKING, Any
 
 from asrun.instrument.session import SESSION
+from asrun.probes.graphs import leaves_under
+from asrun.probes.loaders import Taken
+from asrun_schema.probe_evidence.training import Ending
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
@@ -30,7 +33,7 @@ def begins_anew(current: "Training", losses: list[Any]) -> bool:
 
     An optimizer beside the main one, as for a linear probe, holds other shapes while the main one lives on.
     """
-    global _candidate, _looks, _trainings
+    global _candidate, _looks
     if _candidate is None:
         return False
     from asrun.instrument.tensors import parameters_of
@@ -42,12 +45,12 @@ def begins_anew(current: "Training", losses: list[Any]) -> bool:
     new, model = parameters_of(optimizer), current.model()
     earlier = [parameters_of(each) for each in current.optimizers() if each is not optimizer]
     old = {id(p) for held in [*earlier, () if model is None else model.parameters()] for p in held}
-    reached = _reached(losses)
+    reached = set(map(id, leaves_under(losses)))
     if reached & old or reached.isdisjoint(map(id, new)):
         return False
     if earlier and not any(_is_like(new, held) for held in earlier):
         return False
-    _candidate, _trainings = None, _trainings + 1
+    _candidate = None
     return True
 
 
@@ -56,12 +59,35 @@ def _is_like(new: list[Any], old: list[Any]) -> bool:
     return [p.ndim for p in new] == [p.ndim for p in old]
 
 
-def _reached(losses: list[Any]) -> set[int]:
-    """The ids of the parameters that will get a gradient."""
-    nodes = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
-    seen = set(nodes)
-    for node in nodes:
-        inner = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= inner
-        nodes += inner
-    return {id(node.variable) for node in nodes if type(node).__name__ == "AccumulateGrad"}
+def is_another_trial(model: Any, current: "Training") -> bool:
+    """For a model that is updated by hand: the earlier one is gone, or is like it."""
+    if model is None or (earlier := current.model()) is None:
+        return model is not None
+    return _is_like(list(model.parameters()), list(earlier.parameters()))
+
+
+def begin_next(current: "Training") -> "Training | None":
+    global _trainings
+    if _trainings >= _MOST_TRAININGS:
+        return None
+    _trainings += 1
+    current.end(ending_of(current))
+    following = SESSION.begin("plain")
+    following.judged_early = False  # It may be a trial that is thrown away.
+    return following
+
+
+def ending_of(current: "Training") -> Ending:
+    cut_short = current.loader is not None and current.loader.exhausted < current.loader.epochs
+    return Ending(stopped_early=cut_short, epochs=current.epoch or None)
+
+
+def feed(current: "Training", taken: Taken | None) -> None:
+    """A backward pass belongs to the batch that was fetched last, and its step began with that fetch."""
+    if taken:
+        loader, batch, alone = taken
+        current.mixed_batches += not alone
+        if loader is not current.loader or loader.trained_epoch != loader.epochs:
+            loader.trained_epoch = loader.epochs
+            current.begin_epoch(loader)
+        current.feed(batch, loader.fetched_at)

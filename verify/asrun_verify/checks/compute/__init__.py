@@ -1,6 +1,7 @@
-"""Attention, compilation, precision and dropout."""
+"""Attention, compilation, precision, dropout and updates by hand."""
 
 IDS = {
+    "by_hand": "applied_rate",
     "dropout": "dropout_active dropout_off",
     "kernels": "attention_kernel compiled recomputed reentrant",
     "precision": "autocast",

@@ -4,13 +4,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from asrun_schema.probe_evidence.base import IN_FORCE
+from asrun_schema.probe_evidence.optimizer import Optimizer
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.checks.requests import is_switched_on, unless_replaced
 from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.probes import graphs_of
-from asrun_verify.values.wording import counted, listed
+from asrun_verify.settings.comparisons import canonical
+from asrun_verify.values.wording import counted, listed, shown
 
 _ATTENTION = ("sdpa", "sdpa_math", "eager", "flash", "flex")
 
@@ -32,6 +35,8 @@ class AttentionKernel(Check[list[dict[str, int]]], frozen=True):
         passes = [{k: n for k, n in graph.kernels.items() if k in _ATTENTION} for graph in graphs_of(sources)]
         if not all(passes):
             raise Unobserved("the gradient passes through no attention kernel that asrun knows")
+        if sources.request == "flash" and all(set(kernels) == {"sdpa"} for kernels in passes):
+            raise Unobserved("SDPA ran, and may have chosen its flash backend")
         return unless_replaced(self, sources, passes)
 
     def judge(self, request: Any, evidence: list[dict[str, int]]) -> Outcome:
@@ -67,12 +72,18 @@ class _Switch(Check[Fraction], frozen=True):
     def judge(self, request: Any, evidence: Fraction) -> Outcome:
         having, total, what, *_ = evidence
         return Outcome(
-            having == (total if request else 0),
+            having == (total if canonical(request) else 0),
             f"{having:,} of {counted(total, 'sampled backward pass')} {what}",
         )
 
     def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
-        yield Failure("the opposite setting", not request, evidence)
+        yield Failure("the opposite setting", not canonical(request), evidence)
+
+    def unless_of_another_model(self, sources: Sources, evidence: Fraction) -> Fraction:
+        several = len(probes.maybe(sources, Optimizer)) > sources.subject.record.world_size
+        if several and 0 < evidence.flawed < evidence.total:
+            raise Unobserved(f"only some backward passes {evidence.what}, and the run trains several parts")
+        return evidence
 
 
 class Compiled(_Switch, frozen=True):
@@ -86,9 +97,10 @@ class Compiled(_Switch, frozen=True):
     next_step = "Run with TORCH_LOGS=recompiles,graph_breaks, and without `suppress_errors`."
 
     def gather(self, sources: Sources) -> Fraction:
-        backends = [
-            one.value for one in sources.subject.record.seen.get(IN_FORCE + "torch_compile_backend", [])
-        ]
+        backends, modes = (
+            [one.value for one in sources.subject.record.seen.get(f"{IN_FORCE}torch_compile_{option}", [])]
+            for option in ("backend", "mode")
+        )
         if is_switched_on(sources) and {"eager", "custom"} & set(backends):
             raise Unobserved("this backend leaves no trace in the autograd graph")
         graphs = graphs_of(sources, opaque_when_compiled=False)
@@ -103,7 +115,10 @@ class Compiled(_Switch, frozen=True):
             and not having
         ):
             raise Unobserved("only single operations were compiled, and not through a module")
-        return Fraction(having, len(graphs), "ran compiled")
+        named = canonical(sources.request)
+        if having and isinstance(named, str) and named not in (*backends, *modes):
+            sources.gap = f"torch.compile was not seen to get {shown(sources.request)}"
+        return self.unless_of_another_model(sources, Fraction(having, len(graphs), "ran compiled"))
 
 
 class Recomputed(_Switch, frozen=True):
@@ -117,11 +132,8 @@ class Recomputed(_Switch, frozen=True):
     def gather(self, sources: Sources) -> Fraction:
         is_switched_on(sources)
         graphs = graphs_of(sources)
-        return Fraction(
-            sum(bool({"recomputed", "reentrant"} & graph.kernels.keys()) for graph in graphs),
-            len(graphs),
-            "recomputed activations",
-        )
+        having = sum(bool({"recomputed", "reentrant"} & graph.kernels.keys()) for graph in graphs)
+        return self.unless_of_another_model(sources, Fraction(having, len(graphs), "recomputed activations"))
 
 
 class Reentrant(Check[bool], frozen=True):

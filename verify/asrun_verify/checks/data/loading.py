@@ -1,12 +1,10 @@
-"""The files that were read, and the workers that encoded and loaded them."""
+"""The workers that encoded and loaded the examples."""
 
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
 from asrun_schema.probe_evidence.data import CacheHit, Loader, MapShard
-from asrun_schema.probe_evidence.inputs import FileOpened
-from asrun_schema.values import Content
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.checks.requests import amount_of, unless_replaced
@@ -15,7 +13,7 @@ from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.examples import examples_by_epoch
 from asrun_verify.values.numbers import number
-from asrun_verify.values.wording import counted, listed
+from asrun_verify.values.wording import counted
 
 
 class EncodeWorkers(Check[int], frozen=True):
@@ -40,36 +38,6 @@ class EncodeWorkers(Check[int], frozen=True):
         yield Failure("more workers", evidence + 1, evidence)
 
 
-class FileRead(Check[list[FileOpened]], frozen=True):
-    """The run opened the file that the key names, or `datasets` loaded it."""
-
-    id = "file_read"
-    rules_out = "Data that was loaded from another file than the one that is named."
-    cannot_see = "What was done with the content, and files that native code opens."
-    next_step = "Pass the configured path to the code that loads the data."
-
-    def gather(self, sources: Sources) -> list[FileOpened]:
-        if not isinstance(sources.request, Content) or not sources.request.name:
-            raise NotApplicable("the configured value is not a file")
-        reads = probes.maybe(sources, FileOpened)
-        is_data = sources.field.setting in ("train_data", "eval_data")
-        if not self.judge(sources.request, reads).agrees and not (
-            is_data and any(not read.named for read in reads)
-        ):
-            raise Unobserved(f"no Python code of the run was seen to open {sources.request.name}")
-        return probes.every(sources, FileOpened)
-
-    def judge(self, request: Any, evidence: list[FileOpened]) -> Outcome:
-        if any(read.named and read.file == request.name for read in evidence):
-            return Outcome(True, f"{request.name} was read")
-        return Outcome(
-            False, f"data from {listed(dict.fromkeys(r.file for r in evidence if not r.named))} instead"
-        )
-
-    def failures(self, request: Any, evidence: list[FileOpened]) -> Iterable[Failure]:
-        yield Failure("a run that never read it", request, [])
-
-
 class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
     """The loader had the configured number of workers, and those of a stream did not each yield the same
     examples."""
@@ -92,8 +60,13 @@ class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
         batches = [tuple(rows[start : start + size]) for start in range(0, len(rows), size)]
         repeats = sum(first == second for first, second in pairwise(batches)) if len(set(rows)) > size else 0
         evidence = loader.workers, Fraction(repeats, len(batches), "batches repeat the previous batch")
-        if number(sources.request) is None and not repeats:
+        asked = number(sources.request)
+        if (asked is None or asked < 0) and not repeats:
             raise NotApplicable("nothing is configured")
+        if not repeats and asked != loader.workers and _may_mean_others(sources, loader.workers):
+            raise Unobserved(
+                f"the loader had {counted(loader.workers, 'worker')}, which may have another cause"
+            )
         return evidence if repeats else unless_replaced(self, sources, evidence)
 
     def judge(self, request: Any, evidence: tuple[int, Fraction]) -> Outcome:
@@ -101,3 +74,11 @@ class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
         if repeats > total / 3:
             return Outcome(False, f"{counted(workers, 'worker')}, and {repeats:,} of {total:,} {what}")
         return Outcome(request is None or number(request) == workers, counted(workers, "worker"))
+
+
+def _may_mean_others(sources: Sources, workers: int) -> bool:
+    """Scripts share their workers among the ranks, cap them at the cores, or use them to encode."""
+    if "loader" in sources.field.name:
+        return False
+    encoders = {1 + (shard.shard or 0) for shard in probes.maybe(sources, MapShard)} - {1}
+    return 0 < workers < float(sources.request) or sources.request in encoders

@@ -155,6 +155,8 @@ class MaskFed(Check[tuple[str, Tokens]], frozen=True):
         tokens = tokens_fed(sources)
         if not tokens.eligible:
             raise Unobserved("the batches have no labels that line up with their tokens")
+        if masks_prompt is not None and tokens.supervised and not tokens.causal:
+            raise Unobserved("the labels are not the next tokens, so the prompt has none to mask")
         if masks_prompt is None and request and tokens.supervised == tokens.eligible:
             probes.ending(sources)  # A mask of rare words may have had nothing to remove yet.
         return setting, tokens

@@ -5,15 +5,23 @@ from itertools import combinations, pairwise
 from typing import Any
 
 from asrun_schema.probe_evidence.data import Loader
+from asrun_schema.probe_evidence.tokens import Tokens
 from asrun_schema.probe_evidence.training import Ability
 from asrun_schema.probe_evidence.weights import Weights
+from asrun_schema.values import Content
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.examples import FEWEST_EXAMPLES, distinct_examples, examples_by_epoch
+from asrun_verify.facts.examples import FEWEST_EXAMPLES, distinct_examples, examples_by_epoch, never_reached
 from asrun_verify.values.wording import counted
+
+
+def _doubt_named_data(sources: Sources) -> None:
+    """A sound order says nothing about which data it is the order of."""
+    if sources.field.setting == "train_data" and isinstance(sources.request, (str, Content)):
+        sources.gap = sources.gap or "that does not show which data was read"
 
 
 class RanksDisjoint(FractionCheck, frozen=True):
@@ -39,6 +47,10 @@ class RanksDisjoint(FractionCheck, frozen=True):
                 len(firsts[0]),
                 "examples of a rank were also fed to another, in the same order",
             )
+        _doubt_named_data(sources)
+        drawn = {tuple(found[-1].orders[:1]) for found in probes.by_rank(sources, Loader).values()}
+        if len(drawn) == 1 and any(drawn) and not probes.maybe(sources, Tokens):
+            sources.gap = "every rank drew the same indices, and augmentation may be all that differs"
         sets = [distinct_examples(rows) for rows in firsts[:16]]
         shared, total = max(
             ((len(a & b), min(len(a), len(b))) for a, b in combinations(sets, 2)), key=lambda p: p[0] / p[1]
@@ -61,18 +73,22 @@ class Reshuffled(Check[tuple[bool, int, int]], frozen=True):
 
     def gather(self, sources: Sources) -> tuple[bool, int, int]:
         loader, asked = probes.latest(sources, Loader), sources.field.setting == "shuffle"
-        orders = [
-            one.rows[:64]
-            for one in next(iter(examples_by_epoch(sources).values()))
-            if len(set(one.rows)) >= FEWEST_EXAMPLES
-        ]
+        epochs = [one.rows for one in next(iter(examples_by_epoch(sources).values()))]
+        orders = [rows[:64] for rows in epochs if len(set(rows)) >= FEWEST_EXAMPLES]
         same = sum(a[: len(b)] == b[: len(a)] for a, b in pairwise(orders))
         if asked and sources.request and len(orders) < 2 and not loader.shuffles:
             raise Unobserved("there was only one epoch, and asrun does not know whether its sampler shuffles")
         if not asked and not loader.shuffles:
             raise NotApplicable("the loader is not meant to shuffle")
         if len(orders) < 2:
-            raise Unobserved("there was only one epoch")
+            raise never_reached(sources, "there was only one epoch")
+        _doubt_named_data(sources)
+        if not same and len(loader.orders) > 1 and len(set(loader.orders)) == 1:
+            # Random augmentation makes the same examples look new.
+            if loader.shuffles:
+                return asked, len(loader.orders) - 1, len(loader.orders) - 1
+            if len(set(epochs[0]) & set(epochs[1])) < len(set(epochs[1])) / 2:
+                raise Unobserved("the sampler kept its order, but the examples changed from epoch to epoch")
         return asked, same, len(orders) - 1
 
     def judge(self, request: Any, evidence: tuple[bool, int, int]) -> Outcome:
@@ -114,10 +130,11 @@ class ResumeContinues(Check[Fraction], frozen=True):
         if (length is None and not loader.streams) or (
             length and done > length - max(loader.fed_sizes, default=0) * earlier.record.world_size
         ):
-            raise Unobserved("the checkpoint was taken at the end of an epoch")
+            raise never_reached(sources, "the checkpoint was taken at the end of an epoch")
         rows = next(iter(examples_by_epoch(sources).values()))[0].rows
         old, new = distinct_examples(passes[-1].rows), set(rows)
         replayed = rows[:FEWEST_EXAMPLES] == passes[-1].rows[:FEWEST_EXAMPLES]
+        _doubt_named_data(sources)
         began_midway = earlier.earlier is not None and len(passes) == 1
         excused = began_midway or (
             not replayed and (not probes.plan(sources).can(Ability.RESUMES_DATA) or not loader.once)

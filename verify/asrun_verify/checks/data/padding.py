@@ -14,9 +14,17 @@ from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.examples import tokens_fed
+from asrun_verify.facts.examples import doubt_other_token, never_reached, tokens_fed
 
 _MOSTLY_PADDING = 0.75
+_MOSTLY_FULL = 0.8
+"""Texts that are joined and cut into blocks leave a short block now and then."""
+
+
+def _joins_examples(sources: Sources) -> bool:
+    """Whether the collator makes one sequence of the examples that the sampler drew."""
+    loader = probes.latest(sources, Loader)
+    return set(loader.fed_sizes) == {1} and max(loader.sizes, default=1) > 1
 
 
 class PaddingMasked(FractionCheck, frozen=True):
@@ -32,8 +40,11 @@ class PaddingMasked(FractionCheck, frozen=True):
     def gather(self, sources: Sources) -> Fraction:
         tokens = tokens_fed(sources)
         padding = max(tokens.padding, tokens.padding_supervised)
-        if not padding or not tokens.eligible:
+        if not padding:
+            raise never_reached(sources, "no batch had padding")
+        if not tokens.eligible:
             raise Unobserved("no batch with labels had padding")
+        doubt_other_token(sources)
         excused = bool(tokens.padding_supervised) and not probes.plan(sources).can(Ability.LOSS_FROM_LABELS)
         share = (
             f"padding tokens carry loss ({tokens.padding / (tokens.padding + tokens.tokens):.0%} "
@@ -44,7 +55,7 @@ class PaddingMasked(FractionCheck, frozen=True):
 
 class PaddingShare(Check[Tokens], frozen=True):
     """With padding turned off, almost none is left. Otherwise, input that is over 75% padding is a
-    warning.
+    warning. With `only_warns`, it is a guard.
     """
 
     id = "padding_share"
@@ -52,10 +63,18 @@ class PaddingShare(Check[Tokens], frozen=True):
     cannot_see = "Padding in batches that have neither an attention mask nor a pad id."
     next_step = "Check that the collator is the trainer's own."
 
+    only_warns: bool = False
+
+    def is_guard(self) -> bool:
+        return self.only_warns
+
     def gather(self, sources: Sources) -> Tokens:
         if sources.field.setting == "padding_free" and not sources.request:
             raise NotApplicable("padding is allowed")
-        return tokens_fed(sources)
+        tokens = tokens_fed(sources)
+        if sources.request is True and not (tokens.padding or tokens.packed_rows or _joins_examples(sources)):
+            raise never_reached(sources, "no batch held examples of different lengths")
+        return tokens
 
     def judge(self, request: Any, evidence: Tokens) -> Outcome:
         share = evidence.padding / max(1, evidence.padding + evidence.tokens)
@@ -85,9 +104,8 @@ class BoundariesFed(FractionCheck, frozen=True):
     def gather(self, sources: Sources) -> Fraction:
         if sources.request is not True:
             raise NotApplicable("nothing is configured")
-        loader, tokens = probes.latest(sources, Loader), tokens_fed(sources)
-        joined = set(loader.fed_sizes) == {1} and max(loader.sizes, default=1) > 1
-        if not joined or IN_FORCE + "boundary_marks" in sources.subject.record.seen:
+        tokens = tokens_fed(sources)
+        if not _joins_examples(sources) or IN_FORCE + "boundary_marks" in sources.subject.record.seen:
             raise NotApplicable("the examples were not joined, or their boundaries are marked in another way")
         return Fraction(
             tokens.rows - tokens.packed_rows,
@@ -124,8 +142,11 @@ class Packing(Check[tuple[bool, Tokens]], frozen=True):
         ):
             if not tokens.packed_under_mask:
                 raise NotApplicable("nothing is configured")
-        elif sources.request and not packed and not tokens.padding:
-            raise Unobserved("the sequences are full, and show no boundaries between examples")
+        elif sources.request and not packed and tokens.rows:
+            if not tokens.padding or sum(tokens.lengths.values()) >= _MOSTLY_FULL * tokens.rows:
+                raise Unobserved("the sequences are full, and show no boundaries between examples")
+        elif sources.request and not packed:
+            raise Unobserved("no evaluation set was seen to be packed")
         return packed, tokens
 
     def judge(self, request: Any, evidence: tuple[bool, Tokens]) -> Outcome:

@@ -6,7 +6,7 @@ from asrun_schema.probe_evidence.base import IN_FORCE
 from asrun_schema.probe_evidence.training import Seed
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.requests import amount_of, unless_replaced
-from asrun_verify.errors import Unobserved
+from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.values.numbers import number
@@ -24,7 +24,8 @@ class SeedInForce(Check[list[tuple[int, Seed]]], frozen=True):
     next_step = "Set the seed once, first, and look for other calls of `manual_seed`."
 
     def gather(self, sources: Sources) -> list[tuple[int, Seed]]:
-        amount_of(sources.request)
+        if (request := amount_of(sources.request)) < 0:
+            raise NotApplicable("a negative seed asks for a random one")
         seeds = [(rank, found[0]) for rank, found in probes.by_rank(sources, Seed).items()]
         if (
             sources.subject.launch
@@ -32,6 +33,9 @@ class SeedInForce(Check[list[tuple[int, Seed]]], frozen=True):
             and not self.judge(sources.request, seeds).agrees
         ):
             raise Unobserved("the launch restored its generator from a checkpoint")
+        offset = seeds[0][1].torch - request
+        if 0 < offset <= len(sources.subject.siblings):
+            raise Unobserved(f"the seed was {seeds[0][1].torch}, which may count the command's trainings")
         return unless_replaced(self, sources, seeds)
 
     def judge(self, request: Any, evidence: list[tuple[int, Seed]]) -> Outcome:

@@ -7,10 +7,10 @@ from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
 from asrun_verify.artifacts.tokenizer import token_ids, tokenizer_config
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
-from asrun_verify.errors import Unobserved
+from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.examples import causal_tokens, tokens_fed
+from asrun_verify.facts.examples import causal_tokens, doubt_other_token, tokens_fed
 
 
 class ShippedVocabulary(Check[tuple[Vocabulary, Vocabulary]], frozen=True):
@@ -65,13 +65,16 @@ class EndSupervised(FractionCheck, frozen=True):
     next_step = "Give the tokenizer a pad token of its own, and keep the end of the turn inside the mask."
 
     def gather(self, sources: Sources) -> Fraction:
+        if sources.field.setting == "add_eos_token" and not sources.request:
+            raise NotApplicable("the texts or the template may still hold the token")
         tokens = causal_tokens(sources)
+        doubt_other_token(sources)
         if tokens.end_supervised or tokens.end_masked:
             flawed = tokens.end_masked if tokens.end_supervised < tokens.end_masked / 2 else 0
             return Fraction(
                 flawed, flawed + tokens.end_supervised, "examples have no loss on their end-of-turn token"
             )
-        if sources.field.setting == "add_eos_token" and sources.request:
+        if sources.field.setting == "add_eos_token":
             return Fraction(tokens.causal, tokens.causal, "examples have no end-of-turn token")
         if tokens.prompt_masked < tokens.causal / 2:
             raise Unobserved("no example has an end-of-turn token")
@@ -90,6 +93,9 @@ class SinglePrefix(FractionCheck, frozen=True):
 
     def gather(self, sources: Sources) -> Fraction:
         tokens = tokens_fed(sources)
+        doubt_other_token(sources)
         if not tokens.prefixed:
+            if sources.field.setting == "add_bos_token" and sources.request and tokens.unprefixed:
+                return Fraction(tokens.unprefixed, tokens.texts, "examples begin with no BOS token")
             raise Unobserved("no example begins with a BOS token")
         return Fraction(tokens.doubled_prefix, tokens.prefixed, "examples begin with two BOS tokens")

@@ -10,7 +10,7 @@ from asrun_verify.checks.requests import amount_of
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.examples import causal_tokens, tokens_fed
+from asrun_verify.facts.examples import causal_tokens, never_reached, tokens_fed
 
 _ENOUGH_TEXTS = 200
 
@@ -34,7 +34,11 @@ class LengthLimit(Check[Tokens], frozen=True):
         if longest < limit and not (
             cut and tokens.ends_in_eos and not tokens.packed_rows and not sources.setting("packing")
         ):
-            raise Unobserved(f"no example reached the length limit; the longest had {longest:,} tokens")
+            raise never_reached(
+                sources, f"no example reached the length limit; the longest had {longest:,} tokens"
+            )
+        if longest != limit and _may_limit_another_part(tokens.parts, limit):
+            raise Unobserved("the batches have several parts, and the limit may be on one or on their sum")
         if sources.field.origin == "default" and longest != limit:
             raise Unobserved("left at its default, and the script prepared the examples itself")
         return tokens
@@ -45,6 +49,11 @@ class LengthLimit(Check[Tokens], frozen=True):
             0 <= longest - float(request) <= 1,
             f"{count:,} of {evidence.texts:,} examples at the longest length, {longest:,} tokens",
         )
+
+
+def _may_limit_another_part(parts: dict[str, int], limit: float) -> bool:
+    """A prompt is joined to its answer, and then cut, after the batch was seen."""
+    return limit in parts.values() or any("prompt" in name for name in parts)
 
 
 class RowsKept(FractionCheck, frozen=True):

@@ -5,6 +5,7 @@ from asrun_verify.settings.row import UNSET, InUse, Setting, use
 
 # A tiny model's steps on a busy machine differ threefold, and the graph is the direct evidence here.
 STEP_TIMES = use("step_time", slowdown=8.0)
+_WHEN_ON = InUse(matches=is_switch, may_differ=lambda asked: asked is not True)
 
 ROWS = [
     Setting(
@@ -15,18 +16,20 @@ ROWS = [
     ),
     Setting(
         "torch_compile",
-        aliases="compile",
+        aliases="compile torchcompile compile_model use_compile",
         live=["compiled", STEP_TIMES],
         rewritten=switched_on,
         defaults=UNSET,
         script_may_apply=True,
     ),
-    Setting("torch_compile_backend", live=["in_force"]),
-    Setting("torch_compile_mode", live=["in_force"], defaults=UNSET),
+    Setting("torch_compile_backend", aliases="compile_backend", live=["in_force"]),
+    Setting(
+        "torch_compile_mode", aliases="compile_mode torchcompile_mode", live=["in_force"], defaults=UNSET
+    ),
     Setting("use_liger_kernel", defaults=UNSET),
     Setting(
         "gradient_checkpointing",
-        aliases="activation_checkpointing use_gradient_checkpointing",
+        aliases="activation_checkpointing use_gradient_checkpointing grad_checkpointing grad_checkpoint",
         live=["recomputed"],
         rewritten=lambda asked, resolved: isinstance(canonical(asked), str) and resolved is True,
         defaults=UNSET,
@@ -41,20 +44,24 @@ ROWS = [
         defaults=UNSET,
         trl_defaults=[{"use_reentrant": False}],
     ),
-    Setting("bf16", live=["autocast"], defaults=UNSET, trl_defaults=[True], memory="changes"),
-    Setting("fp16", live=["autocast"], defaults=UNSET, memory="changes"),
-    Setting("tf32", live=["in_force"], in_use=InUse(matches=is_switch), defaults=UNSET),
-    Setting("precision", aliases="mixed_precision", live=["autocast"]),
     Setting(
-        "full_determinism",
-        aliases="deterministic",
-        live=["in_force"],
-        in_use=InUse(matches=is_switch, may_differ=lambda asked: asked is not True),
-        defaults=UNSET,
+        "bf16", aliases="use_bf16", live=["autocast"], defaults=UNSET, trl_defaults=[True], memory="changes"
     ),
-    Setting("benchmark", live=["in_force"]),
+    Setting("fp16", aliases="use_fp16", live=["autocast"], defaults=UNSET, memory="changes"),
+    Setting("tf32", aliases="allow_tf32", live=["in_force"], in_use=InUse(matches=is_switch), defaults=UNSET),
+    Setting("precision", aliases="mixed_precision", live=["autocast"]),
+    Setting("amp", aliases="use_amp autocast", live=["autocast"]),
+    Setting("amp_dtype", aliases="autocast_dtype", live=["autocast"]),
+    Setting("drop_rate", aliases="drop", live=["dropout_active"]),
+    Setting("drop_path", aliases="drop_path_rate", live=["dropout_active"]),
+    Setting("full_determinism", live=["in_force"], in_use=_WHEN_ON, defaults=UNSET),
+    Setting(
+        "deterministic", aliases="torch_deterministic cudnn_deterministic", live=["in_force"], in_use=_WHEN_ON
+    ),
+    Setting("benchmark", aliases="cudnn_benchmark", live=["in_force"]),
     Setting(
         "use_cpu",
+        aliases="no_accel",
         live=[use("in_force", of="accelerator")],
         in_use=InUse(
             matches=lambda asked, device: asked == (device == "cpu"),
@@ -68,6 +75,15 @@ ROWS = [
         live=["in_force"],
         in_use=InUse(
             matches=lambda asked, device: asked == device or (asked == "gpu" and device in ("cuda", "mps"))
+        ),
+    ),
+    Setting(
+        "device",
+        live=[use("in_force", of="accelerator")],
+        in_use=InUse(
+            matches=lambda asked, device: str(asked).partition(":")[0] == device,
+            other=lambda asked: "cuda" if asked == "cpu" else "cpu",
+            may_differ=lambda asked: not str(asked).startswith(("cpu", "cuda", "mps", "xpu")),
         ),
     ),
     Setting("devices", live=["in_force"], in_use=InUse(matches=has_count, left_to_choose=-1)),

@@ -26,7 +26,12 @@ ROWS = [
     Setting("add_bos_token", live=["single_prefix"]),
     Setting("eos_token", live=["end_supervised"], rewritten=is_blanked, defaults=UNSET),
     Setting("add_eos_token", live=["end_supervised"]),
-    Setting("pad_token", live=["padding_masked", "padding_share"], rewritten=is_blanked, defaults=UNSET),
+    Setting(
+        "pad_token",
+        live=["padding_masked", use("padding_share", only_warns=True)],
+        rewritten=is_blanked,
+        defaults=UNSET,
+    ),
     Setting("padding_side", live=["in_force"], in_use=InUse(may_differ=always)),
     Setting(
         "pad_to_multiple_of",
@@ -41,8 +46,9 @@ ROWS = [
     Setting(
         "max_length",
         aliases="max_seq_length max_seq_len sequence_len cutoff_len max_sequence_length",
-        loose_aliases="model_max_length max_len block_size seq_len seq_length context_length",
-        live=["length_limit", "rows_kept"],
+        loose_aliases="""model_max_length max_len block_size seq_len seq_length sequence_length
+        context_length bptt""",
+        live=["length_limit", "model_length", "rows_kept"],
         defaults=[1024, None],
         script_may_apply=True,
         shapes_cache=True,
