@@ -150,6 +150,11 @@ def test_an_override_that_is_ignored_is_contradicted(bench):
     assert found == {"rate": (0.002, "unpaired"), "optim.lr": (0.002, "contradicted")}
 
 
+def test_a_value_that_only_the_program_knows_is_listed_and_not_judged(bench):
+    found = typed("a.py", by_hand, {"a.py": "import math\nlr = math.sqrt(1e-4)"})
+    assert found == {"lr": ("${math.sqrt(0.0001)}", "unpaired")}
+
+
 def test_files_that_are_not_the_training_s_config(bench):
     files = {
         "words.json": '{"the": 1, "lr": 2}',

@@ -50,11 +50,17 @@ def _is_installed(frame: FrameType) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(frame.f_code.co_filename).parts)
 
 
+def _first_outside(*modules: re.Pattern[str]) -> FrameType | None:
+    return next((f for f in _frames() if not any(each.fullmatch(_module(f)) for each in modules)), None)
+
+
+def _is_a_librarys(frame: FrameType | None) -> bool:
+    return bool(frame and (_is_installed(frame) or _TRAINING_LIBRARIES.fullmatch(_module(frame))))
+
+
 def origin_of_call() -> Origin:
     """For the arguments of the call that is being watched: `default` if a library made it."""
-    frame = next((frame for frame in _frames() if not _PASS_ON.fullmatch(_module(frame))), None)
-    by_library = frame and (_is_installed(frame) or _TRAINING_LIBRARIES.fullmatch(_module(frame)))
-    return "default" if by_library else "captured"
+    return "default" if _is_a_librarys(_first_outside(_PASS_ON)) else "captured"
 
 
 def is_hosted() -> bool:
@@ -68,11 +74,13 @@ def is_hosted() -> bool:
 
 def parses_for_itself(given: Sequence[str]) -> bool:
     """Whether the parser at work is a launcher's, or is a library's and reads words of its own making."""
-    frame = next((frame for frame in _frames() if not _PARSERS.fullmatch(_module(frame))), None)
+    frame = _first_outside(_PARSERS)
     module = _module(frame) if frame else ""
     if _LAUNCHERS.fullmatch(module) or (_HOSTS.fullmatch(module) and frame and _is_installed(frame)):
         return True
-    return origin_of_call() == "default" and {*given}.isdisjoint([*sys.orig_argv, *sys.argv])
+    return _is_a_librarys(_first_outside(_PARSERS, _PASS_ON)) and {*given}.isdisjoint(
+        [*sys.orig_argv, *sys.argv]
+    )
 
 
 def running() -> set[str]:

@@ -21,6 +21,11 @@ _IN_A_PATH = re.compile(rf"(?<![a-z]){_CONFIG}(?![a-z])", re.IGNORECASE)
 _NAMES_DATA = re.compile(
     r"(.*[._])?(out(put)?|save|log|results?|metrics|report|vocab|labels?|ann(otations?)?|prompts?|tokenizer)(_.*)?"
 )
+_THE_WHOLE_RUN = re.compile(r"base|defaults?|exp|extra|main|overrides?|file|ya?ml|json|toml")
+_ANOTHER_PART = re.compile(
+    r"eval|test|val|infer|generat|sampl|teacher|pretrain|reward|ref|critic|disc|vae|coder|lora|peft|adapter"
+    r"|quant|resume|ckpt|checkpoint|init|aug|sweep|env"
+)
 _DESCRIBES_A_MODEL = {"transformers_version", "architectures", "_diffusers_version", "peft_type"}
 _MOST_KEYS = 1000
 
@@ -33,6 +38,8 @@ class Config(NamedTuple):
     """The overrides that picked its parts, such as Hydra's `optimizer=sgd`."""
     whole: bool = False
     """Whether the command line's overrides are in it already."""
+    section: str = ""
+    """The part of the run that its flag names."""
 
 
 NAMES: set[str] = set()
@@ -74,7 +81,7 @@ def add(path: str) -> bool:
     return real in _configs
 
 
-def _keep_file(real: str, file: ConfigFile, prefix: str = "", heirs: tuple[str, ...] = ()) -> None:
+def _keep_file(real: str, file: ConfigFile, section: str = "", heirs: tuple[str, ...] = ()) -> None:
     """The files that it inherits from come first, as in Detectron2 and MMEngine."""
     bases = _paths(file.values.get("_base_") or file.values.get("_BASE_"))
     replaces_sections = any(name.endswith("._delete_") for name in file.values)
@@ -82,12 +89,13 @@ def _keep_file(real: str, file: ConfigFile, prefix: str = "", heirs: tuple[str, 
         path = os.path.realpath(os.path.join(os.path.dirname(real), base))
         with suppress(CannotJudge):
             if path not in (*_configs, *heirs, real):
-                _keep_file(path, ConfigFile.read(path), prefix, (*heirs, real))
-    _keep(real, Config({prefix + name: value for name, value in file.values.items()}, file.source))
+                _keep_file(path, ConfigFile.read(path), section, (*heirs, real))
+    _keep(real, Config(file.values, file.source, section=section))
 
 
 def _keep(key: str, config: Config) -> None:
     _configs[key] = config
+    _see(config.section, None)
     for name, value in config.values.items():
         _see(name, value)
 
@@ -136,10 +144,10 @@ def _is_config(flag: str | None, path: str, file: ConfigFile) -> bool:
 
 
 def _section(flag: str | None) -> str:
-    """The batch size in `--eval_config` is not the training's."""
+    """What the flag says that its config is for, unless that is the training."""
     named = _NAMES_A_CONFIG.fullmatch(flag or "")
-    whole = not named or not named[1] or named[1] in ("base", "default", "exp", "extra", "main", "override")
-    return "" if whole or not named or is_about_training(f"{named[1]}.key") else f"{named[1]}."
+    part = (named[1] if named else flag) or ""
+    return "" if len(part) < 2 or _THE_WHOLE_RUN.fullmatch(part) or is_about_training(f"{part}.key") else part
 
 
 def names_a_config(value: Any) -> bool:
@@ -172,7 +180,13 @@ def restore(configs: dict[str, Config], files: dict[str, tuple[str, bytes]]) -> 
 
 
 def keys() -> dict[str, tuple[Any, Source]]:
-    """A later file outranks an earlier one. Under a profiler, the script itself was named."""
-    script = _located(sys.argv[0])[0] if sys.argv and sys.argv[0] else None
+    """A later file outranks an earlier one. The batch size in `--eval_config` is `eval.batch_size`."""
+    script = _located(sys.argv[0])[0] if sys.argv and sys.argv[0] else None  # A profiler's words name it.
     configs = [config for path, config in _configs.items() if path != script]
-    return {name: (value, each.source) for each in configs for name, value in each.values.items()}
+    has_main = any(not config.section for config in configs)
+    found: dict[str, tuple[Any, Source]] = {}
+    for config in configs:
+        apart = config.section and (has_main or _ANOTHER_PART.search(config.section))
+        prefix = f"{config.section}." if apart else ""
+        found |= {prefix + name: (value, config.source) for name, value in config.values.items()}
+    return found

@@ -10,7 +10,7 @@ from asrun.recorder.setting_request import SettingRequest
 from asrun_schema.manifest import Source
 from asrun_verify.fields.from_config import flatten, origins_of
 from asrun_verify.fields.interpolation import interpolated
-from asrun_verify.settings.names import is_loose, settings_of
+from asrun_verify.settings.names import is_loose, setting_of, settings_of
 from asrun_verify.values.compare import same
 
 _COMMAND_LINE = Source("the command line")
@@ -39,10 +39,12 @@ def _of_keys(keys: dict[str, tuple[Any, Source]], flags: dict[str, Any]) -> list
     values = _values(keys, flags)
     origins, requests = origins_of(values), []
     for name, setting in settings_of(values).items():
+        if isinstance(values[name], str) and "${" in values[name]:
+            setting = None  # Only the program knows its value.
         if name in flags:
             requests.append(SettingRequest(name, values[name], _COMMAND_LINE, setting))
         else:
-            waiver = _NULL if values[name] is None and not setting else None
+            waiver = _NULL if values[name] is None and not setting_of(name) else None
             requests.append(SettingRequest(name, values[name], keys[name][1], setting, origins[name], waiver))
     return requests
 
