@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from asrun import frameworks
 from asrun.capture import command_line, requests
+from asrun.capture.reads import account
 from asrun.instrument.evidence import guarded
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
@@ -32,6 +33,7 @@ def install(spool_folder: SpoolFolder) -> None:
     for module in _HOOKED:
         for hook in module.HOOKS:
             hook.attach()
+    account.begin()
     for framework in SESSION.frameworks:
         framework.attach()
     atexit.register(_finish, os.getpid())
@@ -44,10 +46,12 @@ def _probes() -> "list[type[Probe]]":
 
 
 def _finish(pid: int) -> None:
-    if os.getpid() != pid or (log := journal.opened()) is None:
+    if os.getpid() != pid:
         return
     for framework in SESSION.frameworks:
-        if framework.at_exit:
+        if framework.at_exit and journal.opened():
             with guarded("ending"):
                 framework.at_exit()
-    log.end()
+    account.end()
+    if log := journal.opened():
+        log.end()
