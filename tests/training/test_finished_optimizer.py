@@ -1,6 +1,5 @@
 """What the optimizer, the scheduler and the log of a run with no record show."""
 
-import shutil
 from pathlib import Path
 
 import pytest
@@ -63,8 +62,7 @@ def test_an_adapter_that_is_loaded_for_inference(bench, trainable):
 )
 def test_a_resume_that_finds_no_optimizer(bench, lost, options):
     def script():
-        lab.trainer(**SAVES | options).train()
-        shutil.rmtree("out/checkpoint-8")
+        lab.trainer(**SAVES | options, max_steps=4).train()
         if lost:
             Path("out/checkpoint-4/optimizer.pt").unlink(missing_ok=True)
         finish(lab.trainer(**SAVES | options), resume_from_checkpoint=True)

@@ -90,10 +90,10 @@ def _scheduler_behind(sources: Sources, saves: list[int]) -> Restart | None:
 
 
 def _begins_again(curve: Curve, plan: Schedule, step: int) -> bool:
-    """Whether the curve fits up to this step, and from there is the same schedule from its start."""
+    """Whether the schedule follows from its start. What came before may have had another length."""
     cut = bisect_right(curve.steps, step)
     steps, rates = curve.steps[cut : cut + _RATES_COMPARED], curve.rates[cut : cut + _RATES_COMPARED]
     if not cut or len(set(rates)) < _FEWEST_RATES + curve.skips:
         return False
-    after = Curve([later - step for later in steps], rates, skips=curve.skips)
-    return bool(after.fit(plan) and Curve(curve.steps[:cut], curve.rates[:cut], skips=curve.skips).fit(plan))
+    again = Curve([later - step for later in steps], rates, skips=curve.skips)
+    return bool(again.fit(plan)) and not Curve(steps, rates, skips=curve.skips).fit(plan)
