@@ -48,7 +48,7 @@ def test_an_adapter_that_is_loaded_for_inference(bench, trainable):
         finish(lab.trainer(net, **SAVES))
 
     found, verdict = pairs(finished(script), "weights"), "confirmed" if trainable else "contradicted"
-    assert found["optimizer_stepped"] == verdict
+    assert (found["optimizer_stepped"], found["gradients_flowed"]) == (verdict, verdict)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from asrun_verify.checks.data.padding import PaddingShare
 from asrun_verify.checks.data.tokenizer import SinglePrefix
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.checks.generic.effective_value import InForce
-from asrun_verify.checks.learning_rate.peak import StepRate
+from asrun_verify.checks.learning_rate.peak import Stepped, StepRate
 from asrun_verify.checks.optimizer.clipping import _share_a_round_norm
 from asrun_verify.checks.weights.trained import TrainedSet
 from asrun_verify.values.compare import as_content
@@ -41,10 +41,11 @@ def test_trls_variant_of_some_other_template_does_not_stand_for_the_requested_on
 
 
 @pytest.mark.parametrize(
-    ("base", "highest", "agrees"), [(1.0, 0.7, True), (1.0, 0.5, False), (0.7, 0.7, False), (0.7, 0.99, True)]
+    ("lowest", "highest", "agrees"),
+    [(0, 0.97, False), (0, 0.99, True), (0.99, 0.99, False), (0, 1.01, False)],
 )
-def test_a_peak_below_the_request_counts_only_on_a_schedule_that_was_built_on_it(base, highest, agrees):
-    assert StepRate().judge(1.0, [([base], 0.0, highest)]).agrees == agrees
+def test_only_a_schedule_may_peak_just_below_the_request(lowest, highest, agrees):
+    assert StepRate().judge(1.0, Stepped([([1.0], lowest, highest)])).agrees == agrees
 
 
 @pytest.mark.parametrize(("sizes", "pinned"), [([0.5, 0.5, 0.5, 0.3], True), ([0.5, 0.495, 0.49], False)])

@@ -42,8 +42,14 @@ def backward_passes_a_step(sources: Sources) -> int:
 
 def passes_a_batch(sources: Sources) -> float:
     """More than 1 for a loop with several losses, or a loss that caches its gradients in chunks."""
-    fed = sum(probes.latest(sources, Loader).fed_sizes.values()) if probes.maybe(sources, Loader) else 0
-    passes = sum(count for count in sources.steps()[0].figures.get("passes", ()) if count > 0)
+    if not probes.maybe(sources, Loader):
+        return 1.0
+    steps, reports = sources.steps()[0], sources.observations(Loader.name)
+    fed = sum(probes.latest(sources, Loader).fed_sizes.values())
+    # In a launch that was cut short, the batches were last counted some steps before its end.
+    until = max(one.step or 0 for one in reports if one.stamp.rank == reports[0].stamp.rank)
+    counted = zip(steps.numbers, steps.figures.get("passes", ()), strict=False)
+    passes = sum(count for step, count in counted if count > 0 and step <= until)
     return passes / fed if 0 < fed < 0.75 * passes else 1.0
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.training import Ability
+from asrun_schema.probe_evidence.updates import AppliedRates
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.length.limits import unless_log_is_partial, unless_stopped_early
 from asrun_verify.checks.requests import amount_of
@@ -67,7 +68,9 @@ class StepCount(Check[Taken], frozen=True):
             if last == request + 1:
                 return Taken(last, from_zero=True)
             each = (micro_batches_a_step(sources), backward_passes_a_step(sources))
-            if request / last in each or ending.optimizers > 1:
+            # An update by hand that moves nothing, as at the start of a warmup, is not seen.
+            unseen = probes.maybe(sources, AppliedRates) and last < request <= _backward_passes(sources)
+            if request / last in each or ending.optimizers > 1 or unseen:
                 raise Unobserved(
                     f"the first optimizer took {counted(last, 'step')}; the loop counts them otherwise"
                 )
@@ -77,3 +80,8 @@ class StepCount(Check[Taken], frozen=True):
         steps, from_zero = evidence
         numbered = f", numbered 0 to {steps - 1:,}" * from_zero
         return Outcome(float(request) == steps - from_zero, counted(steps, "optimizer step") + numbered)
+
+
+def _backward_passes(sources: Sources) -> float:
+    """The last pass of the run is in no step if it moved nothing."""
+    return sum(sources.steps()[0].figures.get("passes", ())) + 1

@@ -69,13 +69,15 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
     """The gradients that sampled steps applied were within the limit, and some were right at it.
 
     The limit may be on their norm, on each parameter's norm, or on each element. One that no sampled step
-    reached is unobserved.
+    reached is unobserved. With `may_be_other`, so is any disagreement: `clip` is also PPO's ratio.
     """
 
     id = "clipping"
     rules_out = "Clipping that never ran, ran after the step or on scaled gradients, or used another limit."
     cannot_see = "Steps that were not sampled, and sharded gradients."
     next_step = "Clip after the backward pass and any unscaling, and before the optimizer's step."
+
+    may_be_other: bool = False
 
     def gather(self, sources: Sources) -> tuple[list[float], float]:
         limit = amount_of(sources.request)
@@ -88,6 +90,8 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
             raise Unobserved("no sampled step had a finite gradient that was not zero")
         slack = 0.02 if any(one.low_precision for one in gradients) else 0.002
         sizes = [one.largest for one in gradients] if mode == "value" else _clipped_sizes(gradients, limit)
+        if self.may_be_other and not (outcome := self.judge(limit, (sizes, slack))).agrees:
+            raise Unobserved(f"{outcome.observed}, and the setting may mean another thing")
         if max(sizes) < limit * (1 - slack) and not _share_a_round_norm(sizes, slack):
             unless_continued(sources)
             raise NeverReached(f"no sampled gradient reached the limit; the largest was {max(sizes):.4g}")

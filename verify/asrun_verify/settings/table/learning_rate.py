@@ -7,7 +7,7 @@ ROWS = [
     Setting(
         "learning_rate",
         aliases="lr max_lr peak_lr init_lr initial_lr lr_max lr_init learn_rate",
-        live=["step_rate", "step_rate_curve"],
+        live=["step_rate", "step_rate_curve", "applied_rate"],
         saved=["rate_curve", "optimizer_rate"],
         defaults=[5e-05],
         check_default=True,

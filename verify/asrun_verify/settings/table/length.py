@@ -32,7 +32,7 @@ ROWS = [
         "per_device_train_batch_size",
         aliases="micro_batch_size per_device_batch_size per_gpu_train_batch_size batch_size_per_gpu",
         loose_aliases="batch_size train_batch_size",
-        live=["batch_size"],
+        live=["batch_size", "model_batch"],
         saved=["rows_per_step", "trainers_batch"],
         defaults=[8],
         check_default=True,
@@ -42,7 +42,7 @@ ROWS = [
     Setting(
         "total_train_batch_size",
         aliases="global_batch_size effective_batch_size",
-        live=[use("batch_size", total=True)],
+        live=[use("batch_size", total=True), "model_batch"],
         saved=["rows_per_step"],
     ),
     Setting("auto_find_batch_size", defaults=UNSET),
