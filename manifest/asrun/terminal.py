@@ -39,7 +39,7 @@ def print_lines(given: Iterable[Line], stream: TextIO) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress | None]:
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
     began = time.monotonic()

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from asrun.recorder.streams import forgiving
 from asrun.version import __version__
 from asrun_verify.errors import CannotJudge
 
@@ -21,6 +22,7 @@ class _Commands(click.Group):
         """The process's entry point. Collecting among its imports, and again at exit, frees nothing."""
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+        sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
         return super().__call__(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -32,8 +34,6 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
         except (CannotJudge, OSError) as error:  # A full disk must not exit as a failed run does.
             from asrun_verify.render import escape_controls
 

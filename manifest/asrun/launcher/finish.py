@@ -1,5 +1,6 @@
 """What becomes of an automatic record when the command has ended."""
 
+import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from asrun.recorder import publishing, ranks
 from asrun.recorder.journal import warn
 from asrun.recorder.launches import LaunchGroup, group
-from asrun.recorder.spool import SpoolFolder
+from asrun.recorder.spool import SAVED_HERE, SpoolFolder
+from asrun.recorder.streams import forgiving
 from asrun.terminal import print_report, progress_bar
 from asrun_schema.codec import Malformed
 from asrun_verify.verify import Options
@@ -42,10 +44,23 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
         else [each.directory for each in trained]
     )
     if not any(named):
-        warn("nothing was sealed: the output directory is not known; name it with --dir")
+        warn(_how_to_publish(spool_folder))
+        return
     published = [_finish(Path(name), spool_folder, logs) for name in dict.fromkeys(named) if name]
     if over and all(published):
         spool_folder.remove()
+
+
+def _how_to_publish(spool_folder: SpoolFolder) -> str:
+    """The working directory is not sealed unasked: it may hold the code, the data and other runs."""
+    saved_here = (spool_folder.path / SAVED_HERE).exists()
+    why = "the model was saved into the working directory" if saved_here else "no output directory was seen"
+    command = ["manifest", "recover", "." if saved_here else "DIR", "--from", _shown(spool_folder.path)]
+    return f"nothing was sealed, because {why}. The record is kept; publish it with: {shlex.join(command)}"
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path)
 
 
 def _finish(directory: Path, spool_folder: SpoolFolder, logs: Iterable[Path]) -> bool:
@@ -54,7 +69,7 @@ def _finish(directory: Path, spool_folder: SpoolFolder, logs: Iterable[Path]) ->
     if not groups:
         warn(f"nothing was sealed: {_why_nothing(spool_folder)}")
         return False
-    shown = str(directory.relative_to(Path.cwd())) if Path.cwd() in directory.parents else str(directory)
+    shown = _shown(directory)
     if not Path(groups[-1].directory or directory).is_relative_to(directory):
         warn(f"the training saved into {groups[-1].directory}, outside {shown}: those files are not sealed")
     if spool_folder.launcher.exit_code:
@@ -72,7 +87,7 @@ def _finish(directory: Path, spool_folder: SpoolFolder, logs: Iterable[Path]) ->
                 directory, groups, Options(policy=spool_folder.launcher.policy), progress, logs
             )
         report.path = shown
-        print_report(report, sys.stderr)
+        print_report(report, forgiving(sys.stderr))
         if report.artifact_id is None:
             return False
     _clear(groups, spool_folder)

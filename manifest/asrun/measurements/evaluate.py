@@ -12,7 +12,6 @@ import msgspec
 
 from asrun.api.annotate import read_history
 from asrun.measurements import instruments
-from asrun.recorder.content import content_of
 from asrun_verify.checks.measurements.gate import Gate
 from asrun_verify.errors import CannotJudge, Unobserved
 from asrun_verify.facts import measurements
@@ -129,8 +128,7 @@ def _number(result: Any, where: str) -> bool | float | None:
 
 def _corpus(corpus: Any) -> Named:
     if isinstance(corpus, (str, os.PathLike)):
-        content = content_of(Path(corpus))
-        return Named(str(content.name), content.sha256)
+        return instruments.named_by_content(Path(corpus))
     if not (isinstance(corpus, tuple) and len(corpus) == 2 and isinstance(corpus[0], str)):
         raise CannotJudge("a corpus is a path, or a pair of its name and its items")
     digest, count = hashlib.sha256(), 0

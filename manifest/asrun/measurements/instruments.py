@@ -12,17 +12,21 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from asrun.recorder.content import content_of
+from asrun.recorder.content import content_of, digest_with_lf
 from asrun_verify.facts.measurements import Named
 
 _DEEPEST = 40
 _CONTAINERS = (list, set, dict)
 
 
+def named_by_content(path: Path) -> Named:
+    content, with_lf = content_of(path), digest_with_lf(path)
+    return Named(str(content.name), content.sha256, None if with_lf == content.sha256 else with_lf)
+
+
 def identify(instrument: Any) -> Named:
     if isinstance(instrument, (str, os.PathLike)):
-        content = content_of(Path(instrument))
-        return Named(str(content.name), content.sha256)
+        return named_by_content(Path(instrument))
     inner = instrument.func if isinstance(instrument, functools.partial) else instrument
     name = getattr(inner, "__name__", type(inner).__name__)
     return Named(name, hashlib.sha256(repr(_meaning(instrument, {})).encode()).hexdigest())

@@ -10,9 +10,9 @@ from asrun.instrument.evidence import emit, guarded, log
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
-from asrun.probes import state_dicts
+from asrun.probes import output_directory, state_dicts
+from asrun.probes.output_directory import learn_directory as learn_directory
 from asrun.recorder import interruptions
-from asrun.recorder.atomic import write_whole
 from asrun.recorder.output_files import place_of
 from asrun.recorder.spool import SpoolFolder
 from asrun_schema.probe_evidence.training import Ability
@@ -26,22 +26,31 @@ _MOST_SAVES = 5000
 _MOST_SAMPLES = 16
 _saves = 0
 _depth = 0
-_widened: dict[Path, Path] = {}
-"""The output directory of each plain loop so far, by the spool's file that names it."""
 
 
 def _install_torch(torch: ModuleType) -> None:
     wrap(torch, "save", _torch_save, "saved")
+    if hasattr(torch.jit.RecursiveScriptModule, "save"):  # Not with PYTORCH_JIT=0.
+        wrap(torch.jit.RecursiveScriptModule, "save", _script_save, "saved")
+    wrap(torch.optim.Optimizer, "__init__", lambda *_, **__: output_directory.watch(), "saved")
 
 
 def _install_safetensors(module: ModuleType) -> None:
     wrap(module, "save_file", _save_file, "saved")
+    wrap(module, "save", lambda tensors, *_, **__: saving(tensors, None, None), "saved")
 
 
 def _torch_save(obj: Any, f: Any = None, *_: Any, **__: Any) -> Watch:
-    name = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
-    path = Path(name) if isinstance(name, (str, os.PathLike)) else None
+    path = output_directory.path_of(f)
     yield from saving(obj, path, path and path.parent)
+    if path:
+        output_directory.written(path)
+
+
+def _script_save(_model: Any, f: Any, **_: Any) -> None:
+    """TorchScript opens the file natively."""
+    if path := output_directory.path_of(f):
+        output_directory.written(path)
 
 
 def _save_file(tensors: Any, filename: Any, *_: Any, **__: Any) -> Watch:
@@ -67,8 +76,8 @@ def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
     interruptions.note_save(current.log)
     state_dicts.used(weights)
     current.saving()
-    if folder and not current.runs_loop and folder.resolve() != Path.cwd():
-        learn_directory(folder, widen=True)
+    if not current.runs_loop:
+        output_directory.saved(path, folder)
     _depth += 1
     try:
         yield
@@ -108,23 +117,6 @@ def _note(current: "Training", weights: list[Any], path: Path | None) -> None:
         samples = samples_of(alike[:: -(len(alike) // _MOST_SAMPLES + 1)])
         named = (publishable(str(path)), place_of(path)) if path else (None, None)
         emit(SaveCall(current.log.steps_done, samples, *named), "the save")
-
-
-def learn_directory(folder: Path, widen: bool = False) -> None:
-    """Plain loops that save into several folders have their common parent as their output."""
-    current = log()
-    if current.spool_folder is not None:
-        own, folder = current.spool_folder / f"{current.stamp.id}.directory", folder.resolve()
-        if widen and _widened:
-            common = Path(os.path.commonpath([folder, *_widened.values()]))
-            if not Path.cwd().is_relative_to(common):
-                folder = common
-            else:
-                _widened.clear()
-        if widen:
-            _widened.update(dict.fromkeys([*_widened, own], folder))
-        for path in _widened if widen else [own]:
-            write_whole(path, os.fsencode(folder))
 
 
 def checkpoint(current: "Training") -> None:

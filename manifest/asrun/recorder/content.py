@@ -1,5 +1,6 @@
 """Values that stand for their content: paths, and arrays too large to write down."""
 
+import codecs
 import hashlib
 import math
 import os
@@ -56,6 +57,26 @@ def _text_digest(data: bytes) -> str | None:
         return Content.of_text(decode(data)).sha256
     except Unreadable:
         return None
+
+
+def digest_with_lf(path: Path) -> str:
+    """The digest of a file or a folder, as if its texts had been checked out with LF line ends and no BOM."""
+    if path.is_dir():
+        from asrun_verify.record.file_roles import artifact_id, role_of
+        from asrun_verify.storage.tree import LocalTree
+
+        return artifact_id(
+            (each, digest_with_lf(path / each), role_of(each)) for each in LocalTree(path).sizes
+        )
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        is_text = b"\0" not in file.peek(_LARGEST_TEXT)
+        if is_text and file.peek(3).startswith(codecs.BOM_UTF8):
+            file.read(3)
+        while block := file.read(_LARGEST_TEXT):
+            block += file.read(1) if block.endswith(b"\r") else b""
+            digest.update(block.replace(b"\r\n", b"\n") if is_text else block)
+    return digest.hexdigest()
 
 
 def _folder(path: Path, name: str, inode: str) -> Content:

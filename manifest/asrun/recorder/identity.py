@@ -16,7 +16,7 @@ from asrun.recorder.stamps import take_stamp
 from asrun.version import __version__
 from asrun_schema.manifest import Identity
 from asrun_verify.values.plain_data import plain_data
-from asrun_verify.values.secrets import REDACTED, is_secret_name
+from asrun_verify.values.scrubbing import without_announced
 from asrun_verify.values.wording import shown
 
 _LIBRARIES = """
@@ -61,28 +61,7 @@ def libraries() -> dict[str, str]:
 
 
 def redacted(command: Sequence[str]) -> list[str]:
-    """Hides the value after a secret's flag, and `secret=value`. A long word is digested."""
-    words = []
-    for before, word in zip(["", *command], command, strict=False):
-        name, equals, _ = word.partition("=")
-        if (
-            before.startswith("-")
-            and "=" not in before
-            and is_secret_name(before)
-            and not word.startswith("--")
-        ):
-            words.append(REDACTED)
-        elif equals and is_secret_name(name.lstrip("+")):
-            words.append(f"{name}={REDACTED}")
-        else:
-            words.append(_word(word))
+    """Without its credentials. A long word is digested."""
+    values = map(plain_data, without_announced(command))
+    words = [value if isinstance(value, str) else f"<{shown(value)}>" for value in values]
     return [Path(words[0]).name, *words[1:]] if words else []
-
-
-def _word(word: str) -> str:
-    """A word with spaces may be a shell line or inline JSON, whose secrets no flag announces."""
-    inner = word.replace("=", " ").replace(":", " ").replace('"', " ").replace("'", " ").split()
-    if len(inner) > 1 and any(map(is_secret_name, inner[:-1])):
-        return REDACTED
-    value = plain_data(word)
-    return value if isinstance(value, str) else f"<{shown(value)}>"

@@ -20,6 +20,7 @@ import msgspec
 from asrun.recorder import exits
 from asrun.recorder.spool import PART_VARIABLE
 from asrun.recorder.stamps import rank_and_world_size, take_stamp
+from asrun.recorder.streams import forgiving
 from asrun_schema import evidence as rows
 from asrun_schema.manifest import VERSION
 from asrun_schema.values import pack
@@ -27,12 +28,19 @@ from asrun_schema.values import pack
 LOST = ".lost.jsonl"
 """The end of the name of a file that could not be written to the end. Renaming needs no free space."""
 _encode = msgspec.json.Encoder().encode
+_WITH_TEXTS = (rows.Request, rows.Resolved, rows.Site, rows.Trouble)
+
+
+def _scrubbed(data: bytes) -> bytes:
+    from asrun.recorder.scrubbing import scrubbed
+
+    return scrubbed(data)
 
 
 def warn(message: str) -> None:
     """Not `warnings.warn`, which a script may have turned into an exception."""
     with suppress(Exception):
-        print(f"asrun: {message}", file=sys.stderr, flush=True)
+        print(f"asrun: {message}", file=forgiving(sys.stderr), flush=True)
 
 
 class Journal:
@@ -69,7 +77,10 @@ class Journal:
 
     def write(self, row: rows.Row) -> None:
         if self._file is not None:
-            self._append(self._file, _encode(row) + b"\n")
+            data = _encode(row)
+            if type(row) in _WITH_TEXTS or b'"/' in data or b"://" in data:
+                data = _scrubbed(data)
+            self._append(self._file, data + b"\n")
 
     def _append(self, file: int, data: bytes) -> None:
         try:

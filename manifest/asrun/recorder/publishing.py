@@ -14,7 +14,9 @@ from asrun.recorder.atomic import replacing, write_whole
 from asrun.recorder.content import inode_of
 from asrun.recorder.journal import LOST
 from asrun.recorder.launches import LaunchGroup, group
+from asrun.recorder.open_logs import open_logs
 from asrun.recorder.output_files import output_files
+from asrun.recorder.scrubbing import scrubbed
 from asrun.recorder.spool import SpoolFolder, spool_folders_for
 from asrun.version import __version__
 from asrun_schema import evidence as rows
@@ -27,7 +29,6 @@ from asrun_schema.manifest import (
     Launch,
     Manifest,
     Paired,
-    Seal,
     Source,
 )
 from asrun_schema.probe_evidence.deaths import Death
@@ -40,7 +41,6 @@ from asrun_verify.facts.context import LaunchContext
 from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.judging.load import launch_context
 from asrun_verify.record.evidence import LaunchRecord, Process
-from asrun_verify.record.file_roles import artifact_id
 from asrun_verify.record.launches import requests_of
 from asrun_verify.record.seal import take_seal
 from asrun_verify.report import Report, cannot_judge
@@ -79,6 +79,7 @@ def publish(directory: Path, groups: list[LaunchGroup], policy_file: str | None 
         if policy := find_policy(policy_file, directory):
             fields = list(map(policy.apply, fields))
     manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", launches, fields)
+    manifest = msgspec.json.decode(scrubbed(msgspec.json.encode(manifest)), type=Manifest)
     write_whole(directory / MANIFEST_PATH, encode(manifest))
     return manifest
 
@@ -94,22 +95,14 @@ def seal(
     try:
         manifest = publish(directory, groups, None if options.policy is None else str(options.policy))
         files = Files(LocalTree(directory), progress)
-        taken = _with_logs(take_seal(files.scanner), directory, logs)
+        named = {path.relative_to(directory).as_posix() for path in logs if directory in path.parents}
+        taken = take_seal(files.scanner, growing=named | open_logs(directory, files.tree))
         data = encode(msgspec.structs.replace(manifest, seal=taken))
         write_whole(directory / MANIFEST_PATH, data)
         files.tree.sizes[MANIFEST_PATH] = len(data)
         return verify_files(files, options)
     except (CannotJudge, Malformed, OSError) as error:
         return cannot_judge(str(directory), f"the record could not be sealed and verified: {error}", True)
-
-
-def _with_logs(taken: Seal, directory: Path, logs: Iterable[Path]) -> Seal:
-    """A file that this process's own output goes to is a log, whatever its name: the verdict will grow it."""
-    growing = {*logs, *(Path(f"/dev/fd/{stream}").resolve() for stream in (1, 2))}
-    names = {path.relative_to(directory).as_posix() for path in growing if directory in path.parents}
-    files = [msgspec.structs.replace(f, role="log") if f.path in names else f for f in taken.files]
-    identity = artifact_id((file.path, file.sha256, file.role) for file in files)
-    return msgspec.structs.replace(taken, files=files, artifact_id=identity)
 
 
 def unpublished_launch(each: LaunchGroup) -> LaunchContext:
@@ -153,7 +146,7 @@ def _launch(directory: Path, each: LaunchGroup, record: LaunchRecord, earlier: l
         own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
     write_whole(
         directory / evidence[-1],
-        b"".join(msgspec.json.encode(row) + b"\n" for row in own),
+        b"".join(scrubbed(msgspec.json.encode(row)) + b"\n" for row in own),
     )
     for stale in (directory / PROVENANCE / each.id).glob("*.jsonl"):
         if stale.relative_to(directory).as_posix() not in evidence:

@@ -20,6 +20,8 @@ from asrun_schema.manifest import Identity
 PART_VARIABLE = "ASRUN_PART"
 STOP = "stop"
 """A file in a spool folder that tells every rank and launcher to stop."""
+SAVED_HERE = "saved-here"
+"""A file in a spool folder that says that weights were saved into the working directory itself."""
 _FOLDER = ".asrun"
 
 
@@ -76,6 +78,9 @@ class SpoolFolder:
         """The output directory that each process learnt, by the process's id."""
         return {path.stem: os.fsdecode(path.read_bytes()) for path in sorted(self.path.glob("*.directory"))}
 
+    def has_no_directory(self) -> bool:
+        return not (self.launcher.directory or self.directories())
+
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         if self.path.parent.name == _FOLDER:
@@ -108,14 +113,19 @@ def _temporary_spool() -> Path:
     return Path(tempfile.gettempdir(), f"asrun-{os.getuid() if hasattr(os, 'getuid') else 0}")
 
 
-def spool_folders_for(directory: Path, known: SpoolFolder | None = None) -> list[SpoolFolder]:
-    """Every folder, in any spool within reach, that is about this resolved directory; oldest first."""
+def within_reach(directory: Path, known: SpoolFolder | None = None) -> Iterator[SpoolFolder]:
     spools = [*_spools_to_write(None), *(parent / _FOLDER for parent in directory.parents)]
-    spool_folders = {known.path: known} if known else {}
     for spool in dict.fromkeys(spools + ([known.path.parent] if known else [])):
         with suppress(OSError):
-            for spool_folder in filter(None, map(_load, sorted(spool.iterdir()))):
-                given = spool_folder.launcher.directory
-                if str(directory) in ([given] if given else spool_folder.directories().values()):
-                    spool_folders.setdefault(spool_folder.path, spool_folder)
+            yield from filter(None, map(_load, sorted(spool.iterdir())))
+
+
+def spool_folders_for(directory: Path, known: SpoolFolder | None = None) -> list[SpoolFolder]:
+    """Every folder, in any spool within reach, that is about this resolved directory; oldest first."""
+    spool_folders = {known.path: known} if known else {}
+    for spool_folder in within_reach(directory, known):
+        given = spool_folder.launcher.directory
+        with suppress(OSError):
+            if str(directory) in ([given] if given else spool_folder.directories().values()):
+                spool_folders.setdefault(spool_folder.path, spool_folder)
     return sorted(spool_folders.values(), key=lambda spool_folder: spool_folder.launcher.identity.started)

@@ -30,11 +30,16 @@ STATISTICS: dict[str, Callable[[list[float]], float]] = {
 }
 
 
-class Named(msgspec.Struct, frozen=True):
+class Named(msgspec.Struct, frozen=True, omit_defaults=True):
     """A corpus, an instrument or a model. The digest tells them apart; the name is for people."""
 
     name: str
     sha256: str
+    text_sha256: str | None = None
+    """The digest with LF line ends and no BOM, when that differs."""
+
+    def matches(self, other: "Named") -> bool:
+        return bool({self.sha256, self.text_sha256} & {other.sha256, other.text_sha256} - {None})
 
     def __str__(self) -> str:
         return f"{self.name} (sha256 {self.sha256[:8]})"

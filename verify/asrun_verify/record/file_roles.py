@@ -26,10 +26,11 @@ _LOADED = r"""(?x)
       | (modeling | configuration | tokenization | processing)_\w+\.py | custom_generate/.*"""
 
 
-def role_of(path: str) -> Role:
+def role_of(path: str, is_growing: bool = False) -> Role:
+    """`is_growing` says that some process still writes the file."""
     match = re.fullmatch(_ROLE, path)
     if match is None:
-        return "shipped"
+        return "log" if is_growing and not (path.endswith(_WEIGHTS) or is_loaded(path)) else "shipped"
     if match.lastgroup == "log" and path.endswith(_WEIGHTS):
         return "shipped"  # Weights may not grow, wherever they lie.
     role: Role = match.lastgroup  # type: ignore[assignment]

@@ -19,6 +19,10 @@ def marker(launch: str) -> str:
     return f"asrun: launch {launch} begins"
 
 
+def begins_a_launch(text: bytes) -> bool:
+    return bool(_MARKER.search(text))
+
+
 def _launches_in(file: BinaryIO, _size: int) -> list[str]:
     found: dict[str, None] = {}
     tail = b""

@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from asrun_schema.manifest import MANIFEST_PATH, Seal, SealedFile
 from asrun_verify.errors import CannotJudge
@@ -12,10 +12,10 @@ from asrun_verify.values.wording import listed
 from asrun_verify.verdicts import Finding, Severity
 
 
-def take_seal(scanner: Scanner, shipped_only: bool = False) -> Seal:
+def take_seal(scanner: Scanner, shipped_only: bool = False, growing: Container[str] = ()) -> Seal:
     """Raises `CannotJudge` when a file cannot be read whole, rather than seal a part of it."""
     tree = scanner.tree
-    roles = {path: role_of(path) for path in tree.sizes if path != MANIFEST_PATH}
+    roles = {path: role_of(path, path in growing) for path in tree.sizes if path != MANIFEST_PATH}
     if shipped_only:
         roles = {path: role for path, role in roles.items() if role == "shipped"} or roles
     logs = {path: [tree.sizes[path]] for path, role in roles.items() if role == "log"}

@@ -3,37 +3,19 @@
 import dataclasses
 import enum
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
 from asrun_schema.values import Content
-from asrun_verify.values.secrets import REDACTED, is_secret_name, redact
+from asrun_verify.values.scrubbing import publishable, without_announced
+from asrun_verify.values.secret_names import is_secret
+from asrun_verify.values.secrets import REDACTED
 
 LONGEST_TEXT = 200
 MOST_ITEMS = 1000
 _DEEPEST = 20
-_HOME = re.compile(r"(?<![\w./-])(/home/[^/\s]+|/Users/[^/\s]+|/root|[A-Z]:\\Users\\[^\\]+)(?![\w.-])")
-
-
-def publishable(text: str) -> str:
-    """A text with credentials hidden, the working directory as `.`, and a home directory as `~`."""
-    text = redact(text)
-    if "/" in text or "\\" in text:
-        for folder, short in ((_working_directory(), "."), (os.path.expanduser("~"), "~")):
-            if len(folder) > 1 and folder in text:
-                text = re.sub(rf"(?<![\w./-]){re.escape(folder)}(?![\w.-])", short, text)
-        text = _HOME.sub("~", text)
-    return text if text.isascii() else text.encode("utf-8", "replace").decode()
-
-
-def _working_directory() -> str:
-    try:
-        return os.getcwd()
-    except OSError:
-        return ""
 
 
 def plain_data(value: Any, name: str = "", depth: int = 0) -> Any:
@@ -41,7 +23,7 @@ def plain_data(value: Any, name: str = "", depth: int = 0) -> Any:
     kind = type(value)
     if value is None or kind in (bool, float, Content):
         return value
-    if name and isinstance(value, (str, int)) and value != "" and is_secret_name(name):
+    if name and isinstance(value, (str, int)) and value != "" and is_secret(name, _as_text(value)):
         return REDACTED
     if isinstance(value, enum.Enum):
         return plain_data(value.value, name, depth)
@@ -56,10 +38,25 @@ def plain_data(value: Any, name: str = "", depth: int = 0) -> Any:
     if depth > _DEEPEST:
         return f"<{kind.__name__}>"
     if (members := members_of(value)) is not None:
-        return {publishable(str(k)): plain_data(item, str(k), depth + 1) for k, item in members.items()}
+        return _mapping(members, name, depth)
     if isinstance(value, (list, tuple, set, frozenset, range)):
         return _items(value, name, depth)
     return _object(value, name, depth)
+
+
+def _as_text(value: str | int) -> str:
+    """A number is hidden only under a name that leaves no doubt."""
+    return value if isinstance(value, str) else ""
+
+
+def _mapping(members: Mapping[Any, Any], name: str, depth: int) -> dict[str, Any]:
+    """In `{"name": "API_KEY", "value": ...}`, one entry names the other."""
+    label = members.get("name") or members.get("key") if "value" in members else None
+    names = {"value": label, "key": ""} if isinstance(label, str) else {}
+    return {
+        publishable(str(key)): plain_data(item, names.get(key, f"{name}.{key}".removeprefix(".")), depth + 1)
+        for key, item in members.items()
+    }
 
 
 def members_of(value: Any) -> Mapping[Any, Any] | None:
@@ -88,7 +85,7 @@ def _omegaconf_item(config: Any, key: Any) -> Any:
 
 
 def _items(values: Any, name: str, depth: int) -> Any:
-    items = [plain_data(item, name, depth + 1) for item in values]
+    items = [plain_data(item, name, depth + 1) for item in without_announced(list(values))]
     if isinstance(values, (set, frozenset)):
         items.sort(key=repr)
     return items if len(items) <= MOST_ITEMS else Content.of_text(repr(items))

@@ -1,18 +1,10 @@
-"""Recognises credentials, by the name that they go under and by their own shape."""
+"""Recognises credentials, in a text: by their own shape, or by the name before them."""
 
 import re
 
+from asrun_verify.values.secret_names import is_secret
+
 REDACTED = "<redacted>"
-_SECRET_NAME = re.compile(
-    r"(.*[._-])?(token|secret|password|passwd|pwd|credentials?|authorization|auth"
-    r"|(api|access|secret|private|account|wandb|openai)[_-]?key([_-]id)?)",
-    re.IGNORECASE,
-)
-_SECRET_TOKEN = re.compile(
-    r"(.*\.)?-*token|.*(hub|hf|huggingface|auth|access|api|session|bearer|refresh|secret|private|service"
-    r"|tracking|git(hub|lab)?|gh|slack|wandb|comet|neptune|bot|my|user|write|read|upload)[_-]?token",
-    re.IGNORECASE,
-)
 SHAPES = {
     "a Hugging Face token": r"\b(?:hf_|api_org_)[A-Za-z0-9]{20,}",
     "a GitHub token": r"\b(?:gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,})",
@@ -25,19 +17,35 @@ SHAPES = {
     "a password in a URL": r"(?<=://)[^/\s:@]{0,200}:[^/\s@]{1,500}(?=@)",
 }
 _IN_CONTEXT = [
-    r"(?<=://)[^/\s:@]{20,500}(?=@)",
-    r"(?<=[?&])(?i:[\w-]{0,30}(?:token|signature|sig|key|credential|secret|password))=[^&\s]+",
+    r"(?<=://)[^/\s:@]{0,200}:(?!\d+/)\S{1,500}(?=@[\w.-])",
+    r"(?<=://)(?!git@)[^/\s:@]{8,500}(?=@)",
+    r"(?<=[?&])(?i:[\w-]{0,30}(?:signature|sig|credential)|key|code)=[^&\s]+",
     r"(?<=[Bb]earer )[\w.~+/=-]{8,}",
+    r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
+    r"(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+|(?<=api\.telegram\.org/bot)[^/\s]+",
 ]
-_ANY = "|".join([*SHAPES.values(), *_IN_CONTEXT])
-
-
-def is_secret_name(name: str) -> bool:
-    """`hub_token` and `--api-key` hold credentials; `eos_token` and `max_tokens` do not."""
-    if name.lower().endswith("token"):
-        return bool(_SECRET_TOKEN.fullmatch(name))
-    return bool(_SECRET_NAME.fullmatch(name))
+_ANY = "|".join([_IN_CONTEXT[0], *SHAPES.values(), *_IN_CONTEXT[1:]])
+_NAMED = r"""(?x)
+    (?<![\w.-]) (?: (?P<flag> --?[A-Za-z][\w.-]{0,100} ) [ \t]+ (?!-)
+                  | (?P<name> [\w.-]{1,100} ) \\?["']? [ \t]* (?: = | :(?!//) ) [ \t]* )
+    (?= (?: \[ [ ]* )? (?: \\?" (?P<double> [^"\\]+ ) | ' (?P<single> [^']+ )
+                         | (?P<bare> (?: (?:Basic|Bearer|[Tt]oken) [ ] )? [^\s"'&;,{\[(] [^\s"'&;,}]* ) ) )"""
+_PROSE = re.compile(r"[A-Za-z]+: ")
 
 
 def redact(text: str) -> str:
-    return re.sub(_ANY, REDACTED, text) if len(text) > 8 else text
+    text = re.sub(_ANY, REDACTED, text) if len(text) > 8 else text
+    return _without_named(text) if "=" in text or ":" in text or " " in text else text
+
+
+def _without_named(text: str) -> str:
+    """As in `--token x`, `API_KEY=x`, `?password=x` and `{"secret": "x"}`."""
+    kept, done = [], 0
+    for match in re.finditer(_NAMED, text):
+        name, value = match["flag"] or match["name"], str(match.lastgroup)
+        if _PROSE.fullmatch(match[0]) and value == "bare" and match[value].isalpha() and match.start():
+            continue  # "no such token: it is absent"
+        if match.start() >= done and is_secret(name, match[value]):
+            kept += [text[done : match.start(value)], REDACTED]
+            done = match.end(value)
+    return "".join(kept) + text[done:]

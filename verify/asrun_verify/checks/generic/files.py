@@ -10,6 +10,7 @@ from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts.context import Sources
 from asrun_verify.values.compare import same
+from asrun_verify.values.secrets import REDACTED
 from asrun_verify.values.wording import shown
 
 
@@ -39,6 +40,8 @@ class JsonValue(Check[Any], frozen=True):
             raise ValueError(f"a JSON Pointer starts with '/': write '/{self.pointer}'")
 
     def gather(self, sources: Sources) -> Any:
+        if REDACTED in str(sources.request):
+            raise Unobserved("a credential is not recorded, so it cannot be compared")
         value = sources.document(self.path)
         for token in self.pointer.split("/")[1:]:
             key = token.replace("~1", "/").replace("~0", "~")

@@ -134,7 +134,7 @@ class Comparison(Check[Arms], frozen=True):
 def _mismatch(now: Reading, before: Reading) -> str | None:
     for kind in ("instrument", "corpus"):
         ours, theirs = getattr(now, kind), getattr(before, kind)
-        if ours.sha256 != theirs.sha256:
+        if not ours.matches(theirs):
             return f"which is from another {kind}: {theirs}, not {ours}"
     if len(now.results) != len(before.results):
         return "which is from another part of the corpus"

@@ -56,7 +56,7 @@ def _superseded(source: Cited, notes: list[NoteReport]) -> str | None:
     for again in reversed(list(in_notes(later))):
         old, new = source.reading, again.reading
         compares = new.baseline is not None and new.baseline.artifact_id == source.artifact_id
-        same_claim = (again.name, new.corpus.sha256, new.model) == (source.name, old.corpus.sha256, old.model)
+        same_claim = (again.name, new.model) == (source.name, old.model) and new.corpus.matches(old.corpus)
         if same_claim and not compares and not is_rounding(old.figure, new.figure):
             return f"which note {str(again.note)[:12]} has superseded with {new}"
     if at >= 0 and notes[at].state != "standing":

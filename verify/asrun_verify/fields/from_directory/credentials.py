@@ -8,7 +8,8 @@ from typing import Any
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.errors import Unreadable
 from asrun_verify.fields.from_config import flatten
-from asrun_verify.values.secrets import SHAPES, is_secret_name, redact
+from asrun_verify.values.secret_names import is_secret_name
+from asrun_verify.values.secrets import SHAPES, redact
 from asrun_verify.verdicts import Finding
 
 MOST_FILES = 200

@@ -1,0 +1,37 @@
+"""Finds the files of a directory that are still being written, whatever their names: they are logs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from asrun_verify.record.launch_logs import begins_a_launch
+from asrun_verify.storage.tree import Tree
+
+_MOST_FILES = 200
+_HEAD = 1 << 14
+
+
+def open_logs(directory: Path, tree: Tree) -> set[str]:
+    inside = (path for path in _open_for_writing(directory) if directory in path.parents)
+    return {path.relative_to(directory).as_posix() for path in inside} | set(_with_own_output(tree))
+
+
+def _open_for_writing(directory: Path) -> Iterator[Path]:
+    """By any process in sight, such as a `tee`. A descriptor's link has the mode that it was opened with."""
+    yield from (Path(f"/dev/fd/{stream}").resolve() for stream in (1, 2))
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError), os.scandir(process / "fd") as links:
+            for link in links:
+                with suppress(OSError):
+                    target = os.readlink(link)
+                    if target.startswith(str(directory)) and link.stat(follow_symlinks=False).st_mode & 0o200:
+                        yield Path(target)
+
+
+def _with_own_output(tree: Tree) -> Iterator[str]:
+    """For a writer that cannot be seen: on another node, or with no /proc."""
+    for path in sorted(tree.sizes, key=lambda path: path.count("/"))[:_MOST_FILES]:
+        with suppress(OSError), open(Path(tree.location, path), "rb") as file:
+            if begins_a_launch(file.read(_HEAD)):
+                yield path

@@ -1,0 +1,64 @@
+"""Takes credentials and home paths out of a text, or out of the words of a command."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from asrun_verify.values.secret_names import is_secret, is_secret_name
+from asrun_verify.values.secrets import REDACTED, redact
+
+_PATH_START = r"(?<![\w./-])|(?<=\w\.)|(?<=://)|(?<=:///)|(?<=://localhost)|(?<=\s-\w)|(?<=^-\w)"
+_HOMES = r"/home/[^/\s,;:'\"]+|(?:/mnt/[a-z]|/?[A-Z]:)?/Users/[^/\s,;:'\"]+|/root|[A-Z]:\\+Users\\+[^\\]+"
+_ON_A_HOST = re.compile(rf"(\b(?!http)[a-z+]{{3,12}}://[^/\s]+)(?:{_HOMES})(?![\w.-])")
+_HOME = re.compile(rf"(?:{_PATH_START})(?:{_HOMES})(?![\w.-])")
+_ESCAPED_HOME = re.compile(r"(?i:%2F)(?:home|Users)(?i:%2F)[\w.-]+")
+_SHORTEST_KNOWN = 12
+
+
+def publishable(text: str) -> str:
+    """A text with credentials hidden, the working directory as `.`, and a home directory as `~`."""
+    text = redact(text)
+    if len(text) >= _SHORTEST_KNOWN:
+        for secret in _in_the_environment(len(os.environ)):
+            text = text.replace(secret, REDACTED)
+    if "/" in text or "\\" in text or "%2" in text:
+        for folder, short in ((_working_directory(), "."), (os.path.expanduser("~"), "~")):
+            if len(folder) > 1 and folder in text:
+                text = re.sub(rf"(?:{_PATH_START}){re.escape(folder)}(?![\w.-])", short, text)
+        text = _ESCAPED_HOME.sub("~", _ON_A_HOST.sub(r"\1/~", _HOME.sub("~", text)))
+    return text if text.isascii() else text.encode("utf-8", "replace").decode()
+
+
+@lru_cache(maxsize=1)
+def _in_the_environment(_variables: int) -> list[str]:
+    """A script may copy one of these under any name. They are read again when a variable is added."""
+    return [
+        value
+        for name, value in os.environ.items()
+        if re.fullmatch(rf"[\w-][\w.+/=-]{{{_SHORTEST_KNOWN - 1},}}", value) and is_secret_name(name)
+    ]
+
+
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+def without_announced(items: Sequence[Any]) -> list[Any]:
+    """Hides what follows a secret's flag, and the second of a pair such as `["Authorization", ...]`."""
+    return [
+        REDACTED if at and _announces(items[at - 1], item, len(items) == 2) else item
+        for at, item in enumerate(items)
+    ]
+
+
+def _announces(name: Any, value: Any, is_pair: bool) -> bool:
+    if not (isinstance(name, str) and isinstance(value, str) and re.fullmatch(r"[\w.-]+", name)):
+        return False
+    if name.startswith("-"):
+        return not value.startswith("--") and is_secret(name, value)
+    return is_pair and is_secret_name(name) and (" " in value or is_secret("key", value))
