@@ -4,10 +4,10 @@ from collections import Counter
 
 from asrun_schema.probe_evidence.data import Loader
 from asrun_verify.errors import Unobserved
-from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of, log_of
 from asrun_verify.readers.logs import METRICS_TABLE, Log
+from asrun_verify.record.evidence import typed
 from asrun_verify.values.numbers import count, finite
 from asrun_verify.values.plain_data import dig
 
@@ -42,14 +42,13 @@ def backward_passes_a_step(sources: Sources) -> int:
 
 def passes_a_batch(sources: Sources) -> float:
     """More than 1 for a loop with several losses, or a loss that caches its gradients in chunks."""
-    if not probes.maybe(sources, Loader):
+    if not (reports := sources.subject.record.seen.get(Loader.name)):
         return 1.0
-    steps, reports = sources.steps()[0], sources.observations(Loader.name)
-    fed = sum(probes.latest(sources, Loader).fed_sizes.values())
     # In a launch that was cut short, the batches were last counted some steps before its end.
-    until = max(one.step or 0 for one in reports if one.stamp.rank == reports[0].stamp.rank)
+    last = [one for one in reports if one.stamp.rank == reports[0].stamp.rank][-1]
+    steps, fed = sources.steps()[0], sum(typed(last.value, Loader).fed_sizes.values())
     counted = zip(steps.numbers, steps.figures.get("passes", ()), strict=False)
-    passes = sum(count for step, count in counted if count > 0 and step <= until)
+    passes = sum(count for step, count in counted if count > 0 and step <= (last.step or 0))
     return passes / fed if 0 < fed < 0.75 * passes else 1.0
 
 
