@@ -1,6 +1,7 @@
 """Watches configs whose keys are attributes: namespaces, dataclasses and pydantic models."""
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -67,7 +68,7 @@ def can_watch(kind: Any) -> bool:
     if kind.__module__ == "argparse":
         return True
     is_users = is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
-    made = getattr(kind.__init__, "__code__", None)
+    made = getattr(inspect.unwrap(kind.__init__), "__code__", None)
     has_own_init = made is not None and is_users_file(made.co_filename)
     return is_users and not has_own_init and kind.__getattribute__ in (_plain, _getattribute)
 

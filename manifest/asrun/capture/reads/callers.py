@@ -1,5 +1,6 @@
 """Who touched a config: the user's code, a library on its behalf, or asrun itself."""
 
+import dis
 import os
 from functools import cache
 from types import CodeType, FrameType
@@ -15,7 +16,7 @@ def words(text: str) -> frozenset[str]:
 OWN_PACKAGES = ("asrun", "asrun_verify", "asrun_schema")
 _WRAPPERS = ("asrun.instrument.patch", "asrun.capture.reads.loaders", "asrun.capture.reads.omega")
 _PLUMBING = words(
-    "argparse collections contextlib copy copyreg dataclasses json omegaconf pydantic tomli tomllib toml yaml"
+    "antlr4 argparse collections contextlib copy copyreg dataclasses json omegaconf pydantic tomli tomllib toml yaml"
 )
 _PRINTING = ("__repr__", "__str__", "__format__", "__rich_repr__")
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
@@ -96,6 +97,6 @@ def _is_plumbing(frame: FrameType) -> bool:
 
 
 def spells(frame: FrameType, name: str) -> bool:
-    """Whether the code has the name written in it. If not, it may be going through all the keys."""
+    """Whether the code asks for this very name. If not, it may be going through all the keys."""
     code = frame.f_code
-    return name in code.co_names or name in code.co_consts
+    return name in code.co_consts or dis.opname[code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD")

@@ -17,7 +17,7 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 
 _MOST_KEYS = 5000
-_REFERENCE = re.compile(r"\{[^{}]*\}|%\(\w+\)")
+_REFERENCE = re.compile(r"\{.*\}|%\(\w+\)")
 
 
 def is_config(document: Any) -> bool:

@@ -33,12 +33,13 @@ def _as_dict(config: Any) -> Any:
 
 def _watch(config: Any, start: Any, *kinds: Literal["flags", "keys"]) -> Held | None:
     document, kind = _as_dict(config), sys.modules["omegaconf.dictconfig"].DictConfig
-    if held := of_dict(document):
+    if isinstance(document, dict) and (held := of_dict({k: v for k, v in document.items() if k != "hydra"})):
         (classes.watched.get(kind) or Watched(kind, _methods(kind))).add(Trail(start, held))
         note_references(document)
         for each in kinds:
             trails.offer(each, held.paths())
-    return held
+        return held
+    return None
 
 
 def _methods(kind: Any) -> dict[str, Callable[..., Any]]:
@@ -74,7 +75,8 @@ def _touched(config: Any, key: str | None, frame: FrameType) -> None:
         return
     callers = Callers(frame)
     inside = [each.f_code.co_name for each in callers.libraries if package_of(each) == "omegaconf"]
-    entry = inside[-1] if inside else ""
+    interpolates = "_resolve_interpolation_from_parse_tree" in inside
+    entry = inside[-1] if inside and not interpolates else ""
     composing = callers.asked_by("hydra") and not callers.asked_by("hydra._internal.instantiate")
     if callers.is_no_use or composing or entry in _ARRANGING:
         return

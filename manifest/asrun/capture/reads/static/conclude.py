@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-from asrun.capture.reads import ledger, trails
+from asrun.capture.reads import classes, ledger, trails
 from asrun.capture.reads.callers import OWN_PACKAGES, Site
 from asrun.capture.reads.static import calls
 from asrun.capture.reads.static.bindings import Lost
@@ -65,9 +65,12 @@ def _look_for_mentions(program: Program) -> None:
     for kind, *row in ledger.rows():
         if kind == "flags":
             ledger.use({key for flag, key in row[0].items() if flag in by_hand}, "named")
+    seen = [
+        origin.held.names for each in classes.watched.values() if not each.is_lost for origin in each.origins
+    ]
     for trail in trails.pending:
         for name in trail.held.names - used:
-            if where := program.mention(name, as_attribute=trail.kind == "made"):
+            if where := program.mention(name, as_attribute=not any(name in names for names in seen)):
                 ledger.use([name], "named", where)
                 used.add(name)
 
@@ -75,15 +78,19 @@ def _look_for_mentions(program: Program) -> None:
 def _note_mismatches(program: Program) -> None:
     """A key that any code spells is no slip of the user's."""
     used = _used()
-    for keys, wanted, by in list(trails.mismatches):
-        near = [key for key in sorted(keys) if any(is_slip(key, name) for name in wanted)]
-        unknown = [key for key in near if not program.mention(key, as_attribute=True)]
+    sections: dict[tuple[frozenset[str], trails.Dropper | None], set[str]] = {}
+    for keys, names, by in list(trails.mismatches):
+        sections.setdefault((keys, by), set()).update(names)
+    for (keys, by), wanted in sections.items():
+        candidates = sorted(keys if by else keys - used)
+        unknown = [key for key in candidates if not program.mention(key, as_attribute=True)]
+        near = [key for key in unknown if any(is_slip(key, name) for name in wanted)]
         if by == "parser":  # A word that is handed on, or read by hand, is for another parser.
             by_hand = program.has(r"\bargv\b(?!\S* *=[^=])")
-            dropped = [key for key in unknown if key not in used and not by_hand]
+            dropped = [key for key in near if key not in used and not by_hand]
         else:
-            dropped = [key for key in unknown if by and not _any_library_spells(key)]
-        if unknown:
+            dropped = [key for key in near if by and not _any_library_spells(key)]
+        if unknown and wanted:
             ledger.add("mismatch", unknown, sorted(wanted), False)
         if dropped:
             ledger.add("mismatch", dropped, sorted(wanted), True)
