@@ -342,3 +342,59 @@ def test_the_batch_size_of_a_loader_that_is_not_trained_on(bench, size, verdict)
         list(DataLoader(points(), 24))
 
     assert judged(script, {"test_batch_size": size})["test_batch_size"] == verdict
+
+
+def test_bare_tensors_that_are_trained_by_hand(bench):
+    def script():
+        x, y = points().tensors
+        weight, bias = torch.randn(16, 4, requires_grad=True), torch.zeros(4, requires_grad=True)
+        for _ in range(6):
+            weight.grad = bias.grad = None
+            cross_entropy(x @ weight + bias, y).backward()
+            through_data([weight, bias])
+        torch.save({"weight": weight, "bias": bias}, "out/model.pt")
+
+    Path("out").mkdir()
+    found = judged(script, {"lr": RATE, "max_steps": 6})
+    assert (found["lr"], found["max_steps"]) == ("confirmed", "confirmed")
+
+
+def test_two_networks_that_are_updated_by_hand_in_turn(bench):
+    def script():
+        maker, critic = nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 16)), classifier()
+        for x, y in DataLoader(points(), 16):
+            for net, sign in ((maker, -1), (critic, 1)):
+                net.zero_grad()
+                (sign * cross_entropy(critic(maker(x) if net is maker else maker(x).detach()), y)).backward()
+                through_data(net.parameters())
+        save(maker)
+
+    found = judged(script, {"lr": RATE, "max_steps": 6})
+    assert {found[name] for name in ("lr", "weights", "max_steps")} == {"confirmed"}
+
+
+def test_a_warmup_by_hand_whose_first_step_moves_nothing(bench):
+    rates = iter([0, 0.05, RATE, RATE, 0.05, 0.01])
+    found = judged(
+        lambda: by_hand(lambda each: through_data(each, next(rates))), {"lr": RATE, "max_steps": 6}
+    )
+    assert (found["lr"], found["max_steps"]) == ("confirmed", "unobserved")
+
+
+def test_recording_changes_no_update_by_hand(bench):
+    def train(path):
+        by_hand(through_data, classifier_with_dropout(), clip=0.05, path=path)
+
+    def classifier_with_dropout():
+        torch.manual_seed(0)
+        return classifier(nn.Dropout(0.2))
+
+    assert lab.forked(train, "bare/model.pt") == [0]
+    lab.record(lambda: train("out/model.pt"))
+    assert Path("bare/model.pt").read_bytes() == Path("out/model.pt").read_bytes()
+
+
+@twin({"deterministic": "in_force"}, {"deterministic": True})
+def test_determinism_that_is_asked_of_cudnn_alone(broken):
+    torch.backends.cudnn.deterministic = not broken
+    on_points(classifier(), DataLoader(points(), 16))

@@ -1,0 +1,18 @@
+import pytest
+
+from asrun_verify.values.slips import is_slip
+
+
+@pytest.mark.parametrize(
+    "typed", ["lora_droput", "lora_dropuot", "lora_drapout", "lora_dropouts", "LoraDropout"]
+)
+def test_a_slip(typed):
+    assert is_slip(typed, "lora_dropout")
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["beta1 beta2", "top_k top_p", "min_lr max_lr", "fp16 bf16", "layer layer2", "encoder decoder", "lr lr"],
+)
+def test_two_words(names):
+    assert not is_slip(*names.split())
