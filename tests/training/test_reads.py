@@ -72,7 +72,8 @@ torch.save({"args": args}, "last.pt")
         ("train(); hash(pickle.dumps(args))", set()),
         ("import sys; train(); '--depth' in sys.argv", {"heads"}),
         (
-            "train(batches=torch.utils.data.DataLoader([0, 1], collate_fn=lambda _: args.depth, num_workers=1))",
+            "train(batches=torch.utils.data.DataLoader("
+            "[0, 1], collate_fn=lambda _: args.depth, num_workers=1))",
             {"heads"},
         ),
     ],

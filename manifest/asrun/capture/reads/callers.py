@@ -16,7 +16,8 @@ def words(text: str) -> frozenset[str]:
 OWN_PACKAGES = ("asrun", "asrun_verify", "asrun_schema")
 _WRAPPERS = ("asrun.instrument.patch", "asrun.capture.reads.loaders", "asrun.capture.reads.omega")
 _PLUMBING = words(
-    "antlr4 argparse collections contextlib copy copyreg dataclasses json omegaconf pydantic tomli tomllib toml yaml"
+    "antlr4 argparse collections contextlib copy copyreg dataclasses json omegaconf pydantic "
+    "tomli tomllib toml yaml"
 )
 _PRINTING = ("__repr__", "__str__", "__format__", "__rich_repr__")
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
