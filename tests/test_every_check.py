@@ -11,5 +11,5 @@ from asrun_verify import checks
 @pytest.mark.skipif("AUDIT_LEDGER" not in os.environ, reason="needs the ledger of a whole test run")
 def test_every_check_has_failed_one_run_and_passed_another():
     seen = {tuple(line.split()) for line in Path(os.environ["AUDIT_LEDGER"]).read_text().splitlines()}
-    ids = {check.id for check in checks.built_in()} - {"any_of"}  # It is reported as its alternatives.
+    ids = {check.id for check in checks.built_in()} - {"any_of", "means"}  # Reported as their parts.
     assert sorted({(name, verdict) for name in ids for verdict in ("confirmed", "contradicted")} - seen) == []

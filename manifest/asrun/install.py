@@ -10,14 +10,33 @@ from asrun.capture.reads import account
 from asrun.instrument.evidence import guarded
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
-from asrun.probes import dataset_cache, graphs, loaders, randomness, saving, schedulers, state_dicts
+from asrun.probes import (
+    data_sources,
+    dataset_cache,
+    graphs,
+    loaders,
+    randomness,
+    saving,
+    schedulers,
+    state_dicts,
+)
 from asrun.recorder import exits, imports, journal
 from asrun.recorder.spool import SpoolFolder
 
 if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
 
-_HOOKED = (command_line, dataset_cache, graphs, loaders, randomness, saving, schedulers, state_dicts)
+_HOOKED = (
+    command_line,
+    data_sources,
+    dataset_cache,
+    graphs,
+    loaders,
+    randomness,
+    saving,
+    schedulers,
+    state_dicts,
+)
 """Modules that watch the whole process, inside a training or not, under any framework."""
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from asrun.capture import config_files
 from asrun.capture.typed import typed_requests
-from asrun.instrument.evidence import evidence_missing, log
+from asrun.instrument.evidence import evidence_missing, guarded, log
+from asrun.instrument.session import SESSION
 from asrun.recorder.setting_request import UNNAMED, SettingRequest, request
 from asrun_schema.evidence import Request, Resolved
 from asrun_verify.settings.names import is_about_training, setting_of
@@ -34,7 +35,7 @@ def by_default(setting: str) -> SettingRequest:
 
 
 def value_of(setting: str, others: list[SettingRequest]) -> Any:
-    return next((each.value for each in _merged(others)[0] if each.setting == setting), None)
+    return next((each.meant for each in _merged(others)[0] if each.setting == setting), None)
 
 
 def write(others: list[SettingRequest]) -> None:
@@ -51,9 +52,20 @@ def write(others: list[SettingRequest]) -> None:
         log().write(Resolved(name, became.field().value, became.source.where))
 
 
+def _typed() -> dict[str, SettingRequest]:
+    requests = {each.name: each for each in typed_requests()}
+    values = {name: each.value for name, each in requests.items() if each.value is not None}
+    for framework in SESSION.frameworks:
+        with guarded("arguments"):
+            for name, meaning in framework.meanings(values).items() if framework.meanings else ():
+                if name in values:
+                    requests[name].mean(meaning)
+    return requests
+
+
 def _merged(others: list[SettingRequest]) -> tuple[list[SettingRequest], list[tuple[str, SettingRequest]]]:
     """What a framework got under the name of a typed setting is a resolved value."""
-    requests = {each.name: each for each in typed_requests()}
+    requests = _typed()
     typed = {each.setting: each for each in requests.values() if each.setting and each.value is not None}
     plain = [each for each in requests.values() if is_about_training(each.name) and not waiver_of(each.name)]
     unknown = [each for each in plain if not setting_of(each.name) and not each.waiver]
@@ -85,5 +97,5 @@ def _adds_something(other: SettingRequest, first: SettingRequest | None, taken: 
     return (
         first is not None
         and other.origin == "captured"
-        and not same(plain_data(first.value), plain_data(other.value), 1e-9)
+        and not same(plain_data(first.meant), plain_data(other.value), 1e-9)
     )

@@ -1,7 +1,8 @@
-"""TRL's SFTTrainer prepares the examples in its constructor, before any callback."""
+"""TRL: its command's keys, its online trainers, and the examples that SFTTrainer prepares."""
 
 import itertools
 import math
+import sys
 import weakref
 from types import ModuleType
 from typing import Any
@@ -11,12 +12,15 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.probes import templates
-from asrun_schema.probe_evidence.compute import Rewards
+from asrun.probes.data_sources import files_in
+from asrun.recorder.setting_request import Meaning
+from asrun_schema.probe_evidence.compute import Advantages, Rewards
 from asrun_schema.probe_evidence.data import PreparedRows
 
 _WHERE = "SFTTrainer's prepared examples"
 _EXAMPLES_COMPARED = 64
 GENERATION_EVIDENCE = " ".join(effective("num_generations", "max_completion_length", "num_iterations"))
+_MOST_GROUPS = 16
 _prepared = 0
 
 
@@ -126,6 +130,8 @@ class RewardSpread:
         self._trainer = trainer
         names = [str(name) for name in trainer.reward_func_names]
         self._seen = Rewards(names, 0, [0] * len(names))
+        self._latest: Any = None
+        self._reported = 0
 
     def feed(self, *_: Any, **__: Any) -> Watch:
         """The result has a column for each function, a row for each completion of every rank, and NaN where
@@ -134,14 +140,51 @@ class RewardSpread:
         if not log().step or not self._trainer.model.training:
             return
         groups = rewards.detach().reshape(-1, self._trainer.num_generations, len(self._seen.functions))
+        self._latest = groups
         absent = groups.isnan()
         differ = groups.masked_fill(absent, -math.inf).amax(1) > groups.masked_fill(absent, math.inf).amin(1)
         self._seen.groups += len(groups)
         self._seen.varied = [a + b for a, b in zip(self._seen.varied, differ.sum(0).tolist(), strict=True)]
 
+    def weigh(self, *_: Any, **__: Any) -> Watch:
+        """A process keeps the advantages of its own completions, and rank 0's come first."""
+        scored = yield
+        groups, self._latest = self._latest, None
+        if (
+            groups is None
+            or log().stamp.rank
+            or self._reported >= _MOST_GROUPS
+            or not isinstance(scored, dict)
+        ):
+            return
+        own = scored["advantages"].detach().float().split(groups.shape[1])
+        for rewards, advantages in zip(groups.float().nan_to_num(), own, strict=False):
+            mixed = int((rewards.amax(0) > rewards.amin(0)).sum()) >= min(2, rewards.shape[1])
+            if mixed and advantages.shape == rewards.shape[:1] and self._reported < _MOST_GROUPS:
+                self._reported += 1
+                emit(Advantages(rewards.tolist(), advantages.tolist()), "the scored completions")
+
     def report(self) -> None:
         if self._seen.groups:
             emit(self._seen, "the scored completions")
+
+
+def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
+    """The keys of the `trl` command, and of scripts that take its arguments."""
+    if "trl.scripts.utils" not in sys.modules:
+        return {}
+    mixture = typed.get("datasets")
+    meanings = {
+        "dataset_name": Meaning("datasets", [typed.get("dataset_name")]),
+        "test_split_size": Meaning("val_size"),
+        "epsilon": Meaning("clip_range"),
+        "epsilon_high": Meaning("clip_range_high"),
+        "use_bnb_nested_quant": Meaning("bnb_4bit_use_double_quant"),
+    }
+    if isinstance(mixture, list) and all(isinstance(each, dict) for each in mixture):
+        names = [name for each in mixture for name in files_in(each.get("data_files")) or [each.get("path")]]
+        meanings["datasets"] = Meaning("datasets", names)
+    return meanings
 
 
 # Its trainers are transformers' Trainers, so that adapter follows the training.
@@ -149,4 +192,5 @@ FRAMEWORK = Framework(
     name="trl",
     versions={"trl": ">=0.24,<2"},
     hooks=[Hook("trl.trainer.sft_trainer", _install_sft, "prepared")],
+    meanings=_meanings,
 )

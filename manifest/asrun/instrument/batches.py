@@ -39,20 +39,34 @@ class SpecialTokens:
         ends = {self.eos, *(token_id for token, token_id in added.items() if _END_OF_TURN.fullmatch(token))}
         self.ends = np.array([end for end in ends if end is not None], dtype=np.int64)
         self.size = len(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
+        unknown = getattr(tokenizer, "unk_token_id", None)
         self.starts = {getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "cls")} - {None}
+        self.unknown = None if unknown in (self.pad, self.eos, *self.starts) else unknown
 
 
 def _real_positions(batch: dict[str, Array], special: SpecialTokens) -> Array:
     """True for tokens and False for padding. With no attention mask, trailing pad ids are padding."""
     ids, mask = batch["input_ids"], batch.get("attention_mask")
     if mask is not None and mask.shape == ids.shape:
-        return np.asarray(mask != 0)
+        return np.asarray((mask != 0) & ~_packing_filler(batch, special))
     if special.pad is None:
         return np.ones(ids.shape, bool)
     filler = ids == special.pad
     if "labels" in batch and batch["labels"].shape == ids.shape:
         filler &= (batch["labels"] == IGNORED) | (special.pad != special.eos)
-    return np.asarray(~np.logical_and.accumulate(filler[:, ::-1], axis=1)[:, ::-1])
+    return ~_trailing(filler)
+
+
+def _trailing(marked: Array) -> Array:
+    return np.asarray(np.logical_and.accumulate(marked[:, ::-1], axis=1)[:, ::-1])
+
+
+def _packing_filler(batch: dict[str, Array], special: SpecialTokens) -> Array:
+    """A packer may fill a sequence with pad ids under a mask of ones, each at position 0."""
+    ids, positions = batch["input_ids"], batch.get("position_ids")
+    if positions is None or positions.shape != ids.shape:
+        return np.zeros(ids.shape, bool)
+    return _trailing(((ids == special.pad) & (positions == 0)) | (batch["attention_mask"] == 0))
 
 
 def _tensors_of(batch: Any, depth: int = 0) -> list[Any]:

@@ -44,6 +44,8 @@ class TrainingState:
         self.special_tokens = SpecialTokens()
         self.loader: Any = None
         """What `probes.loaders` knows of the loader of this epoch."""
+        self.dataset: Callable[[], Any] = lambda: None
+        """A weak reference to the training set, as the framework was given it."""
         self.epoch = 0
         self.mixed_batches = 0
         """Batches that were fetched together with one of another loader."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from asrun.instrument.evidence import guarded
 from asrun.recorder import imports, journal
-from asrun.recorder.setting_request import SettingRequest
+from asrun.recorder.setting_request import Meaning, SettingRequest
 from asrun.recorder.spool import SpoolFolder
 from asrun_schema.probe_evidence.training import Ability
 
@@ -32,6 +32,14 @@ class Hook(NamedTuple):
             self.install(module)
 
 
+class ChatFormat(NamedTuple):
+    """A template that a framework encodes with by itself, and not through transformers' renderer."""
+
+    name: str | None
+    encode: Callable[[list[dict[str, str]]], list[int]]
+    """From a conversation to its token ids."""
+
+
 class Framework(NamedTuple):
     """An adapter. Every process of a command imports its file, which must import no training library."""
 
@@ -42,6 +50,9 @@ class Framework(NamedTuple):
     abilities: Collection[Ability] = ()
     model_requests: Callable[[Any, Any], list[SettingRequest]] | None = None
     """Given the training and its model: what was configured through this library, whoever runs the loop."""
+    meanings: Callable[[dict[str, Any]], Mapping[str, Meaning]] | None = None
+    """Given the typed values by key: what the framework's own keys mean. Empty unless it runs this job."""
+    chat_format: Callable[[], ChatFormat | None] | None = None
     at_exit: Callable[[], None] | None = None
 
     def attach(self) -> None:

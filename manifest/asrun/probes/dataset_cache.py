@@ -80,7 +80,7 @@ def _encode_again(dataset: Any, options: dict[str, Any], cached: Any, shards: in
         "load_from_cache_file": False,
     }
     renders = templates.render_count()
-    with _aside():
+    with aside():
         head = dataset.select(range(size), keep_in_memory=True)
         first, second = (_head(head.map(**options | {"new_fingerprint": "again"}), columns) for _ in range(2))
     if first != second:
@@ -102,7 +102,7 @@ def _head(dataset: Any, columns: list[str]) -> dict[str, list[Any]]:
 
 
 @contextmanager
-def _aside() -> Iterator[None]:
+def aside() -> Iterator[None]:
     """Leaves no trace in the run's random numbers, its own observations or its terminal."""
     import datasets
 

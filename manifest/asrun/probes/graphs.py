@@ -92,6 +92,7 @@ class GraphWalk:
         self.kernels: Counter[str] = Counter()
         self.matmuls: Counter[str] = Counter()
         self.head: list[str] = []
+        self.functions: set[str] = set()
         self._recomputed_before = _recomputations
 
     def add(self, roots: list[Any]) -> None:
@@ -101,12 +102,14 @@ class GraphWalk:
                 self.matmuls[str(node._input_metadata[0].dtype).removeprefix("torch.")] += 1
             elif kind := _kind(node, name):
                 self.kernels[kind] += 1
+            if hasattr(node, "_forward_cls") and len(self.functions) < _HEAD_NODES:
+                self.functions.add(name.removesuffix("Backward"))
         self.head = self.head or sorted({*map(name_of, head_of(roots)), *_item_weights(roots)})
 
     def result(self) -> Graph:
         if recomputed := _recomputations - self._recomputed_before:
             self.kernels["recomputed"] = recomputed
-        return Graph(dict(self.kernels), dict(self.matmuls), self.head)
+        return Graph(dict(self.kernels), dict(self.matmuls), self.head, sorted(self.functions))
 
 
 def head_of(roots: list[Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import weakref
 import zlib
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -39,6 +40,7 @@ class LoaderUse:
             None if self.streams or not hasattr(loader.dataset, "__len__") else len(loader.dataset)
         )
         self.columns = getattr(loader.dataset, "column_names", None)
+        self.dataset = weakref.ref(loader.dataset) if self.columns else lambda: None
         self.order = None if self.streams else _order(loader)
         self.workers = loader.num_workers
         self.sizes: Counter[int] = Counter()

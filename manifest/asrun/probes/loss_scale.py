@@ -12,6 +12,22 @@ _MEAN_LOSSES = ("MseLossBackward", "BinaryCrossEntropy", "SmoothL1Loss", "HuberL
 _MOST_BACKWARD_PASSES = 256
 
 
+def _is_divergence(scaling: Any) -> bool:
+    """A number times exp(d) − d − 1, the estimate of the KL divergence, which may be weighted or clamped."""
+    nodes = inputs_of(scaling)
+    if len(nodes) == 1 and len(inputs_of(nodes[0])) == 2 and name_of(nodes[0]).startswith("MulBackward"):
+        nodes = inputs_of(nodes[0])[:1]
+    if len(nodes) == 1 and name_of(nodes[0]).startswith("ClampBackward"):
+        nodes = inputs_of(nodes[0])
+    if (
+        len(nodes) != 1
+        or not name_of(nodes[0]).startswith("SubBackward")
+        or not follows(nodes[0], "SubBackward")
+    ):
+        return False
+    return any(name_of(each).startswith("ExpBackward") for each in inputs_of(inputs_of(nodes[0])[0]))
+
+
 class _LossHooks:
     """Hooks near the loss of one backward pass. Their tensors are read after the step."""
 
@@ -51,6 +67,12 @@ class _LossHooks:
                 inner[0].register_hook(self._ratio("sharpness"))
         elif name_of(node).startswith("MulBackward") and follows(node, "MeanBackward", "PowBackward"):
             node.register_hook(self._ratio("center_rewards_coefficient"))
+        elif name_of(node).startswith("MulBackward") and _is_divergence(node):
+            node.register_hook(self._ratio("beta"))
+        elif name_of(node).startswith("ClampBackward") and follows(node, "ExpBackward"):
+            low, high = getattr(node, "_saved_min", None), getattr(node, "_saved_max", None)
+            if isinstance(low, float) and isinstance(high, float):
+                self.factors |= {"clip_range": 1 - low, "clip_range_high": high - 1}
         elif name_of(node).startswith("NllLoss"):
             shared = sum(inner[0] in inputs_of(other) for other in head) > 1
             scaling = [
@@ -77,7 +99,7 @@ class _LossHooks:
 
     def report_factors(self, smoothed_elsewhere: bool) -> None:
         factors = {name: float(f"{float(value):.4g}") for name, value in self.factors.items()}
-        for name in ("beta", "center_rewards_coefficient"):
+        for name in ("beta", "center_rewards_coefficient", "clip_range", "clip_range_high"):
             if factors.get(name, 0) > 0:
                 record_effective(name, factors[name], "the autograd graph")
         if factors.get("sharpness", 0) > 0:
@@ -92,6 +114,7 @@ class LossScaleProbe(Probe):
     evidence = (
         "loss_scale",
         *effective("beta", "center_rewards_coefficient", "temperature", "label_smoothing_factor"),
+        *effective("clip_range", "clip_range_high"),
     )
 
     def __init__(self, training: TrainingState) -> None:

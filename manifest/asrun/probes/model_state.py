@@ -20,6 +20,10 @@ def _report_state(model: Any) -> None:
     device = next((p.device.type for p in parameters if p.requires_grad), "cpu")
     record_effective("trained", True, where)
     record_effective("accelerator", device, where)
+    kinds = (
+        type(module).__name__ for module in model.modules() if hasattr(type(module), "base_model_prefix")
+    )
+    record_effective("model_class", list(dict.fromkeys(kinds)), where)
     if device != "cpu" or torch.cuda.is_available():
         record_effective("tf32", torch.get_float32_matmul_precision() != "highest", where)
     record_effective("benchmark", torch.backends.cudnn.benchmark, where)
@@ -97,6 +101,7 @@ class ModelStateProbe(FirstStepProbe):
         *effective(
             "trained", "accelerator", "tf32", "benchmark", "full_determinism", "deterministic", "dtype"
         ),
+        *effective("model_class"),
         *effective("ddp_backend", "ddp_find_unused_parameters", "ddp_broadcast_buffers", "ddp_static_graph"),
     )
 

@@ -110,12 +110,21 @@ def _render(template: str, messages: list[dict[str, str]], prompt: bool, **token
         return None
 
 
+def text_of(value: Any) -> str | None:
+    """`value` is a configured template, or its file."""
+    is_file = isinstance(value, (str, Path)) and os.path.isfile(value)
+    template = Path(value).read_text("utf-8-sig") if is_file else value
+    return template if isinstance(template, str) and "{" in template and _STATE.render else None
+
+
+def rendered(template: str, tokenizer: Any, messages: list[dict[str, str]]) -> str | None:
+    return _render(template, messages, False, **tokenizer.special_tokens_map)
+
+
 def report_request(value: Any, tokenizer: Any, examples: list[list[int]]) -> None:
     """`value` is the configured template, or its file. `examples` are the first that were fed."""
     with guarded("template"):
-        is_file = isinstance(value, (str, Path)) and os.path.isfile(value)
-        template = Path(value).read_text("utf-8-sig") if is_file else value
-        if isinstance(template, str) and "{" in template and _STATE.render:
+        if template := text_of(value):
             report(template, "known")
             if tokenizer is not None and examples:
                 _look_for_markers(template, tokenizer, examples)

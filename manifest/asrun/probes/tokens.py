@@ -37,10 +37,19 @@ def _spans(batch: dict[str, Array], row: int, real: Array) -> Iterator[Array]:
     yield from (span for span in np.split(places, np.flatnonzero(starts)) if len(span))
 
 
+def texts_of(part: Part) -> Iterator[tuple[Array, Array | None]]:
+    """The ids and the labels of each text, packed or not."""
+    ids, labels = part.arrays["input_ids"], _labels(part.arrays)
+    for row in range(len(ids)):
+        for span in _spans(part.arrays, row, part.real[row]):
+            yield ids[row, span], None if labels is None else labels[row, span]
+
+
 def _count(batch: dict[str, Array], real: Array, special: SpecialTokens, seq2seq: bool, into: Tokens) -> None:
     ids, labels = batch["input_ids"], None if seq2seq else _labels(batch)
     into.rows += len(ids)
     into.tokens += int(real.sum())
+    into.unknown += 0 if special.unknown is None else int((real & (ids == special.unknown)).sum())
     if special.size and ids.size:
         into.beyond_vocabulary = max(into.beyond_vocabulary, int(ids.max()) + 1 - special.size)
     into.padding += int(real.size - real.sum())

@@ -1,19 +1,33 @@
 """One configured value, and how it becomes a field."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from asrun.recorder.configs import with_content
-from asrun_schema.manifest import Field, Origin, Paired, Source, Unpaired, Waived
+from asrun_schema.manifest import Field, Origin, Paired, Pairing, Source, Unpaired, Waived
 from asrun_schema.values import pack
 from asrun_verify.checks.generic.effective_value import InForce
-from asrun_verify.fields.pairing import pairing_of, pairing_of_key
+from asrun_verify.fields.pairing import pairing_by, pairing_of, pairing_of_key, with_meaning
 from asrun_verify.settings.names import setting_of
+from asrun_verify.settings.row import Use
 from asrun_verify.values.plain_data import plain_data
 
 UNNAMED = "unnamed_argument"
+AS_TYPED: Any = object()
+
+
+class Meaning(NamedTuple):
+    """What one of a framework's own keys stands for. With nothing given, it is no known setting."""
+
+    setting: str | None = None
+    value: Any = AS_TYPED
+    """In the setting's terms: `flash_attention_2` for `fa2`."""
+    waiver: str | None = None
+    checks: Sequence[str | Use] = ()
+    """In place of the setting's own."""
 
 
 @dataclass
@@ -28,15 +42,31 @@ class SettingRequest:
     waiver: str | None = None
     unnamed: bool = False
     """A bare word of the command line: nothing can observe it in use, unless it names a file."""
+    meaning: Meaning = Meaning()  # noqa: RUF009 - it is a tuple
+
+    @property
+    def meant(self) -> Any:
+        return self.value if self.meaning.value is AS_TYPED else self.meaning.value
+
+    def mean(self, meaning: Meaning) -> None:
+        self.meaning, self.setting, self.waiver = meaning, meaning.setting, self.waiver or meaning.waiver
+
+    def _pairing(self) -> Pairing:
+        if self.waiver:
+            return Waived(self.waiver)
+        checks = self.meaning.checks
+        pairing = pairing_by(checks) if checks else pairing_of(self.setting, True, self.name)
+        return (
+            pairing if self.meant is self.value else with_meaning(pairing, plain_data(self.meant, self.name))
+        )
 
     def field(self) -> Field:
-        pairing = Waived(self.waiver) if self.waiver else pairing_of(self.setting, True, self.name)
         field = Field(
             self.name,
             pack(plain_data(self.value, self.name)),
             self.origin,
             self.source,
-            pairing,
+            self._pairing(),
             self.setting,
         )
         field = with_content(field, self.value) if self.origin == "captured" else field

@@ -14,6 +14,8 @@ class Graph(ProbeEvidence):
     head: list[str]
     """The kinds of node nearest to the loss, and `WeightedItems` or `EvenItems` for a sum over
     log-probabilities."""
+    functions: list[str] = []
+    """The autograd functions that are written in Python, as fused kernels are."""
 
 
 class LossScale(ProbeEvidence):
@@ -46,6 +48,14 @@ class Rewards(ProbeEvidence):
     groups: int
     varied: list[int]
     """By function, the groups within which its reward differed."""
+
+
+class Advantages(ProbeEvidence):
+    """One prompt's completions: each function's reward for each, and the advantages that were trained on."""
+
+    name = "probe.advantages"
+    rewards: list[list[float]]
+    advantages: list[float]
 
 
 class Dropout(ProbeEvidence):

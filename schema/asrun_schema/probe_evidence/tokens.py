@@ -43,6 +43,8 @@ class Tokens(ProbeEvidence):
     """The longest text of each part, for batches that have several: `chosen`, `rejected`, `prompt`."""
     unprefixed: int = 0
     """Texts that do not begin with the BOS token, under a tokenizer that has one."""
+    unknown: int = 0
+    """Tokens that are the tokenizer's unknown token, where that is not also its pad, BOS or EOS token."""
 
 
 class Template(ProbeEvidence):
@@ -52,7 +54,8 @@ class Template(ProbeEvidence):
     sha256: str
     rendering: str | None
     role: str
-    """`rendered` at the point of use, `known` when it was only read, or `swapped` in by TRL."""
+    """`rendered` at the point of use, `known` when it was only read, `swapped` in by TRL, or `of_a_dataset`
+    that names its own."""
 
 
 class Vocabulary(ProbeEvidence):
@@ -86,3 +89,31 @@ class TemplateMarkers(ProbeEvidence):
     sha256: str
     rows: int
     found: int
+
+
+class Turns(ProbeEvidence):
+    """The first texts that were fed, cut into turns at the text that the template puts before an answer."""
+
+    name = "probe.turns"
+    texts: int = 0
+    with_answer: int = 0
+    cut: int = 0
+    """Texts with no answer that are as long as the limit, which may have cut it off."""
+    turns: int = 0
+    """Those of texts that have labels."""
+    prompts_with_loss: int = 0
+    answers_with_loss: int = 0
+    earlier: int = 0
+    """Turns that another follows in their text."""
+    earlier_with_loss: int = 0
+
+
+class NamedTemplate(ProbeEvidence):
+    """A template that a framework knows by name, and encodes with in its own way."""
+
+    name = "probe.named_template"
+    template: str
+    tokenizers: str | None
+    """The digest of the tokenizer's chat template, if it has one."""
+    alike: bool | None
+    """Whether that puts the same text before an answer. None if it could not be rendered."""

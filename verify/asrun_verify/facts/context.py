@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeVar
 
 from asrun_schema.evidence import Site
 from asrun_schema.manifest import Field, Launch
-from asrun_schema.values import unpack
 from asrun_verify.artifacts.saved_models import SavedModel
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import self_comparison
 from asrun_verify.facts.absences import why_unseen
+from asrun_verify.facts.meaning import meant_by
 from asrun_verify.record.evidence import LaunchRecord, Seen, Steps
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.values.wording import counted, listed
@@ -78,7 +78,7 @@ class Sources:
 
     def __init__(self, subject: LaunchContext, asked: Field) -> None:
         self.subject, self.field = subject, asked
-        self.request = unpack(asked.value)
+        self.request = meant_by(asked)
         self.cited: list[str] = []
         self.echo: str | None = None
         """Why the evidence is only a copy of the configured value, if it is."""
@@ -92,7 +92,7 @@ class Sources:
     def setting(self, name: str, default: Any = None) -> Any:
         """The value that the same launch configured for another setting, by its conventional name."""
         asked = self.subject.by_setting.get(name)
-        return default if asked is None or asked.value is None else unpack(asked.value)
+        return default if asked is None or asked.value is None else meant_by(asked)
 
     def once(self, derive: Callable[[LaunchContext], Fact]) -> Fact:
         """Share a derivation among the checks of one launch."""

@@ -8,7 +8,7 @@ from asrun_schema.manifest import Field, Paired, Pairing, Unpaired, Waived
 from asrun_schema.values import Content, unpack
 from asrun_verify.checks import find
 from asrun_verify.checks.base import Check
-from asrun_verify.checks.generic.combined import AnyOf
+from asrun_verify.checks.generic.combined import AnyOf, Means
 from asrun_verify.settings.row import Use, use
 from asrun_verify.settings.table import row_of
 from asrun_verify.settings.tuning_keys import tuning_check
@@ -43,11 +43,20 @@ def pairing_of(setting: str | None, probed: bool = False, name: str = "") -> Pai
     return Paired([AnyOf(refs).ref() if len(refs) > 1 else refs[0], *required, *guards])
 
 
+def pairing_by(uses: Iterable[str | Use]) -> Pairing:
+    return Paired([check.ref() for check in _checks(uses)])
+
+
+def with_meaning(pairing: Pairing, value: Any) -> Pairing:
+    """The pairing's checks then judge `value`, and not the word that was typed."""
+    return Paired([Means(value, pairing.checks).ref()]) if isinstance(pairing, Paired) else pairing
+
+
 def pairing_of_key(field: Field) -> Pairing:
     """For a key that is no known setting."""
     value = unpack(field.value)
     found = _by_form(field.name.rpartition(".")[2].lower(), value) or tuning_check(field.name, value)
-    return Paired([check.ref() for check in _checks([found])]) if found else Unpaired()
+    return pairing_by([found]) if found else Unpaired()
 
 
 def _by_form(key: str, value: Any) -> Use | None:

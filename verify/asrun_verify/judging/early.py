@@ -82,7 +82,7 @@ def _whole_sample_masked_alike(sources: Sources, _: str) -> bool:
 _RULES: dict[Rule, str] = {
     _always: """resolved_value ranks_asked clean_tree imported_code equal close bounds unchanged cache_stamp
         cache_fresh template_rendered seed_in_force data_seed state_kept base_loaded attention_kernel
-        loss_form boundaries_fed model_length""",
+        loss_form boundaries_fed model_length prepared_fresh datasets_loaded""",
     _built_once: "in_force batch_size loader_workers step_schedule adapter_targets adapter_layers",
     _no_later_phase: """step_optimizer step_option step_arguments loss_weight compiled recomputed reentrant
         autocast dropout_active dropout_off""",

@@ -1,18 +1,20 @@
 """From a field and its launch's evidence to one of the seven verdicts."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from asrun_schema.manifest import CheckRef, Field, Paired, Waived
+from asrun_schema.manifest import CheckRef, Field, Waived
 from asrun_schema.values import pack
 from asrun_verify.checks import is_built_in, resolve
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.data.cache import CacheStamp
-from asrun_verify.checks.generic.combined import AnyOf, SameAs
+from asrun_verify.checks.generic.combined import AnyOf, Means, SameAs
 from asrun_verify.checks.generic.resolved import RanksAsked, ResolvedValue
 from asrun_verify.checks.generic.spelling import KeySpelling
 from asrun_verify.errors import CannotJudge, NeverReached, NotApplicable, Unobserved, Unreadable
 from asrun_verify.facts.context import LaunchContext, Sources
+from asrun_verify.facts.meaning import meant_by
 from asrun_verify.fields.pairing import saved_checks
 from asrun_verify.judging.crashes import cause_of, raise_if_asked
 from asrun_verify.verdicts import GAPS, WORST_FIRST, FieldReport, PairReport, Verdict
@@ -27,7 +29,7 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = ()) -> FieldReport | None:
     """None when none of the field's pairs applies to this launch."""
-    refs = asked.pairing.checks if isinstance(asked.pairing, Paired) else []
+    refs = [inner for ref in getattr(asked.pairing, "checks", []) for inner in _unfolded(ref)]
     judged = [_judge_ref(ref, asked, subject, chain) for ref in refs]
     pairs = [pair for _, reports in judged for pair in reports]
     verdicts = [verdict for verdict, _ in judged if verdict]
@@ -43,7 +45,7 @@ def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = (
         only_guards = all(reports for _, reports in judged)
         if subject.files is None and not only_guards and not any(pair.crashed for pair in pairs):
             return None
-        if asked.origin != "declared" and _asks_nothing(asked.value):
+        if asked.origin != "declared" and _asks_nothing(meant_by(asked)):
             waiver = "this value turns nothing on, so there is nothing to check"
         elif not only_guards:
             verdicts = ["unobserved"]
@@ -54,6 +56,13 @@ def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = (
     gaps = [_never_reached(reports) for counted, reports in judged if counted in GAPS]
     report.never_reached = verdict == "unobserved" and bool(gaps) and all(gaps)
     return report
+
+
+def _unfolded(ref: CheckRef) -> list[CheckRef]:
+    with suppress(Unobserved):
+        if ref.id == Means.id and isinstance(check := resolve(ref), Means):
+            return check.checks
+    return [ref]
 
 
 def _never_reached(alternatives: list[PairReport]) -> bool:

@@ -1,6 +1,7 @@
 """The ways in which a row compares a configured value with what was seen, or with what it became."""
 
 import re
+from pathlib import PurePath
 from typing import Any
 
 from asrun_schema.values import Content
@@ -73,6 +74,12 @@ def divides(asked: Any, widths: Any) -> bool:
 def same_names(asked: Any, seen: Any) -> bool:
     both_lists = isinstance(asked, list) and isinstance(seen, list)
     return both_lists and sorted(map(str, asked)) == sorted(map(str, seen))
+
+
+def same_path(asked: Any, seen: Any) -> bool:
+    """A framework may make a path absolute, or put a hub's name under its cache."""
+    parts = PurePath(str(asked)).parts
+    return bool(parts) and PurePath(str(seen)).parts[-len(parts) :] == parts
 
 
 def switched_on(_asked: Any, resolved: Any) -> bool:

@@ -11,6 +11,7 @@ from asrun_verify.values.numbers import number
 _SETTINGS = {
     name: row.name
     for row in SETTINGS.values()
+    if not row.only_if_meant
     for name in f"{row.name} {row.aliases} {row.loose_aliases}".split()
 }
 _LOOSE = {name for row in SETTINGS.values() for name in row.loose_aliases.split()}

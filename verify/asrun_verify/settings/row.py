@@ -56,6 +56,8 @@ class Setting(NamedTuple):
     """Whether a finished directory can show that the default held."""
     script_may_apply: bool = False
     """Whether a script may correctly act on it itself, and leave the framework's argument at its default."""
+    only_if_meant: bool = False
+    """Whether its name is too common to go by, so a key has it only if a framework's adapter says so."""
     shapes_cache: bool = False
     """Whether encoded examples go stale when it changes."""
     memory: Literal["grows", "changes"] | None = None

@@ -123,6 +123,22 @@ def _checkpointing(model: Any, *_: Any, **__: Any) -> None:
         )
 
 
+def watch_reference(reference: Any) -> None:
+    """A reference model counts once it has scored a batch of the training."""
+    modules = reference.modules() if hasattr(reference, "modules") else ()
+    if (loaded := next((module for module in modules if module in _loads), None)) is None:
+        return
+    name = _loads[loaded].name
+
+    def called(*_: Any) -> None:
+        with guarded("in_force.ref_model"):
+            if log().step:
+                handle.remove()
+                record_effective("ref_model", name, "the reference model's call")
+
+    handle = loaded.get_input_embeddings().register_forward_pre_hook(called)
+
+
 def requests_of(training: "Training", model: Any) -> list[SettingRequest]:
     """What was configured for the model and its tokenizer, under any framework."""
     if training.tokenizer is None and (tokenizer := _only_tokenizer()) is not None:

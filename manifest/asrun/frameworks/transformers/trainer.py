@@ -7,6 +7,7 @@ import math
 import re
 import sys
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,13 +16,14 @@ from asrun.capture import config_objects
 from asrun.capture.authors import origin_of_call
 from asrun.frameworks import trl
 from asrun.frameworks.plain import steps
+from asrun.frameworks.transformers import pretrained
 from asrun.frameworks.transformers.evaluation import Evaluations
 from asrun.frameworks.transformers.events import EventSteps
 from asrun.frameworks.transformers.methods import watching
 from asrun.instrument.evidence import guarded, log, record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
-from asrun.probes import loaders, saving, templates
+from asrun.probes import data_sources, loaders, saving, templates
 from asrun.probes.schedulers import unwrapped
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.probe_evidence.training import Ending
@@ -93,6 +95,8 @@ def _training(trainer: Any, resume_from_checkpoint: Any = None, *_: Any, **__: A
         with guarded("rewards"):
             follower.rewards = trl.RewardSpread(trainer)
             probes["_calculate_rewards"] = follower.rewards.feed, "rewards"
+            if hasattr(trainer, "_generate_and_score_completions"):
+                probes["_generate_and_score_completions"] = follower.rewards.weigh, "advantages"
     try:
         with watching(trainer, probes):
             yield
@@ -151,6 +155,12 @@ class _Follower:
         current.use_tokenizer(
             getattr(trainer, "processing_class", None) or getattr(trainer.data_collator, "tokenizer", None)
         )
+        with suppress(TypeError):  # A list has no weak reference.
+            current.dataset = weakref.ref(trainer.train_dataset)
+        with guarded("set_sizes"):
+            data_sources.report_sets(trainer.train_dataset, trainer.eval_dataset)
+        with guarded("in_force.ref_model"):
+            pretrained.watch_reference(getattr(trainer, "ref_model", None))
         current.requests = self._requests()
         current.start(trainer.model)
         report_wrapper(trainer.model_wrapped)

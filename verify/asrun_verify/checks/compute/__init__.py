@@ -3,7 +3,7 @@
 IDS = {
     "by_hand": "applied_rate",
     "dropout": "dropout_active dropout_off",
-    "kernels": "attention_kernel compiled recomputed reentrant",
+    "kernels": "attention_kernel compiled recomputed function_ran reentrant",
     "precision": "autocast",
     "step_time": "step_time",
 }

@@ -1,5 +1,6 @@
 """The kernels that ran: attention, compilation and gradient checkpointing."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -134,6 +135,26 @@ class Recomputed(_Switch, frozen=True):
         graphs = graphs_of(sources)
         having = sum(bool({"recomputed", "reentrant"} & graph.kernels.keys()) for graph in graphs)
         return self.unless_of_another_model(sources, Fraction(having, len(graphs), "recomputed activations"))
+
+
+class FunctionRan(_Switch, frozen=True):
+    """The gradient passed through a fused kernel if, and only if, it was configured.
+
+    `named` is a regular expression for the start of the name of the kernel's autograd function.
+    """
+
+    id = "function_ran"
+    rules_out = "A kernel that is switched on, and that the framework leaves out for this model or device."
+    cannot_see = "Compiled regions, and how many of the layers use it."
+    next_step = "Look in the framework's log for why it did not patch the model."
+
+    named: str
+
+    def gather(self, sources: Sources) -> Fraction:
+        is_switched_on(sources)
+        graphs = graphs_of(sources)
+        having = sum(any(re.match(self.named, name) for name in graph.functions) for graph in graphs)
+        return self.unless_of_another_model(sources, Fraction(having, len(graphs), "ran that kernel"))
 
 
 class Reentrant(Check[bool], frozen=True):

@@ -82,6 +82,9 @@ class TemplateRendered(Check[Renderings], frozen=True):
             raise Unobserved(
                 sources.subject.record.trouble(Template.name) or "no process applied a chat template"
             )
+        own = {one.sha256 for one in probes.maybe(sources, Template) if one.role == "of_a_dataset"}
+        if all(one.sha256 in own - _digests(sources.request) for one in rendered):
+            sources.gap = "each dataset names a template of its own"
         return Renderings(
             rendered, [one for one in probes.every(sources, Template) if one.role != "rendered"]
         )
@@ -90,6 +93,7 @@ class TemplateRendered(Check[Renderings], frozen=True):
         digests = _digests(request)
         alike = {one.rendering for one in evidence.known if one.sha256 in digests} - {None}
         swapped = {one.sha256 for one in evidence.known if one.role == "swapped" and alike}
+        digests |= {one.sha256 for one in evidence.known if one.role == "of_a_dataset"}
         other = [one for one in evidence.rendered if one.sha256 not in digests and one.rendering not in alike]
         if wrong := [one for one in other if one.sha256 not in swapped]:
             share = f"{len(wrong)} of {counted(len(evidence.rendered), 'encoding process')}"

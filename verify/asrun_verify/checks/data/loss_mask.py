@@ -11,6 +11,7 @@ from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.examples import tokens_fed
+from asrun_verify.facts.turns import has_turns, turns_fed
 from asrun_verify.readers.encoded import SUFFIXES, TokenCounts, count_tokens
 from asrun_verify.record.evidence import Seen
 from asrun_verify.record.file_roles import role_of
@@ -159,6 +160,8 @@ class MaskFed(Check[tuple[str, Tokens]], frozen=True):
             raise Unobserved("the labels are not the next tokens, so the prompt has none to mask")
         if masks_prompt is None and request and tokens.supervised == tokens.eligible:
             probes.ending(sources)  # A mask of rare words may have had nothing to remove yet.
+        if setting == "train_on_inputs" and has_turns(sources):
+            return setting, _by_turns(sources, tokens)
         return setting, tokens
 
     def judge(self, request: Any, evidence: tuple[str, Tokens]) -> Outcome:
@@ -184,3 +187,13 @@ class MaskFed(Check[tuple[str, Tokens]], frozen=True):
             yield Failure(
                 "no mask", request, (setting, msgspec.structs.replace(tokens, supervised=tokens.eligible))
             )
+
+
+def _by_turns(sources: Sources, tokens: Tokens) -> Tokens:
+    """A framework may train on what the user says, and still mask the header of each turn."""
+    turns = turns_fed(sources)
+    if not sources.request and {"user", "human"} & set(sources.setting("roles_to_train", [])):
+        raise NotApplicable("the user's role is among those to train on")
+    return msgspec.structs.replace(
+        tokens, causal=turns.turns, prompt_masked=turns.turns - turns.prompts_with_loss
+    )

@@ -137,6 +137,8 @@ class Packing(Check[tuple[bool, Tokens]], frozen=True):
         packed = any(p.packed for p in prepared) or bool(tokens.packed_rows)
         if any(not one.boundaries for one in probes.maybe(sources, PackedInput)):
             tokens.packed_under_mask = tokens.packed_rows
+        if IN_FORCE + "packing_isolates" in sources.subject.record.seen:
+            tokens.packed_under_mask = 0  # The framework keeps texts apart only under a key of its own.
         if not isinstance(sources.request, bool) or (
             packed and not sources.request and not any(p.packed for p in prepared)
         ):

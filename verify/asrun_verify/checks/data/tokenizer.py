@@ -53,6 +53,23 @@ class ShippedVocabulary(Check[tuple[Vocabulary, Vocabulary]], frozen=True):
         yield Failure("another vocabulary", request, (evidence[0], Vocabulary.of({}, evidence[1].end)))
 
 
+class KnownTokens(FractionCheck, frozen=True):
+    """Little of the input is the tokenizer's unknown token. Over a tenth is a warning."""
+
+    id = "known_tokens"
+    guard = True
+    tolerated = 0.9
+    rules_out = "A tokenizer that cannot spell the data's language, or the template's markers."
+    cannot_see = "A tokenizer whose unknown token is also its pad, BOS or EOS token."
+    next_step = "Decode a batch, and check that the tokenizer is the one that the model and the data need."
+
+    def gather(self, sources: Sources) -> Fraction:
+        tokens = tokens_fed(sources)
+        if not tokens.unknown:
+            raise NotApplicable("no unknown token was fed")
+        return Fraction(tokens.unknown, tokens.tokens, "tokens fed are the unknown token")
+
+
 class EndSupervised(FractionCheck, frozen=True):
     """The token that ends a turn carries loss, so that the model learns to stop.
 

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from msgspec import to_builtins
+
 from asrun_schema.manifest import CheckRef
+from asrun_schema.values import pack
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts.context import Sources
+from asrun_verify.facts.meaning import MEANS
 from asrun_verify.values.compare import same
 from asrun_verify.values.wording import shown
 
@@ -23,6 +27,27 @@ class AnyOf(Check[None], frozen=True):
     def __post_init__(self) -> None:
         if not self.checks:
             raise ValueError("any_of needs at least one check")
+
+
+class Means(Check[None], frozen=True):
+    """The framework gives the typed word another meaning, `value`, and its `checks` judge that.
+
+    LLaMA-Factory's `flash_attn: fa2` means `flash_attention_2`, and axolotl's `chat_template: chatml` means
+    that template's text.
+    """
+
+    id = MEANS
+    rules_out = "What its checks rule out."
+    cannot_see = "What they cannot see."
+    next_step = "See the check that disagreed."
+
+    value: Any
+    checks: list[CheckRef]
+
+    def ref(self) -> CheckRef:
+        return CheckRef(
+            self.id, self.version, {"value": pack(self.value), "checks": to_builtins(self.checks)}
+        )
 
 
 class SameAs(Check[Any], frozen=True):

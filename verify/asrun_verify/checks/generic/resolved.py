@@ -8,8 +8,10 @@ from asrun_schema.values import unpack
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.errors import NotApplicable
 from asrun_verify.facts.context import Sources
+from asrun_verify.facts.meaning import meant_by
 from asrun_verify.facts.rate_scaling import is_scaled
 from asrun_verify.settings.rewrites import is_rewrite
+from asrun_verify.values.compare import same
 from asrun_verify.values.wording import shown
 
 _PLACE = re.compile(r"((local|node|machine|global)_)?rank|device|gpu(_id)?|argument \d+")
@@ -45,6 +47,8 @@ class ResolvedValue(Check[Statements], frozen=True):
             raise NotApplicable("the script was asked to scale the learning rate")
         if _is_framework_made(asked, resolved):
             raise NotApplicable("a framework wrote this value, so it is no claim of the user's")
+        if not same(typed := unpack(asked.value), sources.request):
+            found = [(sources.request if same(value, typed) else value, where) for value, where in found]
         for _, where in found:
             sources.cite(f"resolved in {where}")
         return asked.setting or asked.name, found
@@ -76,7 +80,7 @@ class RanksAsked(Check[Statements], frozen=True):
         if len(ranks) < 2 or by_rank or _PLACE.fullmatch((setting or name).rpartition(".")[2]):
             raise NotApplicable("only one process configured it")
         sources.cite("each rank's configuration")
-        return setting or name, [(unpack(p.requests[name].value), f"rank {p.stamp.rank}") for p in ranks]
+        return setting or name, [(meant_by(p.requests[name]), f"rank {p.stamp.rank}") for p in ranks]
 
     def judge(self, request: Any, evidence: Statements) -> Outcome:
         for value, rank in evidence[1]:

@@ -1,3 +1,3 @@
 """Preference and reinforcement training."""
 
-IDS = {"margins": "loss_stuck", "rewards": "rewards_vary"}
+IDS = {"margins": "loss_stuck", "objective": "objective", "rewards": "rewards_vary reward_weights"}

@@ -26,7 +26,12 @@ ROWS = [
     Setting(
         "torch_compile_mode", aliases="compile_mode torchcompile_mode", live=["in_force"], defaults=UNSET
     ),
-    Setting("use_liger_kernel", defaults=UNSET),
+    Setting(
+        "use_liger_kernel",
+        aliases="enable_liger_kernel",
+        live=[use("function_ran", named="Liger")],
+        defaults=UNSET,
+    ),
     Setting(
         "gradient_checkpointing",
         aliases="activation_checkpointing use_gradient_checkpointing grad_checkpointing grad_checkpoint",

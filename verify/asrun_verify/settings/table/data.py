@@ -1,7 +1,7 @@
 """The training data, and how it is loaded."""
 
 from asrun_verify.settings.comparisons import always, has_options, other_options, switched_off
-from asrun_verify.settings.row import UNSET, InUse, Setting
+from asrun_verify.settings.row import UNSET, InUse, Setting, use
 
 ROWS = [
     Setting(
@@ -15,9 +15,22 @@ ROWS = [
             "packing",
             "rows_kept",
             "cache_fresh",
+            use("prepared_fresh", only_guards=True),
         ],
         shapes_cache=True,
     ),
+    Setting("datasets", live=["datasets_loaded"], only_if_meant=True),
+    Setting(
+        "prepared_data",
+        aliases="tokenized_path dataset_prepared_path",
+        live=["prepared_fresh"],
+        rewritten=always,
+    ),
+    Setting("val_size", aliases="val_set_size split_dataset_ratio", live=["held_out_share"]),
+    Setting("max_samples", live=["sample_limit"], only_if_meant=True),
+    Setting("overwrite_cache", live=["cache_bypassed"]),
+    Setting("mix_strategy", live=["in_force"], only_if_meant=True),
+    Setting("interleave_probs", live=["in_force"], only_if_meant=True),
     Setting(
         "data_dir",
         aliases="data_root dataroot dataset_dir train_data_dir instance_data_dir",

@@ -1,11 +1,18 @@
 """The loss, and the sampling of preference and reinforcement training."""
 
-from asrun_verify.settings.comparisons import always, roughly
+from asrun_verify.settings.comparisons import always, roughly, same_path
 from asrun_verify.settings.row import UNSET, InUse, Setting
 
 ROWS = [
     Setting("loss", live=["loss_finite"], saved=["loss_signal", "loss_stuck"]),
     Setting("reward_funcs", live=["rewards_vary"], rewritten=always),
+    Setting("reward_weights", live=["reward_weights"], rewritten=always),
+    Setting("stage", live=["objective"], only_if_meant=True),
+    Setting(
+        "ref_model", aliases="ref_model_name_or_path", live=["in_force"], in_use=InUse(matches=same_path)
+    ),
+    Setting("clip_range", live=["in_force"], only_if_meant=True),
+    Setting("clip_range_high", live=["in_force"], only_if_meant=True),
     Setting("loss_type", live=["loss_form"], defaults=["nll", "chunked_nll", "sigmoid", ["sigmoid"]]),
     Setting("problem_type", live=["loss_form"]),
     Setting(

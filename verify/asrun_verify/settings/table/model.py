@@ -1,10 +1,36 @@
 """The model that is loaded, trained and saved."""
 
-from asrun_verify.settings.comparisons import always, has_count, has_options, other_options
+from typing import Any
+
+from asrun_verify.settings.comparisons import (
+    always,
+    canonical,
+    has_count,
+    has_options,
+    is_switch,
+    other_options,
+)
 from asrun_verify.settings.row import UNSET, InUse, Setting
 from asrun_verify.values.dtypes import dtype_of
 
 _NEIGHBOURS = {"bfloat16": "float16", "float16": "bfloat16", "float32": "float64"}
+# A base model may come quantised.
+_UNLESS_OFF = InUse(matches=is_switch, other=lambda asked: not asked, may_differ=lambda asked: not asked)
+
+
+def _options(config: Any) -> dict[str, Any]:
+    """BitsAndBytesConfig keeps its two switches under private names."""
+    return {key.lstrip("_"): value for key, value in config.items()} if isinstance(config, dict) else {}
+
+
+def _is_quantised_so(asked: Any, seen: Any) -> bool:
+    options = _options(asked)
+    return all(canonical(options.get(key, value)) == canonical(value) for key, value in seen.items())
+
+
+def _other_width(asked: Any) -> Any:
+    return {"load_in_4bit": not _options(asked).get("load_in_4bit")}
+
 
 ROWS = [
     Setting(
@@ -50,6 +76,31 @@ ROWS = [
         in_use=InUse(matches=has_options, other=other_options),
         rewritten=always,
         defaults=UNSET,
+    ),
+    Setting(
+        "model_class",
+        live=["in_force"],
+        in_use=InUse(
+            matches=lambda asked, seen: bool({*asked} & {*seen}), other=lambda _: [], may_differ=always
+        ),
+        only_if_meant=True,
+    ),
+    Setting("load_in_4bit", aliases="use_4bit", live=["in_force"], in_use=_UNLESS_OFF, memory="changes"),
+    Setting("load_in_8bit", aliases="use_8bit", live=["in_force"], in_use=_UNLESS_OFF, memory="changes"),
+    Setting("quantization_bit", live=["in_force"], memory="changes"),
+    Setting(
+        "quantization_config",
+        live=["in_force"],
+        in_use=InUse(matches=_is_quantised_so, other=_other_width),
+        rewritten=always,
+        memory="changes",
+    ),
+    Setting("bnb_4bit_quant_type", live=["in_force"]),
+    Setting("bnb_4bit_use_double_quant", live=["in_force"]),
+    Setting(
+        "bnb_4bit_compute_dtype",
+        live=["in_force"],
+        in_use=InUse(matches=lambda asked, seen: dtype_of(asked) == seen),
     ),
     Setting("trust_remote_code", live=["in_force"]),
     Setting("num_labels", aliases="id2label label2id", live=["in_force"], in_use=InUse(matches=has_count)),

@@ -5,7 +5,7 @@ from asrun_verify.settings.row import UNSET, InUse, Setting, use
 from asrun_verify.values.numbers import count
 
 ROWS = [
-    Setting("tokenizer", live=["shipped_vocabulary"], shapes_cache=True),
+    Setting("tokenizer", live=["shipped_vocabulary", "known_tokens"], shapes_cache=True),
     Setting(
         "chat_template",
         aliases="chat_template_path chat_template_file chat_template_jinja template_path",
@@ -21,7 +21,11 @@ ROWS = [
     ),
     Setting("assistant_only_loss", live=["mask_fed"], defaults=UNSET, script_may_apply=True),
     Setting("completion_only_loss", live=["mask_fed"], defaults=UNSET),
-    Setting("train_on_inputs", live=["mask_fed"]),
+    Setting("train_on_inputs", aliases="train_on_prompt", live=["mask_fed"]),
+    Setting("mask_history", live=["history_masked"]),
+    Setting("roles_to_train", live=["roles_trained"]),
+    Setting("template_name", live=["template_fed", "template_ships"], only_if_meant=True),
+    Setting("system_prompt", live=["in_force"], only_if_meant=True),
     Setting("bos_token", live=["single_prefix"]),
     Setting("add_bos_token", live=["single_prefix"]),
     Setting("eos_token", live=["end_supervised"], rewritten=is_blanked, defaults=UNSET),
@@ -63,6 +67,7 @@ ROWS = [
         script_may_apply=True,
         memory="changes",
     ),
+    Setting("neat_packing", live=[use("in_force", of="boundary_marks")], in_use=InUse(left_to_choose=False)),
     Setting("eval_packing", live=["packing"], defaults=UNSET),
     Setting(
         "packing_strategy",

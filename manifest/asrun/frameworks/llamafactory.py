@@ -1,0 +1,170 @@
+"""LLaMA-Factory: its keys, its own templates, and the data that `tokenized_path` keeps."""
+
+import copy
+import os
+import sys
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from asrun.instrument.evidence import guarded, log, record_effective
+from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.registry import ChatFormat, Framework, Hook
+from asrun.probes import data_sources
+from asrun.recorder.setting_request import Meaning
+
+_ATTENTION = {"disabled": "eager", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+_MIXES = {
+    "interleave_under": "first_exhausted",
+    "interleave_over": "all_exhausted",
+    "interleave_once": "all_exhausted_without_replacement",
+}
+_OPTIMIZERS = {
+    "use_galore": "galore",
+    "use_apollo": "apollo",
+    "use_muon": "muon",
+    "use_adam_mini": "adam_mini",
+}
+_SAME_VALUE = {
+    "template": "template_name",
+    "stage": "stage",
+    "pref_loss": "loss_type",
+    "default_system": "system_prompt",
+    "quantization_type": "bnb_4bit_quant_type",
+    "double_quantization": "bnb_4bit_use_double_quant",
+    "max_samples": "max_samples",
+    "overwrite_cache": "overwrite_cache",
+}
+_EVALUATED = ("datasets_loaded", "held_out", "named_sets")
+_format: ChatFormat | None = None
+_names: list[str] = []
+"""Those of the datasets that are yet to be loaded, in order."""
+
+
+def _listed(value: Any) -> list[str]:
+    return [str(each).strip() for each in (value.split(",") if isinstance(value, str) else value)]
+
+
+def _is_on(value: Any) -> bool:
+    return str(value).lower() in ("true", "1", "yes")
+
+
+def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
+    if "llamafactory.hparams.parser" not in sys.modules:
+        return {}
+    attention, mix = str(typed.get("flash_attn")).lower(), str(typed.get("mix_strategy"))
+    meanings = {key: Meaning(setting) for key, setting in _SAME_VALUE.items()} | {
+        "dataset": Meaning("datasets", _listed(typed.get("dataset", ""))),
+        "eval_dataset": Meaning("eval_data", _listed(typed.get("eval_dataset", "")), checks=_EVALUATED),
+        "flash_attn": Meaning("attn_implementation", _ATTENTION.get(attention, attention)),
+        "mix_strategy": Meaning("mix_strategy", _MIXES.get(mix, mix)),
+        "disable_gradient_checkpointing": Meaning(
+            "gradient_checkpointing", not _is_on(typed.get("disable_gradient_checkpointing"))
+        ),
+        "use_reentrant_gc": Meaning(
+            "gradient_checkpointing_kwargs", {"use_reentrant": _is_on(typed.get("use_reentrant_gc"))}
+        ),
+        "disable_shuffling": Meaning("shuffle", not _is_on(typed.get("disable_shuffling"))),
+        "pure_bf16": Meaning("dtype", "bfloat16" if _is_on(typed.get("pure_bf16")) else None),
+        "use_dft_loss": Meaning("loss_type", "dft" if _is_on(typed.get("use_dft_loss")) else None),
+        "pissa_init": Meaning("lora.init_lora_weights", "pissa" if _is_on(typed.get("pissa_init")) else None),
+    }
+    if "interleave_probs" in typed:
+        meanings["interleave_probs"] = Meaning(
+            "interleave_probs", [*map(float, _listed(typed["interleave_probs"]))]
+        )
+    if "disable_gradient_checkpointing" in typed and "gradient_checkpointing" in typed:
+        del meanings["disable_gradient_checkpointing"]  # Either turns it on.
+    return meanings | {
+        key: Meaning("optim", name) for key, name in _OPTIMIZERS.items() if _is_on(typed.get(key))
+    }
+
+
+def _install(module: ModuleType) -> None:
+    wrap(module, "get_dataset", partial(_getting_data, module), "named_template encoded_again")
+    wrap(module, "_get_merged_dataset", _merging, "source")
+    wrap(module, "_load_single_dataset", _loading, "source")
+
+
+def _merging(dataset_names: Any, *_: Any, **__: Any) -> None:
+    _names[:] = dataset_names or []
+
+
+def _loading(*_: Any, **__: Any) -> Watch:
+    name = _names.pop(0)
+    data_sources.report_source([name], (yield))
+
+
+def _getting_data(
+    module: ModuleType,
+    template: Any,
+    _model_args: Any,
+    data_args: Any,
+    training_args: Any,
+    stage: str,
+    tokenizer: Any,
+    processor: Any = None,
+) -> Watch:
+    global _format
+    loads = data_sources.loads_from_disk()
+    sets = yield
+    if log().stamp.rank:
+        return
+    if data_args.packing and not data_args.neat_packing:
+        record_effective("packing_isolates", False, "LLaMA-Factory's packing")
+    tokenizer = copy.deepcopy(tokenizer)  # Encoding changes a tokenizer's state, which is saved with it.
+    if stage != "pt":
+        known = sys.modules["llamafactory.data.template"].TEMPLATES
+        name = next((name for name, each in known.items() if each is template), None)
+        _format = ChatFormat(name, partial(_encode, template, tokenizer))
+    if data_sources.loads_from_disk() > loads and not data_args.streaming:
+        with guarded("encoded_again"):
+            _compare(module, sets, stage, data_args, training_args, (template, tokenizer, processor))
+
+
+def _encode(template: Any, tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    return [
+        token for turn in template.encode_multiturn(tokenizer, messages) for part in turn for token in part
+    ]
+
+
+def _compare(
+    module: ModuleType, sets: Any, stage: str, data_args: Any, training_args: Any, encoders: tuple[Any, ...]
+) -> None:
+    """Pre-training joins its texts before it cuts them, so no row is the encoding of one example."""
+    from asrun.probes import prepared
+
+    if (stage == "pt" and data_args.packing) or not os.path.isdir(str(data_args.dataset_dir)):
+        return
+    unpacked = copy.copy(data_args)
+    unpacked.packing, unpacked.preprocessing_num_workers = False, None
+    processor = module._get_dataset_processor(unpacked, stage, *encoders)
+
+    def encode(source: Any, records: Any) -> Any:
+        return processor.preprocess_dataset(module.align_dataset(records, source, unpacked, training_args)[:])
+
+    names = data_args.dataset or []
+    once = len(names) == 1 or data_args.mix_strategy == "concat"
+    files = [
+        prepared.DataFile(
+            name,
+            os.path.join(data_args.dataset_dir, source.dataset_name) if source.load_from == "file" else "",
+            partial(encode, source),
+            data_args.max_samples,
+            once
+            and source.num_samples is None
+            and not (training_args.predict_with_generate and data_args.val_size),
+        )
+        for name, source in zip(names, module.get_dataset_list(names, data_args.dataset_dir), strict=True)
+    ]
+    held_out = None if data_args.eval_dataset else sets.get("eval_dataset")
+    prepared.compare(files, [each for each in (sets.get("train_dataset"), held_out) if hasattr(each, "data")])
+
+
+FRAMEWORK = Framework(
+    name="llamafactory",
+    versions={"llamafactory": ">=0.9.4,<0.10"},
+    hooks=[Hook("llamafactory.data.loader", _install, "source named_template encoded_again")],
+    meanings=_meanings,
+    chat_format=lambda: _format,
+)
