@@ -11,10 +11,12 @@ from asrun.instrument.evidence import guarded
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
 from asrun.probes import (
+    compiled,
     data_sources,
     dataset_cache,
     graphs,
     loaders,
+    meshes,
     randomness,
     saving,
     schedulers,
@@ -27,15 +29,8 @@ if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
 
 _HOOKED = (
-    command_line,
-    data_sources,
-    dataset_cache,
-    graphs,
-    loaders,
-    randomness,
-    saving,
-    schedulers,
-    state_dicts,
+    *(command_line, compiled, data_sources, dataset_cache, graphs, loaders),
+    *(meshes, randomness, saving, schedulers, state_dicts),
 )
 """Modules that watch the whole process, inside a training or not, under any framework."""
 

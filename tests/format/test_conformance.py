@@ -39,12 +39,18 @@ def test_a_frozen_run_gives_its_expected_report(here, name, expected):
     assert found == expected
 
 
+# A new order in each epoch does not show which file was read. `file_read` confirms that field.
+CORRECTED = {"plain-loop": {"train_file reshuffled": "unobserved"}}
+
+
 @pytest.mark.parametrize("name", PROBED_RUNS)
 def test_frozen_probe_evidence_gives_each_check_the_same_verdict(here, name):
     expected, report = PROBED_RUNS[name], asrun.verify(PROBED / name, all=True)
     assert (report.status, report.artifact_id) == (expected["status"], expected["artifact_id"])
     found = {f"{field.name} {pair.check}": pair.verdict for field in report.fields for pair in field.pairs}
-    assert {pair: found.get(pair) for pair in expected["pairs"]} == expected["pairs"]
+    assert {pair: found.get(pair) for pair in expected["pairs"]} == expected["pairs"] | CORRECTED.get(
+        name, {}
+    )
 
 
 def probe_values():

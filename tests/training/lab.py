@@ -48,11 +48,15 @@ def warm_up():
         get_checkpoint_conversion_mapping("llama")
 
 
-def forked(work, *args, ranks=1):
-    """Returns each rank's exit status."""
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def forked(work, *args, ranks=1):
+    """Returns each rank's exit status."""
+    port = free_port()
 
     def child(rank):
         gc.freeze()  # Or each collection walks, and so copies, all that the libraries and pytest hold.

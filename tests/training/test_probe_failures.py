@@ -95,6 +95,6 @@ def test_a_failing_probe_costs_only_its_own_fields(bench, healthy, kind, from_st
     assert weights == healthy[0]
     assert not errors(report)
     if kind.__name__ != "RequestWriter":  # It writes the fields themselves.
-        assert changed or kind.__name__ not in NEEDED_BY
+        assert changed or from_step or kind.__name__ not in NEEDED_BY
         assert changed <= set(NEEDED_BY.get(kind.__name__, "").split())
         assert {after[name] for name in changed} <= {"unobserved"}

@@ -42,5 +42,7 @@ def _chain() -> None:
 try:
     _chain()
 finally:
+    if os.environ.get("PYTHON_ASRUN_PART"):
+        os.environ.setdefault("ASRUN_PART", os.environ["PYTHON_ASRUN_PART"])
     if os.environ.get("ASRUN_PART"):
         _record()

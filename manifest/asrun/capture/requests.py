@@ -7,7 +7,7 @@ from asrun.capture import config_files
 from asrun.capture.typed import typed_requests
 from asrun.instrument.evidence import evidence_missing, guarded, log
 from asrun.instrument.session import SESSION
-from asrun.recorder.setting_request import UNNAMED, SettingRequest, request
+from asrun.recorder.setting_request import UNNAMED, Meaning, SettingRequest, request
 from asrun_schema.evidence import Request, Resolved
 from asrun_verify.settings.names import is_about_training, setting_of
 from asrun_verify.settings.table import row_of
@@ -74,6 +74,8 @@ def _merged(others: list[SettingRequest]) -> tuple[list[SettingRequest], list[tu
     taken, resolved = set(typed), []
     for other in others:
         first = typed.get(other.setting or "") or requests.get(other.name) or by_leaf.get(other.name)
+        if first and first.meaning != Meaning() and first.setting != other.setting:
+            continue  # The framework has an argument of that name, for another purpose.
         if (
             first
             and first.name.rpartition(".")[2] == other.name.rpartition(".")[2]

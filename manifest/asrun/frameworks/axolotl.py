@@ -10,7 +10,7 @@ from asrun.instrument.evidence import log
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.probes import data_sources, templates
-from asrun.recorder.setting_request import Meaning, SettingRequest, request
+from asrun.recorder.setting_request import Meaning, SettingRequest, rate_multiple, request
 from asrun_verify.settings.row import use
 
 _ATTENTION = {
@@ -91,6 +91,10 @@ def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
         | {
             "model_type": _OFF if model.startswith("Auto") else Meaning("model_class", [model]),
             "tokenizer_type": _OFF if str(typed.get("tokenizer_type")).startswith("Auto") else Meaning(),
+            "loraplus_lr_ratio": rate_multiple(typed, "loraplus_lr_ratio"),
+            "fsdp_version": Meaning(
+                value={"version": typed.get("fsdp_version")}, checks=[use("sharding", of="fsdp")]
+            ),
             "evals_per_epoch": Meaning("eval_steps", _JOB.config.eval_steps),
             "pad_to_sequence_len": Meaning(
                 "pad_to_multiple_of", _JOB.config.sequence_len if typed.get("pad_to_sequence_len") else None

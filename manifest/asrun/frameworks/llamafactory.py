@@ -11,7 +11,8 @@ from asrun.instrument.evidence import guarded, log, record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import ChatFormat, Framework, Hook
 from asrun.probes import data_sources
-from asrun.recorder.setting_request import Meaning
+from asrun.recorder.setting_request import Meaning, rate_multiple
+from asrun_verify.settings.row import use
 
 _ATTENTION = {"disabled": "eager", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 _MIXES = {
@@ -69,6 +70,13 @@ def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
         "use_dft_loss": Meaning("loss_type", "dft" if _is_on(typed.get("use_dft_loss")) else None),
         "pissa_init": Meaning("lora.init_lora_weights", "pissa" if _is_on(typed.get("pissa_init")) else None),
     }
+    if typed.get("finetuning_type") == "freeze":
+        layers = use("trainable_layers", anywhere=_is_on(typed.get("use_llama_pro")))
+        meanings["freeze_trainable_layers"] = Meaning(checks=[layers])
+        meanings["freeze_trainable_modules"] = Meaning(
+            value=_listed(typed.get("freeze_trainable_modules", "all")), checks=["trainable_modules"]
+        )
+    meanings["loraplus_lr_ratio"] = rate_multiple(typed, "loraplus_lr_ratio")
     if "interleave_probs" in typed:
         meanings["interleave_probs"] = Meaning(
             "interleave_probs", [*map(float, _listed(typed["interleave_probs"]))]

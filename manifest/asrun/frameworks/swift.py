@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -10,7 +11,7 @@ from typing import Any
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import ChatFormat, Framework, Hook
 from asrun.probes import data_sources
-from asrun.recorder.setting_request import Meaning
+from asrun.recorder.setting_request import Meaning, rate_multiple
 
 _SAME_VALUE = {
     "model": "base_model",
@@ -18,7 +19,6 @@ _SAME_VALUE = {
     "rlhf_type": "stage",
     "quant_bits": "quantization_bit",
     "interleave_prob": "interleave_probs",
-    "lorap_lr_ratio": "loraplus_lr_ratio",
     "epsilon": "clip_range",
     "epsilon_high": "clip_range_high",
     "model_name": None,  # What the model is to call itself.
@@ -47,6 +47,13 @@ def _names(value: Any) -> list[str]:
     ]
 
 
+def _zero(value: Any) -> list[Any]:
+    """`zero2` and its kin name configs that come with ms-swift."""
+    named = re.fullmatch(r"zero(\d)(_offload)?", str(value))
+    offload = {"offload_optimizer": {"device": "cpu"}} if named and named[2] else {}
+    return [{"zero_optimization": {"stage": int(named[1]), **offload}}] if named else []
+
+
 def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
     if _template is None:
         return {}
@@ -69,6 +76,8 @@ def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
         "load_from_cache_file": Meaning(
             "overwrite_cache", str(typed.get("load_from_cache_file")).lower() == "false"
         ),
+        "lorap_lr_ratio": rate_multiple(typed, "lorap_lr_ratio"),
+        "deepspeed": Meaning("deepspeed", *_zero(typed.get("deepspeed"))),
         "model_type": Meaning("model_class", model.architectures) if model else Meaning(),
     }
 

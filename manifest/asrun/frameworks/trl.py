@@ -4,6 +4,7 @@ import itertools
 import math
 import sys
 import weakref
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -103,7 +104,9 @@ class Generations:
         self._uses = 0
 
     def feed(self, prompts: Any, *_: Any, **__: Any) -> Watch:
-        prepared = yield
+        training = SESSION.active()
+        with training.untimed() if training else nullcontext():  # It generates and scores in some steps only.
+            prepared = yield
         where = "the generated batches"
         if isinstance(prompts, list) and log().stamp.world_size == 1 and log().step:
             record_effective(

@@ -56,6 +56,10 @@ class TrainingState:
         self.learning_rates: list[float] = []
         """Those of the step under way."""
         self.batch_shape: tuple[int, ...] = ()
+        self.skipped: Any = None
+        """The steps that a loss scaler skipped, as a number or on the device. None without a scaler."""
+        self.captured = False
+        """Whether the loop now runs as a CUDA graph."""
         self.smooths_labels = self.had_non_finite_loss = False
 
     @property

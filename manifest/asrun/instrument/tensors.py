@@ -1,7 +1,7 @@
 """Reads tensors and finds their owners, without changing either."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,22 +9,30 @@ import torch
 from asrun_verify.artifacts import fingerprint
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SUM_AT_ONCE = 1 << 22
+_AT_ONCE = 1 << 20
+_MARKS_OF_A_SHARD = frozenset(["ds_id", "ds_is_replaced_module", "_fsdp_flattened", "_is_flat_param"])
 
 
 def is_whole(tensor: Any) -> bool:
     """Whether this process holds all of the tensor, as plain floats."""
     plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and tensor.layout is torch.strided
-    sharded = (
-        hasattr(tensor, "ds_id") or hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
-    )
+    sharded = plain and not _MARKS_OF_A_SHARD.isdisjoint(vars(tensor))
     return bool(plain and not sharded and tensor.is_floating_point() and tensor.device.type != "meta")
 
 
 def sampled(tensors: Iterable[Any]) -> list[Any]:
     """Each tensor's values at the fingerprint's positions, in host memory, waiting once for each device."""
     with torch.no_grad():
-        picked = [t.detach().reshape(-1)[:: fingerprint.positions(t.numel()).step].float() for t in tensors]
+        picked = [
+            t.detach().reshape(-1)[:: fingerprint.positions(t.numel()).step].to(torch.float32, copy=True)
+            for t in tensors
+        ]
+    return on_host(picked)
+
+
+def on_host(picked: list[Any]) -> list[Any]:
+    """Flat float32 tensors as arrays, waiting once for each device."""
+    with torch.no_grad():
         values: list[Any] = [None] * len(picked)
         for device in {t.device for t in picked}:
             places = [index for index, t in enumerate(picked) if t.device == device]
@@ -43,7 +51,35 @@ def samples_of(tensors: Iterable[Any]) -> list[str]:
 def checksum(tensor: Any) -> int:
     """Sees a change that the sample misses, as in the few rows of an embedding that were used."""
     bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
-    return int(sum(part.sum(dtype=torch.int64) for part in bits.split(_SUM_AT_ONCE)))
+    return int(sum(part.sum(dtype=torch.int64) for part in bits.split(_AT_ONCE)))
+
+
+def in_parts(tensor: Any) -> Iterator[Any]:
+    """Views that are small enough to be copied at no cost in memory."""
+    if tensor.numel() <= _AT_ONCE:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from in_parts(tensor[0])
+    else:
+        for part in tensor.split(max(1, len(tensor) * _AT_ONCE // tensor.numel())):
+            yield from in_parts(part)
+
+
+class EngineOptimizer:
+    """An optimizer as the user gave it to an engine, which steps flat copies of its parameters instead."""
+
+    def __init__(self, optimizer: Any, parameters: list[list[Any]]) -> None:
+        self.optimizer, self._parameters = optimizer, parameters
+        self.defaults = optimizer.defaults
+
+    @property
+    def state(self) -> Any:
+        return self.optimizer.state
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        pairs = zip(self.optimizer.param_groups, self._parameters, strict=True)
+        return [{**group, "params": parameters} for group, parameters in pairs]
 
 
 def owner_of(parameters: list[Any]) -> Any:

@@ -3,7 +3,8 @@
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,10 +81,12 @@ class Training(TrainingState):
     def begin_step(self, number: int) -> None:
         """For a framework that counts the steps, as is `end_step`."""
         self.log.step, self.log.steps_done, self._began = number, number - 1, time.perf_counter()
+        self._own_seconds = 0.0
 
     def feed(self, inputs: Any, fetched_at: float | None = None) -> None:
-        if not self._size and not self.backward_passes and not self.counts_steps:
-            self._began = max(self._began, fetched_at or time.perf_counter())
+        is_first = not self._size and not self.backward_passes and not self.counts_steps
+        if is_first and (fetched_at := fetched_at or time.perf_counter()) > self._began:
+            self._began, self._own_seconds = fetched_at, 0.0
         try:
             batch = Batch(inputs, self.epoch, self.special_tokens)
         except Exception as error:
@@ -128,6 +131,18 @@ class Training(TrainingState):
     def leave_out(self, seconds: float) -> None:
         """Time that the recorder took, which is no part of the step's."""
         self._own_seconds += seconds
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """For work that only some steps do, as generating is."""
+        began, before = time.perf_counter(), self._own_seconds
+        try:
+            yield
+        finally:
+            self._own_seconds = before + time.perf_counter() - max(began, self._began)
+
+    def scaled_step(self, overflowed: Any) -> None:
+        self.skipped = overflowed + (0 if self.skipped is None else self.skipped)
 
     def is_first(self, optimizer: Any) -> bool:
         """Whether no optimizer that stepped before this one is still in use."""

@@ -16,6 +16,8 @@ from asrun_verify.errors import CannotJudge
 from asrun_verify.record.launch_logs import marker
 
 BOOT = Path(__file__).parent.parent / "boot"
+_FOR_OTHER_HOSTS = "PYTHON_ASRUN_PART"
+"""`deepspeed --hostfile` passes on only variables with certain prefixes, and this is one."""
 _FORWARDED = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _BLOCK = 1 << 16
 _GRACE = 10.0
@@ -26,7 +28,8 @@ def environment_of(spool_folder: SpoolFolder) -> dict[str, str]:
     others = [
         entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != str(BOOT)
     ]
-    return {PART_VARIABLE: str(spool_folder.path), "PYTHONPATH": os.pathsep.join([str(BOOT), *others])}
+    names = dict.fromkeys([PART_VARIABLE, _FOR_OTHER_HOSTS], str(spool_folder.path))
+    return names | {"PYTHONPATH": os.pathsep.join([str(BOOT), *others])}
 
 
 def require_program(command: Sequence[str]) -> None:

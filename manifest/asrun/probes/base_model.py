@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from asrun.instrument.evidence import emit, log
-from asrun.instrument.tensors import is_whole, samples_of
+from asrun.instrument.tensors import is_whole, on_host, samples_of
 from asrun_schema.probe_evidence.weights import BaseMatch, BaseModel
 from asrun_verify.artifacts import fingerprint
 from asrun_verify.storage.parsed_files import Files
@@ -20,9 +20,19 @@ class ModelFingerprint:
 
     def __init__(self, model: Any) -> None:
         named = {name: p for name, p in model.named_parameters() if is_whole(p) and p.numel()}
+        self.spread = dict(zip(named, samples_of(named.values()), strict=True))
+        """The samples by which the training knows its weights."""
+        windows = {name: part for name, p in named.items() if (part := fingerprint.window(p.numel()))}
+        values = on_host(
+            [named[n].detach().reshape(-1)[w.start : w.stop].float().clone() for n, w in windows.items()]
+        )
+        samples = self.spread | {
+            name: fingerprint.WINDOWED + fingerprint.sample(each)
+            for name, each in zip(windows, values, strict=True)
+        }
         self.tensors: fingerprint.Fingerprint = {
-            name: [str(p.dtype).removeprefix("torch."), list(p.shape), sample]
-            for (name, p), sample in zip(named.items(), samples_of(named.values()), strict=True)
+            name: [str(p.dtype).removeprefix("torch."), list(p.shape), samples[name]]
+            for name, p in named.items()
         }
         self.parameters = {name: weakref.ref(p) for name, p in named.items()}
 
@@ -45,7 +55,7 @@ def compare(
         {row[2] for row in model.tensors.values()},
     )
     unused = [row[1] for row in stored.values() if row[2] and not used & set(row[2:])]
-    own = {key: row[2] for key, row in matrices.items() if row[2] in known}
+    own = {key: model.spread[key] for key, row in matrices.items() if row[2] in known}
     replaced = [
         key
         for key, sample in own.items()
@@ -64,4 +74,4 @@ def _stored(name: str, options: dict[str, Any]) -> fingerprint.Fingerprint:
             folder = os.path.dirname(hub.try_to_load_from_cache(name, "config.json", **place))
     files = Files(LocalTree(folder)) if os.path.isdir(folder) else None
     # An adapter's folder names its base, and holds none of it.
-    return fingerprint.of_directory(files) if files and "adapter_config.json" not in files else {}
+    return fingerprint.of_base(files) if files and "adapter_config.json" not in files else {}

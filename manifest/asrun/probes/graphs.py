@@ -10,10 +10,15 @@ from typing import Any
 
 from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Hook
-from asrun_schema.probe_evidence.compute import Graph
+from asrun.probes import compiled
+from asrun_schema.probe_evidence.compute import Graph, Region
 
 _HEAD_NODES = 40
-_PRODUCTS = ("MmBackward", "AddmmBackward", "LinearBackward", "ConvolutionBackward")
+_PRODUCTS = (
+    *("MmBackward", "AddmmBackward", "LinearBackward", "ConvolutionBackward"),
+    *("LinearFunctionForZeroStage3", "MatMul4Bit", "MatMul8bit"),
+)
+_ATTENTION = ("sdpa", "sdpa_math", "eager", "flash", "flex", "compiled")
 RESCALING = (
     "MulBackward",
     "DivBackward",
@@ -93,7 +98,18 @@ class GraphWalk:
         self.matmuls: Counter[str] = Counter()
         self.head: list[str] = []
         self.functions: set[str] = set()
+        self._regions: list[Region | None] = []
         self._recomputed_before = _recomputations
+
+    def add_nested(self, roots: list[Any]) -> None:
+        """Whatever its function is called, a backward pass through layers that were run again is
+        checkpointing."""
+        before = sum(self.kernels[kind] for kind in _ATTENTION)
+        self.add(roots)
+        if roots and not self.kernels["reentrant"]:
+            self.kernels[
+                "reentrant" if sum(self.kernels[kind] for kind in _ATTENTION) > before else "rerun"
+            ] += 1
 
     def add(self, roots: list[Any]) -> None:
         for node in nodes_under(roots):
@@ -102,6 +118,7 @@ class GraphWalk:
                 self.matmuls[str(node._input_metadata[0].dtype).removeprefix("torch.")] += 1
             elif kind := _kind(node, name):
                 self.kernels[kind] += 1
+                self._regions += [compiled.region_of(node)] if kind == "compiled" else []
             if hasattr(node, "_forward_cls") and len(self.functions) < _HEAD_NODES:
                 self.functions.add(name.removesuffix("Backward"))
         self.head = self.head or sorted({*map(name_of, head_of(roots)), *_item_weights(roots)})
@@ -109,7 +126,13 @@ class GraphWalk:
     def result(self) -> Graph:
         if recomputed := _recomputations - self._recomputed_before:
             self.kernels["recomputed"] = recomputed
-        return Graph(dict(self.kernels), dict(self.matmuls), self.head, sorted(self.functions))
+        known, inside = list(filter(None, self._regions)), None
+        if known and len(known) == len(self._regions):
+            kernels = sum((Counter(each.kernels) for each in known), Counter[str]())
+            inside = Region(
+                dict(kernels), dict(sum((Counter(each.matmuls) for each in known), Counter[str]()))
+            )
+        return Graph(dict(self.kernels), dict(self.matmuls), self.head, sorted(self.functions), inside)
 
 
 def head_of(roots: list[Any]) -> list[Any]:

@@ -4,12 +4,17 @@ from typing import Any
 
 from asrun.instrument.evidence import effective, emit, guarded, record_effective
 from asrun.instrument.probe import FIRST_STEPS, Probe, TrainingState
+from asrun.instrument.tensors import in_parts
 from asrun.probes.graphs import RESCALING, follows, head_of, inputs_of, name_of
 from asrun.probes.weights import tracker_of
 from asrun_schema.probe_evidence.compute import LossScale
 
 _MEAN_LOSSES = ("MseLossBackward", "BinaryCrossEntropy", "SmoothL1Loss", "HuberLoss")
 _MOST_BACKWARD_PASSES = 256
+
+
+def _size(gradient: Any) -> Any:
+    return sum(part.float().abs().sum() for part in in_parts(gradient.detach()))
 
 
 def _is_divergence(scaling: Any) -> bool:
@@ -84,6 +89,8 @@ class _LossHooks:
                 self.factors["smoothing"] = 1.0
             elif scaling:
                 scaling[0].register_hook(self._ratio("smoothing"))
+        elif name_of(node).startswith("Rsub") and follows(node, "SigmoidBackward", "MulBackward"):
+            inputs_of(inner[0])[0].register_hook(self._ratio("beta"))
         elif name_of(node).startswith(("LogSigmoid", "Rsub")) and name_of(inner[0]).startswith("MulBackward"):
             inner[0].register_hook(self._ratio("beta"))
 
@@ -91,9 +98,7 @@ class _LossHooks:
         def hook(inputs: Any, outputs: Any) -> None:
             with guarded("loss_scale"):
                 (gradient,) = (each for each in inputs if each is not None)
-                self.factors[name] = (
-                    gradient.detach().float().abs().sum() / outputs[0].detach().float().abs().sum()
-                )
+                self.factors[name] = _size(gradient) / _size(outputs[0])
 
         return hook
 
@@ -126,7 +131,7 @@ class LossScaleProbe(Probe):
         training = self.training
         if training.steps < FIRST_STEPS and training.backward_passes < _MOST_BACKWARD_PASSES:
             self._hooks.append(_LossHooks([loss.grad_fn for loss in losses if loss.grad_fn is not None]))
-            if training.steps and (tracker := tracker_of(training)):
+            if training.steps and (tracker := tracker_of(training)) and tracker.sees_gradients:
                 self._had_gradients.append(tracker.has_gradients())
 
     def on_step(self) -> None:

@@ -77,12 +77,12 @@ class GraphProbe(Probe):
             training.samples_this_step and not training.backward_passes
         ):
             self._walk = GraphWalk()
-            self.on_nested_backward(losses)
+            self._walk.add([loss.grad_fn for loss in losses if loss.grad_fn is not None])
 
     def on_nested_backward(self, losses: list[Any]) -> None:
         """Under reentrant checkpointing, the inner backward passes hold the attention nodes."""
         if self._walk:
-            self._walk.add([loss.grad_fn for loss in losses if loss.grad_fn is not None])
+            self._walk.add_nested([loss.grad_fn for loss in losses if loss.grad_fn is not None])
 
     def after_backward(self) -> None:
         if self._walk:

@@ -9,10 +9,15 @@ import torch
 from asrun.instrument.batches import Batch
 from asrun.instrument.evidence import effective, emit, guarded, has_effective, record_effective
 from asrun.instrument.probe import Probe
-from asrun.instrument.tensors import is_whole
 from asrun_schema.probe_evidence.tokens import PackedInput
 
 _until_called: list[Any] = []
+
+
+def _allows_tf32() -> bool:
+    """From torch 2.9 there is a second way to set it, after which the first way to ask raises."""
+    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return bool(torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
 def _report_state(model: Any) -> None:
@@ -25,17 +30,19 @@ def _report_state(model: Any) -> None:
     )
     record_effective("model_class", list(dict.fromkeys(kinds)), where)
     if device != "cpu" or torch.cuda.is_available():
-        record_effective("tf32", torch.get_float32_matmul_precision() != "highest", where)
+        record_effective("tf32", _allows_tf32(), where)
     record_effective("benchmark", torch.backends.cudnn.benchmark, where)
     record_effective("full_determinism", torch.are_deterministic_algorithms_enabled(), where)
     is_deterministic = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
     record_effective("deterministic", is_deterministic, where)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         record_effective("ddp_backend", str(torch.distributed.get_backend()), "the process group")
-    if all(map(is_whole, parameters)):
+    if all(p.is_floating_point() and type(p).__module__.startswith("torch.") for p in parameters):
         sizes: Counter[str] = Counter()
         for name, p in model.named_parameters():
-            sizes[str(p.dtype).removeprefix("torch.")] += 0 if "lora_" in name else p.numel()
+            sizes[str(p.dtype).removeprefix("torch.")] += (
+                0 if "lora_" in name else getattr(p, "ds_numel", p.numel())
+            )
         record_effective("dtype", sizes.most_common(1)[0][0], where)
     for module in model.modules():
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):

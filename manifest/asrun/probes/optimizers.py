@@ -1,22 +1,25 @@
 """Optimizers at the moment that they step: their groups, learning rates, gradients and schedulers."""
 
 import math
+import re
 from typing import Any
 
 import torch
 
 from asrun.capture.requests import value_of
-from asrun.instrument.evidence import emit, evidence_missing
+from asrun.instrument.evidence import emit
 from asrun.instrument.probe import EARLY_VERDICT, Moment, Probe, TrainingState
-from asrun.instrument.tensors import is_whole, parameters_of
+from asrun.instrument.tensors import EngineOptimizer, is_whole, parameters_of
 from asrun.probes import loaders, schedulers
-from asrun_schema.probe_evidence.optimizer import Gradient, Optimizer, ParameterGroup, Rates
+from asrun_schema.probe_evidence.optimizer import Gradient, LossScaler, Optimizer, ParameterGroup, Rates
 from asrun_schema.probe_evidence.training import Ending
 from asrun_verify.values.numbers import number
 from asrun_verify.values.plain_data import plain_data
 
 MOST_GROUPS = 64
 _REPORT_RATES_EVERY = 1000
+_SMALLEST_QUANTISED = 4096
+_OPTIONS = (bool, int, float, tuple)
 
 
 class _LearningRates:
@@ -117,16 +120,32 @@ class OptimizerProbe(Probe):
     def after_update(self, optimizer: Any) -> None:
         if (had_state := self._had_state.pop(id(optimizer), None)) is None:
             return
-        groups = []
+        groups, by_engine = [], isinstance(optimizer, EngineOptimizer)
+        inner = optimizer.optimizer if by_engine else optimizer
+        # DeepSpeed's and apex's Adam keep the kind of their decay outside the groups.
+        mode = vars(inner).get("adam_w_mode", vars(inner).get("adamw_mode"))
+        decay = {} if mode is None else {"decoupled_weight_decay": bool(mode)}
         for group in optimizer.param_groups[: MOST_GROUPS * 4]:
-            active = [p for p in group["params"] if p.grad is not None]
-            options = {k: plain_data(v) for k, v in group.items() if isinstance(v, (bool, int, float, tuple))}
+            active = [p for p in group["params"] if by_engine or p.grad is not None]
+            options = {k: plain_data(v) for k, v in group.items() if k == "betas" or isinstance(v, _OPTIONS)}
             if active:
-                groups.append(
-                    ParameterGroup(options, sum(p.ndim > 1 for p in active), sum(p.ndim <= 1 for p in active))
-                )
-        classes = [kind.__name__ for kind in type(optimizer).__mro__[:-2]]
-        emit(Optimizer(classes, groups, had_state, _has_state(optimizer)), "optimizer.step")
+                matrices = sum(len(getattr(p, "ds_shape", p.shape)) > 1 for p in active)
+                groups.append(ParameterGroup(options | decay, matrices, len(active) - matrices))
+        classes = [kind.__name__ for kind in type(inner).__mro__[:-2]]
+        emit(
+            Optimizer(classes, groups, had_state, _has_state(optimizer), *_state_form(inner)),
+            "optimizer.step",
+        )
+
+
+def _state_form(optimizer: Any) -> tuple[int | None, bool | None]:
+    """The width of its state, and whether that is paged. bitsandbytes does neither to small parameters."""
+    states = [t for state in optimizer.state.values() for t in state.values() if torch.is_tensor(t)]
+    large = [t for t in states if t.numel() >= _SMALLEST_QUANTISED]
+    named = (re.search(r"(\d+)bit|Fp(8)", type(t).__name__) for t in large)
+    widths = [int(n[1] or n[2]) if n else 8 * t.element_size() for n, t in zip(named, large, strict=True)]
+    paged = any(getattr(t, "is_paged", False) for t in states)
+    return min(widths, default=None), paged or (None if getattr(optimizer, "is_paged", False) else False)
 
 
 class GradientProbe(Probe):
@@ -151,11 +170,11 @@ class GradientProbe(Probe):
     def _read(self, optimizer: Any) -> None:
         which = self._numbers.setdefault(id(optimizer), len(self._numbers))
         parameters = [p for p in parameters_of(optimizer) if p.grad is not None and not p.grad.is_sparse]
-        if not all(map(is_whole, parameters)):
-            evidence_missing(
-                "gradient", "the parameters are sharded or quantised, so no process holds the whole gradient"
-            )
-        elif parameters and getattr(optimizer, "grad_scale", None) is None:
+        # Where they are sharded, each rank reports its part.
+        is_local = not isinstance(optimizer, EngineOptimizer) and all(
+            is_whole(p) for p in parameters_of(optimizer) if p.requires_grad
+        )
+        if is_local and parameters and getattr(optimizer, "grad_scale", None) is None:
             with torch.no_grad():
                 gradients = [p.grad for p in parameters if p.grad.numel()]
                 norms, peaks = (torch._foreach_norm(gradients, order) for order in (2, math.inf))
@@ -166,6 +185,14 @@ class GradientProbe(Probe):
                 low_precision = any(gradient.element_size() < 4 for gradient in gradients)
                 whole, element, one = torch.stack([norm.norm(), largest.max(), norm.max()]).tolist()
                 emit(Gradient(whole, element, low_precision, one, which), "optimizer.step")
+
+
+class LossScalerProbe(Probe):
+    evidence = ("loss_scaler",)
+
+    def on_report(self, moment: Moment) -> None:
+        if self.training.skipped is not None:
+            emit(LossScaler(int(self.training.skipped)), "the loss scaler")
 
 
 class EndingProbe(Probe):

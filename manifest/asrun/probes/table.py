@@ -4,9 +4,11 @@ from asrun.capture.writer import RequestWriter
 from asrun.instrument.probe import Probe
 from asrun.probes import (
     buffers,
+    device_times,
     dropout,
     examples,
     launch,
+    layout,
     lora,
     loss_scale,
     losses,
@@ -16,6 +18,7 @@ from asrun.probes import (
     own_texts,
     quantization,
     shapes,
+    shards,
     tokens,
     turns,
     weight_trail,
@@ -25,6 +28,8 @@ from asrun.probes import (
 PROBES: list[type[Probe]] = [
     weights.WeightProbe,
     RequestWriter,  # It compares the initial weights with the base model's, and may find the tokenizer.
+    shards.ShardProbe,
+    layout.LayoutProbe,
     weight_trail.TrailProbe,
     weight_trail.MergeProbe,
     other_networks.OtherNetworksProbe,
@@ -41,7 +46,9 @@ PROBES: list[type[Probe]] = [
     optimizers.LearningRateProbe,
     optimizers.OptimizerProbe,
     optimizers.GradientProbe,
+    optimizers.LossScalerProbe,
     optimizers.EndingProbe,
+    device_times.DeviceTimeProbe,
     dropout.DropoutProbe,
     lora.LoraProbe,
     buffers.BufferProbe,

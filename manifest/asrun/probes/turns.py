@@ -22,6 +22,8 @@ from asrun_schema.values import Content
 from asrun_verify.values.numbers import count
 
 Render = Callable[[list[dict[str, str]]], str | None]
+_IN_TEMPLATES = "system user human instruction assistant model response think"
+"""A word that is a part of one of these could run into the header before it."""
 _MOST_ROWS = 64
 _MOST_TOKENS = 100_000
 _ANSWER_BEGINS_WITHIN = 8
@@ -37,7 +39,8 @@ def _two_words(tokenizer: Any) -> list[str]:
     """Contents that no template holds, and that even a tokenizer with a closed vocabulary keeps."""
     size = len(tokenizer)
     words = (tokenizer.decode([each]).strip() for each in chain(range(size // 2, size), range(size // 2)))
-    found = islice((word for word in words if len(word) > 2 and word.isascii() and word.isalpha()), 8)
+    plain = (word for word in words if len(word) > 2 and word.isascii() and word.isalpha())
+    found = islice((word for word in plain if word.lower() not in _IN_TEMPLATES), 8)
     return [" ".join([word] * 3) for word in {word.lower(): word for word in found}.values()][:2]
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from asrun.instrument.evidence import emit, evidence_missing, guarded
+from asrun.instrument.evidence import emit, guarded
 from asrun.instrument.probe import Probe, TrainingState
-from asrun.instrument.tensors import checksum, is_whole, parameters_of, sampled
+from asrun.instrument.tensors import EngineOptimizer, checksum, is_whole, parameters_of, sampled
 from asrun_schema.probe_evidence.evaluation import Metrics
 from asrun_schema.probe_evidence.weights import Parameter, Weights
 from asrun_verify.artifacts import fingerprint
@@ -25,11 +25,9 @@ class WeightTracker:
         named = list(model.named_parameters())[:_MOST_TENSORS]
         self.parameters = {name: p for name, p in named if is_whole(p) and p.numel()}
         self.partial = any(not is_whole(p) and p.requires_grad for _, p in named)
-        if self.partial:
-            evidence_missing(
-                "weights", "the trained parameters are sharded or quantised, so no process holds them whole"
-            )
+        if self.partial:  # Each rank then reports its part.
             self.parameters = {}
+        self.sees_gradients = not self.partial
         self._step, self._is_sound = step, is_sound
         self._before = dict(zip(self.parameters, sampled(self.parameters.values()), strict=True))
         self._sums = {name: checksum(p) for name, p in self.parameters.items()}
@@ -61,13 +59,18 @@ class WeightTracker:
     def initial(self) -> dict[int, str]:
         return {id(p): fingerprint.sample(self._before[name]) for name, p in self.parameters.items()}
 
-    def note(self, optimized: list[Any], gradients: bool) -> None:
-        """Call it inside a step. Looking at the `gradients`' values waits for the device."""
+    def note(self, optimized: list[Any], gradients: bool, by_engine: bool = False) -> None:
+        """Call it inside a step. Looking at the `gradients`' values waits for the device.
+
+        An engine takes the gradients away from the parameters that it holds.
+        """
         members, unknown = set(map(id, optimized)), []
+        self.sees_gradients = not (self.partial or by_engine)
         self._has_others |= any(p.ndim > 1 and id(p) not in self._own for p in optimized)
         for name, p in self.parameters.items():
             role = self._roles[name]
             role.update("t" * p.requires_grad + "o" * (id(p) in members) + "g" * (p.grad is not None))
+            role.update("g" * (by_engine and id(p) in members))
             if not p.requires_grad and p.grad is not None and id(p) in members:
                 self._frozen_at.setdefault(name, checksum(p))
             elif p.requires_grad:
@@ -148,7 +151,8 @@ class WeightProbe(Probe):
 
     def on_gradients(self, optimizer: Any) -> None:
         if self.tracker:
-            self.tracker.note(parameters_of(optimizer), self.training.steps < 64)
+            by_engine = isinstance(optimizer, EngineOptimizer)
+            self.tracker.note(parameters_of(optimizer), self.training.steps < 64 and not by_engine, by_engine)
 
     def on_metrics(self, step: int, values: dict[str, float]) -> None:
         if self.tracker and self._metrics < _MOST_METRICS:

@@ -36,10 +36,13 @@ _asked: tuple[object, FrameType] | None = None
 _trainer: threading.Thread | None = None
 _thread_error: str | None = None
 _watching = False
+_earlier_error: object = None
+"""An error that a test runner or a debugger left in `sys.last_value` before the run began."""
 
 
 def watch() -> None:
-    global _watching
+    global _watching, _earlier_error
+    _earlier_error = getattr(sys, "last_value", None)
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
     if not _watching:
@@ -94,7 +97,7 @@ def failure() -> str | None:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell or hasattr(sys, "ps1"):  # An error in some cell long ago is no failure of the run.
         return None
-    if error := getattr(sys, "last_value", None):
+    if (error := getattr(sys, "last_value", None)) and error is not _earlier_error:
         return _of_status(error.code) if isinstance(error, SystemExit) else f"died of {type(error).__name__}"
     if _asked and _was_unwound(_asked[1]):
         return _of_status(_asked[0]) or _thread_error

@@ -33,6 +33,7 @@ from asrun_schema.manifest import (
 )
 from asrun_schema.probe_evidence.deaths import Death
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
+from asrun_schema.probe_evidence.shards import Shards
 from asrun_schema.probe_evidence.weights import OutputFiles, WeightTrail
 from asrun_schema.values import Content, pack, unpack
 from asrun_verify.checks.code import ImportedCode
@@ -141,7 +142,7 @@ def _launch(directory: Path, each: LaunchGroup, record: LaunchRecord, earlier: l
             shutil.copyfileobj(source, copy)
     evidence.append(f"{PROVENANCE}/{each.id}/publisher.jsonl")
     own = [*_own_rows(each, record), *_deaths(each)]
-    if WeightTrail.name in record.seen:
+    if WeightTrail.name in record.seen or Shards.name in record.seen:
         found = msgspec.to_builtins(output_files(directory, each, record))
         own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
     write_whole(

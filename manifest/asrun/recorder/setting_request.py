@@ -1,7 +1,9 @@
 """One configured value, and how it becomes a field."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,9 +12,13 @@ from asrun.recorder.configs import with_content
 from asrun_schema.manifest import Field, Origin, Paired, Pairing, Source, Unpaired, Waived
 from asrun_schema.values import pack
 from asrun_verify.checks.generic.effective_value import InForce
+from asrun_verify.errors import Unreadable
 from asrun_verify.fields.pairing import pairing_by, pairing_of, pairing_of_key, with_meaning
+from asrun_verify.readers.documents import reader_for
 from asrun_verify.settings.names import setting_of
 from asrun_verify.settings.row import Use
+from asrun_verify.settings.table import row_of
+from asrun_verify.values.numbers import number
 from asrun_verify.values.plain_data import plain_data
 
 UNNAMED = "unnamed_argument"
@@ -28,6 +34,12 @@ class Meaning(NamedTuple):
     waiver: str | None = None
     checks: Sequence[str | Use] = ()
     """In place of the setting's own."""
+
+
+def rate_multiple(typed: dict[str, Any], key: str) -> Meaning:
+    """For a key that runs some parameters at a multiple of the learning rate, as LoRA+ does."""
+    rate, factor = number(typed.get("learning_rate")), number(typed.get(key))
+    return Meaning(value=rate * factor, checks=["step_rate"]) if rate and factor else Meaning()
 
 
 @dataclass
@@ -46,7 +58,12 @@ class SettingRequest:
 
     @property
     def meant(self) -> Any:
-        return self.value if self.meaning.value is AS_TYPED else self.meaning.value
+        if self.meaning.value is not AS_TYPED:
+            return self.meaning.value
+        if row_of(self.setting).may_be_a_file and isinstance(self.value, (str, Path)):
+            with suppress(OSError, ValueError, Unreadable):
+                return reader_for(str(self.value))(Path(self.value).read_bytes())
+        return self.value
 
     def mean(self, meaning: Meaning) -> None:
         self.meaning, self.setting, self.waiver = meaning, meaning.setting, self.waiver or meaning.waiver

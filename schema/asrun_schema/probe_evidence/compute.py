@@ -1,6 +1,15 @@
 """The backward pass: its graph, its loss and dropout."""
 
+import msgspec
+
 from asrun_schema.probe_evidence.base import ProbeEvidence
+
+
+class Region(msgspec.Struct):
+    """Kernels and matrix products, counted as a graph's are."""
+
+    kernels: dict[str, int]
+    matmuls: dict[str, int]
 
 
 class Graph(ProbeEvidence):
@@ -8,7 +17,8 @@ class Graph(ProbeEvidence):
 
     name = "probe.graph"
     kernels: dict[str, int]
-    """Nodes by kind: compiled, sdpa, sdpa_math, eager, softmax, flash, flex, recomputed, reentrant."""
+    """Nodes by kind: compiled, sdpa, sdpa_math, eager, softmax, flash, flex, recomputed, reentrant, and
+    rerun for a backward pass inside another that holds no attention."""
     matmuls: dict[str, int]
     """Matrix products and convolutions, by the dtype of their result."""
     head: list[str]
@@ -16,6 +26,8 @@ class Graph(ProbeEvidence):
     log-probabilities."""
     functions: list[str] = []
     """The autograd functions that are written in Python, as fused kernels are."""
+    inside: Region | None = None
+    """What its compiled regions were compiled from, if all of them were seen being compiled."""
 
 
 class LossScale(ProbeEvidence):

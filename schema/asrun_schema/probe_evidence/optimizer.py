@@ -23,6 +23,9 @@ class Optimizer(ProbeEvidence):
     groups: list[ParameterGroup]
     has_state: bool
     keeps_state: bool
+    state_bits: int | None = None
+    """The width of the narrowest state of a large parameter."""
+    paged: bool | None = None
 
 
 class Rates(ProbeEvidence):
@@ -47,3 +50,10 @@ class Gradient(ProbeEvidence):
     """The largest norm of one parameter's gradient."""
     optimizer: int = 0
     """Which of the training's optimizers applied them, in the order of their first steps."""
+
+
+class LossScaler(ProbeEvidence):
+    """A loss scaler was at work, and has skipped this many steps so far."""
+
+    name = "probe.loss_scaler"
+    skipped: int

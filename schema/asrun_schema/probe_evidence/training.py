@@ -80,3 +80,18 @@ class PeakMemory(ProbeEvidence):
     host: int | None = None
     device: int | None = None
     reserved: int | None = None
+
+
+class DeviceTimes(ProbeEvidence):
+    """The seconds that consecutive steps of a plain loop took on the GPU, from its own clock."""
+
+    name = "probe.device_times"
+    first_step: int
+    seconds: list[float]
+
+
+class Captured(ProbeEvidence):
+    """The loop was captured as a CUDA graph after this step. Its replays run no Python, and are not seen."""
+
+    name = "probe.captured"
+    step: int

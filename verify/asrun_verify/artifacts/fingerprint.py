@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+from asrun_verify.errors import Unobserved, Unreadable
 from asrun_verify.readers.tensors.safetensors import ITEM_BYTES, Tensor, read_header
 from asrun_verify.storage.parsed_files import Files
 
@@ -20,6 +21,10 @@ _STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _FLOAT = re.compile(r"(torch\.)?b?f(loat)?(16|32|64)", re.IGNORECASE)
 _HALF = re.compile(r"(torch\.)?f(loat)?16", re.IGNORECASE)
 _READ_WHOLE = 1 << 20
+_LARGEST_SPREAD = 1 << 16
+_WINDOW = 1024
+WINDOWED = "w"
+"""Begins the sample of a `window`."""
 
 
 def positions(numel: int) -> range:
@@ -56,6 +61,55 @@ def of_directory(files: Files) -> Fingerprint:
     return {name: row for path in weight_files(files) for name, row in files.stream(path, of_file).items()}
 
 
+def window(numel: int) -> range | None:
+    """Of a large tensor, the one stretch that stands for it in a base model's fingerprint."""
+    return range(numel // 2, numel // 2 + _WINDOW) if numel > _LARGEST_SPREAD else None
+
+
+def has_spread_samples(known: Fingerprint) -> bool:
+    """The first release sampled large tensors from end to end too."""
+    return any(
+        is_sampled(row) and window(math.prod(row[1])) and row[2][0] != WINDOWED for row in known.values()
+    )
+
+
+def of_base(files: Files) -> Fingerprint:
+    """Reads one short range of each tensor, however large the model and wherever it lies."""
+    found: Fingerprint = {}
+    for path in weight_files(files):
+        tensors = files.stream(path, read_header)
+        floats = [tensor for tensor in tensors if is_float(tensor)]
+        try:
+            parts = dict(
+                zip((t.name for t in floats), files.tree.ranges(path, map(_range, floats)), strict=True)
+            )
+        except (Unreadable, OSError) as error:
+            raise Unobserved(f"{path} cannot be read: {error}") from None
+        for t in tensors:
+            found[t.name] = [
+                t.dtype,
+                list(t.shape),
+                *(_of_range(t, parts[t.name]) if t.name in parts else [""]),
+            ]
+    return found
+
+
+def _range(tensor: Tensor) -> tuple[int, int]:
+    part, width = window(math.prod(tensor.shape)), ITEM_BYTES[tensor.dtype]
+    return (
+        (tensor.start + part.start * width, tensor.start + part.stop * width)
+        if part
+        else (tensor.start, tensor.end)
+    )
+
+
+def _of_range(tensor: Tensor, data: bytes) -> list[str]:
+    values, numel = _as_floats(data, tensor), math.prod(tensor.shape)
+    if window(numel):
+        return [WINDOWED + each for each in samples_of(values)]
+    return samples_of(values[:: positions(numel).step])
+
+
 def of_file(file: BinaryIO, size: int) -> Fingerprint:
     return {t.name: [t.dtype, list(t.shape), *_samples(file, t)] for t in read_header(file, size)}
 
@@ -70,9 +124,13 @@ def is_float(tensor: Tensor) -> bool:
 
 def values_of(file: BinaryIO, tensor: Tensor) -> Any:
     """A floating-point tensor's values at `positions`, as an array."""
+    return _as_floats(_picked(file, tensor), tensor)
+
+
+def _as_floats(data: bytes, tensor: Tensor) -> Any:
     import numpy as np
 
-    values: Any = np.frombuffer(_picked(file, tensor), _STORED_AS[tensor.dtype])
+    values: Any = np.frombuffer(data, _STORED_AS[tensor.dtype])
     return (values.astype("<u4") << 16).view("<f4") if tensor.dtype == "BF16" else values
 
 
@@ -112,7 +170,7 @@ def compare(first: Fingerprint, second: Fingerprint) -> Likeness:
     for name, row in first.items():
         # A model with a head puts one more component before the names of the same model without one.
         other = second.get(name) or second.get(name.partition(".")[2]) or unprefixed.get(name)
-        if other and is_sampled(row) and is_sampled(other):
+        if other and is_sampled(row) and is_sampled(other) and _comparable(row, other):
             (likeness.same if _alike(row, other) else likeness.different).append(name)
     return likeness
 
@@ -120,6 +178,10 @@ def compare(first: Fingerprint, second: Fingerprint) -> Likeness:
 def is_sampled(row: list[Any]) -> bool:
     """Not a quantized tensor, nor one whose values were not available."""
     return bool(_FLOAT.fullmatch(row[0]) and row[2])
+
+
+def _comparable(first: list[Any], second: list[Any]) -> bool:
+    return list(first[1]) != list(second[1]) or (first[2][0] == WINDOWED) == (second[2][0] == WINDOWED)
 
 
 def _alike(first: list[Any], second: list[Any]) -> bool:

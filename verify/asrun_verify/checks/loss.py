@@ -1,4 +1,4 @@
-"""Whether the loss gave a training signal, and is the configured kind."""
+"""Loss: whether it gave a training signal, and is the configured kind."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import first_step, log_of
 from asrun_verify.facts.learning_signal import flat_rewards, why_no_signal
-from asrun_verify.facts.probes import graphs_of
+from asrun_verify.facts.probes import graphs_of, is_fused
 from asrun_verify.values.wording import counted, listed
 
 _LONGEST_SEARCH_FOR_A_SCALE = 40
@@ -159,6 +159,11 @@ class LossForm(FractionCheck, frozen=True):
         graphs, nodes = graphs_of(sources), [_LOSS_NODES[name] for name in names]
         if "Items" in nodes[0] and not all(any("Items" in kind for kind in graph.head) for graph in graphs):
             raise Unobserved("the loss is not a plain sum over log-probabilities")
+        known = tuple(_LOSS_NODES.values())
+        if any(
+            is_fused(graph) and not any(kind.startswith(known) for kind in graph.head) for graph in graphs
+        ):
+            raise Unobserved("the loss is computed inside a fused or compiled function")
         lacking = sum(
             not all(any(re.match(node, kind) for kind in graph.head) for node in nodes) for graph in graphs
         )

@@ -6,6 +6,7 @@ from asrun_schema.probe_evidence.data import CacheHit, Loader, MapShard, Samples
 from asrun_schema.probe_evidence.evaluation import Evaluation, Events, Metrics
 from asrun_schema.probe_evidence.inputs import CommittedCode, FileOpened
 from asrun_schema.probe_evidence.optimizer import Gradient, Optimizer, Rates
+from asrun_schema.probe_evidence.shards import Layout
 from asrun_schema.probe_evidence.sources import DataSource, PreparedFolder, SetSizes
 from asrun_schema.probe_evidence.tokens import (
     NamedTemplate,
@@ -30,6 +31,7 @@ _UNSEEN = {
     FileOpened.name: "the run was not seen to open the file",
     Gradient.name: "no sampled step had a gradient",
     Graph.name: "no backward pass was seen",
+    Layout.name: "the trained model was not seen",
     Loader.name: "the batches came from no DataLoader",
     Losses.name: "no backward pass began at a single loss value",
     LossScale.name: "the loss is not one whose scaling asrun can read",

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from asrun_schema.evidence import Site
 from asrun_schema.manifest import Field, Launch
+from asrun_schema.probe_evidence.training import Captured
 from asrun_verify.artifacts.saved_models import SavedModel
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import self_comparison
@@ -135,6 +136,8 @@ class Sources:
         trouble = self.subject.record.trouble("probe.steps")
         if not steps:
             raise Unobserved(trouble or "no optimizer step was recorded")
+        if Captured.name in self.subject.record.seen:
+            raise Unobserved("the loop ran as a CUDA graph, whose steps asrun cannot see")
         self.cite(
             "recorded optimizer steps" + (f" of {counted(len(steps), 'process')}" if len(steps) > 1 else "")
         )

@@ -63,5 +63,6 @@ def doubt_other_token(sources: Sources) -> None:
     kind = _SPECIAL_TOKENS.get(sources.field.setting or "")
     if kind and isinstance(sources.request, str):
         used = [getattr(one, kind) for one in probes.maybe(sources, Vocabulary)]
-        if sources.request not in used:
+        # The first records do not name the BOS and pad tokens.
+        if sources.request not in used and (any(used) or (not used and sources.field.origin != "default")):
             sources.gap = sources.gap or "the training's tokenizer was not seen to have this token"

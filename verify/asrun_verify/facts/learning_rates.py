@@ -3,7 +3,8 @@
 import math
 import re
 
-from asrun_schema.probe_evidence.optimizer import Rates
+from asrun_schema.probe_evidence.optimizer import LossScaler, Rates
+from asrun_schema.probe_evidence.shards import Layout
 from asrun_schema.probe_evidence.training import Ability, Ending
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -61,7 +62,16 @@ def _curve(subject: LaunchContext) -> Curve | None:
         return None
     exact = log.can(Ability.OWNS_SCHEDULE) and directory.arguments is not None
     skips = _may_skip(log, directory)
-    return Curve(list(points), list(points.values()), log.planned, None, skips, _bases(directory), exact)
+    return Curve(
+        list(points),
+        list(points.values()),
+        log.planned,
+        None,
+        skips,
+        _bases(directory),
+        exact,
+        _skipped(sources),
+    )
 
 
 def _may_skip(log: Log, directory: Directory) -> bool:
@@ -147,10 +157,19 @@ def step_curve(sources: Sources) -> Curve:
     wanted = finite(sources.setting("learning_rate")) or max(points.values())
     bases = [group[0][0] for rates_seen in probes.maybe(sources, Rates)[-1:] for group in rates_seen.groups]
     nearest = [min(bases, key=lambda base: abs(base - wanted))] if bases and exact else []
-    skips = bool(sources.setting("fp16") or sources.setting("deepspeed"))
-    return Curve(
-        list(points), list(points.values()), plan.total_steps, 1 if exact else None, skips, nearest, exact
+    # The first release saw no scaler, and no layout either.
+    may_scale = sources.setting("fp16") or sources.setting("deepspeed")
+    skips = bool(may_scale and not probes.maybe(sources, Layout)) or bool(
+        start and probes.maybe(sources, LossScaler)
     )
+    lag = 1 if exact else None
+    return Curve(
+        list(points), list(points.values()), plan.total_steps, lag, skips, nearest, exact, _skipped(sources)
+    )
+
+
+def _skipped(sources: Sources) -> int:
+    return max((each.skipped for each in probes.maybe(sources, LossScaler)), default=0)
 
 
 def _may_move_later(sources: Sources) -> bool:

@@ -37,9 +37,13 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     layers_by_width: tuple[int, int] | None = None
 
 
-def of_directory(files: Files) -> Checkpoint:
+def of_directory(files: Files, like: Checkpoint | None = None) -> Checkpoint:
+    """`like` is the model that it is to be compared with."""
     name = os.path.basename(files.tree.location.rstrip("/"))
-    return described(Checkpoint(name, fingerprint.of_directory(files)), files)
+    spread = like is not None and fingerprint.has_spread_samples(like.tensors)
+    return described(
+        Checkpoint(name, (fingerprint.of_directory if spread else fingerprint.of_base)(files)), files
+    )
 
 
 def described(model: Checkpoint, files: Files | None) -> Checkpoint:

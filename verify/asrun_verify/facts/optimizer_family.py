@@ -46,6 +46,7 @@ class OptimizerFacts(NamedTuple):
     fused: bool | None
     eight_bit: bool | None
     may_also_be: frozenset[str] = frozenset()
+    paged: bool | None = None
 
 
 def family_named(name: str) -> str | None:
@@ -75,8 +76,17 @@ def _live(optimizer: Optimizer) -> OptimizerFacts:
         groups,
         _with_synonyms(family, groups),
         fused=all(group.options.get("fused") for group in groups),
-        eight_bit="8bit" in "".join(optimizer.classes).lower(),
+        eight_bit=_is_eight_bit(optimizer),
+        paged=optimizer.paged,
     )
+
+
+def _is_eight_bit(optimizer: Optimizer) -> bool | None:
+    """Every optimizer of bitsandbytes descends from a class with 8bit in its name, so only the state
+    tells."""
+    if optimizer.state_bits:
+        return optimizer.state_bits == 8
+    return None if "8bit" in "".join(optimizer.classes).lower() else False
 
 
 def saved_optimizers(sources: Sources) -> list[OptimizerFacts]:

@@ -1,5 +1,6 @@
 """A launch's probe evidence, as its types."""
 
+from collections import Counter
 from typing import TypeVar
 
 from asrun_schema.probe_evidence.base import ProbeEvidence
@@ -27,10 +28,25 @@ def event_steps(sources: Sources, kind: str) -> list[int]:
 def graphs_of(sources: Sources, opaque_when_compiled: bool = True) -> list[Graph]:
     graphs = [graph for graph in probes.every(sources, Graph) if graph.matmuls or graph.kernels]
     if opaque_when_compiled:
-        graphs = [graph for graph in graphs if "compiled" not in graph.kernels]
+        graphs = [_opened(graph) for graph in graphs if graph.inside or "compiled" not in graph.kernels]
     if not graphs:
         raise Unobserved("a compiled region hides its kernels, or the loss reaches no layer")
     return graphs
+
+
+def is_fused(graph: Graph) -> bool:
+    """Whether a function that is written in Python, or compiled, lies near the loss."""
+    return any(f"{name}Backward" in graph.head for name in graph.functions)
+
+
+def _opened(graph: Graph) -> Graph:
+    """With what its compiled regions hold."""
+    if graph.inside is None:
+        return graph
+    kernels, matmuls = (
+        Counter(getattr(graph, n)) + Counter(getattr(graph.inside, n)) for n in ("kernels", "matmuls")
+    )
+    return Graph(dict(kernels), dict(matmuls), graph.head, graph.functions)
 
 
 def by_rank(sources: Sources, kind: type[Kind]) -> dict[int, list[Kind]]:

@@ -10,6 +10,7 @@ from asrun_schema.probe_evidence.training import Plan
 from asrun_schema.values import Content, unpack
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
 from asrun_verify.facts.deaths import deaths
+from asrun_verify.facts.shards import join_shards
 from asrun_verify.fields.from_config import read_config
 from asrun_verify.fields.from_directory import reconstruct
 from asrun_verify.judging.trainings import COMMAND_LINE, choose, siblings_of_last
@@ -26,6 +27,7 @@ def launch_context(
     launch: Launch, record: LaunchRecord, fields: list[Field], earlier: LaunchContext | None = None
 ) -> LaunchContext:
     """One launch, as yet without its directory. A configured value that `fields` leaves out is judged too."""
+    join_shards(record)
     stated = {field.name for field in fields}
     fields = fields + [asked for name, asked in requests_of(record).items() if name not in stated]
     subject = LaunchContext(fields, None, record, launch, earlier=earlier)

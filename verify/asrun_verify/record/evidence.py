@@ -10,6 +10,7 @@ import msgspec
 from asrun_schema import evidence as rows
 from asrun_schema.manifest import VERSION, Field
 from asrun_schema.nesting import MOST_VALUES, has_too_many
+from asrun_schema.probe_evidence.training import Ending
 from asrun_schema.values import unpack
 from asrun_verify.errors import CannotJudge, Unobserved, Unreadable
 
@@ -94,6 +95,7 @@ class Process:
         self.ended: float | None = None
         self.torn = False
         self._last_step = math.inf if last_step is None else last_step
+        self._was_replayed = False
         self._sites: dict[int, rows.Site] = {}
         self._latest: dict[int, Seen] = {}
         self._columns: list[str] = []
@@ -135,6 +137,8 @@ class Process:
             if type(row) is rows.Step:
                 if row.number <= self._last_step:
                     steps.append(row)
+                else:
+                    self._was_replayed = True
             elif type(row) is rows.Columns:
                 self.steps.extend(steps, self._columns)
                 steps, self._columns = [], row.names
@@ -149,7 +153,8 @@ class Process:
             case rows.Observation():
                 site = self._sites[row.site]
                 seen = self._latest[row.site] = Seen(unpack(row.value), site, self.stamp, row.step, row.times)
-                if (row.step or 0) <= self._last_step:
+                ended_later = self._was_replayed and site.name == Ending.name
+                if (row.step or 0) <= self._last_step and not ended_later:
                     self.seen.setdefault(site.name, []).append(seen)
             case rows.Site():
                 self._sites[row.number] = row

@@ -1,13 +1,16 @@
 """Figures derived from raw step times."""
 
+import copy
 import math
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import islice, pairwise
 from typing import Any
 
-from asrun_verify.record.evidence import Steps
+from asrun_schema.probe_evidence.training import DeviceTimes
+from asrun_verify.record.evidence import Process, Steps, typed
 
 WIDTH_RATIO = 1.25
 HISTOGRAM_BINS = 12
@@ -23,6 +26,19 @@ def bucket_of(tokens: int) -> int:
 
 def width_of(bucket: int) -> int:
     return math.ceil(WIDTH_RATIO**bucket)
+
+
+def on_the_device(process: Process) -> Steps:
+    """Its steps, timed by the GPU where that timed all of them."""
+    seconds: dict[int, float] = {}
+    for one in process.seen.get(DeviceTimes.name, []):
+        times = typed(one.value, DeviceTimes)
+        seconds |= dict(enumerate(times.seconds, times.first_step))
+    if not seconds or not seconds.keys() >= set(process.steps.numbers):
+        return process.steps
+    steps = copy.copy(process.steps)
+    steps.seconds = array("d", map(seconds.__getitem__, steps.numbers))
+    return steps
 
 
 def by_width(processes: Iterable[Steps]) -> Buckets:

@@ -30,6 +30,8 @@ class InUse(NamedTuple):
     may_differ: Callable[[Any], bool] = never
     """Whether a healthy run with this value may show another: the framework decides, or never needs it."""
     left_to_choose: Any = "auto"
+    unneeded: str = ""
+    """Why a healthy run may have no use for it at all."""
 
 
 class Setting(NamedTuple):
@@ -58,6 +60,8 @@ class Setting(NamedTuple):
     """Whether a script may correctly act on it itself, and leave the framework's argument at its default."""
     only_if_meant: bool = False
     """Whether its name is too common to go by, so a key has it only if a framework's adapter says so."""
+    may_be_a_file: bool = False
+    """Whether its value may be given as the path of a file that holds it."""
     shapes_cache: bool = False
     """Whether encoded examples go stale when it changes."""
     memory: Literal["grows", "changes"] | None = None

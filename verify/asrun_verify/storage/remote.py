@@ -2,8 +2,9 @@
 
 import io
 import time
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, TypeVar
 
@@ -18,6 +19,7 @@ FIRST_RANGE = 1 << 20
 LARGEST_RANGE = 8 << 20
 RANGES_AHEAD = 4
 MOST_LISTINGS = 16
+_LARGEST_GAP = 64 << 10
 _MOST_KEPT = 64 << 20
 _LASTING = (FileNotFoundError, PermissionError, NotImplementedError, ValueError, TypeError)
 
@@ -152,6 +154,24 @@ class RemoteTree(Tree):
 
     def _open(self, path: str) -> BinaryIO:
         return self.span(path, 0, 0)
+
+    def ranges(self, path: str, wanted: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Ranges that lie close together share a request, and the requests go out many at once."""
+        if self.sizes[path] <= FIRST_RANGE or self.skips(path):
+            return super().ranges(path, wanted)
+        wanted, joined = list(wanted), list[list[int]]()
+        for start, end in sorted(wanted):
+            if joined and start - joined[-1][1] <= _LARGEST_GAP:
+                joined[-1][1] = max(end, joined[-1][1])
+            else:
+                joined.append([start, end])
+        with ThreadPoolExecutor(MOST_LISTINGS) as pool:
+            fetched = list(pool.map(lambda each: self._fetch(path, *each), joined))
+        places = [bisect_right(joined, start, key=lambda each: each[0]) - 1 for start, _ in wanted]
+        return [
+            fetched[at][start - joined[at][0] : end - joined[at][0]]
+            for at, (start, end) in zip(places, wanted, strict=True)
+        ]
 
     def span(self, path: str, start: int, end: int) -> BinaryIO:
         size = self.sizes[path]

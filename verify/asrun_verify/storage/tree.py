@@ -5,10 +5,10 @@ import os
 import re
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from asrun_schema.manifest import PROVENANCE
 from asrun_verify.errors import CannotJudge, Unreadable
@@ -87,6 +87,20 @@ class Tree(ABC):
 
     def skips(self, path: str) -> bool:
         return self.quick and self.sizes[path] > LARGE and not path.startswith(PROVENANCE + "/")
+
+    def ranges(self, path: str, wanted: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Just those bytes: a network file system's buffer would be megabytes for each."""
+        parts = []
+        with self.open(path) as file:
+            unbuffered: Any = getattr(file, "raw", file)
+            for start, end in wanted:
+                unbuffered.seek(start)
+                parts.append(b"")
+                while len(parts[-1]) < end - start and (
+                    data := unbuffered.read(end - start - len(parts[-1]))
+                ):
+                    parts[-1] += data
+        return parts
 
     def span(self, path: str, start: int, end: int) -> BinaryIO:
         """A stream at `start`, for a reader that will go straight on to `end`."""

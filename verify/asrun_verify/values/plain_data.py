@@ -69,6 +69,9 @@ def members_of(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, msgspec.Struct) and kind is not Content:
         return msgspec.structs.asdict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # transformers' quantisation configs declare next to no field, and set their options in `__init__`.
+        if hasattr(kind, "to_dict") and hasattr(kind, "post_init"):
+            return dict(vars(value))
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if hasattr(kind, "model_fields"):
         return dict(value)

@@ -34,7 +34,8 @@ class Schedule(NamedTuple):
     def rate(self, done: int) -> float:
         """The learning rate of the update that follows `done` others; NaN where transformers would raise."""
         try:
-            return float(self.peak * SCHEDULES[self.name](self, done))
+            shape = SCHEDULES.get(self.name) or ENGINE_SCHEDULES[self.name][0]
+            return float(self.peak * shape(self, done))
         except (ArithmeticError, LookupError, TypeError, ValueError):
             return math.nan
 
@@ -100,6 +101,43 @@ def _warmup_stable_decay(plan: Schedule, done: int) -> float:
     return _above(floor, falling[plan.option("decay_type", "cosine")])
 
 
+def _deepspeed(after: Shape) -> Shape:
+    """DeepSpeed's schedulers run one step behind, and by default warm up along a logarithm."""
+
+    def shape(plan: Schedule, done: int) -> float:
+        plan, done = plan._replace(warmup=max(2, plan.warmup)), done - 1
+        if done >= plan.warmup:
+            return after(plan, done)
+        is_linear = plan.option("warmup_type") == "linear"
+        share = done / plan.warmup if is_linear else math.log(max(1, done + 1), plan.warmup)
+        start = plan.option("warmup_min_ratio", plan.option("warmup_min_lr", 0.0) / plan.peak)
+        return (
+            0.0 if done < 0 and plan.option("cos_min_ratio") is not None else _above(start, max(0.0, share))
+        )
+
+    return shape
+
+
+ENGINE_SCHEDULES: dict[str, tuple[Shape, tuple[str, ...]]] = {
+    "warmuplr": (_deepspeed(lambda plan, done: 1.0), ("constant_with_warmup", "constant")),
+    "warmupdecaylr": (
+        _deepspeed(
+            lambda plan, done: _above(
+                plan.option("warmup_min_lr", 0.0) / plan.peak, max(0.0, 1 - _progress(plan, done))
+            )
+        ),
+        ("linear",),
+    ),
+    "warmupcosinelr": (
+        _deepspeed(
+            lambda plan, done: _above(
+                plan.option("cos_min_ratio", 0.0), _wave(plan, min(1.0, _progress(plan, done + 1)))
+            )
+        ),
+        ("cosine", "cosine_with_min_lr"),
+    ),
+}
+"""DeepSpeed's, each with the schedules of transformers that it stands in for."""
 SCHEDULES: dict[str, Shape] = {
     "constant": lambda plan, done: 1.0,
     "constant_with_warmup": _after_warmup(lambda plan, done: 1.0),
@@ -146,6 +184,8 @@ class Curve:
     """The peak learning rate of each parameter group, if known. The curve is the first group's."""
     exact: bool = True
     """False where a schedule's name need not mean that of transformers, or its options are unknown."""
+    skipped: int = 0
+    """The steps that a loss scaler was seen to skip."""
     _fits: dict[Schedule, list[int] | None] = field(default_factory=dict, repr=False)
     _nearest: dict[Schedule, Schedule | None] = field(default_factory=dict, repr=False)
 
@@ -170,11 +210,11 @@ class Curve:
 
     def _longest_lag(self, step: int) -> int:
         skipped = min(most_skips(step), self.steps[-1] // 2)
-        return min(step, (1 if self.lag is None else self.lag) + (skipped if self.skips else 0))
+        return min(step, (1 if self.lag is None else self.lag) + max(self.skipped, skipped * self.skips))
 
     def since(self, index: int) -> "Curve":
         steps, rates = self.steps[index:], self.rates[index:]
-        return Curve(steps, rates, self.total, self.lag, self.skips, self.bases, self.exact)
+        return Curve(steps, rates, self.total, self.lag, self.skips, self.bases, self.exact, self.skipped)
 
     def last_part(self, plan: Schedule) -> "Curve | None":
         """The longest end of the curve that fits, as after a resume with other arguments."""

@@ -127,7 +127,14 @@ def _install(module: ModuleType) -> None:
     wrap(module.OmegaConf, "from_dotlist", functools.partial(_making, "flags"), "reads")
 
 
+def _install_jobs(module: ModuleType) -> None:
+    """Hydra's own modules hold the function too, if they were imported before the recording began."""
+    if not hasattr(module.run_job, "__wrapped__"):
+        wrap(module, "run_job", _running_job, "reads")
+
+
 HOOKS = [
     Hook("omegaconf.omegaconf", _install, "reads"),
-    Hook("hydra.core.utils", lambda module: wrap(module, "run_job", _running_job, "reads"), "reads"),
+    Hook("hydra.core.utils", _install_jobs, "reads"),
+    Hook("hydra._internal.hydra", _install_jobs, "reads"),
 ]

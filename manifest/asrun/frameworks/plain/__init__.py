@@ -37,6 +37,7 @@ FRAMEWORK = Framework(
     hooks=[
         Hook("torch", _install, "arguments"),
         Hook("torch", steps.watch_backward, "graph"),
+        Hook("torch.amp.grad_scaler", steps.watch_scaler, "loss_scaler"),
         Hook("torch._dynamo", steps.hide_backward, "graph"),
         Hook("torch.optim.optimizer", steps.install, "steps"),
     ],

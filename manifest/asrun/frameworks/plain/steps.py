@@ -2,15 +2,19 @@
 
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from asrun.capture import optimizer_arguments
 from asrun.frameworks.plain import trainings
-from asrun.instrument.evidence import guarded
+from asrun.instrument.evidence import emit, guarded
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders
+from asrun.probes.schedulers import unwrapped
+from asrun_schema.probe_evidence.training import Captured
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
@@ -18,6 +22,8 @@ if TYPE_CHECKING:
 _hooked = False
 _backward_depth = 0
 _updating: list[tuple[Any, bool]] = []
+_updates = 0
+_inside_engine: list[Callable[[Any, dict[str, Any]], None]] = []
 _by_hand: Any = None
 """The module, once a backward pass has come before any optimizer. It imports torch."""
 
@@ -28,6 +34,10 @@ def install(module: ModuleType) -> None:
 
 def watch_backward(torch: ModuleType) -> None:
     wrap(torch.autograd, "backward", _backward, "graph")
+
+
+def watch_scaler(module: ModuleType) -> None:
+    wrap(module.GradScaler, "step", _scaled_step, "loss_scaler")
 
 
 def hide_backward(dynamo: ModuleType) -> None:
@@ -62,6 +72,17 @@ def _finish_by_hand() -> None:
         _by_hand.finish()
 
 
+def _is_hidden() -> bool:
+    """Once the loop is captured as a CUDA graph, the probes wait: they could only see it through the
+    device."""
+    cuda, current = sys.modules["torch.cuda"], SESSION.active()
+    capturing = bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+    if capturing and current and not current.captured:
+        current.captured = True
+        emit(Captured(current.log.steps_done))
+    return current.captured if current else capturing
+
+
 def _training() -> "Training | None":
     """Steps after a framework's training has ended, as of a calibration, are not the run's."""
     return SESSION.active() or (SESSION.begin("plain") if SESSION.latest is None else None)
@@ -69,6 +90,8 @@ def _training() -> "Training | None":
 
 def _backward(tensors: Any, *_: Any, **__: Any) -> Watch:
     global _backward_depth
+    if _is_hidden():
+        return
     losses = [
         t for t in (tensors if isinstance(tensors, (list, tuple)) else [tensors]) if hasattr(t, "grad_fn")
     ]
@@ -115,7 +138,7 @@ def _start(current: "Training", optimizer: Any) -> None:
     from asrun.instrument.tensors import owner_of, parameters_of, steps_in_state
 
     began = time.perf_counter()
-    current.requests += optimizer_arguments.constructor_requests(optimizer)
+    current.requests += optimizer_arguments.constructor_requests(getattr(optimizer, "optimizer", optimizer))
     if restored := steps_in_state(optimizer):
         current.log.resume(restored)
     current.start(owner_of(parameters_of(optimizer)))
@@ -124,7 +147,13 @@ def _start(current: "Training", optimizer: Any) -> None:
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     """A subclass that calls `super().step()`, or a wrapper, fires the hooks again inside its own."""
+    global _updates
     with guarded("steps"):
+        _updates += 1
+        if _inside_engine:
+            _inside_engine[-1](optimizer, kwargs)
+        if _inside_engine or _is_hidden():
+            return
         if not _is_nested():
             _updating.clear()
         # Lightning and L-BFGS run backward inside the step's closure.
@@ -150,6 +179,8 @@ def _is_nested() -> bool:
 def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
     current = None
     with guarded("steps"):
+        if _inside_engine or _is_hidden():
+            return
         _, had_gradients = _updating.pop()
         if not any(outer is optimizer for outer, _ in _updating) and (found := _training()):
             found.after_update(optimizer, had_gradients)
@@ -158,6 +189,37 @@ def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
                 found.end_step(timed_by_hand=found.log.step is not None)
     if current:
         current.between_steps()
+
+
+@contextmanager
+def inside_engine(on_step: Callable[[Any, dict[str, Any]], None]) -> Iterator[None]:
+    """An engine steps its optimizer in parts. Each goes to `on_step`, and is no step of the training."""
+    _inside_engine.append(on_step)
+    try:
+        yield
+    finally:
+        _inside_engine.pop()
+
+
+@contextmanager
+def as_one_step(optimizer: Any) -> Iterator[None]:
+    """For an update that torch's hooks do not see as one."""
+    _before_step(optimizer, (optimizer,), {})
+    yield
+    _after_step(optimizer, (), {})
+
+
+def _scaled_step(scaler: Any, optimizer: Any, *_: Any, **__: Any) -> Watch:
+    """On an overflow the scaler never calls an unfused optimizer. The loop still counts that step."""
+    updates = _updates
+    yield
+    if not scaler.is_enabled() or _inside_engine or _is_hidden() or (current := _training()) is None:
+        return
+    found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    current.scaled_step(next(iter(found.values())) > 0)
+    if _updates == updates:
+        with as_one_step(unwrapped(optimizer)):
+            pass
 
 
 def end_at_exit() -> None:

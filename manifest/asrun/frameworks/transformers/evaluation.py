@@ -78,9 +78,8 @@ class Evaluations:
         if held_out:
             training.evaluated(evaluation)
         if len(evaluation.batches) > 1:
-            record_effective(
-                "per_device_eval_batch_size", evaluation.batch_size / max(1, trainer.args.n_gpu), _WHERE
-            )
+            for setting in ("per_device_eval_batch_size", "test_batch_size"):
+                record_effective(setting, evaluation.batch_size / max(1, trainer.args.n_gpu), _WHERE)
 
     def _measuring(self, prediction: Any, *_: Any, **options: Any) -> None:
         record_effective("batch_eval_metrics", "compute_result" in options, "compute_metrics")

@@ -5,6 +5,7 @@ from typing import Any
 
 from asrun.instrument.evidence import effective, record_effective
 from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.session import SESSION
 from asrun.recorder import journal
 
 _WHERE = "generate"
@@ -26,6 +27,14 @@ EVIDENCE = " ".join(
 def install(module: ModuleType) -> None:
     wrap(module.GenerationMixin, "_get_logits_processor", _sampling, EVIDENCE)
     wrap(module.GenerationMixin, "_get_stopping_criteria", _stopping, EVIDENCE)
+    wrap(module.GenerationMixin, "generate", untimed, "steps")
+
+
+def untimed(*_: Any, **__: Any) -> Watch:
+    """Only some steps generate, and how long that takes says nothing of a kernel that trains."""
+    if training := SESSION.active():
+        with training.untimed():
+            yield
 
 
 def _sampling(*_: Any, **__: Any) -> Watch:

@@ -30,6 +30,13 @@ from asrun_schema.probe_evidence.training import Ending
 
 _OF_THE_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _OF_THE_SCHEDULER = ("lr_scheduler_type", "warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")
+_OF_THE_LOADERS = (
+    "split_batches",
+    "dispatch_batches",
+    "even_batches",
+    "use_seedable_sampler",
+    "non_blocking",
+)
 _followed: weakref.WeakKeyDictionary[Any, "_Follower"] = weakref.WeakKeyDictionary()
 _trained: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """A weak reference to each Trainer's last training."""
@@ -164,6 +171,8 @@ class _Follower:
         current.requests = self._requests()
         current.start(trainer.model)
         report_wrapper(trainer.model_wrapped)
+        options = {name: getattr(trainer.accelerator, name, None) for name in _OF_THE_LOADERS}
+        record_effective("accelerator_config", options, "the trainer's accelerator")
 
     def _requests(self) -> list[SettingRequest]:
         plan, requests = self.training.plan, config_objects.requests_of(self.trainer.args)

@@ -1,9 +1,10 @@
-"""Attention, compilation, precision, dropout and updates by hand."""
+"""Attention, compilation, precision, sharding, dropout and updates by hand."""
 
 IDS = {
     "by_hand": "applied_rate",
     "dropout": "dropout_active dropout_off",
     "kernels": "attention_kernel compiled recomputed function_ran reentrant",
     "precision": "autocast",
+    "sharding": "sharding",
     "step_time": "step_time",
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 from asrun_schema.probe_evidence.base import IN_FORCE
 from asrun_schema.probe_evidence.optimizer import Optimizer
+from asrun_schema.probe_evidence.shards import Layout
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.checks.requests import is_switched_on, unless_replaced
@@ -16,18 +17,29 @@ from asrun_verify.facts.probes import graphs_of
 from asrun_verify.settings.comparisons import canonical
 from asrun_verify.values.wording import counted, listed, shown
 
-_ATTENTION = ("sdpa", "sdpa_math", "eager", "flash", "flex")
+_ATTENTION = ("sdpa", "sdpa_math", "eager", "flash", "flex", "flex_compiled")
+_FAST = {"sdpa": "sdpa", "sdpa_math": "sdpa", "eager": "eager", "flash": "flash", "flex_compiled": "flex"}
+"""The kernel that each is a run of. Flex attention that is not compiled is a slow reference, and none."""
+_SHOWN = {
+    "flex": "uncompiled flex attention",
+    "flex_compiled": "compiled flex attention",
+    "sdpa_math": "SDPA's math kernel",
+}
+_MATH = "SDPA fell back to its math kernel, which builds the whole score matrix"
 
 
 class AttentionKernel(Check[list[dict[str, int]]], frozen=True):
     """Every attention layer that the gradient passes through ran the configured kernel, at every sampled
-    shape."""
+    shape. Flex attention must have been compiled. SDPA's math kernel is a warning."""
 
     id = "attention_kernel"
     rules_out = "A fallback, or a patch, behind a config that still names the configured implementation."
-    cannot_see = "Compiled regions, layers below the first trainable one, and which backend SDPA chose."
+    cannot_see = (
+        "Layers below the first trainable one, and which backend SDPA chose inside a compiled region."
+    )
     next_step = (
-        "Look for `output_attentions`, a config shared with another model, or a patched attention function."
+        "Look for a compilation that failed or hit its limit, `output_attentions`, a config shared with "
+        "another model, or a patched attention function."
     )
 
     def gather(self, sources: Sources) -> list[dict[str, int]]:
@@ -41,17 +53,15 @@ class AttentionKernel(Check[list[dict[str, int]]], frozen=True):
         return unless_replaced(self, sources, passes)
 
     def judge(self, request: Any, evidence: list[dict[str, int]]) -> Outcome:
-        wrong = [
-            kernels
-            for kernels in evidence
-            if {kind.removesuffix("_math") for kind in kernels} != {_kernel_named(request)}
-        ]
+        wrong = [kernels for kernels in evidence if set(map(_FAST.get, kernels)) != {_kernel_named(request)}]
         layers = listed(
-            f"{kind} in {counted(count, 'layer')}" for kind, count in (wrong or evidence)[0].items()
+            f"{_SHOWN.get(kind, kind)} in {counted(count, 'layer')}"
+            for kind, count in (wrong or evidence)[0].items()
         )
         return Outcome(
             not wrong,
             f"{layers}, in {len(wrong or evidence):,} of {counted(len(evidence), 'sampled backward pass')}",
+            _MATH if not wrong and any("sdpa_math" in kernels for kernels in evidence) else None,
         )
 
     def failures(self, request: Any, evidence: list[dict[str, int]]) -> Iterable[Failure]:
@@ -127,13 +137,21 @@ class Recomputed(_Switch, frozen=True):
 
     id = "recomputed"
     rules_out = "Checkpointing that is switched on and never runs, as in eval mode."
-    cannot_see = "Compiled regions, and how many of the layers are checkpointed."
+    cannot_see = "How many of the layers are checkpointed."
     next_step = "Keep the model in training mode, and enable checkpointing on the model that is trained."
 
     def gather(self, sources: Sources) -> Fraction:
-        is_switched_on(sources)
+        # A tiled loss runs its parts again too, so that alone does not show checkpointing that is not asked.
+        signs = {"recomputed", "reentrant", *["rerun"] * is_switched_on(sources)}
+        if not sources.request and any(each.checkpoints for each in probes.maybe(sources, Layout)):
+            raise NotApplicable("FSDP checkpoints the layers itself, for which this must be off")
         graphs = graphs_of(sources)
-        having = sum(bool({"recomputed", "reentrant"} & graph.kernels.keys()) for graph in graphs)
+        having = sum(bool(signs & graph.kernels.keys()) for graph in graphs)
+        hidden = all(graph.functions and graph.kernels.keys().isdisjoint(_ATTENTION) for graph in graphs)
+        if sources.request and not having and hidden:
+            raise Unobserved(
+                f"the layers lie inside {listed(graphs[0].functions, 2)}, which may checkpoint them"
+            )
         return self.unless_of_another_model(sources, Fraction(having, len(graphs), "recomputed activations"))
 
 
@@ -153,6 +171,8 @@ class FunctionRan(_Switch, frozen=True):
     def gather(self, sources: Sources) -> Fraction:
         is_switched_on(sources)
         graphs = graphs_of(sources)
+        if any("compiled" in graph.kernels for graph in graphs):
+            raise Unobserved("a compiled region hides the names of its kernels")
         having = sum(any(re.match(self.named, name) for name in graph.functions) for graph in graphs)
         return self.unless_of_another_model(sources, Fraction(having, len(graphs), "ran that kernel"))
 

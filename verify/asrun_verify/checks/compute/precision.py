@@ -29,7 +29,7 @@ class Autocast(Check[tuple[str, str]], frozen=True):
 
     id = "autocast"
     rules_out = "Mixed precision that is silently off, or is of the other 16-bit kind."
-    cannot_see = "Compiled regions, quantised layers and 8-bit floats."
+    cannot_see = "8-bit floats, and the inside of fused layers."
     next_step = (
         "Check that the device supports it, and that the forward pass runs under the framework's autocast."
     )

@@ -24,30 +24,34 @@ UNKNOWN_WIDTH_ALLOWANCE = 3.0
 class Times(NamedTuple):
     buckets: Buckets
     baseline: dict[str, float] | None
+    asked: bool = True
+    """Whether the user asked for a fast path."""
 
 
 def baseline_of(files: Files) -> dict[str, float]:
     """The median step time of a recorded run, by width."""
     manifest = read_manifest(files.tree)
     lineage = read_launches(manifest[0], files.tree).records if manifest else []
-    buckets = step_times.by_width(process.steps for _, record in lineage for process in record.processes)
+    buckets = step_times.by_width(
+        step_times.on_the_device(each) for _, record in lineage for each in record.processes
+    )
     if not buckets:
         raise Unobserved(f"the baseline {files.tree.name} has no recorded steps")
     return step_times.medians(buckets)
 
 
 def _buckets(subject: LaunchContext) -> Buckets:
-    return step_times.by_width(process.steps for process in subject.record.processes)
+    return step_times.by_width(map(step_times.on_the_device, subject.record.processes))
 
 
 class StepTime(Check[Times], frozen=True):
     """Step times show no fallback from the configured fast path.
 
-    Each process's first step is left out, and the rest are grouped by width (×1.25). A partial fallback
-    is a group in which at least 5 steps, and 10%, take over `slowdown` times its p10; three times that
-    for steps that gave no width. A total fallback needs a budget (`p50_below`, in seconds) or a
-    `baseline` run, whose medians the run may exceed `slowdown` times. With neither this is a guard, and
-    a budget that a run `fallback` times slower would also meet is inert.
+    Time spent generating is left out, as is each process's first step, and the rest are grouped by width
+    (×1.25). A partial fallback is a group in which at least 5 steps, and 10%, take over `slowdown` times its
+    p10; three times that for steps that gave no width. A total fallback needs a budget (`p50_below`, in
+    seconds) or a `baseline` run, whose medians the run may exceed `slowdown` times. With neither this is a
+    guard, and a budget that a run `fallback` times slower would also meet is inert.
     """
 
     id = "step_time"
@@ -72,11 +76,13 @@ class StepTime(Check[Times], frozen=True):
         baseline = baseline_of(given) if given else self.baseline
         if baseline and self.p50_below is None and not baseline.keys() & step_times.medians(buckets).keys():
             sources.gap = "the baseline has no steps of the same widths"
-        return Times(buckets, baseline)
+        asked = sources.field.origin != "default" and sources.request not in (False, None)
+        return Times(buckets, baseline, asked or sources.field.origin == "declared")
 
     def judge(self, request: Any, evidence: Times) -> Outcome:
         figures = step_times.summary(evidence.buckets)
-        problem = self._partial(evidence.buckets) or self._total(figures, evidence.baseline)
+        partial = self._partial(evidence.buckets) if evidence.asked else None
+        problem = partial or self._total(figures, evidence.baseline)
         observed = problem or f"p50 {duration(figures['p50'])} over {figures['n']:,} steps"
         return Outcome(problem is None, observed, figures={"step_times": figures})
 

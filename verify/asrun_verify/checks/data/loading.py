@@ -5,10 +5,11 @@ from itertools import pairwise
 from typing import Any
 
 from asrun_schema.probe_evidence.data import CacheHit, Loader, MapShard
+from asrun_schema.probe_evidence.sources import PreparedFolder
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.checks.requests import amount_of, unless_replaced
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.examples import examples_by_epoch
@@ -25,7 +26,10 @@ class EncodeWorkers(Check[int], frozen=True):
     next_step = "Pass it to `map` as `num_proc`."
 
     def gather(self, sources: Sources) -> int:
-        request, shards = amount_of(sources.request), probes.every(sources, MapShard)
+        request = amount_of(sources.request)
+        if not probes.maybe(sources, MapShard) and probes.maybe(sources, PreparedFolder):
+            raise NeverReached("the run loaded prepared data, and encoded nothing")
+        shards = probes.every(sources, MapShard)
         most = 1 + max(shard.shard or 0 for shard in shards)
         if most < request and (probes.maybe(sources, CacheHit) or max(shard.rows for shard in shards) < 2):
             raise Unobserved("examples came from the cache, or were fewer than the workers")

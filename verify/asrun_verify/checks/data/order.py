@@ -15,6 +15,7 @@ from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.examples import FEWEST_EXAMPLES, distinct_examples, examples_by_epoch, never_reached
+from asrun_verify.facts.shards import data_streams, replicas_of
 from asrun_verify.values.wording import counted
 
 
@@ -25,20 +26,26 @@ def _doubt_named_data(sources: Sources) -> None:
 
 
 class RanksDisjoint(FractionCheck, frozen=True):
-    """In the first epoch, the ranks were fed different examples."""
+    """In the first epoch, the ranks were fed different examples, but for those that share one copy of the
+    model, as under tensor or context parallelism."""
 
     id = "ranks_disjoint"
     tolerated = 0.6
     noted = 0.3
     rules_out = "A loader that is not sharded, so that every rank trains on the same examples."
-    cannot_see = "Unsharded ranks that shuffle a large set differently, and models split across ranks."
+    cannot_see = (
+        "Unsharded ranks that shuffle a large set differently, and a model that the script splits by hand."
+    )
     next_step = "Give the loader a DistributedSampler, or pass it through `accelerator.prepare`."
 
     def gather(self, sources: Sources) -> Fraction:
-        firsts = [passes[0].rows for passes in examples_by_epoch(sources).values()]
-        if sources.subject.record.world_size == 1 or sources.setting("parallelism_config"):
+        record = sources.subject.record
+        replicas = replicas_of(record)
+        by_replica = {replicas.get(rank, rank): p[0].rows for rank, p in examples_by_epoch(sources).items()}
+        firsts = list(by_replica.values())
+        if data_streams(record) == 1 or (sources.setting("parallelism_config") and not replicas):
             raise NotApplicable("there is one stream of data")
-        weights = sources.subject.record.trouble(Weights.name)
+        weights = record.trouble(Weights.name)
         if len(firsts) < 2 or (weights and not (sources.setting("fsdp") or sources.setting("deepspeed"))):
             raise Unobserved(weights or "only one rank reported its examples")
         if firsts[0] == firsts[1] and len(set(firsts[0])) >= FEWEST_EXAMPLES:

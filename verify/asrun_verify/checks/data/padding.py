@@ -1,5 +1,6 @@
 """Padding and packing."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.examples import doubt_other_token, never_reached, tokens_fed
+from asrun_verify.values.numbers import finite
 
 _MOSTLY_PADDING = 0.75
 _MOSTLY_FULL = 0.8
@@ -147,6 +149,10 @@ class Packing(Check[tuple[bool, Tokens]], frozen=True):
         elif sources.request and not packed and tokens.rows:
             if not tokens.padding or sum(tokens.lengths.values()) >= _MOSTLY_FULL * tokens.rows:
                 raise Unobserved("the sequences are full, and show no boundaries between examples")
+            if 2 * tokens.tokens > _MOSTLY_FULL * tokens.texts * (
+                finite(sources.setting("max_length")) or math.inf
+            ):
+                raise never_reached(sources, "the examples are too long for two to share a sequence")
         elif sources.request and not packed:
             raise Unobserved("no evaluation set was seen to be packed")
         return packed, tokens

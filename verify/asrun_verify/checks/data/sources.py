@@ -1,7 +1,7 @@
 """The datasets that define the job: which were loaded, how much of them, and what was held out."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.data import CacheHit, MapShard
 from asrun_schema.probe_evidence.sources import DataSource, EncodedAgain, PreparedFolder, SetSizes, Split
@@ -84,7 +84,14 @@ class SampleLimit(Check[int], frozen=True):
         return Outcome(evidence == float(request), f"{counted(evidence, 'example')} in the largest dataset")
 
 
-class HeldOutShare(Check[list[Split]], frozen=True):
+class Parts(NamedTuple):
+    train: int
+    held_out: int
+    splits: int = 1
+    """Each is rounded by itself."""
+
+
+class HeldOutShare(Check[list[Parts]], frozen=True):
     """The validation set is the configured share, or number, of the examples, to within rounding."""
 
     id = "held_out_share"
@@ -92,35 +99,32 @@ class HeldOutShare(Check[list[Split]], frozen=True):
     cannot_see = "A stream, and prepared data whose rows are packed."
     next_step = "Prepare the data again, and check that no other key names an evaluation set."
 
-    def gather(self, sources: Sources) -> list[Split]:
+    def gather(self, sources: Sources) -> list[Parts]:
+        """The trainer's sets come first. Packing or filtering may have changed them since the split."""
         if amount_of(sources.request) <= 0:
             raise NotApplicable("nothing is to be held out")
-        if probes.maybe(sources, Split):
-            return next(iter(probes.by_rank(sources, Split).values()))
-        given = probes.latest(sources, SetSizes)
-        splits = [Split(given.train, given.held_out)]
-        if sources.setting("packing") and given.held_out and not self.judge(sources.request, splits).agrees:
-            raise Unobserved("the sets were packed after they were split")
-        if sources.setting("eval_data") or (not given.held_out and not _used_prepared_data(sources)):
-            raise Unobserved("no split was seen, and the framework may have made it in its own way")
-        return splits
+        splits = next(iter(probes.by_rank(sources, Split).values())) if probes.maybe(sources, Split) else []
+        given = probes.maybe(sources, SetSizes)[:1] if splits else [probes.latest(sources, SetSizes)]
+        parts = [Parts(each.train, each.held_out, max(1, len(splits))) for each in given]
+        parts += [Parts(each.train, each.held_out) for each in splits]
+        if not splits and not self.judge(sources.request, parts).agrees:
+            if parts[0].held_out and sources.setting("packing"):
+                raise Unobserved("the sets were packed after they were split")
+            if sources.setting("eval_data") or not _used_prepared_data(sources):
+                raise Unobserved("no split was seen, and the framework may have made it in its own way")
+        return parts
 
-    def judge(self, request: Any, evidence: list[Split]) -> Outcome:
-        """Of several splits, some may serve another end."""
+    def judge(self, request: Any, evidence: list[Parts]) -> Outcome:
         size = float(request)
-        fitting = [
-            each
-            for each in evidence
-            if each.held_out
-            and abs(each.held_out - (size if size >= 1 else size * (each.train + each.held_out))) < 1.001
-        ]
-        held_out, train = (
-            sum(getattr(each, part) for each in fitting or evidence) for part in ("held_out", "train")
-        )
-        return Outcome(bool(fitting), f"{held_out:,} of {counted(held_out + train, 'example')} held out")
+        for train, held_out, splits in evidence:
+            wanted = size if size >= 1 else size * (train + held_out)
+            if held_out and abs(held_out - wanted) <= splits * (size < 1):
+                return Outcome(True, f"{held_out:,} of {counted(held_out + train, 'example')} held out")
+        train, held_out, _ = evidence[0]
+        return Outcome(False, f"{held_out:,} of {counted(held_out + train, 'example')} held out")
 
-    def failures(self, request: Any, evidence: list[Split]) -> Iterable[Failure]:
-        yield Failure("a run that held nothing out", request, [Split(evidence[0].train, 0)])
+    def failures(self, request: Any, evidence: list[Parts]) -> Iterable[Failure]:
+        yield Failure("a run that held nothing out", request, [Parts(evidence[0].train, 0)])
 
 
 class CacheBypassed(FractionCheck, frozen=True):

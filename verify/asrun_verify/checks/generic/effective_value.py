@@ -6,7 +6,7 @@ from typing import Any
 from asrun_schema.probe_evidence.base import IN_FORCE
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import unless_replaced
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts.context import Sources
 from asrun_verify.settings.table import row_of
 from asrun_verify.values.wording import listed, shown
@@ -33,7 +33,10 @@ class InForce(Check[tuple[str, list[Any]]], frozen=True):
             raise NotApplicable("the choice is left to the framework")
         name = IN_FORCE + (self.of or setting)
         if name not in sources.subject.record.seen:
-            raise Unobserved(sources.subject.record.trouble(name) or "this setting was never used")
+            trouble, unneeded = sources.subject.record.trouble(name), row_of(setting).in_use.unneeded
+            if unneeded and not trouble and IN_FORCE + "trained" in sources.subject.record.seen:
+                raise NeverReached(unneeded)
+            raise Unobserved(trouble or "the run was not seen to use this setting")
         evidence = setting, [one.value for one in sources.observations(name)]
         outcome = self.judge(request, evidence)
         if not outcome.agrees and row_of(setting).in_use.may_differ(request):

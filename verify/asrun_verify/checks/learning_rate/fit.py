@@ -4,8 +4,10 @@ import math
 import re
 from typing import Any, NamedTuple
 
+from asrun_schema.probe_evidence.shards import EngineSchedule
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.errors import Unobserved, Unreadable
+from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.learning_rates import logged_curve
 from asrun_verify.readers.documents import read_json
@@ -65,6 +67,8 @@ def configured_schedule(sources: Sources, curve: Curve) -> Schedule:
     steps, ratio = finite(setting("warmup_steps")), finite(setting("warmup_ratio"))
     warmup = warmup_length(steps or ratio or 0, total, not steps)
     peak = finite(setting("learning_rate")) or max(curve.rates)
+    for engine in probes.maybe(sources, EngineSchedule)[:1]:
+        return Schedule(name_of(engine.kind), peak, max(warmup, 0), total, scheduler_kwargs(engine.options))
     name = name_of(setting("lr_scheduler_type"))
     return Schedule(name, peak, max(warmup, 0), total, scheduler_kwargs(setting("lr_scheduler_kwargs")))
 
@@ -89,7 +93,9 @@ def fitted(sources: Sources, curve: Curve) -> CurveFit:
         scale = asked.peak / curve.bases[0]
         if not same_rate(scale, 1):
             rates = [rate * scale for rate in curve.rates]
-            curve = Curve(curve.steps, rates, curve.total, curve.lag, curve.skips, [], curve.exact)
+            curve = Curve(
+                curve.steps, rates, curve.total, curve.lag, curve.skips, [], curve.exact, curve.skipped
+            )
     ran = curve.nearest(asked)
     if ran is None and (part := curve.last_part(asked)):
         warning = (

@@ -38,7 +38,7 @@ def unless_peak_missed(sources: Sources, peak: float) -> None:
         spans = probes.latest(sources, Rates).groups
         went_past = first_step(sources) and not rate_trace(sources).is_rising
         if not (went_past or any(is_reached(peak, low, high) for _, low, high in spans)):
-            raise why_not_reached(sources, max(high for _, _, high in spans))
+            raise why_not_reached(sources, max((high for _, _, high in spans), default=0.0))
     elif sources.subject.files and (log := directory_of(sources).log):
         _unless_missed_in_log(sources, peak, log.fact.step)
 

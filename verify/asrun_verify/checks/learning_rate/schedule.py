@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from asrun_schema.probe_evidence.shards import EngineSchedule
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
@@ -21,7 +22,7 @@ from asrun_verify.facts.context import Sources
 from asrun_verify.facts.learning_rates import replaced_by, step_curve
 from asrun_verify.facts.optimizer import first_apart, optimizer_of, rate_pairs
 from asrun_verify.facts.rate_trace import unless_continued
-from asrun_verify.values.schedules import SCHEDULES, Curve, Schedule
+from asrun_verify.values.schedules import ENGINE_SCHEDULES, SCHEDULES, Curve, Schedule
 from asrun_verify.values.wording import counted, shown
 
 
@@ -58,6 +59,8 @@ class ScheduleCurve(CurveCheck, frozen=True):
     def gather(self, sources: Sources) -> CurveFit:
         if not sources.request:
             raise NotApplicable("nothing is configured")
+        if probes.maybe(sources, EngineSchedule):
+            raise NotApplicable("the engine has a scheduler of its own")
         reading = self.reading(sources)
         curve, asked, ran = reading[:3]
         if asked.name not in SCHEDULES or math.isnan(asked.rate(asked.total)):
@@ -124,6 +127,47 @@ class StepSchedule(ScheduleCurve, frozen=True):
 
     def curve(self, sources: Sources) -> Curve:
         return step_curve(sources)
+
+
+class EngineSchedules(CurveCheck, frozen=True):
+    """Where DeepSpeed's config has a scheduler, the learning rates follow it, and it is the configured kind.
+
+    `WarmupLR` stands for a constant schedule, `WarmupDecayLR` for a linear one and `WarmupCosineLR` for a
+    cosine.
+    """
+
+    id = "engine_schedule"
+    rules_out = "A scheduler in the engine's config that takes the place of the configured one."
+    cannot_see = "DeepSpeed's one-cycle schedule and its range test."
+    next_step = "Remove `scheduler` from DeepSpeed's config, or choose the one that matches."
+
+    def curve(self, sources: Sources) -> Curve:
+        return step_curve(sources)
+
+    def gather(self, sources: Sources) -> CurveFit:
+        if (
+            not sources.request
+            or sources.field.origin == "default"
+            or not probes.maybe(sources, EngineSchedule)
+        ):
+            raise NotApplicable("no schedule is configured, or the engine has none")
+        kind, reading = probes.latest(sources, EngineSchedule).kind, self.reading(sources)
+        if name_of(kind) not in ENGINE_SCHEDULES or name_of(sources.request) not in (
+            *SCHEDULES,
+            name_of(kind),
+        ):
+            raise Unobserved(f"DeepSpeed's {kind} set the learning rates, and asrun cannot compare the two")
+        if reading.ran is None or reading.ran.name != reading.asked.name:
+            sources.gap = "the learning rates do not follow its formula"
+        return reading._replace(asked=reading.asked._replace(name=kind))
+
+    def judge(self, request: Any, evidence: CurveFit) -> Outcome:
+        kind = evidence.asked.name
+        agrees = name_of(request) in (name_of(kind), *ENGINE_SCHEDULES[name_of(kind)][1])
+        return Outcome(agrees, f"the schedule of DeepSpeed's {kind}")
+
+    def failures(self, request: Any, evidence: CurveFit) -> Iterable[Failure]:
+        yield Failure("a polynomial schedule", "polynomial", evidence)
 
 
 class SchedulerStepped(Check[list[bool]], frozen=True):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.learning_rate.fit import OTHER_GROUPS, CurveCheck, CurveFit, name_of
-from asrun_verify.checks.requests import amount_of, unless_replaced
+from asrun_verify.checks.requests import amount_of, is_typed, unless_replaced
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
@@ -35,8 +35,12 @@ class WarmupCurve(CurveCheck, frozen=True):
         ignored = reading.asked.name in WITHOUT_WARMUP and reading.ran.name == reading.asked.name
         if request and ignored and sources.subject.files and has_known_schedules(sources):
             raise Unobserved(f"the {reading.asked.name} schedule has no warmup")
-        if is_ratio and other and not self.judge(request, reading).agrees:
-            raise NeverReached(f"warmup_steps = {shown(other)} overrides it")
+        if not self.judge(request, reading).agrees:
+            if is_ratio and other and is_typed(sources, "warmup_steps"):
+                raise NeverReached(f"warmup_steps = {shown(other)} overrides it")
+            _unless_too_short(
+                request * (reading.asked.total if is_ratio or request < 1 else 1), reading.ran.warmup
+            )
         return unless_replaced(self, sources, reading)
 
     def judge(self, request: Any, evidence: CurveFit) -> Outcome:
@@ -45,6 +49,10 @@ class WarmupCurve(CurveCheck, frozen=True):
         lengths = {warmup_length(amount, total, evidence.is_ratio)}
         if evidence.is_ratio:  # Scripts that turn a ratio into steps themselves mostly round it down.
             lengths |= {int(amount * total)} - {0}
+            if (
+                abs(ran.warmup - amount * total) <= 0.05 * amount * total
+            ):  # Some only estimate the run's length.
+                lengths.add(ran.warmup)
         if amount and not evidence.curve.exact:  # A loop may start one step into the ramp, and end it alike.
             lengths |= {length + 1 for length in lengths}
         name = "constant_with_warmup" if ran.name == "constant" else ran.name
@@ -59,6 +67,12 @@ class WarmupCurve(CurveCheck, frozen=True):
         if length:
             yield Failure("no warmup", 0, in_steps)
         yield Failure("a longer warmup", 2 * length or max(2, total // 20), in_steps)
+
+
+def _unless_too_short(asked: float, ran: int) -> None:
+    """A share may round down to nothing, and a warmup of one step is only a step at 0, so some take two."""
+    if (0 < asked < 1 and not ran) or (1 <= asked < 2 and ran == 2):
+        raise NeverReached("the warmup is too short to be measured")
 
 
 class Warmup(NamedTuple):

@@ -12,6 +12,7 @@ from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of, log_of
 from asrun_verify.facts.progress import micro_batches_a_step, step_limit
+from asrun_verify.facts.shards import data_streams
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
 from asrun_verify.values.wording import counted
@@ -159,7 +160,7 @@ class BatchSize(Check[BatchRows], frozen=True):
         sizes = loader.sizes or loader.fed_sizes
         if not sizes:
             raise Unobserved("the batches hold no tensors to count")
-        drawn, ranks = max(sizes), sources.subject.record.world_size
+        drawn, ranks = max(sizes), data_streams(sources.subject.record)
         whole: list[float] = (
             [drawn * ranks * micro_batches_a_step(sources)]
             if self.total or "device" not in sources.field.name

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from asrun_schema.probe_evidence.optimizer import LossScaler
 from asrun_schema.probe_evidence.training import Ability
 from asrun_schema.probe_evidence.updates import AppliedRates
 from asrun_verify.checks.base import Check, Outcome
@@ -67,6 +68,8 @@ class StepCount(Check[Taken], frozen=True):
         if last != request and not probes.plan(sources).can(Ability.COUNTS_STEPS):
             if last == request + 1:
                 return Taken(last, from_zero=True)
+            if (scalers := probes.maybe(sources, LossScaler)) and last - scalers[-1].skipped == request:
+                return Taken(int(request))  # The loop counts only the steps that its scaler did not skip.
             each = (micro_batches_a_step(sources), backward_passes_a_step(sources))
             # An update by hand that moves nothing, as at the start of a warmup, is not seen.
             unseen = probes.maybe(sources, AppliedRates) and last < request <= _backward_passes(sources)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from asrun_schema.manifest import Field, Paired
 from asrun_schema.probe_evidence.adapter import Adapter, NoPeftLora
+from asrun_schema.probe_evidence.base import IN_FORCE
+from asrun_schema.probe_evidence.weights import Weights
 from asrun_schema.values import unpack
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -64,6 +66,13 @@ def _is_new(sources: Sources) -> bool:
     return any(layer.get("b_zero") for layer in layers)
 
 
+def _has_the_rest(sources: Sources, method: Any) -> bool:
+    if method == "qlora":
+        return any(one.value for one in sources.subject.record.seen.get(IN_FORCE + "quantization_bit", []))
+    reports = probes.maybe(sources, Weights) if method == "freeze" else []
+    return any("t" not in each.role and not each.moved for report in reports for each in report.tensors)
+
+
 class LoraSwitch(Check[Presence], frozen=True):
     """LoRA layers trained if, and only if, a key such as `use_peft` or `finetuning_type` asks for them.
 
@@ -72,7 +81,7 @@ class LoraSwitch(Check[Presence], frozen=True):
 
     id = "lora_switch"
     rules_out = "A whole model that was tuned in place of an adapter, or the reverse."
-    cannot_see = "Other kinds of adapter, and what QLoRA or DoRA add to LoRA."
+    cannot_see = "Other kinds of adapter, and what DoRA adds to LoRA."
     next_step = _NEXT_STEP
 
     def gather(self, sources: Sources) -> Presence:
@@ -85,10 +94,8 @@ class LoraSwitch(Check[Presence], frozen=True):
             raise Unobserved(f"{found.observed}, as another key asks")
         if found.trained and not wanted and (sources.request is None or not _is_new(sources)):
             raise Unobserved(f"{found.observed}, which may have come with the model")
-        if (
-            canonical(sources.request) not in (True, False, None, "lora", "full")
-            or "qlora" in sources.field.name
-        ):
+        method = "qlora" if "qlora" in sources.field.name else canonical(sources.request)
+        if method not in (True, False, None, "lora", "full") and not _has_the_rest(sources, method):
             sources.gap = "this method is more than the presence or absence of LoRA"
         return found
 

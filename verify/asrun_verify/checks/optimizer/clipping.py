@@ -74,7 +74,7 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
 
     id = "clipping"
     rules_out = "Clipping that never ran, ran after the step or on scaled gradients, or used another limit."
-    cannot_see = "Steps that were not sampled, and sharded gradients."
+    cannot_see = "Steps that were not sampled, and DeepSpeed's tensor, pipeline and expert parallelism."
     next_step = "Clip after the backward pass and any unscaling, and before the optimizer's step."
 
     may_be_other: bool = False

@@ -41,6 +41,8 @@ class _Family(Check[list[OptimizerFacts]], frozen=True):
                     raise Unobserved(f"asrun does not know the optimizer that ran ({one.name})")
                 if family in one.may_also_be or from_bnb:
                     raise Unobserved(f"the run has {one.name}, which asrun cannot tell from {shown(name)}")
+        if "8bit" in name and all(one.eight_bit is None for one in optimizers):
+            sources.gap = sources.gap or "no state that was seen is large enough to be kept in 8 bits"
         return unless_replaced(self, sources, optimizers)
 
     def judge(self, request: Any, evidence: list[OptimizerFacts]) -> Outcome:
@@ -51,10 +53,15 @@ class _Family(Check[list[OptimizerFacts]], frozen=True):
                 or name.rpartition(".")[2].replace("_", "") == one.name.lower()
             )
             and not ("8bit" in name and one.eight_bit is False)
+            and not ("32bit" in name and one.eight_bit)
+            and not ("paged" in name and one.paged is False)
             and not (name.endswith("torch_fused") and one.fused is False)
             for one in evidence
         )
-        return Outcome(agrees, listed(dict.fromkeys(one.name for one in evidence)))
+        lacks = {"8bit": ", with wider state", "paged": ", not paged"}
+        traits = {"8bit": evidence[0].eight_bit, "paged": evidence[0].paged} if evidence else {}
+        cause = "".join(lacks[word] for word, held in traits.items() if word in name and held is False)
+        return Outcome(agrees, listed(dict.fromkeys(one.name for one in evidence)) + cause * (not agrees))
 
     def failures(self, request: Any, evidence: list[OptimizerFacts]) -> Iterable[Failure]:
         other = "sgd" if family_named(request) == "adadelta" else "adadelta"
@@ -75,7 +82,7 @@ class OptimizerKind(_Family, frozen=True):
 
 
 class StepOptimizer(_Family, frozen=True):
-    """An optimizer of the named family took the steps, fused or 8-bit if so named."""
+    """An optimizer of the named family took the steps, fused, 8-bit or paged if so named."""
 
     id = "step_optimizer"
     cannot_see = (

@@ -41,12 +41,12 @@ def _objective(sources: Sources) -> str:
     if probes.maybe(sources, Rewards):
         return _REWARDS
     graph = graphs_of(sources)[0]
+    if _has(graph, "Sigmoid"):
+        return _SINGLES
     if _has(graph, "LogSigmoid", "Relu", "Pow"):
         if _has(graph, "Log1P"):
             return _ODDS
         return _PAIRS if _has(graph, "LogSoftmax", "Logsumexp", "SumBackward") else _SCORES
-    if _has(graph, "Sigmoid"):
-        return _SINGLES
     if not _has(graph, "NllLoss", "EvenItems", "WeightedItems"):
         raise Unobserved("asrun cannot recognise this loss in the autograd graph")
     tokens = tokens_fed(sources)

@@ -8,5 +8,6 @@ IDS = {
     "lineage": "base_of given_base borrowed base_loaded",
     "saved": "state_copied",
     "read_back": "saved_is_live",
+    "trainable": "trainable_layers trainable_modules",
     "trained": "trained_set frozen frozen_layers ranks_agree",
 }

@@ -177,7 +177,7 @@ class FrozenLayers(Check[list[int]], frozen=True):
         if (asked := amount_of(sources.request)) <= 0:
             raise NotApplicable("no layer is to be frozen")
         tensors = _tensors(sources)
-        stacks = _stacks([tensor for tensor in tensors if not is_lora(tensor)])
+        stacks = stacks_of([tensor for tensor in tensors if not is_lora(tensor)])
         stayed = {name: [_held(layer).stayed for layer in layers] for name, layers in stacks.items()}
         leading = {name: [*flags, False].index(False) for name, flags in stayed.items()}
         if fitting := [name for name in stacks if leading[name] == asked]:
@@ -193,7 +193,7 @@ class FrozenLayers(Check[list[int]], frozen=True):
         return Outcome(request in evidence, f"{counted(max(evidence), 'layer')} frozen, from the first")
 
 
-def _stacks(tensors: list[Parameter]) -> dict[str, list[list[Parameter]]]:
+def stacks_of(tensors: list[Parameter]) -> dict[str, list[list[Parameter]]]:
     """The numbered layers that have parameters, in order, by the module that lists them."""
     stacks: dict[str, dict[str, list[Parameter]]] = {}
     for tensor in tensors:

@@ -83,7 +83,7 @@ class GivenBase(Check[Bases], frozen=True):
             raise NotApplicable("no base was given")
         trained_on = model_identity.base_of(elsewhere.adapter or sources.files)
         sources.cite("--base")
-        return Bases(trained_on, model_identity.of_directory(elsewhere.base)).comparable()
+        return Bases(trained_on, model_identity.of_directory(elsewhere.base, trained_on)).comparable()
 
     def judge(self, request: Any, evidence: Bases) -> Outcome:
         return evidence.outcome()

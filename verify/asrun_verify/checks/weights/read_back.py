@@ -66,7 +66,10 @@ class SavedIsTrained(Check[ReadBack], frozen=True):
         "Saving nothing, a newly built model or the base; a truncated file; another run's file; and a "
         "trained part that is left out, or lost on loading."
     )
-    cannot_see = "Other formats, quantised or sharded weights, DoRA merges, and changes between the samples."
+    cannot_see = (
+        "Other formats, quantised weights, files of one rank's shards, DoRA merges, and changes between "
+        "the samples."
+    )
     next_step = "Save the very model that was trained, after training; list whole modules in modules_to_save."
 
     def gather(self, sources: Sources) -> ReadBack:

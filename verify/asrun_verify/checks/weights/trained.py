@@ -40,7 +40,7 @@ class TrainedSet(Check[list[Parameter]], frozen=True):
         "Parameters that the optimizer lacks or the loss never reaches, a freeze that did "
         "nothing, NaN weights."
     )
-    cannot_see = "Sharded or quantised parameters, and whether the movement is any good."
+    cannot_see = "Quantised parameters, and whether the movement is any good."
     next_step = "Build the optimizer last, from the parameters that train, and keep those in float32."
 
     def gather(self, sources: Sources) -> list[Parameter]:

@@ -92,7 +92,9 @@ def _arguments(directory: Directory, found: Found[Arguments]) -> FrameworkSettin
         if _is_listed(name, default, known):
             setting = None if name == "label_smoothing" else setting_of(name)
             fields.append(_field(name, value, default, found.path, setting))
-    unsure = _not_comparable(known, bool(entry_of(directory.files, directory.home, "adapter")))
+    # ms-swift, which has this argument, turns checkpointing on itself and then the argument off.
+    by_itself = "vit_gradient_checkpointing" in values or entry_of(directory.files, directory.home, "adapter")
+    unsure = _not_comparable(known, bool(by_itself))
     return FrameworkSettings(
         found.path,
         fields,
@@ -101,7 +103,7 @@ def _arguments(directory: Directory, found: Found[Arguments]) -> FrameworkSettin
     )
 
 
-def _not_comparable(values: dict[str, Any], adapter: bool) -> set[str]:
+def _not_comparable(values: dict[str, Any], checkpoints_itself: bool) -> set[str]:
     """The arguments that, given the others, do not hold what was configured."""
     conditions = {
         "warmup_ratio": values.get("warmup_steps") and not values.get("warmup_ratio"),
@@ -113,8 +115,8 @@ def _not_comparable(values: dict[str, Any], adapter: bool) -> set[str]:
         "evaluation_strategy": "eval_strategy" in values,
         "max_seq_length": values.get("max_seq_length") is None,
         # Preparing a quantized model switches checkpointing on, and the argument off.
-        "gradient_checkpointing": adapter and not values.get("gradient_checkpointing"),
-        "activation_checkpointing": adapter and not values.get("activation_checkpointing"),
+        "gradient_checkpointing": checkpoints_itself and not values.get("gradient_checkpointing"),
+        "activation_checkpointing": checkpoints_itself and not values.get("activation_checkpointing"),
     }
     return {name for name, holds in conditions.items() if holds}
 

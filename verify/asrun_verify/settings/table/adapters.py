@@ -68,7 +68,7 @@ ROWS = [
     Setting("lora.inference_mode", live=["in_force"], rewritten=always),
     Setting("lora.init_lora_weights", live=["adapter_layers"], defaults=[True]),
     Setting("lora.lora_bias", live=["adapter_layers"], defaults=UNSET),
-    Setting("lora.task_type", live=["in_force"], defaults=UNSET),
+    Setting("lora.task_type", aliases="lora_task_type", live=["in_force"], defaults=UNSET),
     Setting("lora.trainable_token_indices", live=["in_force"], in_use=InUse(matches=has_count)),
     Setting(
         "lora.use_dora",

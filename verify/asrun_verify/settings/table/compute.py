@@ -1,11 +1,28 @@
 """Kernels, precision, devices and ranks."""
 
-from asrun_verify.settings.comparisons import always, canonical, has_count, is_switch, switched_on
+from typing import Any
+
+from asrun_verify.settings.comparisons import (
+    always,
+    canonical,
+    has_count,
+    has_options,
+    is_switch,
+    other_options,
+    switched_on,
+)
 from asrun_verify.settings.row import UNSET, InUse, Setting, use
 
 # A tiny model's steps on a busy machine differ threefold, and the graph is the direct evidence here.
 STEP_TIMES = use("step_time", slowdown=8.0)
 _WHEN_ON = InUse(matches=is_switch, may_differ=lambda asked: asked is not True)
+
+
+def _places_on(asked: Any, device: Any) -> bool:
+    """A number is that of an accelerator."""
+    places = list(asked.values()) if isinstance(asked, dict) else [asked]
+    return all(device != "cpu" if type(each) is int else str(each).startswith(device) for each in places)
+
 
 ROWS = [
     Setting(
@@ -53,7 +70,13 @@ ROWS = [
         "bf16", aliases="use_bf16", live=["autocast"], defaults=UNSET, trl_defaults=[True], memory="changes"
     ),
     Setting("fp16", aliases="use_fp16", live=["autocast"], defaults=UNSET, memory="changes"),
-    Setting("tf32", aliases="allow_tf32", live=["in_force"], in_use=InUse(matches=is_switch), defaults=UNSET),
+    Setting(
+        "tf32",
+        aliases="allow_tf32",
+        live=["in_force"],
+        in_use=InUse(matches=is_switch, unneeded="the run had no GPU"),
+        defaults=UNSET,
+    ),
     Setting("precision", aliases="mixed_precision", live=["autocast"]),
     Setting("amp", aliases="use_amp autocast", live=["autocast"]),
     Setting("amp_dtype", aliases="autocast_dtype", live=["autocast"]),
@@ -91,6 +114,11 @@ ROWS = [
             may_differ=lambda asked: not str(asked).startswith(("cpu", "cuda", "mps", "xpu")),
         ),
     ),
+    Setting(
+        "device_map",
+        live=[use("in_force", of="accelerator")],
+        in_use=InUse(matches=_places_on, other=lambda _: "another", may_differ=always),
+    ),
     Setting("devices", live=["in_force"], in_use=InUse(matches=has_count, left_to_choose=-1)),
     Setting("num_nodes", live=["in_force"]),
     Setting(
@@ -112,9 +140,20 @@ ROWS = [
     Setting("ddp_find_unused_parameters", live=["in_force"], rewritten=switched_on),
     Setting("ddp_broadcast_buffers", live=["in_force"]),
     Setting("ddp_static_graph", live=["in_force"]),
-    Setting("deepspeed", rewritten=always, defaults=UNSET),
-    Setting("fsdp", rewritten=always, defaults=UNSET),
-    Setting("fsdp_config", rewritten=always),
-    Setting("accelerator_config"),
-    Setting("parallelism_config", rewritten=always),
+    Setting(
+        "deepspeed",
+        live=[use("sharding", of="deepspeed")],
+        rewritten=always,
+        defaults=UNSET,
+        may_be_a_file=True,
+    ),
+    Setting("fsdp", live=[use("sharding", of="fsdp")], rewritten=always, defaults=UNSET),
+    Setting("fsdp_config", live=[use("sharding", of="fsdp")], rewritten=always, may_be_a_file=True),
+    Setting(
+        "accelerator_config",
+        live=["in_force"],
+        in_use=InUse(matches=has_options, other=other_options, may_differ=always),
+        may_be_a_file=True,
+    ),
+    Setting("parallelism_config", live=[use("sharding", of="parallelism")], rewritten=always),
 ]

@@ -51,7 +51,7 @@ ROWS = [
     Setting("limit_val_batches", live=["in_force"], in_use=InUse(may_differ=always)),
     Setting(
         "per_device_eval_batch_size",
-        aliases="eval_batch_size val_batch_size valid_batch_size validation_batch_size test_batch_size",
+        aliases="eval_batch_size val_batch_size",
         live=["in_force"],
         defaults=[8],
         memory="grows",

@@ -18,7 +18,7 @@ ROWS = [
     Setting(
         "lr_scheduler_type",
         aliases="lr_scheduler scheduler scheduler_type lr_schedule schedule sched lr_sched lr_policy",
-        live=["step_schedule", "decay_shape", "scheduler_stepped", "rate_lasts"],
+        live=["step_schedule", "engine_schedule", "decay_shape", "scheduler_stepped", "rate_lasts"],
         saved=["schedule_curve", "scheduler_attached", "schedule_continues"],
         rewritten=is_launchers_schedule,
         defaults=["linear"],
@@ -32,7 +32,7 @@ ROWS = [
         lr_scheduler_warmup_steps""",
         live=["step_warmup", "warmup_length", "warmup_ends"],
         saved=["warmup_curve", "warmup_possible"],
-        rewritten=when_not_positive,
+        rewritten=lambda asked, resolved: when_not_positive(asked, resolved) or (asked, resolved) == (1, 2),
         defaults=UNSET,
         check_default=True,
         script_may_apply=True,

@@ -102,7 +102,9 @@ ROWS = [
         live=["in_force"],
         in_use=InUse(matches=lambda asked, seen: dtype_of(asked) == seen),
     ),
-    Setting("trust_remote_code", live=["in_force"]),
+    Setting(
+        "trust_remote_code", live=["in_force"], in_use=InUse(unneeded="the model has no code of its own")
+    ),
     Setting("num_labels", aliases="id2label label2id", live=["in_force"], in_use=InUse(matches=has_count)),
     Setting("dropout", live=["dropout_active"]),
     Setting("attention_dropout", live=["dropout_active"]),

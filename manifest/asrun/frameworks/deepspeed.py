@@ -1,0 +1,151 @@
+"""DeepSpeed's engine, under Trainer or in a plain loop.
+
+ZeRO gives the optimizer flat float32 partitions in place of the parameters, and steps it once for each group.
+"""
+
+import re
+import sys
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from asrun.frameworks.plain import steps
+from asrun.instrument.evidence import emit, evidence_missing, guarded, log
+from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.registry import Framework, Hook
+from asrun.instrument.session import SESSION
+from asrun.probes.meshes import replica_on_the_mesh
+from asrun.recorder.setting_request import Meaning
+from asrun_schema.probe_evidence.shards import EngineSchedule, Layout
+from asrun_verify.settings.row import use
+from asrun_verify.values.numbers import count
+
+_STAGE = re.compile(r"(.*\.)?((ds|deepspeed|zero|zero_optimization)[_.])*stage")
+_SCHEDULE_OPTIONS = ("warmup_type", "warmup_min_ratio", "cos_min_ratio")
+_views: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_laid_out: WeakSet[Any] = WeakSet()
+
+
+def _install(module: ModuleType) -> None:
+    wrap(module.DeepSpeedEngine, "__init__", _building, "steps")
+    wrap(module.DeepSpeedEngine, "_take_model_step", _stepping, "steps")
+
+
+def _building(*_: Any, **__: Any) -> Watch:
+    """Some versions make the optimizer's state by stepping it once."""
+    with steps.inside_engine(lambda *_: None):
+        yield
+
+
+def _view_of(engine: Any) -> Any:
+    from asrun.instrument.tensors import EngineOptimizer
+
+    wrapper = engine.optimizer
+    inner = vars(wrapper).get("optimizer", wrapper)
+    kept = next(
+        (vars(wrapper)[n] for n in ("bit16_groups", "bf16_groups", "fp16_groups") if n in vars(wrapper)), None
+    )
+    groups = [list(group["params"]) for group in inner.param_groups] if kept is None else kept
+    if places := vars(wrapper).get("sub_group_to_group_id"):
+        groups = [
+            [p for part, place in places.items() if place == index for p in groups[part]]
+            for index in range(len(inner.param_groups))
+        ]
+    return EngineOptimizer(inner, groups)
+
+
+def _partitions(engine: Any) -> int:
+    count = getattr(engine.optimizer, "partition_count", 1)
+    return int(max(count) if isinstance(count, list) else count)
+
+
+def _stepping(engine: Any, *_: Any, **__: Any) -> Watch:
+    from asrun.probes.shards import GradientSum
+
+    is_first = engine not in _views
+    view = _views[engine] = _views.get(engine) or _view_of(engine)
+    gradients, stepped, holders = GradientSum(), list[Any](), log().stamp.world_size / _partitions(engine)
+
+    def look(optimizer: Any, options: dict[str, Any]) -> None:
+        parts = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        stepped.extend(parts)
+        for p in parts if measures else ():
+            gradients.add(p.grad, holders, options.get("grad_scale") or 1.0)
+
+    with steps.as_one_step(view):
+        training = SESSION.active()
+        measures = training is not None and training.samples_this_step and _holds_one_gradient(engine)
+        with steps.inside_engine(look):
+            yield
+        if training is None:
+            return
+        if engine.fp16_enabled() or not engine._step_applied:
+            training.scaled_step(int(not engine._step_applied))
+        if measures and stepped:
+            with guarded("gradient_part"):
+                gradients.report(training.steps)
+        if is_first:
+            _report_schedule(engine.lr_scheduler)
+        if stepped and engine not in _laid_out:
+            _laid_out.add(engine)
+            with guarded("layout"):
+                emit(_layout(engine, view, stepped), "DeepSpeed's engine")
+
+
+def _holds_one_gradient(engine: Any) -> bool:
+    """Whether the ranks' partitions add up to the gradient that was clipped, with no element twice."""
+    split = (
+        engine.mp_world_size > 1 or engine.has_moe_layers or getattr(engine, "pipeline_parallelism", False)
+    )
+    if split or getattr(engine.optimizer, "use_muon", False):
+        evidence_missing("gradient", "the ranks hold different parts of the model, and some parts twice")
+        return False
+    return True
+
+
+def _report_schedule(scheduler: Any) -> None:
+    if type(scheduler).__module__.startswith("deepspeed."):
+        options = {name: vars(scheduler)[name] for name in _SCHEDULE_OPTIONS if name in vars(scheduler)}
+        options |= {"warmup_min_lr": scheduler.min_lrs[0]} if hasattr(scheduler, "min_lrs") else {}
+        emit(EngineSchedule(type(scheduler).__name__, options), "DeepSpeed's engine")
+
+
+def _layout(engine: Any, view: Any, stepped: list[Any]) -> Layout:
+    groups = sys.modules["deepspeed.utils.groups"]
+    trained = [p for group in view.param_groups for p in group["params"]]
+    whole = sum(getattr(p, "ds_numel", p.numel()) for p in trained)
+    held = sum(p.ds_tensor.ds_numel if hasattr(p, "ds_id") else p.numel() for p in trained)
+    is_cut = any(hasattr(p, "ds_is_replaced_module") for p in engine.module.parameters())
+    on_host = all(p.device.type == "cpu" for p in stepped)
+    of_groups = groups._get_data_parallel_rank(), groups._get_data_parallel_world_size()
+    replica, replicas = replica_on_the_mesh() or of_groups
+    return Layout(
+        "deepspeed",
+        replica,
+        replicas,
+        parameters=held / whole,
+        optimizer_state=sum(p.numel() for p in stepped) / whole,
+        gradients_sharded=held < whole or bool(getattr(engine.optimizer, "partition_gradients", False)),
+        tensor_parallel=engine.mp_world_size if is_cut else 1,
+        offloaded=None if engine.device.type == "cpu" else on_host,
+    )
+
+
+def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
+    """A script's own key for the ZeRO stage. A bare `stage` may also be one of the training."""
+    keys = [key for key, value in typed.items() if _STAGE.fullmatch(key) and count(value) in (0, 1, 2, 3)]
+    return {
+        key: Meaning(
+            value={"zero_optimization": {"stage": count(typed[key])}},
+            checks=[use("sharding", of="deepspeed", may_be_other="zero" not in key)],
+        )
+        for key in (keys if _views else ())
+    }
+
+
+FRAMEWORK = Framework(
+    name="deepspeed",
+    versions={"deepspeed": ">=0.20,<0.21"},
+    hooks=[Hook("deepspeed.runtime.engine", _install, "steps")],
+    meanings=_meanings,
+)
