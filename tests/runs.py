@@ -19,6 +19,11 @@ def verdicts(report):
     return {field.name: field.verdict for field in report.fields}
 
 
+def unconfirmed(report, names):
+    found = verdicts(report)
+    return {name: found.get(name) for name in names if found.get(name) != "confirmed"}
+
+
 def errors(report):
     return [
         (finding.code, finding.field or finding.path)

@@ -1,4 +1,4 @@
-"""Audits the ledger that conftest.py keeps. .ci/run calls this after all the other tests."""
+"""Audits the ledger that conftest.py keeps. CI calls this after all the other tests."""
 
 import os
 from pathlib import Path
@@ -7,9 +7,26 @@ import pytest
 
 from asrun_verify import checks
 
+REPORTED_AS_THEIR_PARTS = {"any_of", "means"}
+# Only these steps of .ci/full install what such a check needs.
+OF_A_STEP = {
+    "frameworks": {
+        "objective",
+        "sample_limit",
+        "template_fed",
+        "template_ships",
+        "trainable_layers",
+        "trainable_modules",
+    },
+    "engines": {"engine_schedule"},
+}
+
 
 @pytest.mark.skipif("AUDIT_LEDGER" not in os.environ, reason="needs the ledger of a whole test run")
 def test_every_check_has_failed_one_run_and_passed_another():
     seen = {tuple(line.split()) for line in Path(os.environ["AUDIT_LEDGER"]).read_text().splitlines()}
-    ids = {check.id for check in checks.built_in()} - {"any_of", "means"}  # Reported as their parts.
+    others = {check.id for check in checks.built_in()}.difference(
+        REPORTED_AS_THEIR_PARTS, *OF_A_STEP.values()
+    )
+    ids = OF_A_STEP.get(os.environ.get("AUDIT_STEP"), others)
     assert sorted({(name, verdict) for name in ids for verdict in ("confirmed", "contradicted")} - seen) == []

@@ -10,8 +10,10 @@ import uuid
 import pytest
 
 import asrun
+from asrun_verify.artifacts import fingerprint
 from asrun_verify.notes.store import store_beside
 from asrun_verify.storage import remote, tree
+from asrun_verify.storage.parsed_files import Files
 from asrun_verify.verify import Options, verify
 from shipped.saved_runs import codes, manifest, recorded, unrecorded, verdicts, weights
 
@@ -207,3 +209,18 @@ def test_a_seal_and_a_signature_share_one_pass_over_the_weights(tmp_path, make_k
     options = Options(signature=tmp_path / "out.sig", public_key=public)
     assert verify(out, options, lambda done, _: read.append(done)).signed_by
     assert max(read) == (out / "model.safetensors").stat().st_size
+
+
+def test_a_base_in_a_bucket_is_known_from_a_few_short_ranges(s3, tmp_path):
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    tensors = {f"layers.{n}.weight": np.full((2048, 1024), n, "<f4") for n in range(4)}
+    save_file(tensors, tmp_path / "model.safetensors")
+
+    there = fingerprint.of_base(Files(remote.RemoteTree(upload(s3, tmp_path))))
+
+    asked = [span.removeprefix("bytes=").split("-") for span in ranges(s3)]
+    assert there == fingerprint.of_base(Files(tree.LocalTree(str(tmp_path))))
+    assert len({row[2] for row in there.values()}) == len(tensors) == len(asked) - 1
+    assert sum(int(last) - int(first) for first, last in asked) < remote.FIRST_RANGE + 4096 * len(tensors)

@@ -183,7 +183,7 @@ def test_no_micro_batch_waits_for_the_device(bench):
     def script():
         net, counts = lab.model().train(), []
         optimizer = torch.optim.AdamW(net.parameters())
-        for index, batch in enumerate(lab.loader(lab.rows(192))):
+        for index, batch in enumerate(lab.loader(lab.rows(384))):
             with Waits() as in_batch:
                 loss = net(**batch).loss / 4
             with Waits() as in_backward:
@@ -199,7 +199,7 @@ def test_no_micro_batch_waits_for_the_device(bench):
     in_batches, in_steps = zip(*json.loads(Path("counts.json").read_text()), strict=True)
     assert in_steps[3] > 0, "the first step is sampled, so the counter must see it wait"
     assert sum(in_batches[16:]) == 0
-    assert sum(count == 0 for count in in_steps[19::4]) >= 6
+    assert sum(count == 0 for count in in_steps[67::4]) >= 6
 
 
 FINGERPRINTS = """

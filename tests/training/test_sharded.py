@@ -9,6 +9,7 @@ from pathlib import Path
 import lab
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -28,6 +29,11 @@ def network():
 def second_fsdp(net):
     fully_shard(net, mesh=init_device_mesh("cpu", (2,)))
     return net
+
+
+def checkpointed(net):
+    net[0] = fully_shard(checkpoint_wrapper(net[0]), mesh=init_device_mesh("cpu", (2,)))
+    return second_fsdp(net)
 
 
 def first_fsdp(strategy=ShardingStrategy.FULL_SHARD, **options):
@@ -139,3 +145,9 @@ def test_the_weights_are_not_confirmed_from_one_ranks_part(bench):
         == pairs(report, "max_grad_norm")["clipping"]
         == "unobserved"
     )
+
+
+def test_fsdp_may_checkpoint_the_layers_itself(bench):
+    keys = {"gradient_checkpointing": False, "fsdp_config": {"version": 2, "activation_checkpointing": True}}
+    report = lab.record(training(checkpointed), CONFIG | keys, ranks=2)
+    assert (errors(report), verdicts(report)["fsdp_config"]) == ([], "confirmed")

@@ -74,7 +74,7 @@ def _stepping(engine: Any, *_: Any, **__: Any) -> Watch:
 
     with steps.as_one_step(view):
         training = SESSION.active()
-        measures = training is not None and training.samples_this_step and _holds_one_gradient(engine)
+        measures = training is not None and training.samples_gradients and _holds_one_gradient(engine)
         with steps.inside_engine(look):
             yield
         if training is None:

@@ -68,6 +68,12 @@ class TrainingState:
         steps = self.steps
         return steps < FIRST_STEPS or steps % SAMPLE_EVERY == 0 or (steps < 64 and steps % 8 == 0)
 
+    @property
+    def samples_gradients(self) -> bool:
+        """Gradients often grow to the clipping limit only as a warmup ends, so early ones are all
+        measured."""
+        return self.steps < 16 or self.samples_this_step
+
     def find(self, kind: type[Kind]) -> Kind | None:
         """Another probe of this training, unless it has failed."""
         return next((probe for probe in self.probes if isinstance(probe, kind)), None)

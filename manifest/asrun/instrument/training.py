@@ -116,13 +116,13 @@ class Training(TrainingState):
             self._send("on_optimizer", optimizer)
         use.idle = 0
         self._send("on_update", optimizer)
-        if has_gradients and (self.samples_this_step or not use.has_updated):
+        if has_gradients and (self.samples_gradients or not use.has_updated):
             self._send("on_gradients", optimizer)
         self._own_seconds += time.perf_counter() - began
 
     def after_update(self, optimizer: Any, had_gradients: bool) -> None:
         began, use = time.perf_counter(), self._optimizers[id(optimizer)]
-        if not had_gradients and (self.samples_this_step or not use.has_updated):
+        if not had_gradients and (self.samples_gradients or not use.has_updated):
             self._send("on_gradients", optimizer)
         use.has_updated = True
         self._send("after_update", optimizer)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sized
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.patch import Watch, wrap
@@ -16,6 +17,7 @@ from asrun_verify.values.plain_data import publishable
 
 _MOST_OF_A_KIND = 200
 _emitted: Counter[str] = Counter()
+_names: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 _from_disk = 0
 
 
@@ -55,13 +57,23 @@ def files_in(data_files: Any) -> list[Any]:
 
 
 def _install_loading(module: ModuleType) -> None:
-    wrap(module, "load_dataset", _loading, "source")
+    """`load_dataset` itself may have been imported by name before recording began."""
+    wrap(module, "load_dataset_builder", _naming, "source")
+    wrap(module.DatasetBuilder, "as_dataset", _loading, "source")
+    wrap(module.DatasetBuilder, "as_streaming_dataset", _loading, "source")
 
 
-def _loading(
+def _naming(
     path: Any, name: Any = None, data_dir: Any = None, data_files: Any = None, *_: Any, **__: Any
 ) -> Watch:
-    report_source([path, *files_in(data_files)], (yield))
+    builder = yield
+    _names[builder] = [path, *files_in(data_files)]
+
+
+def _loading(builder: Any, *_: Any, **__: Any) -> Watch:
+    data = yield
+    if builder in _names:
+        report_source(_names[builder], data)
 
 
 def _install_dataset(module: ModuleType) -> None:

@@ -14,8 +14,7 @@ from asrun_schema.probe_evidence.shards import Layout
 _OF_TENSORS = re.compile(r"tp|mp|(tensor|model)(_parallel)?")
 
 
-def _engine(model: Any) -> str:
-    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+def _engine(kinds: set[str]) -> str:
     return "fsdp1" if "FullyShardedDataParallel" in kinds else "fsdp2" if "FSDPModule" in kinds else ""
 
 
@@ -30,7 +29,8 @@ class LayoutProbe(Probe):
         if self._reported or model is None or isinstance(optimizer, EngineOptimizer):
             return
         self._reported = True
-        layout = Layout(_engine(model), *(replica_on_the_mesh() or (stamp.rank, stamp.world_size)))
+        kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+        layout = Layout(_engine(kinds), *(replica_on_the_mesh() or (stamp.rank, stamp.world_size)))
         spread = [p for p in model.parameters() if is_distributed(p)]
         layout.tensor_parallel = max((_tensor_cuts(p, layout.engine) for p in spread), default=1)
         if not replica_on_the_mesh() and layout.tensor_parallel > 1:
@@ -44,8 +44,7 @@ class LayoutProbe(Probe):
                 1, sum(math.prod(p.shape) for p in trained)
             )
             layout.gradients_sharded = layout.parameters < 1
-        if layout.engine:
-            layout.checkpoints = any(type(each).__name__ == "CheckpointWrapper" for each in model.modules())
+        layout.checkpoints = bool(layout.engine) and "CheckpointWrapper" in kinds
         emit(layout, "the model's parameters")
 
 

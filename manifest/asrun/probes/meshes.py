@@ -14,11 +14,13 @@ _axes: dict[str, tuple[int, int]] = {}
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module, "init_device_mesh", _making_a_mesh, "layout")
+    wrap(module.DeviceMesh, "__init__", _making_a_mesh, "layout")
 
 
-def _making_a_mesh(*_: Any, **__: Any) -> Watch:
-    mesh = yield
+def _making_a_mesh(mesh: Any, *_: Any, **options: Any) -> Watch:
+    yield
+    if not options.get("_init_backend", True):  # A slice, or another view, of a mesh that exists.
+        return
     if mesh.mesh_dim_names and mesh.size() == sys.modules["torch.distributed"].get_world_size():
         named = dict(
             zip(mesh.mesh_dim_names, zip(mesh.shape, mesh.get_coordinate(), strict=True), strict=True)

@@ -158,7 +158,7 @@ class GradientProbe(Probe):
 
     def after_closure(self, optimizer: Any) -> None:
         """An adapter may call this before the update, which can change the gradients in place."""
-        if self.training.samples_this_step:
+        if self.training.samples_gradients:
             self._read(optimizer)
             self._read_in_closure.add(id(optimizer))
 

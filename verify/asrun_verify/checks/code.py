@@ -1,4 +1,4 @@
-"""The code that ran, compared with the commit."""
+"""Code: the code that ran, compared with the commit."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

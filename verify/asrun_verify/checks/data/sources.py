@@ -141,6 +141,7 @@ class CacheBypassed(FractionCheck, frozen=True):
             raise NotApplicable("the cache may be used")
         if _used_prepared_data(sources) and not probes.maybe(sources, MapShard):
             raise NeverReached("the run loaded prepared data, which this key does not overwrite")
-        ranks = probes.by_rank(sources, MapShard)
         hits = probes.by_rank(sources, CacheHit).get(0, []) if probes.maybe(sources, CacheHit) else []
-        return Fraction(len(hits), len(hits) + len(ranks.get(0, [])), "parts of the data came from the cache")
+        only_hits = hits and not probes.maybe(sources, MapShard)
+        mapped = [] if only_hits else probes.by_rank(sources, MapShard).get(0, [])
+        return Fraction(len(hits), len(hits) + len(mapped), "parts of the data came from the cache")
