@@ -15,6 +15,8 @@ Role = Literal["shipped", "checkpoint", "log", "card", "evidence"]
 VERSION = 1
 PROVENANCE = "provenance"
 MANIFEST_PATH = "provenance/manifest.json"
+COMMAND_LINE = "the command line"
+"""The `where` of a value that was typed as a flag or an override."""
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):

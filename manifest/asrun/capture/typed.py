@@ -7,13 +7,13 @@ from asrun.capture import authors, composers, config_files
 from asrun.capture.command_line import words
 from asrun.capture.command_line.line import LINE
 from asrun.recorder.setting_request import SettingRequest
-from asrun_schema.manifest import Source
+from asrun_schema.manifest import COMMAND_LINE, Source
 from asrun_verify.fields.from_config import flatten, origins_of
 from asrun_verify.fields.interpolation import interpolated
 from asrun_verify.settings.names import is_loose, setting_of, settings_of
 from asrun_verify.values.compare import same
 
-_COMMAND_LINE = Source("the command line")
+_COMMAND_LINE = Source(COMMAND_LINE)
 _POINTS = "it names the config, whose keys are fields"
 _NULL = "this value turns nothing on, so there is nothing to check"
 

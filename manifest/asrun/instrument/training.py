@@ -85,8 +85,8 @@ class Training(TrainingState):
 
     def feed(self, inputs: Any, fetched_at: float | None = None) -> None:
         is_first = not self._size and not self.backward_passes and not self.counts_steps
-        if is_first and (fetched_at := fetched_at or time.perf_counter()) > self._began:
-            self._began, self._own_seconds = fetched_at, 0.0
+        if is_first and (began := fetched_at or time.perf_counter()) > self._began:
+            self._began, self._own_seconds = began, 0.0
         try:
             batch = Batch(inputs, self.epoch, self.special_tokens)
         except Exception as error:

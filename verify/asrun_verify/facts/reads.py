@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from asrun_schema.manifest import Field
+from asrun_schema.manifest import COMMAND_LINE, Field
 from asrun_schema.probe_evidence.reads import KeyUse, Mismatch, Reads
 from asrun_verify.errors import Unobserved
 from asrun_verify.facts.context import LaunchContext
 from asrun_verify.record.evidence import LaunchRecord, typed
-
-_COMMAND_LINE = "the command line"
 
 
 @dataclass
@@ -23,7 +21,7 @@ class Reading:
     def _name_of(self, field: Field) -> str | None:
         """The name that the field's uses go by, if it was watched."""
         for account in self.accounts:
-            watched = account.flags if field.source.where == _COMMAND_LINE else account.keys
+            watched = account.flags if field.source.where == COMMAND_LINE else account.keys
             if name := watched.get(field.name) or watched.get(field.name.replace("-", "_")):
                 return name if _is_typed(field) else None
         return None
@@ -54,7 +52,7 @@ class Reading:
 
 
 def _is_typed(field: Field) -> bool:
-    from_the_user = field.source.where == _COMMAND_LINE or field.source.sha256 is not None
+    from_the_user = field.source.where == COMMAND_LINE or field.source.sha256 is not None
     return field.origin == "captured" and from_the_user
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from asrun_schema.manifest import Field, Launch, Manifest
+from asrun_schema.manifest import COMMAND_LINE, Field, Launch, Manifest
 from asrun_schema.probe_evidence.training import Plan
 from asrun_schema.values import Content, unpack
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
@@ -13,7 +13,7 @@ from asrun_verify.facts.deaths import deaths
 from asrun_verify.facts.shards import join_shards
 from asrun_verify.fields.from_config import read_config
 from asrun_verify.fields.from_directory import reconstruct
-from asrun_verify.judging.trainings import COMMAND_LINE, choose, siblings_of_last
+from asrun_verify.judging.trainings import choose, siblings_of_last
 from asrun_verify.record.evidence import LaunchRecord
 from asrun_verify.record.launch_logs import spanning
 from asrun_verify.record.launches import read_launches, requests_of

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from asrun_schema.manifest import Field, Manifest, Source
+from asrun_schema.manifest import COMMAND_LINE, Field, Manifest, Source
 from asrun_schema.values import pack
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.saved_models import SavedModel
@@ -15,8 +15,6 @@ from asrun_verify.facts.context import LaunchContext
 from asrun_verify.facts.saved_weights import exported_models, newest_checkpoints
 from asrun_verify.facts.trained_model import Relation, TrainedModel, relation, trained_model
 from asrun_verify.storage.parsed_files import Files
-
-COMMAND_LINE = "the command line"
 
 
 def siblings_of_last(manifest: Manifest) -> list[int]:
