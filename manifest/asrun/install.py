@@ -47,7 +47,7 @@ def install(spool_folder: SpoolFolder) -> None:
     for module in _HOOKED:
         for hook in module.HOOKS:
             hook.attach()
-    account.begin()
+    account.begin(str(spool_folder.path))
     for framework in SESSION.frameworks:
         framework.attach()
     atexit.register(_finish, os.getpid())

@@ -117,7 +117,7 @@ class Results(msgspec.Struct):
     """The result of verifying one directory."""
 
     status: Status
-    mode: Literal["recorded", "reconstructed", "preflight"]
+    mode: Literal["recorded", "reconstructed", "preflight", "experiment"]
     path: str
     fields: list[FieldReport] = []
     findings: list[Finding] = []

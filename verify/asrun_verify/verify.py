@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
+from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_verify.errors import CannotJudge
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
 from asrun_verify.judging import findings
@@ -122,6 +123,10 @@ def _judge(
     """Fills in the fields and their findings. Returns the fields that only a note confirms."""
     report.launches = [subject.launch for subject in subjects if subject.launch]
     report.fields = judge_launches(subjects, policy)
+    if report.notes or Experiment.name in subjects[-1].record.seen:
+        from asrun_verify.judging.experiments import apply_experiments
+
+        apply_experiments(report, subjects[-1], options.strict, policy.require if policy else ())
     confirmed_by_notes = apply_notes(report, subjects[-1])
     report.findings[:0] = findings.of_fields([*report.fields, *confirmed_by_notes], options.strict)
     report.findings += unread(subjects[-1], report.fields)

@@ -11,9 +11,9 @@ from asrun.install import install
 from asrun.instrument.session import SESSION
 from asrun.launcher.execute import environment_of
 from asrun.launcher.finish import finish
-from asrun.recorder import exits, journal
+from asrun.recorder import exits, journal, studies
 from asrun.recorder.identity import code_folders, new_launcher
-from asrun.recorder.spool import STOP, SpoolFolder
+from asrun.recorder.spool import STOP, TRIAL_VARIABLE, SpoolFolder
 from asrun_verify.fields.from_config import load_config
 from asrun_verify.judging.find_policy import find_policy
 
@@ -39,7 +39,9 @@ def open_spool_folder(
     launcher.config, launcher.policy = (
         None if path is None else os.path.abspath(path) for path in (config, policy)
     )
-    return SpoolFolder.create(launcher)
+    spool_folder = SpoolFolder.create(launcher)
+    studies.hand_to(spool_folder, command)
+    return spool_folder
 
 
 def auto(
@@ -53,9 +55,9 @@ def auto(
     made.
 
     A script's directory is sealed when it exits, and a notebook's after each cell that trains or saves.
-    Under `manifest run`, in a worker, or when called again, it does nothing.
+    Under `manifest run` or `ablate`, in a worker, or when called again, it does nothing.
     """
-    if (inherited := SpoolFolder.inherited()) and inherited.launcher.wraps:
+    if TRIAL_VARIABLE in os.environ or ((inherited := SpoolFolder.inherited()) and inherited.launcher.wraps):
         return
     try:
         spool_folder = open_spool_folder(sys.orig_argv, code_folders(), directory, config, policy, fail_fast)

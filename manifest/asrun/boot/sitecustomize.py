@@ -26,6 +26,19 @@ def _record() -> None:
         _leave_word("not-booted", f"{sys.executable}: {type(error).__name__}: {error}")
 
 
+def _join_a_trial() -> None:
+    """A host that failed must not go on to run the script, which nothing would contain."""
+    try:
+        from asrun.ablate.trial.start import boot
+
+        boot()
+    except BaseException as error:
+        print(
+            f"asrun must be installed where the training runs: {sys.executable}: {error!r}", file=sys.stderr
+        )
+        os._exit(1)
+
+
 def _chain() -> None:
     """Run the sitecustomize that this one hides, as Debian ships one."""
     from importlib.machinery import PathFinder
@@ -44,5 +57,7 @@ try:
 finally:
     if os.environ.get("PYTHON_ASRUN_PART"):
         os.environ.setdefault("ASRUN_PART", os.environ["PYTHON_ASRUN_PART"])
-    if os.environ.get("ASRUN_PART"):
+    if os.environ.get("ASRUN_TRIAL") or os.environ.get("ASRUN_TRIAL_HOST"):
+        _join_a_trial()
+    elif os.environ.get("ASRUN_PART"):
         _record()

@@ -190,3 +190,12 @@ def keys() -> dict[str, tuple[Any, Source]]:
         prefix = f"{config.section}." if apart else ""
         found |= {prefix + name: (value, config.source) for name, value in config.values.items()}
     return found
+
+
+def home_of(name: str) -> tuple[tuple[str, str] | None, str | None]:
+    """The file of a key and its name there. Or, if a library composed it, what goes before an override."""
+    source = keys()[name][1]
+    path, config = next((path, each) for path, each in reversed(_configs.items()) if each.source == source)
+    if path == _COMPOSED:
+        return None, "++" if config.choices else ""
+    return (path, name if name in config.values else name.removeprefix(f"{config.section}.")), None

@@ -52,7 +52,7 @@ def write(others: list[SettingRequest]) -> None:
         log().write(Resolved(name, became.field().value, became.source.where))
 
 
-def _typed() -> dict[str, SettingRequest]:
+def typed() -> dict[str, SettingRequest]:
     requests = {each.name: each for each in typed_requests()}
     values = {name: each.value for name, each in requests.items() if each.value is not None}
     for framework in SESSION.frameworks:
@@ -65,15 +65,15 @@ def _typed() -> dict[str, SettingRequest]:
 
 def _merged(others: list[SettingRequest]) -> tuple[list[SettingRequest], list[tuple[str, SettingRequest]]]:
     """What a framework got under the name of a typed setting is a resolved value."""
-    requests = _typed()
-    typed = {each.setting: each for each in requests.values() if each.setting and each.value is not None}
+    requests = typed()
+    by_setting = {each.setting: each for each in requests.values() if each.setting and each.value is not None}
     plain = [each for each in requests.values() if is_about_training(each.name) and not waiver_of(each.name)]
     unknown = [each for each in plain if not setting_of(each.name) and not each.waiver]
     by_leaf = {each.name.rpartition(".")[2]: each for each in reversed(unknown)}
     written = {(each.name.rpartition(".")[2], repr(plain_data(each.value))) for each in requests.values()}
-    taken, resolved = set(typed), []
+    taken, resolved = set(by_setting), []
     for other in others:
-        first = typed.get(other.setting or "") or requests.get(other.name) or by_leaf.get(other.name)
+        first = by_setting.get(other.setting or "") or requests.get(other.name) or by_leaf.get(other.name)
         if first and first.meaning != Meaning() and first.setting != other.setting:
             continue  # The framework has an argument of that name, for another purpose.
         if (

@@ -18,9 +18,10 @@ from asrun_verify.verify import Options, verify_or_explain
 
 _DOCUMENTS = ["markdown", "junit", "sarif", "html"]
 """Each is a module of `asrun_verify.render`."""
+STYLES = ["text", "json", *_DOCUMENTS]
 
 
-class _Verify(click.Command):
+class AnswersInJson(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """A program that asked for JSON gets a document for bad usage too."""
         wants_json = "--format json" in " ".join(args).replace("=", " ")
@@ -28,15 +29,13 @@ class _Verify(click.Command):
             return super().parse_args(ctx, args)
         except click.UsageError as error:
             if wants_json:
-                _print([cannot_judge("", error.format_message())], "json")
+                print_reports([cannot_judge("", error.format_message())], "json")
             raise
 
 
-@click.command("verify", cls=_Verify)
+@click.command("verify", cls=AnswersInJson)
 @click.argument("directory")
-@click.option(
-    "--format", "style", type=click.Choice(["text", "json", *_DOCUMENTS]), default="text", show_default=True
-)
+@click.option("--format", "style", type=click.Choice(STYLES), default="text", show_default=True)
 @click.option(
     "--strict", is_flag=True, help="Fail unless each typed setting is confirmed, waived or not reached."
 )
@@ -70,11 +69,11 @@ def command(
     else:
         with progress_bar() as progress:
             report = verify_or_explain(directory, Options(**options), progress)
-    _print([report], style, options["all"])
+    print_reports([report], style, options["all"])
     sys.exit(EXIT_CODES[report.status])
 
 
-def _print(reports: list[Report], style: str, everything: bool = False) -> None:
+def print_reports(reports: list[Report], style: str, everything: bool = False) -> None:
     if style in _DOCUMENTS:
         print_document(import_module(f"asrun_verify.render.{style}").document(reports))
     for report in reports:
@@ -95,15 +94,15 @@ def _fleet(root: str, style: str, options: Options, jobs: int | None, scheduler:
         for report in verify_all(root, options, jobs, scheduler):
             tally.add(report)
             if style == "json":
-                _print([report], style)
+                print_reports([report], style)
             elif style == "text":
                 print_lines([run_line(report)], sys.stdout)
             else:
                 kept.append(report)
     except CannotJudge as error:
-        _print([cannot_judge(redact(root), str(error))], style)
+        print_reports([cannot_judge(redact(root), str(error))], style)
         return "error"
     if kept:
-        _print(sorted(kept, key=lambda report: report.path), style)
+        print_reports(sorted(kept, key=lambda report: report.path), style)
     click.echo(fleet_table(tally), err=style != "text")
     return tally.status

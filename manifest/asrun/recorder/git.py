@@ -110,3 +110,18 @@ def committed(root: Path, commit: str, paths: Iterable[str]) -> dict[str, str | 
         for path in _paths(_git(root, "check-ignore", "--stdin", "-z", feed=b"\0".join(absent), allowed=1)):
             del blobs[path]
     return blobs
+
+
+def tracked(folder: Path) -> set[str]:
+    """The absolute paths of the files under this folder that git tracks. Empty outside a checkout."""
+    try:
+        return {str(folder / path) for path in _paths(_git(folder, "ls-files", "-z"))}
+    except GitFailed:
+        return set()
+
+
+def are_as_committed(paths: Iterable[str], commit: str | None) -> bool:
+    try:
+        return bool(commit) and not _git(Path.cwd(), "diff", "--name-only", str(commit), "--", *paths)
+    except GitFailed:
+        return False

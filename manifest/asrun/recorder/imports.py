@@ -121,6 +121,11 @@ def watch(launcher: Launcher) -> ImportedFiles:
     return found
 
 
+def find_modules() -> None:
+    """Makes `after_import` work in a process whose code is not recorded."""
+    _WATCHER.install()
+
+
 def sources() -> ImportedFiles | None:
     return _WATCHER.sources
 

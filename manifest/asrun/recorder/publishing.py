@@ -17,7 +17,7 @@ from asrun.recorder.launches import LaunchGroup, group
 from asrun.recorder.open_logs import open_logs
 from asrun.recorder.output_files import output_files
 from asrun.recorder.scrubbing import scrubbed
-from asrun.recorder.spool import SpoolFolder, spool_folders_for
+from asrun.recorder.spool import EXPERIMENTS, SpoolFolder, spool_folders_for
 from asrun.version import __version__
 from asrun_schema import evidence as rows
 from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode
@@ -32,6 +32,7 @@ from asrun_schema.manifest import (
     Source,
 )
 from asrun_schema.probe_evidence.deaths import Death
+from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
 from asrun_schema.probe_evidence.shards import Shards
 from asrun_schema.probe_evidence.weights import OutputFiles, WeightTrail
@@ -141,7 +142,7 @@ def _launch(directory: Path, each: LaunchGroup, record: LaunchRecord, earlier: l
         with open(member.path, "rb") as source, replacing(directory / evidence[-1]) as copy:
             shutil.copyfileobj(source, copy)
     evidence.append(f"{PROVENANCE}/{each.id}/publisher.jsonl")
-    own = [*_own_rows(each, record), *_deaths(each)]
+    own = [*_own_rows(each, record), *_deaths(each), *_experiments(each)]
     if WeightTrail.name in record.seen or Shards.name in record.seen:
         found = msgspec.to_builtins(output_files(directory, each, record))
         own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
@@ -191,6 +192,13 @@ def _deaths(each: LaunchGroup) -> Iterator[rows.Row]:
             yield rows.Site(2, Death.name, "probe", "the process's end")
             yield rows.Observation(2, msgspec.to_builtins(Death(cause, leader.process.stamp.rank)))
             return
+
+
+def _experiments(each: LaunchGroup) -> Iterator[rows.Row]:
+    with suppress(OSError, msgspec.DecodeError):
+        found = msgspec.json.decode((each.first.spool_folder.path / EXPERIMENTS).read_bytes())
+        yield rows.Site(3, Experiment.name, "probe", "manifest ablate")
+        yield from (rows.Observation(3, one) for one in found)
 
 
 def _continued(directory: Path, earlier: list[Launch], step: int) -> str | None:

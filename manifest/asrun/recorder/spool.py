@@ -18,6 +18,10 @@ from asrun_schema.evidence import Stamp
 from asrun_schema.manifest import Identity
 
 PART_VARIABLE = "ASRUN_PART"
+TRIAL_VARIABLE = "ASRUN_TRIAL"
+"""Set in a trial of `manifest ablate`, which is not recorded."""
+EXPERIMENTS = "experiments.json"
+"""A file in a spool folder, with the experiments that hold for its launch."""
 STOP = "stop"
 """A file in a spool folder that tells every rank and launcher to stop."""
 SAVED_HERE = "saved-here"
@@ -52,7 +56,7 @@ class SpoolFolder:
     def create(cls, launcher: Launcher) -> "SpoolFolder":
         """In the first spool that can be written. Raises `OSError` if none can."""
         name = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime(launcher.identity.started)) + os.urandom(3).hex()
-        *preferred, last = _spools_to_write(launcher.directory)
+        *preferred, last = spools_to_write(launcher.directory)
         for spool in preferred:
             with suppress(OSError):
                 return cls._create_at(spool / name, launcher)
@@ -95,7 +99,7 @@ def _load(path: Path) -> SpoolFolder | None:
         return None
 
 
-def _spools_to_write(directory: str | None) -> Iterator[Path]:
+def spools_to_write(directory: str | None) -> Iterator[Path]:
     """The working directory outlives a wipe of the output's parents; else, beside the output."""
     if named := os.environ.get("ASRUN_SPOOL"):
         yield Path(named).resolve()
@@ -114,7 +118,7 @@ def _temporary_spool() -> Path:
 
 
 def within_reach(directory: Path, known: SpoolFolder | None = None) -> Iterator[SpoolFolder]:
-    spools = [*_spools_to_write(None), *(parent / _FOLDER for parent in directory.parents)]
+    spools = [*spools_to_write(None), *(parent / _FOLDER for parent in directory.parents)]
     for spool in dict.fromkeys(spools + ([known.path.parent] if known else [])):
         with suppress(OSError):
             yield from filter(None, map(_load, sorted(spool.iterdir())))

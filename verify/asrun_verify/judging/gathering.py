@@ -74,7 +74,11 @@ def _unpaired(names: list[str], is_recorded: bool) -> Finding:
     next_step = "The saved files cannot show these. Train under `manifest run` to check more settings."
     if is_recorded:
         lines = [f'{json.dumps(name)} = "REASON"' for name in names[:_EXAMPLE_WAIVERS]]
-        next_step = "\n".join(["Pair or waive each in a policy file, as in:", "[tool.asrun.waive]", *lines])
+        offer = (
+            "To see whether they act, put `manifest ablate --` before the same command. Or waive each "
+            "in a policy:"
+        )
+        next_step = "\n".join([offer, "[tool.asrun.waive]", *lines])
     message = f"{counted(len(names), 'setting')} with no pair: {', '.join(names)}"
     return Finding("unpaired", "warning", message, "unpaired", next_step=next_step, fields=names)
 

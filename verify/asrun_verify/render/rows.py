@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from asrun_schema.note import Adoption, Correction, Retraction
 from asrun_schema.values import unpack
+from asrun_verify.facts.experiments import in_note
 from asrun_verify.judging.findings import why_not_confirmed
 from asrun_verify.notes.describe import phrase
 from asrun_verify.values.wording import counted, listed, shown
@@ -115,6 +116,8 @@ def says(entry: NoteReport) -> str:
     elif isinstance(statement, Adoption):
         seal = statement.manifest.seal
         text = f"reconstructed manifest, sealing {counted(len(seal.files) if seal else 0, 'file')}"
+    elif tried := in_note(entry):
+        text = f"experiments on {listed(dict.fromkeys(each.key for each in tried), 12)}"
     else:
         text = f"measures {listed(field.name for field in statement.manifest.fields)}"
     replaced = listed(note_id[:12] for note_id in entry.note.supersedes)

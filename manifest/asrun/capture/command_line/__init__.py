@@ -7,9 +7,5 @@ from asrun.capture import composers
 from asrun.capture.command_line import line, parsers, spawning
 from asrun.instrument.registry import Hook
 
-HOOKS = [
-    Hook("sys", lambda _sys: line.LINE.begin(), "flags"),
-    *parsers.HOOKS,
-    *spawning.HOOKS,
-    *composers.HOOKS,
-]
+PARSERS = [*parsers.HOOKS, *spawning.HOOKS, *composers.HOOKS]
+HOOKS = [Hook("sys", lambda _sys: line.LINE.begin(), "flags"), *PARSERS]

@@ -12,10 +12,10 @@ _began = 0.0
 _STRONGEST_FIRST = ("read", "named", "escaped")
 
 
-def begin() -> None:
+def begin(folder: str) -> None:
     global _began
     _began = time.time()
-    ledger.begin()
+    ledger.begin(folder)
     for module in (classes, loaders, omega, parsers, pydantic_models):
         for hook in module.HOOKS:
             hook.attach()

@@ -13,7 +13,6 @@ from typing import Any
 
 import msgspec
 
-from asrun.recorder.spool import PART_VARIABLE
 from asrun.recorder.stamps import host_id
 from asrun_schema.probe_evidence.reads import How
 
@@ -53,9 +52,9 @@ def _own() -> _Ledger:
 _folder = ""
 
 
-def begin() -> None:
+def begin(folder: str) -> None:
     global _folder
-    _folder = os.environ.get(PART_VARIABLE, "")
+    _folder = folder
 
 
 def launcher() -> str:

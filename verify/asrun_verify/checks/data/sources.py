@@ -34,6 +34,8 @@ class DatasetsLoaded(Check[dict[str, int | None]], frozen=True):
     def gather(self, sources: Sources) -> dict[str, int | None]:
         if not isinstance(sources.request, list) or not sources.request:
             raise NotApplicable("no dataset is named")
+        if not all(isinstance(name, str) for name in sources.request):
+            raise Unobserved("not every dataset is given by a name or a path")
         loaded = {name: each.rows for each in probes.maybe(sources, DataSource) for name in each.names}
         if loaded.keys() >= set(sources.request) or not _used_prepared_data(sources):
             probes.every(sources, DataSource)
@@ -71,7 +73,8 @@ class SampleLimit(Check[int], frozen=True):
             if not sizes or None in sizes or max(filter(None, sizes)) == limit:
                 raise Unobserved(_FROM_DISK)
         else:
-            names = set(sources.setting("datasets", []))
+            named = sources.setting("datasets")
+            names = set(map(str, named if isinstance(named, list) else []))
             own = [each for each in probes.every(sources, DataSource) if names & set(each.names[:1])]
             sizes = [each.rows for each in own]
         if not (largest := max(filter(None, sizes), default=0)):

@@ -1,0 +1,142 @@
+"""Runs the trials: the unchanged ones, each key's few steps, and the whole runs that decide the rest."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import msgspec
+
+from asrun.ablate.changes import Change, with_changes
+from asrun.ablate.comparison import Baseline, agree
+from asrun.ablate.messages import Order, Result
+from asrun.ablate.running.hosts import Hosts
+from asrun_schema.probe_evidence.experiments import Experiment, Trial
+from asrun_verify.checks.experiment import label_reason
+from asrun_verify.errors import CannotJudge
+from asrun_verify.facts.experiments import FEWEST_FOR_A_SPREAD, acting, first_difference, ran
+
+Given = TypeVar("Given")
+Got = TypeVar("Got")
+
+
+@dataclass
+class Plan:
+    """One key's experiment, as far as it has got."""
+
+    experiment: Experiment
+    changes: list[list[Change]]
+    usable: list[tuple[Change, Trial]] = field(default_factory=list)
+    """Those that ran, and changed nothing."""
+
+    @property
+    def may_act_later(self) -> bool:
+        return any(trial.later or trial.read_later for _, trial in self.usable)
+
+
+def require_steps(result: Result) -> Result:
+    """Raises `CannotJudge` unless this unchanged run trained."""
+    if result.status:
+        ending = "\n".join(result.output.strip().splitlines()[-12:])
+        cause = result.error or f"it ended with status {result.status}:\n{ending}"
+        raise CannotJudge(f"the unchanged command fails in a trial, which has no network; {cause}")
+    if not (result.start and result.steps):
+        raise CannotJudge("the command took no optimizer step that asrun could see")
+    return result
+
+
+class Bench:
+    def __init__(self, hosts: Hosts, order: Order, jobs: int) -> None:
+        self._hosts, self._unchanged, self._order, self._jobs = hosts, order, order, jobs
+        self.whole_runs = 0
+
+    def each(self, work: Callable[[Given], Got], items: Iterable[Given]) -> list[Got]:
+        pool = ThreadPoolExecutor(self._jobs)
+        try:
+            return list(pool.map(work, items))
+        finally:  # After an interrupt, the trials end when their hosts are closed.
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _repeat(self, count: int) -> list[Result]:
+        self.whole_runs += count * (self._unchanged.steps is None)
+        return self.each(self._hosts.run, [self._unchanged] * count)
+
+    def settle(self, first: Result) -> None:
+        """Finds how trials can be started, and how much unchanged ones differ."""
+        assert first.start
+        runs: list[Result] = []
+        if first.start.interpreter:
+            self._hosts.warm_up(first.start)
+            runs = self._repeat(2)
+            if any(run.status or not run.steps for run in runs) or (
+                agree(runs) and not agree([first, *runs])
+            ):
+                self._hosts.warm_up(None)
+                runs = []
+        self._order = self._unchanged = msgspec.structs.replace(self._unchanged, program=first.start.program)
+        self._use(runs or [first, *self._repeat(1)], [first] * bool(runs))
+
+    def lengthen(self) -> None:
+        """From now on, trials run to the end."""
+        self._unchanged = msgspec.structs.replace(self._unchanged, steps=None)
+        self._use(self._repeat(2), [])
+
+    def _use(self, runs: list[Result], others: list[Result]) -> None:
+        runs += self._repeat(FEWEST_FOR_A_SPREAD - len(runs)) if not agree(runs) else []
+        self.baseline = Baseline([*map(require_steps, runs)], others)
+        path = self._hosts.scratch / f"reference-{self._unchanged.steps}.json"
+        path.write_bytes(msgspec.json.encode(self.baseline.reference()))
+        seconds = 120 + 10 * max(run.seconds for run in runs + others)
+        self._order = msgspec.structs.replace(self._unchanged, reference=str(path), seconds=seconds)
+
+    def _try(self, changes: list[Change]) -> Trial:
+        """A difference that could be chance must come twice."""
+        order, baseline = with_changes(self._order, changes), self.baseline
+        result = self._hosts.run(order)
+        trial = baseline.trial(changes, [result] * (1 + baseline.is_noisy))
+        is_open = not trial.failure and not first_difference(trial.readings)
+        repeats = trial.text == "differs" if is_open else baseline.is_noisy and not trial.failure
+        self.whole_runs += (order.steps is None) * (1 + repeats)
+        return baseline.trial(changes, [result, self._hosts.run(order)]) if repeats else trial
+
+    def first_steps(self, plan: Plan) -> None:
+        experiment = plan.experiment
+        for ways in plan.changes:
+            if acting(experiment) or (ways[0].is_early and not plan.may_act_later):
+                break
+            for change in ways:
+                if not (trial := self._try([change])).refused:
+                    break
+            if not change.is_early or first_difference(trial.readings):
+                experiment.trials.append(trial)
+                plan.usable += [] if trial.failure else [(change, trial)]
+
+    def to_the_end(self, plans: list[Plan]) -> None:
+        """A key that may act later gets a run to itself. The others, and all further values, share runs."""
+        late = [plan for plan in plans if plan.may_act_later]
+        idle = [plan for plan in plans if not plan.may_act_later]
+        for plan in plans:
+            plan.experiment.trials = [trial for trial in plan.experiment.trials if trial.failure]
+            plan.experiment.steps = self.baseline.steps
+        self.each(self._together, [[plan] for plan in late] + [idle] * bool(idle))
+        while late := [plan for plan in late if plan.usable and not acting(plan.experiment)]:
+            self._together(late)
+
+    def _together(self, plans: list[Plan]) -> None:
+        changes = [plan.usable[0][0]._replace(needs_proof=False) for plan in plans]
+        trial = self._try(changes)
+        if len(plans) > 1 and (trial.failure or first_difference(trial.readings) or trial.text == "differs"):
+            self._together(plans[: len(plans) // 2])
+            self._together(plans[len(plans) // 2 :])
+            return
+        for plan in plans:
+            change, short = plan.usable.pop(0)
+            text = trial.text if len(plans) == 1 else short.text
+            plan.experiment.trials.append(msgspec.structs.replace(trial, value=change.title, text=text))
+
+
+def is_open(plan: Plan) -> bool:
+    """Whether a whole run could say more."""
+    experiment = plan.experiment
+    is_a_label = label_reason(experiment) and not plan.may_act_later
+    return bool(ran(experiment)) and not acting(experiment) and not is_a_label

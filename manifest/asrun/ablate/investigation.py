@@ -1,0 +1,192 @@
+"""One `manifest ablate`: which keys it tries, what it says as it goes, and where the results are put."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from asrun.ablate import recorded, reporting
+from asrun.ablate.changes import changes_of
+from asrun.ablate.containment.copies import datasets_cache
+from asrun.ablate.experiments import Bench, Plan, is_open, require_steps
+from asrun.ablate.messages import Key, Order, Result, Start
+from asrun.ablate.running.hosts import Hosts, open_hosts
+from asrun.capture.command_line.words import literal
+from asrun.recorder import studies
+from asrun.recorder.identity import libraries
+from asrun_schema.manifest import Field, Unpaired
+from asrun_schema.probe_evidence.experiments import Experiment
+from asrun_verify.errors import CannotJudge
+from asrun_verify.judging.find_policy import find_policy
+from asrun_verify.report import Report
+from asrun_verify.values.wording import counted, duration, listed
+from asrun_verify.verify import Options, verify
+
+FIRST_STEPS = 5
+_OF_THE_MACHINE = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/run/")
+
+
+@dataclass
+class Investigation:
+    command: list[str]
+    directory: Path | None
+    config: str | None
+    keys: list[str]
+    """Each is a name, or `name=value`."""
+    steps: int | None
+    jobs: int
+    options: Options
+    say: Callable[[str], None]
+
+    def run(self) -> Report:
+        self._policy = find_policy(self.options.policy, self.directory)
+        self._recorded = recorded.find(self.command, self.directory)
+        self._hidden = self._recorded.outputs() if self._recorded else []
+        study = studies.load(self.command, self.config, self._hidden)
+        if study and self._recorded and not self._recorded.is_of(study.fields, study.sources):
+            self._recorded, self._hidden = None, []
+            study = studies.load(self.command, self.config)
+        if study is None or not self._wanted(study.fields).keys() <= study.experiments.keys():
+            study = self._experiment(study)
+        elif self._wanted(study.fields):
+            self.say("the code, config and inputs are as they were, so the earlier results stand")
+        results = [study.experiments[name] for name in self._wanted(study.fields)]
+        if not results:
+            self.say("every typed key has a check or a waiver already; name one with --key to try it")
+        if self._recorded:
+            return reporting.after_the_run(self._recorded.directory, results, self.options)
+        return reporting.before_the_run(study.fields, results, self._policy)
+
+    def _wanted(self, fields: list[Field]) -> dict[str, tuple[str, list[Any]]]:
+        """The keys to try, each with the values that were given for it, by a name for that experiment."""
+        given: dict[str, list[Any]] = {}
+        for word in self.keys:
+            name, equals, text = word.partition("=")
+            given.setdefault(_named(name, fields), []).extend([literal(text)] * bool(equals))
+        given = given or {name: [] for name in self._unconfirmed(fields)}
+        return {f"{name} {self.steps} {values!r}": (name, values) for name, values in given.items()}
+
+    def _unconfirmed(self, fields: list[Field]) -> list[str]:
+        if self._recorded is None:
+            fields = [*map(self._policy.apply, fields)] if self._policy else fields
+            return [field.name for field in fields if isinstance(field.pairing, Unpaired)]
+        if not hasattr(self, "_gaps"):
+            options = Options(strict=True, policy=self.options.policy, quick=True)
+            self._gaps = reporting.open_keys(verify(self._recorded.directory, options))
+        return [field.name for field in fields if field.name in self._gaps]
+
+    def _experiment(self, study: studies.Study | None) -> studies.Study:
+        named = self.directory or (self._recorded.directory if self._recorded else Path.cwd())
+        roots = dict.fromkeys([os.getcwd(), str(named.resolve()), datasets_cache()])
+        with open_hosts(list(roots)) as hosts:
+            self.say(f"running the unchanged command for {counted(self.steps or FIRST_STEPS, 'step')}")
+            first, order = self._first_run(hosts)
+            assert first.start
+            fields, sources = [key.field for key in first.start.keys], _sources(first)
+            inputs = studies.stamps_of({*sources, *self._inputs(first, named)}, set(self._hidden))
+            kept = study.experiments if study and study.inputs == inputs else {}
+            study = studies.Study(libraries(), inputs, sources, fields, kept)
+            wanted = {name: each for name, each in self._wanted(fields).items() if name not in kept}
+            if wanted:
+                bench = Bench(hosts, order, self.jobs)
+                bench.settle(first)
+                plans = {
+                    name: _plan(first.start, *each, bench.baseline.steps) for name, each in wanted.items()
+                }
+                self._try(bench, list(plans.values()))
+                kept |= {name: msgspec.to_builtins(plan.experiment) for name, plan in plans.items()}
+        studies.keep(study, self.command, self.config)
+        return study
+
+    def _first_run(self, hosts: Hosts) -> tuple[Result, Order]:
+        """As the recorded run found things, if it is still of this code and config; else as they are now."""
+        order = Order(self.command, self.steps or FIRST_STEPS, self.config, hidden=self._hidden)
+        first = hosts.run_cold(order)
+        if self._hidden and first.status:  # Something that it needs was made while the recorded run lasted.
+            order.hidden = self._hidden = []
+            first = hosts.run_cold(order)
+        start = require_steps(first).start
+        assert start
+        if self._recorded and not self._recorded.is_of([key.field for key in start.keys], _sources(first)):
+            self.say(
+                f"the run in {self._recorded.directory.name} had other code or keys, so it is left alone"
+            )
+            self._recorded, self._hidden = None, []
+            return self._first_run(hosts) if order.hidden else (first, order)
+        return first, order
+
+    def _inputs(self, first: Result, output: Path) -> Iterator[str]:
+        """What the command read, what its keys name, and the caches that it wrote since they were not
+        there."""
+        assert first.start
+        texts = [key.value for key in first.start.keys if isinstance(key.value, str)]
+        folders = [Path(text).resolve() for text in texts if text and os.path.isdir(text)]
+        paths = [path for stop in first.stops for path in stop.read if os.path.isfile(path)]
+        paths += [each.path for each in first.written if not each.is_late]
+        paths += [os.path.abspath(word) for word in (*self.command, *texts) if os.path.isfile(word)]
+        paths += [
+            str(path) for folder in folders for path in sorted(folder.iterdir())[:200] if path.is_file()
+        ]
+        own: tuple[str, ...] = (*_OF_THE_MACHINE, sys.prefix, os.path.join(tempfile.gettempdir(), "asrun-trials-"))
+        own += (f"{output.resolve()}/",) * (output != Path.cwd())
+        return (path for path in paths if not path.startswith(own) and not path.endswith((".pyc", ".log")))
+
+    def _try(self, bench: Bench, plans: list[Plan]) -> None:
+        baseline, most = bench.baseline, sum(len(plan.changes) for plan in plans)
+        each = baseline.seconds * (1 + baseline.is_noisy) / self.jobs
+        cost = f"{len(plans):,} to {counted(most, 'trial')}, about {duration(each * len(plans))}"
+        self.say(f"{counted(len(plans), 'key')} to try: {cost} to {duration(each * most)}")
+        if baseline.is_noisy:
+            self.say("unchanged runs differ among themselves, so a key must act beyond their spread")
+        done: list[Plan] = []
+
+        def try_one(plan: Plan) -> None:
+            bench.first_steps(plan)
+            done.append(plan)
+            self.say(f"[{len(done)}/{len(plans)}] {reporting.progress(plan.experiment)}")
+
+        bench.each(try_one, plans)
+        if self.steps is None and not baseline.finished and (left := list(filter(is_open, plans))):
+            alone = sum(plan.may_act_later for plan in left)
+            self.say(f"{counted(len(left), 'key')} left, for about {counted(alone + 3, 'whole run')}")
+            bench.lengthen()
+            bench.to_the_end(left)
+            for plan in left:
+                self.say(reporting.progress(plan.experiment))
+            self.say(f"that took {counted(bench.whole_runs, 'whole run')}, each until its first difference")
+
+
+def _sources(result: Result) -> list[str]:
+    return sorted({path for stop in result.stops for path in stop.sources})
+
+
+def _named(name: str, fields: list[Field]) -> str:
+    wanted = name.lstrip("-").replace("-", "_")
+    names = {field.name.replace("-", "_"): field.name for field in fields}
+    found = (
+        [names[wanted]] if wanted in names else [own for n, own in names.items() if n.endswith(f".{wanted}")]
+    )
+    if len(found) != 1:
+        known = listed(found or names.values(), 30) or "none"
+        raise CannotJudge(
+            f"--key {name} names no one key of the command line or a config; there are: {known}"
+        )
+    return found[0]
+
+
+def _plan(start: Start, name: str, given: list[Any], steps: int) -> Plan:
+    key: Key = next(key for key in start.keys if key.name == name)
+    changes, others = changes_of(key, start, given)
+    experiment = Experiment(name, key.field.value, steps, [], None, others.is_choice, others.is_made_up)
+    if key.field.value == "<redacted>":
+        experiment.untried, changes = "it is a credential", []
+    elif not changes and others.values:
+        experiment.untried = "asrun could not find where to change it"
+    elif not changes:
+        experiment.untried = f"no other value is known; give one with --key {name}=VALUE"
+    return Plan(experiment, changes)

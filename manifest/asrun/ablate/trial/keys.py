@@ -1,0 +1,141 @@
+"""The typed keys, where each can be changed, and the other values that the program knows for it."""
+
+import ast
+import enum
+import os
+import time
+import typing
+from collections.abc import Iterator
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+
+from asrun.ablate.messages import Key
+from asrun.capture import config_files, requests
+from asrun.capture.reads.static.program import Program, called
+from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.registry import Hook
+from asrun.recorder.setting_request import SettingRequest
+from asrun_schema.manifest import COMMAND_LINE
+
+_options: dict[str, tuple[list[str], Any, Any]] = {}
+"""By name: the flags, choices and default that a parser has for it."""
+
+
+def _install_argparse(module: ModuleType) -> None:
+    wrap(module._ActionsContainer, "_add_action", _adding_action, "")
+
+
+def _adding_action(_parser: Any, action: Any) -> None:
+    _options[action.dest] = list(action.option_strings), action.choices, action.default
+
+
+def _install_click(module: ModuleType) -> None:
+    wrap(module.Option, "__init__", _making_option, "")
+
+
+def _making_option(option: Any, *_: Any, **__: Any) -> Watch:
+    yield
+    flags = [*option.opts, *option.secondary_opts]
+    _options[option.name] = flags, getattr(option.type, "choices", None), option.default
+
+
+def _plain(value: Any) -> Any:
+    """None for a value that cannot be typed again."""
+    if isinstance(value, enum.Enum):
+        return value.value if isinstance(value.value, str) else value.name
+    if isinstance(value, (list, tuple)):
+        return [*map(_plain, value)]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value if type(value) in (bool, int, float, str) else None
+
+
+def typed_keys(with_choices: bool) -> list[Key]:
+    program = Program(time.time()) if with_choices else None
+    found = []
+    for each in requests.typed().values():
+        with suppress(Exception):
+            if each.origin == "captured":
+                found.append(_key(each, program))
+    return found
+
+
+def _key(request: SettingRequest, program: Program | None) -> Key:
+    key, leaf = Key(request.field(), _plain(request.value)), request.name.rpartition(".")[2]
+    if request.source.where != COMMAND_LINE:
+        key.file, key.override = config_files.home_of(request.name)
+    key.flags, choices, default = _options.get(request.name) or _options.get(leaf) or ([], None, None)
+    key.default = _plain(default)
+    word = key.value[0] if isinstance(key.value, list) and key.value else key.value
+    if choices is not None:
+        key.choices = [each for each in map(_plain, list(choices)[:20]) if each is not None]
+    elif program and isinstance(word, str):
+        key.choices = list(dict.fromkeys([*_of_types(leaf), *_in_source(program, leaf, word)]))
+    return key
+
+
+def _of_types(leaf: str) -> Iterator[str]:
+    """From any loaded class that has a member of this name, with a `Literal` or an `Enum` for its type."""
+    for kind in _classes(object, set()):
+        hints = vars(kind).get("__annotations__")
+        if isinstance(hints, dict) and leaf in hints:
+            hint = hints[leaf]
+            for part in (hint, *typing.get_args(hint)):
+                if typing.get_origin(part) is typing.Literal:
+                    yield from (each for each in typing.get_args(part) if isinstance(each, str))
+                elif isinstance(part, enum.EnumMeta):
+                    yield from map(_plain, part)
+
+
+def _classes(base: type, seen: set[int]) -> Iterator[type]:
+    subclasses: list[type] = type.__subclasses__(base)
+    for kind in subclasses:
+        if id(kind) not in seen:
+            seen.add(id(kind))
+            yield kind
+            yield from _classes(kind, seen)
+
+
+def _texts(nodes: Any) -> list[str]:
+    flat = (each for node in nodes for each in getattr(node, "elts", [getattr(node, "value", node), node]))
+    return [each.value for each in flat if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+
+
+def _names(node: ast.AST, leaf: str) -> bool:
+    """Whether the expression is the key, or the result of one of its methods, such as `lower`."""
+    if isinstance(node, ast.Call):
+        return leaf in _texts(node.args[:1]) or _names(getattr(node.func, "value", node.func), leaf)
+    index = getattr(node, "slice", None)
+    return leaf in (getattr(node, "attr", None), getattr(node, "id", None), getattr(index, "value", None))
+
+
+def _in_source(program: Program, leaf: str, word: str) -> Iterator[str]:
+    """What the code lists beside the value, compares it with, or has as its default."""
+    nodes = list(dict.fromkeys([*program.near(leaf), *program.near(word)]))
+    compared: dict[str, list[str]] = {}
+    for node in nodes:
+        match node:
+            case ast.Dict(keys=items) | ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
+                texts = [str(item.value) for item in items if isinstance(item, ast.Constant)]
+                yield from _texts(items) if word in texts and len(texts) == len(items) else ()
+            case ast.Compare(left=left, comparators=others):
+                own = compared.setdefault(leaf if _names(left, leaf) else ast.unparse(left), [])
+                own += _texts(others)
+            case ast.Match(subject=subject, cases=cases):
+                own = compared.setdefault(leaf if _names(subject, leaf) else ast.unparse(subject), [])
+                own += _texts(
+                    n for case in cases for n in ast.walk(case.pattern) if isinstance(n, ast.Constant)
+                )
+            case ast.Call(func=ast.Attribute(value=owner), args=[first, *_]) if _names(owner, leaf):
+                yield from _texts([first]) if called(node) in ("startswith", "endswith") else ()
+    yield from (text for name, texts in compared.items() if name == leaf or word in texts for text in texts)
+
+
+HOOKS = [
+    Hook("argparse", _install_argparse, ""),
+    Hook("click.core", _install_click, ""),
+    Hook("typer._click.core", _install_click, ""),
+]

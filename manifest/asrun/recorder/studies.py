@@ -1,0 +1,82 @@
+"""The results of `manifest ablate` wait in the spool, for as long as what they rest on stays the same."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from asrun.recorder.atomic import write_whole
+from asrun.recorder.identity import libraries
+from asrun.recorder.spool import EXPERIMENTS, SpoolFolder, spools_to_write
+from asrun.recorder.stamps import opaque
+from asrun_schema.manifest import Field
+
+_LARGEST_HASHED = 16 << 20
+_PORT = re.compile(r"--(master|main_process)[-_]port|--rdzv[-_](endpoint|id)")
+
+
+class Study(msgspec.Struct):
+    """All that is known of one command in one folder."""
+
+    libraries: dict[str, str]
+    inputs: dict[str, str]
+    """By path: the code, the configs, the data, and the caches that a trial found or would have found."""
+    sources: list[str]
+    fields: list[Field]
+    """The typed keys."""
+    experiments: dict[str, Any] = {}
+    """By the key, the steps and the values that were asked for."""
+
+
+def gist(command: list[str]) -> list[str]:
+    """Without what may differ between two launches of one job."""
+    words = [word for at, word in enumerate(command) if not _PORT.fullmatch(command[at - 1])]
+    return [re.sub(r"[\d.]+$", "", os.path.basename(words[0])), *(w for w in words[1:] if not _PORT.match(w))]
+
+
+def stamps_of(paths: Iterable[str], hidden: Collection[str] = ()) -> dict[str, str]:
+    return {path: "" if path in hidden else _stamp(path) for path in sorted(paths)}
+
+
+def _stamp(path: str) -> str:
+    with suppress(OSError):
+        status = os.stat(path)
+        if os.path.isfile(path) and status.st_size <= _LARGEST_HASHED:
+            return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+        return f"{status.st_size} {status.st_mtime_ns}" if os.path.isfile(path) else ""
+    return ""
+
+
+def _paths(command: list[str], config: str | None) -> list[Path]:
+    name = f"{opaque(os.getcwd(), gist(command), config and os.path.abspath(config))}.json"
+    return [spool / "experiments" / name for spool in spools_to_write(None)]
+
+
+def load(command: list[str], config: str | None, hidden: Collection[str] = ()) -> Study | None:
+    """`hidden` are the files that the trials are not to find."""
+    for path in _paths(command, config):
+        with suppress(OSError, msgspec.DecodeError):
+            study = msgspec.json.decode(path.read_bytes(), type=Study)
+            if study.libraries == libraries() and study.inputs == stamps_of(study.inputs, set(hidden)):
+                return study
+    return None
+
+
+def keep(study: Study, command: list[str], config: str | None) -> None:
+    for path in _paths(command, config):
+        with suppress(OSError):
+            write_whole(path.with_name(".gitignore"), b"*\n")
+            write_whole(path, msgspec.json.encode(study))
+            return
+
+
+def hand_to(spool_folder: SpoolFolder, command: list[str]) -> None:
+    """Before the launch begins, and writes the caches that the experiments did not find."""
+    if study := load(command, spool_folder.launcher.config):
+        with suppress(OSError):
+            write_whole(spool_folder.path / EXPERIMENTS, msgspec.json.encode([*study.experiments.values()]))
