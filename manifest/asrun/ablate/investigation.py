@@ -1,5 +1,6 @@
 """One `manifest ablate`: which keys it tries, what it says as it goes, and where the results are put."""
 
+import math
 import os
 import sys
 import tempfile
@@ -24,7 +25,7 @@ from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_verify.errors import CannotJudge
 from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.report import Report
-from asrun_verify.values.wording import counted, duration, listed
+from asrun_verify.values.wording import counted, listed
 from asrun_verify.verify import Options, verify
 
 FIRST_STEPS = 5
@@ -139,8 +140,8 @@ class Investigation:
     def _try(self, bench: Bench, plans: list[Plan]) -> None:
         baseline, most = bench.baseline, sum(len(plan.changes) for plan in plans)
         each = baseline.seconds * (1 + baseline.is_noisy) / self.jobs
-        cost = f"{len(plans):,} to {counted(most, 'trial')}, about {duration(each * len(plans))}"
-        self.say(f"{counted(len(plans), 'key')} to try: {cost} to {duration(each * most)}")
+        cost = f"at most {counted(most, 'trial')}, or about {math.ceil(each * most):,} s"
+        self.say(f"{counted(len(plans), 'key')} to try: {cost}")
         if baseline.is_noisy:
             self.say("unchanged runs differ among themselves, so a key must act beyond their spread")
         done: list[Plan] = []

@@ -64,7 +64,7 @@ class KeyActs(Check[Experiment], frozen=True):
 def _change(first: Reading) -> str:
     verb = "differs" if first.stage in ("loss", "number of steps") else "differ"
     at_a_step = first.stage not in ("initial weights", "number of steps", "saved tensors")
-    return f"the {first.stage} {verb}" + (f" by step {first.step:,}" if at_a_step else "")
+    return f"the {first.stage} {verb}" + (f" at step {first.step:,}" if at_a_step else "")
 
 
 def _is_whole(experiment: Experiment) -> bool:

@@ -8,15 +8,16 @@ Every doubt counts as a use.
 import gc
 import sys
 
+from asrun.ablate.later.branches import switched_off
 from asrun.ablate.later.code import Future
 from asrun.ablate.later.holders import holding
 from asrun.ablate.later.state import State
 from asrun.ablate.later.uses import Search, is_saved
-from asrun.ablate.messages import Stop
+from asrun.ablate.messages import Key, Stop
 from asrun_verify.facts.experiments import plainest
 
 
-def look(stop: Stop, key: str | None, usual: dict[str, str] | None) -> None:
+def look(stop: Stop, key: str | None, usual: dict[str, str] | None, keys: list[Key]) -> None:
     """Fills in the stop: with `usual` and a key what can still act, and otherwise the state."""
     gc.collect()
     future = (
@@ -27,6 +28,9 @@ def look(stop: Stop, key: str | None, usual: dict[str, str] | None) -> None:
         stop.state = state.digests
         return
     leaf = key.rpartition(".")[2]
+    others = {each.name.rpartition(".")[2]: each.value for each in keys}
+    off = switched_off(future, state, {name: value for name, value in others.items() if name != leaf})
+    future.nodes = [node for node in future.nodes if node not in off]
     firm = [state.doubt, future.doubt, Search(future).of_the_key(leaf)]
     for place in state.changed(usual):
         held = holding(state, place)

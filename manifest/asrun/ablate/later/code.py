@@ -6,6 +6,7 @@ import gc
 import inspect
 import sys
 import time
+import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -90,7 +91,7 @@ class Future:
         for scope in scopes:
             body = getattr(scope, "body", None)
             if may_repeat or not isinstance(body, list):
-                rest += _below(scope)
+                rest += ast.walk(scope)
             _from_line(body if isinstance(body, list) else [], line, in_the_callee, begun, rest)
 
     def _callbacks(self, frame: FrameType) -> Iterator[ast.AST]:
@@ -102,7 +103,7 @@ class Future:
             id(f): f.__code__ for f in objects if type(f) is FunctionType and is_users_code(f.__code__)
         }
         del objects
-        running = [each.f_code for each in frames(frame)]
+        running = [each.f_code for each, _ in traceback.walk_stack(frame)]
         for names in users_modules().values():
             for name in list(names):
                 if isinstance(names[name], type) and names[name].__module__ == names["__name__"]:
@@ -114,7 +115,8 @@ class Future:
         for thread in sys._current_frames().values():
             codes += [each.f_code for each in frames(thread) if each.f_code not in running]
         for code in filter(is_users_code, [*codes, *functions.values()]):
-            yield from (node for scope in self._definitions(code) for node in _below(scope))
+            if code.co_name != "<module>":  # A running module has a function too.
+                yield from (node for scope in self._definitions(code) for node in ast.walk(scope))
 
     def _drop_methods(
         self, kind: type, is_alive: bool, functions: dict[int, CodeType], running: list[CodeType]
@@ -166,13 +168,6 @@ def _is_held_only_by(names: Any, name: str, running: list[CodeType]) -> bool:
     control = {name: lambda: None}
     in_frames = running.count(names[name].__code__) * (sys.version_info >= (3, 11))
     return sys.getrefcount(names[name]) - in_frames <= sys.getrefcount(control[name])
-
-
-def _below(scope: ast.AST) -> Iterator[ast.AST]:
-    """The nodes that run when the scope does: not the bodies of the functions that it only defines."""
-    for child in ast.iter_child_nodes(scope):
-        yield child
-        yield from _below(child)
 
 
 def _from_line(

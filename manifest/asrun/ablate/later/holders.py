@@ -22,6 +22,8 @@ _SAVED_ARGUMENTS = {"_hparams": "hparams", "_hparams_initial": "hparams_initial"
 class Held:
     variables: set[Name] = field(default_factory=set)
     members: set[Name] = field(default_factory=set)
+    items: set[Name] = field(default_factory=set)
+    """In a plain dict, which no attribute reaches."""
     by_a_library: str | None = None
     is_watched: bool = False
     """Whether it lies in a config whose reads the recorder sees."""
@@ -49,7 +51,8 @@ def _climb(place: Place, role: Role, held: Held, seen: set[tuple[str, Role]]) ->
         return
     is_named = not label.startswith("[")
     if is_named:
-        held.members.add((_SAVED_ARGUMENTS.get(label, label), role))
+        names = held.items if type(node.value) is dict else held.members
+        names.add((_SAVED_ARGUMENTS.get(label, label), role))
     if role == "owner" and node.kind != "container":
         return  # No library knows the names inside an object of the user's.
     if node.kind == "library" or (node.kind == "instance" and _is_inherited(type(node.value), label)):

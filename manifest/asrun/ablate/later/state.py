@@ -84,7 +84,7 @@ class State:
         while self._waiting:
             node, members = self._waiting.popleft()
             for key, value in members:
-                place = Place(node, key if type(key) is str else f"[{_leaf(key) or len(node.labels)}]")
+                place = Place(node, key if type(key) is str else f"[{_of_a_key(key) or len(node.labels)}]")
                 node.labels.append(place.label)
                 self.digests[place.path] = self._take(place, value)
             if len(self.digests) > _MOST_VALUES:
@@ -106,6 +106,12 @@ class State:
             self._waiting.append((node, members))
         self._nodes[id(value)].parents.append(place)
         return getattr(value, "__qualname__", "") if type(value) is FunctionType else type(value).__name__
+
+    def always_has(self, name: str, value: Any) -> bool:
+        """Whether all that goes by this name has this value, and is the user's to change."""
+        places = [Place(node, name) for node in self._by_path.values() if name in node.labels]
+        is_own = all(place.node.kind != "library" for place in places)
+        return is_own and {self.digests[place.path] for place in places} == {_leaf(value)}
 
     def changed(self, usual: dict[str, str]) -> Iterator[Place]:
         """Places that are new, gone or different. Where unchanged runs disagree, nothing can be told."""
@@ -139,9 +145,20 @@ def _hash(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
+def _of_a_key(key: Any) -> str | None:
+    return None if _is_an_address(key) or isinstance(key, torch.Tensor) else _leaf(key)
+
+
+def _is_an_address(value: Any) -> bool:
+    """As `id` gives one."""
+    return type(value) is int and 1 << 44 < value < 1 << 48
+
+
 def _leaf(value: Any) -> str | None:
     """The digest of a value that holds no other with a name."""
     kind = type(value)
+    if _is_an_address(value):
+        return "-"
     if value is None or issubclass(kind, _SIMPLE):
         text = _CLOCK.sub("", value) if kind is str and not value.isdigit() else value
         return _hash(repr(text).encode(errors="replace"))
@@ -197,7 +214,7 @@ def _open(value: Any) -> tuple[Kind, Iterable[tuple[Any, Any]]]:
         names = getattr(kind, "_fields", range(len(value)))
         return "container", list(zip(names, value, strict=False))
     if issubclass(kind, (set, frozenset)):
-        return "container", [((_leaf(item),), item) for item in value]
+        return "container", [(item, item) for item in value]
     if kind.__name__ in _RECORDS:
         return "container", attributes(value).items()
     if kind is FunctionType:

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from asrun.ablate.later.code import Future, word_of
 from asrun.ablate.later.holders import Held, Name, Role
@@ -11,6 +12,7 @@ from asrun.capture.reads.static.program import called, parameters
 from asrun_schema.probe_evidence.experiments import Text
 from asrun_verify.facts.experiments import plainest
 
+Way = Literal["variable", "member", "item"]
 _SHOWING = re.compile(r"p?print|info|debug|warn(ing)?|set_(description|postfix)|write(_text)?|(safe_)?dump")
 _SAVING = re.compile(r"save(_\w+)?|mkdir|makedirs")
 _SPELLING = re.compile(r"str|repr|format|join|round|Path|dumps|to_yaml")
@@ -34,33 +36,33 @@ class Search:
     def __init__(self, future: Future) -> None:
         self._future, self._program = future, future.program
         self._uses, self._under_way = Uses(), set(future.under_way)
-        self._followed: set[tuple[Name, bool]] = set()
-        self._key: set[str] = set()
+        self._followed: set[tuple[Name, Way]] = set()
 
     def of(self, held: Held) -> Uses:
-        self._key = {name for name, role in held.members | held.variables if role == "value"}
+        for name in sorted(held.items):
+            self._follow(name, "item")
         for name in sorted(held.members):
-            self._follow(name, is_variable=False)
+            self._follow(name, "member")
         for name in sorted(held.variables):
-            self._follow(name, is_variable=True)
+            self._follow(name, "variable")
         return self._uses
 
     def of_the_key(self, leaf: str) -> str | None:
         """For a value that no object holds: it may be on the stack, or be read from its file again."""
         loads = any(_LOADING.fullmatch(word_of(node) or "") for node in self._future.nodes)
-        self._follow((leaf, "value"), is_variable=False)
+        self._follow((leaf, "value"), "member")
         return self._uses.under_way or (self._uses.acts if loads else None)
 
-    def _follow(self, name: Name, is_variable: bool) -> None:
-        if (name, is_variable) in self._followed:
+    def _follow(self, name: Name, way: Way) -> None:
+        if (name, way) in self._followed:
             return
-        self._followed.add((name, is_variable))
+        self._followed.add((name, way))
         word, role = name
         for node in self._future.nodes:
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                if not is_variable and word in re.split(r"[./{}]", node.value):
+                if way != "variable" and word in re.split(r"[./{}]", node.value):
                     self._constant(node, role)
-            elif word_of(node) == word and (is_variable or isinstance(node, ast.Attribute)):
+            elif word_of(node) == word and way != "item" and (way == "variable" or isinstance(node, ast.Attribute)):
                 self._mention(node, role)
 
     def _mention(self, node: ast.AST, role: Role) -> None:
@@ -120,7 +122,7 @@ class Search:
             if isinstance(target, (ast.Name, ast.Attribute)) and (
                 role != "value" or isinstance(target, ast.Name)
             ):
-                self._follow((word_of(target) or "", role), isinstance(target, ast.Name))
+                self._follow((word_of(target) or "", role), "variable" if isinstance(target, ast.Name) else "member")
             elif role != "owner":
                 self._acts(origin)
 
@@ -131,7 +133,7 @@ class Search:
         )
         if role != "value" and name in self._future.defined:
             for parameter in self._parameters(name):
-                self._follow((parameter, role), is_variable=True)
+                self._follow((parameter, role), "variable")
         elif role != "value" and (is_spelt or (role == "owner" and name not in _REFLECTING)):
             return
         elif name in self._future.defined:

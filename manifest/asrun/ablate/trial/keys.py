@@ -73,21 +73,20 @@ def _key(request: SettingRequest, program: Program | None) -> Key:
     if choices is not None:
         key.choices = [each for each in map(_plain, list(choices)[:20]) if each is not None]
     elif program and isinstance(word, str):
-        key.choices = list(dict.fromkeys([*_of_types(leaf), *_in_source(program, leaf, word)]))
+        key.choices = list(dict.fromkeys([*_of_types(leaf, word), *_in_source(program, leaf, word)]))
     return key
 
 
-def _of_types(leaf: str) -> Iterator[str]:
+def _of_types(leaf: str, word: str) -> Iterator[str]:
     """From any loaded class that has a member of this name, with a `Literal` or an `Enum` for its type."""
     for kind in _classes(object, set()):
         hints = vars(kind).get("__annotations__")
         if isinstance(hints, dict) and leaf in hints:
             hint = hints[leaf]
             for part in (hint, *typing.get_args(hint)):
-                if typing.get_origin(part) is typing.Literal:
-                    yield from (each for each in typing.get_args(part) if isinstance(each, str))
-                elif isinstance(part, enum.EnumMeta):
-                    yield from map(_plain, part)
+                members = part if isinstance(part, enum.EnumMeta) else typing.get_args(part)
+                words = [each for each in map(_plain, members) if isinstance(each, str)]
+                yield from words if word in words else ()
 
 
 def _classes(base: type, seen: set[int]) -> Iterator[type]:

@@ -69,7 +69,9 @@ class Trace:
         self._steps += 1
         if self._steps == 1:
             Path(self._order.folder, "training").touch()
-            self._write(self._start())
+            start = self._start()
+            self._keys = start.keys
+            self._write(start)
         if is_marked:
             digests = {stage: digest for stage, (digest, _) in stages.items()}
             self._write(Mark(self._steps, digests, {stage: sums for stage, (_, sums) in stages.items()}))
@@ -101,7 +103,7 @@ class Trace:
         stop = self._inputs()
         usual = self._reference.state.get(rank_and_world_size()[0]) if self._reference else None
         try:
-            look(stop, self._order.key, usual)
+            look(stop, self._order.key, usual, self._keys)
         except Exception as error:
             stop.later = f"asrun could not follow the program's values ({type(error).__name__})"
         if not stop.later and self._may_go_on():
