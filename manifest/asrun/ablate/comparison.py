@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from asrun.ablate.changes import Change
 from asrun.ablate.messages import Mark, Reference, Result
-from asrun.ablate.printed import Printed, lines_of
+from asrun.ablate.printed import Printed, lines_of, of_file
 from asrun_schema.probe_evidence.experiments import Reading, Stage, Trial
 from asrun_verify.facts.experiments import UPSTREAM, first_difference, plainest
 from asrun_verify.values.compare import same
@@ -99,10 +99,8 @@ class Baseline:
             changes, result
         )
         trial.read_later = next((stop.read_later for stop in stops if stop.read_later), None)
-        texts = {self._printed.compare(lines_of(run), changes) for run in changed}
-        trial.text = plainest(
-            [*(texts if len(texts) == 1 else texts - {"differs"}), *(s.text for s in stops)]
-        )
+        printed = self._printed.compare([*map(lines_of, changed)], changes)
+        trial.text = plainest([printed, *(stop.text for stop in stops)])
         return trial
 
     def _in_a_file(self, changes: list[Change], result: Result) -> str | None:
@@ -112,10 +110,7 @@ class Baseline:
             known = [files[file.path] for files in usual if file.path in files]
             if len({each.digest for each in known}) == 1 and known[0].digest != file.digest:
                 is_text = file.tensors is None and file.text is not None
-                if (
-                    not is_text
-                    or self._printed.of_file(file.text or "", known[0].text or "", changes) == "differs"
-                ):
+                if not is_text or of_file(file.text or "", known[0].text or "", changes) == "differs":
                     return f"it changes {os.path.basename(file.path)}, which may be read later"
         return None
 

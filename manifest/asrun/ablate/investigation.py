@@ -133,7 +133,11 @@ class Investigation:
         paths += [
             str(path) for folder in folders for path in sorted(folder.iterdir())[:200] if path.is_file()
         ]
-        own: tuple[str, ...] = (*_OF_THE_MACHINE, sys.prefix, os.path.join(tempfile.gettempdir(), "asrun-trials-"))
+        own: tuple[str, ...] = (
+            *_OF_THE_MACHINE,
+            sys.prefix,
+            os.path.join(tempfile.gettempdir(), "asrun-trials-"),
+        )
         own += (f"{output.resolve()}/",) * (output != Path.cwd())
         return (path for path in paths if not path.startswith(own) and not path.endswith((".pyc", ".log")))
 

@@ -33,8 +33,9 @@ class Printed:
     def _steady(self, lines: set[str]) -> set[str]:
         return {line for line in lines if _NUMBER.sub("0", line) not in self._varying}
 
-    def compare(self, lines: set[str], changes: list[Change]) -> Text:
-        added, gone = self._steady(lines - self._seen), self._always - lines
+    def compare(self, runs: list[set[str]], changes: list[Change]) -> Text:
+        """Only what all the changed runs agree on counts."""
+        added, gone = self._steady(set.intersection(*runs) - self._seen), self._always.difference(*runs)
         kinds: list[Text] = []
         for line in added:
             twin = next((old for old in gone if _only_repeats(old, line, changes)), None)
@@ -45,8 +46,9 @@ class Printed:
         unexplained = [line for line in gone if not (is_a_list and _is_in(line, changes))]
         return plainest([*kinds, "differs" if unexplained else "same"])
 
-    def of_file(self, text: str, usual: str, changes: list[Change]) -> Text:
-        return Printed([_lines(usual)]).compare(_lines(text), changes)
+
+def of_file(text: str, usual: str, changes: list[Change]) -> Text:
+    return Printed([_lines(usual)]).compare([_lines(text)], changes)
 
 
 def _words(text: str) -> str:

@@ -4,9 +4,10 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Literal
 
-from asrun.ablate.later.code import Future, word_of
+from asrun.ablate.later.code import Future, users_modules, word_of
 from asrun.ablate.later.holders import Held, Name, Role
 from asrun.capture.reads.static.program import called, parameters
 from asrun_schema.probe_evidence.experiments import Text
@@ -62,7 +63,11 @@ class Search:
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 if way != "variable" and word in re.split(r"[./{}]", node.value):
                     self._constant(node, role)
-            elif word_of(node) == word and way != "item" and (way == "variable" or isinstance(node, ast.Attribute)):
+            elif (
+                word_of(node) == word
+                and way != "item"
+                and (way == "variable" or isinstance(node, ast.Attribute))
+            ):
                 self._mention(node, role)
 
     def _mention(self, node: ast.AST, role: Role) -> None:
@@ -122,7 +127,9 @@ class Search:
             if isinstance(target, (ast.Name, ast.Attribute)) and (
                 role != "value" or isinstance(target, ast.Name)
             ):
-                self._follow((word_of(target) or "", role), "variable" if isinstance(target, ast.Name) else "member")
+                self._follow(
+                    (word_of(target) or "", role), "variable" if isinstance(target, ast.Name) else "member"
+                )
             elif role != "owner":
                 self._acts(origin)
 
@@ -131,12 +138,13 @@ class Search:
         is_spelt = name in _LOOKING_UP and any(
             isinstance(a, ast.Constant) for a in getattr(call, "args", [])[1:2]
         )
-        if role != "value" and name in self._future.defined:
+        is_users = name in self._future.defined and not self._is_a_librarys(call)
+        if role != "value" and is_users:
             for parameter in self._parameters(name):
                 self._follow((parameter, role), "variable")
         elif role != "value" and (is_spelt or (role == "owner" and name not in _REFLECTING)):
             return
-        elif name in self._future.defined:
+        elif is_users:
             self._acts(origin)
         elif _SHOWING.fullmatch(name) or (_SAVING.fullmatch(name) and (text or role == "section")):
             self._uses.text = plainest([self._uses.text, text or ("repeats" if role == "value" else "lists")])
@@ -144,6 +152,11 @@ class Search:
             self._flow(call, "value", origin, text or ("repeats" if role == "value" else "lists"))
         else:
             self._acts(origin)
+
+    def _is_a_librarys(self, call: ast.AST) -> bool:
+        """`torch.save` is not the user's own `save`."""
+        module = self._program.value(getattr(getattr(call, "func", call), "value", call))
+        return isinstance(module, ModuleType) and module.__name__ not in users_modules()
 
     def _parameters(self, name: str) -> Iterator[str]:
         for each in self._future.defined[name]:

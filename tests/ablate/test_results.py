@@ -1,0 +1,111 @@
+"""Where the results go, how long they hold, and what noise and ranks do to them."""
+
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+from trying import ablate, record, verdicts, write
+
+import asrun
+from runs import ROOT, errors, manifest, python
+from runs import verdicts as verdicts_of
+
+CACHED = "cached.py --length 8 --mask_first 3"
+
+
+@pytest.fixture
+def cached(here):
+    shutil.copy(ROOT / "examples/cached.py", here)
+    return here
+
+
+def test_experiments_before_a_launch_enter_its_record(cached):
+    report = ablate(cached, CACHED)
+    assert (report["mode"], verdicts(report)) == (
+        "experiment",
+        {"length": "confirmed", "mask_first": "confirmed"},
+    )
+    assert "the earlier results stand" in ablate(cached, CACHED)["said"]
+
+    record(cached, CACHED)
+    assert asrun.verify("out", strict=True).ok
+
+    # Now there is a cache, which the experiments did not find.
+    assert "manifest ablate" in record(cached, CACHED).stderr
+    assert errors(asrun.verify("out", strict=True)) == [("unpaired", "length"), ("unpaired", "mask_first")]
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_cache_hides_a_key_only_if_it_was_there_before_the_run(cached, stale):
+    if stale:
+        python(cached, "cached.py")
+    record(cached, CACHED)
+    sealed = Path("out/provenance/manifest.json").read_bytes()
+
+    report = ablate(cached, CACHED, status=int(stale))
+
+    wanted = {"length": "confirmed", "mask_first": "contradicted" if stale else "confirmed"}
+    assert verdicts(report) == wanted
+    assert wanted.items() <= verdicts_of(asrun.verify("out")).items()
+    assert not asrun.verify("out", strict=True).ok, "a note is not sealed, so it cannot satisfy --strict"
+    assert "experiments on length, mask_first" in manifest("notes", "out").stdout
+    assert Path("out/provenance/manifest.json").read_bytes() == sealed
+
+
+NOISY = """
+import os, sys
+given = {name: float(value) for name, value in (word.split("=") for word in sys.argv[1:])}
+train(given["strong"] + 1e-9 * given["faint"], noise=lambda: os.urandom(1)[0] * 1e-6)
+"""
+
+
+def test_a_key_must_act_beyond_the_noise(here):
+    write(here, NOISY)
+    report = ablate(here, "train.py strong=2 faint=1 idle=3")
+
+    assert verdicts(report) == {"strong": "confirmed", "faint": "unobserved", "idle": "unobserved"}
+    assert "unchanged runs differ among themselves" in report["said"]
+
+
+RANKS = """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--second_weight", type=float)
+parser.add_argument("--idle", type=float)
+args = parser.parse_args()
+torch.distributed.init_process_group("gloo")
+train(args.second_weight if torch.distributed.get_rank() else 1.0)
+torch.distributed.barrier()
+"""
+
+
+def test_a_key_that_acts_on_one_rank_under_torchrun(here):
+    write(here, RANKS)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--master_addr=127.0.0.1", f"--master_port={free.getsockname()[1]}"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", *meeting]
+
+    keys = ["--key=second_weight", "--key=idle=5"]
+    report = ablate(here, "train.py --second_weight 2 --idle 3", *keys, launcher=launcher, status=1)
+
+    assert verdicts(report) == {"second_weight": "confirmed", "idle": "contradicted"}
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "cause"),
+    [
+        ("raise RuntimeError('no data')", [], "RuntimeError: no data"),
+        ("print('done')", [], "took no optimizer step"),
+        ("pass", ["--steps=0"], "give a number above 0"),
+        ("pass", ["--config=absent.yaml"], "absent.yaml"),
+    ],
+)
+def test_what_cannot_be_tried_says_why(here, source, options, cause):
+    Path("train.py").write_text(source)
+    report = ablate(here, "train.py", *options, status=2)
+    assert cause in report["findings"][0]["message"]
