@@ -128,8 +128,10 @@ class Future:
                 name.startswith("__") or name not in self._mentioned or any(hasattr(b, name) for b in bases)
             )
             is_idle = not is_alive or name in _CONSTRUCTORS or not is_a_hook
-            if is_idle and _is_held_only_by(vars(kind), name, running):
-                functions.pop(id(inspect.unwrap(vars(kind)[name])), None)
+            is_wrapped = isinstance(vars(kind)[name], (classmethod, staticmethod))
+            names = {name: vars(kind)[name].__func__} if is_wrapped else vars(kind)
+            if is_idle and _is_held_only_by(names, name, running, int(is_wrapped)):
+                functions.pop(id(inspect.unwrap(names[name])), None)
 
     def _with_callees(self, nodes: Iterable[ast.AST]) -> list[ast.AST]:
         found, names = dict.fromkeys(nodes), set[str]()
@@ -161,13 +163,13 @@ def word_of(node: ast.AST) -> str | None:
     return word if isinstance(word, str) else None
 
 
-def _is_held_only_by(names: Any, name: str, running: list[CodeType]) -> bool:
+def _is_held_only_by(names: Any, name: str, running: list[CodeType], wrappers: int = 0) -> bool:
     """By its count of references, since a library can keep a callback where no walk would find it."""
     if type(names[name]) is not FunctionType:
         return False
     control = {name: lambda: None}
     in_frames = running.count(names[name].__code__) * (sys.version_info >= (3, 11))
-    return sys.getrefcount(names[name]) - in_frames <= sys.getrefcount(control[name])
+    return sys.getrefcount(names[name]) - in_frames - wrappers <= sys.getrefcount(control[name])
 
 
 def _from_line(
