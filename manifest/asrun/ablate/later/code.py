@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
 from asrun.capture.reads.callers import OWN_PACKAGES, Site, is_users_file
@@ -98,7 +98,7 @@ class Future:
         """Code that can run without being named: a function that something holds, and a library's hooks."""
         objects = gc.get_objects()
         kinds = {type(each) for each in objects}
-        codes = [each.gi_code for each in objects if inspect.isgenerator(each) and each.gi_frame]
+        codes = [each.gi_code for each in objects if type(each) is GeneratorType and each.gi_frame]
         functions = {
             id(f): f.__code__ for f in objects if type(f) is FunctionType and is_users_code(f.__code__)
         }

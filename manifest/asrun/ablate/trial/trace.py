@@ -100,6 +100,7 @@ class Trace:
     def _last_look(self) -> Stop:
         from asrun.ablate.later import look
 
+        _fall_silent()
         stop = self._inputs()
         usual = self._reference.state.get(rank_and_world_size()[0]) if self._reference else None
         try:
@@ -119,9 +120,6 @@ class Trace:
     def _stop(self, stop: Stop, waits_for: int) -> None:
         """The supervisor ends every process at once, so that no handler or launcher sees a failure."""
         self._write(stop)
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                stream.flush()
         Path(self._order.folder, f"stopped.{waits_for}.{os.getpid()}").touch()
         while os.path.isdir(self._order.folder):
             time.sleep(1)
@@ -130,6 +128,14 @@ class Trace:
     def end(self) -> None:
         if self._steps:
             self._write(self._inputs())
+
+
+def _fall_silent() -> None:
+    """A warning that the last look sets off is not the program's output."""
+    for number, stream in enumerate((sys.stdout, sys.stderr), 1):
+        with suppress(Exception):
+            stream.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), number)
 
 
 def _libraries() -> list[str]:
