@@ -1,5 +1,6 @@
 """Runs the trials: the unchanged ones, each key's few steps, and the whole runs that decide the rest."""
 
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -37,8 +38,9 @@ class Plan:
 def require_steps(result: Result) -> Result:
     """Raises `CannotJudge` unless this unchanged run trained."""
     if result.status:
-        ending = "\n".join(result.output.strip().splitlines()[-12:])
-        cause = result.error or f"it ended with status {result.status}:\n{ending}"
+        lines = result.output.strip().splitlines()
+        ending = [line for line in lines if re.search(r"\w(Error|Exception): ", line)][:1] + lines[-1:]
+        cause = result.error or f"it ended with status {result.status}: {' … '.join(dict.fromkeys(ending))}"
         raise CannotJudge(f"the unchanged command fails in a trial, which has no network; {cause}")
     if not (result.start and result.steps):
         raise CannotJudge("the command took no optimizer step that asrun could see")
