@@ -21,6 +21,7 @@ from asrun.probes import (
     saving,
     schedulers,
     state_dicts,
+    touched_files,
 )
 from asrun.recorder import exits, imports, journal
 from asrun.recorder.spool import SpoolFolder
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 _HOOKED = (
     *(command_line, compiled, data_sources, dataset_cache, graphs, loaders),
-    *(meshes, randomness, saving, schedulers, state_dicts),
+    *(meshes, randomness, saving, schedulers, state_dicts, touched_files),
 )
 """Modules that watch the whole process, inside a training or not, under any framework."""
 

@@ -15,6 +15,10 @@ Role = Literal["shipped", "checkpoint", "log", "card", "evidence"]
 VERSION = 1
 PROVENANCE = "provenance"
 MANIFEST_PATH = "provenance/manifest.json"
+ANCESTORS = "provenance/ancestors"
+CARRIED_NOTES = "provenance/ancestors/notes"
+STEPS = "provenance/steps"
+STEP_EVIDENCE = "step.jsonl"
 COMMAND_LINE = "the command line"
 """The `where` of a value that was typed as a flag or an override."""
 

@@ -45,6 +45,8 @@ class Finding(msgspec.Struct):
     """The files that a gathered finding stands for."""
     acknowledged: str | None = None
     """The reason that the policy gives for accepting it."""
+    step: str | None = None
+    """The id of the step of the chain that it is about, unless that is the directory's own."""
 
 
 class PairReport(msgspec.Struct):
@@ -113,6 +115,27 @@ class NoteReport(msgspec.Struct):
     """Whether one of the keys given with --notes-key signed it. None when no key was given."""
 
 
+class StepReport(msgspec.Struct):
+    """One command of the chain that made the directory."""
+
+    name: str
+    kind: str
+    id: str
+    """The digest of its manifest, or its artifact id if it has none."""
+    artifact_id: str | None
+    command: list[str]
+    inputs: dict[str, str]
+    """The digests of what it read, by name."""
+    parents: list[str]
+    """The ids of the steps that made those."""
+    coverage: Coverage
+    confirmed: list[str]
+    place: Literal["earlier", "own", "later"] = "earlier"
+    errors: int = 0
+    not_recomputed: list[str] = []
+    """The checks that passed when it was read, and that need its files."""
+
+
 class Results(msgspec.Struct):
     """The result of verifying one directory."""
 
@@ -136,6 +159,8 @@ class Results(msgspec.Struct):
     """What a reader could take for checked, and was not: under the keys `weights` and `log`."""
     to_acknowledge: list[list[str]] = []
     """For each error about a field, the lines that would accept it in the policy."""
+    chain: list[StepReport] = []
+    """Oldest first. Empty for a training that read nothing recorded, and that no step has added to."""
 
     @property
     def ok(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
+from asrun_schema.probe_evidence.chain import Input, Step
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_verify.errors import CannotJudge
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
@@ -20,11 +21,13 @@ from asrun_verify.judging.not_checked import not_checked
 from asrun_verify.judging.unread import unread
 from asrun_verify.notes.lookup import history_of, identify
 from asrun_verify.notes.store import expected_notes, open_stores
+from asrun_verify.record.later_steps import LaterStep, later_steps
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.record.seal import check_seal
 from asrun_verify.report import Report, cannot_judge
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.parts import Part
 from asrun_verify.storage.quick import LEFT_UNREAD
 from asrun_verify.storage.scan import Progress
 from asrun_verify.storage.tree import Tree
@@ -87,21 +90,23 @@ def verify_files(files: Files, options: Options) -> Report:
     policy = find_policy(options.policy, tree.name)
     signed = _signed(options)
     manifest, digest = read_manifest(tree) or (None, None)
-    report = Report("error", "recorded" if manifest else "reconstructed", tree.name, manifest_digest=digest)
-    report.findings += _identity(manifest, digest, files, options)
+    later, added = later_steps(tree, manifest.seal) if manifest and manifest.seal else ([], set())
+    own = Files(Part.without(tree, added), files.scanner.progress) if added else files
+    report, subjects, stores, confirmed_by_notes = _judge_record(own, manifest, digest, options, policy)
     if signed:
         signed.check(report, files.scanner)
-    stores = _read_notes(report, manifest.seal if manifest else None, files, options, policy)
-    elsewhere = _elsewhere(options)
-    subjects, found = load_launches(manifest, files, options.config, elsewhere)
-    report.findings += found
-    for subject in subjects:
-        subject.facts |= {"notes": report.notes, "stores": stores}
-    confirmed_by_notes = _judge(report, subjects, options, policy)
-    for source in filter(None, [files, *vars(elsewhere).values()]):
-        if source.tree.failure:
-            raise source.tree.failure
-    report.findings += _unreadable(files, report.findings)
+    if later or any(each.record.seen.keys() & {Input.name, Step.name} for each in subjects):
+        from asrun_verify.judging.chain import add_chain
+
+        def judge_later(step: LaterStep) -> tuple[Report, list[LaunchContext]]:
+            plain = Options(strict=options.strict, notes=options.notes, notes_key=options.notes_key)
+            return _judge_record(Files(step.tree), step.manifest, step.digest, plain, policy)[:2]
+
+        add_chain(
+            report, subjects, tree, [(each, *judge_later(each)) for each in later], stores, options.notes_key
+        )
+    if tree.failure:
+        raise tree.failure
     _say_what_was_skipped(report, files)
     if policy:
         policy.enforce(report)
@@ -115,6 +120,28 @@ def verify_files(files: Files, options: Options) -> Report:
     if not options.all:
         report.fields = [field for field in report.fields if _is_listed(field)]
     return report
+
+
+def _judge_record(
+    files: Files, manifest: Manifest | None, digest: str | None, options: Options, policy: "Policy | None"
+) -> tuple[Report, list[LaunchContext], list[Tree], list[FieldReport]]:
+    """One record against its own files. Also gives its launches, the stores, and what only notes confirm."""
+    report = Report(
+        "error", "recorded" if manifest else "reconstructed", files.tree.name, manifest_digest=digest
+    )
+    report.findings += _identity(manifest, digest, files, options)
+    stores = _read_notes(report, manifest.seal if manifest else None, files, options, policy)
+    elsewhere = _elsewhere(options)
+    subjects, found = load_launches(manifest, files, options.config, elsewhere)
+    report.findings += found
+    for subject in subjects:
+        subject.facts |= {"notes": report.notes, "stores": stores}
+    confirmed_by_notes = _judge(report, subjects, options, policy)
+    for source in filter(None, vars(elsewhere).values()):
+        if source.tree.failure:
+            raise source.tree.failure
+    report.findings += _unreadable(files, report.findings)
+    return report, subjects, stores, confirmed_by_notes
 
 
 def _judge(

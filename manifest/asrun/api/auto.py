@@ -28,6 +28,7 @@ def open_spool_folder(
     policy: Location | None,
     fail_fast: bool,
     logs: tuple[Path, ...] = (),
+    inputs: tuple[str, ...] = (),
 ) -> SpoolFolder:
     """Raises `CannotJudge` for a config or policy that cannot be read, and `OSError` with no spool."""
     resolved = None if directory is None else Path(directory).resolve()
@@ -36,6 +37,7 @@ def open_spool_folder(
     find_policy(policy, resolved)
     launcher = new_launcher(command, folders, resolved, outputs=logs)
     launcher.wraps, launcher.fail_fast, launcher.working_directory = True, fail_fast, os.getcwd()
+    launcher.words, launcher.inputs = command, [os.path.abspath(path) for path in inputs]
     launcher.config, launcher.policy = (
         None if path is None else os.path.abspath(path) for path in (config, policy)
     )

@@ -69,7 +69,8 @@ def _place(spool_folder: SpoolFolder, directory: Path, shown: str) -> bool:
     if not directory.is_dir():
         raise CannotJudge(f"{shown}: no such directory; name the one that holds the saved model")
     launches = group([spool_folder, *_with_no_directory(directory, spool_folder)])
-    for node in {n for each in launches if spool_folder in each.spool_folders for n in each.spool_folders}:
+    nodes = {n for each in launches if spool_folder in each.spool_folders for n in each.spool_folders}
+    for node in nodes | {spool_folder}:
         node.launcher.directory = str(directory)
         node.update()
     if spool_folder.launcher.exit_code is None:

@@ -18,6 +18,14 @@ from asrun_verify.values.wording import listed
 @click.option("--dir", "directory", metavar="DIR", help="The output directory. Default: the trainer's.")
 @click.option("--config", metavar="FILE", help="The script's config; each of its keys becomes a field.")
 @click.option("--policy", metavar="FILE", help="Pairs, waivers and requirements. Default: [tool.asrun].")
+@click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    type=click.Path(exists=True),
+    metavar="PATH",
+    help="A file or folder that the command reads where asrun cannot see it; repeatable.",
+)
 @click.option("--fail-fast", is_flag=True, help="Stop every rank if a fault shows in the first steps.")
 @click.option("--require-clean", is_flag=True, help="Refuse to start unless the checkout is clean.")
 @click.option(
@@ -28,11 +36,12 @@ def command(
     directory: str | None,
     config: str | None,
     policy: str | None,
+    inputs: tuple[str, ...],
     fail_fast: bool,
     require_clean: bool,
     log: str | None,
 ) -> None:
-    """Record an unmodified training command, seal its directory and print the verdict.
+    """Record an unmodified command, seal its directory and print the verdict.
 
     It exits as COMMAND did; `manifest verify` gives the verdict as an exit status.
     """
@@ -41,7 +50,7 @@ def command(
     scripts = [Path(word).resolve().parent for word in words if word.endswith(".py") and Path(word).is_file()]
     try:
         spool_folder = open_spool_folder(
-            list(words), [*scripts[:1], Path.cwd()], directory, config, policy, fail_fast, logs
+            list(words), [*scripts[:1], Path.cwd()], directory, config, policy, fail_fast, logs, inputs
         )
     except OSError as error:
         raise CannotJudge(f"no spool can be written ({error.strerror}); set ASRUN_SPOOL") from None

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from asrun.chain import step
+from asrun.chain.touched import Touched
 from asrun.recorder import publishing, ranks
 from asrun.recorder.journal import warn
 from asrun.recorder.launches import LaunchGroup, group
@@ -12,7 +14,8 @@ from asrun.recorder.spool import SAVED_HERE, SpoolFolder
 from asrun.recorder.streams import forgiving
 from asrun.terminal import print_report, progress_bar
 from asrun_schema.codec import Malformed
-from asrun_verify.verify import Options
+from asrun_verify.judging.crashes import raise_if_asked
+from asrun_verify.verify import Options, verify
 
 
 def finish(spool_folder: SpoolFolder, logs: Iterable[Path] = ()) -> None:
@@ -32,8 +35,7 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
     trained = [each for each in group([spool_folder]) if each.first.process.steps]
     over = spool_folder.launcher.exit_code is not None
     if not trained:
-        warn(f"nothing was recorded: {_why_nothing(spool_folder)}")
-        if over:
+        if _finish_step(spool_folder) and over:
             spool_folder.remove()
         return
     if all(each.first.process.stamp.rank for each in trained):
@@ -49,6 +51,41 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
     published = [_finish(Path(name), spool_folder, logs) for name in dict.fromkeys(named) if name]
     if over and all(published):
         spool_folder.remove()
+
+
+def _finish_step(spool_folder: SpoolFolder) -> bool:
+    """For a command that took no optimizer step. False if its record must be kept."""
+    launcher, sealed = spool_folder.launcher, []
+    if launcher.exit_code == 0 and spool_folder.path.exists():
+        touched = Touched(spool_folder)
+        directories = [Path(launcher.directory)] if launcher.directory else touched.outputs()
+        if not launcher.directory and touched.here in directories:
+            (spool_folder.path / SAVED_HERE).touch()
+            warn(_how_to_publish(spool_folder))
+            return False
+        for directory in sorted(directories, reverse=True):
+            with progress_bar() as progress:
+                sealed += [directory] * step.seal_step(directory, spool_folder, touched, progress)
+    for directory in sealed:
+        report = verify(directory, Options(policy=launcher.policy))
+        report.path = _shown(directory)
+        print_report(report, forgiving(sys.stderr))
+    if not sealed:
+        made = "it failed" if launcher.exit_code else "it wrote nothing into an output directory (--dir)"
+        warn(f"nothing was recorded: {_why_nothing(spool_folder)}, and {made}")
+    return True
+
+
+def _add_inputs(directory: Path, groups: list[LaunchGroup]) -> None:
+    """The training's own record is worth more than its inputs'."""
+    try:
+        folders = dict.fromkeys(each.first.spool_folder for each in groups)
+        found = {folder: step.inputs_of_training(directory, folder) for folder in folders}
+        for each in groups:
+            each.inputs = found[each.first.spool_folder]
+    except Exception as error:
+        raise_if_asked(error)
+        warn(f"the records of what the training read are not carried on: {type(error).__name__}: {error}")
 
 
 def _how_to_publish(spool_folder: SpoolFolder) -> str:
@@ -82,6 +119,7 @@ def _finish(directory: Path, spool_folder: SpoolFolder, logs: Iterable[Path]) ->
         status = spool_folder.launcher.exit_code
         warn(f"the command ended with status {status}; its record is in {shown}, unsealed")
     else:
+        _add_inputs(directory, groups)
         with progress_bar() as progress:
             report = publishing.seal(
                 directory, groups, Options(policy=spool_folder.launcher.policy), progress, logs

@@ -12,7 +12,7 @@ from asrun.capture import named_files
 from asrun.instrument.evidence import emit, evidence_missing, log
 from asrun.instrument.patch import Watch, arguments, wrap
 from asrun.instrument.registry import Hook
-from asrun.probes import templates
+from asrun.probes import templates, touched_files
 from asrun.probes.randomness import undisturbed
 from asrun.recorder.stamps import is_worker
 from asrun_schema.probe_evidence.data import CacheHit, MapShard
@@ -35,7 +35,10 @@ def _install_builder(module: ModuleType) -> None:
 
 def _loading(builder: Any, *_: Any, **__: Any) -> None:
     by_split = builder.config.data_files or {}
-    named_files.loaded([str(path) for paths in by_split.values() for path in paths])
+    files = [str(path) for paths in by_split.values() for path in paths]
+    named_files.loaded(files)
+    for path in files:
+        touched_files.note(path)
 
 
 def _mapping_a_shard(*args: Any, **kwargs: Any) -> None:

@@ -142,7 +142,7 @@ def _launch(directory: Path, each: LaunchGroup, record: LaunchRecord, earlier: l
         with open(member.path, "rb") as source, replacing(directory / evidence[-1]) as copy:
             shutil.copyfileobj(source, copy)
     evidence.append(f"{PROVENANCE}/{each.id}/publisher.jsonl")
-    own = [*_own_rows(each, record), *_deaths(each), *_experiments(each)]
+    own = [*_own_rows(each, record), *_deaths(each), *_experiments(each), *each.inputs]
     if WeightTrail.name in record.seen or Shards.name in record.seen:
         found = msgspec.to_builtins(output_files(directory, each, record))
         own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]

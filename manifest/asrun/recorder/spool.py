@@ -22,6 +22,8 @@ TRIAL_VARIABLE = "ASRUN_TRIAL"
 """Set in a trial of `manifest ablate`, which is not recorded."""
 EXPERIMENTS = "experiments.json"
 """A file in a spool folder, with the experiments that hold for its launch."""
+TOUCHED = "touched"
+"""Begins the name of the files in a spool folder that list the paths which were opened."""
 STOP = "stop"
 """A file in a spool folder that tells every rank and launcher to stop."""
 SAVED_HERE = "saved-here"
@@ -43,6 +45,9 @@ class Launcher(msgspec.Struct, omit_defaults=True):
     fail_fast: bool = False
     exit_code: int | None = None
     working_directory: str | None = None
+    words: list[str] = []
+    """The command as it was typed."""
+    inputs: list[str] = []
 
 
 class SpoolFolder:

@@ -32,6 +32,7 @@ MODULES = {
     **_of("compute"),
     **_of("lora"),
     **_of("weights"),
+    **_of("steps"),
     "experiment": "key_acts",
     **_of("preflight"),
     **_of("measurements"),

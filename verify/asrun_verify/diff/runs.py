@@ -21,6 +21,7 @@ from asrun_verify.verify import Location, Options, verify_files
 
 _CODE = "code.commit"
 _HOW_OFTEN = re.compile(r" \([\d, of]+ observations?, in [^)]*\)$")
+_SETS = re.compile(r"lora\..*|(.*[._])?(modules|roles_to_train|label_names|report_to|tags|fsdp)")
 _TELLING = ("confirmed", "contradicted", "inert")
 
 
@@ -75,8 +76,15 @@ class _Match(NamedTuple):
     @property
     def changed(self) -> bool:
         if self.a and self.b:
-            return not same(unpack(self.a.asked), unpack(self.b.asked))
+            return not same(_value(self.a), _value(self.b))
         return any(field.origin != "default" for field in (self.a, self.b) if field)
+
+
+def _value(field: FieldReport) -> Any:
+    """PEFT keeps its modules in a set, and writes them in another order each time."""
+    value = unpack(field.asked)
+    is_a_set = _SETS.fullmatch(field.setting or field.name) and isinstance(value, list)
+    return sorted(value, key=repr) if is_a_set else value
 
 
 def difference(a: Location, b: Location, options: Options) -> Difference:
@@ -184,12 +192,18 @@ def _comparisons(a: FieldReport, b: FieldReport) -> Iterator[FigureChange]:
             yield from figures
         if figures and not (turned and check == "step_time"):  # A partial fallback leaves the medians alone.
             continue
-        if _HOW_OFTEN.sub("", one.observed) != _HOW_OFTEN.sub("", other.observed):
+        if _words(one.observed) != _words(other.observed):
             if turned or not one.guard:
                 yield FigureChange(check, "large" if turned else "small", one.observed, other.observed)
         elif not one.guard and "contradicted" in (one.verdict, other.verdict):
             # Where both agree with their configured values, equal words may only say so, and show no value.
             yield FigureChange(check, "none", one.observed, other.observed)
+
+
+def _words(observed: str) -> list[Any]:
+    """With each list of names in one order."""
+    parts = re.split(r"([^\W\d][\w.]*(?:, [^\W\d][\w.]*)+)", _HOW_OFTEN.sub("", observed))
+    return [sorted(part.split(", ")) for part in parts]
 
 
 def _evidence(field: FieldReport) -> dict[str, PairReport]:

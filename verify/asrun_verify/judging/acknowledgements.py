@@ -26,11 +26,14 @@ class Entry(Protocol):
 
 def acknowledge(entries: Sequence[Entry], report: Results) -> list[Finding]:
     """The verdict stays, and the severity drops. Returns a finding for each entry that matched nothing."""
-    entries = [entry for entry in entries if entry.artifact_id in (None, report.artifact_id)]
+    artifacts: dict[str | None, str | None] = {step.id: step.artifact_id for step in report.chain}
+    own = {None, report.artifact_id}
+    entries = [entry for entry in entries if entry.artifact_id in {*own, *artifacts.values()}]
     settings = {field.name: field.setting for field in report.fields}
     used = []
     for finding in report.findings:
-        if covering := _covering(entries, finding, settings):
+        applying = [entry for entry in entries if entry.artifact_id in {*own, artifacts.get(finding.step)}]
+        if covering := _covering(applying, finding, settings):
             used += covering
             finding.severity, finding.acknowledged, finding.next_step = "note", covering[0].reason, None
             finding.message += f" (acknowledged: {finding.acknowledged})"

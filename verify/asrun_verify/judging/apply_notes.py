@@ -44,7 +44,7 @@ def apply_notes(report: Results, run: LaunchContext) -> list[FieldReport]:
                 report.findings.append(Finding("note-damaged", "error", message, path=f"{entry.id}.json"))
     for entry in standing:
         if isinstance(entry.note.statement, Correction):
-            _correct(fields, entry, entry.note.statement, report.artifact_id)
+            correct(fields, entry, entry.note.statement, report.artifact_id)
     added = list(fields.values())[len(report.fields) :]
     report.fields += [field for field in added if field.verdict not in _AGREEING]
     return [field for field in added if field.verdict in _AGREEING]
@@ -87,7 +87,7 @@ def _merge(fields: dict[str, FieldReport], measured: FieldReport) -> None:
         field.origin = min(field.origin, measured.origin, key=get_args(Origin).index)
 
 
-def _correct(
+def correct(
     fields: dict[str, FieldReport], entry: NoteReport, correction: Correction, artifact_id: str | None
 ) -> None:
     """A correction contradicts its fields, and adds those that the run never had."""

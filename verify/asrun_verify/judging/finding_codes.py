@@ -73,15 +73,16 @@ CODES = {
         "Check that this is the run's config, and record every key of it.",
     ),
     "file-changed": FindingCode(
-        "A sealed file has other bytes now. For the model card this is a warning.",
+        "A sealed file has other bytes now. For the model card or a plot this is a warning.",
         "Restore the file from a good copy. If the change was meant, record the step that made it.",
     ),
     "file-missing": FindingCode(
-        "A sealed file is gone. Only checkpoints may be pruned.", "Restore the file from a good copy."
+        "A sealed file is gone. Checkpoints may be pruned, and for a log or a plot this is a warning.",
+        "Restore the file from a good copy.",
     ),
     "file-added": FindingCode(
         "A file was added after the seal. It is an error when a loader would read it.",
-        "Remove the file, or write it before the seal is taken.",
+        "Remove the file, or write it under `manifest run`, which seals it as a further step.",
     ),
     "file-unreadable": FindingCode(
         "A file could not be read, or changed while it was read. The checks that needed it are lost.",

@@ -87,7 +87,7 @@ def _warnings(fields: list[FieldReport]) -> Iterator[Finding]:
             yield Finding(check, "warning", f"{field.name}: {warning}", field.verdict, field.name)
 
 
-def _crashes(fields: list[FieldReport]) -> Iterator[Finding]:
+def crashes(fields: list[FieldReport]) -> Iterator[Finding]:
     next_step = (
         f"This is a bug in asrun. Please report it, with the traceback that {RAISE_VARIABLE}=1 prints."
     )
@@ -99,14 +99,17 @@ def _crashes(fields: list[FieldReport]) -> Iterator[Finding]:
 def conclude(report: Concluded) -> Concluded:
     """Gather and order the findings, and set the status that follows from them."""
     report.coverage = Coverage.of(report.fields)
+    for step in report.chain:
+        about = None if step.place == "own" else step.id
+        step.errors = sum(each.severity == "error" and each.step == about for each in report.findings)
     report.findings = gathered(report.findings, is_recorded=report.mode != "reconstructed")
     for finding in report.findings:
         if finding.next_step is None and finding.code in CODES and finding.severity == "error":
             finding.next_step = CODES[finding.code].next_step
     report.findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
-    if crashes := list(_crashes(report.fields)):
+    if crashed := list(crashes(report.fields)):
         report.status = "error"
-        report.findings[:0] = crashes
+        report.findings[:0] = crashed
     elif any(finding.severity == "error" for finding in report.findings):
         report.status = "fail"
     elif too_little := _too_little(report):

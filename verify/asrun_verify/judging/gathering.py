@@ -41,7 +41,7 @@ def _kind(finding: Finding) -> object:
     if code := gathered_code(finding):
         return code
     if finding.severity == "error" and finding.path:
-        return finding.code, "error"
+        return finding.code, "error", finding.step
     if finding.severity == "error" or finding.fields or (finding.field and finding.acknowledged):
         return id(finding)
     said = finding.message

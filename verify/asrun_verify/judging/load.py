@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from asrun_schema.manifest import COMMAND_LINE, Field, Launch, Manifest
+from asrun_schema.probe_evidence.chain import Step
 from asrun_schema.probe_evidence.training import Plan
 from asrun_schema.values import Content, unpack
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
@@ -19,6 +20,7 @@ from asrun_verify.record.launch_logs import spanning
 from asrun_verify.record.launches import read_launches, requests_of
 from asrun_verify.settings.names import asks_nothing
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.tree import Tree
 from asrun_verify.values.wording import counted, listed
 from asrun_verify.verdicts import Finding
 
@@ -64,9 +66,10 @@ def load_launches(
     return subjects, findings
 
 
-def _chain(manifest: Manifest, files: Files) -> tuple[list[LaunchContext], list[Finding]]:
-    """The manifest's last launch, after those that it resumed from."""
-    records, findings = read_launches(manifest, files.tree)
+def launches_up_to(manifest: Manifest, end: int, tree: Tree) -> tuple[list[LaunchContext], list[Finding]]:
+    """The launch at that place, after those that it resumed from."""
+    manifest = msgspec.structs.replace(manifest, launches=manifest.launches[: end + 1])
+    records, findings = read_launches(manifest, tree)
     chain: list[LaunchContext] = []
     for launch, record in records:
         fields = [field for field in manifest.fields if field.launch == launch.id]
@@ -76,14 +79,11 @@ def _chain(manifest: Manifest, files: Files) -> tuple[list[LaunchContext], list[
 
 def _recorded(manifest: Manifest, files: Files) -> tuple[list[LaunchContext], list[Finding]]:
     """The launches that made the saved weights."""
-    last, findings = _chain(manifest, files)
+    last, findings = launches_up_to(manifest, len(manifest.launches) - 1, files.tree)
     ends = siblings_of_last(manifest)
     if not ends:
         return last, findings
-    others = [
-        _chain(msgspec.structs.replace(manifest, launches=manifest.launches[: end + 1]), files)
-        for end in ends
-    ]
+    others = [launches_up_to(manifest, end, files.tree) for end in ends]
     chains = {id(chain[-1]): (chain, found) for chain, found in [*others, (last, findings)]}
     trainings = [chain[-1] for chain, _ in chains.values()]
     for each in trainings:
@@ -141,6 +141,8 @@ def _add_directory(subject: LaunchContext, files: Files, given: list[Field]) -> 
     were not.
     """
     found = reconstruct(files, given)
+    if Step.name in subject.record.seen:  # It configured none of what its files say.
+        return found.findings
     names = {field.name for field in subject.fields} | {
         field.setting for field in subject.fields if field.setting
     }

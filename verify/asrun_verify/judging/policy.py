@@ -175,7 +175,8 @@ class Policy(_Section):
         for name in self.require:
             named = [field for field in report.fields if name in (field.name, field.setting)]
             verdict = next((field.verdict for field in named if field.verdict != "confirmed"), None)
-            if not named or verdict not in (None, "contradicted"):
+            is_inherited = not named and any(name in step.confirmed for step in report.chain)
+            if not is_inherited and (not named or verdict not in (None, "contradicted")):
                 message = (
                     f"the policy requires {name} to be confirmed, and it is {verdict or 'not in the run'}"
                 )

@@ -16,17 +16,13 @@ from asrun_schema.manifest import Seal, SealedFile
 from asrun_schema.note import Adoption, Correction, Marks, Retraction
 from asrun_verify.errors import Unreadable
 from asrun_verify.notes.store import NOTE_PATH, Keys, read_note, read_notes, store_beside
+from asrun_verify.record.file_roles import is_weights
 from asrun_verify.record.seal import take_seal
 from asrun_verify.storage.scan import Scanner
 from asrun_verify.storage.tree import Tree, is_url
 from asrun_verify.values.wording import counted, listed
 from asrun_verify.verdicts import Finding, NoteReport
 
-_WEIGHTS = re.compile(
-    r"(.*/)?(?!training_args|rng_state|random_states|scheduler|scaler|optimizer|tokenizer)"
-    r"[^/]*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack)",
-    re.DOTALL,
-)
 _RECORDS = re.compile(r"(.*/)?(trainer_state|train_results)\.json", re.DOTALL)
 _marks_by_note: dict[str, Marks | None] = {}
 """A note never changes, so a batch worker reads each artifact's marks once."""
@@ -68,7 +64,7 @@ def identify(scanner: Scanner, seal: Seal | None) -> Artifact:
 def marks_of(seal: Seal, tree: Tree) -> Marks:
     files = [file for file in seal.files if file.size and file.role != "evidence"]
     shipped = [file for file in files if file.role == "shipped"]
-    weights = [file for file in files if _WEIGHTS.fullmatch(file.path)]
+    weights = [file for file in files if is_weights(file.path)]
     weights = [file for file in weights if file.role == "shipped"] or weights
     records = [file for file in shipped if _RECORDS.fullmatch(file.path)]
     if tree.only:  # Its name is part of its id, and a rename must not lose its notes.

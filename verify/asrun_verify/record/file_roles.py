@@ -16,6 +16,8 @@ _ROLE = r"""(?xis)
                | .*\.(log(\.\d+)? | out | err) | .*tfevents[^/]*
                | (.*/)? (metrics\.csv | trainer_log\.jsonl | running_log\.txt) )"""
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
+_NO_WEIGHTS = "training_args|rng_state|random_states|scheduler|scaler|optimizer|tokenizer"
+_BYPRODUCT = r"(.*/)?(training_\w+\.png|images/(train|eval)_[^/]*\.png|(logging|completions)\.jsonl)"
 _LOADED = r"""(?x)
         (adapter_|generation_|tokenizer_|preprocessor_|processor_|quantize_)?config\.json
       | (adapter_model | model | pytorch_model | tf_model | flax_model | consolidated)
@@ -35,6 +37,15 @@ def role_of(path: str, is_growing: bool = False) -> Role:
         return "shipped"  # Weights may not grow, wherever they lie.
     role: Role = match.lastgroup  # type: ignore[assignment]
     return role
+
+
+def is_weights(path: str) -> bool:
+    return path.endswith(_WEIGHTS) and not re.match(_NO_WEIGHTS, path.rpartition("/")[2])
+
+
+def is_byproduct(path: str) -> bool:
+    """A framework's own plot or log, which counts towards the artifact id and no loader reads."""
+    return bool(re.fullmatch(_BYPRODUCT, path))
 
 
 def is_loaded(path: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 
 from asrun_schema.manifest import MANIFEST_PATH, Seal, SealedFile
 from asrun_verify.errors import CannotJudge
-from asrun_verify.record.file_roles import artifact_id, is_loaded, role_of
+from asrun_verify.record.file_roles import artifact_id, is_byproduct, is_loaded, role_of
 from asrun_verify.storage.scan import SMALL, FileScan, Scanner
 from asrun_verify.values.wording import listed
 from asrun_verify.verdicts import Finding, Severity
@@ -64,10 +64,11 @@ def _compare(file: SealedFile, scan: FileScan | None, scanner: Scanner) -> Findi
     if scan is not None and not scan.problem and not file.chunks and scan.sha256 == file.sha256:
         return None
     path, tree = file.path, scanner.tree
-    severity: Severity = "warning" if file.role == "card" else "error"
+    severity: Severity = "warning" if file.role == "card" or is_byproduct(path) else "error"
     if path not in tree.sizes:
         if file.role == "checkpoint" and path not in tree.refused:
             return None
+        severity = "warning" if file.role == "log" and path not in tree.refused else severity
         return Finding(
             "file-missing", severity, f"{path} was sealed, and is {tree.refused.get(path, 'gone')}", path=path
         )

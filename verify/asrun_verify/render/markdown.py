@@ -14,6 +14,7 @@ from asrun_verify.render.rows import (
     field_rows,
     measurements,
     says,
+    step_rows,
     summary,
 )
 from asrun_verify.verdicts import Results
@@ -49,6 +50,17 @@ def _fields(rows: Iterable[FieldRow]) -> Iterator[str]:
 
 
 def _afterwards(report: Results) -> Iterator[str]:
+    steps = zip(step_rows(report), report.chain, strict=True)
+    cells = (
+        [
+            code(row.name),
+            row.status,
+            prose("; ".join(filter(None, row[2:]))),
+            code((step.artifact_id or "")[:12]),
+        ]
+        for row, step in steps
+    )
+    yield from _table(["Step", "Result", "What", "Artifact"], cells)
     yield from _table(["Measured"], ([prose(text)] for text in measurements(report)))
     notes = ([code(e.id[:12]), e.state, prose(byline(e)), prose(says(e))] for e in report.notes)
     yield from _table(["Note", "State", "By", "Says"], notes)
@@ -105,7 +117,9 @@ def model_card(report: Results) -> str:
     result = "could not be judged" if report.status == "error" else report.status
     blocks = ["## Training provenance", f"{how} Result of `manifest verify` (asrun): **{result}**."]
     blocks += [f"{prose(brief(report).replace('of your', 'of'))}."] if report.coverage.typed else []
-    errors = [f for f in report.findings if f.acknowledged or (f.severity == "error" and not f.verdict)]
+    errors = [
+        f for f in report.findings if f.acknowledged or (f.severity == "error" and (f.step or not f.verdict))
+    ]
     blocks += _table(["Finding"], ([prose(finding.message)] for finding in errors))
     asked = {field.name for field in report.fields if field.origin != "default"}
     rows = field_rows(report)

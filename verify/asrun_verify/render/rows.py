@@ -19,11 +19,18 @@ from asrun_verify.verdicts import (
     NoteReport,
     Results,
     Status,
+    StepReport,
     Verdict,
 )
 
 NOT_REACHED = "not reached"
 HOW_TO_ACKNOWLEDGE = "If an error is meant, add it with a reason to the policy (pyproject.toml, or --policy):"
+_KINDS = {
+    "data": "prepared data",
+    "gguf": "conversion to GGUF",
+    "other": "a step with no training",
+    "unrecorded": "not recorded",
+}
 
 
 class FieldRow(NamedTuple):
@@ -96,6 +103,30 @@ def measurements(report: Results) -> list[str]:
     pairs = [(field, pair) for field in report.fields for pair in field.pairs]
     found = (f"{f.name} ({f.verdict}): {p.observed}" for f, p in pairs if "measurement" in p.figures)
     return list(dict.fromkeys(found))
+
+
+class StepRow(NamedTuple):
+    status: str
+    name: str
+    about: str
+    gap: str
+
+
+def step_rows(report: Results) -> list[StepRow]:
+    return list(map(_step_row, report.chain))
+
+
+def _step_row(step: StepReport) -> StepRow:
+    about = _KINDS.get(step.kind, step.kind) + {"own": ", this directory", "later": ", added later"}.get(
+        step.place, ""
+    )
+    about += f"; {step.coverage.confirmed:,} of {counted(step.coverage.typed, 'setting')} confirmed" * bool(
+        step.coverage.typed
+    )
+    about += f"; read {listed(step.inputs)}" * bool(step.inputs)
+    gap = f"not recomputed without its files: {', '.join(step.not_recomputed)}" * bool(step.not_recomputed)
+    status = "fail" if step.errors else "pass" if set(step.confirmed) - {"code.commit"} else "unchecked"
+    return StepRow(status, step.name, about, gap)
 
 
 def details(finding: Finding) -> Iterator[str]:

@@ -17,6 +17,7 @@ from asrun_verify.render.rows import (
     field_row,
     headline,
     measurements,
+    step_rows,
     typed_by_outcome,
 )
 from asrun_verify.values.wording import counted, duration, listed, shown
@@ -56,6 +57,7 @@ def lines(report: Results, everything: bool = False) -> Iterator[Line]:
     yield from _step_times(report.fields)
     if report.signed_by:
         yield "signed", "green", f"every file, by key {report.signed_by[:16]}"
+    yield from _chain(report)
     yield from _summary(report)
 
 
@@ -153,6 +155,14 @@ def _coverage(report: Results) -> Iterator[Line]:
     if confirmed := [field.name for field in defaults if field.verdict == "confirmed"]:
         yield "also confirmed", "green", listed(confirmed, 8)
     yield from (("not checked", "yellow", text) for text in report.not_checked.values())
+
+
+def _chain(report: Results) -> Iterator[Line]:
+    if len(report.chain) > 1:
+        yield "chain", "bold", f"{counted(len(report.chain), 'step')}, oldest first"
+        for status, name, about, gap in step_rows(report):
+            yield f"  {status}", STYLES.get(status, "yellow"), f"{name}: {about}"
+            yield from [("", "", gap)] if gap else []
 
 
 def _summary(report: Results) -> Iterator[Line]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
 from asrun_schema.values import Content, unpack
-from asrun_verify.verdicts import Results
+from asrun_verify.verdicts import Results, StepReport
 
 BUILD_TYPE = "urn:asrun:training-run:1"
 
@@ -45,9 +45,25 @@ def _dependencies(report: Results) -> Iterator[dict[str, Any]]:
     for code in {launch.identity.code.commit: launch.identity.code for launch in report.launches}.values():
         if code.commit:
             yield {"name": "code", "digest": {"gitCommit": code.commit}, "annotations": {"state": code.state}}
+    for step in report.chain:
+        if step.place == "own":
+            yield from ({"name": name, "digest": {"sha256": digest}} for name, digest in step.inputs.items())
+        elif step.place == "earlier":
+            yield _step(step)
     for field in report.fields:
         if isinstance(content := unpack(field.asked), Content):
             yield {"name": field.name, "digest": {"sha256": content.sha256}}
+
+
+def _step(step: StepReport) -> dict[str, Any]:
+    about: dict[str, Any] = {
+        "step": step.kind,
+        "manifest": step.id,
+        "parents": step.parents,
+        "command": step.command,
+    }
+    about |= {"inputs": step.inputs, "errors": step.errors, "notRecomputed": step.not_recomputed}
+    return {"name": step.name, "digest": {"sha256": step.artifact_id or step.id}, "annotations": about}
 
 
 def _metadata(report: Results, manifest: Manifest | None) -> dict[str, str]:
@@ -67,6 +83,7 @@ def timestamp(seconds: float) -> str:
 def _byproducts(report: Results, shipped: Seal) -> Iterator[dict[str, Any]]:
     if report.manifest_digest:
         yield {"name": MANIFEST_PATH, "digest": {"sha256": report.manifest_digest}}
+    yield from (_step(step) for step in report.chain if step.place == "later")
     verdicts = {
         field.name: field.verdict
         for field in report.fields

@@ -21,8 +21,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from asrun.ablate.digests import measure
 from asrun.ablate.later.code import frames, is_own, is_users_code, users_modules
-from asrun.ablate.trial.digests import measure
 from asrun.capture.reads.callers import is_users_file
 
 Kind = Literal["variables", "container", "instance", "library"]

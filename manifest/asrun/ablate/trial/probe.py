@@ -3,7 +3,7 @@
 import zlib
 from typing import Any
 
-from asrun.ablate.trial.digests import measure
+from asrun.ablate.digests import measure
 from asrun.ablate.trial.trace import TRACE
 from asrun.instrument.batches import Batch
 from asrun.instrument.probe import Probe, TrainingState

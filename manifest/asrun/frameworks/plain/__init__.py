@@ -8,6 +8,7 @@ from asrun.frameworks.plain import steps
 from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import caller, is_users, wrap
 from asrun.instrument.registry import Framework, Hook
+from asrun.probes import touched_files
 from asrun.recorder.setting_request import request
 
 
@@ -18,6 +19,7 @@ def _install(torch: ModuleType) -> None:
 
 def _saving(obj: Any, f: Any = None, *_: Any, **__: Any) -> None:
     named_files.writing(f)
+    touched_files.note(f, written=True)
 
 
 def _compiling(model: Any = None, *_: Any, **options: Any) -> None:

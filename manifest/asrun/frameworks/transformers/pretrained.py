@@ -12,7 +12,7 @@ from asrun.capture.authors import origin_of_call
 from asrun.capture.requests import value_of
 from asrun.instrument.evidence import guarded, log, record_effective
 from asrun.instrument.patch import Watch, caller, is_users, wrap
-from asrun.probes import saving
+from asrun.probes import saving, touched_files
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.manifest import Origin
 
@@ -94,6 +94,8 @@ def _loading_model(_cls: Any, pretrained_model_name_or_path: Any = None, *_: Any
             os.fspath(pretrained_model_name_or_path),
             getattr(model.config, "_attn_implementation", None),
         )
+        if os.path.isdir(name):
+            touched_files.note(os.path.join(name, options.get("subfolder") or "", "model.safetensors"))
         _loads[model] = _Load(name, _settings(options), base_model.ModelFingerprint(model), attention, origin)
 
 

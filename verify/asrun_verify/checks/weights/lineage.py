@@ -38,6 +38,11 @@ class Bases(NamedTuple):
         return Outcome(bool(same), f"{self.target.name} {relation} {trained} ({why})")
 
 
+def other_weights(bases: Bases) -> Bases:
+    tensors = {name: [*row[:2], f"{row[2][:1]}-moved"] for name, row in bases.target.tensors.items()}
+    return bases._replace(target=msgspec.structs.replace(bases.target, tensors=tensors, artifact_id="0" * 64))
+
+
 class BaseOf(EarlyCheck[Bases], frozen=True):
     """The configured folder holds the weights that an adapter or a fine-tune was trained from.
 
@@ -63,9 +68,7 @@ class BaseOf(EarlyCheck[Bases], frozen=True):
         return evidence.outcome()
 
     def failures(self, request: Any, evidence: Bases) -> Iterable[Failure]:
-        tensors = {name: [*row[:2], "moved"] for name, row in evidence.target.tensors.items()}
-        sibling = msgspec.structs.replace(evidence.target, tensors=tensors, artifact_id="0" * 64)
-        yield Failure("other weights under the same names", request, evidence._replace(target=sibling))
+        yield Failure("other weights under the same names", request, other_weights(evidence))
 
 
 class GivenBase(Check[Bases], frozen=True):

@@ -16,6 +16,7 @@ ROWS = [
             "rows_kept",
             "cache_fresh",
             use("prepared_fresh", only_guards=True),
+            "prepared_stamp",
         ],
         shapes_cache=True,
     ),

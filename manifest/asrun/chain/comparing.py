@@ -1,0 +1,78 @@
+"""Takes a step's evidence, while its inputs are at hand."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from asrun.chain.inputs import files_of
+from asrun_schema.probe_evidence.chain import Converted, Merge, MergeBase
+from asrun_verify.artifacts.run_directory import Directory
+from asrun_verify.artifacts.tokenizer import saved_templates, token_ids, tokenizer_config
+from asrun_verify.artifacts.weights import Stored, stored
+from asrun_verify.errors import Unobserved
+from asrun_verify.facts import gguf, model_identity, tensor_diff
+from asrun_verify.facts.adapter import adapter_in
+from asrun_verify.readers.tensors.elements import EPSILON, blocks
+from asrun_verify.readers.tensors.gguf import HEAD
+from asrun_verify.storage.parsed_files import Files
+
+
+def merge(merged: Files, base: Path, adapter_folder: Path) -> Merge:
+    adapter, theirs = adapter_in(Directory(files_of(adapter_folder)), ""), files_of(base)
+    ours = stored(merged, Directory(merged).home, "model")
+    changes = tensor_diff.of_model(merged, ours, theirs, stored(theirs, "", "model"), adapter)
+    known = {name: change for name, change in changes.items() if change.unmerged is not None}
+    wrong = [name for name, change in known.items() if change.unmerged]
+    unknown = [module for module in adapter.modules if f"{module}.weight" not in known]
+    for name, whole in stored(adapter.files, "", "adapter").items():
+        own = name.removeprefix("base_model.model.")
+        if own in adapter.others and ".base_layer." not in own:
+            if own in ours:
+                wrong += [] if _alike(_head(merged, ours[own]), _head(adapter.files, whole)) else [own]
+            else:
+                unknown.append(own)
+    adapted = [change for change in known.values() if change.adapted]
+    return Merge(len(known), len(adapted), sum(change.moved > 0 for change in adapted), wrong, unknown)
+
+
+def _head(files: Files, each: Stored, count: int = 1 << 18) -> Any:
+    with files.tree.open(each.path) as file:
+        return next(blocks(file, each.tensor, count), []) if each.tensor.dtype in EPSILON else []
+
+
+def _alike(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and bool((abs(first - second) <= 2**-7 * abs(second) + 1e-6).all())
+
+
+def merge_base(base: Path, recorded_adapter: Path) -> MergeBase:
+    trained_on = model_identity.base_of(files_of(recorded_adapter))
+    target = model_identity.of_directory(files_of(base), trained_on)
+    return MergeBase(trained_on.name, trained_on.tensors, target.name, target.tensors)
+
+
+def converted(source: Path, with_values: bool) -> tuple[Converted, str | None, int | None]:
+    """A model's tensors, chat template and end token, from its folder or from a GGUF file."""
+    files = files_of(source)
+    if source.is_file():
+        model = gguf.models_in(files)[0]
+        found = {name: (t.shape, model.head(files, name)) for name, (_, t) in model.tensors.items()}
+        template, end = (
+            model.values.get(f"tokenizer.{key}") for key in ("chat_template", "ggml.eos_token_id")
+        )
+    else:
+        tensors = stored(files, "", "model")
+        found = {name: (each.tensor.shape, _head(files, each, HEAD)) for name, each in tensors.items()}
+        saved = saved_templates(files).get("default")
+        template, end = saved.text if saved else None, _end_token(files)
+    kept = {
+        name: (list(shape), [float(f"{v:.6g}") for v in values] if len(shape) == 2 and with_values else [])
+        for name, (shape, values) in found.items()
+    }
+    return Converted(kept), template, end
+
+
+def _end_token(files: Files) -> int | None:
+    with suppress(Unobserved):
+        token = tokenizer_config(files).get("eos_token")
+        return token_ids(files).get(str(token.get("content") if isinstance(token, dict) else token))
+    return None

@@ -1,0 +1,138 @@
+"""What a command read, as artifacts that are known by their content."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from asrun.chain.carrying import Carrier
+from asrun.chain.touched import Touched, record_around
+from asrun.recorder.content import content_of
+from asrun_schema.probe_evidence.chain import Input, InputKind
+from asrun_verify.artifacts.tokenizer import token_ids
+from asrun_verify.artifacts.weights import entry_of
+from asrun_verify.errors import Unobserved
+from asrun_verify.record.file_roles import is_loaded, is_weights, role_of
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.tree import LocalTree
+from asrun_verify.values.plain_data import publishable
+
+_OF_A_FOLDER = ("config.json", "adapter_config.json", "state.json", "dataset_dict.json")
+_BOOKKEEPING = re.compile(r"dataset_infos?\.json|.*\.(ya?ml|toml|cfg|ini|md|arrow)")
+_MOST_FILES = 200
+
+
+def files_of(path: Path) -> Files:
+    return Files(LocalTree(path))
+
+
+def vocabulary(folder: Path, size: int | None = None) -> tuple[str, int]:
+    """The digest of a tokenizer's first `size` tokens, which tokens that are added later leave alone."""
+    ids = token_ids(Files(LocalTree(folder / "tokenizer.json")))
+    tokens = sorted((number, token) for token, number in ids.items() if size is None or number < size)
+    return hashlib.sha256(repr(tokens).encode()).hexdigest(), tokens[-1][0] + 1 if tokens else 0
+
+
+def kind_of(path: Path) -> InputKind:
+    if path.is_file():
+        return "file"
+    top = Files(LocalTree(path))
+    return "adapter" if entry_of(top, "", "adapter") else "model" if entry_of(top, "", "model") else "folder"
+
+
+class Inputs:
+    def __init__(self, touched: Touched, output: Path, carrier: Carrier) -> None:
+        self.touched, self._output, self._carrier = touched, output, carrier
+        self.by_path: dict[Path, Input] = {}
+        self.others: list[Input] = []
+        """The tokenizers."""
+
+    def shown(self, path: Path) -> str:
+        here = self.touched.here
+        is_near = path.is_relative_to(here) and self._output.is_relative_to(here)
+        return publishable(
+            os.path.relpath(path, self._output) if is_near and path != self._output else str(path)
+        )
+
+    @property
+    def tokenizers(self) -> list[Path]:
+        folders = (path.parent for path in self.touched.read if path.name == "tokenizer_config.json")
+        return [folder for folder in dict.fromkeys(folders) if (folder / "tokenizer.json").is_file()]
+
+    def of_a_training(self) -> list[Input]:
+        """Only what has a record: its own checks know the base model and the data."""
+        read = (path for path in self.touched.read if _makes_an_ancestor(path) and path.name != "config.json")
+        paths = [path for path in [*read, *self.touched.given] if not path.is_relative_to(self._output)]
+        return list(self._records(paths))
+
+    def of_a_step(self, makes_a_model: bool) -> list[Input]:
+        """A converter may read weights unseen. Any other step that was seen not to has only borrowed from a
+        model."""
+        touched = self.touched
+        seen = dict.fromkeys(filter(None, map(self._artifact, touched.read)))
+        named = (path for path in touched.named if self._may_be_read(path))
+        paths = list(dict.fromkeys([*touched.given, *seen, *named]))[:_MOST_FILES]
+        loaded = {path.parent for path in touched.read if is_weights(path.name)} | {*touched.given}
+        borrowed = {path.parent for path in touched.read if path.name.endswith("config.json")} - loaded
+        paths = [path for path in paths if makes_a_model or path not in borrowed or kind_of(path) != "model"]
+        records = list(self._records([path for path in paths if _makes_an_ancestor(path)]))
+        for path in paths:
+            with suppress(OSError):
+                own = self._carrier.of_folder.get(path) or self._by_content(path)
+                own.kind, own.seen = kind_of(path), any(each.is_relative_to(path) for each in touched.read)
+                self.by_path[path] = own
+        for folder in self.tokenizers:
+            with suppress(Unobserved):
+                self.others.append(Input(self.shown(folder), "tokenizer", *vocabulary(folder)))
+                self.by_path.setdefault(folder, self.others[-1])
+        return list({id(each): each for each in (*self.by_path.values(), *records, *self.others)}.values())
+
+    def _records(self, paths: list[Path]) -> Iterator[Input]:
+        read: dict[Path, list[str]] = {}
+        for path in paths:
+            if folder := record_around(path, self.touched.here):
+                read.setdefault(folder, []).append(path.relative_to(folder).as_posix())
+        for folder, inside in read.items():
+            yield from self._carrier.carry(folder, self.shown(folder), inside)
+
+    def _by_content(self, path: Path) -> Input:
+        content = content_of(path)
+        found = Input(
+            self.shown(path), kind_of(path), content.sha256, content.size, text_sha256=content.text_sha256
+        )
+        if found.kind == "adapter" and not record_around(path, self.touched.here):
+            self._carrier.audit(path, found)
+        return found
+
+    def _artifact(self, path: Path) -> Path | None:
+        """The file, or the model or dataset that it is a part of."""
+        if self.touched.is_new(path) or not path.parent.is_dir():
+            return None
+        if path.name in _OF_A_FOLDER or (is_weights(path.name) and is_loaded(path.name)):
+            is_split = (path.parent.parent / "dataset_dict.json").is_file()
+            is_whole = path.name != "config.json" or kind_of(path.parent) != "folder"
+            folder = path.parent.parent if is_split else path.parent
+            return folder if is_whole and not self.touched.here.is_relative_to(folder) else None
+        is_hidden = path.name.startswith(".") or ".cache" in path.parts or ".git" in path.parts
+        is_a_part = is_loaded(path.name) and path.name != "chat_template.jinja"
+        is_data = not (
+            is_hidden or is_a_part or _BOOKKEEPING.fullmatch(path.name) or path in self.touched.configs
+        )
+        return path if is_data and path.is_file() else None
+
+    def _may_be_read(self, path: Path) -> bool:
+        """A folder that is only named may be a cache of any size."""
+        if path.is_file():
+            return not self.touched.is_new(path)
+        is_an_artifact = any(
+            os.path.isfile(path / name) for name in (*_OF_A_FOLDER, "provenance/manifest.json")
+        )
+        return is_an_artifact and path != self._output and not self.touched.here.is_relative_to(path)
+
+
+def _makes_an_ancestor(path: Path) -> bool:
+    """To borrow a run's tokenizer, or to read its log, is not to descend from it."""
+    is_borrowed = is_loaded(path.name) and not is_weights(path.name) and path.name not in _OF_A_FOLDER
+    return not is_borrowed and role_of(path.name) not in ("log", "card")

@@ -1,0 +1,129 @@
+"""The paths that a command read, wrote or named, and the folder that it made."""
+
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from asrun.capture.command_line import words
+from asrun.recorder.spool import TOUCHED, SpoolFolder
+from asrun_schema.manifest import COMMAND_LINE, MANIFEST_PATH, Source
+from asrun_verify.errors import CannotJudge
+from asrun_verify.fields.from_config import load_config
+from asrun_verify.record.file_roles import is_weights
+from asrun_verify.storage.tree import LocalTree
+
+_CLOCK_TICK = 0.01
+_SCRIPTS = (".py", ".sh")
+
+
+class Touched:
+    def __init__(self, spool_folder: SpoolFolder) -> None:
+        self.launcher = spool_folder.launcher
+        self.here = Path(self.launcher.working_directory or Path.cwd())
+        lines = [
+            line
+            for file in spool_folder.path.glob(f"{TOUCHED}-*")
+            for line in file.read_bytes().split(b"\n")[:-1]
+        ]
+        rows = [msgspec.json.decode(line) for line in dict.fromkeys(lines)]
+        self.written = [Path(path) for path, written in rows if written]
+        self.read = [Path(path) for path, written in rows if not written]
+        self.given = [Path(path) for path in self.launcher.inputs]
+
+    def is_new(self, path: Path) -> bool:
+        """Whether it was written, or put here, since the command began."""
+        with suppress(OSError):
+            return path.stat().st_ctime >= self.launcher.identity.started - _CLOCK_TICK
+        return False
+
+    def new_files(self, folder: Path) -> list[str]:
+        inside = LocalTree(folder).sizes if folder.is_dir() else {}
+        return [path for path in inside if not path.startswith("provenance/") and self.is_new(folder / path)]
+
+    @cached_property
+    def _own_words(self) -> list[str]:
+        """Those after the script, or after the program and its subcommand."""
+        given = self.launcher.words
+        if len(given) > 2 and given[1] == "-c" and given[0].endswith("sh"):
+            with suppress(ValueError):
+                given = shlex.split(given[2])
+        first = next((at for at, word in enumerate(given) if word.endswith(_SCRIPTS)), 0)
+        return given[3:] if not first and given[1:2] in (["-m"], ["-c"]) else given[first + 1 :]
+
+    @cached_property
+    def configs(self) -> list[Path]:
+        texts = (str(each.value) for each in words.read(self._own_words))
+        named = [self.here / text for text in texts if text.endswith((".yaml", ".yml", ".toml"))]
+        given = [Path(self.launcher.config)] if self.launcher.config else []
+        return list(dict.fromkeys(path for path in [*given, *named] if os.path.isfile(path)))
+
+    @cached_property
+    def typed(self) -> dict[str, tuple[Any, Source]]:
+        """Read here and not in the process, which need not be Python."""
+        found: dict[str, tuple[Any, Source]] = {}
+        for path in self.configs:
+            with suppress(CannotJudge):
+                values, source = load_config(path)
+                found |= {name: (value, source) for name, value in values.items()}
+        for name, value, place in words.read(self._own_words):
+            if self.path_of(value) not in self.configs:
+                found[name or f"argument {place + 1}"] = value, Source(COMMAND_LINE)
+        return found
+
+    def path_of(self, value: Any) -> Path | None:
+        if isinstance(value, str) and value and os.path.exists(path := self.here / os.path.expanduser(value)):
+            return Path(os.path.abspath(path))
+        return None
+
+    @cached_property
+    def named(self) -> list[Path]:
+        return [path for value, _ in self.typed.values() if (path := self.path_of(value))]
+
+    def outputs(self) -> list[Path]:
+        """The folders into which it put weights or a dataset, and the sealed ones that it added to."""
+        folders = {path if path.is_dir() else path.parent for path in self.named}
+        folders = {path for path in folders if not self.here.is_relative_to(path)}
+        folders |= {
+            path.parent for path in [*self.written, *filter(Path.is_file, self.named)] if self.is_new(path)
+        }
+        found = {place for folder in folders if not self._is_scratch(folder) for place in self._made(folder)}
+        return sorted(
+            path for path in found if found.isdisjoint(path.parents) or not self._adds_to_one(path, found)
+        )
+
+    def _adds_to_one(self, path: Path, found: set[Path]) -> bool:
+        return any(not (parent / MANIFEST_PATH).is_file() for parent in found.intersection(path.parents))
+
+    def _made(self, folder: Path) -> Iterator[Path]:
+        names = [entry.name for entry in os.scandir(folder) if entry.is_file() and self.is_new(Path(entry))]
+        if (
+            any(map(is_weights, names))
+            or "dataset_dict.json" in names
+            or {"state.json", "dataset_info.json"} <= {*names}
+        ):
+            yield folder
+        elif any(not name.startswith("cache-") for name in names) and (
+            sealed := record_around(folder, self.here)
+        ):
+            yield sealed
+
+    def _is_scratch(self, folder: Path) -> bool:
+        is_here = folder.is_relative_to(self.here)
+        own = folder.relative_to(self.here) if is_here else folder
+        is_temporary = (
+            not is_here and folder.is_relative_to(tempfile.gettempdir()) and folder not in self.named
+        )
+        return is_temporary or any(part.startswith(".") for part in own.parts)
+
+
+def record_around(path: Path, here: Path) -> Path | None:
+    """The nearest recorded directory. One that holds the working directory is no artifact that was read."""
+    folders = (folder for folder in (path, *path.parents) if not here.is_relative_to(folder))
+    return next((folder for folder in folders if os.path.isfile(folder / MANIFEST_PATH)), None)

@@ -1,0 +1,7 @@
+"""The steps around a training: preparing data, merging, converting."""
+
+IDS = {
+    "inputs": "input_read prepared_stamp weights_copied",
+    "merge": "merge_equal merge_base",
+    "gguf": "gguf_tensors gguf_quantization gguf_template gguf_end_tokens",
+}

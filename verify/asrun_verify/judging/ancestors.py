@@ -1,0 +1,151 @@
+"""Judges the records that a directory carries: those of what it was made from, and of what that was."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from asrun_schema.manifest import ANCESTORS, CARRIED_NOTES, PROVENANCE, Launch, Manifest
+from asrun_schema.note import Correction
+from asrun_schema.probe_evidence.chain import Input, Step
+from asrun_verify.facts.context import LaunchContext
+from asrun_verify.facts.deaths import deaths
+from asrun_verify.judging import findings
+from asrun_verify.judging.apply_notes import correct
+from asrun_verify.judging.experiments import apply_experiments
+from asrun_verify.judging.judge import judge_field, merged
+from asrun_verify.judging.load import launches_up_to
+from asrun_verify.notes.store import Keys, read_notes
+from asrun_verify.record.evidence import typed
+from asrun_verify.record.launches import read_manifest
+from asrun_verify.storage.parts import Part
+from asrun_verify.storage.tree import Tree
+from asrun_verify.verdicts import Coverage, FieldReport, Finding, Results, StepReport
+
+
+def inputs_of(subjects: Sequence[LaunchContext]) -> list[Input]:
+    seen = (typed(one.value, Input) for each in subjects for one in each.record.seen.get(Input.name, []))
+    return list({(each.path, each.sha256, each.record): each for each in seen}.values())
+
+
+def step_report(name: str, subjects: Sequence[LaunchContext], results: Results) -> StepReport:
+    steps = [typed(one.value, Step) for each in subjects[-1:] for one in each.record.seen.get(Step.name, [])]
+    inputs, launch = inputs_of(subjects), subjects[-1].launch if subjects else None
+    confirmed = (field for field in results.fields if field.verdict == "confirmed")
+    return StepReport(
+        name,
+        steps[0].kind if steps else "training" if launch else "unrecorded",
+        results.manifest_digest or results.artifact_id or "",
+        results.artifact_id,
+        launch.identity.command if launch else [],
+        {name_of(each): each.sha256 for each in inputs if not _is_a_part(each, inputs)},
+        [each.record or each.sha256 for each in inputs if each.record or each.errors],
+        Coverage.of(results.fields),
+        sorted({name for field in confirmed for name in (field.name, field.setting) if name}),
+    )
+
+
+def _is_a_part(source: Input, inputs: list[Input]) -> bool:
+    """As a model's tokenizer is of the model."""
+    folders = (each.path for each in inputs if each is not source and each.kind != "file")
+    is_small = source.kind == "tokenizer" or source.path.endswith("/chat_template.jinja")
+    return is_small and any(f"{source.path}/".startswith(f"{folder}/") for folder in folders)
+
+
+def name_of(source: Input) -> str:
+    name = os.path.basename(source.path)
+    return f"the tokenizer in {name}" if source.kind == "tokenizer" else name
+
+
+def of_step(step: StepReport, found: list[Finding]) -> Iterator[Finding]:
+    """Its errors, as those of the chain."""
+    for finding in found:
+        if finding.severity == "error":
+            where = f"{step.name} ({step.kind})"
+            source = f"{where}: {finding.source}" if finding.source else where
+            yield msgspec.structs.replace(
+                finding, message=f"{where}: {finding.message}", source=source, step=step.id
+            )
+
+
+class Ancestry:
+    def __init__(self, stores: list[Tree], keys: Keys, known: set[str]) -> None:
+        self._stores, self._keys, self._known = stores, keys, known
+        self.steps: list[StepReport] = []
+        """Oldest first."""
+        self.findings: list[Finding] = []
+
+    def follow(self, inputs: list[Input], tree: Tree) -> None:
+        """`tree` carries the records."""
+        for source in inputs:
+            if (name := source.record or source.sha256) not in self._known:
+                self._known.add(name)
+                self._judge(source, tree)
+
+    def _judge(self, source: Input, tree: Tree) -> None:
+        results = Results(
+            "error", "recorded", source.path, artifact_id=source.sha256, manifest_digest=source.record
+        )
+        stores = [*self._stores, Part.under(tree, f"{CARRIED_NOTES}/")]
+        results.notes, results.findings = read_notes(stores, source.sha256, self._keys)
+        subjects = self._launches(source, tree, results) if source.record else []
+        self.follow(inputs_of(subjects), tree)
+        reports = (judge_field(asked, subject) for subject in subjects for asked in subject.fields)
+        results.fields = merged([report for report in reports if report])
+        if subjects:
+            apply_experiments(results, subjects[-1], strict=False, required=())
+        fields = {field.name: field for field in results.fields}
+        for entry in results.notes:
+            if entry.state == "standing" and isinstance(entry.note.statement, Correction):
+                correct(fields, entry, entry.note.statement, source.sha256)
+        results.findings += _errors(source, list(fields.values()), subjects)
+        results.fields = list(fields.values())
+        if subjects or results.findings:
+            step = step_report(name_of(source), subjects, results)
+            step.not_recomputed = _not_recomputed(source, results.fields)
+            self.steps.append(step)
+            self.findings += of_step(step, results.findings)
+
+    def _launches(self, source: Input, tree: Tree, results: Results) -> list[LaunchContext]:
+        part = Part.under(tree, f"{ANCESTORS}/{(source.record or '')[:16]}/", f"{PROVENANCE}/")
+        found = read_manifest(part)
+        if found is None or found[1] != source.record:
+            results.findings.append(Finding("evidence-unreadable", "error", "its record is gone, or altered"))
+            return []
+        subjects: dict[str, LaunchContext] = {}
+        for end in _ends(found[0], source):
+            chain, problems = launches_up_to(found[0], end, part)
+            subjects |= {each.launch.id: each for each in chain if each.launch}
+            results.findings += [] if source.is_checkpoint else [*problems, *deaths(chain)]
+        return list(subjects.values())
+
+
+def _ends(manifest: Manifest, source: Input) -> list[int]:
+    def is_last(launch: Launch) -> bool:
+        return all(other.continues != launch.id for other in manifest.launches if other.id in source.launches)
+
+    return [at for at, each in enumerate(manifest.launches) if each.id in source.launches and is_last(each)]
+
+
+def _errors(source: Input, fields: list[FieldReport], subjects: list[LaunchContext]) -> list[Finding]:
+    """What the evidence shows, and what only the files showed.
+
+    Of several trainings in one command, only the files could tell whose setting a key was.
+    """
+    contradicted = [field for field in fields if field.verdict == "contradicted"]
+    found = [each for each in findings.of_fields(contradicted, strict=False) if each.severity == "error"]
+    if sum(each.earlier is None for each in subjects) > 1:
+        found = [each for each in found if each.code == "correction"]
+    known = {(each.code, each.field) for each in found}
+    ended = {"launch-failed", "training-died", "rank-missing"} if subjects else set()
+    for error in source.errors:
+        if (error.code, error.field) not in known and error.code not in ended:
+            parts: dict[str, Any] = msgspec.structs.asdict(error)
+            found.append(Finding(severity="error", source="found when it was read, with its files", **parts))
+    return found
+
+
+def _not_recomputed(source: Input, fields: list[FieldReport]) -> list[str]:
+    done = {pair.check for field in fields for pair in field.pairs if pair.verdict != "unobserved"}
+    return sorted(set(source.checks) - done)

@@ -1,0 +1,56 @@
+"""Puts a directory's chain together: what it was made from, its own step, and those that added to it."""
+
+import os
+
+from asrun_verify.facts.context import LaunchContext
+from asrun_verify.judging import findings
+from asrun_verify.judging.ancestors import Ancestry, inputs_of, of_step, step_report
+from asrun_verify.notes.store import Keys
+from asrun_verify.record.file_roles import is_loaded, is_weights
+from asrun_verify.record.later_steps import LaterStep
+from asrun_verify.storage.tree import Tree
+from asrun_verify.values.wording import listed
+from asrun_verify.verdicts import Finding, Results
+
+Judged = tuple[LaterStep, Results, list[LaunchContext]]
+
+
+def add_chain(
+    report: Results,
+    subjects: list[LaunchContext],
+    tree: Tree,
+    later: list[Judged],
+    stores: list[Tree],
+    keys: Keys,
+) -> None:
+    known = {report.manifest_digest or "", *(step.digest for step, _, _ in later)}
+    ancestry = Ancestry(stores, keys, known)
+    ancestry.follow(inputs_of(subjects), tree)
+    own = step_report(os.path.basename(tree.location.rstrip("/")), subjects, report)
+    own.place = "own"
+    ancestry.steps.append(own)
+    for step, results, launches in later:
+        ancestry.follow(inputs_of(launches), step.tree)
+        paths = [path for path in step.tree.sizes if not path.startswith("provenance/")]
+        added = step_report(step.folder.rstrip("/") or listed(paths, 2), launches, results)
+        added.place = "later"
+        ancestry.steps.append(added)
+        ancestry.findings += of_step(added, [*results.findings, *findings.crashes(results.fields)])
+        if not step.folder:
+            _account_for(step, paths, report)
+    report.chain = ancestry.steps
+    report.findings += ancestry.findings
+
+
+def _account_for(step: LaterStep, paths: list[str], report: Results) -> None:
+    """A later step may write results again. It may not change the model that the first one made."""
+    changed = {finding.path: finding for finding in report.findings if finding.code == "file-changed"}
+    for path in paths:
+        if path in changed and not (is_loaded(path) or is_weights(path)):
+            changed[path].severity, changed[path].message = (
+                "note",
+                f"{path} was written again by a later step",
+            )
+        elif is_loaded(path) and path in step.new:
+            message = f"{path} was added by a later step, and a loader reads it"
+            report.findings.append(Finding("file-added", "error", message, path=path))

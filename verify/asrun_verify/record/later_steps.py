@@ -1,0 +1,56 @@
+"""The steps that added to a directory after it was sealed."""
+
+import re
+from typing import NamedTuple
+
+from asrun_schema.manifest import MANIFEST_PATH, PROVENANCE, STEP_EVIDENCE, STEPS, Manifest, Seal
+from asrun_verify.record.launches import read_manifest
+from asrun_verify.storage.parts import Part
+from asrun_verify.storage.tree import Tree
+
+
+class LaterStep(NamedTuple):
+    tree: Part
+    """Its own files, with its record where a directory has its own."""
+    manifest: Manifest
+    digest: str
+    folder: str
+    """Of a step that is a directory inside this one. Otherwise empty."""
+    new: frozenset[str] = frozenset()
+    """Its files that the directory's own seal does not have."""
+
+
+def later_steps(tree: Tree, seal: Seal) -> tuple[list[LaterStep], set[str]]:
+    """Oldest first, without those whose files a later one wrote again; and all the paths that they added."""
+    sealed = {file.path for file in seal.files}
+    records = (path for path in tree.sizes if path.endswith("/manifest.json") and path not in sealed)
+    found: list[LaterStep] = []
+    for path in records:
+        if re.fullmatch(rf"{STEPS}/[^/]+/manifest\.json", path):
+            part, folder = Part.under(tree, path.removesuffix("manifest.json"), f"{PROVENANCE}/"), ""
+        elif path.endswith(f"/{MANIFEST_PATH}") and not path.startswith(f"{PROVENANCE}/"):
+            part = Part.under(tree, folder := path.removesuffix(MANIFEST_PATH))
+        else:
+            continue
+        read = read_manifest(part)
+        # Another training may lie inside, and is a run of its own.
+        if read and read[0].seal and is_a_step(read[0]):
+            found.append(LaterStep(part, *read, folder))
+    steps, added, taken = [], set[str](), set[str]()
+    for step in sorted(
+        found, key=lambda step: step.manifest.seal.sealed if step.manifest.seal else 0, reverse=True
+    ):
+        files = step.manifest.seal.files if step.manifest.seal and not step.folder else []
+        own = [file.path for file in files if file.role != "evidence"]
+        added |= step.tree.places | set(own)
+        if taken.isdisjoint(own):
+            steps.append(step._replace(tree=step.tree.with_files(own), new=frozenset(own) - sealed))
+        taken.update(own)
+    return steps[::-1], added - sealed
+
+
+def is_a_step(manifest: Manifest) -> bool:
+    """Whether its command took no optimizer step."""
+    return any(
+        path.endswith(f"/{STEP_EVIDENCE}") for last in manifest.launches[-1:] for path in last.evidence
+    )
