@@ -6,7 +6,7 @@ import zipfile
 from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode
 from asrun_verify.errors import CannotJudge, Unreadable
 from asrun_verify.readers import arguments, cards, documents, encoded, logs
-from asrun_verify.readers.tensors import safetensors, torch_files
+from asrun_verify.readers.tensors import gguf, safetensors, torch_files
 from asrun_verify.record.evidence import Process
 
 REFUSALS = (Unreadable, Malformed, TooNew, CannotJudge)
@@ -47,6 +47,7 @@ PARSERS = {
     "card": cards.read_card,
     "encoded": streamed(encoded.count_tokens),
     "safetensors": streamed(safetensors.read_header),
+    "gguf": streamed(gguf.read_header),
     "arguments": streamed(arguments.read_arguments),
     "state": streamed(torch_files.read_state),
     "zipped_pickle": zipped_pickle,

@@ -11,9 +11,13 @@ from asrun_schema.probe_evidence.compute import LossScale
 
 _MEAN_LOSSES = ("MseLossBackward", "BinaryCrossEntropy", "SmoothL1Loss", "HuberLoss")
 _MOST_BACKWARD_PASSES = 256
+_MOST_COMPARED = 1 << 16
 
 
-def _size(gradient: Any) -> Any:
+def _size(gradient: Any, like: Any) -> Any:
+    """To compare two large gradients of one shape, a few columns of every row are enough."""
+    if gradient.shape == like.shape and gradient.numel() > _MOST_COMPARED:
+        gradient = gradient[..., :: gradient.numel() // _MOST_COMPARED | 1]
     return sum(part.float().abs().sum() for part in in_parts(gradient.detach()))
 
 
@@ -98,7 +102,7 @@ class _LossHooks:
         def hook(inputs: Any, outputs: Any) -> None:
             with guarded("loss_scale"):
                 (gradient,) = (each for each in inputs if each is not None)
-                self.factors[name] = _size(gradient) / _size(outputs[0])
+                self.factors[name] = _size(gradient, outputs[0]) / _size(outputs[0], gradient)
 
         return hook
 

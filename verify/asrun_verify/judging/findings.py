@@ -102,7 +102,8 @@ def conclude(report: Concluded) -> Concluded:
     for step in report.chain:
         about = None if step.place == "own" else step.id
         step.errors = sum(each.severity == "error" and each.step == about for each in report.findings)
-    report.findings = gathered(report.findings, is_recorded=report.mode != "reconstructed")
+    trains = all(step.kind == "training" for step in report.chain if step.place == "own")
+    report.findings = gathered(report.findings, report.mode != "reconstructed", trains)
     for finding in report.findings:
         if finding.next_step is None and finding.code in CODES and finding.severity == "error":
             finding.next_step = CODES[finding.code].next_step

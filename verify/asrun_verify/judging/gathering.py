@@ -20,14 +20,14 @@ def gathered_code(finding: Finding) -> str | None:
     return "unpaired" if finding.code == "unpaired" else "not-confirmed"
 
 
-def gathered(findings: list[Finding], is_recorded: bool) -> list[Finding]:
+def gathered(findings: list[Finding], is_recorded: bool, trains: bool = True) -> list[Finding]:
     kinds: dict[object, list[Finding]] = {}
     for finding in findings:
         kinds.setdefault(_kind(finding), []).append(finding)
     kept = []
     for kind, alike in kinds.items():
         if kind == "unpaired":
-            kept.append(_unpaired(_names(alike), is_recorded))
+            kept.append(_unpaired(_names(alike), is_recorded, trains))
         elif kind == "not-confirmed":
             kept.append(_not_confirmed(alike))
         else:
@@ -70,7 +70,7 @@ def _as_one(alike: list[Finding]) -> Finding:
     return msgspec.structs.replace(first, message=message, fields=names, paths=paths)
 
 
-def _unpaired(names: list[str], is_recorded: bool) -> Finding:
+def _unpaired(names: list[str], is_recorded: bool, trains: bool) -> Finding:
     next_step = "The saved files cannot show these. Train under `manifest run` to check more settings."
     if is_recorded:
         lines = [f'{json.dumps(name)} = "REASON"' for name in names[:_EXAMPLE_WAIVERS]]
@@ -78,7 +78,7 @@ def _unpaired(names: list[str], is_recorded: bool) -> Finding:
             "To see whether they act, put `manifest ablate --` before the same command. Or waive each "
             "in a policy:"
         )
-        next_step = "\n".join([offer, "[tool.asrun.waive]", *lines])
+        next_step = "\n".join([offer if trains else "Waive each in a policy:", "[tool.asrun.waive]", *lines])
     message = f"{counted(len(names), 'setting')} with no pair: {', '.join(names)}"
     return Finding("unpaired", "warning", message, "unpaired", next_step=next_step, fields=names)
 
