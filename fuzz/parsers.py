@@ -4,6 +4,7 @@ A parser may return, or refuse in its own words. Any other exception, and any ha
 """
 
 import io
+import struct
 import sys
 import tempfile
 import warnings
@@ -28,6 +29,7 @@ SEEDS = {
     "trainer_state": ["finished/*/trainer_state.json"],
     "trainer_log": [],
     "card": [],
+    "gguf": [],
     "encoded": [],
     "safetensors": ["finished/lora/adapter_model.safetensors"],
     "arguments": ["finished/*/training_args.bin"],
@@ -35,6 +37,7 @@ SEEDS = {
     "zipped_pickle": ["finished/*/training_args.bin", "finished/lora/**/optimizer.pt"],
 }
 WRITTEN = {
+    "gguf": b"GGUF" + struct.pack("<I3QcIBQcIQIQ", 3, 1, 1, 1, b"k", 0, 7, 1, b"t", 1, 2, 0, 0) + bytes(40),
     "yaml": b"a: &a [1, 0x1f, 1:30, .nan, !!set {b}, 2001-01-01]\n? [k]\n: *a\n<<: {c: !x y}\n",
     "trainer_log": b'{"current_steps": 1, "total_steps": 2, "loss": 0.5, "lr": 1e-4, "epoch": 0.5}\n',
     "encoded": b'{"labels": [-100, 1, 2], "attention_mask": [0, 1, 1]}\n{"loss_mask": [0, 1]}\n',

@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("torch")
 
 import json
+import random
 import shutil
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 import transformers
 
 import asrun
+from hardening.parsers import PARSERS, REFUSALS
 from runs import ROOT, errors, manifest, pairs, unconfirmed, verdicts
 
 sys.path.append(str(ROOT / "examples/chain"))
@@ -169,6 +171,19 @@ def test_a_gguf_file_that_is_cut_short(bench):
     Path("cut").mkdir()
     manifest("run", "--dir", "cut", "--", *cut)
     assert "cut short" in next(f.message for f in asrun.verify("cut").findings if f.code == "gguf_tensors")
+
+
+def test_a_damaged_header_is_refused_or_read(bench):
+    to_gguf.convert(lab.BASE, Path("a.gguf"), "q8_0")
+    whole, choose, refused = Path("a.gguf").read_bytes(), random.Random(0), 0
+    for _ in range(500):
+        data = bytearray(whole)
+        data[choose.randrange(1500)] = choose.randrange(256)
+        try:
+            PARSERS["gguf"](bytes(data))
+        except REFUSALS:
+            refused += 1
+    assert 0 < refused < 500
 
 
 def edit(path, old, new):
