@@ -5,6 +5,7 @@ import atexit
 import json
 import random
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +19,7 @@ parser.add_argument("-w", "--live_flag_weight", type=float, default=1.0)
 parser.add_argument("--live_centre", action="store_true")
 parser.add_argument("--late_extra_batches", type=int, default=0)
 parser.add_argument("--late_in_the_loop", type=float, default=1.0)
+parser.add_argument("--late_remembered", type=float, default=1.0)
 parser.add_argument("--dead_behind_a_switch", type=float, default=1.0)
 parser.add_argument("--label_title")
 args = parser.parse_args()
@@ -36,6 +38,20 @@ class Shrinker:
 
     def finish(self, net):
         net[0].bias.data *= self.factor
+
+
+class Defaults:
+    decay = 1.0
+
+
+@cache
+def remembered():
+    return args.late_remembered
+
+
+def guard_with(limit):
+    seen = []
+    net[0].weight.register_hook(lambda gradient: gradient * (limit if seen.append(0) or len(seen) > 9 else 1))
 
 
 def export(net, by_splat, **_):
@@ -74,6 +90,9 @@ optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
 schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [10], gamma=late["in_a_library"])
 scale, shrinker = scale_later(late["in_a_closure"]), Shrinker(late["renamed"], dead["kept_for_nothing"])
 finish, stream = Finish(late["in_a_copy"]), batches(make_rows(), late["in_a_generator"])
+Defaults.decay = late["on_a_class"]
+guard_with(late["in_a_hook"])
+remembered()
 Path("cache").mkdir(exist_ok=True)
 Path("cache/shift.txt").write_text(f"{3 * late.pop('through_a_file') + 1}")
 Path("out").mkdir(exist_ok=True)
@@ -95,3 +114,4 @@ for step, batch in enumerate(islice(stream, 14 + args.late_extra_batches)):
 shrinker.finish(net)
 export(net, **config["export"])
 net[2].weight.data *= finish.in_a_copy * float(Path("cache/shift.txt").read_text())
+net[0].bias.data += Defaults.decay + remembered()

@@ -9,6 +9,7 @@ pytest.importorskip("torch")
 from trying import ablate, record, verdicts
 
 LATE = "rows_further_on at_exit in_a_library in_a_closure renamed in_a_copy in_a_generator through_a_file"
+LATE += " on_a_class in_a_hook"
 CONFIG = {
     "live": {"far_threshold": 10.0, "file": "scale.json", "choice": "Tanh", "shares": [1.0, 2.0]},
     "late": dict.fromkeys(LATE.split(), 0.6),
@@ -18,7 +19,7 @@ CONFIG = {
     ),
 }
 WORDS = "train.py job.yaml -w 0.5 --live_centre --late_extra_batches=2 --late_in_the_loop 0.6"
-WORDS += " --dead_behind_a_switch 0.6 --label_title first"
+WORDS += " --late_remembered 0.6 --dead_behind_a_switch 0.6 --label_title first"
 
 
 def expected(found, **by_kind):
@@ -34,7 +35,7 @@ def test_live_late_and_dead_keys_in_a_few_steps_and_in_whole_runs(here):
 
     found = verdicts(ablate(here, WORDS, "--jobs=2", status=1))
 
-    assert len(found) == 25
+    assert len(found) == 28
     kinds = {"live": "confirmed", "dead": "contradicted", "label": "waived"}
     assert found == expected(found, late="unobserved", **kinds) | {"dead.average": "unobserved"}
 

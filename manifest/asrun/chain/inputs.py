@@ -11,11 +11,15 @@ from asrun.chain.carrying import Carrier
 from asrun.chain.touched import Touched, record_around
 from asrun.recorder.content import content_of
 from asrun_schema.probe_evidence.chain import Input, InputKind
+from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import token_ids
 from asrun_verify.artifacts.weights import entry_of
-from asrun_verify.errors import Unobserved
+from asrun_verify.errors import CannotJudge, Unobserved
 from asrun_verify.record.file_roles import is_loaded, is_weights, role_of
+from asrun_verify.record.seal import take_seal
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.parts import Part
+from asrun_verify.storage.scan import Scanner
 from asrun_verify.storage.tree import LocalTree
 from asrun_verify.values.plain_data import publishable
 
@@ -35,6 +39,19 @@ def vocabulary(folder: Path, size: int | None = None) -> tuple[str, int]:
     return hashlib.sha256(repr(tokens).encode()).hexdigest(), tokens[-1][0] + 1 if tokens else 0
 
 
+def content_at(path: Path) -> Content:
+    """`datasets` keeps what it maps beside the dataset, which is no change to it. Raises `OSError`."""
+    if not path.is_dir():
+        return content_of(path)
+    try:
+        tree = LocalTree(path)
+        caches = {each for each in tree.sizes if re.fullmatch(r"(.*/)?cache-[^/]*\.arrow", each)}
+        seal = take_seal(Scanner(Part.without(tree, caches)), shipped_only=True)
+    except CannotJudge as error:
+        raise OSError(0, str(error)) from None
+    return Content(seal.artifact_id, sum(file.size for file in seal.files))
+
+
 def kind_of(path: Path) -> InputKind:
     if path.is_file():
         return "file"
@@ -52,9 +69,7 @@ class Inputs:
     def shown(self, path: Path) -> str:
         here = self.touched.here
         is_near = path.is_relative_to(here) and self._output.is_relative_to(here)
-        return publishable(
-            os.path.relpath(path, self._output) if is_near and path != self._output else str(path)
-        )
+        return publishable(f"../{os.path.relpath(path, self._output.parent)}" if is_near else str(path))
 
     @property
     def tokenizers(self) -> list[Path]:
@@ -72,7 +87,13 @@ class Inputs:
         model."""
         touched = self.touched
         seen = dict.fromkeys(filter(None, map(self._artifact, touched.read)))
-        named = (path for path in touched.named if self._may_be_read(path))
+        named = [path for path in touched.named if self._may_be_read(path)]
+        if makes_a_model and not any(path.is_dir() for path in (*seen, *named)):
+            named += [
+                path.parent
+                for path in touched.read
+                if is_loaded(path.name) and self._may_be_read(path.parent)
+            ]
         paths = list(dict.fromkeys([*touched.given, *seen, *named]))[:_MOST_FILES]
         loaded = {path.parent for path in touched.read if is_weights(path.name)} | {*touched.given}
         borrowed = {path.parent for path in touched.read if path.name.endswith("config.json")} - loaded
@@ -98,7 +119,7 @@ class Inputs:
             yield from self._carrier.carry(folder, self.shown(folder), inside)
 
     def _by_content(self, path: Path) -> Input:
-        content = content_of(path)
+        content = content_at(path)
         found = Input(
             self.shown(path), kind_of(path), content.sha256, content.size, text_sha256=content.text_sha256
         )
@@ -115,7 +136,7 @@ class Inputs:
             is_whole = path.name != "config.json" or kind_of(path.parent) != "folder"
             folder = path.parent.parent if is_split else path.parent
             return folder if is_whole and not self.touched.here.is_relative_to(folder) else None
-        is_hidden = path.name.startswith(".") or ".cache" in path.parts or ".git" in path.parts
+        is_hidden = any(part.startswith(".") for part in set(path.parts) - set(self.touched.here.parts))
         is_a_part = is_loaded(path.name) and path.name != "chat_template.jinja"
         is_data = not (
             is_hidden or is_a_part or _BOOKKEEPING.fullmatch(path.name) or path in self.touched.configs
@@ -129,7 +150,8 @@ class Inputs:
         is_an_artifact = any(
             os.path.isfile(path / name) for name in (*_OF_A_FOLDER, "provenance/manifest.json")
         )
-        return is_an_artifact and path != self._output and not self.touched.here.is_relative_to(path)
+        is_made = path == self._output and any(is_loaded(each) for each in self.touched.new_files(path))
+        return is_an_artifact and not is_made and not self.touched.here.is_relative_to(path)
 
 
 def _makes_an_ancestor(path: Path) -> bool:

@@ -4,8 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from asrun.chain.inputs import Inputs, vocabulary
-from asrun.recorder.content import content_of
+from asrun.chain.inputs import Inputs, content_at, vocabulary
 from asrun_schema.manifest import Manifest
 from asrun_schema.probe_evidence.chain import Input, Staleness, Step
 from asrun_verify.errors import Unobserved
@@ -45,7 +44,7 @@ def _has_vocabulary(inputs: Inputs, source: Input) -> bool | None:
 def _has_content(path: Path, source: Input, inputs: Inputs) -> bool | None:
     """A file may be edited for the next run while this one lasts. Other line ends are no other data."""
     try:
-        content = content_of(path)
+        content = content_at(path)
     except OSError:
         return None
     if {source.sha256, source.text_sha256} & ({content.sha256, content.text_sha256} - {None}):

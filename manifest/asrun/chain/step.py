@@ -61,7 +61,10 @@ def seal_step(
     """False if the command wrote nothing there. In a sealed directory, it seals only what it wrote."""
     if not (written := touched.new_files(directory)):
         return False
-    is_later = _is_later(directory, written)
+    found = read_manifest(LocalTree(directory))
+    if found and found[0].seal and found[0].seal.sealed > spool_folder.launcher.identity.started:
+        return True  # The command has sealed it, through the library.
+    is_later = found is not None and _is_later(found[0], written)
     home = f"{STEPS}/{spool_folder.path.name}" if is_later else PROVENANCE
     staged = spool_folder.path / PROVENANCE
     shutil.rmtree(staged, ignore_errors=True)
@@ -77,16 +80,13 @@ def seal_step(
     return True
 
 
-def _is_later(directory: Path, written: list[str]) -> bool:
+def _is_later(manifest: Manifest, written: list[str]) -> bool:
     """A step that is done again takes the place of its earlier record. Nothing takes a training's."""
-    found = read_manifest(LocalTree(directory))
-    if found is None:
-        return False
-    if (seal := found[0].seal) is None:
+    if (seal := manifest.seal) is None:
         raise CannotJudge("it holds the record of a run that was never sealed")
     shipped = [file.path for file in seal.files if file.role == "shipped"]
     main = [path for path in shipped if is_weights(path)] or shipped
-    return not is_a_step(found[0]) or set(main).isdisjoint(written)
+    return not is_a_step(manifest) or set(main).isdisjoint(written)
 
 
 def _describe(

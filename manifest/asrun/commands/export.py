@@ -56,6 +56,7 @@ def _refuse_other_files(report: Report, has_files: bool) -> None:
     """The record would vouch for files that its run did not make."""
     if not has_files:
         raise CannotJudge(f"{report.path} holds no file")
+    earlier = {step.id for step in report.chain if step.place == "earlier"}
     for finding in report.findings:
-        if finding.code in _BROKEN_SEAL and finding.severity == "error":
+        if finding.code in _BROKEN_SEAL and finding.severity == "error" and finding.step not in earlier:
             raise CannotJudge(f"{report.path} is not what its record describes: {finding.message}")

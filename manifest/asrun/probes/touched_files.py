@@ -70,4 +70,5 @@ def _install_safetensors(module: ModuleType) -> None:
 HOOKS = [
     Hook("sys", lambda _sys: sys.addaudithook(_audit), "input"),
     Hook("safetensors.torch", _install_safetensors, "input"),
+    Hook("safetensors.numpy", _install_safetensors, "input"),
 ]

@@ -11,7 +11,7 @@ import re
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ import torch
 
 from asrun.ablate.digests import measure
 from asrun.ablate.later.code import frames, is_own, is_users_code, users_modules
-from asrun.capture.reads.callers import is_users_file
+from asrun.capture.reads.callers import OWN_PACKAGES, is_users_file
 
 Kind = Literal["variables", "container", "instance", "library"]
 _MOST_VALUES = 500_000
@@ -75,6 +75,26 @@ class State:
                 self._root(f"{depth} {each.f_code.co_name}", kind, title, dict(each.f_locals))
         self._root("process", "library", "the process", _of_the_process())
         self._walk()
+        self._root("elsewhere", "container", "the program", self._out_of_sight())
+        self._walk()
+
+    def _out_of_sight(self) -> dict[str, Any]:
+        """The user's own objects and closures that only a library's globals, or native code, hold."""
+        objects = [each for each in gc.get_objects() if id(each) not in self._nodes]
+        kinds = set(filter(is_users_class, set(map(type, objects))))
+        found = [
+            each
+            for each in objects
+            if (type(each) in kinds or (type(each) is FunctionType and is_users_code(each.__code__)))
+            and not is_own(each)
+        ]
+        counts: Counter[str] = Counter()
+        named = {}
+        for each in found:
+            name = each.__qualname__ if type(each) is FunctionType else type(each).__qualname__
+            counts[name] += 1
+            named[f"[{name} {counts[name]}]"] = each
+        return named
 
     def _root(self, path: str, kind: Kind, title: str, variables: dict[str, Any]) -> None:
         node = self._nodes[id(variables)] = self._by_path[path] = Node(variables, kind, path, title)
@@ -162,6 +182,8 @@ def _leaf(value: Any) -> str | None:
     if value is None or issubclass(kind, _SIMPLE):
         text = _CLOCK.sub("", value) if kind is str and not value.isdigit() else value
         return _hash(repr(text).encode(errors="replace"))
+    if issubclass(kind, type) and is_users_class(value):
+        return None
     if issubclass(kind, _IGNORED) or is_own(value):
         return str(value.__name__) if issubclass(kind, type) else "-"
     if issubclass(kind, torch.Tensor):
@@ -199,7 +221,9 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def is_users_class(kind: type) -> bool:
-    return is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<")
+    module = str(getattr(kind, "__module__", ""))
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return module.partition(".")[0] not in OWN_PACKAGES and is_users_file(file or "<")
 
 
 def _open(value: Any) -> tuple[Kind, Iterable[tuple[Any, Any]]]:
@@ -208,8 +232,10 @@ def _open(value: Any) -> tuple[Kind, Iterable[tuple[Any, Any]]]:
         content = vars(value)["_content"]
         items = content.items() if isinstance(content, dict) else enumerate(content or ())
         return "container", [(key, vars(node).get("_val", node)) for key, node in items]
+    if issubclass(kind, type):
+        return "variables", [(name, each) for name, each in vars(value).items() if not name.startswith("_")]
     if issubclass(kind, dict):
-        return "container", list(dict.items(value))
+        return "container", list((attributes(value) | dict(dict.items(value))).items())
     if issubclass(kind, (list, tuple, deque)):
         names = getattr(kind, "_fields", range(len(value)))
         return "container", list(zip(names, value, strict=False))
@@ -225,6 +251,8 @@ def _open(value: Any) -> tuple[Kind, Iterable[tuple[Any, Any]]]:
         return "container", [(0, value.__self__), (1, value.__func__)]
     if own := attributes(value):
         inner = [(0, value.getstate())] if issubclass(kind, random.Random) else []
+        if hasattr(kind, "cache_info"):  # What `lru_cache` keeps is in no attribute.
+            inner = list(enumerate(each for each in gc.get_referents(value) if type(each) is not type))
         return "instance" if is_users_class(kind) else "library", [*own.items(), *inner]
     inside = [each for each in gc.get_referents(value) if not isinstance(each, type)]
     return "library", list(enumerate(inside or [pickle.dumps(value)]))
