@@ -77,7 +77,9 @@ def test_an_interrupt_leaves_nothing_behind(here, project, method, number, tmp_p
         "flush=True)\ntime.sleep(600)"
     )
     before, env = files_of(here), {"TMPDIR": str(scratch), "ASRUN_CONTAIN": method}
-    command = start(project, *MANIFEST, "ablate", "--", sys.executable, "train.py", env=env)
+    command = start(
+        project, *MANIFEST, "ablate", "--", sys.executable, "train.py", env=env, preexec_fn=_heeds_interrupts
+    )
 
     def said():
         return [text for path in scratch.glob("*/*/*/output") if (text := path.read_text()).endswith("\n")]
@@ -89,6 +91,11 @@ def test_an_interrupt_leaves_nothing_behind(here, project, method, number, tmp_p
 
     assert waits_for(lambda: not Path("/proc", str(trial)).exists() and not any(scratch.iterdir()))
     assert files_of(here) == before
+
+
+def _heeds_interrupts():
+    """A shell starts a background job with them ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _quietly(look):

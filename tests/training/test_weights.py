@@ -145,7 +145,7 @@ def test_the_best_model_at_the_end(broken):
     lab.finish(lab.trainer(kind=kind, parts={"eval_dataset": lab.rows(8, seed=1)}, **every, **best))
 
 
-def test_parameters_that_are_not_plain_tensors_are_unobserved_with_the_reason(bench):
+def test_a_language_model_under_fully_shard(bench):
     def script():
         from torch.distributed.fsdp import fully_shard
 
@@ -167,8 +167,7 @@ def test_parameters_that_are_not_plain_tensors_are_unobserved_with_the_reason(be
 
     report = lab.record(script, {"lr": 1e-3, "max_grad_norm": 0.1}, ranks=2)
     assert report.ok
-    assert (verdicts(report)["weights"], verdicts(report)["max_grad_norm"]) == ("unobserved", "unobserved")
-    assert "sharded" in next(field for field in report.fields if field.name == "weights").pairs[0].observed
+    assert (verdicts(report)["weights"], verdicts(report)["max_grad_norm"]) == ("confirmed", "confirmed")
 
 
 @twin({"weights": "trained_set"})

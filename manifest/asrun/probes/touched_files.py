@@ -1,7 +1,4 @@
-"""The files that a process reads and writes before it trains. They stay in the spool, and give the chain.
-
-This module names nothing of torch, so that Dynamo passes over its hook instead of tracing it.
-"""
+"""The files that a process reads and writes before it trains. They stay in the spool, and give the chain."""
 
 import os
 import sys
@@ -69,6 +66,7 @@ def _install_safetensors(module: ModuleType) -> None:
 
 HOOKS = [
     Hook("sys", lambda _sys: sys.addaudithook(_audit), "input"),
+    Hook("torch._dynamo.eval_frame", lambda module: module.skip_code(_audit.__code__), "input"),
     Hook("safetensors.torch", _install_safetensors, "input"),
     Hook("safetensors.numpy", _install_safetensors, "input"),
 ]
