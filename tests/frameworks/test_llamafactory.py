@@ -38,7 +38,7 @@ del FREEZE["lora_target"], FREEZE["tokenized_path"]
 OVERRIDES = """
 import sys, yaml
 from llamafactory.train.tuner import run_exp
-own = {"freeze_trainable_layers": 2, "freeze_trainable_modules": "all", "max_samples": 36}
+own = {"freeze_trainable_layers": 2, "freeze_trainable_modules": "all", "max_samples": 36, "stage": "sft"}
 run_exp(yaml.safe_load(open(sys.argv[1])) | own)
 """
 
@@ -70,9 +70,6 @@ def test_prepared_data_hides_the_keys_that_changed(project):
     changed = {"mask_history": False, "val_size": 0.5, "flash_attn": "fa2"}
     assert {name for _, name in errors(project.run(TRAIN, JOB | changed))} == {*changed, "tokenized_path"}
 
-    plain_text = JOB | {"stage": "pt", "packing": False, "mask_history": False}
-    assert ("objective", "stage") in errors(project.run(TRAIN, plain_text))
-
 
 def test_a_template_that_the_shipped_tokenizer_does_not_render(project):
     report = project.run(TRAIN, JOB | {"template": "llama2"})
@@ -85,5 +82,6 @@ def test_the_layers_and_modules_that_are_tuned(project):
     assert (report.status, unconfirmed(report, [*keys, "overwrite_cache"])) == ("pass", {})
 
     Path("train.py").write_text(OVERRIDES)
-    report = project.run("python train.py", FREEZE)
+    report = project.run("python train.py", FREEZE | {"stage": "dpo"})
+    assert ("objective", "stage") in errors(report)
     assert [verdicts(report)[key] for key in keys] == ["confirmed", *["contradicted"] * 3]
