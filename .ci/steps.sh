@@ -26,7 +26,7 @@ run_tests() { "$1/bin/python" -m pytest -q -n "$cores" --dist worksteal "${@:2}"
 # Hundreds of tests start a process, and where PYTHONDONTWRITEBYTECODE is set each would compile the source again.
 compile_source() { "$1" -m compileall -q schema verify manifest; }
 
-# Installs into the environment $1 with uv, which the stack holds, and compiles everything there on all cores.
+# Installs into the environment $1 with uv, which the stack holds, and compiles what it installs on all cores.
 uv_install() { "$stack/bin/uv" pip install -q --python "$1/bin/python" --compile-bytecode "${@:2}"; }
 
 need_stack() {
@@ -34,7 +34,7 @@ need_stack() {
     heading "Installing the training stack"
     python3 -m venv "$stack"
     # pip's own configuration may offer a CPU build of torch, where uv would fetch several GB of CUDA.
-    pip_install "$stack" --no-deps --no-compile -c constraints.txt torch uv
+    pip_install "$stack" --no-deps -c constraints.txt torch uv
     uv_install "$stack" -c constraints.txt -e '.[train,test,interop,lint]'
     compile_source "$stack/bin/python"
     touch "$work/has-stack"
