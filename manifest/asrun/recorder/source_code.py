@@ -3,6 +3,7 @@
 import ast
 import itertools
 import linecache
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -24,6 +25,18 @@ def _start(node: ast.AST) -> tuple[int, int]:
 
 def _end(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
+
+
+def _end_of_running(frame: FrameType) -> tuple[int | None, int | None]:
+    """The line and column at which the expression ends that the frame is working out."""
+    if sys.version_info >= (3, 11):
+        places = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+        _, line, _, column = next(places, (None,) * 4)
+        return line, column
+    else:
+        from executing import Source  # Python 3.10 keeps no columns.
+
+        return _end(Source.executing(frame).node)
 
 
 class SourceCode:
@@ -55,9 +68,8 @@ class SourceCode:
     def call_in(self, frame: FrameType, function: str) -> ast.Call | None:
         """By its exact place. Where that is not kept, or pytest has moved it, by its line and its name."""
         calls = [node for node in self.nodes if isinstance(node, ast.Call) and spans(node, frame.f_lineno)]
-        places: Iterator[tuple[int | None, ...]] = getattr(frame.f_code, "co_positions", lambda: iter(()))()
-        _, line, _, column = next(itertools.islice(places, frame.f_lasti // 2, None), (None,) * 4)
-        found = [call for call in calls if _end(call) == (line, column)]
+        end = _end_of_running(frame) if len(calls) > 1 else None
+        found = [call for call in calls if _end(call) == end]
         found = found or [call for call in calls if ast.unparse(call.func).endswith(function)] or calls
         return found[0] if len(found) == 1 else None
 
