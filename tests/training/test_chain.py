@@ -8,6 +8,7 @@ import json
 import random
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import datasets
@@ -32,6 +33,7 @@ def step(words, script, directory=None):
         sys.orig_argv = ["python", "step.py", *words.split()]
         lab.as_a_script(script, {"directory": directory})
 
+    time.sleep(0.05)  # As an interpreter's start does. A file of the same clock tick counts as the command's.
     assert lab.forked(work) == [0]
 
 

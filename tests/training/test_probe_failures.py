@@ -25,11 +25,12 @@ NEEDED_BY = {
     "TokenProbe": "eos_token pad_token loss_mask",
     "ExampleProbe": "train_data",
     "LoaderProbe": "dataloader_drop_last dataloader_num_workers dataloader_persistent_workers "
-    "per_device_train_batch_size train_data train_sampling_strategy",
+    "per_device_train_batch_size train_data train_sampling_strategy group_by_length",
     "GraphProbe": "attn_implementation bf16",
     "LossProbe": "loss",
     "LossScaleProbe": "label_smoothing_factor",
-    "LearningRateProbe": "learning_rate lr_scheduler_type warmup_steps max_steps gradient_accumulation_steps",
+    "LearningRateProbe": "learning_rate lr_scheduler_type warmup_steps warmup_ratio max_steps "
+    "gradient_accumulation_steps",
     "OptimizerProbe": "adam_beta1 adam_beta2 adam_epsilon optim weight_decay",
     "DropoutProbe": "dropout lora.lora_dropout",
     "LoraProbe": "lora.fan_in_fan_out lora.lora_alpha lora.lora_bias lora.use_rslora",
