@@ -95,7 +95,25 @@ def only_a_checkpoint():
     save(net, "checkpoint-24/model.pt")
 
 
+def convolutional():
+    layers = torch.nn.Unflatten(1, (2, 2, 2)), torch.nn.Conv2d(2, 48, 2), torch.nn.Flatten()
+    return torch.nn.Sequential(*layers, torch.nn.Linear(48, 4)).to(memory_format=torch.channels_last)
+
+
+def transposed_in_memory():
+    state = trained().state_dict()
+    torch.save({name: p.t().contiguous().t() for name, p in state.items()}, "out/model.pt")
+
+
+def in_float16():
+    """Rounding twice leaves the few values of a bias as they are, and not the many of a matrix."""
+    save(trained(network(64)).half())
+
+
 HEALTHY = {
+    "channels last": lambda: save(trained(convolutional())),
+    "transposed in memory": transposed_in_memory,
+    "float16": in_float16,
     "a state dict": lambda: save(trained()),
     "the whole module": lambda: torch.save(trained(), "out/model.pth"),
     "a name with no suffix": lambda: save(trained(), "agent"),
@@ -153,7 +171,18 @@ def loader_takes_the_wrong_one():
     save(network(), "pytorch_model.bin")
 
 
+def new_and_channels_last():
+    trained(convolutional())
+    save(convolutional())
+
+
+def half_of_it_in_float16():
+    torch.save(trained(network(64)).half()[:1].state_dict(), "out/model.pt")
+
+
 FAULTY = {
+    "a new model, channels last": (new_and_channels_last, "unrelated to the trained ones"),
+    "half of it in float16": (half_of_it_in_float16, "2 trained tensors not saved: 2.weight, 2.bias"),
     "a newly built model": (newly_built, "unrelated to the trained ones"),
     "initialised again in place": (initialised_again, "unrelated to the trained ones"),
     "a copy from before": (copy_from_before, "from before the training"),

@@ -144,7 +144,7 @@ def samples_of(values: Any) -> list[str]:
 
 def _picked(file: BinaryIO, tensor: Tensor) -> bytes:
     width = ITEM_BYTES[tensor.dtype]
-    offsets = [position * width for position in positions(math.prod(tensor.shape))]
+    offsets = [tensor.offset(position) for position in positions(math.prod(tensor.shape))]
     if tensor.end - tensor.start <= _READ_WHOLE:
         file.seek(tensor.start)
         data = file.read(tensor.end - tensor.start)

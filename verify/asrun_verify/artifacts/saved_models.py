@@ -110,7 +110,7 @@ def _from_safetensors(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int
 
 
 def _from_torch(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int]:
-    found = list(_tensors_in(read_saved(file, size).value, ""))
+    found = list(_tensors_in(read_saved(file, size, strided=True).value, ""))
     tensors, skipped = _sampled(file, [(name, each) for name, each in found if not isinstance(each, float)])
     scalars = [
         SavedTensor(plain_name(name), "F32", (), frozenset([fingerprint.sample([each])]), [each])

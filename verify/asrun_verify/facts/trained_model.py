@@ -38,7 +38,7 @@ class Relation(IntEnum):
     UNTRAINED = 2
     SIMILAR = 3
     ON_PATH = 4
-    """An earlier state or an average of the trained weights, which this launch saved."""
+    """An earlier state, an average or a rounded copy of the trained weights, which this launch saved."""
     MERGED = 5
     FINAL = 6
 
@@ -146,15 +146,15 @@ def relation(model: TrainedModel, saved: SavedModel) -> Relation:
         for copy in range(copies)
     ]
     unrelated = bool(readings) and all(_is_unrelated(model.trail, values) for values in readings)
-    if (
-        not unrelated
-        and any(each.after in samples for each in changed)
-        and not _lacks_adapter(model, counterparts)
-    ):
-        return Relation.FINAL
     if _lacks_adapter(model, counterparts):
         return _as_merged(model, counterparts)
-    if model.wrote(saved) and any(_is_near(model.trail, values) for values in readings):
+    is_on_path = model.wrote(saved) and any(_is_near(model.trail, values) for values in readings)
+    # In an average or a rounded copy, a few small tensors may equal the final ones by chance.
+    final = sum(each.after in samples for each in changed)
+    by_chance = is_on_path and 2 * final < len(named) and not any(each.after in samples for each in watched)
+    if final and not unrelated and not by_chance:
+        return Relation.FINAL
+    if is_on_path:
         return Relation.ON_PATH
     at_start = sum(any(each.before in tensor.samples for tensor in counterparts.of(each)) for each in named)
     if (named and at_start >= _LEAST_SHARE_AT_START * len(named)) or _is_only_the_base(model, saved):

@@ -29,7 +29,7 @@ _LOADED_FIRST = {name.partition(".")[0] for names in NAMES.values() for name in 
 _SAME = {
     Relation.FINAL: "the weights from the end of the training",
     Relation.MERGED: "the base model plus the trained adapter",
-    Relation.ON_PATH: "an earlier state or an average of the trained weights",
+    Relation.ON_PATH: "an earlier state, an average or a rounded copy of the trained weights",
 }
 _WRONG = {
     Relation.UNTRAINED: "the weights from before the training",

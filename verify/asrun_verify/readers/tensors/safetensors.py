@@ -26,6 +26,18 @@ class Tensor(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
     start: int
     end: int
+    strides: tuple[int, ...] = ()
+    """In elements, for one that is not in row-major order."""
+
+    def offset(self, position: int) -> int:
+        """Of the element at this place in row-major order, in bytes from `start`."""
+        if not self.strides:
+            return position * ITEM_BYTES[self.dtype]
+        elements = 0
+        for length, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            position, index = divmod(position, length)
+            elements += index * stride
+        return elements * ITEM_BYTES[self.dtype]
 
 
 class _Entry(msgspec.Struct):

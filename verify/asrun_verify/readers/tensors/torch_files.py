@@ -42,12 +42,13 @@ class SavedObject(NamedTuple):
     value: Any
 
 
-def read_saved(file: BinaryIO, size: int) -> SavedObject:
+def read_saved(file: BinaryIO, size: int, strided: bool = False) -> SavedObject:
+    """With `strided`, also the tensors that are transposed, sliced or channels-last."""
     head = file.read(128)
     refuse_pointer(head)
     file.seek(0)
     if head.startswith(b"PK"):
-        return _Archive(file, size).read()
+        return _Archive(file, size, strided).read()
     root, end = _read_unzipped(file, size, head)
     storages: dict[str, int] = {}
     saved = _saved(root, lambda call: _unzipped_value(call, storages))
@@ -131,8 +132,8 @@ class _Bounded:
 
 
 class _Archive:
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        self.file, self.size = file, size
+    def __init__(self, file: BinaryIO, size: int, strided: bool) -> None:
+        self.file, self.size, self.strided = file, size, strided
         self.members: dict[str, Any] = {}
 
     def read(self) -> SavedObject:
@@ -168,19 +169,20 @@ class _Archive:
         return tensor or "<tensor>"
 
     def _tensor(self, args: tuple[Any, ...]) -> Tensor | None:
-        """None for one whose bytes are not a single run of the file, in row-major order."""
+        """None for one that cannot be read from the file in place."""
         if len(args) > _MOST_AXES or any(isinstance(a, (tuple, list)) and len(a) > _MOST_AXES for a in args):
             return None
         match args:
             case (Call(args=((_, Symbol(name=kind), str(key), *_),)), int(at), (*shape,), (*strides,), *rest):
                 named = next((one.name for one in rest if isinstance(one, Symbol)), kind)
                 dtype, info = _DTYPES.get(named.removesuffix("Storage")), self.members.get(f"data/{key}")
-                if dtype and info and not info.compress_type and at >= 0 and _is_dense(shape, strides):
+                if dtype and info and not info.compress_type and at >= 0 and _is_layout(shape, strides):
+                    own = () if _is_dense(shape, strides) else tuple(strides)
                     base = self._data_start(info.header_offset)
                     start = base + at * ITEM_BYTES[dtype]
-                    end = start + math.prod(shape) * ITEM_BYTES[dtype]
-                    if end <= min(base + info.file_size, self.size):
-                        return Tensor("", dtype, tuple(shape), start, end)
+                    end = start + _extent(shape, strides) * ITEM_BYTES[dtype]
+                    if end <= min(base + info.file_size, self.size) and (self.strided or not own):
+                        return Tensor("", dtype, tuple(shape), start, end, own)
         return None
 
     def _data_start(self, header: int) -> int:
@@ -189,9 +191,16 @@ class _Archive:
         return header + 30 + int.from_bytes(lengths[:2], "little") + int.from_bytes(lengths[2:], "little")
 
 
-def _is_dense(shape: list[Any], strides: list[Any]) -> bool:
-    if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in shape):
-        return False
+def _is_layout(shape: list[Any], strides: list[Any]) -> bool:
+    return len(shape) == len(strides) and all(type(n) is int and n >= 0 for n in (*shape, *strides))
+
+
+def _extent(shape: list[int], strides: list[int]) -> int:
+    """The elements of the storage from a tensor's first to its last."""
+    return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+def _is_dense(shape: list[int], strides: list[int]) -> bool:
     return all(
         shape[axis] <= 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis in range(len(shape))
     )
