@@ -161,3 +161,7 @@ def test_it_is_not_blamed(here, name):
     assert verdicts(report)["weights"] in (
         ["confirmed"] if name in CONFIRMED else ["confirmed", "unobserved"]
     )
+
+
+def test_the_summary_gives_the_reason_that_holds(here):
+    assert "cannot read the format of model.pkl" in recorded(SCRIPTS["a pickle"]).not_checked["weights"]

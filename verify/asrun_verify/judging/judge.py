@@ -31,7 +31,7 @@ def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = (
     """None when none of the field's pairs applies to this launch."""
     refs = [inner for ref in getattr(asked.pairing, "checks", []) for inner in _unfolded(ref)]
     judged = [_judge_ref(ref, asked, subject, chain) for ref in refs]
-    pairs = [pair for _, reports in judged for pair in reports]
+    pairs = _in_order(judged)
     verdicts = [verdict for verdict, _ in judged if verdict]
     done = {pair.check for pair in pairs}
     for check in [*_ON_EVERY_FIELD, *saved_checks(asked.setting if subject.files else None)]:
@@ -56,6 +56,14 @@ def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = (
     gaps = [_never_reached(reports) for counted, reports in judged if counted in GAPS]
     report.never_reached = verdict == "unobserved" and bool(gaps) and all(gaps)
     return report
+
+
+def _in_order(judged: list[tuple[Verdict | None, list[PairReport]]]) -> list[PairReport]:
+    """Reports give the first gap as the reason, which must not be one that an alternative has closed."""
+    has_gap = any(verdict in GAPS for verdict, _ in judged)
+    marked = [(pair, verdict == "confirmed") for verdict, reports in judged for pair in reports]
+    marked.sort(key=lambda each: has_gap and each[1] and each[0].verdict in GAPS)
+    return [pair for pair, _ in marked]
 
 
 def _unfolded(ref: CheckRef) -> list[CheckRef]:
