@@ -268,3 +268,20 @@ def test_added_tokens_that_the_trainers_tokenizer_lacks(broken):
     lab.finish(lab.trainer(net, data, lab.tokenizer()))
     if not broken:
         tok.save_pretrained("out")
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_an_end_of_turn_is_missed_only_where_it_is_known(bench, has_tokenizer):
+    def script():
+        _held = has_tokenizer and lab.tokenizer()
+        net, ids = lab.model(), torch.arange(10, 18)
+        rows = [{"input_ids": ids, "labels": ids.masked_fill(ids < 14, -100)}] * 8
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        for batch in torch.utils.data.DataLoader(rows, 2):
+            net(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        net.save_pretrained("out")
+
+    warned = [finding.code for finding in lab.record(script).findings]
+    assert ("end_supervised" in warned) == has_tokenizer

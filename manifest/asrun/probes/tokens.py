@@ -78,6 +78,7 @@ def _count_text(ids: Array, special: SpecialTokens, into: Tokens) -> None:
     into.unprefixed += bool(special.starts and not prefixed)
     into.doubled_prefix += bool(prefixed and len(ids) > 2 and ids[1] == ids[0] != ids[2])
     into.ends_in_eos += bool((ids[-2:, None] == special.ends).any())
+    into.end_unknown += not special.ends.size
     longest = max(into.lengths, default=0)
     if len(ids) >= longest:
         into.lengths = {len(ids): into.lengths.get(len(ids), 0) + 1}

@@ -45,6 +45,8 @@ class Tokens(ProbeEvidence):
     """Texts that do not begin with the BOS token, under a tokenizer that has one."""
     unknown: int = 0
     """Tokens that are the tokenizer's unknown token, where that is not also its pad, BOS or EOS token."""
+    end_unknown: int = 0
+    """Texts that were fed while no tokenizer was seen that names an end-of-turn token."""
 
 
 class Template(ProbeEvidence):

@@ -91,6 +91,8 @@ class EndSupervised(FractionCheck, frozen=True):
             return Fraction(
                 flawed, flawed + tokens.end_supervised, "examples have no loss on their end-of-turn token"
             )
+        if tokens.end_unknown:
+            raise Unobserved("no tokenizer was seen that says which token ends a turn")
         if sources.field.setting == "add_eos_token":
             return Fraction(tokens.causal, tokens.causal, "examples have no end-of-turn token")
         if tokens.prompt_masked < tokens.causal / 2:
