@@ -10,6 +10,7 @@ from collections import OrderedDict
 
 import lab
 import peft
+import small_loop
 from safetensors.torch import save_file
 from torch import nn
 
@@ -154,3 +155,23 @@ def test_layers_are_counted_in_the_stack_that_has_them_frozen(bench):
         train(network(**stacks))
 
     assert verdicts(lab.record(script, {"freeze_layers": 1}))["freeze_layers"] == "confirmed"
+
+
+class OwnLora(torch.nn.Linear):
+    def __init__(self, rate):
+        super().__init__(6, 8)
+        self.requires_grad_(False)
+        self.lora_A, self.lora_B = map(torch.nn.Parameter, (torch.randn(2, 6), torch.zeros(8, 2)))
+        self.lora_dropout = torch.nn.Dropout(rate)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + self.lora_dropout(inputs) @ self.lora_A.T @ self.lora_B.T
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(0.1, "confirmed"), (0.3, "contradicted")])
+def test_the_dropout_of_a_lora_layer_that_is_not_pefts(here, rate, verdict):
+    def script():
+        net = OwnLora(rate)
+        small_loop.train(net, torch.optim.Adam([net.lora_A, net.lora_B], 0.01))
+
+    assert verdicts(lab.record(script, {"lora_dropout": 0.1}))["lora_dropout"] == verdict

@@ -21,12 +21,10 @@ class _Dropouts:
         found: dict[str, dict[Any, float]] = {"lora": {}, "model": {}, "path": {}, "stated": {}}
         for parent in model.modules():
             if any(p.requires_grad for p in parent.parameters()):
-                for child in (
-                    getattr(parent, "lora_dropout", {}).values() if hasattr(parent, "lora_A") else ()
-                ):
+                for child in _of_adapters(parent):
                     found["lora"][child] = getattr(child, "p", 0.0)
                 for module in (parent, *parent.children()):
-                    if known := _dropout_of(module):
+                    if module not in found["lora"] and (known := _dropout_of(module)):
                         found[known[0]][module] = known[1]
         self.rates = {part: sorted(set(rates.values())) for part, rates in found.items() if rates}
         self._watched = [weakref.ref(m) for rates in found.values() for m, rate in rates.items() if rate]
@@ -41,6 +39,14 @@ class _Dropouts:
         if self._passes:
             emit(Dropout(self.rates, self._passes, self._active), "the modules at each backward pass")
             self._passes = self._active = 0
+
+
+def _of_adapters(layer: Any) -> list[Any]:
+    """PEFT keeps a module for each adapter. Other LoRA layers keep one, or a function."""
+    dropout = getattr(layer, "lora_dropout", None) if hasattr(layer, "lora_A") else None
+    if isinstance(dropout, torch.nn.ModuleDict):
+        return list(dropout.values())
+    return [dropout] if isinstance(dropout, (_LAYER, torch.nn.Identity)) else []
 
 
 def _dropout_of(module: Any) -> tuple[str, float] | None:
