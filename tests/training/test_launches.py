@@ -262,3 +262,12 @@ def test_pairs_by_hand_and_the_probes_record_one_launch(bench):
     assert [launch.first_step for launch in report.launches] == [10]
     assert {verdicts(report)[name] for name in ("batches", "lr", "max_steps", "weights")} == {"confirmed"}
     assert [field.origin for field in report.fields if field.name == "lr"] == ["declared"]
+
+
+@pytest.mark.parametrize(("flag", "sealed"), [("--save_dir", "out"), ("--data", "resume")])
+def test_of_two_folders_that_are_saved_to_the_one_that_was_asked_for_is_sealed(project, flag, sealed):
+    saves = "for folder in ('out', 'resume'):\n    os.mkdir(folder)\n"
+    saves += "    torch.save(net.state_dict(), f'{folder}/model.pt')\n"
+    Path("twice.py").write_text(LOOP.partition('if int(os.environ.get("RANK"')[0] + saves)
+    call(project, *RUN, "--", sys.executable, "twice.py", flag, "out")
+    assert verdicts(asrun.verify(sealed))["weights"] == "confirmed"

@@ -4,6 +4,7 @@ This module names nothing of torch, so that Dynamo passes over its hook instead 
 """
 
 import os
+import re
 import sys
 import tempfile
 from contextlib import suppress
@@ -11,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from asrun.capture.command_line import words
 from asrun.instrument.evidence import log
 from asrun.instrument.session import SESSION
 from asrun.recorder.atomic import write_whole
@@ -19,6 +21,7 @@ from asrun_verify.artifacts.saved_models import may_hold_weights
 
 _MODEL_FILES = (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".safetensors", ".pkl", ".pickle", ".joblib", ".npz")
 _EXPORTS = (".onnx", ".gguf", ".msgpack", ".h5", ".distcp")
+_OUTPUT_FLAG = re.compile(r"(?i)(?<![a-z])(o|out|output|save)(dir)?(?![a-z])")
 _EVENTS = frozenset(["open", "os.rename", "shutil.copyfile"])
 _widened: dict[Path, Path] = {}
 """The output directory of each plain loop so far, by the spool's file that names it."""
@@ -28,7 +31,10 @@ _in_a_buffer = False
 
 
 def learn_directory(folder: Path, widen: bool = False) -> None:
-    """Plain loops that save into several folders have their common parent as their output."""
+    """Plain loops that save into several folders have their common parent as their output.
+
+    If that holds the working directory, it is the one that a flag such as `--save_dir` names, or the last.
+    """
     current = log()
     if current.spool_folder is not None:
         own, folder = current.spool_folder / f"{current.stamp.id}.directory", folder.resolve()
@@ -36,12 +42,20 @@ def learn_directory(folder: Path, widen: bool = False) -> None:
             common = Path(os.path.commonpath([folder, *_widened.values()]))
             if not Path.cwd().is_relative_to(common):
                 folder = common
+            elif named := [each for each in _widened.values() if _is_named(each) and not _is_named(folder)]:
+                folder = named[0]
             else:
                 _widened.clear()
         if widen:
             _widened.update(dict.fromkeys([*_widened, own], folder))
         for path in _widened if widen else [own]:
             write_whole(path, os.fsencode(folder))
+
+
+def _is_named(folder: Path) -> bool:
+    flags = (each for each in words.read(sys.argv[1:]) if _OUTPUT_FLAG.search(each.name or ""))
+    named = {Path(os.path.realpath(each.value)) for each in flags if isinstance(each.value, str)}
+    return any(folder.is_relative_to(each) and not Path.cwd().is_relative_to(each) for each in named)
 
 
 def path_of(file: Any) -> Path | None:
