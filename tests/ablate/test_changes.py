@@ -38,6 +38,8 @@ def test_a_config_keeps_all_but_the_value(name, before, value, after):
         (key("mix", True, default=False), "--mix --b", False, "--mix > "),
         (key("mix", False), "--no-mix", True, "--no-mix > --mix"),
         (key("LOSS.W", 2), "--opts LOSS.W 2", 1, "LOSS.W 2 > LOSS.W 1"),
+        (key("more", {"a": 2, "b": 4}), "--more a:2 b:4 -c", {"a": 1}, "--more a:2 b:4 > --more a:1"),
+        (key("more", {"a": 2}), '--more {"a":2}', {"a": 1}, '--more {"a":2} > --more {"a":1}'),
         (key("size", 7), "data 7", 3, "7 > 3"),
     ],
 )

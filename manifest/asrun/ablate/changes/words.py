@@ -59,5 +59,15 @@ def _of_a_flag(key: Key, value: Any, flag: str, later: list[str]) -> Iterator[Ed
         yield from (([flag], [f"{flag}={value}"]), ([flag], []))
     elif isinstance(typed, list) and same([*map(literal, later[: len(typed)])], typed):
         yield [flag, *later[: len(typed)]], [flag, *map(spelt, value)]
+    elif isinstance(typed, dict) and (marks := _marks(typed, later)):
+        items = (f"{name}{marks[name]}{spelt(item)}" for name, item in value.items() if name in marks)
+        yield [flag, *later[: len(typed)]], [flag, *items]
     elif later:
         yield [flag, later[0]], [flag, spelt(value, later[0])]
+
+
+def _marks(typed: dict[str, Any], later: list[str]) -> dict[str, str]:
+    """For a mapping that is typed as a word an entry, such as `gamma:0.9`: what follows each name."""
+    found = [re.match(r"([^:=]+)([:=])", word) for word in later[: len(typed)]]
+    marks = {each[1]: each[2] for each in found if each}
+    return marks if marks.keys() == typed.keys() else {}
