@@ -32,11 +32,11 @@ def _end_of_running(frame: FrameType) -> tuple[int | None, int | None]:
     if sys.version_info >= (3, 11):
         places = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
         _, line, _, column = next(places, (None,) * 4)
-        return line, column
     else:
         from executing import Source  # Python 3.10 keeps no columns.
 
-        return _end(Source.executing(frame).node)
+        line, column = _end(Source.executing(frame).node)
+    return line, column
 
 
 class SourceCode:
