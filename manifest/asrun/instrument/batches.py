@@ -73,7 +73,7 @@ def _tensors_of(batch: Any, depth: int = 0) -> list[Any]:
     if type(batch) is torch.Tensor:
         return [batch] if batch.ndim and batch.layout is torch.strided and not batch.is_nested else []
     items = (
-        batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
+        batch if isinstance(batch, (list, tuple)) else batch.values() if isinstance(batch, Mapping) else ()
     )
     return [found for item in list(items)[:16] for found in _tensors_of(item, depth + 1)] if depth < 2 else []
 
@@ -99,10 +99,24 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
-def _sampled(tensors: list[Any], rows: int) -> Any:
-    flat = [tensor.detach().reshape(rows, -1) for tensor in tensors if len(tensor) == rows and tensor.numel()]
-    parts = [rows_of[:, :: -(-rows_of.shape[1] // _ELEMENTS_AN_EXAMPLE) | 1].float() for rows_of in flat]
-    return torch.cat([part.to(parts[0].device) for part in parts], dim=1) if parts else torch.zeros(rows, 0)
+def _is_flat(batch: Any) -> bool:
+    """The commonest batch, which has no keys to search."""
+    return type(batch) in (list, tuple) and set(map(type, batch)) == {torch.Tensor}
+
+
+def _sampled(tensors: list[Any], rows: int) -> list[Any]:
+    """A copy of some elements of each example."""
+    copies = []
+    for tensor in tensors:
+        if tensor.shape[0] == rows and (width := tensor.numel() // rows):
+            stride, values = -(-width // _ELEMENTS_AN_EXAMPLE) | 1, tensor.detach()
+            copies.append((values if stride == 1 else values.reshape(rows, -1)[:, ::stride]).clone())
+    return copies
+
+
+def _digests(copies: list[Any], rows: int) -> list[int]:
+    flat = [copy.float().to(copies[0].device).reshape(rows, -1) for copy in copies]
+    return list(map(zlib.crc32, torch.cat(flat, dim=1).contiguous().cpu().numpy()))
 
 
 class Part:
@@ -134,16 +148,17 @@ class Batch:
 
     def __init__(self, inputs: Any, epoch: int, special: SpecialTokens) -> None:
         self.epoch = epoch
-        self.parts = [Part(*each, special) for each in islice(_parts_of(inputs).items(), _MOST_PARTS)]
+        parts = () if _is_flat(inputs) else islice(_parts_of(inputs).items(), _MOST_PARTS)
+        self.parts = [Part(*each, special) for each in parts]
         self.has_tokens = bool(self.parts)
         others = _tensors_of(inputs)
         if self.parts:
             others = [tensor for tensor in others if tensor.ndim > 2 and tensor.is_floating_point()][:1]
-        shapes = [part.shape for part in self.parts] or [tuple(t.shape) for t in others[:1] if len(t)]
+        shapes = [part.shape for part in self.parts] or [tuple(t.shape) for t in others[:1] if t.shape[0]]
         self.shape: tuple[int, ...] = shapes[0] if shapes else ()
         """Of its main tensor. Empty if it has none."""
         self.size = sum(map(math.prod, shapes))
-        self._sampled = _sampled(others[:4], self.shape[0]) if others and shapes else None
+        self._sampled = _sampled(others[:4], self.shape[0]) if shapes and self.shape[0] else []
         self.keys = list(inputs) if isinstance(inputs, Mapping) else []
 
     @property
@@ -157,9 +172,7 @@ class Batch:
 
     def digests(self) -> list[int]:
         """Padding is left out, so that an example has one digest in any batch."""
-        digests = [0] * self.shape[0]
-        if self._sampled is not None:
-            digests = [zlib.crc32(example.tobytes()) for example in self._sampled.cpu().numpy()]
+        digests = _digests(self._sampled, self.shape[0]) if self._sampled else [0] * self.shape[0]
         for part in (part for part in self.parts if part.shape[0] == len(digests)):
             examples = zip(part.arrays["input_ids"].astype(np.int64), part.real, digests, strict=True)
             digests = [zlib.crc32(ids[kept].tobytes(), start) for ids, kept, start in examples]

@@ -1,7 +1,6 @@
 """How probes write what they saw, or why they could not see it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -65,10 +64,20 @@ def record_failure(names: Iterable[str], error: Exception) -> None:
     evidence_missing(" ".join(names), reason)
 
 
-@contextmanager
-def guarded(names: str) -> Iterator[None]:
-    """An exception inside costs the named evidence, and never reaches the training."""
-    try:
-        yield
-    except Exception as error:
-        record_failure(names.split(), error)
+class guarded:
+    """An exception inside costs the named evidence, and never reaches the training.
+
+    A step enters it several times, and a class costs a third of what `contextmanager` does.
+    """
+
+    def __init__(self, names: str) -> None:
+        self._names = names
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if error is None or not isinstance(error, Exception):
+            return False
+        record_failure(self._names.split(), error)
+        return True

@@ -76,7 +76,10 @@ class TrainingState:
 
     def find(self, kind: type[Kind]) -> Kind | None:
         """Another probe of this training, unless it has failed."""
-        return next((probe for probe in self.probes if isinstance(probe, kind)), None)
+        for probe in self.probes:
+            if isinstance(probe, kind):
+                return probe
+        return None
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)

@@ -47,15 +47,19 @@ class Training(TrainingState):
     def _subscribe(self) -> None:
         """An event costs nothing for the probes that do not override it."""
         self._listeners = {
-            event: [p for p in self.probes if getattr(type(p), event) is not getattr(Probe, event)]
+            event: [
+                (probe, getattr(probe, event))
+                for probe in self.probes
+                if getattr(type(probe), event) is not getattr(Probe, event)
+            ]
             for event in _EVENTS
         }
 
     def _send(self, event: str, *details: Any) -> None:
         """A probe that missed an event has wrong counts from then on, so it is dropped."""
-        for probe in self._listeners[event]:
+        for probe, method in self._listeners[event]:
             try:
-                getattr(probe, event)(*details)
+                method(*details)
             except Exception as error:
                 record_failure(probe.evidence, error)
                 self.probes = [other for other in self.probes if other is not probe]
@@ -90,7 +94,7 @@ class Training(TrainingState):
         try:
             batch = Batch(inputs, self.epoch, self.special_tokens)
         except Exception as error:
-            record_failure([name for p in self._listeners["on_batch"] for name in p.evidence], error)
+            record_failure([name for p, _ in self._listeners["on_batch"] for name in p.evidence], error)
             return
         self.batch_shape = batch.shape
         if batch.shape:

@@ -34,7 +34,7 @@ class LossProbe(Probe):
 
     def on_backward(self, losses: list[Any]) -> None:
         self._most_passes = max(self._most_passes, self.training.backward_passes + 1)
-        self._waiting += [loss.detach().reshape(1).float().clone() for loss in losses if loss.numel() == 1]
+        self._waiting += [loss.detach().clone() for loss in losses if loss.numel() == 1]
 
     def on_step(self) -> None:
         if len(self._waiting) >= MOST_WAITING:
@@ -42,7 +42,8 @@ class LossProbe(Probe):
 
     def _read(self) -> None:
         losses, self._waiting = self._waiting, []
-        for value in torch.cat([loss.to(losses[0].device) for loss in losses]).tolist() if losses else ():
+        alike = [loss.to(losses[0].device, torch.float32).reshape(1) for loss in losses]
+        for value in torch.cat(alike).tolist() if losses else ():
             self._counts.count += 1
             self._counts.not_finite += not math.isfinite(value)
             self._counts.zero += value == 0

@@ -17,7 +17,7 @@ class Schedulers:
         """None for an optimizer that had no scheduler whenever it was looked at."""
 
     def look(self) -> None:
-        if not self.stepped and (live := list(self.live)):
+        if not self.stepped and self.live and (live := list(self.live)):
             self.stepped = any(map(_was_stepped, live))
 
 
