@@ -9,10 +9,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 import lab
+import small_loop
 import transformers
 
 import asrun
-from runs import errors
+from runs import errors, verdicts
 
 TYPED = {"lr": (0.01, "confirmed"), "width": (3, "unpaired")}
 
@@ -213,3 +214,30 @@ def test_what_a_library_passes_is_not_typed(bench):
         lab.finish(transformers.Trainer(lab.model(), arguments, lab.loader().collate_fn, lab.rows()))
 
     assert typed("--lr 0.01", script) == {"lr": (0.01, "confirmed")}
+
+
+@pytest.mark.parametrize("key", ["loss", "weights"])
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_key_is_not_confirmed_by_the_check_that_has_its_name(bench, key, saves):
+    def script():
+        small_loop.train(*small_loop.parts())
+        if not saves:
+            Path("out/model.pt").unlink()
+
+    found = verdicts(lab.record(script, {key: "focal"}))
+    assert found[key] == "unpaired"
+    own = [found.get(f"run.{name}", found[name]) for name in ("loss", "weights")]
+    assert own == ["confirmed", "confirmed" if saves else "contradicted"]
+
+
+@pytest.mark.parametrize("opened", [True, False])
+def test_a_sound_split_and_vocabulary_do_not_show_that_the_named_ones_were_used(bench, opened):
+    def script():
+        if opened:
+            Path("held.txt").read_text()
+        parts = {"eval_dataset": lab.rows(8, seed=5)}
+        lab.finish(lab.trainer(parts=parts, eval_strategy="steps", eval_steps=2))
+
+    Path("held.txt").write_text("some examples")
+    found = verdicts(lab.record(script, {"eval_file": "held.txt", "tokenizer": "another/one"}))
+    assert (found["eval_file"], found["tokenizer"]) == ("confirmed" if opened else "unobserved", "unobserved")

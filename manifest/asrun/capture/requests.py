@@ -1,5 +1,6 @@
 """What the user set, gathered from wherever it was set, and written when the training begins."""
 
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +10,7 @@ from asrun.instrument.evidence import evidence_missing, guarded, log
 from asrun.instrument.session import SESSION
 from asrun.recorder.setting_request import UNNAMED, Meaning, SettingRequest, request
 from asrun_schema.evidence import Request, Resolved
-from asrun_verify.settings.names import is_about_training, setting_of
+from asrun_verify.settings.names import default_name, is_about_training, setting_of
 from asrun_verify.settings.table import row_of
 from asrun_verify.settings.waivers import waiver_of
 from asrun_verify.values.compare import same
@@ -29,9 +30,9 @@ def typed_names() -> set[str]:
     return config_files.NAMES
 
 
-def by_default(setting: str) -> SettingRequest:
+def by_default(setting: str, keys: Container[str] = ()) -> SettingRequest:
     """A setting that is checked even if nobody configured it."""
-    return request(setting, None, "checked by default", "default", setting)
+    return request(default_name(setting, keys), None, "checked by default", "default", setting)
 
 
 def value_of(setting: str, others: list[SettingRequest]) -> Any:
@@ -42,7 +43,8 @@ def write(others: list[SettingRequest]) -> None:
     """`others` were passed to a framework or left at its defaults, in the order of their precedence."""
     requests, resolved = _merged(others)
     settings = {each.setting for each in requests}
-    requests += [by_default(name) for name in _BY_DEFAULT if name not in settings]
+    keys = {each.name for each in requests}
+    requests += [by_default(name, keys) for name in _BY_DEFAULT if name not in settings]
     if any(each.unnamed for each in requests):
         evidence_missing(f"in_force.{UNNAMED}", _NO_NAME)
     for each in requests:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from asrun_schema.probe_evidence.data import Samples
 from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
+from asrun_schema.values import Content
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
@@ -56,6 +57,12 @@ def causal_tokens(sources: Sources) -> Tokens:
     if not tokens.causal or tokens.causal < 0.9 * (tokens.texts - tokens.without_loss):
         raise NotApplicable("the labels are not the next tokens")
     return tokens
+
+
+def doubt_named_data(sources: Sources) -> None:
+    """A sound order or split says nothing about which data it is of."""
+    if sources.field.setting in ("train_data", "eval_data") and isinstance(sources.request, (str, Content)):
+        sources.gap = sources.gap or "that does not show which data was read"
 
 
 def doubt_other_token(sources: Sources) -> None:

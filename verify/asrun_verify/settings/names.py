@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from asrun_verify.settings.table import SETTINGS
@@ -104,3 +104,8 @@ def settings_of(values: Mapping[str, Any]) -> dict[str, str | None]:
         for setting, _ in {(settings[name], repr(number(value) or value)) for name, value in values.items()}
     )
     return {name: setting if claims[setting] == 1 else None for name, setting in settings.items()}
+
+
+def default_name(setting: str, keys: Container[str]) -> str:
+    """For what is checked in every run. A key such as `--loss focal` has that name, and another meaning."""
+    return f"run.{setting}" if setting in keys else setting

@@ -8,21 +8,20 @@ from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.tokens import Tokens
 from asrun_schema.probe_evidence.training import Ability
 from asrun_schema.probe_evidence.weights import Weights
-from asrun_schema.values import Content
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.facts.examples import FEWEST_EXAMPLES, distinct_examples, examples_by_epoch, never_reached
+from asrun_verify.facts.examples import (
+    FEWEST_EXAMPLES,
+    distinct_examples,
+    doubt_named_data,
+    examples_by_epoch,
+    never_reached,
+)
 from asrun_verify.facts.shards import data_streams, replicas_of
 from asrun_verify.values.wording import counted
-
-
-def _doubt_named_data(sources: Sources) -> None:
-    """A sound order says nothing about which data it is the order of."""
-    if sources.field.setting == "train_data" and isinstance(sources.request, (str, Content)):
-        sources.gap = sources.gap or "that does not show which data was read"
 
 
 class RanksDisjoint(FractionCheck, frozen=True):
@@ -54,7 +53,7 @@ class RanksDisjoint(FractionCheck, frozen=True):
                 len(firsts[0]),
                 "examples of a rank were also fed to another, in the same order",
             )
-        _doubt_named_data(sources)
+        doubt_named_data(sources)
         drawn = {tuple(found[-1].orders[:1]) for found in probes.by_rank(sources, Loader).values()}
         if len(drawn) == 1 and any(drawn) and not probes.maybe(sources, Tokens):
             sources.gap = "every rank drew the same indices, and augmentation may be all that differs"
@@ -89,7 +88,7 @@ class Reshuffled(Check[tuple[bool, int, int]], frozen=True):
             raise NotApplicable("the loader is not meant to shuffle")
         if len(orders) < 2:
             raise never_reached(sources, "there was only one epoch")
-        _doubt_named_data(sources)
+        doubt_named_data(sources)
         if not same and len(loader.orders) > 1 and len(set(loader.orders)) == 1:
             # Random augmentation makes the same examples look new.
             if loader.shuffles:
@@ -141,7 +140,7 @@ class ResumeContinues(Check[Fraction], frozen=True):
         rows = next(iter(examples_by_epoch(sources).values()))[0].rows
         old, new = distinct_examples(passes[-1].rows), set(rows)
         replayed = rows[:FEWEST_EXAMPLES] == passes[-1].rows[:FEWEST_EXAMPLES]
-        _doubt_named_data(sources)
+        doubt_named_data(sources)
         began_midway = earlier.earlier is not None and len(passes) == 1
         excused = began_midway or (
             not replayed and (not probes.plan(sources).can(Ability.RESUMES_DATA) or not loader.once)

@@ -28,6 +28,8 @@ class ShippedVocabulary(Check[tuple[Vocabulary, Vocabulary]], frozen=True):
         files, trained = sources.files, probes.latest(sources, Vocabulary)
         ids = token_ids(files)
         sources.cite("file tokenizer.json")
+        if sources.field.setting == "tokenizer" and sources.request is not None:
+            sources.gap = sources.gap or "that does not show which tokenizer was loaded"
         end = tokenizer_config(files).get("eos_token")
         end = end.get("content") if isinstance(end, dict) else end
         needed = trained.size + max((t.beyond_vocabulary for t in probes.maybe(sources, Tokens)), default=0)

@@ -10,7 +10,7 @@ from asrun_verify.errors import NotApplicable
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.directory import directory_of
-from asrun_verify.facts.examples import examples_by_epoch
+from asrun_verify.facts.examples import doubt_named_data, examples_by_epoch
 from asrun_verify.values.numbers import finite
 
 _TIMING = re.compile(r".*(runtime|_per_second|_time|num_tokens)")
@@ -30,6 +30,7 @@ class HeldOut(FractionCheck, frozen=True):
         sets = [one for one in probes.every(sources, Evaluation) if "train" not in one.label]
         if not sets:
             raise NotApplicable("only the training set was evaluated")
+        doubt_named_data(sources)
         worst = max(sets, key=lambda one: one.trained_on / max(1, one.rows))
         rows = next(iter(examples_by_epoch(sources).values()))[0].rows
         # Inputs from a small space, such as sums of two digits, meet again by chance.

@@ -8,7 +8,7 @@ from asrun_verify.fields.from_directory.credentials import leaked_credentials
 from asrun_verify.fields.from_directory.framework_files import FrameworkSettings, framework_settings
 from asrun_verify.fields.from_directory.user_config import find_config
 from asrun_verify.fields.pairing import pairing_of
-from asrun_verify.settings.names import asks_nothing
+from asrun_verify.settings.names import asks_nothing, default_name
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.values.wording import counted, listed
 from asrun_verify.verdicts import Finding
@@ -38,7 +38,7 @@ def reconstruct(files: Files, config: list[Field]) -> Reconstruction:
         *asked,
         *(one for dump in dumps for one in dump.fields),
         *open_ended,
-        *_checked_by_default(),
+        *_checked_by_default({field.name for field in (*asked, *open_ended)}),
     ]:
         if field.name not in fields and field.setting not in taken:
             fields[field.name] = field
@@ -47,10 +47,10 @@ def reconstruct(files: Files, config: list[Field]) -> Reconstruction:
     return Reconstruction(list(fields.values()), _resolved(dumps, asked), findings)
 
 
-def _checked_by_default() -> list[Field]:
+def _checked_by_default(keys: set[str]) -> list[Field]:
     source = Source("checked by default")
     return [
-        Field(name, None, "default", source, pairing_of(name), name)
+        Field(default_name(name, keys), None, "default", source, pairing_of(name), name)
         for name in ("loss", "weights", "base_model", "eval_data")
     ]
 

@@ -4,7 +4,7 @@ from asrun_verify.settings.comparisons import always, roughly, same_path
 from asrun_verify.settings.row import UNSET, InUse, Setting
 
 ROWS = [
-    Setting("loss", live=["loss_finite"], saved=["loss_signal", "loss_stuck"]),
+    Setting("loss", live=["loss_finite"], saved=["loss_signal", "loss_stuck"], only_if_meant=True),
     Setting("reward_funcs", live=["rewards_vary"], rewritten=always),
     Setting("reward_weights", live=["reward_weights"], rewritten=always),
     Setting("stage", live=["objective"], only_if_meant=True),

@@ -45,6 +45,7 @@ ROWS = [
         "weights",
         live=["trained_set", "state_copied", "ranks_agree"],
         required=["saved_is_live"],
+        only_if_meant=True,
         saved=[
             "adapter_trained",
             "weights_moved",
