@@ -109,3 +109,18 @@ def test_what_cannot_be_tried_says_why(here, source, options, cause):
     Path("train.py").write_text(source)
     report = ablate(here, "train.py", *options, status=2)
     assert cause in report["findings"][0]["message"]
+
+
+RACE = """
+import itertools, os, sys
+given, steps = dict(word.split("=") for word in sys.argv[1:]), itertools.count(1)
+def noise():
+    race = int.from_bytes(os.urandom(2), "big") * 1e-4 if given["idle"] != "4" else 0
+    return (race + float(given["late"])) * (next(steps) == 3)
+train(noise=noise)
+"""
+
+
+def test_a_difference_that_begins_late_must_come_twice(here):
+    write(here, RACE)
+    assert verdicts(ablate(here, "train.py idle=4 late=4")) == {"idle": "unobserved", "late": "confirmed"}

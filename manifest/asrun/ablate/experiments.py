@@ -12,13 +12,14 @@ from asrun.ablate.changes import Change, with_changes
 from asrun.ablate.comparison import Baseline, agree
 from asrun.ablate.messages import Order, Result
 from asrun.ablate.running.hosts import Hosts
-from asrun_schema.probe_evidence.experiments import Experiment, Trial
+from asrun_schema.probe_evidence.experiments import Experiment, Reading, Trial
 from asrun_verify.checks.experiment import label_reason
 from asrun_verify.errors import CannotJudge
 from asrun_verify.facts.experiments import FEWEST_FOR_A_SPREAD, acting, first_difference, ran
 
 Given = TypeVar("Given")
 Got = TypeVar("Got")
+_BY_CHANCE = "the training differs, but not in the same way twice, so that may be chance"
 
 
 @dataclass
@@ -96,10 +97,21 @@ class Bench:
         order, baseline = with_changes(self._order, changes), self.baseline
         result = self._hosts.run(order)
         trial = baseline.trial(changes, [result] * (1 + baseline.is_noisy))
-        is_open = not trial.failure and not first_difference(trial.readings)
+        first = first_difference(trial.readings)
+        if first and first.step > 1 and order.steps is not None and not baseline.is_noisy:
+            return trial if self._comes_again(first, changes) else Trial(trial.value, failure=_BY_CHANCE)
+        is_open = not trial.failure and not first
         repeats = trial.text == "differs" if is_open else baseline.is_noisy and not trial.failure
         self.whole_runs += (order.steps is None) * (1 + repeats)
         return baseline.trial(changes, [result, self._hosts.run(order)]) if repeats else trial
+
+    def _comes_again(self, first: Reading, changes: list[Change]) -> bool:
+        """A race between workers may spare the few steps of the unchanged runs. Any rank may stop a trial."""
+        result = self._hosts.run(with_changes(self._order, changes))
+        again = first_difference(self.baseline.trial(changes, [result]).readings)
+        if again is None or again.step != first.step:
+            return False
+        return again == first or again.rank != first.rank
 
     def first_steps(self, plan: Plan) -> None:
         experiment = plan.experiment
