@@ -241,3 +241,8 @@ def test_a_sound_split_and_vocabulary_do_not_show_that_the_named_ones_were_used(
     Path("held.txt").write_text("some examples")
     found = verdicts(lab.record(script, {"eval_file": "held.txt", "tokenizer": "another/one"}))
     assert (found["eval_file"], found["tokenizer"]) == ("confirmed" if opened else "unobserved", "unobserved")
+
+
+def test_a_sound_order_does_not_show_that_a_list_of_files_was_read(bench):
+    report = lab.record(lambda: small_loop.train(*small_loop.parts()), {"train_data": ["a.txt", "b.txt"]})
+    assert verdicts(report)["train_data"] == "unobserved"

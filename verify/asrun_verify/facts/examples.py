@@ -9,6 +9,7 @@ from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
 
+_NAMES = (str, Content, list, dict)
 FEWEST_EXAMPLES = 8
 _SPECIAL_TOKENS = {"bos_token": "start", "eos_token": "end", "pad_token": "pad"}
 _DISTINCT = 0.8
@@ -61,7 +62,7 @@ def causal_tokens(sources: Sources) -> Tokens:
 
 def doubt_named_data(sources: Sources) -> None:
     """A sound order or split says nothing about which data it is of."""
-    if sources.field.setting in ("train_data", "eval_data") and isinstance(sources.request, (str, Content)):
+    if sources.field.setting in ("train_data", "eval_data") and isinstance(sources.request, _NAMES):
         sources.gap = sources.gap or "that does not show which data was read"
 
 
