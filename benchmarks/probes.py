@@ -33,25 +33,16 @@ class Clock:
         self.depth -= 1
 
     def attach(self) -> None:
-        import contextlib
-
+        from asrun.instrument.evidence import guarded
         from asrun.instrument.training import Training
 
-        manager = contextlib._GeneratorContextManager
-        enter, leave, send = manager.__enter__, manager.__exit__, Training._send
+        leave, send = guarded.__exit__, Training._send
 
-        def entered(context: Any) -> Any:
-            context.timed = context.gen.gi_code.co_name == "guarded"
-            if context.timed:
-                self.enter()
-            return enter(context)
-
-        def left(context: Any, *raised: Any) -> Any:
+        def left(*arguments: Any) -> Any:
             try:
-                return leave(context, *raised)
+                return leave(*arguments)
             finally:
-                if getattr(context, "timed", False):
-                    self.leave()
+                self.leave()
 
         def sent(*arguments: Any) -> None:
             self.enter()
@@ -60,7 +51,7 @@ class Clock:
             finally:
                 self.leave()
 
-        manager.__enter__, manager.__exit__ = entered, left  # type: ignore[method-assign, assignment]
+        guarded.__enter__, guarded.__exit__ = lambda _: self.enter(), left  # type: ignore[method-assign, assignment]
         Training._send = sent  # type: ignore[method-assign, assignment]
 
 
@@ -119,6 +110,8 @@ def train_for_long() -> None:
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
+    Path("out").mkdir(exist_ok=True)
+    torch.save(net.state_dict(), "out/model.pt")
 
 
 def main(what: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any
 
-from asrun.instrument.evidence import guarded, record_failure
+from asrun.instrument.evidence import guarded
 
 Watch = Generator[None, Any, None]
 """A probe's body. It runs up to its `yield` before the call, and is sent the result after it."""
@@ -35,12 +35,10 @@ def watched(
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         watch = None
-        try:
+        with guarded(names):
             started = probe(*args, **kwargs)
             if started is not None and next(started, started) is None:
                 watch = started
-        except Exception as error:
-            record_failure(names.split(), error)
         if watch is None:
             return original(*args, **kwargs)
         try:
@@ -49,15 +47,18 @@ def watched(
             with guarded(names):
                 watch.close()
             raise
-        try:
-            watch.send(result)
-        except StopIteration:
-            pass
-        except Exception as error:
-            record_failure(names.split(), error)
+        with guarded(names):
+            _finish(watch, result)
         return result
 
     return wrapper
+
+
+def _finish(watch: Watch, result: Any) -> None:
+    try:
+        watch.send(result)
+    except StopIteration:
+        return
 
 
 def wrap(owner: Any, attribute: str, probe: Callable[..., Watch | None], names: str) -> None:
