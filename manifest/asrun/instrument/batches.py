@@ -99,9 +99,15 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
-def _is_flat(batch: Any) -> bool:
-    """The commonest batch, which has no keys to search."""
-    return type(batch) in (list, tuple) and set(map(type, batch)) == {torch.Tensor}
+def shape_if_flat(batch: Any) -> tuple[int, ...]:
+    """Of the first of a plain list of tensors. That is the commonest batch, and has no keys to search."""
+    if type(batch) not in (list, tuple) or not batch:
+        return ()
+    for item in batch:
+        if type(item) is not torch.Tensor:
+            return ()
+    shape = () if batch[0].is_nested else tuple(batch[0].shape)
+    return shape if shape and shape[0] else ()
 
 
 def _sampled(tensors: list[Any], rows: int) -> list[Any]:
@@ -146,9 +152,9 @@ class Batch:
     Reading it waits for the device, once for all the probes.
     """
 
-    def __init__(self, inputs: Any, epoch: int, special: SpecialTokens) -> None:
+    def __init__(self, inputs: Any, epoch: int, special: SpecialTokens, samples: bool = True) -> None:
         self.epoch = epoch
-        parts = () if _is_flat(inputs) else islice(_parts_of(inputs).items(), _MOST_PARTS)
+        parts = () if shape_if_flat(inputs) else islice(_parts_of(inputs).items(), _MOST_PARTS)
         self.parts = [Part(*each, special) for each in parts]
         self.has_tokens = bool(self.parts)
         others = _tensors_of(inputs)
@@ -158,7 +164,7 @@ class Batch:
         self.shape: tuple[int, ...] = shapes[0] if shapes else ()
         """Of its main tensor. Empty if it has none."""
         self.size = sum(map(math.prod, shapes))
-        self._sampled = _sampled(others[:4], self.shape[0]) if shapes and self.shape[0] else []
+        self._sampled = _sampled(others[:4], self.shape[0]) if samples and shapes and self.shape[0] else []
         self.keys = list(inputs) if isinstance(inputs, Mapping) else []
 
     @property

@@ -67,7 +67,7 @@ def record_failure(names: Iterable[str], error: Exception) -> None:
 class guarded:
     """An exception inside costs the named evidence, and never reaches the training.
 
-    A step enters it several times, and a class costs a third of what `contextmanager` does.
+    What runs in every step writes `try` and `record_failure` out instead, which costs nothing.
     """
 
     def __init__(self, names: str) -> None:

@@ -1,5 +1,6 @@
 """The interface of a probe, and what a probe may know about the training."""
 
+from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, ClassVar, TypeVar
@@ -34,9 +35,13 @@ class TrainingState:
         """Whether the adapter hands over the batches and ends the training. If not, torch's hooks do."""
         self.probes: list[Probe] = []
         """Those that have not failed."""
+        self.listeners: dict[str, list[Callable[..., None]]] = {}
+        """By event, the probes' methods that still want it."""
         self.requests: list[SettingRequest] = []
         self.model: Callable[[], Any] = lambda: None
         """A weak reference, so that the script alone decides when the model is freed."""
+        self.modules: list[Callable[[], Any]] = []
+        """All of the process's at the start, held weakly, if the model had to be searched for among them."""
         self.has_model = self.started = self.ended = False
         self.initial_values: dict[int, tuple[Any, int]] = {}
         """By id, the sample and checksum of parameters that were updated by hand before `on_start`."""
@@ -53,26 +58,21 @@ class TrainingState:
         """Those completed in this launch."""
         self.backward_passes = 0
         """Those of the step under way."""
-        self.learning_rates: list[float] = []
+        self.learning_rates: list[float | None] = []
         """Those of the step under way."""
-        self.batch_shape: tuple[int, ...] = ()
+        self.batch_sizes: Counter[int] = Counter()
+        self.examples: Counter[int] = Counter()
+        """How many each epoch has fed."""
+        self.wants_examples = True
+        """Whether batches without tokens are copied and sent to the probes. If not, they are only counted."""
+        self.samples_this_step = True
+        """Whether this step may pay for a costly look."""
+        self.samples_gradients = True
         self.skipped: Any = None
         """The steps that a loss scaler skipped, as a number or on the device. None without a scaler."""
         self.captured = False
         """Whether the loop now runs as a CUDA graph."""
         self.smooths_labels = self.had_non_finite_loss = False
-
-    @property
-    def samples_this_step(self) -> bool:
-        """Whether this step may pay for a costly look."""
-        steps = self.steps
-        return steps < FIRST_STEPS or steps % SAMPLE_EVERY == 0 or (steps < 64 and steps % 8 == 0)
-
-    @property
-    def samples_gradients(self) -> bool:
-        """Gradients often grow to the clipping limit only as a warmup ends, so early ones are all
-        measured."""
-        return self.steps < 16 or self.samples_this_step
 
     def find(self, kind: type[Kind]) -> Kind | None:
         """Another probe of this training, unless it has failed."""
@@ -80,6 +80,11 @@ class TrainingState:
             if isinstance(probe, kind):
                 return probe
         return None
+
+    def stop_sending(self, *methods: Callable[..., None]) -> None:
+        """A probe that has seen enough of an event gives its method for it, and costs later steps nothing."""
+        for event, listeners in self.listeners.items():
+            self.listeners[event] = [listener for listener in listeners if listener not in methods]
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
@@ -108,11 +113,14 @@ class Probe:
     def on_backward(self, losses: list[Any]) -> None:
         """Before a backward pass. Do not wait for the device here."""
 
+    def on_sampled_backward(self, losses: list[Any]) -> None:
+        """Also before the first backward pass of a sampled step, and before one of a batch of a new shape."""
+
     def on_nested_backward(self, losses: list[Any]) -> None:
         """Reentrant checkpointing runs a backward pass inside another."""
 
     def after_backward(self) -> None:
-        """The outermost backward pass succeeded."""
+        """A sampled backward pass succeeded, with those inside it."""
 
     def on_optimizer(self, optimizer: Any) -> None:
         """Before an optimizer's first update in this training."""
@@ -126,8 +134,14 @@ class Probe:
     def after_update(self, optimizer: Any) -> None:
         """After each update."""
 
+    def after_sampled_update(self, optimizer: Any) -> None:
+        """Also after an optimizer's first update, and after those of a sampled step."""
+
     def on_step(self) -> None:
         """A step is complete, and counted in `training.steps`."""
+
+    def on_read(self) -> None:
+        """Between two steps, now and then: wait for the device, and read what was copied there."""
 
     def on_save(self) -> None:
         """The script or the framework is saving weights."""

@@ -17,7 +17,8 @@ class Session:
     def __init__(self) -> None:
         self._frameworks: dict[str, Framework] = {}
         self._load_probes: Callable[[], Sequence[type[Probe]]] = tuple
-        self._latest: Training | None = None
+        self.latest: Training | None = None
+        """The training that began last, even if it has ended."""
         self.settle: Callable[[], None] = lambda: None
         """Call it before reading the count of steps: an update by hand is only found afterwards."""
 
@@ -30,31 +31,26 @@ class Session:
     def frameworks(self) -> list[Framework]:
         return list(self._frameworks.values())
 
-    @property
-    def latest(self) -> "Training | None":
-        """The training that began last, even if it has ended."""
-        return self._latest
-
     def active(self) -> "Training | None":
         """The training under way. A forked worker inherits the object, and is no part of it."""
-        latest = self._latest
+        latest = self.latest
         return latest if latest and not latest.ended and latest.log is journal.opened() else None
 
     def begin(self, framework: str) -> "Training":
         """Begin a training under the adapter of that name, and end any earlier one."""
         from asrun.instrument.training import Training
 
-        if self._latest:
-            self._latest.end(Ending())
-            self._latest.close()
+        if self.latest:
+            self.latest.end(Ending())
+            self.latest.close()
         self.separate_launches()
         abilities = sorted(ability.value for ability in self._frameworks[framework].abilities)
-        self._latest = Training(Plan(framework, abilities=abilities), self._load_probes())
-        return self._latest
+        self.latest = Training(Plan(framework, abilities=abilities), self._load_probes())
+        return self.latest
 
     def separate_launches(self) -> None:
         """A second training in one process is a launch of its own, with its own journal."""
-        if self._latest and self._latest.steps and self._latest.log is log():
+        if self.latest and self.latest.steps and self.latest.log is log():
             log().end()
             journal.forget()
             log()

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
@@ -82,11 +83,16 @@ class EngineOptimizer:
         return [{**group, "params": parameters} for group, parameters in pairs]
 
 
-def owner_of(parameters: list[Any]) -> Any:
-    """For a plain loop: the outermost modules that hold these parameters, as one."""
+def live_modules() -> list[Any]:
+    """Every module in the process. The search passes some 400,000 objects, so it runs no Python for each."""
+    objects = gc.get_objects()
+    is_module = map(type.__subclasscheck__.__get__(torch.nn.Module), map(type, objects))
+    return [module for module in compress(objects, is_module) if "_modules" in vars(module)]
+
+
+def owner_of(parameters: list[Any], modules: list[Any]) -> Any:
+    """For a plain loop: the outermost of the modules that holds most of these parameters."""
     wanted = set(map(id, parameters))
-    modules = [found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module)]
-    modules = [module for module in modules if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in module._modules.values()}
     roots = [(len(wanted & set(map(id, m.parameters()))), m) for m in modules if id(m) not in inner]
     return max(roots, key=lambda root: root[0])[1] if any(count for count, _ in roots) else None

@@ -1,22 +1,23 @@
 """One training, from its first batch to its end. It counts the steps, and sends events to the probes."""
 
 import math
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import monotonic, perf_counter
 from typing import Any
 
-from asrun.instrument.batches import Batch, EvaluationBatches
+from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches, shape_if_flat
 from asrun.instrument.evidence import emit, guarded, record_failure
-from asrun.instrument.probe import EARLY_VERDICT, Moment, Probe, TrainingState
+from asrun.instrument.probe import EARLY_VERDICT, FIRST_STEPS, SAMPLE_EVERY, Moment, Probe, TrainingState
 from asrun.recorder import early_verdict
 from asrun_schema.evidence import Columns, Figure
 from asrun_schema.probe_evidence.training import Ending, Plan
 
 REPORT_EVERY = 100
 _IDLE_STEPS = 20
+_MOST_SHAPES = 256
 _EVENTS = [name for name in vars(Probe) if name.startswith(("on_", "after_"))]
 
 
@@ -37,100 +38,113 @@ class Training(TrainingState):
         for kind in probes:
             with guarded(" ".join(kind.evidence)):
                 self.probes.append(kind(self))
-        self._subscribe()
+        for event in _EVENTS:
+            overriding = (p for p in self.probes if getattr(type(p), event) is not getattr(Probe, event))
+            self.listeners[event] = [getattr(probe, event) for probe in overriding]
         self._optimizers: dict[int, _OptimizerUse] = {}
-        self._columns: list[str] = []
+        self._columns = 0
         self._published = -math.inf
+        self._shapes: set[tuple[int, ...]] = set()
+        self._has_new_shape = self._samples_this_pass = False
+        self._unread = self._size = 0
+        self._began, self._own_seconds = perf_counter(), 0.0
         self.judged_early = True
-        self._reset_step()
-
-    def _subscribe(self) -> None:
-        """An event costs nothing for the probes that do not override it."""
-        self._listeners = {
-            event: [
-                (probe, getattr(probe, event))
-                for probe in self.probes
-                if getattr(type(probe), event) is not getattr(Probe, event)
-            ]
-            for event in _EVENTS
-        }
 
     def _send(self, event: str, *details: Any) -> None:
-        """A probe that missed an event has wrong counts from then on, so it is dropped."""
-        for probe, method in self._listeners[event]:
+        for method in self.listeners[event]:
             try:
                 method(*details)
             except Exception as error:
-                record_failure(probe.evidence, error)
-                self.probes = [other for other in self.probes if other is not probe]
-                self._subscribe()
+                self._drop(method, error)
 
-    def _reset_step(self) -> None:
-        self._began = time.perf_counter()
-        self.learning_rates, self.backward_passes = [], 0
-        self._size = 0
-        self._own_seconds = 0.0
+    def _drop(self, method: Any, error: Exception) -> None:
+        """A probe that missed an event has wrong counts from then on."""
+        probe = method.__self__
+        record_failure(probe.evidence, error)
+        self.probes = [other for other in self.probes if other is not probe]
+        self.stop_sending(*(getattr(probe, event) for event in _EVENTS))
 
-    def start(self, model: Any) -> None:
+    def start(self, model: Any, modules: Iterable[Any] = ()) -> None:
         """Call it before the first update, once `plan` and `requests` are complete."""
-        self.started = True
+        self.started, self.modules = True, [*map(weakref.ref, modules)]
         emit(self.plan)
         if model is not None:
             self.model, self.has_model = weakref.ref(model), True
         self._send("on_start", model)
 
     def begin_epoch(self, loader: Any) -> None:
-        self.epoch, self.loader = self.epoch + 1, loader
+        self.epoch, self.loader, self.wants_examples = self.epoch + 1, loader, True
 
     def begin_step(self, number: int) -> None:
         """For a framework that counts the steps, as is `end_step`."""
-        self.log.step, self.log.steps_done, self._began = number, number - 1, time.perf_counter()
+        self.log.step, self.log.steps_done, self._began = number, number - 1, perf_counter()
         self._own_seconds = 0.0
 
     def feed(self, inputs: Any, fetched_at: float | None = None) -> None:
         is_first = not self._size and not self.backward_passes and not self.counts_steps
-        if is_first and (began := fetched_at or time.perf_counter()) > self._began:
+        if is_first and (began := fetched_at or perf_counter()) > self._began:
             self._began, self._own_seconds = began, 0.0
+        batch = None
         try:
-            batch = Batch(inputs, self.epoch, self.special_tokens)
+            if self.wants_examples or not (shape := shape_if_flat(inputs)):
+                batch = Batch(inputs, self.epoch, self.special_tokens, self.wants_examples)
+                shape = batch.shape
         except Exception as error:
-            record_failure([name for p, _ in self._listeners["on_batch"] for name in p.evidence], error)
+            readers = (probe for probe in self.probes if probe.on_batch in self.listeners["on_batch"])
+            record_failure(["loader", *(name for probe in readers for name in probe.evidence)], error)
             return
-        self.batch_shape = batch.shape
-        if batch.shape:
-            self._size += batch.size
+        if not shape:
+            return
+        # Old shapes stay compiled past the recompile limit, so each new shape is worth a look.
+        if shape not in self._shapes and len(self._shapes) < _MOST_SHAPES:
+            self._shapes.add(shape)
+            self._has_new_shape = True
+        self._size += batch.size if batch else math.prod(shape)
+        self.batch_sizes[shape[0]] += 1
+        self.examples[self.epoch] += shape[0]
+        if batch:
+            self._unread += 1
             self._send("on_batch", batch)
 
     def before_backward(self, losses: list[Any]) -> None:
-        began = time.perf_counter()
+        began = perf_counter()
+        self._samples_this_pass = self._has_new_shape or (self.samples_this_step and not self.backward_passes)
+        if self._samples_this_pass:
+            self._has_new_shape = False
+            self._send("on_sampled_backward", losses)
         self._send("on_backward", losses)
         self.backward_passes += 1
-        self._own_seconds += time.perf_counter() - began
+        self._own_seconds += perf_counter() - began
 
     def nested_backward(self, losses: list[Any]) -> None:
-        self._send("on_nested_backward", losses)
+        if self._samples_this_pass:
+            self._send("on_nested_backward", losses)
 
     def after_backward(self) -> None:
-        self._send("after_backward")
+        if self._samples_this_pass:
+            self._samples_this_pass = False
+            self._send("after_backward")
 
     def before_update(self, optimizer: Any, has_gradients: bool) -> None:
-        began, use = time.perf_counter(), self._optimizers.get(id(optimizer))
+        began, use = perf_counter(), self._optimizers.get(key := id(optimizer))
         if use is None or use.optimizer() is not optimizer:
-            use = self._optimizers[id(optimizer)] = _OptimizerUse(weakref.ref(optimizer))
+            use = self._optimizers[key] = _OptimizerUse(weakref.ref(optimizer))
             self._send("on_optimizer", optimizer)
         use.idle = 0
         self._send("on_update", optimizer)
         if has_gradients and (self.samples_gradients or not use.has_updated):
             self._send("on_gradients", optimizer)
-        self._own_seconds += time.perf_counter() - began
+        self._own_seconds += perf_counter() - began
 
     def after_update(self, optimizer: Any, had_gradients: bool) -> None:
-        began, use = time.perf_counter(), self._optimizers[id(optimizer)]
+        began, use = perf_counter(), self._optimizers[id(optimizer)]
         if not had_gradients and (self.samples_gradients or not use.has_updated):
             self._send("on_gradients", optimizer)
-        use.has_updated = True
         self._send("after_update", optimizer)
-        self._own_seconds += time.perf_counter() - began
+        if self.samples_this_step or not use.has_updated:
+            use.has_updated = True
+            self._send("after_sampled_update", optimizer)
+        self._own_seconds += perf_counter() - began
 
     def leave_out(self, seconds: float) -> None:
         """Time that the recorder took, which is no part of the step's."""
@@ -139,11 +153,11 @@ class Training(TrainingState):
     @contextmanager
     def untimed(self) -> Iterator[None]:
         """For work that only some steps do, as generating is."""
-        began, before = time.perf_counter(), self._own_seconds
+        began, before = perf_counter(), self._own_seconds
         try:
             yield
         finally:
-            self._own_seconds = before + time.perf_counter() - max(began, self._began)
+            self._own_seconds = before + perf_counter() - max(began, self._began)
 
     def scaled_step(self, overflowed: Any) -> None:
         self.skipped = overflowed + (0 if self.skipped is None else self.skipped)
@@ -162,27 +176,39 @@ class Training(TrainingState):
         if not timed_by_hand:
             self.log.step = None
             self._write_step()
-        self.steps += 1
-        if self.steps <= EARLY_VERDICT or self.steps % REPORT_EVERY == 0:
+        steps = self.steps = self.steps + 1
+        if steps <= EARLY_VERDICT or steps % REPORT_EVERY == 0:
             self.report(Moment.STEP)
+        elif self._unread >= MOST_WAITING:
+            self._read()
         self._send("on_step")
-        self._reset_step()
+        self.samples_this_step = (
+            steps % SAMPLE_EVERY == 0 if steps >= 64 else steps < FIRST_STEPS or steps % 8 == 0
+        )
+        # Gradients often grow to the clipping limit only as a warmup ends, so early ones are all measured.
+        self.samples_gradients = self.samples_this_step or steps < 16
+        self.learning_rates, self.backward_passes, self._size = [], 0, 0
+        self._began, self._own_seconds = perf_counter(), 0.0
+
+    def _read(self) -> None:
+        self._unread = 0
+        self._send("on_read")
 
     def _write_step(self) -> None:
-        rates = self.learning_rates
-        if len(rates) >= len(self._columns):
-            self._columns = ["passes", *(f"lr.{index}" for index in range(len(rates)))]
-            self.log.write(Columns(self._columns))
-        figures: list[Figure] = [self.backward_passes, *(r if math.isfinite(r) else None for r in rates)]
-        seconds = max(0.0, time.perf_counter() - self._began - self._own_seconds)
-        self.log.end_step(seconds, self._size or None, figures)
+        figures: list[Figure] = [self.backward_passes, *self.learning_rates]
+        if len(figures) > self._columns:
+            self._columns = len(figures)
+            self.log.write(Columns(["passes", *(f"lr.{index}" for index in range(len(figures) - 1))]))
+        seconds = perf_counter() - self._began - self._own_seconds
+        self.log.end_step(seconds if seconds > 0 else 0.0, self._size or None, figures)
 
     def between_steps(self) -> None:
         """Call it outside any guard: it raises `SystemExit` when `--fail-fast` stops the run."""
         if self.steps == EARLY_VERDICT and self.judged_early:
             with guarded("early"):
                 early_verdict.judge(self.log)
-        early_verdict.stop_if_told(self.steps)
+        if self.steps < early_verdict.WATCHED_STEPS:
+            early_verdict.stop_if_told()
 
     def new_evaluation(self, label: str) -> EvaluationBatches:
         """Add the batches to it, and give it to `evaluated`."""
@@ -197,6 +223,7 @@ class Training(TrainingState):
     def report(self, moment: Moment) -> None:
         """The evidence is stamped with the last step, so that steps replayed after a resume count once."""
         inside, self.log.step = self.log.step, self.log.steps_done or None
+        self._read()
         self._send("on_report", moment)
         self.log.step = inside
 
@@ -212,8 +239,8 @@ class Training(TrainingState):
 
     def publishes(self) -> bool:
         """At the first checkpoint and then once a minute at most, however often a loop saves."""
-        due = time.monotonic() - self._published > 60
-        self._published = time.monotonic() if due else self._published
+        due = monotonic() - self._published > 60
+        self._published = monotonic() if due else self._published
         return due
 
     def report_weights(self) -> None:

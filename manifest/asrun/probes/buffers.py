@@ -1,13 +1,11 @@
 """What `requires_grad_(False)` does not stop: buffers, such as batch norm's running statistics."""
 
-import gc
+from collections.abc import Iterable
 from typing import Any, NamedTuple
-
-import torch
 
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Moment, Probe, TrainingState
-from asrun.instrument.tensors import is_whole, parameters_of, samples_of
+from asrun.instrument.tensors import is_whole, live_modules, parameters_of, samples_of
 from asrun_schema.probe_evidence.adapter import FrozenState
 
 _MOST_BUFFERS = 2000
@@ -42,10 +40,9 @@ def _saved_buffers(model: Any) -> dict[str, _Buffer]:
     return dict(found[:_MOST_BUFFERS])
 
 
-def _has_untrained_elsewhere(model: Any, optimizer: Any) -> bool:
+def _has_untrained_elsewhere(model: Any, optimizer: Any, modules: Iterable[Any]) -> bool:
     """A frozen encoder or teacher is often a module of its own, beside the one that trains."""
     known = {*map(id, model.parameters()), *(id(p) for p in parameters_of(optimizer) if p.requires_grad)}
-    modules = (found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module))
     tables = (vars(module).get("_parameters", {}) for module in modules)
     return any(p is not None and id(p) not in known for table in tables for p in table.values())
 
@@ -67,7 +64,8 @@ class BufferProbe(Probe):
             self._before = self._samples()
             self._state = FrozenState([name for name in self._buffers if "running_" in name], [])
             if sum(not p.requires_grad for p in model.parameters()) <= _FEW_FROZEN:
-                self._state.elsewhere = _has_untrained_elsewhere(model, optimizer)
+                modules = [m for held in self.training.modules if (m := held()) is not None] or live_modules()
+                self._state.elsewhere = _has_untrained_elsewhere(model, optimizer, modules)
 
     def _samples(self) -> dict[str, str]:
         tensors = {name: now for name, buffer in self._buffers.items() if (now := buffer.now()) is not None}

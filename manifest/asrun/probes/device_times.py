@@ -26,6 +26,10 @@ class DeviceTimeProbe(Probe):
         self._began: Any = None
         self._waiting: deque[tuple[int, Any, Any]] = deque()
 
+    def on_start(self, model: Any) -> None:
+        if self.training.runs_loop or not torch.cuda.is_initialized():
+            self.training.stop_sending(self.on_backward, self.on_step)
+
     def on_backward(self, losses: list[Any]) -> None:
         if self._began is None and not self.training.runs_loop and losses and losses[0].is_cuda:
             self._began = _now()

@@ -33,7 +33,10 @@ class _Dropouts:
 
     def count(self) -> None:
         self._passes += 1
-        self._active += any(getattr(module(), "training", True) for module in self._watched)
+        for module in self._watched:
+            if getattr(module(), "training", True):
+                self._active += 1
+                break
 
     def report(self) -> None:
         if self._passes:

@@ -1,9 +1,8 @@
 """Which examples were trained on and evaluated, as digests, and in what batches they came."""
 
 import hashlib
-from collections import Counter
 
-from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches
+from asrun.instrument.batches import Batch, EvaluationBatches
 from asrun.instrument.evidence import effective, emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.probes import loaders
@@ -11,6 +10,12 @@ from asrun_schema.probe_evidence.data import Loader, Samples
 from asrun_schema.probe_evidence.evaluation import Evaluation
 
 _MOST_REMEMBERED = 500_000
+_MOST_EPOCHS = 200
+
+
+def _kept_of(epoch: int) -> int:
+    """Later epochs keep fewer digests, so that the evidence is bounded."""
+    return 2048 if epoch <= 3 else 64
 
 
 class ExampleProbe(Probe):
@@ -25,37 +30,33 @@ class ExampleProbe(Probe):
         self._evaluations: dict[str, tuple[Evaluation, list[int]]] = {}
 
     def on_batch(self, batch: Batch) -> None:
-        self._waiting.append(batch)
+        """Past an epoch's first examples, digests serve only to find them in a framework's evaluations."""
+        training = self.training
+        if training.wants_examples:
+            self._waiting.append(batch)
+            remembers = training.runs_loop and len(self._trained_on) < _MOST_REMEMBERED
+            training.wants_examples = remembers or training.examples[batch.epoch] < _kept_of(batch.epoch)
 
-    def on_step(self) -> None:
-        if len(self._waiting) >= MOST_WAITING:
-            self._read()
-
-    def _read(self) -> None:
+    def on_read(self) -> None:
         waiting, self._waiting = self._waiting, []
         for batch in waiting:
             self._note(batch.epoch, batch.digests())
 
     def _note(self, epoch: int, digests: list[int]) -> None:
-        """Later epochs keep fewer digests, and after 200 none, so that the evidence is bounded."""
         if epoch != self._samples.epoch:
             self._samples.whole = True
             self._report_samples()
             self._samples, self._reported = Samples(epoch, [], 0), 0
-        room = (2048 if epoch <= 3 else 64) - len(self._samples.rows)
-        self._samples.rows += digests[:room]
-        self._samples.count += len(digests)
-        if len(self._trained_on) < _MOST_REMEMBERED:
+        self._samples.rows += digests[: _kept_of(epoch) - len(self._samples.rows)]
+        if self.training.runs_loop and len(self._trained_on) < _MOST_REMEMBERED:
             self._trained_on.update(digests)
 
     def _report_samples(self) -> None:
         """Each report holds only the digests that the last one did not."""
         samples = self._samples
-        if samples.count and samples.epoch <= 200:
-            emit(
-                Samples(samples.epoch, samples.rows[self._reported :], samples.count, samples.whole),
-                "batches fed",
-            )
+        if samples.rows and samples.epoch <= _MOST_EPOCHS:
+            count = self.training.examples[samples.epoch]
+            emit(Samples(samples.epoch, samples.rows[self._reported :], count, samples.whole), "batches fed")
             self._reported = len(samples.rows)
 
     def on_evaluation(self, evaluation: EvaluationBatches) -> None:
@@ -69,7 +70,6 @@ class ExampleProbe(Probe):
             self._evaluations[evaluation.label] = seen, digests
 
     def on_report(self, moment: Moment) -> None:
-        self._read()
         self._report_samples()
         for seen, digests in self._evaluations.values() if moment is Moment.LAST else ():
             seen.trained_on = sum(digest in self._trained_on for digest in digests)
@@ -83,13 +83,6 @@ class LoaderProbe(Probe):
         *effective("train_sampling_strategy", "group_by_length", "test_batch_size"),
     )
 
-    def __init__(self, training: TrainingState) -> None:
-        super().__init__(training)
-        self._fed_sizes: Counter[int] = Counter()
-
-    def on_batch(self, batch: Batch) -> None:
-        self._fed_sizes[batch.shape[0]] += 1
-
     def on_report(self, moment: Moment) -> None:
         for size in () if self.training.runs_loop else loaders.evaluated_sizes():
             record_effective("test_batch_size", size, "a loader that was not trained on")
@@ -98,13 +91,13 @@ class LoaderProbe(Probe):
         loader.report()
         seen = Loader(
             sizes=dict(loader.sizes.most_common(8)),
-            fed_sizes=dict(self._fed_sizes.most_common(8)),
+            fed_sizes=dict(self.training.batch_sizes.most_common(8)),
             rows=loader.examples,
             shuffles=loader.order == "random",
             streams=loader.streams,
             workers=loader.workers,
             passes=self.training.epoch,
-            alone=2 * self.training.mixed_batches < self._fed_sizes.total(),
+            alone=2 * self.training.mixed_batches < self.training.batch_sizes.total(),
             once=loader.streams or loader.order not in (None, "weighted"),
             orders=loader.orders(),
         )

@@ -40,19 +40,19 @@ class TemplateProbe(Probe):
         templates.set_paused(False)
 
     def on_batch(self, batch: Batch) -> None:
-        if not self.training.steps and batch.has_tokens and len(self._batches) < _FIRST_EXAMPLES:
+        if batch.has_tokens and len(self._batches) < _FIRST_EXAMPLES:
             self._batches.append(batch)
 
     def on_step(self) -> None:
-        if self.training.steps == 1:
-            batches, self._batches = self._batches, []
-            examples = [
-                ids[kept].tolist()
-                for batch in batches
-                for ids, kept in zip(batch.arrays["input_ids"][:_FIRST_EXAMPLES], batch.real, strict=False)
-            ]
-            configured = value_of("chat_template", self.training.requests)
-            templates.report_request(configured, self.training.tokenizer, examples[:_FIRST_EXAMPLES])
+        self.training.stop_sending(self.on_batch, self.on_step)
+        batches, self._batches = self._batches, []
+        examples = [
+            ids[kept].tolist()
+            for batch in batches
+            for ids, kept in zip(batch.arrays["input_ids"][:_FIRST_EXAMPLES], batch.real, strict=False)
+        ]
+        configured = value_of("chat_template", self.training.requests)
+        templates.report_request(configured, self.training.tokenizer, examples[:_FIRST_EXAMPLES])
 
     def on_end(self, ending: Ending | None) -> None:
         templates.set_paused(True)
@@ -64,8 +64,8 @@ class CodeProbe(Probe):
     evidence = ("code.imported",)
 
     def on_step(self) -> None:
-        if self.training.steps == 1:
-            imports.sweep()
+        self.training.stop_sending(self.on_step)
+        imports.sweep()
 
     def on_end(self, ending: Ending | None) -> None:
         imports.sweep()

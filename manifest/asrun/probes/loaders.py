@@ -1,17 +1,16 @@
 """Data loaders: what their samplers draw, and which of them feeds the training."""
 
-import itertools
-import time
 import weakref
 import zlib
 from collections import Counter, deque
 from collections.abc import Iterable
+from time import perf_counter
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from asrun.instrument.evidence import record_effective
-from asrun.instrument.patch import Watch, caller, package_of, wrap
+from asrun.instrument.patch import caller, package_of, wrap, wrap_results
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 
@@ -26,7 +25,6 @@ _SAMPLER_KINDS = {
 }
 _ORDER_INDICES = 16
 _MOST_ORDERS = 8
-_clock = itertools.count(1)
 
 
 class LoaderUse:
@@ -47,22 +45,22 @@ class LoaderUse:
         self.epochs = 0
         self._drawn: dict[int, list[Any]] = {}
         """The first indices of the first epochs."""
+        self.notes_order = False
         self.exhausted = 0
         """The last epoch that was drawn to its end."""
         self.trained_epoch: int | None = None
         """The last epoch that a plain loop trained on."""
         self.pending: deque[Any] = deque(maxlen=1)
-        self.fetched = 0
         self.fetched_at = 0.0
         self.options = {"dataloader_persistent_workers": loader.persistent_workers}
         if loader.num_workers:
             self.options["dataloader_in_order"] = getattr(loader, "in_order", True)
 
-    def note_drawn(self, indices: Any) -> None:
-        self.sizes[len(indices)] += 1
-        if self.epochs <= _MOST_ORDERS and isinstance(indices, list) and not self.streams:
-            drawn = self._drawn.setdefault(self.epochs, [])
+    def note_order(self, indices: Any) -> None:
+        drawn = self._drawn.setdefault(self.epochs, [])
+        if isinstance(indices, list):
             drawn += [index for index in indices[: _ORDER_INDICES - len(drawn)] if type(index) is int]
+        self.notes_order = len(drawn) < _ORDER_INDICES
 
     def orders(self) -> list[int]:
         """Unlike the examples, the indices are the same under random augmentation."""
@@ -101,8 +99,9 @@ def _order(loader: Any) -> str | None:
 
 
 _by_loader: WeakKeyDictionary[Any, LoaderUse] = WeakKeyDictionary()
-_by_iterator: WeakKeyDictionary[Any, LoaderUse] = WeakKeyDictionary()
 _latest: LoaderUse | None = None
+_earlier: deque[weakref.ref[LoaderUse]] = deque(maxlen=16)
+"""The other loaders that may hold a batch that no backward pass has taken, the most recent last."""
 _sampler_seed: int | None = None
 _evaluated = False
 _evaluated_sizes: set[int] = set()
@@ -136,8 +135,8 @@ def _install(module: ModuleType) -> None:
     iterator = module._BaseDataLoaderIter
     wrap(iterator, "__init__", _starting, "loader")
     wrap(module.DataLoader, "__iter__", _beginning_epoch, "loader")
-    wrap(iterator, "_next_index", _drawing, "loader")
-    wrap(iterator, "__next__", _fetching, "loader")
+    wrap_results(iterator, "_next_index", _drawn, None, "loader")
+    wrap_results(iterator, "__next__", _fetched, _ran_out, "loader")
     wrap(module.RandomSampler, "__iter__", _shuffling, "seed")
 
 
@@ -148,20 +147,24 @@ def _feed_of(loader: Any) -> LoaderUse:
 
 
 def _starting(iterator: Any, loader: Any, *_: Any, **__: Any) -> None:
-    _by_iterator[iterator] = _feed_of(loader)
+    """An iterator may outlive its loader. It cannot be pickled or copied, so the attribute goes nowhere."""
+    iterator._asrun_use = _feed_of(loader)
 
 
 def _beginning_epoch(loader: Any) -> None:
     feed = _feed_of(loader)
     feed.epochs += 1
+    feed.notes_order = feed.epochs <= _MOST_ORDERS and not feed.streams
     # accelerate fetches one batch ahead of the one that it hands over.
     feed.pending = deque(maxlen=2 if package_of(caller()) == "accelerate" else 1)
 
 
-def _drawing(iterator: Any) -> Watch:
-    indices = yield
+def _drawn(iterator: Any, indices: Any) -> None:
     if iterator._auto_collation:
-        _by_iterator[iterator].note_drawn(indices)
+        use = iterator._asrun_use
+        use.sizes[len(indices)] += 1
+        if use.notes_order:
+            use.note_order(indices)
 
 
 def _shuffling(sampler: Any) -> None:
@@ -170,21 +173,25 @@ def _shuffling(sampler: Any) -> None:
         _sampler_seed = sampler.generator.initial_seed() - getattr(sampler, "epoch", 0)
 
 
-def _fetching(iterator: Any) -> Watch:
-    global _latest, _evaluated
-    feed, done = _by_iterator[iterator], False
-    try:
-        batch = yield
-        done = True
-    finally:
-        if not done:
-            feed.exhausted = feed.epochs
-            if feed.trained_epoch is None:
-                _evaluated = True
-                _evaluated_sizes.update([max(feed.sizes)] if feed.sizes else [])
-            if feed.pending.maxlen == 1 or feed.trained_epoch is None:
-                feed.pending.clear()
-    _latest, feed.fetched, feed.fetched_at = feed, next(_clock), time.perf_counter()
+def _ran_out(iterator: Any) -> None:
+    global _evaluated
+    feed = iterator._asrun_use
+    feed.exhausted = feed.epochs
+    if feed.trained_epoch is None:
+        _evaluated = True
+        _evaluated_sizes.update([max(feed.sizes)] if feed.sizes else [])
+    if feed.pending.maxlen == 1 or feed.trained_epoch is None:
+        feed.pending.clear()
+
+
+def _fetched(iterator: Any, batch: Any) -> None:
+    global _latest
+    feed = iterator._asrun_use
+    if feed is not _latest:
+        if _latest:
+            _earlier.append(weakref.ref(_latest))
+        _latest = feed
+    feed.fetched_at = perf_counter()
     training = SESSION.latest
     if training is None or training.ended or not training.runs_loop:
         feed.pending.append(batch)
@@ -196,13 +203,17 @@ Taken = tuple[LoaderUse, Any, bool]
 def take() -> Taken | None:
     """For a plain loop: the loader and the batch that a backward pass belongs to, and whether it was
     alone."""
-    feeds = {*_by_loader.values(), *_by_iterator.values()}  # An iterator may outlive its loader.
-    waiting = sorted((feed for feed in feeds if feed.pending), key=lambda feed: feed.fetched)
+    if not _earlier:
+        return (_latest, _latest.pending.popleft(), True) if _latest and _latest.pending else None
+    feeds = [*(held() for held in _earlier), _latest]
+    waiting = [*dict.fromkeys(feed for feed in reversed(feeds) if feed and feed.pending)]
+    _earlier.clear()
     if not waiting:
         return None
-    for other in waiting[:-1]:
+    for other in waiting[1:]:
         other.pending.clear()
-    return waiting[-1], waiting[-1].pending.popleft(), len(waiting) == 1
+    _earlier.extend([] if waiting[0] is _latest else [weakref.ref(waiting[0])])
+    return waiting[0], waiting[0].pending.popleft(), len(waiting) == 1
 
 
 HOOKS = [Hook("torch.utils.data.dataloader", _install, "loader")]

@@ -139,6 +139,8 @@ class LossScaleProbe(Probe):
                 self._had_gradients.append(tracker.has_gradients())
 
     def on_step(self) -> None:
+        if self.training.steps >= FIRST_STEPS:
+            self.training.stop_sending(self.on_backward, self.on_step)
         if not self._hooks:
             return
         hooks, had_gradients = self._hooks, list(map(bool, self._had_gradients))

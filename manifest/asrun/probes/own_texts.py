@@ -34,7 +34,8 @@ class OwnTextProbe(Probe):
 
     def on_step(self) -> None:
         training = self.training
-        if training.steps != 1 or not data_sources.loads_from_disk() or training.tokenizer is None:
+        training.stop_sending(self.on_step)
+        if not data_sources.loads_from_disk() or training.tokenizer is None:
             return
         dataset = training.dataset() or (training.loader and training.loader.dataset())
         columns = getattr(dataset, "column_names", None) or []

@@ -108,7 +108,7 @@ class ShapeProbe(Probe):
     def on_batch(self, batch: Batch) -> None:
         self._needed &= not batch.has_tokens
 
-    def on_backward(self, losses: list[Any]) -> None:
+    def on_sampled_backward(self, losses: list[Any]) -> None:
         training = self.training
         if self._needed and training.samples_this_step and not training.backward_passes:
             roots = [loss.grad_fn for loss in losses if loss.grad_fn is not None]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asrun.instrument.batches import IGNORED, MOST_WAITING, Array, Batch, Part, SpecialTokens
+from asrun.instrument.batches import IGNORED, Array, Batch, Part, SpecialTokens
 from asrun.instrument.evidence import effective, emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
@@ -141,11 +141,7 @@ class TokenProbe(Probe):
         if len(self._shapes) < 100:
             self._shapes.add(batch.shape)
 
-    def on_step(self) -> None:
-        if len(self._waiting) >= MOST_WAITING:
-            self._read()
-
-    def _read(self) -> None:
+    def on_read(self) -> None:
         waiting, self._waiting = self._waiting, []
         for batch in waiting:
             for part in batch.parts:
@@ -164,7 +160,6 @@ class TokenProbe(Probe):
             tokens.parts[name] = max(tokens.parts.get(name, 0), int(part.real.sum(axis=1).max(initial=0)))
 
     def on_report(self, moment: Moment) -> None:
-        self._read()
         if self._tokens.rows:
             emit(self._tokens, "batches fed")
             self._tokens = Tokens()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from asrun.instrument.evidence import emit
@@ -17,7 +18,30 @@ _MOST_MERGED_LAYERS = 48
 
 def _plain(values: Any) -> list[float]:
     """Nine digits hold a float32."""
-    return [float(f"{value:.9g}") for value in values.float().tolist()]
+    return [float(f"{value:.9g}") for value in values.tolist()]
+
+
+class _Window:
+    """Every so-manyth value of a parameter.
+
+    On the host it keeps a view, since copying through numpy takes a tenth of the time. On a device it does
+    not, because a view would hold the memory of a model that is moved away. `Tensor.numpy` would forbid
+    resizing the parameter's storage from then on.
+    """
+
+    def __init__(self, parameter: Any, stride: int) -> None:
+        self._parameter, self._stride = parameter, stride
+        self._address = -1
+        self._view: Any = None
+
+    def copy(self) -> Any:
+        p = self._parameter
+        if p.data_ptr() == self._address:
+            return self._view.copy()
+        values = p.detach().reshape(-1)[:: self._stride]
+        if p.is_cpu and p.is_contiguous() and p.dtype == torch.float32:
+            self._address, self._view = p.data_ptr(), np.from_dlpack(values)
+        return values.clone()
 
 
 class TrailProbe(Probe):
@@ -28,8 +52,9 @@ class TrailProbe(Probe):
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
         self._strides: dict[str, int] = {}
-        self._latest: dict[str, Any] = {}
-        self._kept: list[tuple[int, dict[str, Any]]] = []
+        self._windows: list[_Window] = []
+        self._latest: list[Any] = []
+        self._kept: list[tuple[int, list[Any]]] = []
         self._due, self._kept_at = 1, -1
         self._saved = self._edits_weights = self._overwritten = False
 
@@ -45,34 +70,27 @@ class TrailProbe(Probe):
         if names := [name for name, rank in ranks.items() if rank == max(ranks.values())]:
             chosen = (names[0], names[len(names) // 2], names[-1])
             self._strides = {name: few_positions(trained[name].numel()).step for name in chosen}
-            self._latest = self._now()
+            self._windows = [_Window(trained[name], stride) for name, stride in self._strides.items()]
+            tracker.on_release.append(self._windows.clear)
+            self.after_update(optimizer)
             self._keep()
-
-    def _now(self) -> dict[str, Any]:
-        tracker = tracker_of(self.training)
-        held = tracker.parameters if tracker else {}
-        return {
-            n: held[n].detach().reshape(-1)[::stride].clone()
-            for n, stride in self._strides.items()
-            if n in held
-        }
 
     def on_save(self) -> None:
         self._saved = True
 
     def on_update(self, optimizer: Any) -> None:
         """A script that edits its weights after ordinary steps too, as by clamping, does so by design."""
-        saved, self._saved = self._saved, False
-        looks = (saved or 0 < self.training.steps < FIRST_STEPS) and not (
-            self._edits_weights or self._overwritten
-        )
-        if looks and any(_differ(now, self._latest[name]) for name, now in self._now().items()):
-            self._edits_weights, self._overwritten = not saved, saved
-            if saved:
-                emit(Overwritten(self.training.log.steps_done), _WHERE)
+        saved, self._saved, steps = self._saved, False, self.training.steps
+        if (saved or 0 < steps < FIRST_STEPS) and not (self._edits_weights or self._overwritten):
+            pairs = zip(self._windows, self._latest, strict=False)
+            if any(_differ(window.copy(), then) for window, then in pairs):
+                self._edits_weights, self._overwritten = not saved, saved
+                if saved:
+                    emit(Overwritten(self.training.log.steps_done), _WHERE)
 
     def after_update(self, optimizer: Any) -> None:
-        self._latest = self._now() or self._latest
+        if self._windows:
+            self._latest = [*map(_Window.copy, self._windows)]
 
     def on_step(self) -> None:
         if (steps := self.training.steps) >= self._due:
@@ -81,7 +99,7 @@ class TrailProbe(Probe):
 
     def on_report(self, moment: Moment) -> None:
         for step, kept in self._kept:
-            emit(WeightTrail(step, {name: _plain(values) for name, values in kept.items()}), _WHERE)
+            emit(WeightTrail(step, dict(zip(self._strides, map(_plain, kept), strict=True))), _WHERE)
         self._kept = []
 
     def on_final_weights(self) -> None:
@@ -96,6 +114,7 @@ class TrailProbe(Probe):
 
 def _differ(now: Any, then: Any) -> bool:
     """By more than rounding: a schedule-free optimizer moves the weights for a save, and back."""
+    now, then = torch.as_tensor(now), torch.as_tensor(then)
     return bool((now.to(then) - then).float().norm() > 4 * torch.finfo(then.dtype).eps * then.float().norm())
 
 

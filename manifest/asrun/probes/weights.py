@@ -37,6 +37,8 @@ class WeightTracker:
         """The checksums of frozen parameters that an optimizer was seen to hold with a gradient."""
         self._reported_at = -1
         self._own, self._has_others = set(map(id, model.parameters())), False
+        self.on_release: list[Callable[[], None]] = []
+        """For other probes that hold some of the parameters."""
         self.release = weakref.finalize(model, self._last_look)
         self.release.atexit = False
 
@@ -127,11 +129,13 @@ class WeightTracker:
         with guarded("weights"):
             if self._is_sound():
                 self.report()
-        self.parameters = {}
+        self.close()
 
     def close(self) -> None:
         self.release.detach()
         self.parameters = {}
+        for release in self.on_release:
+            release()
 
 
 class WeightProbe(Probe):

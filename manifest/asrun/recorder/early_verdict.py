@@ -8,7 +8,7 @@ from pathlib import Path
 from asrun.recorder.journal import Journal, warn
 from asrun.recorder.spool import STOP, SpoolFolder, spool_folders_for
 
-_WATCHED_STEPS = 1000
+WATCHED_STEPS = 1000
 
 
 @cache
@@ -26,9 +26,9 @@ def judge(log: Journal) -> None:
                 (spool_folder.path / STOP).touch()
 
 
-def stop_if_told(step: int) -> None:
+def stop_if_told() -> None:
     own = _inherited()
-    if own and own.launcher.fail_fast and step < _WATCHED_STEPS and os.path.exists(own.path / STOP):
+    if own and own.launcher.fail_fast and os.path.exists(own.path / STOP):
         raise SystemExit("asrun: stopped by --fail-fast")
 
 

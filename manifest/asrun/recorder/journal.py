@@ -134,8 +134,10 @@ class Journal:
             self.lines_at_step = {frame.f_code: frame.f_lineno for frame in exits.stack()}
             if self.spool_folder:
                 exits.note_training(self.spool_folder)
-        at = round(time.time() - self.stamp.started, 2)
-        self.write(rows.Step(self.steps_done, round(seconds, 7), at, tokens, figures or []))
+        if self._file is not None:  # `round` with digits goes through a text, and is ten times as slow.
+            at = round((time.time() - self.stamp.started) * 100) / 100
+            row = rows.Step(self.steps_done, round(seconds * 1e7) / 1e7, at, tokens, figures or [])
+            self._append(self._file, _encode(row) + b"\n")
 
     def note_progress(self) -> None:
         error = sys.exc_info()[1]

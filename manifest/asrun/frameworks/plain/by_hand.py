@@ -13,7 +13,7 @@ from asrun.frameworks.plain import trainings
 from asrun.instrument.evidence import guarded
 from asrun.instrument.probe import EARLY_VERDICT, FIRST_STEPS
 from asrun.instrument.session import SESSION
-from asrun.instrument.tensors import checksum, is_whole, owner_of, sampled
+from asrun.instrument.tensors import checksum, is_whole, live_modules, owner_of, sampled
 from asrun.instrument.training import Training
 from asrun.probes import loaders, updates
 from asrun.probes.graphs import leaves_under
@@ -177,7 +177,7 @@ def _begin_if_trained(candidate: _Candidate, moves: list[updates.Move]) -> None:
     following = [move.parameter for move in moves if move.follows_gradient()]
     if not following or 2 * len(following) < len(moves):
         return
-    if (model := owner_of(following)) is None and len(following) < 2:
+    if (model := owner_of(following, live_modules())) is None and len(following) < 2:
         return
     if earlier := _under_way():
         if not trainings.is_another_trial(model, earlier.training):

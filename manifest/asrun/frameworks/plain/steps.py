@@ -1,5 +1,6 @@
 """The hooks in torch that every training goes through: backward, and the optimizer's step."""
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from asrun.capture import optimizer_arguments
 from asrun.frameworks.plain import trainings
-from asrun.instrument.evidence import emit, guarded
+from asrun.instrument.evidence import emit, record_failure
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders
@@ -33,7 +34,30 @@ def install(module: ModuleType) -> None:
 
 
 def watch_backward(torch: ModuleType) -> None:
-    wrap(torch.autograd, "backward", _backward, "graph")
+    """Written out, because `wrap` would cost every step several times as much."""
+    original = torch.autograd.backward
+
+    @functools.wraps(original)
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        global _backward_depth
+        watcher = None
+        try:
+            watcher = _backward(tensors)
+        except Exception as error:
+            record_failure(["graph"], error)
+        _backward_depth += 1
+        try:
+            result = original(tensors, *args, **kwargs)
+        finally:
+            _backward_depth -= 1
+        try:
+            if watcher:
+                watcher.after_backward()
+        except Exception as error:
+            record_failure(["graph"], error)
+        return result
+
+    torch.autograd.backward = backward
 
 
 def watch_scaler(module: ModuleType) -> None:
@@ -75,45 +99,40 @@ def _finish_by_hand() -> None:
 def _is_hidden() -> bool:
     """Once the loop is captured as a CUDA graph, the probes wait: they could only see it through the
     device."""
-    cuda, current = sys.modules["torch.cuda"], SESSION.active()
-    capturing = bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
-    if capturing and current and not current.captured:
+    cuda, current = sys.modules["torch.cuda"], SESSION.latest
+    capturing = cuda.is_initialized() and cuda.is_current_stream_capturing()
+    if not capturing:
+        return current is not None and current.captured and not current.ended
+    if (current := SESSION.active()) and not current.captured:
         current.captured = True
         emit(Captured(current.log.steps_done))
-    return current.captured if current else capturing
+    return True
 
 
 def _training() -> "Training | None":
     """Steps after a framework's training has ended, as of a calibration, are not the run's."""
-    return SESSION.active() or (SESSION.begin("plain") if SESSION.latest is None else None)
+    return SESSION.active() if SESSION.latest else SESSION.begin("plain")
 
 
-def _backward(tensors: Any, *_: Any, **__: Any) -> Watch:
-    global _backward_depth
+def _backward(tensors: Any) -> Any:
+    """Returns what to tell when the pass has succeeded."""
     if _is_hidden():
-        return
-    losses = [
-        t for t in (tensors if isinstance(tensors, (list, tuple)) else [tensors]) if hasattr(t, "grad_fn")
-    ]
-    current = None
+        return None
+    if hasattr(tensors, "grad_fn"):
+        losses = [tensors]
+    else:
+        losses = [t for t in tensors if hasattr(t, "grad_fn")] if isinstance(tensors, (list, tuple)) else []
     if not _backward_depth:
-        current = _before_backward(losses) if _hooked else _before_backward_by_hand(losses)
-    elif outer := SESSION.active():
+        return _before_backward(losses) if _hooked else _before_backward_by_hand(losses)
+    if outer := SESSION.active():
         outer.nested_backward(losses)
-    _backward_depth += 1
-    try:
-        yield
-        if current:
-            current.after_backward()
-    finally:
-        _backward_depth -= 1
+    return None
 
 
 def _before_backward(losses: list[Any]) -> "Training | None":
-    current = _training()
-    if current and trainings.begins_anew(current, losses):
-        current = trainings.begin_next(current) or current
-    if current:
+    if current := _training():
+        if trainings.begins_anew(current, losses):
+            current = trainings.begin_next(current) or current
         if not current.runs_loop:
             trainings.feed(current, loaders.take())
         current.before_backward(losses)
@@ -135,40 +154,48 @@ def _before_backward_by_hand(losses: list[Any]) -> Any:
 
 def _start(current: "Training", optimizer: Any) -> None:
     """The first optimizer to step reveals the model, the settings and whether the run has resumed."""
-    from asrun.instrument.tensors import owner_of, parameters_of, steps_in_state
+    from asrun.instrument.tensors import live_modules, owner_of, parameters_of, steps_in_state
 
     began = time.perf_counter()
     current.requests += optimizer_arguments.constructor_requests(getattr(optimizer, "optimizer", optimizer))
     if restored := steps_in_state(optimizer):
         current.log.resume(restored)
-    current.start(owner_of(parameters_of(optimizer)))
+    modules = live_modules()
+    current.start(owner_of(parameters_of(optimizer), modules), modules)
     current.leave_out(time.perf_counter() - began)
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     """A subclass that calls `super().step()`, or a wrapper, fires the hooks again inside its own."""
     global _updates
-    with guarded("steps"):
+    try:
         _updates += 1
         if _inside_engine:
             _inside_engine[-1](optimizer, kwargs)
         if _inside_engine or _is_hidden():
             return
-        if not _is_nested():
+        if _updating and not _is_nested():
             _updating.clear()
         # Lightning and L-BFGS run backward inside the step's closure.
-        has_gradients = not any(map(callable, (*args[1:], *kwargs.values())))
+        has_gradients = not ((kwargs or len(args) > 1) and any(map(callable, (*args[1:], *kwargs.values()))))
+        is_repeated = bool(_updating) and _is_updating(optimizer)
         _updating.append((optimizer, has_gradients))
-        if not any(outer is optimizer for outer, _ in _updating[:-1]) and (current := _training()):
+        if not is_repeated and (current := _training()):
             if not current.started:
                 _start(current, optimizer)
             current.before_update(optimizer, has_gradients)
+    except Exception as error:
+        record_failure(["steps"], error)
+
+
+def _is_updating(optimizer: Any) -> bool:
+    return any(outer is optimizer for outer, _ in _updating)
 
 
 def _is_nested() -> bool:
     """Told from the stack, because a step that raised never fired its second hook."""
     frame, steps = sys._getframe(), 0
-    for _ in range(24 if _updating else 0):
+    for _ in range(24):
         steps += (
             frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
         )
@@ -178,15 +205,17 @@ def _is_nested() -> bool:
 
 def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
     current = None
-    with guarded("steps"):
+    try:
         if _inside_engine or _is_hidden():
             return
         _, had_gradients = _updating.pop()
-        if not any(outer is optimizer for outer, _ in _updating) and (found := _training()):
+        if not (_updating and _is_updating(optimizer)) and (found := _training()):
             found.after_update(optimizer, had_gradients)
             if not _updating and not found.counts_steps and found.is_first(optimizer):
                 current = found
                 found.end_step(timed_by_hand=found.log.step is not None)
+    except Exception as error:
+        record_failure(["steps"], error)
     if current:
         current.between_steps()
 
