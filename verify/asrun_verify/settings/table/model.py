@@ -23,9 +23,15 @@ def _options(config: Any) -> dict[str, Any]:
     return {key.lstrip("_"): value for key, value in config.items()} if isinstance(config, dict) else {}
 
 
+def _is_not_bitsandbytes(asked: Any) -> bool:
+    """The probe knows only its layers, so their absence says nothing of GPTQ, AWQ or a config's name."""
+    return _options(asked).keys().isdisjoint(["load_in_4bit", "load_in_8bit"])
+
+
 def _is_quantised_so(asked: Any, seen: Any) -> bool:
     options = _options(asked)
-    return all(canonical(options.get(key, value)) == canonical(value) for key, value in seen.items())
+    agreeing = (canonical(options.get(key, value)) == canonical(value) for key, value in seen.items())
+    return not _is_not_bitsandbytes(asked) and all(agreeing)
 
 
 def _other_width(asked: Any) -> Any:
@@ -92,7 +98,7 @@ ROWS = [
     Setting(
         "quantization_config",
         live=["in_force"],
-        in_use=InUse(matches=_is_quantised_so, other=_other_width),
+        in_use=InUse(matches=_is_quantised_so, other=_other_width, may_differ=_is_not_bitsandbytes),
         rewritten=always,
         memory="changes",
     ),
