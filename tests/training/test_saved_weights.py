@@ -110,7 +110,15 @@ def in_float16():
     save(trained(network(64)).half())
 
 
+def from_step_0(first="model_000000.pt"):
+    net = network()
+    Path("out").mkdir()
+    save(net, first)
+    save(trained(net), "model_000024.pt")
+
+
 HEALTHY = {
+    "a series of checkpoints from step 0": from_step_0,
     "channels last": lambda: save(trained(convolutional())),
     "transposed in memory": transposed_in_memory,
     "float16": in_float16,
@@ -251,11 +259,25 @@ def the_other_network():
 
 
 @pytest.mark.parametrize(
-    "script", [in_another_format, beside_an_untrained_one, the_other_network, lambda: averaged(0.995)]
+    "script",
+    [
+        *(in_another_format, beside_an_untrained_one, the_other_network),
+        *(lambda: averaged(0.995), lambda: from_step_0("model_000100.pt")),
+    ],
 )
 def test_what_cannot_be_shown_is_neither_green_nor_red(here, script):
     report = lab.record(seeded(script))
     assert (read_back(report)[0], errors(report)) == ("unobserved", [])
+
+
+def test_another_runs_adapter_beside_a_plain_loops_model(bench):
+    def other():
+        peft.get_peft_model(lab.model(), peft.LoraConfig(init_lora_weights=False)).save_pretrained("out")
+
+    assert lab.forked(other) == [0]
+    os.utime("out/adapter_model.safetensors", (1e9, 1e9))
+    verdict, observed = read_back(lab.record(seeded(lambda: save(trained()))))
+    assert (verdict, "which an earlier run left" in observed) == ("unobserved", True)
 
 
 def test_checkpoints_may_be_pruned_after_the_seal(here):

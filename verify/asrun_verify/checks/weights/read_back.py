@@ -1,6 +1,7 @@
 """The saved weights, read back from their files and compared with the model that was trained."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -209,12 +210,30 @@ def _whole(
             doubt = "other tensors were, which may be those in another form"
         return Result(bool(doubt), names, doubt)
     for other, model in related:
+        if other is Relation.UNTRAINED and _begins_a_series(model, good):
+            continue
         if other in _WRONG and not trained.others_in(model.samples):
             return Result(True, observed, f"{model.path} holds {_WRONG[other]}")
+        if other not in _SAME and _is_left_over(trained, model):
+            return Result(
+                True, observed, f"`from_pretrained` would load {model.path}, which an earlier run left"
+            )
     found = trained.others_in({sample for tensor in tensors for sample in tensor.samples})
     return Result(
         True, observed, _NOT_ALL if trained.has_others and not 0 < len(found) == len(trained.others) else None
     )
+
+
+def _begins_a_series(model: SavedModel, good: list[tuple[Relation, SavedModel]]) -> bool:
+    """A loop that saves when the step is a multiple of its interval saves step 0 too."""
+    series = {re.sub(r"\d+", "0", other.path) for _, other in good}
+    return re.sub(r"(?<!\d)0+(?!\d)", "0", model.path) in series
+
+
+def _is_left_over(trained: TrainedModel, model: SavedModel) -> bool:
+    """A file whose weights this training began with is its base, which may rightly lie there."""
+    began = {each.before for each in trained.parameters if len(each.shape) > 1}
+    return _is_loaded_first(model) and model.path in trained.files.older and began.isdisjoint(model.samples)
 
 
 def _lost(
