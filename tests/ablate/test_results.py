@@ -124,3 +124,24 @@ train(noise=noise)
 def test_a_difference_that_begins_late_must_come_twice(here):
     write(here, RACE)
     assert verdicts(ablate(here, "train.py idle=4 late=4")) == {"idle": "unobserved", "late": "confirmed"}
+
+
+SAVES = """
+import pickle, sys
+given = {name: int(value) for name, value in (word.split("=") for word in sys.argv[1:])}
+steps = iter(range(1, 100))
+def each_step():
+    step = next(steps)
+    if step % given["save_every"] == 0:
+        torch.save(torch.ones(3), f"step{step}.pt")
+    if step == 3:
+        open("config.pkl", "wb").write(pickle.dumps((given, 0.5)))
+    return 0.0
+train(steps=50, noise=each_step)
+"""
+
+
+def test_an_interval_of_saving_acts_and_a_key_that_is_only_saved_does_not(here):
+    write(here, SAVES)
+    report = ablate(here, "train.py save_every=40 idle=4")
+    assert verdicts(report) == {"save_every": "confirmed", "idle": "unobserved"}

@@ -10,7 +10,7 @@ from asrun.ablate.changes import Change
 from asrun.ablate.messages import Mark, Reference, Result
 from asrun.ablate.printed import Printed, lines_of, of_file
 from asrun_schema.probe_evidence.experiments import Reading, Stage, Trial
-from asrun_verify.facts.experiments import UPSTREAM, first_difference, plainest
+from asrun_verify.facts.experiments import UPSTREAM, differs, first_difference, plainest
 from asrun_verify.values.compare import same
 
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?(?:[\w.]+\.)?(\w*(?:Error|Exception))\b", re.MULTILINE)
@@ -27,6 +27,11 @@ def _saved(run: Result) -> str:
     """Whatever the files are called."""
     tensors = sorted(each.tensors for each in run.written if each.tensors and each.is_late and run.finished)
     return hashlib.sha256(" ".join(tensors).encode()).hexdigest()[:16]
+
+
+def _saves(run: Result) -> str:
+    """How many files it had saved when it was stopped. Their content may hold the config, and so differ."""
+    return str(sum(bool(each.tensors) and each.is_late for each in run.written))
 
 
 class Baseline:
@@ -79,6 +84,10 @@ class Baseline:
             yield Reading("number of steps", steps, counts[0], counts[1])
         if all(run.finished for run in (*usual, *changed)):
             yield Reading("saved tensors", steps, [*map(_saved, usual)], [*map(_saved, changed)])
+        elif differs(
+            saves := Reading("saved tensors", steps, [*map(_saves, usual)], [*map(_saves, changed)])
+        ):
+            yield saves
         for rank in changed[0].traces:
             if (stop := changed[0].stop(rank)) and stop.shipped:
                 known = [each.state.get(stop.shipped, "") for run in usual if (each := run.stop(rank))]
