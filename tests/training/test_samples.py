@@ -8,6 +8,7 @@ import transformers
 from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
 from twins import after, twin
 
+import asrun
 from runs import pairs, warnings
 
 
@@ -157,6 +158,43 @@ def test_oversampling_before_the_split(broken):
             data=split["train"], parts={"eval_dataset": split["test"]}, eval_strategy="steps", eval_steps=4
         )
     )
+
+
+class Graphs:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+
+def test_examples_are_not_told_by_their_labels_alone(here):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch, _index):
+            return (self.layer(batch[0].nodes)[:, 0] - batch[1]).square().mean()
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def loader():
+        def collate(labels):
+            return Graphs(torch.randn(len(labels), 4)), torch.tensor(labels)
+
+        return torch.utils.data.DataLoader([n / 32 for n in range(32)], 8, collate_fn=collate)
+
+    def script():
+        trainer = lightning.Trainer(default_root_dir="out", max_epochs=2, enable_progress_bar=False)
+        trainer.fit(Module(), loader(), loader())
+
+    assert lab.record(script).ok
+    report = asrun.verify("out", all=True)
+    assert "held_out" not in [finding.code for finding in report.findings]
+    assert "a form that asrun cannot read" in repr(report.fields)
 
 
 class OneLoader(transformers.Trainer):

@@ -22,6 +22,7 @@ Array = np.ndarray[Any, Any]
 _KEYS = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "completion_mask")
 _END_OF_TURN = re.compile(r"<\|?(end_of_turn|eot(_id)?|im_end|end|return)\|?>")
 _ELEMENTS_AN_EXAMPLE = 128
+_MOST_LABELS = 8
 _MOST_KEYS = 64
 _MOST_PARTS = 8
 _MOST_EVALUATED = 2000
@@ -76,6 +77,14 @@ def _tensors_of(batch: Any, depth: int = 0) -> list[Any]:
         batch if isinstance(batch, (list, tuple)) else batch.values() if isinstance(batch, Mapping) else ()
     )
     return [found for item in list(items)[:16] for found in _tensors_of(item, depth + 1)] if depth < 2 else []
+
+
+def _hides_inputs(batch: Any, depth: int = 0) -> bool:
+    """Whether it holds texts, or objects of its own such as graphs, which no digest covers."""
+    if isinstance(batch, (list, tuple, Mapping)) and depth < 2:
+        items = batch.values() if isinstance(batch, Mapping) else batch
+        return any(_hides_inputs(item, depth + 1) for item in islice(items, 16))
+    return not (batch is None or isinstance(batch, (torch.Tensor, int, float)))
 
 
 def _parts_of(batch: Any, depth: int = 0) -> dict[str, dict[str, Any]]:
@@ -176,6 +185,11 @@ class Batch:
     def real(self) -> Array:
         return self.parts[0].real
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether so few values stand for an example that they may be only its labels."""
+        return sum(copy.numel() for copy in self._sampled) <= _MOST_LABELS * self.shape[0]
+
     def digests(self) -> list[int]:
         """Padding is left out, so that an example has one digest in any batch."""
         digests = _digests(self._sampled, self.shape[0]) if self._sampled else [0] * self.shape[0]
@@ -192,6 +206,7 @@ class EvaluationBatches:
         self.label, self._special = label, special
         self.batches: list[Batch] = []
         self.examples = self.batch_size = 0
+        self.shows_only_labels = False
         self.named_set: str | None = None
         """An opaque id of the set that the script gave under this label."""
         self.named_size: int | None = None
@@ -200,5 +215,6 @@ class EvaluationBatches:
         """`drawn_sizes` are the batch sizes that the loader's sampler drew, before any collator."""
         if self.examples < _MOST_EVALUATED and (batch := Batch(inputs, 0, self._special)).shape:
             self.batches.append(batch)
+            self.shows_only_labels |= not batch.has_tokens and _hides_inputs(inputs) and batch.is_narrow
             self.examples += batch.shape[0]
             self.batch_size = max(drawn_sizes, default=batch.shape[0])

@@ -3,7 +3,7 @@
 import hashlib
 
 from asrun.instrument.batches import Batch, EvaluationBatches
-from asrun.instrument.evidence import effective, emit, record_effective
+from asrun.instrument.evidence import effective, emit, evidence_missing, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.probes import loaders
 from asrun_schema.probe_evidence.data import Loader, Samples
@@ -61,6 +61,9 @@ class ExampleProbe(Probe):
 
     def on_evaluation(self, evaluation: EvaluationBatches) -> None:
         """Sets are reported at the end, when all the training examples are known."""
+        if evaluation.shows_only_labels:
+            evidence_missing("evaluation", "the batches keep their inputs in a form that asrun cannot read")
+            return
         digests = [digest for batch in evaluation.batches for digest in batch.digests()]
         if digests and len(self._evaluations) < 100:
             whole = hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()[:16]
