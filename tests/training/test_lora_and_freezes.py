@@ -175,3 +175,12 @@ def test_the_dropout_of_a_lora_layer_that_is_not_pefts(here, rate, verdict):
         small_loop.train(net, torch.optim.Adam([net.lora_A, net.lora_B], 0.01))
 
     assert verdicts(lab.record(script, {"lora_dropout": 0.1}))["lora_dropout"] == verdict
+
+
+@pytest.mark.parametrize(("rank", "blamed"), [(4, []), (8, [("lora_unused", "lora_r")])])
+def test_a_rank_that_goes_to_a_low_rank_optimizer(bench, rank, blamed):
+    def script():
+        net = lab.model().train()
+        lab.loop(net, optimizer=torch.optim.AdamW([{"params": list(net.parameters()), "rank": rank}]))
+
+    assert errors(lab.record(script, {"lora_r": 4, "lora_all_modules": True})) == blamed

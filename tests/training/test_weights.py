@@ -190,6 +190,23 @@ def test_a_base_that_is_loaded_by_hand_under_the_wrong_prefix(broken):
     lab.finish(lab.trainer(net))
 
 
+@pytest.mark.parametrize(
+    ("switch", "verdict"),
+    [
+        ({"random_init": True}, "unobserved"),
+        ({"model": {"pretrained": False}}, "unobserved"),
+        ({"random_init": False}, "contradicted"),
+    ],
+)
+def test_a_base_that_only_gives_the_architecture(bench, switch, verdict):
+    def script():
+        config = transformers.AutoConfig.from_pretrained(lab.BASE)
+        lab.finish(lab.trainer(transformers.AutoModelForCausalLM.from_config(config)))
+
+    report = lab.record(script, {"model_id": str(lab.BASE)} | switch)
+    assert (verdicts(report)["model_id"], report.ok) == (verdict, verdict == "unobserved")
+
+
 @twin({"weights": "state_copied"})
 def test_a_best_state_that_is_kept_without_a_copy(broken):
     net = lab.model().train()

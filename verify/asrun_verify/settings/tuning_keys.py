@@ -1,4 +1,4 @@
-"""Keys that say what is tuned, known by their form: LoRA's switches and options, and what to freeze."""
+"""Keys that say what is tuned, known by their form: LoRA's options, what to freeze, and how to start."""
 
 import re
 from typing import Any
@@ -29,6 +29,11 @@ _WHOLE = re.compile(r"model|train(ing|er)?|(fine_?)?tun(e|ing)|config|args")
 _NO_WEIGHTS = re.compile(
     r"seed|config|cfg|graph|data\w*|split|rng|random\w*|noise|mask|cache|env|dep|requirement"
 )
+_FROM_SCRATCH = re.compile(
+    r"(\w+_)?(from_)?scratch|(use_)?rand(om)?_(init\w*|weights)|re_?init(iali[sz]e)?(_(weights|model))?"
+    r"|no_pretrain(ed)?|config_only"
+)
+_PRETRAINED = re.compile(r"((use|load|from|is)_)?pretrained(_weights)?|load_weights")
 
 
 def _plain(name: str) -> str:
@@ -63,6 +68,14 @@ def shapes_new_lora(name: str, value: Any) -> bool:
     name = _plain(name)
     is_loras = re.search(r"(^|\.)(lora_|(lora|peft)(_config|_args)?\.)", name)
     return bool(is_loras and canonical(value) and not _OF_A_FINISHED_ADAPTER.search(name.rpartition(".")[2]))
+
+
+def starts_from_scratch(name: str, value: Any) -> bool:
+    """Whether this key asks for new weights in the base model's architecture."""
+    key, word = _plain(name).rpartition(".")[2], canonical(value)
+    if isinstance(word, str):
+        return key.startswith("init") and bool(re.fullmatch(r"(from_)?scratch|random", word))
+    return isinstance(word, bool) and bool((_FROM_SCRATCH if word else _PRETRAINED).fullmatch(key))
 
 
 def _frozen_part(name: str, value: Any) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from asrun_schema.manifest import Field, Paired
 from asrun_schema.probe_evidence.adapter import Adapter, NoPeftLora
 from asrun_schema.probe_evidence.base import IN_FORCE
+from asrun_schema.probe_evidence.optimizer import Optimizer
 from asrun_schema.probe_evidence.weights import Weights
 from asrun_schema.values import unpack
 from asrun_verify.checks.base import Check, Failure, Outcome
@@ -73,6 +74,11 @@ def _has_the_rest(sources: Sources, method: Any) -> bool:
     return any("t" not in each.role and not each.moved for report in reports for each in report.tensors)
 
 
+def _ranks_in_optimizers(sources: Sources) -> set[str]:
+    groups = (group for optimizer in probes.maybe(sources, Optimizer) for group in optimizer.groups)
+    return {repr(value) for group in groups for key, value in group.options.items() if "rank" in key}
+
+
 class LoraSwitch(Check[Presence], frozen=True):
     """LoRA layers trained if, and only if, a key such as `use_peft` or `finetuning_type` asks for them.
 
@@ -133,6 +139,10 @@ class LoraUnused(Check[Presence], frozen=True):
                     or may_choose_another_method(each.name, value)
                 ):
                     raise Unobserved(f"{found.observed}; {each.name} decides on that")
+            if _ranks_in_optimizers(sources) & {repr(unpack(each.value)) for each in options}:
+                raise Unobserved(
+                    f"{found.observed}, by an optimizer that was given this rank, as GaLore's is"
+                )
             first = min(options, key=lambda each: (each.setting != "lora.r", each.setting is None))
             if first.name != sources.field.name:
                 raise Unobserved(f"{found.observed}; see {first.name}")

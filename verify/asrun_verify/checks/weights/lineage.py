@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from asrun_schema.probe_evidence.weights import BaseMatch
+from asrun_schema.values import unpack
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.early import EarlyCheck
 from asrun_verify.errors import NotApplicable, Unobserved
@@ -13,6 +14,7 @@ from asrun_verify.facts import model_identity, probes
 from asrun_verify.facts.context import Sources
 from asrun_verify.facts.model_identity import Checkpoint, same_weights
 from asrun_verify.facts.trained_model import is_later_stage
+from asrun_verify.settings.tuning_keys import starts_from_scratch
 from asrun_verify.values.wording import listed
 
 Axis = Literal["architecture", "mixture", "size", "weights"]
@@ -162,7 +164,7 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
     """The model that trained began as the named base, by the content of the base's own files.
 
     A new head is expected. Matrices that were changed between loading and the first step are a warning,
-    unless all of them were.
+    unless all of them were. Beside a key such as `random_init`, the base only gives the architecture.
     """
 
     id = "base_loaded"
@@ -176,6 +178,12 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
         loaded = probes.latest(sources, BaseMatch)
         if not loaded.matrices:
             raise Unobserved("the base is quantised or sharded")
+        typed = (each for each in sources.subject.fields if each.origin != "default")
+        switch = next(
+            (each.name for each in typed if starts_from_scratch(each.name, unpack(each.value))), None
+        )
+        if switch and not self.judge(sources.request, loaded).agrees:
+            raise Unobserved(f"the model did not begin with the base model's weights, as {switch} asks")
         if is_later_stage(sources.subject.record, sources.subject.siblings):
             return msgspec.structs.replace(loaded, replaced=[])  # The earlier stage changed them.
         return loaded
