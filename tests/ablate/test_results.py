@@ -1,5 +1,6 @@
 """Where the results go, how long they hold, and what noise and ranks do to them."""
 
+import os
 import shutil
 import socket
 import sys
@@ -145,3 +146,18 @@ def test_an_interval_of_saving_acts_and_a_key_that_is_only_saved_does_not(here):
     write(here, SAVES)
     report = ablate(here, "train.py save_every=40 idle=4")
     assert verdicts(report) == {"save_every": "confirmed", "idle": "unobserved"}
+
+
+STUCK = """
+import sys, stuck_at_exit
+train({"sum": 1.0, "mean": 0.5}[sys.argv[1].partition("=")[2]])
+"""
+
+
+def test_a_trial_that_fails_and_cannot_exit_is_not_waited_for(here, monkeypatch):
+    Path("libraries/stuck_at_exit-1.dist-info").mkdir(parents=True)
+    Path("libraries/stuck_at_exit.py").write_text("import atexit, time\natexit.register(time.sleep, 1e5)")
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("libraries"), prepend=os.pathsep)
+    write(here, STUCK)
+    said = ablate(here, "train.py reduction=sum", "--key=reduction=max", status=2)["said"]
+    assert "with max instead, the run fails (KeyError)" in said

@@ -10,6 +10,8 @@ from asrun_schema.probe_evidence.experiments import Stage, Text
 HOST_VARIABLE = "ASRUN_TRIAL_HOST"
 GUARD_VARIABLE = "ASRUN_TRIAL_GUARD"
 """Where trials work in copies: the folder that they may write into."""
+EXITING = "exiting"
+"""The file that a trial's program leaves when it has ended. It is empty unless the program failed."""
 Method = Literal["view", "copy"]
 
 

@@ -53,6 +53,7 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 class Future:
     def __init__(self, frame: FrameType) -> None:
         self.program = Program(time.time())
+        self._modules = users_modules()
         self.doubt: str | None = None
         everything = list(self.program.near(""))
         self.defined: dict[str, list[Function | ast.ClassDef]] = {}
@@ -104,7 +105,7 @@ class Future:
         }
         del objects
         running = [each.f_code for each, _ in traceback.walk_stack(frame)]
-        for names in users_modules().values():
+        for names in self._modules.values():
             for name in list(names):
                 if isinstance(names[name], type) and names[name].__module__ == names["__name__"]:
                     self._drop_methods(
@@ -123,7 +124,7 @@ class Future:
     ) -> None:
         """Takes out those that only the user's code calls, by their names."""
         for name in list(vars(kind)):
-            bases = (base for base in kind.__mro__[1:] if base.__module__ not in users_modules())
+            bases = (base for base in kind.__mro__[1:] if base.__module__ not in self._modules)
             is_a_hook = (
                 name.startswith("__") or name not in self._mentioned or any(hasattr(b, name) for b in bases)
             )

@@ -11,11 +11,12 @@ import msgspec
 from asrun.ablate.containment import kernel
 from asrun.ablate.containment.copies import Copies
 from asrun.ablate.containment.view import View
-from asrun.ablate.messages import Mark, Order, Result, Start, Stop
+from asrun.ablate.messages import EXITING, Mark, Order, Result, Start, Stop
 from asrun.ablate.running.written import describe
 from asrun.recorder.spool import TRIAL_VARIABLE
 
 _POLL = 0.01
+_GRACE, _GRACE_AFTER_FAILURE = 15, 1
 _LONGEST_OUTPUT = 4 << 20
 _ROWS = msgspec.json.Decoder(Mark | Start | Stop)
 
@@ -103,6 +104,9 @@ def _watch(trial: int, order: Order, lifeline: int) -> Result:
             if ended:
                 result.status = os.waitstatus_to_exitcode(status)
                 break
+            if (stuck := _status_if_stuck(Path(order.folder, EXITING))) is not None:
+                result.status = stuck
+                break
             if select.select([lifeline], [], [], _POLL)[0]:
                 raise InterruptedError("it was interrupted")
             if order.seconds and time.monotonic() - began > order.seconds:
@@ -112,6 +116,15 @@ def _watch(trial: int, order: Order, lifeline: int) -> Result:
         result.seconds = time.monotonic() - began
         kernel.end_descendants(trial)
     return result
+
+
+def _status_if_stuck(path: Path) -> int | None:
+    """Of a program that has ended, and whose process does not. One that succeeded may still be saving."""
+    with suppress(OSError):
+        found = path.stat()
+        if time.time() - found.st_mtime > (_GRACE_AFTER_FAILURE if found.st_size else _GRACE):
+            return int(bool(found.st_size))
+    return None
 
 
 def _has_stopped(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ import msgspec
 from asrun import frameworks
 from asrun.ablate.containment import offline
 from asrun.ablate.containment.guard import Guard
-from asrun.ablate.messages import GUARD_VARIABLE, HOST_VARIABLE, Order
+from asrun.ablate.messages import EXITING, GUARD_VARIABLE, HOST_VARIABLE, Order
 from asrun.ablate.trial import keys, seeds
 from asrun.ablate.trial.trace import TRACE
 from asrun.capture import command_line, requests
@@ -19,7 +20,7 @@ from asrun.capture.reads import account, ledger
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders
-from asrun.recorder import imports, stamps
+from asrun.recorder import exits, imports, stamps
 from asrun.recorder.spool import TRIAL_VARIABLE
 
 if TYPE_CHECKING:
@@ -48,6 +49,9 @@ def boot() -> None:
     program, words = msgspec.json.decode(os.environ[_PROGRAM_VARIABLE])
     TRACE.begin(order, program, words, is_first=int(pid) == os.getpid())
     atexit.register(_finish, os.getpid())
+    if int(pid) == os.getpid():
+        exits.watch()
+        atexit.register(_leave_status, os.getpid(), Path(folder, EXITING))
 
 
 def prepare(folder: str) -> None:
@@ -83,6 +87,13 @@ def _change_words(order: Order) -> None:
             words[at : at + len(old)] = new
     sys.argv[1:], sys.orig_argv[:] = words, [*before, *words]
     os.environ[_PROGRAM_VARIABLE] = msgspec.json.encode([program, words]).decode()
+
+
+def _leave_status(pid: int, path: Path) -> None:
+    """The exit hooks of MPI, or of a library that was imported before the fork, may wait for ever."""
+    if os.getpid() == pid:
+        with suppress(OSError):
+            path.write_text("failed" if exits.failure() else "")
 
 
 def _finish(pid: int) -> None:

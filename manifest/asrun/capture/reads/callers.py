@@ -2,7 +2,9 @@
 
 import dis
 import os
+import sys
 from functools import cache
+from glob import glob
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -26,7 +28,18 @@ _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 
 @cache
 def is_users_file(path: str) -> bool:
-    return not path.startswith(("<", _STANDARD)) and not any(folder in path for folder in _INSTALLED)
+    if path.startswith(("<", _STANDARD)) or any(folder in path for folder in _INSTALLED):
+        return False
+    return not path.startswith(_install_folders())
+
+
+@cache
+def _install_folders() -> tuple[str, ...]:
+    """Those of PYTHONPATH that `pip install --target` has filled, unless the job itself lies there."""
+    folders = (os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    filled = (os.path.join(each, "") for each in folders if glob("*.dist-info", root_dir=each))
+    own = [os.path.join(os.getcwd(), ""), *map(os.path.abspath, sys.argv[:1])]
+    return tuple(each for each in filled if not any(path.startswith(each) for path in own))
 
 
 def place(path: str, line: int | None) -> str:
