@@ -6,6 +6,7 @@ import copy
 import json
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import datasets
@@ -293,3 +294,29 @@ def test_a_copy_of_the_model_runs_although_it_has_a_probes_hook(bench):
     assert lab.record(
         lambda: lab.finish(lab.trainer(parts={"callbacks": [Copies()]}, neftune_noise_alpha=5))
     ).ok
+
+
+def test_a_loaders_warning_names_torch_as_it_would_unrecorded(bench):
+    def script():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            next(iter(torch.utils.data.DataLoader([1.0], pin_memory=True)))
+        assert torch.cuda.is_available() or [Path(each.filename).name for each in caught] == ["dataloader.py"]
+        lab.loop()
+
+    assert lab.record(script).ok
+
+
+def test_a_parameters_storage_can_still_be_resized(bench):
+    def script():
+        net = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(6):
+            net(torch.randn(2, 4)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        Path("out").mkdir(exist_ok=True)
+        torch.save(net.state_dict(), "out/model.pt")
+        net.weight.untyped_storage().resize_(128)
+
+    assert lab.record(script).ok

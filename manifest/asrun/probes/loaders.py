@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from asrun.instrument.evidence import record_effective
+from asrun.instrument.evidence import guarded, record_effective
 from asrun.instrument.patch import caller, package_of, wrap, wrap_results
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
@@ -133,7 +133,7 @@ def evaluated_sizes() -> list[int]:
 
 def _install(module: ModuleType) -> None:
     iterator = module._BaseDataLoaderIter
-    wrap(iterator, "__init__", _starting, "loader")
+    iterator.__new__ = staticmethod(_new_iterator)
     wrap(module.DataLoader, "__iter__", _beginning_epoch, "loader")
     wrap_results(iterator, "_next_index", _drawn, None, "loader")
     wrap_results(iterator, "__next__", _fetched, _ran_out, "loader")
@@ -146,9 +146,15 @@ def _feed_of(loader: Any) -> LoaderUse:
     return _by_loader[loader]
 
 
-def _starting(iterator: Any, loader: Any, *_: Any, **__: Any) -> None:
-    """An iterator may outlive its loader. It cannot be pickled or copied, so the attribute goes nowhere."""
-    iterator._asrun_use = _feed_of(loader)
+def _new_iterator(kind: type, *args: Any, **kwargs: Any) -> Any:
+    """Not a wrapper of `__init__`, whose warnings name their caller.
+
+    An iterator may outlive its loader. It cannot be pickled or copied, so the attribute goes nowhere.
+    """
+    iterator: Any = object.__new__(kind)
+    with guarded("loader"):
+        iterator._asrun_use = _feed_of(args[0] if args else kwargs["loader"])
+    return iterator
 
 
 def _beginning_epoch(loader: Any) -> None:
