@@ -268,6 +268,24 @@ def test_data_is_confirmed_by_reading_it_and_not_by_its_order(bench, read, verdi
     assert (found["data_dir"], found["train_data"]) == (verdict, verdict)
 
 
+@pytest.mark.parametrize(("used", "verdict"), [("named", "confirmed"), ("others", "unobserved")])
+def test_a_folder_is_confirmed_by_a_file_that_is_read_or_written_in_it(bench, used, verdict):
+    def script():
+        Path(used, "clips/a/0.txt").read_text()
+        Path(used, "samples").mkdir()
+        Path(used, "samples/0.png").write_bytes(b"")
+        Path(used, "models").mkdir()
+        torch.save({}, f"{used}/models/0.pt")
+        lab.loop()
+
+    for folder in ("named/clips/a", "others/clips/a"):
+        Path(folder).mkdir(parents=True)
+        Path(folder, "0.txt").touch()
+    config = {"wav_dir": "named/clips", "sample_dir": "named/samples", "model_save_dir": "named/models"}
+    found = judged(script, config)
+    assert [found[key] for key in config] == [verdict] * 3
+
+
 class Augmented(TensorDataset):
     def __getitem__(self, index):
         x, y = super().__getitem__(index)

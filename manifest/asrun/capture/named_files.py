@@ -4,32 +4,38 @@ This module names nothing of torch, so that Dynamo passes over its hook instead 
 """
 
 import os
+import re
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from asrun.instrument.evidence import emit, guarded
 from asrun.instrument.patch import package_of
 from asrun.instrument.session import SESSION
 from asrun_schema.probe_evidence.inputs import FileOpened, FileWritten
-from asrun_verify.settings.paths import is_data, is_output
+from asrun_verify.settings.paths import is_data, is_folder, is_output
 
+_CODE = re.compile(r"\.py(c(\.\d+)?)?$")
 _named: dict[str, str] = {}
 """The last component of each path as it was typed, by its real path."""
 _names: set[str] = set()
 _unread_folders: set[str] = set()
+_unwritten_folders: set[str] = set()
 _reported: set[tuple[str, bool]] = set()
 
 
 def watch(paths: list[str], key: str = "") -> None:
     """An audit hook costs every audited event a call, so there is none until a path is named."""
     for value in paths:
-        name, is_folder = os.path.basename(os.path.normpath(value)), os.path.isdir(value)
-        if is_data(key) if is_folder else os.path.isfile(value) or (is_output(key) and "." in name):
+        name, real = os.path.basename(os.path.normpath(value)), os.path.realpath(value)
+        is_read = os.path.isdir(value) and (is_data(key) or (is_folder(key) and not is_output(key)))
+        is_filled = (is_folder(key) or is_output(key)) and not is_data(key) and not os.path.isfile(value)
+        if is_read or is_filled or os.path.isfile(value):
             if not _named:
                 sys.addaudithook(_audit)
-            real = os.path.realpath(value)
-            _unread_folders.update([real] * (is_folder and real not in _named))
+            _unread_folders.update([real] * (is_read and real not in _named))
+            _unwritten_folders.update([real] * (is_filled and real not in _named))
             _named[real] = name
             _names.add(name)
 
@@ -47,27 +53,35 @@ def _reading(path: Any) -> None:
     path = os.fsdecode(path)
     if os.path.basename(path) in _names and os.path.isfile(path):
         _report(os.path.realpath(path), written=False)
-    for folder in _folders_of(path) if _unread_folders else ():
-        _report(folder, written=False)
+    for folder in _holding(path, _unread_folders):
+        if os.path.isfile(path):
+            _report(folder, written=False)
 
 
-def _folders_of(path: str) -> list[str]:
-    """The file itself may be a link to elsewhere. An import is no reading of data."""
-    place = os.path.realpath(os.path.dirname(path)) + os.sep
-    is_data_file = not path.endswith((".py", ".pyc")) and os.path.isfile(path)
-    return [folder for folder in _unread_folders if is_data_file and place.startswith(folder + os.sep)]
+_real_folder = lru_cache(maxsize=4096)(os.path.realpath)
+
+
+def _holding(path: str, folders: set[str]) -> list[str]:
+    """The file itself may be a link to elsewhere. An import neither reads nor writes data."""
+    if not folders or _CODE.search(path):
+        return []
+    place = _real_folder(os.path.dirname(os.path.abspath(path))) + os.sep
+    return [folder for folder in folders if place.startswith(folder + os.sep)]
 
 
 def writing(path: Any) -> None:
     """Also for a library that writes natively. Anything but a path is passed over."""
-    if isinstance(path, (str, bytes, os.PathLike)) and os.path.basename(os.fsdecode(path)) in _names:
-        _report(os.path.realpath(os.fsdecode(path)), written=True)
+    if isinstance(path, (str, bytes, os.PathLike)):
+        if os.path.basename(path := os.fsdecode(path)) in _names:
+            _report(os.path.realpath(path), written=True)
+        for folder in _holding(path, _unwritten_folders):
+            _report(folder, written=True)
 
 
 def _report(real: str, written: bool) -> None:
     if real in _named and (real, written) not in _reported:
         _reported.add((real, written))
-        _unread_folders.discard(real)
+        (_unwritten_folders if written else _unread_folders).discard(real)
         late = bool(SESSION.latest and SESSION.latest.steps)
         emit(FileWritten(_named[real]) if written else FileOpened(_named[real], True, late), "files opened")
 

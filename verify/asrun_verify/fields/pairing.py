@@ -9,6 +9,7 @@ from asrun_schema.values import Content, unpack
 from asrun_verify.checks import find
 from asrun_verify.checks.base import Check
 from asrun_verify.checks.generic.combined import AnyOf, Means
+from asrun_verify.settings.paths import is_folder
 from asrun_verify.settings.row import Use, use
 from asrun_verify.settings.table import row_of
 from asrun_verify.settings.tuning_keys import tuning_check
@@ -60,8 +61,8 @@ def pairing_of_key(field: Field) -> Pairing:
 
 
 def _by_form(key: str, value: Any) -> Use | None:
-    """It may name a file, a dropout, one part's learning rate, or an optimizer's option."""
-    if isinstance(value, Content) and value.name:
+    """It may name a file or a folder, a dropout, one part's learning rate, or an optimizer's option."""
+    if (isinstance(value, Content) and value.name) or (isinstance(value, str) and is_folder(key)):
         return use("file_read")
     if isinstance(value, float) and re.fullmatch(r"\w*(dropout(_prob|_rate)?|pdrop)", key):
         return use("dropout_active")

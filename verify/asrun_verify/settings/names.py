@@ -20,11 +20,12 @@ _LORA_SECTION = re.compile(r"(lora|peft|adapter)(_config|_args)?")
 # A key in any other section may mean anything: `eval.batch_size`, `discriminator.lr`, `augment.eps`.
 _TRAINING_SECTION = re.compile(
     r"(train(ing|er)?|sft|dpo|fit|run|finetune|optim(izer|ization)?|(lr_)?scheduler|data(set|module|loader)?|loader"
+    r"|train_(data_?)?loader"
     r"|solver|optim_wrapper|model|module|tokenizer|hyper_?param(eter)?s|h?params|config|args|init|general|common|experiment|logging)"
     r"(_?(args|arguments|config|params|kwargs))?"
 )
 # These keys are ambiguous under data.* and model.*: `data.seed`, `model.steps`.
-_PART_SECTION = re.compile(r"(data(set|module|loader)?|loader|tokenizer|model)(_\w+)?")
+_PART_SECTION = re.compile(r"((train_)?(data(set|module|loader)?|loader)|tokenizer|model)(_\w+)?")
 _AMBIGUOUS = re.compile(
     r"(random_)?seed|steps|weights|loss|schedule|beta[12s]|top_k|max_norm"
     r"|momentum|gamma|step_size|decay_rate|b[12]"

@@ -12,5 +12,9 @@ def is_output(key: str) -> bool:
     return bool(_OUTPUT.fullmatch(key.rpartition(".")[2].lower().replace("-", "_")))
 
 
+def is_folder(key: str) -> bool:
+    return key.lower().endswith(("dir", "directory", "folder", "root"))
+
+
 def is_data(key: str) -> bool:
     return setting_of(key) in DATA

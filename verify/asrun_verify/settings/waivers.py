@@ -4,7 +4,7 @@ import re
 
 _REASONS = {
     "a label or a destination of logs; the training never reads it": (
-        r"run_name|project|project_name|exp(eriment)?_name|task_name|tags|notes|description|report_to|use_wandb"
+        r"run_name|project|project_name|exp(eriment)?_name|task_name|tags|_?notes|_comments?|description|report_to|use_wandb"
         r"|(wandb|trackio|mlflow|comet|swanlab|tensorboard|neptune)([_.].*)?|logging_dir|log_dir|plot_loss"
         r"|experiment|expname|tracker_project_name|log_wandb|logdir|track|logger\..*"
         r"|peft_version|peft_type|auto_mapping|transformers_version"

@@ -10,7 +10,7 @@ from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
 from asrun_verify.facts.context import Sources
-from asrun_verify.settings.paths import DATA, is_output
+from asrun_verify.settings.paths import DATA, is_folder, is_output
 from asrun_verify.values.wording import listed
 
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
@@ -29,7 +29,7 @@ class Uses(NamedTuple):
 
 
 class FileRead(Check[Uses], frozen=True):
-    """The run opened the file that the key names, or one in its data folder, or `datasets` loaded it.
+    """The run opened the file that the key names, or one in its folder, or `datasets` loaded it.
 
     A path that is meant as an output must have been written. So must weights that were first read after the
     training had begun, since they may be an older run's.
@@ -45,8 +45,10 @@ class FileRead(Check[Uses], frozen=True):
         reads = probes.maybe(sources, FileOpened)
         own = [read for read in reads if read.named and read.file == name]
         read_back = own and not is_data and name.endswith(_WEIGHTS) and all(read.late for read in own)
-        if read_back or (is_output(sources.field.name) and not is_data):
-            if FileWritten(name) not in probes.maybe(sources, FileWritten):
+        written = FileWritten(name) in probes.maybe(sources, FileWritten)
+        was_filled = written and is_folder(sources.field.name)
+        if read_back or ((is_output(sources.field.name) or was_filled) and not is_data):
+            if not written:
                 raise Unobserved(f"the run was not seen to write {name}" + ", only to read it" * bool(own))
             return Uses([], written=bool(probes.every(sources, FileWritten)))
         replaced = is_data and isinstance(sources.request, Content) and any(not r.named for r in reads)
