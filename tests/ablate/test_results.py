@@ -161,3 +161,19 @@ def test_a_trial_that_fails_and_cannot_exit_is_not_waited_for(here, monkeypatch)
     write(here, STUCK)
     said = ablate(here, "train.py reduction=sum", "--key=reduction=max", status=2)["said"]
     assert "with max instead, the run fails (KeyError)" in said
+
+
+NEW_FOLDER = """
+import os, shutil, sys
+os.mkdir("out")
+shutil.copy2("notes.txt", "out")
+torch.save(train(float(sys.argv[1].partition("=")[2])).state_dict(), "out/model.pt")
+"""
+
+
+def test_a_script_that_wants_a_new_folder_and_copies_an_old_file_into_it(here):
+    write(here, NEW_FOLDER)
+    Path("notes.txt").touch()
+    os.utime("notes.txt", (1e9, 1e9))
+    manifest("run", "--", sys.executable, "train.py", "weight=2")
+    assert verdicts(ablate(here, "train.py weight=2")) == {"weight": "confirmed"}

@@ -63,6 +63,8 @@ def with_value(name: str, data: bytes, key: str, value: Any) -> bytes | None:
                     others = sum(repr(after[each]) != repr(before[each]) for each in before)
                     best = min(best or (others, edited), (others, edited))
                     break
+                if key in after and repr(after[key]) == repr(before[key]):
+                    break  # It is a comment, or another section's key of that name.
     return best[1] if best else None
 
 
