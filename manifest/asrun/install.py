@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from asrun import frameworks
-from asrun.capture import command_line, requests
+from asrun.capture import command_line, named_files, requests
 from asrun.capture.reads import account
 from asrun.instrument.evidence import guarded
 from asrun.instrument.registry import discover
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _HOOKED = (
     *(command_line, compiled, data_sources, dataset_cache, graphs, loaders),
-    *(meshes, randomness, saving, schedulers, state_dicts, touched_files),
+    *(meshes, named_files, randomness, saving, schedulers, state_dicts, touched_files),
 )
 """Modules that watch the whole process, inside a training or not, under any framework."""
 

@@ -286,6 +286,19 @@ def test_a_folder_is_confirmed_by_a_file_that_is_read_or_written_in_it(bench, us
     assert [found[key] for key in config] == [verdict] * 3
 
 
+@pytest.mark.parametrize(("read", "verdict"), [("train.h5", "confirmed"), ("other.h5", "unobserved")])
+def test_a_file_that_h5py_opens(bench, read, verdict):
+    h5py = pytest.importorskip("h5py")
+
+    def script():
+        h5py.File(read).close()
+        lab.loop()
+
+    for name in ("train.h5", "other.h5"):
+        h5py.File(name, "w").close()
+    assert judged(script, {"train_file": "train.h5"})["train_file"] == verdict
+
+
 class Augmented(TensorDataset):
     def __getitem__(self, index):
         x, y = super().__getitem__(index)

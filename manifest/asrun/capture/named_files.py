@@ -8,10 +8,12 @@ import re
 import sys
 from contextlib import suppress
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 from asrun.instrument.evidence import emit, guarded
-from asrun.instrument.patch import package_of
+from asrun.instrument.patch import Watch, package_of, wrap
+from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 from asrun_schema.probe_evidence.inputs import FileOpened, FileWritten
 from asrun_verify.settings.paths import is_data, is_folder, is_output
@@ -86,9 +88,23 @@ def _report(real: str, written: bool) -> None:
         emit(FileWritten(_named[real]) if written else FileOpened(_named[real], True, late), "files opened")
 
 
+def _install_h5py(module: ModuleType) -> None:
+    wrap(module.File, "__init__", _opening_hdf5, "read")
+
+
+def _opening_hdf5(_file: Any, name: Any, mode: str = "r", *_: Any, **__: Any) -> Watch:
+    """HDF5 opens its files natively, so the audit hook does not see that."""
+    yield
+    if isinstance(name, (str, bytes, os.PathLike)):
+        (_reading if mode in ("r", "r+") else writing)(name)
+
+
 def loaded(paths: list[str]) -> None:
     """For data files that a library reads natively, or finds in its cache."""
     with guarded("read"):
         for path in paths[:100]:
             emit(FileOpened(os.path.basename(path), os.path.realpath(path) in _named), "datasets")
             _reading(path)
+
+
+HOOKS = [Hook("h5py._hl.files", _install_h5py, "read")]
