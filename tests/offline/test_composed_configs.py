@@ -7,6 +7,7 @@ import pytest
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import load_config, read_config
 from asrun_verify.settings.names import setting_of, settings_of
+from asrun_verify.settings.waivers import waiver_of
 from offline.finished import ask, audit, blamed, copy, verdicts
 
 
@@ -94,10 +95,17 @@ def test_of_a_dump_only_what_was_changed_is_typed(config):
         ("logging.steps", None),
         ("model.momentum", None),
         ("model.init_args.momentum", None),
+        ("train_dataloader.drop_last", "dataloader_drop_last"),
+        ("train_dataloader.seed", None),
+        ("val_dataloader.drop_last", None),
     ],
 )
 def test_a_key_s_section_decides_its_setting(name, setting):
     assert setting_of(name) == setting
+
+
+def test_a_json_config_s_comments_are_waived():
+    assert [bool(waiver_of(name)) for name in ("_comment", "model._notes", "_noise")] == [True, True, False]
 
 
 def test_an_encoder_s_momentum_beside_the_optimizer_s():
