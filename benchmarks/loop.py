@@ -43,9 +43,8 @@ def timed(*recorder: str) -> tuple[float, ...]:
         command = [*recorder, sys.executable, os.path.abspath(__file__), "train"]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True)
-        return *map(float, done.stdout.split()), sum(
-            resource.getrusage(resource.RUSAGE_CHILDREN)[:2]
-        ) - before
+        whole = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+        return *map(float, done.stdout.split()), whole
 
 
 def main() -> None:

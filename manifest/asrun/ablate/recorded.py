@@ -45,10 +45,10 @@ class Recorded(NamedTuple):
         for folder, names in itertools.chain(_walk(Path.cwd()), _walk(self.directory)):
             for path in (folder, *(os.path.join(folder, name) for name in names)):
                 with suppress(OSError):
-                    found, is_inside = os.lstat(path), Path(path).is_relative_to(self.directory)
+                    found = os.lstat(path)
                     # A config that is copied into the directory often keeps its time of modification.
-                    times = (found.st_mtime, found.st_ctime if is_inside else found.st_mtime)
-                    is_own = any(began <= each <= ended for each in times) and not path.endswith(".py")
+                    is_copied = began <= found.st_ctime <= ended and Path(path).is_relative_to(self.directory)
+                    is_own = (began <= found.st_mtime <= ended or is_copied) and not path.endswith(".py")
                     if (is_own and path not in tracked) or Path(path).is_relative_to(
                         self.directory / "provenance"
                     ):

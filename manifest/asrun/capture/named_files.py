@@ -30,12 +30,13 @@ _reported: set[tuple[str, bool]] = set()
 def watch(paths: list[str], key: str = "") -> None:
     """An audit hook costs every audited event a call, so there is none until a path is named."""
     for value in paths:
-        name, real = os.path.basename(os.path.normpath(value)), os.path.realpath(value)
+        is_file = os.path.isfile(value)
         is_read = os.path.isdir(value) and (is_data(key) or (is_folder(key) and not is_output(key)))
-        is_filled = (is_folder(key) or is_output(key)) and not is_data(key) and not os.path.isfile(value)
-        if is_read or is_filled or os.path.isfile(value):
+        is_filled = (is_folder(key) or is_output(key)) and not is_data(key) and not is_file
+        if is_read or is_filled or is_file:
             if not _named:
                 sys.addaudithook(_audit)
+            name, real = os.path.basename(os.path.normpath(value)), os.path.realpath(value)
             _unread_folders.update([real] * (is_read and real not in _named))
             _unwritten_folders.update([real] * (is_filled and real not in _named))
             _named[real] = name

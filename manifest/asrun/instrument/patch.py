@@ -79,7 +79,7 @@ def wrap_results(
     raised: Callable[[Any], None] | None,
     names: str,
 ) -> None:
-    """For a method without arguments that every step calls. It costs a third of what `wrap` does."""
+    """For a method without arguments that every step calls. Unlike `wrap`, it builds no generator."""
     with guarded(names):
         original = inspect.getattr_static(owner, method)
 

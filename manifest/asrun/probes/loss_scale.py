@@ -133,7 +133,7 @@ class LossScaleProbe(Probe):
 
     def on_backward(self, losses: list[Any]) -> None:
         training = self.training
-        if training.steps < FIRST_STEPS and training.backward_passes < _MOST_BACKWARD_PASSES:
+        if training.backward_passes < _MOST_BACKWARD_PASSES:
             self._hooks.append(_LossHooks([loss.grad_fn for loss in losses if loss.grad_fn is not None]))
             if training.steps and (tracker := tracker_of(training)) and tracker.sees_gradients:
                 self._had_gradients.append(tracker.has_gradients())

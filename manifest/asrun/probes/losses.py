@@ -11,7 +11,7 @@ from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.probes.graphs import GraphWalk
 from asrun_schema.probe_evidence.compute import Losses
 
-_MOST_SHAPES = 256
+_MOST_GRAPHS = 256
 
 
 def _from_ln2(loss: float, most_passes: int) -> float:
@@ -70,7 +70,7 @@ class GraphProbe(Probe):
         if self._walk:
             graph, self._walk = self._walk.result(), None
             self._graphs[repr(graph)] += 1
-            if self._graphs[repr(graph)] <= _MOST_SHAPES and len(self._graphs) <= _MOST_SHAPES:
+            if self._graphs[repr(graph)] <= _MOST_GRAPHS and len(self._graphs) <= _MOST_GRAPHS:
                 emit(graph, "the autograd graph")
             if graph.matmuls and not self.training.runs_loop:
                 # A plain loop's `dtype` is as often that of autocast as that of the parameters.

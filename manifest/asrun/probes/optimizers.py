@@ -29,8 +29,6 @@ class _LearningRates:
         self._configured = configured
         self._live: list[int] = []
         self._tracked: list[int] = []
-        self._of_tracked: list[float | None] = []
-        self._latest: dict[int, float] = {}
         self._bases: dict[int, list[float]] = {}
         self._spans: dict[int, tuple[float, float]] = {}
         self._defaults = _rate(optimizer.defaults.get("lr"))
@@ -40,17 +38,11 @@ class _LearningRates:
         groups = optimizer.param_groups
         if len(self._bases) != len(groups):
             self._choose(groups)
-        for index in self._live:
-            rate = groups[index].get("lr")
-            if rate is not self._latest.get(index) or type(rate) is not float:
-                self._note(index, _rate(rate))
-        return self._of_tracked
-
-    def _note(self, index: int, rate: float) -> None:
-        low, high = self._spans.get(index, (rate, rate))
-        self._spans[index], self._latest[index] = (min(low, rate), max(high, rate)), rate
-        if index in self._tracked:
-            self._of_tracked[self._tracked.index(index)] = rate if math.isfinite(rate) else None
+        rates = {index: _rate(groups[index].get("lr")) for index in self._live}
+        for index, rate in rates.items():
+            low, high = self._spans.get(index, (rate, rate))
+            self._spans[index] = min(low, rate), max(high, rate)
+        return [rates[index] if math.isfinite(rates[index]) else None for index in self._tracked]
 
     def _choose(self, groups: list[dict[str, Any]]) -> None:
         names = ("max_lr", "initial_lr")
@@ -66,7 +58,6 @@ class _LearningRates:
         if by_base and not self._tracked:
             nearest = min(by_base, key=lambda rate: abs(rate - (self._configured or max(by_base))))
             self._tracked = [by_base[rate] for rate in dict.fromkeys([nearest, max(by_base), min(by_base)])]
-            self._of_tracked, self._latest = [None] * len(self._tracked), {}
 
     def spans(self) -> list[tuple[list[float], float, float]]:
         known = {i: span for i, span in self._spans.items() if not math.isnan(span[0])}

@@ -24,13 +24,13 @@ def _plain(values: Any) -> list[float]:
 class _Window:
     """Every so-manyth value of a parameter.
 
-    On the host it keeps a view, since copying through numpy takes a tenth of the time. On a device it does
+    On the host it keeps a view, since copying through numpy needs no call of torch. On a device it does
     not, because a view would hold the memory of a model that is moved away. `Tensor.numpy` would forbid
     resizing the parameter's storage from then on.
     """
 
-    def __init__(self, parameter: Any, stride: int) -> None:
-        self._parameter, self._stride = parameter, stride
+    def __init__(self, parameter: Any) -> None:
+        self._parameter, self._stride = parameter, few_positions(parameter.numel()).step
         self._address = -1
         self._view: Any = None
 
@@ -51,7 +51,7 @@ class TrailProbe(Probe):
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
-        self._strides: dict[str, int] = {}
+        self._names: list[str] = []
         self._windows: list[_Window] = []
         self._latest: list[Any] = []
         self._kept: list[tuple[int, list[Any]]] = []
@@ -59,7 +59,7 @@ class TrailProbe(Probe):
         self._saved = self._edits_weights = self._overwritten = False
 
     def on_optimizer(self, optimizer: Any) -> None:
-        if self._strides or not (tracker := tracker_of(self.training)):
+        if self._names or not (tracker := tracker_of(self.training)):
             return
         held = set(map(id, parameters_of(optimizer)))
         trained = {name: p for name, p in tracker.parameters.items() if p.requires_grad and id(p) in held}
@@ -68,9 +68,8 @@ class TrailProbe(Probe):
             n: (p.is_contiguous(), p.ndim > 1, p.grad is not None, "emb" not in n) for n, p in trained.items()
         }
         if names := [name for name, rank in ranks.items() if rank == max(ranks.values())]:
-            chosen = (names[0], names[len(names) // 2], names[-1])
-            self._strides = {name: few_positions(trained[name].numel()).step for name in chosen}
-            self._windows = [_Window(trained[name], stride) for name, stride in self._strides.items()]
+            self._names = [*dict.fromkeys([names[0], names[len(names) // 2], names[-1]])]
+            self._windows = [_Window(trained[name]) for name in self._names]
             tracker.on_release.append(self._windows.clear)
             self.after_update(optimizer)
             self._keep()
@@ -99,7 +98,7 @@ class TrailProbe(Probe):
 
     def on_report(self, moment: Moment) -> None:
         for step, kept in self._kept:
-            emit(WeightTrail(step, dict(zip(self._strides, map(_plain, kept), strict=True))), _WHERE)
+            emit(WeightTrail(step, dict(zip(self._names, map(_plain, kept), strict=True))), _WHERE)
         self._kept = []
 
     def on_final_weights(self) -> None:

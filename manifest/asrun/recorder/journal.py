@@ -134,10 +134,8 @@ class Journal:
             self.lines_at_step = {frame.f_code: frame.f_lineno for frame in exits.stack()}
             if self.spool_folder:
                 exits.note_training(self.spool_folder)
-        if self._file is not None:  # `round` with digits goes through a text, and is ten times as slow.
-            at = round((time.time() - self.stamp.started) * 100) / 100
-            row = rows.Step(self.steps_done, round(seconds * 1e7) / 1e7, at, tokens, figures or [])
-            self._append(self._file, _encode(row) + b"\n")
+        at = round((time.time() - self.stamp.started) * 100) / 100  # `round` with digits goes through a text.
+        self.write(rows.Step(self.steps_done, round(seconds * 1e7) / 1e7, at, tokens, figures or []))
 
     def note_progress(self) -> None:
         error = sys.exc_info()[1]

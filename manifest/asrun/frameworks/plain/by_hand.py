@@ -76,13 +76,18 @@ class _Loop:
     """A training whose first update has been seen."""
 
     def __init__(
-        self, training: Training, parameters: _Candidate, model: Any, moves: list[updates.Move]
+        self,
+        training: Training,
+        parameters: _Candidate,
+        model: Any,
+        modules: list[Any],
+        moves: list[updates.Move],
     ) -> None:
         self.training, self.parameters, self._rates = training, parameters, updates.RateMeter()
         self.alternates = False
         """Whether other parameters are trained in turn with these, as in a GAN."""
         training.initial_values, parameters.initial = parameters.initial, {}
-        training.start(model)
+        training.start(model, modules)
         if model is not None:
             parameters.narrow_to(model)
             weakref.finalize(model, settle).atexit = False
@@ -177,14 +182,15 @@ def _begin_if_trained(candidate: _Candidate, moves: list[updates.Move]) -> None:
     following = [move.parameter for move in moves if move.follows_gradient()]
     if not following or 2 * len(following) < len(moves):
         return
-    if (model := owner_of(following, live_modules())) is None and len(following) < 2:
+    modules = live_modules()
+    if (model := owner_of(following, modules)) is None and len(following) < 2:
         return
     if earlier := _under_way():
         if not trainings.is_another_trial(model, earlier.training):
             return
         earlier.report()
     if training := trainings.begin_next(earlier.training) if earlier else SESSION.begin("plain"):
-        _loop, _steps_told = _Loop(training, candidate, model, moves), 0
+        _loop, _steps_told = _Loop(training, candidate, model, modules, moves), 0
 
 
 def between_steps() -> None:

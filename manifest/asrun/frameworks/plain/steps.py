@@ -34,7 +34,7 @@ def install(module: ModuleType) -> None:
 
 
 def watch_backward(torch: ModuleType) -> None:
-    """Written out, because `wrap` would cost every step several times as much."""
+    """Written out, because `wrap` would build a generator and two guards in every step."""
     original = torch.autograd.backward
 
     @functools.wraps(original)
