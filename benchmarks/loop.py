@@ -1,8 +1,9 @@
 """What the recorder costs where steps are shortest: 4,000 steps of a two-layer network with a DataLoader.
 
-    python benchmarks/loop.py    needs torch
+    python benchmarks/loop.py    needs torch, on Linux
 
-The times are CPU times on one thread, and the least of nine runs that take turns.
+The times are CPU times on one thread. A shared machine's speed drifts by more than the cost to be measured,
+so a plain and a recorded process take turns on one core, 50 steps at a time.
 """
 
 import os
@@ -12,8 +13,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
-STEPS, ROUNDS = 4000, 9
+EPOCHS, STEPS, TURN, ROUNDS = 10, 400, 50, 15
 
 
 def train() -> None:
@@ -22,37 +24,69 @@ def train() -> None:
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
     optimizer = torch.optim.AdamW(net.parameters())
-    data = torch.utils.data.TensorDataset(torch.randn(16 * 400, 32), torch.randint(10, (16 * 400,)))
+    data = torch.utils.data.TensorDataset(torch.randn(16 * STEPS, 32), torch.randint(10, (16 * STEPS,)))
     loader = torch.utils.data.DataLoader(data, 16, shuffle=True)
-    times = [time.process_time()]
-    for _ in range(STEPS // len(loader)):
-        for inputs, labels in loader:
+    began = hand_over(time.process_time())
+    for _ in range(EPOCHS):
+        for step, (inputs, labels) in enumerate(loader, 1):
             torch.nn.functional.cross_entropy(net(inputs), labels).backward()
             optimizer.step()
             optimizer.zero_grad()
-        times.append(time.process_time())
-    print(times[-1] - times[0], (times[-1] - times[1]) / (STEPS - len(loader)))
+            if step % TURN == 0:
+                began = hand_over(began)
     Path("out").mkdir(exist_ok=True)
     torch.save(net.state_dict(), "out/model.pt")
 
 
-def timed(*recorder: str) -> tuple[float, ...]:
-    """Of the loop, of a step after the first epoch, and of the whole command."""
-    with tempfile.TemporaryDirectory() as folder:
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        command = [*recorder, sys.executable, os.path.abspath(__file__), "train"]
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True)
-        whole = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-        return *map(float, done.stdout.split()), whole
+def hand_over(began: float) -> float:
+    """Tells the time that this turn took, and waits for the next."""
+    print(time.process_time() - began, flush=True)
+    input()
+    return time.process_time()
+
+
+def start(folder: str, *recorder: str) -> subprocess.Popen[str]:
+    command = [*recorder, sys.executable, os.path.abspath(__file__), "train"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(
+        command, cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True, **pipes
+    )
+
+
+def turn(process: subprocess.Popen[str]) -> float:
+    print(file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def finish(process: subprocess.Popen[str]) -> float:
+    """The time of the whole command."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    process.communicate("\n")
+    if process.returncode:
+        sys.exit(f"{' '.join(process.args)} exited with status {process.returncode}")
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+def one_round() -> tuple[float, float, float]:
+    """The plain loop, the recorded loop, and what the recorded command takes more outside its loop."""
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+        both = [start(one), start(other, sys.executable, "-m", "asrun", "run", "--")]
+        for process in both:
+            process.stdout.readline()
+        turns = [[*map(turn, both)] for _ in range(EPOCHS * STEPS // TURN)]
+        plain, recorded = map(sum, zip(*turns, strict=True))
+        plain_command, recorded_command = map(finish, both)
+    return plain, recorded, (recorded_command - recorded) - (plain_command - plain)
 
 
 def main() -> None:
-    rounds = [(*timed(), *timed(sys.executable, "-m", "asrun", "run", "--")) for _ in range(ROUNDS)]
-    loop, step, whole, recorded_loop, recorded_step, recorded_whole = map(min, zip(*rounds, strict=True))
-    print(f"the loop: {loop:.2f} s plain, {recorded_loop:.2f} s recorded, {recorded_loop / loop:.2f} times")
-    print(f"a step after the first epoch: {step * 1e6:.0f} µs plain, {recorded_step * 1e6:.0f} µs recorded")
-    print(f"start-up and the seal: {recorded_whole - whole - (recorded_loop - loop):.2f} s more")
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    rounds = [one_round() for _ in range(ROUNDS)]
+    ratios = [recorded / plain for plain, recorded, _ in rounds]
+    step = median(plain for plain, _, _ in rounds) / (EPOCHS * STEPS) * 1e6
+    print(f"the loop: {median(ratios):.3f} times its plain time, from {min(ratios):.3f} to {max(ratios):.3f}")
+    print(f"a step: {step:.0f} µs plain, and {step * (median(ratios) - 1):.0f} µs more")
+    print(f"start-up and the seal: {median(outside for _, _, outside in rounds):.2f} s more")
 
 
 if __name__ == "__main__":

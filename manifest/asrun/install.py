@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from asrun import frameworks
 from asrun.capture import command_line, named_files, requests
 from asrun.capture.reads import account
+from asrun.instrument import file_events, modules
 from asrun.instrument.evidence import guarded
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
@@ -23,15 +24,15 @@ from asrun.probes import (
     state_dicts,
     touched_files,
 )
-from asrun.recorder import exits, imports, journal
+from asrun.recorder import early_verdict, exits, imports, journal
 from asrun.recorder.spool import SpoolFolder
 
 if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
 
 _HOOKED = (
-    *(command_line, compiled, data_sources, dataset_cache, graphs, loaders),
-    *(meshes, named_files, randomness, saving, schedulers, state_dicts, touched_files),
+    *(command_line, compiled, data_sources, dataset_cache, file_events, graphs, loaders),
+    *(meshes, modules, named_files, randomness, saving, schedulers, state_dicts, touched_files),
 )
 """Modules that watch the whole process, inside a training or not, under any framework."""
 
@@ -57,6 +58,7 @@ def install(spool_folder: SpoolFolder) -> None:
 def _probes() -> "list[type[Probe]]":
     from asrun.probes.table import PROBES
 
+    early_verdict.load()
     return PROBES
 
 

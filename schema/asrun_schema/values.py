@@ -38,10 +38,10 @@ class Content(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def pack(value: Any) -> Any:
     """Turn plain data (scalars, lists, dicts with string keys, `Content`) into strict JSON."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"$float": repr(value)}
-    if isinstance(value, int) and abs(value) > LARGEST_EXACT_INTEGER:
-        return {"$int": str(value)}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"$float": repr(value)}
+    if isinstance(value, int):
+        return value if abs(value) <= LARGEST_EXACT_INTEGER else {"$int": str(value)}
     if isinstance(value, Content):
         return {"$content": msgspec.to_builtins(value)}
     if isinstance(value, (list, tuple)):

@@ -162,7 +162,7 @@ def test_no_collective_is_added(bench):
 
 
 class Waits(TorchFunctionMode):
-    """Counts asrun's calls that would wait for an accelerator."""
+    """Counts asrun's calls that would wait for an accelerator, and tells it that the tensors are on one."""
 
     count = 0
 
@@ -176,7 +176,10 @@ class Waits(TorchFunctionMode):
             "__int__",
             "__float__",
         )
-        self.count += waits and sys._getframe(1).f_globals["__name__"].startswith("asrun")
+        is_asruns = sys._getframe(1).f_globals["__name__"].startswith("asrun")
+        if is_asruns and func == torch.Tensor.is_cpu.__get__:
+            return False
+        self.count += waits and is_asruns
         return func(*args, **kwargs or {})
 
 

@@ -5,12 +5,11 @@ This module names nothing of torch, so that Dynamo passes over its hook instead 
 
 import os
 import re
-import sys
-from contextlib import suppress
 from functools import lru_cache
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
+from asrun.instrument import file_events
 from asrun.instrument.evidence import emit, guarded
 from asrun.instrument.patch import Watch, package_of, wrap
 from asrun.instrument.registry import Hook
@@ -28,14 +27,13 @@ _reported: set[tuple[str, bool]] = set()
 
 
 def watch(paths: list[str], key: str = "") -> None:
-    """An audit hook costs every audited event a call, so there is none until a path is named."""
     for value in paths:
         is_file = os.path.isfile(value)
         is_read = os.path.isdir(value) and (is_data(key) or (is_folder(key) and not is_output(key)))
         is_filled = (is_folder(key) or is_output(key)) and not is_data(key) and not is_file
         if is_read or is_filled or is_file:
             if not _named:
-                sys.addaudithook(_audit)
+                file_events.listen(_follow)
             name, real = os.path.basename(os.path.normpath(value)), os.path.realpath(value)
             _unread_folders.update([real] * (is_read and real not in _named))
             _unwritten_folders.update([real] * (is_filled and real not in _named))
@@ -43,13 +41,11 @@ def watch(paths: list[str], key: str = "") -> None:
             _names.add(name)
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in ("open", "os.rename"):
-        with suppress(Exception):
-            if event == "os.rename":
-                writing(args[1])
-            elif package_of(sys._getframe(1)) != "asrun":
-                (writing if args[2] & (os.O_WRONLY | os.O_RDWR) else _reading)(args[0])
+def _follow(event: str, args: tuple[Any, ...], frame: FrameType | None) -> None:
+    if event == "os.rename":
+        writing(args[1])
+    elif event == "open" and frame and package_of(frame) != "asrun":
+        (writing if args[2] & (os.O_WRONLY | os.O_RDWR) else _reading)(args[0])
 
 
 def _reading(path: Any) -> None:

@@ -9,11 +9,12 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 IGNORED = -100
 MOST_WAITING = 32
@@ -71,7 +72,7 @@ def _packing_filler(batch: dict[str, Array], special: SpecialTokens) -> Array:
 
 
 def _tensors_of(batch: Any, depth: int = 0) -> list[Any]:
-    if type(batch) is torch.Tensor:
+    if type(batch) is Tensor:
         return [batch] if batch.ndim and batch.layout is torch.strided and not batch.is_nested else []
     items = (
         batch if isinstance(batch, (list, tuple)) else batch.values() if isinstance(batch, Mapping) else ()
@@ -84,7 +85,7 @@ def _hides_inputs(batch: Any, depth: int = 0) -> bool:
     if isinstance(batch, (list, tuple, Mapping)) and depth < 2:
         items = batch.values() if isinstance(batch, Mapping) else batch
         return any(_hides_inputs(item, depth + 1) for item in islice(items, 16))
-    return not (batch is None or isinstance(batch, (torch.Tensor, int, float)))
+    return not (batch is None or isinstance(batch, (Tensor, int, float)))
 
 
 def _parts_of(batch: Any, depth: int = 0) -> dict[str, dict[str, Any]]:
@@ -105,17 +106,17 @@ def _parts_of(batch: Any, depth: int = 0) -> dict[str, dict[str, Any]]:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor)
+    return isinstance(value, Tensor)
 
 
 def shape_if_flat(batch: Any) -> tuple[int, ...]:
     """Of the first of a plain list of tensors. That is the commonest batch, and has no keys to search."""
-    if type(batch) not in (list, tuple) or not batch:
+    if (type(batch) is not list and type(batch) is not tuple) or not batch:
         return ()
     for item in batch:
-        if type(item) is not torch.Tensor:
+        if type(item) is not Tensor:
             return ()
-    shape = () if batch[0].is_nested else tuple(batch[0].shape)
+    shape = () if batch[0].is_nested else batch[0].shape
     return shape if shape and shape[0] else ()
 
 
@@ -130,8 +131,20 @@ def _sampled(tensors: list[Any], rows: int) -> list[Any]:
 
 
 def _digests(copies: list[Any], rows: int) -> list[int]:
-    flat = [copy.float().to(copies[0].device).reshape(rows, -1) for copy in copies]
+    flat = [copy.to(copies[0].device, torch.float32).reshape(rows, -1) for copy in copies]
     return list(map(zlib.crc32, torch.cat(flat, dim=1).contiguous().cpu().numpy()))
+
+
+def digests_of(batches: list["Batch"]) -> list[int]:
+    """Batches without tokens that are alike are read as one, which waits for the device once."""
+    digests = []
+    for layout, alike in groupby(batches, Batch.layout):
+        if layout:
+            copies = [*map(torch.cat, zip(*(batch.sampled for batch in alike), strict=True))]
+            digests += _digests(copies, len(copies[0]))
+        else:
+            digests += [digest for batch in alike for digest in batch.digests()]
+    return digests
 
 
 class Part:
@@ -173,7 +186,7 @@ class Batch:
         self.shape: tuple[int, ...] = shapes[0] if shapes else ()
         """Of its main tensor. Empty if it has none."""
         self.size = sum(map(math.prod, shapes))
-        self._sampled = _sampled(others[:4], self.shape[0]) if samples and shapes and self.shape[0] else []
+        self.sampled = _sampled(others[:4], self.shape[0]) if samples and shapes and self.shape[0] else []
         self.keys = list(inputs) if isinstance(inputs, Mapping) else []
 
     @property
@@ -188,11 +201,14 @@ class Batch:
     @property
     def is_narrow(self) -> bool:
         """Whether so few values stand for an example that they may be only its labels."""
-        return sum(copy.numel() for copy in self._sampled) <= _MOST_LABELS * self.shape[0]
+        return sum(copy.numel() for copy in self.sampled) <= _MOST_LABELS * self.shape[0]
+
+    def layout(self) -> list[Any]:
+        return [] if self.parts else [(copy.shape, copy.dtype, copy.device) for copy in self.sampled]
 
     def digests(self) -> list[int]:
         """Padding is left out, so that an example has one digest in any batch."""
-        digests = _digests(self._sampled, self.shape[0]) if self._sampled else [0] * self.shape[0]
+        digests = _digests(self.sampled, self.shape[0]) if self.sampled else [0] * self.shape[0]
         for part in (part for part in self.parts if part.shape[0] == len(digests)):
             examples = zip(part.arrays["input_ids"].astype(np.int64), part.real, digests, strict=True)
             digests = [zlib.crc32(ids[kept].tobytes(), start) for ids, kept, start in examples]

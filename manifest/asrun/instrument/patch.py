@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any
 
-from asrun.instrument.evidence import guarded, record_failure
+from asrun.instrument.evidence import guarded
 
 Watch = Generator[None, Any, None]
 """A probe's body. It runs up to its `yield` before the call, and is sent the result after it."""
@@ -70,35 +70,6 @@ def wrap(owner: Any, attribute: str, probe: Callable[..., Watch | None], names: 
             setattr(owner, attribute, type(original)(watched(original.__func__, probe, names)))
         else:
             setattr(owner, attribute, watched(original, probe, names))
-
-
-def wrap_results(
-    owner: type,
-    method: str,
-    returned: Callable[[Any, Any], None],
-    raised: Callable[[Any], None] | None,
-    names: str,
-) -> None:
-    """For a method without arguments that every step calls. Unlike `wrap`, it builds no generator."""
-    with guarded(names):
-        original = inspect.getattr_static(owner, method)
-
-        @functools.wraps(original)
-        def wrapper(self: Any) -> Any:
-            try:
-                result = original(self)
-            except BaseException:
-                if raised:
-                    with guarded(names):
-                        raised(self)
-                raise
-            try:
-                returned(self, result)
-            except Exception as error:
-                record_failure(names.split(), error)
-            return result
-
-        setattr(owner, method, wrapper)
 
 
 def caller() -> FrameType:

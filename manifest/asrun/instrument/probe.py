@@ -1,6 +1,6 @@
 """The interface of a probe, and what a probe may know about the training."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, ClassVar, TypeVar
@@ -13,6 +13,8 @@ from asrun_schema.probe_evidence.training import Ability, Ending, Plan
 FIRST_STEPS = 4
 EARLY_VERDICT = 3
 """The step of the launch after which the first faults are printed."""
+EARLY_STEPS = 64
+"""Until then every eighth step is sampled."""
 SAMPLE_EVERY = 100
 Kind = TypeVar("Kind", bound="Probe")
 
@@ -58,10 +60,12 @@ class TrainingState:
         """Those completed in this launch."""
         self.backward_passes = 0
         """Those of the step under way."""
+        self.all_passes = 0
+        """The backward passes of this launch that the probes were told of."""
         self.learning_rates: list[float | None] = []
         """Those of the step under way."""
-        self.batch_sizes: Counter[int] = Counter()
-        self.examples: Counter[int] = Counter()
+        self.batch_sizes: dict[int, int] = defaultdict(int)
+        self.examples: dict[int, int] = defaultdict(int)
         """How many each epoch has fed."""
         self.wants_examples = True
         """Whether batches without tokens are copied and sent to the probes. If not, they are only counted."""
@@ -85,6 +89,10 @@ class TrainingState:
         """A probe that has seen enough of an event gives its method for it, and costs later steps nothing."""
         for event, listeners in self.listeners.items():
             self.listeners[event] = [listener for listener in listeners if listener not in methods]
+
+    def send_again(self, method: Callable[..., None]) -> None:
+        if method not in self.listeners[method.__name__]:
+            self.listeners[method.__name__] = [*self.listeners[method.__name__], method]
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)

@@ -1,6 +1,8 @@
 """What one process knows across its trainings: the adapters, the probes and the latest training."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from asrun.instrument.evidence import log
@@ -26,6 +28,12 @@ class Session:
         """The probes import torch, so they are loaded when a training begins."""
         self._frameworks = {framework.name: framework for framework in frameworks}
         self._load_probes = load_probes
+
+    def load(self) -> None:
+        """Import now what would otherwise hold up the first steps."""
+        with suppress(Exception):  # `begin` imports the same, and its failure is recorded.
+            import_module("asrun.instrument.training")
+            self._load_probes()
 
     @property
     def frameworks(self) -> list[Framework]:

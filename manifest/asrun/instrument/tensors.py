@@ -1,8 +1,6 @@
 """Reads tensors and finds their owners, without changing either."""
 
-import gc
 from collections.abc import Iterable, Iterator
-from itertools import compress
 from typing import Any
 
 import torch
@@ -81,21 +79,6 @@ class EngineOptimizer:
     def param_groups(self) -> list[dict[str, Any]]:
         pairs = zip(self.optimizer.param_groups, self._parameters, strict=True)
         return [{**group, "params": parameters} for group, parameters in pairs]
-
-
-def live_modules() -> list[Any]:
-    """Every module in the process. The search passes some 400,000 objects, so it runs no Python for each."""
-    objects = gc.get_objects()
-    is_module = map(type.__subclasscheck__.__get__(torch.nn.Module), map(type, objects))
-    return [module for module in compress(objects, is_module) if "_modules" in vars(module)]
-
-
-def owner_of(parameters: list[Any], modules: list[Any]) -> Any:
-    """For a plain loop: the outermost of the modules that holds most of these parameters."""
-    wanted = set(map(id, parameters))
-    inner = {id(child) for module in modules for child in module._modules.values()}
-    roots = [(len(wanted & set(map(id, m.parameters()))), m) for m in modules if id(m) not in inner]
-    return max(roots, key=lambda root: root[0])[1] if any(count for count, _ in roots) else None
 
 
 def parameters_of(optimizer: Any) -> list[Any]:

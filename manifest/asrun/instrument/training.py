@@ -10,12 +10,22 @@ from typing import Any
 
 from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches, shape_if_flat
 from asrun.instrument.evidence import emit, guarded, record_failure
-from asrun.instrument.probe import EARLY_VERDICT, FIRST_STEPS, SAMPLE_EVERY, Moment, Probe, TrainingState
+from asrun.instrument.probe import (
+    EARLY_STEPS,
+    EARLY_VERDICT,
+    FIRST_STEPS,
+    SAMPLE_EVERY,
+    Moment,
+    Probe,
+    TrainingState,
+)
 from asrun.recorder import early_verdict
 from asrun_schema.evidence import Columns, Figure
 from asrun_schema.probe_evidence.training import Ending, Plan
 
 REPORT_EVERY = 100
+_REPORT_AT_LEAST_EVERY = 1000
+_SECONDS_BETWEEN_REPORTS = 1.0
 _IDLE_STEPS = 20
 _MOST_SHAPES = 256
 _EVENTS = [name for name in vars(Probe) if name.startswith(("on_", "after_"))]
@@ -43,21 +53,23 @@ class Training(TrainingState):
             self.listeners[event] = [getattr(probe, event) for probe in overriding]
         self._optimizers: dict[int, _OptimizerUse] = {}
         self._columns = 0
-        self._published = -math.inf
-        self._shapes: set[tuple[int, ...]] = set()
+        self._published = self._reported = -math.inf
+        self.shapes: set[tuple[int, ...]] = set()
         self._has_new_shape = self._samples_this_pass = False
-        self._unread = self._size = 0
-        self._began, self._own_seconds = perf_counter(), 0.0
+        self.unread = self.step_size = 0
+        self.step_began, self.own_seconds = perf_counter(), 0.0
+        self.step_seconds = math.inf
+        """What the last step took, without the recorder's own time."""
         self.judged_early = True
 
-    def _send(self, event: str, *details: Any) -> None:
+    def send(self, event: str, *details: Any) -> None:
         for method in self.listeners[event]:
             try:
                 method(*details)
             except Exception as error:
-                self._drop(method, error)
+                self.drop(method, error)
 
-    def _drop(self, method: Any, error: Exception) -> None:
+    def drop(self, method: Any, error: Exception) -> None:
         """A probe that missed an event has wrong counts from then on."""
         probe = method.__self__
         record_failure(probe.evidence, error)
@@ -70,20 +82,20 @@ class Training(TrainingState):
         emit(self.plan)
         if model is not None:
             self.model, self.has_model = weakref.ref(model), True
-        self._send("on_start", model)
+        self.send("on_start", model)
 
     def begin_epoch(self, loader: Any) -> None:
         self.epoch, self.loader, self.wants_examples = self.epoch + 1, loader, True
 
     def begin_step(self, number: int) -> None:
         """For a framework that counts the steps, as is `end_step`."""
-        self.log.step, self.log.steps_done, self._began = number, number - 1, perf_counter()
-        self._own_seconds = 0.0
+        self.log.step, self.log.steps_done, self.step_began = number, number - 1, perf_counter()
+        self.own_seconds = 0.0
 
     def feed(self, inputs: Any, fetched_at: float | None = None) -> None:
-        is_first = not self._size and not self.backward_passes and not self.counts_steps
-        if is_first and (began := fetched_at or perf_counter()) > self._began:
-            self._began, self._own_seconds = began, 0.0
+        is_first = not self.step_size and not self.backward_passes and not self.counts_steps
+        if is_first and (began := fetched_at or perf_counter()) > self.step_began:
+            self.step_began, self.own_seconds = began, 0.0
         batch = None
         try:
             if self.wants_examples or not (shape := shape_if_flat(inputs)):
@@ -96,68 +108,69 @@ class Training(TrainingState):
         if not shape:
             return
         # Old shapes stay compiled past the recompile limit, so each new shape is worth a look.
-        if shape not in self._shapes and len(self._shapes) < _MOST_SHAPES:
-            self._shapes.add(shape)
+        if shape not in self.shapes and len(self.shapes) < _MOST_SHAPES:
+            self.shapes.add(shape)
             self._has_new_shape = True
-        self._size += batch.size if batch else math.prod(shape)
+        self.step_size += batch.size if batch else math.prod(shape)
         self.batch_sizes[shape[0]] += 1
         self.examples[self.epoch] += shape[0]
         if batch:
-            self._unread += 1
-            self._send("on_batch", batch)
+            self.unread += 1
+            self.send("on_batch", batch)
 
     def before_backward(self, losses: list[Any]) -> None:
         began = perf_counter()
         self._samples_this_pass = self._has_new_shape or (self.samples_this_step and not self.backward_passes)
         if self._samples_this_pass:
             self._has_new_shape = False
-            self._send("on_sampled_backward", losses)
-        self._send("on_backward", losses)
+            self.send("on_sampled_backward", losses)
+        self.send("on_backward", losses)
         self.backward_passes += 1
-        self._own_seconds += perf_counter() - began
+        self.all_passes += 1
+        self.own_seconds += perf_counter() - began
 
     def nested_backward(self, losses: list[Any]) -> None:
         if self._samples_this_pass:
-            self._send("on_nested_backward", losses)
+            self.send("on_nested_backward", losses)
 
     def after_backward(self) -> None:
         if self._samples_this_pass:
             self._samples_this_pass = False
-            self._send("after_backward")
+            self.send("after_backward")
 
     def before_update(self, optimizer: Any, has_gradients: bool) -> None:
         began, use = perf_counter(), self._optimizers.get(key := id(optimizer))
         if use is None or use.optimizer() is not optimizer:
             use = self._optimizers[key] = _OptimizerUse(weakref.ref(optimizer))
-            self._send("on_optimizer", optimizer)
+            self.send("on_optimizer", optimizer)
         use.idle = 0
-        self._send("on_update", optimizer)
+        self.send("on_update", optimizer)
         if has_gradients and (self.samples_gradients or not use.has_updated):
-            self._send("on_gradients", optimizer)
-        self._own_seconds += perf_counter() - began
+            self.send("on_gradients", optimizer)
+        self.own_seconds += perf_counter() - began
 
     def after_update(self, optimizer: Any, had_gradients: bool) -> None:
         began, use = perf_counter(), self._optimizers[id(optimizer)]
         if not had_gradients and (self.samples_gradients or not use.has_updated):
-            self._send("on_gradients", optimizer)
-        self._send("after_update", optimizer)
+            self.send("on_gradients", optimizer)
+        self.send("after_update", optimizer)
         if self.samples_this_step or not use.has_updated:
             use.has_updated = True
-            self._send("after_sampled_update", optimizer)
-        self._own_seconds += perf_counter() - began
+            self.send("after_sampled_update", optimizer)
+        self.own_seconds += perf_counter() - began
 
     def leave_out(self, seconds: float) -> None:
         """Time that the recorder took, which is no part of the step's."""
-        self._own_seconds += seconds
+        self.own_seconds += seconds
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
         """For work that only some steps do, as generating is."""
-        began, before = perf_counter(), self._own_seconds
+        began, before = perf_counter(), self.own_seconds
         try:
             yield
         finally:
-            self._own_seconds = before + perf_counter() - max(began, self._began)
+            self.own_seconds = before + perf_counter() - max(began, self.step_began)
 
     def scaled_step(self, overflowed: Any) -> None:
         self.skipped = overflowed + (0 if self.skipped is None else self.skipped)
@@ -177,30 +190,38 @@ class Training(TrainingState):
             self.log.step = None
             self._write_step()
         steps = self.steps = self.steps + 1
-        if steps <= EARLY_VERDICT or steps % REPORT_EVERY == 0:
+        if steps <= EARLY_VERDICT or (steps % REPORT_EVERY == 0 and self._is_report_due()):
             self.report(Moment.STEP)
-        elif self._unread >= MOST_WAITING:
+        elif self.unread >= MOST_WAITING:
             self._read()
-        self._send("on_step")
+        self.send("on_step")
         self.samples_this_step = (
-            steps % SAMPLE_EVERY == 0 if steps >= 64 else steps < FIRST_STEPS or steps % 8 == 0
+            steps % SAMPLE_EVERY == 0 if steps >= EARLY_STEPS else steps < FIRST_STEPS or steps % 8 == 0
         )
         # Gradients often grow to the clipping limit only as a warmup ends, so early ones are all measured.
         self.samples_gradients = self.samples_this_step or steps < 16
-        self.learning_rates, self.backward_passes, self._size = [], 0, 0
-        self._began, self._own_seconds = perf_counter(), 0.0
+        self.learning_rates, self.backward_passes, self.step_size = [], 0, 0
+        self.step_began, self.own_seconds = perf_counter(), 0.0
+
+    def _is_report_due(self) -> bool:
+        """A report waits for the device, and takes as long as several short steps."""
+        is_recent = self.log.may_hold and monotonic() - self._reported < _SECONDS_BETWEEN_REPORTS
+        if is_recent and self.steps % _REPORT_AT_LEAST_EVERY:
+            return False
+        self._reported = monotonic()
+        return True
 
     def _read(self) -> None:
-        self._unread = 0
-        self._send("on_read")
+        self.unread = 0
+        self.send("on_read")
 
     def _write_step(self) -> None:
         figures: list[Figure] = [self.backward_passes, *self.learning_rates]
         if len(figures) > self._columns:
             self._columns = len(figures)
             self.log.write(Columns(["passes", *(f"lr.{index}" for index in range(len(figures) - 1))]))
-        seconds = perf_counter() - self._began - self._own_seconds
-        self.log.end_step(seconds if seconds > 0 else 0.0, self._size or None, figures)
+        self.step_seconds = max(0.0, perf_counter() - self.step_began - self.own_seconds)
+        self.log.end_step(self.step_seconds, self.step_size or None, figures)
 
     def between_steps(self) -> None:
         """Call it outside any guard: it raises `SystemExit` when `--fail-fast` stops the run."""
@@ -215,20 +236,20 @@ class Training(TrainingState):
         return EvaluationBatches(label, self.special_tokens)
 
     def evaluated(self, evaluation: EvaluationBatches) -> None:
-        self._send("on_evaluation", evaluation)
+        self.send("on_evaluation", evaluation)
 
     def measured(self, step: int, values: dict[str, float]) -> None:
-        self._send("on_metrics", step, values)
+        self.send("on_metrics", step, values)
 
     def report(self, moment: Moment) -> None:
         """The evidence is stamped with the last step, so that steps replayed after a resume count once."""
         inside, self.log.step = self.log.step, self.log.steps_done or None
         self._read()
-        self._send("on_report", moment)
+        self.send("on_report", moment)
         self.log.step = inside
 
     def saving(self) -> None:
-        self._send("on_save")
+        self.send("on_save")
 
     def optimizers(self) -> list[Any]:
         """Those that have stepped, and that the script still holds."""
@@ -244,7 +265,7 @@ class Training(TrainingState):
         return due
 
     def report_weights(self) -> None:
-        self._send("on_final_weights")
+        self.send("on_final_weights")
 
     def pause(self) -> None:
         """A notebook's loop may go on in the next cell."""
@@ -257,10 +278,10 @@ class Training(TrainingState):
             return
         self.ended, self.log.step = True, None
         self.pause()
-        self._send("on_end", ending)
+        self.send("on_end", ending)
         if ending:
             ending.optimizers = len(self._optimizers)
             emit(ending)
 
     def close(self) -> None:
-        self._send("on_close")
+        self.send("on_close")

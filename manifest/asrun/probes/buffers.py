@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from asrun.instrument.evidence import emit
+from asrun.instrument.modules import live_modules
 from asrun.instrument.probe import Moment, Probe, TrainingState
-from asrun.instrument.tensors import is_whole, live_modules, parameters_of, samples_of
+from asrun.instrument.tensors import is_whole, parameters_of, samples_of
 from asrun_schema.probe_evidence.adapter import FrozenState
 
 _MOST_BUFFERS = 2000

@@ -27,21 +27,8 @@ class _Dropouts:
                     if module not in found["lora"] and (known := _dropout_of(module)):
                         found[known[0]][module] = known[1]
         self.rates = {part: sorted(set(rates.values())) for part, rates in found.items() if rates}
-        self._watched = [weakref.ref(m) for rates in found.values() for m, rate in rates.items() if rate]
-        self._watched = self._watched[:: max(1, len(self._watched) // 4)]
-        self._passes = self._active = 0
-
-    def count(self) -> None:
-        self._passes += 1
-        for module in self._watched:
-            if getattr(module(), "training", True):
-                self._active += 1
-                break
-
-    def report(self) -> None:
-        if self._passes:
-            emit(Dropout(self.rates, self._passes, self._active), "the modules at each backward pass")
-            self._passes = self._active = 0
+        used = [weakref.ref(m) for rates in found.values() for m, rate in rates.items() if rate]
+        self.watched = used[:: max(1, len(used) // 4)]
 
 
 def _of_adapters(layer: Any) -> list[Any]:
@@ -68,16 +55,23 @@ def _dropout_of(module: Any) -> tuple[str, float] | None:
 class DropoutProbe(Probe):
     evidence = ("dropout",)
     _dropouts: _Dropouts | None = None
+    _reported = _active = 0
 
     def on_optimizer(self, optimizer: Any) -> None:
+        """The passes so far count as one."""
         if self._dropouts is None and (model := self.training.model()) is not None:
-            self._dropouts = _Dropouts(model)
-            self._dropouts.count()
+            self._dropouts, self._reported = _Dropouts(model), self.training.all_passes - 1
+            self.on_backward([])
+            if not self._dropouts.watched:
+                self.training.stop_sending(self.on_backward)
 
     def on_backward(self, losses: list[Any]) -> None:
-        if self._dropouts:
-            self._dropouts.count()
+        for module in self._dropouts.watched if self._dropouts else ():
+            if getattr(module(), "training", True):
+                self._active += 1
+                break
 
     def on_report(self, moment: Moment) -> None:
-        if self._dropouts:
-            self._dropouts.report()
+        if self._dropouts and (passes := self.training.all_passes - self._reported):
+            emit(Dropout(self._dropouts.rates, passes, self._active), "the modules at each backward pass")
+            self._reported, self._active = self.training.all_passes, 0

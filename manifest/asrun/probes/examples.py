@@ -1,8 +1,10 @@
 """Which examples were trained on and evaluated, as digests, and in what batches they came."""
 
 import hashlib
+from collections import Counter
+from itertools import groupby
 
-from asrun.instrument.batches import Batch, EvaluationBatches
+from asrun.instrument.batches import Batch, EvaluationBatches, digests_of
 from asrun.instrument.evidence import effective, emit, evidence_missing, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.probes import loaders
@@ -39,8 +41,8 @@ class ExampleProbe(Probe):
 
     def on_read(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for batch in waiting:
-            self._note(batch.epoch, batch.digests())
+        for epoch, batches in groupby(waiting, lambda batch: batch.epoch):
+            self._note(epoch, digests_of(list(batches)))
 
     def _note(self, epoch: int, digests: list[int]) -> None:
         if epoch != self._samples.epoch:
@@ -93,14 +95,14 @@ class LoaderProbe(Probe):
             return
         loader.report()
         seen = Loader(
-            sizes=dict(loader.sizes.most_common(8)),
-            fed_sizes=dict(self.training.batch_sizes.most_common(8)),
+            sizes=dict(Counter(loader.sizes).most_common(8)),
+            fed_sizes=dict(Counter(self.training.batch_sizes).most_common(8)),
             rows=loader.examples,
             shuffles=loader.order == "random",
             streams=loader.streams,
             workers=loader.workers,
             passes=self.training.epoch,
-            alone=2 * self.training.mixed_batches < self.training.batch_sizes.total(),
+            alone=2 * self.training.mixed_batches < sum(self.training.batch_sizes.values()),
             once=loader.streams or loader.order not in (None, "weighted"),
             orders=loader.orders(),
         )

@@ -1,16 +1,17 @@
 """Data loaders: what their samplers draw, and which of them feeds the training."""
 
+import functools
 import weakref
 import zlib
-from collections import Counter, deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from asrun.instrument.evidence import guarded, record_effective
-from asrun.instrument.patch import caller, package_of, wrap, wrap_results
+from asrun.instrument.evidence import guarded, record_effective, record_failure
+from asrun.instrument.patch import caller, package_of, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 
@@ -41,7 +42,7 @@ class LoaderUse:
         self.dataset = weakref.ref(loader.dataset) if self.columns else lambda: None
         self.order = None if self.streams else _order(loader)
         self.workers = loader.num_workers
-        self.sizes: Counter[int] = Counter()
+        self.sizes: dict[int, int] = defaultdict(int)
         self.epochs = 0
         self._drawn: dict[int, list[Any]] = {}
         """The first indices of the first epochs."""
@@ -102,6 +103,8 @@ _by_loader: WeakKeyDictionary[Any, LoaderUse] = WeakKeyDictionary()
 _latest: LoaderUse | None = None
 _earlier: deque[weakref.ref[LoaderUse]] = deque(maxlen=16)
 """The other loaders that may hold a batch that no backward pass has taken, the most recent last."""
+only: "LoaderUse | Literal[False] | None" = None
+"""The latest loader, if any, unless another may hold such a batch. Then it is False."""
 _sampler_seed: int | None = None
 _evaluated = False
 _evaluated_sizes: set[int] = set()
@@ -135,8 +138,7 @@ def _install(module: ModuleType) -> None:
     iterator = module._BaseDataLoaderIter
     iterator.__new__ = staticmethod(_new_iterator)
     wrap(module.DataLoader, "__iter__", _beginning_epoch, "loader")
-    wrap_results(iterator, "_next_index", _drawn, None, "loader")
-    wrap_results(iterator, "__next__", _fetched, _ran_out, "loader")
+    iterator._next_index, iterator.__next__ = _drawing(iterator._next_index), _fetching(iterator.__next__)
     wrap(module.RandomSampler, "__iter__", _shuffling, "seed")
 
 
@@ -165,12 +167,46 @@ def _beginning_epoch(loader: Any) -> None:
     feed.pending = deque(maxlen=2 if package_of(caller()) == "accelerate" else 1)
 
 
-def _drawn(iterator: Any, indices: Any) -> None:
-    if iterator._auto_collation:
-        use = iterator._asrun_use
-        use.sizes[len(indices)] += 1
-        if use.notes_order:
-            use.note_order(indices)
+def _drawing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """This and `_fetching` are written out, because `wrap` would build a generator for every batch."""
+
+    @functools.wraps(original)
+    def draw(iterator: Any) -> Any:
+        indices = original(iterator)
+        try:
+            if iterator._auto_collation:
+                use = iterator._asrun_use
+                use.sizes[len(indices)] += 1
+                if use.notes_order:
+                    use.note_order(indices)
+        except Exception as error:
+            record_failure(["loader"], error)
+        return indices
+
+    return draw
+
+
+def _fetching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(original)
+    def fetch(iterator: Any) -> Any:
+        try:
+            batch = original(iterator)
+        except BaseException:
+            with guarded("loader"):
+                _ran_out(iterator)
+            raise
+        try:
+            use, training = iterator._asrun_use, SESSION.latest
+            if use is not _latest:
+                _turn_to(use)
+            use.fetched_at = perf_counter()
+            if training is None or training.ended or not training.runs_loop:
+                use.pending.append(batch)
+        except Exception as error:
+            record_failure(["loader"], error)
+        return batch
+
+    return fetch
 
 
 def _shuffling(sampler: Any) -> None:
@@ -190,17 +226,11 @@ def _ran_out(iterator: Any) -> None:
         feed.pending.clear()
 
 
-def _fetched(iterator: Any, batch: Any) -> None:
-    global _latest
-    feed = iterator._asrun_use
-    if feed is not _latest:
-        if _latest:
-            _earlier.append(weakref.ref(_latest))
-        _latest = feed
-    feed.fetched_at = perf_counter()
-    training = SESSION.latest
-    if training is None or training.ended or not training.runs_loop:
-        feed.pending.append(batch)
+def _turn_to(use: LoaderUse) -> None:
+    global _latest, only
+    if _latest:
+        _earlier.append(weakref.ref(_latest))
+    _latest, only = use, not _earlier and use
 
 
 Taken = tuple[LoaderUse, Any, bool]
@@ -209,7 +239,9 @@ Taken = tuple[LoaderUse, Any, bool]
 def take() -> Taken | None:
     """For a plain loop: the loader and the batch that a backward pass belongs to, and whether it was
     alone."""
+    global only
     if not _earlier:
+        only = _latest
         return (_latest, _latest.pending.popleft(), True) if _latest and _latest.pending else None
     feeds = [*(held() for held in _earlier), _latest]
     waiting = [*dict.fromkeys(feed for feed in reversed(feeds) if feed and feed.pending)]

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from asrun.instrument.evidence import effective, emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
@@ -28,21 +29,27 @@ class LossProbe(Probe):
         super().__init__(training)
         self._waiting: list[Any] = []
         """Losses that are still on their device."""
+        self._values: list[float] = []
         self._most_passes = 1
 
     def on_backward(self, losses: list[Any]) -> None:
         if self.training.backward_passes >= self._most_passes:
             self._most_passes = self.training.backward_passes + 1
         for loss in losses:
-            if loss.numel() == 1:
+            if loss.numel() != 1:
+                continue
+            if type(loss) is Tensor and loss.is_cpu:
+                self._values.append(loss.item())
+            else:
                 self._waiting.append(loss.detach().clone())
 
     def on_report(self, moment: Moment) -> None:
-        losses, self._waiting = self._waiting, []
+        losses, values, self._waiting, self._values = self._waiting, self._values, [], []
         if len({(loss.device, loss.shape) for loss in losses}) > 1:
             losses = [loss.to(losses[0].device).reshape(()) for loss in losses]
         if losses:
-            values = torch.stack(losses).float().flatten().tolist()
+            values += torch.stack(losses).float().flatten().tolist()
+        if values:
             counts = Losses(len(values), len(values) - sum(map(math.isfinite, values)), values.count(0))
             counts.from_ln2 = max(_from_ln2(value, self._most_passes) for value in values)
             self.training.had_non_finite_loss |= bool(counts.not_finite)
@@ -69,8 +76,8 @@ class GraphProbe(Probe):
     def after_backward(self) -> None:
         if self._walk:
             graph, self._walk = self._walk.result(), None
-            self._graphs[repr(graph)] += 1
-            if self._graphs[repr(graph)] <= _MOST_GRAPHS and len(self._graphs) <= _MOST_GRAPHS:
+            self._graphs[key := repr(graph)] += 1
+            if self._graphs[key] <= _MOST_GRAPHS and len(self._graphs) <= _MOST_GRAPHS:
                 emit(graph, "the autograd graph")
             if graph.matmuls and not self.training.runs_loop:
                 # A plain loop's `dtype` is as often that of autocast as that of the parameters.

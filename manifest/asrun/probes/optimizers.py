@@ -2,6 +2,8 @@
 
 import math
 import re
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,46 +24,58 @@ _SMALLEST_QUANTISED = 4096
 _OPTIONS = (bool, int, float, tuple)
 
 
+@dataclass(slots=True, eq=False)
+class _Group:
+    """A parameter group's learning rates."""
+
+    index: int
+    now: float | None = None
+    low: float = math.inf
+    high: float = -math.inf
+
+
 class _LearningRates:
     """One optimizer's."""
 
     def __init__(self, optimizer: Any, configured: float | None) -> None:
-        self._configured = configured
-        self._live: list[int] = []
-        self._tracked: list[int] = []
+        self.optimizer, self._configured = weakref.ref(optimizer), configured
+        self.count = 0
+        """Of the optimizer's groups, when `live` was chosen."""
+        self.live: list[_Group] = []
+        self.now: list[float | None] = []
+        """The learning rates of at most three representative groups."""
+        self._seen: dict[int, _Group] = {}
+        self._tracked: list[_Group] = []
         self._bases: dict[int, list[float]] = {}
-        self._spans: dict[int, tuple[float, float]] = {}
         self._defaults = _rate(optimizer.defaults.get("lr"))
 
-    def rates(self, optimizer: Any) -> list[float | None]:
-        """Call it before the step: the learning rates of at most three representative groups."""
-        groups = optimizer.param_groups
-        if len(self._bases) != len(groups):
-            self._choose(groups)
-        rates = {index: _rate(groups[index].get("lr")) for index in self._live}
-        for index, rate in rates.items():
-            low, high = self._spans.get(index, (rate, rate))
-            self._spans[index] = min(low, rate), max(high, rate)
-        return [rates[index] if math.isfinite(rates[index]) else None for index in self._tracked]
+    def note(self, group: _Group, rate: float) -> None:
+        group.now = rate if math.isfinite(rate) else None
+        group.low, group.high = min(group.low, rate), max(group.high, rate)
+        if group in self._tracked:
+            self.now = [each.now for each in self._tracked]
 
-    def _choose(self, groups: list[dict[str, Any]]) -> None:
+    def choose(self, groups: list[dict[str, Any]]) -> None:
+        self.count = len(groups)
         names = ("max_lr", "initial_lr")
         self._bases = {i: [_rate(g[name]) for name in names if name in g] for i, g in enumerate(groups)}
         live = [i for i, group in enumerate(groups) if any(p.requires_grad for p in group["params"])]
-        self._live = live[:MOST_GROUPS] + live[MOST_GROUPS:][-8:]
-        base = {i: (self._bases[i] or [_rate(groups[i].get("lr"))])[0] for i in self._live}
+        live = live[:MOST_GROUPS] + live[MOST_GROUPS:][-8:]
+        self.live = [self._seen.setdefault(index, _Group(index)) for index in live]
+        base = {i: (self._bases[i] or [_rate(groups[i].get("lr"))])[0] for i in live}
         # Under timm's layer-wise decay all groups have one base, and each runs at its `lr_scale` of it.
         ranked = sorted(
             base, key=lambda i: (number(groups[i].get("lr_scale")) or 1, _rate(groups[i].get("lr")), -i)
         )
-        by_base = {base[index]: index for index in ranked if not math.isnan(base[index])}
+        by_base = {base[index]: self._seen[index] for index in ranked if not math.isnan(base[index])}
         if by_base and not self._tracked:
             nearest = min(by_base, key=lambda rate: abs(rate - (self._configured or max(by_base))))
             self._tracked = [by_base[rate] for rate in dict.fromkeys([nearest, max(by_base), min(by_base)])]
+            self.now = [group.now for group in self._tracked]
 
     def spans(self) -> list[tuple[list[float], float, float]]:
-        known = {i: span for i, span in self._spans.items() if not math.isnan(span[0])}
-        return [(self._bases[i] or [self._defaults], *span) for i, span in known.items()]
+        known = [group for group in self._seen.values() if group.low <= group.high]
+        return [(self._bases[group.index] or [self._defaults], group.low, group.high) for group in known]
 
 
 def _rate(value: Any) -> float:
@@ -80,11 +94,18 @@ class LearningRateProbe(Probe):
 
     def on_optimizer(self, optimizer: Any) -> None:
         configured = number(value_of("learning_rate", self.training.requests))
-        self._by_optimizer[id(optimizer)] = _LearningRates(optimizer, configured)
+        self._latest = self._by_optimizer[id(optimizer)] = _LearningRates(optimizer, configured)
 
     def on_update(self, optimizer: Any) -> None:
-        rates = self._by_optimizer[id(optimizer)].rates(optimizer)
-        self.training.learning_rates = self.training.learning_rates or rates
+        if (own := self._latest).optimizer() is not optimizer:
+            own = self._latest = self._by_optimizer[id(optimizer)]
+        groups = optimizer.param_groups
+        if len(groups) != own.count:
+            own.choose(groups)
+        for group in own.live:
+            if type(rate := groups[group.index].get("lr")) is not float or rate != group.now:
+                own.note(group, _rate(rate))
+        self.training.learning_rates = self.training.learning_rates or own.now
 
     def on_report(self, moment: Moment) -> None:
         steps = self.training.steps
@@ -175,16 +196,19 @@ class GradientProbe(Probe):
             is_whole(p) for p in parameters_of(optimizer) if p.requires_grad
         )
         if is_local and parameters and getattr(optimizer, "grad_scale", None) is None:
-            with torch.no_grad():
-                gradients = [p.grad for p in parameters if p.grad.numel()]
-                norms, peaks = (torch._foreach_norm(gradients, order) for order in (2, math.inf))
-                norm, largest = (
-                    torch.stack([n.to(norms[0].device, torch.float32) for n in found])
-                    for found in (norms, peaks)
-                )
-                low_precision = any(gradient.element_size() < 4 for gradient in gradients)
-                whole, element, one = torch.stack([norm.norm(), largest.max(), norm.max()]).tolist()
-                emit(Gradient(whole, element, low_precision, one, which), "optimizer.step")
+            gradients = [p.grad.detach() for p in parameters if p.grad.numel()]
+            found = [*torch._foreach_norm(gradients, 2), *torch._foreach_norm(gradients, math.inf)]
+            if len({gradient.device for gradient in gradients}) > 1:
+                found = [each.to(found[0].device) for each in found]
+            values = torch.stack(found).tolist()
+            norms, peaks = values[: len(gradients)], values[len(gradients) :]
+            low_precision = any(gradient.element_size() < 4 for gradient in gradients)
+            seen = Gradient(math.hypot(*norms), _largest(peaks), low_precision, _largest(norms), which)
+            emit(seen, "optimizer.step")
+
+
+def _largest(values: list[float]) -> float:
+    return math.nan if any(map(math.isnan, values)) else max(values)
 
 
 class LossScalerProbe(Probe):

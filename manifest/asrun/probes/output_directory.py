@@ -7,12 +7,12 @@ import os
 import re
 import sys
 import tempfile
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from asrun.capture.command_line import words
+from asrun.instrument import file_events
 from asrun.instrument.evidence import log
 from asrun.instrument.session import SESSION
 from asrun.recorder.atomic import write_whole
@@ -22,7 +22,6 @@ from asrun_verify.artifacts.saved_models import may_hold_weights
 _MODEL_FILES = (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".safetensors", ".pkl", ".pickle", ".joblib", ".npz")
 _EXPORTS = (".onnx", ".gguf", ".msgpack", ".h5", ".distcp")
 _OUTPUT_FLAG = re.compile(r"(?i)(?<![a-z])(o|out|output|save)(dir)?(?![a-z])")
-_EVENTS = frozenset(["open", "os.rename", "shutil.copyfile"])
 _widened: dict[Path, Path] = {}
 """The output directory of each plain loop so far, by the spool's file that names it."""
 _saves: dict[Path, Path] = {}
@@ -127,18 +126,13 @@ def _moved(source: Path, target: Path) -> None:
 
 @cache
 def watch() -> None:
-    """An audit hook costs every audited event a call, so there is none when the directory was given."""
     if (spool_folder := SpoolFolder.inherited()) and not spool_folder.launcher.directory:
-        sys.addaudithook(_audit)
+        file_events.listen(_follow)
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event in _EVENTS and (event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR)):
-        with suppress(Exception):
-            _follow(event, args)
-
-
-def _follow(event: str, args: tuple[Any, ...]) -> None:
+def _follow(event: str, args: tuple[Any, ...], _frame: object) -> None:
+    if event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR):
+        return
     source = Path(os.fsdecode(args[0]))
     if source.suffix == ".asrun" or not SESSION.latest or SESSION.latest.log.stamp.pid != os.getpid():
         return

@@ -1,16 +1,16 @@
 """The files that a process reads and writes before it trains. They stay in the spool, and give the chain."""
 
 import os
-import sys
 from collections import Counter
 from contextlib import suppress
 from functools import cache
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import msgspec
 
 from asrun.capture.reads.callers import is_users_file
+from asrun.instrument import file_events
 from asrun.instrument.patch import package_of, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
@@ -52,11 +52,9 @@ def _own_file(spool_folder: str) -> str:
     return os.path.join(spool_folder, f"{TOUCHED}-{host_id()}")
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event == "open":
-        with suppress(Exception):
-            if not package_of(sys._getframe(1)).startswith("asrun"):
-                note(args[0], bool(args[2] & (os.O_WRONLY | os.O_RDWR)))
+def _follow(event: str, args: tuple[Any, ...], frame: FrameType | None) -> None:
+    if event == "open" and frame and not package_of(frame).startswith("asrun"):
+        note(args[0], bool(args[2] & (os.O_WRONLY | os.O_RDWR)))
 
 
 def _install_safetensors(module: ModuleType) -> None:
@@ -65,8 +63,7 @@ def _install_safetensors(module: ModuleType) -> None:
 
 
 HOOKS = [
-    Hook("sys", lambda _sys: sys.addaudithook(_audit), "input"),
-    Hook("torch._dynamo.eval_frame", lambda module: module.skip_code(_audit.__code__), "input"),
+    Hook("sys", lambda _sys: file_events.listen(_follow), "input"),
     Hook("safetensors.torch", _install_safetensors, "input"),
     Hook("safetensors.numpy", _install_safetensors, "input"),
 ]

@@ -1,5 +1,8 @@
 """A few values of a few trained matrices along the way, by which a saved model is recognised."""
 
+import struct
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,30 +21,36 @@ _MOST_MERGED_LAYERS = 48
 
 def _plain(values: Any) -> list[float]:
     """Nine digits hold a float32."""
-    return [float(f"{value:.9g}") for value in values.tolist()]
+    return [float(f"{value:.9g}") for value in (values if isinstance(values, tuple) else values.tolist())]
 
 
 class _Window:
     """Every so-manyth value of a parameter.
 
-    On the host it keeps a view, since copying through numpy needs no call of torch. On a device it does
+    On the host it keeps a view, since reading through that needs no call of torch. On a device it does
     not, because a view would hold the memory of a model that is moved away. `Tensor.numpy` would forbid
     resizing the parameter's storage from then on.
     """
 
+    __slots__ = ("_parameter", "_places", "address", "data_ptr", "read")
+
     def __init__(self, parameter: Any) -> None:
-        self._parameter, self._stride = parameter, few_positions(parameter.numel()).step
-        self._address = -1
-        self._view: Any = None
+        self._parameter, self._places = parameter, few_positions(parameter.numel())
+        self.address, self.data_ptr = -1, parameter.data_ptr
+        self.read: Callable[[], tuple[float, ...]] = tuple
+        """Valid while the parameter's data is at `address`."""
 
     def copy(self) -> Any:
-        p = self._parameter
-        if p.data_ptr() == self._address:
-            return self._view.copy()
-        values = p.detach().reshape(-1)[:: self._stride]
-        if p.is_cpu and p.is_contiguous() and p.dtype == torch.float32:
-            self._address, self._view = p.data_ptr(), np.from_dlpack(values)
-        return values.clone()
+        p, places = self._parameter, self._places
+        values = p.detach().reshape(-1)
+        if p.is_cpu and p.is_contiguous() and p.dtype == torch.float32 and len(values) > places[-1]:
+            picker = struct.Struct("=" + f"{4 * (places.step - 1)}x".join("f" * len(places)))
+            self.address, self.read = p.data_ptr(), partial(picker.unpack_from, np.from_dlpack(values).data)
+        return values[:: places.step].clone()
+
+
+def _tensor(copy: Any) -> Any:
+    return torch.tensor(copy, dtype=torch.float32, device="cpu") if isinstance(copy, tuple) else copy
 
 
 class TrailProbe(Probe):
@@ -76,10 +85,13 @@ class TrailProbe(Probe):
 
     def on_save(self) -> None:
         self._saved = True
+        self.training.send_again(self.on_update)
 
     def on_update(self, optimizer: Any) -> None:
         """A script that edits its weights after ordinary steps too, as by clamping, does so by design."""
         saved, self._saved, steps = self._saved, False, self.training.steps
+        if steps >= FIRST_STEPS:
+            self.training.stop_sending(self.on_update)
         if (saved or 0 < steps < FIRST_STEPS) and not (self._edits_weights or self._overwritten):
             pairs = zip(self._windows, self._latest, strict=False)
             if any(_differ(window.copy(), then) for window, then in pairs):
@@ -88,15 +100,21 @@ class TrailProbe(Probe):
                     emit(Overwritten(self.training.log.steps_done), _WHERE)
 
     def after_update(self, optimizer: Any) -> None:
+        if self.training.steps >= self._due:
+            self._keep_due()
         if self._windows:
-            self._latest = [*map(_Window.copy, self._windows)]
+            self._latest = []
+            for window in self._windows:
+                self._latest.append(window.read() if window.data_ptr() == window.address else window.copy())
 
-    def on_step(self) -> None:
-        if (steps := self.training.steps) >= self._due:
-            self._due = steps + min(SAMPLE_EVERY, max(1, steps // 4))
-            self._keep()
+    def _keep_due(self) -> None:
+        steps = self.training.steps
+        self._due = steps + min(SAMPLE_EVERY, max(1, steps // 4))
+        self._keep()
 
     def on_report(self, moment: Moment) -> None:
+        if self.training.steps >= self._due:
+            self._keep_due()
         for step, kept in self._kept:
             emit(WeightTrail(step, dict(zip(self._names, map(_plain, kept), strict=True))), _WHERE)
         self._kept = []
@@ -113,7 +131,7 @@ class TrailProbe(Probe):
 
 def _differ(now: Any, then: Any) -> bool:
     """By more than rounding: a schedule-free optimizer moves the weights for a save, and back."""
-    now, then = torch.as_tensor(now), torch.as_tensor(then)
+    now, then = _tensor(now), _tensor(then)
     return bool((now.to(then) - then).float().norm() > 4 * torch.finfo(then.dtype).eps * then.float().norm())
 
 

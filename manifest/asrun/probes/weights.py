@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from asrun.instrument.evidence import emit, guarded
-from asrun.instrument.probe import Probe, TrainingState
+from asrun.instrument.probe import EARLY_STEPS, Probe, TrainingState
 from asrun.instrument.tensors import EngineOptimizer, checksum, is_whole, parameters_of, sampled
 from asrun_schema.probe_evidence.evaluation import Metrics
 from asrun_schema.probe_evidence.weights import Parameter, Weights
@@ -156,7 +156,9 @@ class WeightProbe(Probe):
     def on_gradients(self, optimizer: Any) -> None:
         if self.tracker:
             by_engine = isinstance(optimizer, EngineOptimizer)
-            self.tracker.note(parameters_of(optimizer), self.training.steps < 64 and not by_engine, by_engine)
+            self.tracker.note(
+                parameters_of(optimizer), self.training.steps < EARLY_STEPS and not by_engine, by_engine
+            )
 
     def on_metrics(self, step: int, values: dict[str, float]) -> None:
         if self.tracker and self._metrics < _MOST_METRICS:

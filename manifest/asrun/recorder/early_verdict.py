@@ -2,18 +2,32 @@
 `--fail-fast`."""
 
 import os
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from asrun.recorder.journal import Journal, warn
 from asrun.recorder.spool import STOP, SpoolFolder, spool_folders_for
+from asrun_verify.values.scrubbing import publishable
 
 WATCHED_STEPS = 1000
+_JUDGING = ("verify", "judging.early", "render")
 
 
 @cache
 def _inherited() -> SpoolFolder | None:
     return SpoolFolder.inherited()
+
+
+@cache
+def load() -> None:
+    """Import the checks, which the first step pairs the settings with, and all that `judge` needs."""
+    with suppress(Exception):
+        for module in ("asrun.recorder.publishing", *(f"asrun_verify.{name}" for name in _JUDGING)):
+            import_module(module)
+        list(import_module("asrun_verify.checks").built_in())
+        publishable("This compiles the patterns for credentials.")
 
 
 def judge(log: Journal) -> None:

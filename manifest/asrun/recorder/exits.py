@@ -10,14 +10,14 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from asrun.recorder.spool import PART_VARIABLE, SpoolFolder
-from asrun.recorder.stamps import host_id, is_alive, opaque, start_ticks
+from asrun.recorder.stamps import host_id, is_alive, is_worker, opaque, start_ticks
 from asrun_schema.evidence import Stamp
 
 _TASK_LOOPS = (
@@ -31,6 +31,8 @@ _TASK_LOOPS = (
     "ipykernel.",
 )
 """These run a training as one of their tasks, and are killed as a matter of course when they are idle."""
+before_exit_at_once: list[Callable[[], None]] = []
+"""`os._exit` runs no exit hooks but these."""
 _asked: tuple[object, FrameType] | None = None
 """The status that `sys.exit` was last given, and the outermost frame at the time."""
 _trainer: threading.Thread | None = None
@@ -79,6 +81,8 @@ def _exiting(status: object = None) -> None:
 
 
 def _exiting_at_once(status: int) -> None:
+    for call in before_exit_at_once:
+        call()
     _leave_ending(_of_status(status) or _thread_error)
 
 
@@ -114,14 +118,18 @@ def _name(pid: int) -> str:
     return opaque(host_id(), pid, start_ticks(pid))
 
 
-def note_training(spool_folder: Path) -> None:
-    """In a pool's worker the file names the parent, to which a task's failure goes."""
+def note_training(spool_folder: Path) -> bool:
+    """Returns whether the exit hooks will run, unless the process is killed.
+
+    In a pool's worker the file names the parent, to which a task's failure goes.
+    """
     global _trainer, _thread_error
     _trainer, _thread_error = threading.current_thread(), None
     watch()
     is_task = any(str(frame.f_globals.get("__name__")).startswith(_TASK_LOOPS) for frame in stack())
     with suppress(OSError):
         (spool_folder / f"{_name(os.getpid())}.trains").write_text(_name(os.getppid()) if is_task else "")
+    return not is_task and not is_worker()
 
 
 def _leave_ending(cause: str | None) -> Path | None:

@@ -1,16 +1,18 @@
 """This process's evidence file.
 
 Each row is one `os.write` on an append-only file: buffered lines are lost when a forked worker exits,
-and these survive even SIGKILL. Nothing here raises.
+and these survive even SIGKILL. Only the rows of very short steps wait, in `held`. Nothing here raises.
 """
 
 import atexit
 import itertools
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from math import floor
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -27,8 +29,10 @@ from asrun_schema.values import pack
 
 LOST = ".lost.jsonl"
 """The end of the name of a file that could not be written to the end. Renaming needs no free space."""
-_encode = msgspec.json.Encoder().encode
+_ENCODER = msgspec.json.Encoder()
 _WITH_TEXTS = (rows.Request, rows.Resolved, rows.Site, rows.Trouble)
+HeldStep = tuple[int, float, float, int | None, list[rows.Figure]]
+"""A step's number, seconds, time of ending, tokens and figures."""
 
 
 def _scrubbed(data: bytes) -> bytes:
@@ -61,7 +65,12 @@ class Journal:
         self._numbers = itertools.count()
         self._said: set[tuple[str, str]] = set()
         self._file: int | None = None
-        self._is_lost = False
+        self._is_lost = self.is_open = False
+        self.held: list[HeldStep] = []
+        """Steps whose rows are written before the next other row."""
+        self.may_hold = False
+        """Whether this process will write what is left as it ends. A pool's worker is simply killed."""
+        self._writing_steps = threading.RLock()
         if spool_folder is not None:
             self.path = spool_folder / f"{self.stamp.id}.jsonl"
             self._open()
@@ -72,15 +81,31 @@ class Journal:
             self._file = os.open(
                 self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666
             )
+            self.is_open = True
         except OSError as error:
             warn(f"this process is not recorded: {self.path}: {error.strerror}")
 
     def write(self, row: rows.Row) -> None:
+        if self.held:
+            self.write_held()
         if self._file is not None:
-            data = _encode(row)
+            data = _ENCODER.encode(row)
             if type(row) in _WITH_TEXTS or b'"/' in data or b"://" in data:
                 data = _scrubbed(data)
             self._append(self._file, data + b"\n")
+
+    def write_held(self) -> None:
+        """A step's row holds no text, and so needs no scrubbing. The lock keeps the steps in their order."""
+        with self._writing_steps:
+            held, self.held, began = self.held, [], self.stamp.started
+            steps = [
+                rows.Step(
+                    number, floor(seconds * 1e7) / 1e7, floor((at - began) * 100) / 100, tokens, figures
+                )
+                for number, seconds, at, tokens, figures in held
+            ]
+            if steps and self._file is not None:
+                self._append(self._file, _ENCODER.encode_lines(steps))
 
     def _append(self, file: int, data: bytes) -> None:
         try:
@@ -128,14 +153,15 @@ class Journal:
             self.write(rows.Trouble(name, publishable(reason)[:300]))
 
     def end_step(self, seconds: float, tokens: int | None, figures: list[rows.Figure] | None = None) -> None:
-        self.steps_done += 1
         self.note_progress()
         if not self.lines_at_step:
             self.lines_at_step = {frame.f_code: frame.f_lineno for frame in exits.stack()}
             if self.spool_folder:
-                exits.note_training(self.spool_folder)
-        at = round((time.time() - self.stamp.started) * 100) / 100  # `round` with digits goes through a text.
-        self.write(rows.Step(self.steps_done, round(seconds * 1e7) / 1e7, at, tokens, figures or []))
+                self.may_hold = exits.note_training(self.spool_folder)
+        self.steps_done += 1
+        step = self.steps_done, seconds, time.time(), tokens, figures or []
+        self.held.append(step)
+        self.write_held()
 
     def note_progress(self) -> None:
         error = sys.exc_info()[1]
@@ -168,7 +194,7 @@ class Journal:
                 self._open()
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file, self._file, self.is_open = self._file, None, False
         if file is not None:
             with suppress(OSError):
                 os.close(file)
@@ -194,12 +220,24 @@ def begin(spool_folder: Path | None) -> Journal:
     return _current
 
 
+def write_held() -> None:
+    if _current is not None and _current.held:
+        _current.write_held()
+
+
 def forget() -> None:
+    write_held()
+    _drop()
+
+
+def _drop() -> None:
+    """In a forked child, the rows that are held are the parent's to write."""
     global _current
     if _current is not None:
         _current.close()
     _current = None
 
 
+exits.before_exit_at_once.append(write_held)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=forget)
+    os.register_at_fork(after_in_child=_drop)

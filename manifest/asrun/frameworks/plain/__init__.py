@@ -5,10 +5,12 @@ from typing import Any
 
 from asrun.capture import model_calls, named_files
 from asrun.frameworks.plain import steps
+from asrun.instrument import compiling
 from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import caller, is_users, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.probes import touched_files
+from asrun.recorder import journal
 from asrun.recorder.setting_request import request
 
 
@@ -20,6 +22,7 @@ def _install(torch: ModuleType) -> None:
 def _saving(obj: Any, f: Any = None, *_: Any, **__: Any) -> None:
     named_files.writing(f)
     touched_files.note(f, written=True)
+    journal.write_held()
 
 
 def _compiling(model: Any = None, *_: Any, **options: Any) -> None:
@@ -40,7 +43,7 @@ FRAMEWORK = Framework(
         Hook("torch", _install, "arguments"),
         Hook("torch", steps.watch_backward, "graph"),
         Hook("torch.amp.grad_scaler", steps.watch_scaler, "loss_scaler"),
-        Hook("torch._dynamo", steps.hide_backward, "graph"),
+        *compiling.HOOKS,
         Hook("torch.optim.optimizer", steps.install, "steps"),
     ],
     model_requests=lambda training, model: model_calls.requests_of(model),

@@ -11,9 +11,10 @@ import torch
 
 from asrun.frameworks.plain import trainings
 from asrun.instrument.evidence import guarded
-from asrun.instrument.probe import EARLY_VERDICT, FIRST_STEPS
+from asrun.instrument.modules import live_modules, owner_of
+from asrun.instrument.probe import EARLY_STEPS, EARLY_VERDICT, FIRST_STEPS
 from asrun.instrument.session import SESSION
-from asrun.instrument.tensors import checksum, is_whole, live_modules, owner_of, sampled
+from asrun.instrument.tensors import checksum, is_whole, sampled
 from asrun.instrument.training import Training
 from asrun.probes import loaders, updates
 from asrun.probes.graphs import leaves_under
@@ -109,7 +110,7 @@ class _Loop:
             training.before_update(parameters, has_gradients=False)
         measured = parameters.alive() if training.samples_this_step else []
         if measured and (tracker := tracker_of(training)):
-            tracker.note(measured, training.steps < 64)
+            tracker.note(measured, training.steps < EARLY_STEPS)
         parameters.pending = updates.PendingUpdate(parameters.watched, measured)
 
     def settle(self) -> None:
@@ -182,7 +183,7 @@ def _begin_if_trained(candidate: _Candidate, moves: list[updates.Move]) -> None:
     following = [move.parameter for move in moves if move.follows_gradient()]
     if not following or 2 * len(following) < len(moves):
         return
-    modules = live_modules()
+    modules = live_modules(following)
     if (model := owner_of(following, modules)) is None and len(following) < 2:
         return
     if earlier := _under_way():

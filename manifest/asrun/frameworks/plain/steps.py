@@ -10,14 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from asrun.capture import optimizer_arguments
 from asrun.frameworks.plain import trainings
+from asrun.instrument import compiling
 from asrun.instrument.evidence import emit, record_failure
+from asrun.instrument.modules import live_modules, owner_of
 from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.probe import EARLY_STEPS
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders
 from asrun.probes.schedulers import unwrapped
 from asrun_schema.probe_evidence.training import Captured
 
 if TYPE_CHECKING:
+    from asrun.frameworks.plain.short_steps import ShortSteps
     from asrun.instrument.training import Training
 
 _hooked = False
@@ -25,6 +29,7 @@ _backward_depth = 0
 _updating: list[tuple[Any, bool]] = []
 _updates = 0
 _inside_engine: list[Callable[[Any, dict[str, Any]], None]] = []
+_short_cut: "ShortSteps | None" = None
 _by_hand: Any = None
 """The module, once a backward pass has come before any optimizer. It imports torch."""
 
@@ -42,7 +47,8 @@ def watch_backward(torch: ModuleType) -> None:
         global _backward_depth
         watcher = None
         try:
-            watcher = _backward(tensors)
+            if _backward_depth or not (_short_cut and _short_cut.before_backward(tensors)):
+                watcher = _backward(tensors)
         except Exception as error:
             record_failure(["graph"], error)
         _backward_depth += 1
@@ -58,37 +64,34 @@ def watch_backward(torch: ModuleType) -> None:
         return result
 
     torch.autograd.backward = backward
+    compiling.hide(vars(torch.autograd), "backward")
 
 
 def watch_scaler(module: ModuleType) -> None:
     wrap(module.GradScaler, "step", _scaled_step, "loss_scaler")
 
 
-def hide_backward(dynamo: ModuleType) -> None:
-    """Dynamo must not trace the probes. Importing it for that alone would cost a script seconds."""
-    autograd = sys.modules["torch.autograd"]
-    vars(autograd)["backward"] = dynamo.disable(autograd.backward)
-
-
 def _building(optimizer: Any, *_: Any, **__: Any) -> Watch:
+    global _short_cut
     yield
+    _short_cut = None
     hook()
     optimizer_arguments.note_built(optimizer)
     trainings.note_built(optimizer)
 
 
 def hook() -> None:
-    """Not before there is an optimizer: keeping Dynamo out of the hooks means importing it, as optimizers
-    do."""
+    """Not before there is an optimizer. Until then, steps are looked for as updates by hand."""
     global _hooked
     if not _hooked:
-        import torch
         from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
         _hooked = True
         _finish_by_hand()
-        register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
-        register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+        SESSION.load()
+        before = register_optimizer_step_pre_hook(_before_step)
+        for handle in before, register_optimizer_step_post_hook(_after_step):
+            compiling.hide(handle.hooks_dict_ref(), handle.id)
 
 
 def _finish_by_hand() -> None:
@@ -99,12 +102,13 @@ def _finish_by_hand() -> None:
 def _is_hidden() -> bool:
     """Once the loop is captured as a CUDA graph, the probes wait: they could only see it through the
     device."""
+    global _short_cut
     cuda, current = sys.modules["torch.cuda"], SESSION.latest
     capturing = cuda.is_initialized() and cuda.is_current_stream_capturing()
     if not capturing:
         return current is not None and current.captured and not current.ended
     if (current := SESSION.active()) and not current.captured:
-        current.captured = True
+        current.captured, _short_cut = True, None
         emit(Captured(current.log.steps_done))
     return True
 
@@ -154,25 +158,31 @@ def _before_backward_by_hand(losses: list[Any]) -> Any:
 
 def _start(current: "Training", optimizer: Any) -> None:
     """The first optimizer to step reveals the model, the settings and whether the run has resumed."""
-    from asrun.instrument.tensors import live_modules, owner_of, parameters_of, steps_in_state
+    from asrun.instrument.tensors import parameters_of, steps_in_state
 
     began = time.perf_counter()
     current.requests += optimizer_arguments.constructor_requests(getattr(optimizer, "optimizer", optimizer))
     if restored := steps_in_state(optimizer):
         current.log.resume(restored)
-    modules = live_modules()
-    current.start(owner_of(parameters_of(optimizer), modules), modules)
+    modules = live_modules(parameters := parameters_of(optimizer))
+    current.start(owner_of(parameters, modules), modules)
     current.leave_out(time.perf_counter() - began)
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     """A subclass that calls `super().step()`, or a wrapper, fires the hooks again inside its own."""
-    global _updates
+    global _updates, _short_cut
     try:
         _updates += 1
         if _inside_engine:
             _inside_engine[-1](optimizer, kwargs)
-        if _inside_engine or _is_hidden():
+            return
+        is_plain = len(args) == 1 and not kwargs and not _updating
+        if _short_cut and is_plain and _short_cut.before_update(optimizer):
+            _updating.append((optimizer, True))
+            return
+        _short_cut = None
+        if _is_hidden():
             return
         if _updating and not _is_nested():
             _updating.clear()
@@ -204,9 +214,16 @@ def _is_nested() -> bool:
 
 
 def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    global _short_cut
     current = None
     try:
-        if _inside_engine or _is_hidden():
+        if _inside_engine:
+            return
+        if _short_cut and _short_cut.end_step(optimizer):
+            _updating.clear()
+            return
+        _short_cut = None
+        if _is_hidden():
             return
         _, had_gradients = _updating.pop()
         if not (_updating and _is_updating(optimizer)) and (found := _training()):
@@ -214,6 +231,10 @@ def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
             if not _updating and not found.counts_steps and found.is_first(optimizer):
                 current = found
                 found.end_step(timed_by_hand=found.log.step is not None)
+                if found.steps > EARLY_STEPS:
+                    from asrun.frameworks.plain import short_steps
+
+                    _short_cut = short_steps.after_step(found, optimizer)
     except Exception as error:
         record_failure(["steps"], error)
     if current:

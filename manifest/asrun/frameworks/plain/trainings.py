@@ -28,6 +28,11 @@ def note_built(optimizer: Any) -> None:
         _candidate, _looks = weakref.ref(optimizer), 0
 
 
+def has_candidate() -> bool:
+    """Whether a new optimizer may be about to begin another training."""
+    return _candidate is not None
+
+
 def begins_anew(current: "Training", losses: list[Any]) -> bool:
     """Whether this backward pass trains only a new optimizer's parameters, in place of the earlier ones.
 

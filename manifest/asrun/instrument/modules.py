@@ -1,0 +1,78 @@
+"""The modules that the process holds, and which of them is the model.
+
+A search for them passes some 400,000 objects, in 50 ms or more. So they are noted as they are built, where
+asrun was there before torch, and until something is compiled: Dynamo would trace the noting.
+"""
+
+import functools
+import gc
+from itertools import compress
+from types import ModuleType
+from typing import Any
+from weakref import ref
+
+from asrun.instrument import compiling
+from asrun.instrument.registry import Hook
+
+_built: dict[int, ref[Any]] = {}
+"""By address, so that a new module takes the place of a freed one."""
+_notes = False
+
+
+def _install(module: ModuleType) -> None:
+    global _notes
+    if not module.Module.__subclasses__():
+        _notes = True
+        _note_in(module.Module, "__init__")
+        _note_in(module.Module, "__setstate__")
+
+
+def _note_in(base: type, method: str) -> None:
+    original = getattr(base, method)
+
+    @functools.wraps(original)
+    def noted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _notes:
+            _built[id(self)] = ref(self)
+        return original(self, *args, **kwargs)
+
+    def stop() -> None:
+        global _notes
+        _notes = False
+        if getattr(base, method) is noted:
+            setattr(base, method, original)
+
+    setattr(base, method, noted)
+    compiling.before_first(stop)
+
+
+def live_modules(holding: list[Any] | None = None) -> list[Any]:
+    """A class that restores itself in its own way is not noted. So the process is searched too, unless one
+    of the noted modules holds all of these parameters."""
+    noted = [held() for held in list(_built.values())] if _notes else []
+    modules = [module for module in noted if module is not None and "_modules" in vars(module)]
+    return modules if _notes and (not holding or _holds(owner_of(holding, modules), holding)) else _search()
+
+
+def _search() -> list[Any]:
+    """It runs no Python for each object."""
+    import torch
+
+    objects = gc.get_objects()
+    is_module = map(type.__subclasscheck__.__get__(torch.nn.Module), map(type, objects))
+    return [module for module in compress(objects, is_module) if "_modules" in vars(module)]
+
+
+def _holds(model: Any, parameters: list[Any]) -> bool:
+    return model is not None and set(map(id, model.parameters())).issuperset(map(id, parameters))
+
+
+def owner_of(parameters: list[Any], modules: list[Any]) -> Any:
+    """For a plain loop: the outermost of the modules that holds most of these parameters."""
+    wanted = set(map(id, parameters))
+    inner = {id(child) for module in modules for child in module._modules.values()}
+    roots = [(len(wanted & set(map(id, m.parameters()))), m) for m in modules if id(m) not in inner]
+    return max(roots, key=lambda root: root[0])[1] if any(count for count, _ in roots) else None
+
+
+HOOKS = [Hook("torch.nn.modules.module", _install, "frozen_state")]
