@@ -82,6 +82,11 @@ def test_a_step_that_is_compiled_late_is_neither_changed_nor_missed(here):
     assert not [row for row in rows if row[0] == "trouble"]
 
 
+def test_a_plain_loops_model_is_found_without_a_search_of_the_process(here):
+    done, _ = recorded(here, "import gc; gc.get_objects = print\n" + RESTORES, "alone")
+    assert done.stdout == ""
+
+
 @pytest.mark.parametrize("kind", ["alone", "teacher", "restores"])
 def test_copied_modules_are_found(here, kind):
     _, rows = recorded(here, RESTORES, kind)

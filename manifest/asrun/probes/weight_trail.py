@@ -103,9 +103,10 @@ class TrailProbe(Probe):
         if self.training.steps >= self._due:
             self._keep_due()
         if self._windows:
-            self._latest = []
-            for window in self._windows:
-                self._latest.append(window.read() if window.data_ptr() == window.address else window.copy())
+            latest = []
+            for window in self._windows:  # A comprehension would be one more call in every step.
+                latest.append(window.read() if window.data_ptr() == window.address else window.copy())
+            self._latest = latest
 
     def _keep_due(self) -> None:
         steps = self.training.steps

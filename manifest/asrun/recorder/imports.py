@@ -58,7 +58,7 @@ class ImportedFiles:
     def sweep(self, late: bool = True) -> None:
         """Find what came in without the import system's finders, as the main script does."""
         for name, module in list(sys.modules.items()) if self.commit else ():
-            try:  # `suppress` would triple the time of this loop over thousands of modules.
+            try:  # `suppress` would be most of the time of this loop over thousands of modules.
                 self.see(name, object.__getattribute__(module, "__dict__").get("__file__"), late)
             except Exception:
                 continue

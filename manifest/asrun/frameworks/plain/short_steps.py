@@ -2,7 +2,8 @@
 
 Most of what such a step costs goes into finding out, at each hook, what kind of loop this is. Here it is
 known to have one optimizer. The probes get the same events, and the record is the same. A method that
-returns False has changed nothing, and its call takes the long way.
+returns False has changed nothing, and its call takes the long way. `Training.send` is written out, since
+every call counts here.
 """
 
 import math
@@ -19,7 +20,7 @@ from torch import Tensor
 from asrun.frameworks.plain import trainings
 from asrun.instrument import file_events
 from asrun.instrument.batches import MOST_WAITING, shape_if_flat
-from asrun.instrument.probe import SAMPLE_EVERY
+from asrun.instrument.probe import EARLY_STEPS, SAMPLE_EVERY
 from asrun.instrument.training import Training
 from asrun.probes import loaders
 from asrun.recorder import journal
@@ -100,6 +101,8 @@ class ShortSteps:
 
 def after_step(training: Training, optimizer: Any) -> ShortSteps | None:
     """The short cut for the steps after one that took the long way, if they qualify."""
+    if training.steps <= EARLY_STEPS:
+        return None
     is_settled = not (training.samples_this_step or training.runs_loop or trainings.has_candidate())
     is_short = training.step_seconds < SHORT and training.log.may_hold
     if is_settled and is_short and training.optimizers() == [optimizer]:

@@ -14,7 +14,6 @@ from asrun.instrument import compiling
 from asrun.instrument.evidence import emit, record_failure
 from asrun.instrument.modules import live_modules, owner_of
 from asrun.instrument.patch import Watch, wrap
-from asrun.instrument.probe import EARLY_STEPS
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders
 from asrun.probes.schedulers import unwrapped
@@ -231,14 +230,17 @@ def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
             if not _updating and not found.counts_steps and found.is_first(optimizer):
                 current = found
                 found.end_step(timed_by_hand=found.log.step is not None)
-                if found.steps > EARLY_STEPS:
-                    from asrun.frameworks.plain import short_steps
-
-                    _short_cut = short_steps.after_step(found, optimizer)
+                _short_cut = _short_cut_after(found, optimizer)
     except Exception as error:
         record_failure(["steps"], error)
     if current:
         current.between_steps()
+
+
+def _short_cut_after(current: "Training", optimizer: Any) -> "ShortSteps | None":
+    from asrun.frameworks.plain.short_steps import after_step  # It imports torch.
+
+    return after_step(current, optimizer)
 
 
 @contextmanager
