@@ -36,7 +36,7 @@ class Clock:
         from asrun.instrument.evidence import guarded
         from asrun.instrument.training import Training
 
-        leave, send = guarded.__exit__, Training._send
+        leave, send = guarded.__exit__, Training.send
 
         def left(*arguments: Any) -> Any:
             try:
@@ -52,7 +52,7 @@ class Clock:
                 self.leave()
 
         guarded.__enter__, guarded.__exit__ = lambda _: self.enter(), left  # type: ignore[method-assign, assignment]
-        Training._send = sent  # type: ignore[method-assign, assignment]
+        Training.send = sent  # type: ignore[method-assign, assignment]
 
 
 def train_with_lora() -> None:
