@@ -1,7 +1,4 @@
-"""Sees the run read and write the files that its config names.
-
-This module names nothing of torch, so that Dynamo passes over its hook instead of tracing it.
-"""
+"""Sees the run read and write the files that its config names."""
 
 import os
 import re
@@ -41,11 +38,11 @@ def watch(paths: list[str], key: str = "") -> None:
             _names.add(name)
 
 
-def _follow(event: str, args: tuple[Any, ...], frame: FrameType | None) -> None:
-    if event == "os.rename":
+def _follow(event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
+    if event == "rename":
         writing(args[1])
-    elif event == "open" and frame and package_of(frame) != "asrun":
-        (writing if args[2] & (os.O_WRONLY | os.O_RDWR) else _reading)(args[0])
+    elif event != "copy" and frame and package_of(frame) != "asrun":
+        (writing if event == "write" else _reading)(args[0])
 
 
 def _reading(path: Any) -> None:

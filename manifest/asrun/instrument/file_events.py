@@ -1,16 +1,18 @@
 """One audit hook for all that watch files. Each hook costs a call at every audited event, such as `id()`."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 from asrun.instrument.registry import Hook
 
-Listener = Callable[[str, tuple[Any, ...], FrameType | None], None]
-"""Given the event, its arguments and the frame that caused it."""
-_EVENTS = frozenset(["open", "os.rename", "shutil.copyfile"])
+Event = Literal["read", "write", "rename", "copy"]
+Listener = Callable[[Event, tuple[Any, ...], FrameType | None], None]
+"""Given the event, its arguments and the frame that caused it. The arguments begin with the paths."""
+_EVENTS: dict[str, Event] = {"open": "read", "os.rename": "rename", "shutil.copyfile": "copy"}
 _listeners: list[Listener] = []
 
 
@@ -24,7 +26,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _EVENTS:
         for listener in _listeners:
             with suppress(Exception):
-                listener(event, args, sys._getframe().f_back)
+                writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+                listener("write" if writes else _EVENTS[event], args, sys._getframe().f_back)
 
 
 HOOKS = [Hook("torch._dynamo.eval_frame", lambda module: module.skip_code(_audit.__code__), "input")]

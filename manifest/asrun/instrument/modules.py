@@ -46,12 +46,24 @@ def _note_in(base: type, method: str) -> None:
     compiling.before_first(stop)
 
 
-def live_modules(holding: list[Any] | None = None) -> list[Any]:
-    """A class that restores itself in its own way is not noted. So the process is searched too, unless one
-    of the noted modules holds all of these parameters."""
-    noted = [held() for held in list(_built.values())] if _notes else []
-    modules = [module for module in noted if module is not None and "_modules" in vars(module)]
-    return modules if _notes and (not holding or _holds(owner_of(holding, modules), holding)) else _search()
+def live_modules() -> list[Any]:
+    return _noted() if _notes else _search()
+
+
+def model_among_modules(parameters: list[Any]) -> tuple[Any, list[Any]]:
+    """For a plain loop: the model that holds these parameters, if any, and all of the process's modules.
+
+    A class that restores itself in its own way is not noted. So the process is searched too, unless one of
+    the noted modules holds them all.
+    """
+    if _notes and _holds(model := _owner_of(parameters, modules := _noted()), parameters):
+        return model, modules
+    return _owner_of(parameters, modules := _search()), modules
+
+
+def _noted() -> list[Any]:
+    noted = [held() for held in list(_built.values())]
+    return [module for module in noted if module is not None and "_modules" in vars(module)]
 
 
 def _search() -> list[Any]:
@@ -67,8 +79,8 @@ def _holds(model: Any, parameters: list[Any]) -> bool:
     return model is not None and set(map(id, model.parameters())).issuperset(map(id, parameters))
 
 
-def owner_of(parameters: list[Any], modules: list[Any]) -> Any:
-    """For a plain loop: the outermost of the modules that holds most of these parameters."""
+def _owner_of(parameters: list[Any], modules: list[Any]) -> Any:
+    """The outermost of the modules that holds most of these parameters."""
     wanted = set(map(id, parameters))
     inner = {id(child) for module in modules for child in module._modules.values()}
     roots = [(len(wanted & set(map(id, m.parameters()))), m) for m in modules if id(m) not in inner]

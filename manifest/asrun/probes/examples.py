@@ -66,7 +66,7 @@ class ExampleProbe(Probe):
         if evaluation.shows_only_labels:
             evidence_missing("evaluation", "the batches keep their inputs in a form that asrun cannot read")
             return
-        digests = [digest for batch in evaluation.batches for digest in batch.digests()]
+        digests = digests_of(evaluation.batches)
         if digests and len(self._evaluations) < 100:
             whole = hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()[:16]
             seen = Evaluation(

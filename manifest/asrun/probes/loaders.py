@@ -138,8 +138,9 @@ def _install(module: ModuleType) -> None:
     iterator = module._BaseDataLoaderIter
     iterator.__new__ = staticmethod(_new_iterator)
     wrap(module.DataLoader, "__iter__", _beginning_epoch, "loader")
-    iterator._next_index, iterator.__next__ = _drawing(iterator._next_index), _fetching(iterator.__next__)
     wrap(module.RandomSampler, "__iter__", _shuffling, "seed")
+    iterator.__next__ = _fetching(iterator.__next__)
+    iterator._next_index = _drawing(iterator._next_index)  # Last, as a later torch may well rename it.
 
 
 def _feed_of(loader: Any) -> LoaderUse:

@@ -1,7 +1,4 @@
-"""Learns the output directory from where the weights go, by whatever route.
-
-This module names nothing of torch, so that Dynamo passes over its hook instead of tracing it.
-"""
+"""Learns the output directory from where the weights go, by whatever route."""
 
 import os
 import re
@@ -130,13 +127,13 @@ def watch() -> None:
         file_events.listen(_follow)
 
 
-def _follow(event: str, args: tuple[Any, ...], _frame: object) -> None:
-    if event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR):
+def _follow(event: file_events.Event, args: tuple[Any, ...], _frame: object) -> None:
+    if event == "read":
         return
     source = Path(os.fsdecode(args[0]))
     if source.suffix == ".asrun" or not SESSION.latest or SESSION.latest.log.stamp.pid != os.getpid():
         return
-    if event == "open":
+    if event == "write":
         written(source)
-    elif event == "os.rename" or _is_scratch(source.resolve()) or source.resolve().parent == Path.cwd():
+    elif event == "rename" or _is_scratch(source.resolve()) or source.resolve().parent == Path.cwd():
         _moved(source.resolve(), Path(os.fsdecode(args[1])).resolve())

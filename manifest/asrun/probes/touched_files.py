@@ -52,9 +52,9 @@ def _own_file(spool_folder: str) -> str:
     return os.path.join(spool_folder, f"{TOUCHED}-{host_id()}")
 
 
-def _follow(event: str, args: tuple[Any, ...], frame: FrameType | None) -> None:
-    if event == "open" and frame and not package_of(frame).startswith("asrun"):
-        note(args[0], bool(args[2] & (os.O_WRONLY | os.O_RDWR)))
+def _follow(event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
+    if event in ("read", "write") and frame and not package_of(frame).startswith("asrun"):
+        note(args[0], written=event == "write")
 
 
 def _install_safetensors(module: ModuleType) -> None:

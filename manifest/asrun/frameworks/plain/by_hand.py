@@ -11,7 +11,7 @@ import torch
 
 from asrun.frameworks.plain import trainings
 from asrun.instrument.evidence import guarded
-from asrun.instrument.modules import live_modules, owner_of
+from asrun.instrument.modules import model_among_modules
 from asrun.instrument.probe import EARLY_STEPS, EARLY_VERDICT, FIRST_STEPS
 from asrun.instrument.session import SESSION
 from asrun.instrument.tensors import checksum, is_whole, sampled
@@ -183,8 +183,8 @@ def _begin_if_trained(candidate: _Candidate, moves: list[updates.Move]) -> None:
     following = [move.parameter for move in moves if move.follows_gradient()]
     if not following or 2 * len(following) < len(moves):
         return
-    modules = live_modules(following)
-    if (model := owner_of(following, modules)) is None and len(following) < 2:
+    model, modules = model_among_modules(following)
+    if model is None and len(following) < 2:
         return
     if earlier := _under_way():
         if not trainings.is_another_trial(model, earlier.training):

@@ -7,7 +7,6 @@ every call counts here.
 """
 
 import math
-import os
 import sys
 import weakref
 from functools import cache
@@ -35,6 +34,10 @@ class ShortSteps:
         self._last = training.steps - training.steps % SAMPLE_EVERY + SAMPLE_EVERY - 1
         """The step after this one decides whether to report, and the next is sampled."""
         self._on_gpu = torch.cuda.is_initialized()
+        self._clock_began = time() - perf_counter()
+        self._shape: tuple[int, ...] | None = None
+        """That of the last batch, which has so many examples and values."""
+        self._examples = self._size = 0
 
     def before_backward(self, loss: Any) -> bool:
         training = self._training
@@ -43,16 +46,19 @@ class ShortSteps:
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
             return False
         if loader and loader.pending:
+            if (shape := shape_if_flat(loader.pending[0])) != self._shape:
+                if shape not in training.shapes:
+                    return False
+                self._shape, self._examples, self._size = shape, shape[0], math.prod(shape)
             if training.wants_examples or loader.trained_epoch != loader.epochs:
-                return False
-            if (shape := shape_if_flat(loader.pending[0])) not in training.shapes:
-                return False
-            loader.pending.popleft()
-            if not training.backward_passes and loader.fetched_at > training.step_began:
-                training.step_began, training.own_seconds = loader.fetched_at, 0.0
-            training.step_size += math.prod(shape)
-            training.batch_sizes[shape[0]] += 1
-            training.examples[training.epoch] += shape[0]
+                trainings.feed(training, loaders.take())
+            else:
+                loader.pending.popleft()
+                if not training.backward_passes and loader.fetched_at > training.step_began:
+                    training.step_began, training.own_seconds = loader.fetched_at, 0.0
+                training.step_size += self._size
+                training.batch_sizes[self._examples] += 1
+                training.examples[training.epoch] += self._examples
         for method in training.listeners["on_backward"]:
             try:
                 method([loss])
@@ -77,7 +83,7 @@ class ShortSteps:
 
     def end_step(self, optimizer: Any) -> bool:
         training, log = self._training, self._training.log
-        seconds = perf_counter() - training.step_began - training.own_seconds
+        seconds = (now := perf_counter()) - training.step_began - training.own_seconds
         if not 0 <= seconds < SHORT or training.steps >= self._last or training.unread >= MOST_WAITING:
             return False
         if log.step is not None or log.handling or sys.exc_info()[1] is not None:
@@ -90,12 +96,12 @@ class ShortSteps:
         training.steps += 1
         log.steps_done += 1
         figures: list[Any] = [training.backward_passes, *training.learning_rates]
-        step = log.steps_done, seconds, time(), training.step_size or None, figures
+        step = log.steps_done, seconds, self._clock_began + now, training.step_size or None, figures
         log.held.append(step)
         if training.listeners["on_step"]:
             training.send("on_step")
         training.learning_rates, training.backward_passes, training.step_size = [], 0, 0
-        training.step_began, training.own_seconds = perf_counter(), 0.0
+        training.step_began, training.own_seconds = now, 0.0
         return True
 
 
@@ -117,6 +123,6 @@ def _write_rows_before_files() -> None:
     file_events.listen(_on_file)
 
 
-def _on_file(event: str, args: tuple[Any, ...], _frame: object) -> None:
-    if event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR):
+def _on_file(event: file_events.Event, _args: object, _frame: object) -> None:
+    if event != "read":
         journal.write_held()

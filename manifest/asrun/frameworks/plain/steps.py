@@ -12,7 +12,7 @@ from asrun.capture import optimizer_arguments
 from asrun.frameworks.plain import trainings
 from asrun.instrument import compiling
 from asrun.instrument.evidence import emit, record_failure
-from asrun.instrument.modules import live_modules, owner_of
+from asrun.instrument.modules import model_among_modules
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
 from asrun.probes import loaders
@@ -163,8 +163,7 @@ def _start(current: "Training", optimizer: Any) -> None:
     current.requests += optimizer_arguments.constructor_requests(getattr(optimizer, "optimizer", optimizer))
     if restored := steps_in_state(optimizer):
         current.log.resume(restored)
-    modules = live_modules(parameters := parameters_of(optimizer))
-    current.start(owner_of(parameters, modules), modules)
+    current.start(*model_among_modules(parameters_of(optimizer)))
     current.leave_out(time.perf_counter() - began)
 
 
