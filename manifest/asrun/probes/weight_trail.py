@@ -1,8 +1,6 @@
 """A few values of a few trained matrices along the way, by which a saved model is recognised."""
 
-import struct
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,8 @@ _MOST_MERGED_LAYERS = 48
 
 def _plain(values: Any) -> list[float]:
     """Nine digits hold a float32."""
-    return [float(f"{value:.9g}") for value in (values if isinstance(values, tuple) else values.tolist())]
+    values = memoryview(values).cast("f") if type(values) is bytes else values
+    return [float(f"{value:.9g}") for value in values.tolist()]
 
 
 class _Window:
@@ -32,25 +31,24 @@ class _Window:
     resizing the parameter's storage from then on.
     """
 
-    __slots__ = ("_parameter", "_places", "address", "data_ptr", "read")
+    __slots__ = ("_parameter", "_step", "address", "data_ptr", "read")
 
     def __init__(self, parameter: Any) -> None:
-        self._parameter, self._places = parameter, few_positions(parameter.numel())
+        self._parameter, self._step = parameter, few_positions(parameter.numel()).step
         self.address, self.data_ptr = -1, parameter.data_ptr
-        self.read: Callable[[], tuple[float, ...]] = tuple
-        """Valid while the parameter's data is at `address`."""
+        self.read: Callable[[], bytes] = bytes
+        """Valid while the parameter's data is at `address`. Bytes cost far less to keep than floats."""
 
     def copy(self) -> Any:
-        p, places = self._parameter, self._places
+        p, step = self._parameter, self._step
         values = p.detach().reshape(-1)
-        if p.is_cpu and p.is_contiguous() and p.dtype == torch.float32 and len(values) > places[-1]:
-            picker = struct.Struct("=" + f"{4 * (places.step - 1)}x".join("f" * len(places)))
-            self.address, self.read = p.data_ptr(), partial(picker.unpack_from, np.from_dlpack(values).data)
-        return values[:: places.step].clone()
+        if p.is_cpu and p.is_contiguous() and p.dtype == torch.float32 and len(values):
+            self.address, self.read = p.data_ptr(), np.from_dlpack(values).data[::step].tobytes
+        return values[::step].clone()
 
 
 def _tensor(copy: Any) -> Any:
-    return torch.tensor(copy, dtype=torch.float32, device="cpu") if isinstance(copy, tuple) else copy
+    return torch.frombuffer(bytearray(copy), dtype=torch.float32) if type(copy) is bytes else copy
 
 
 class TrailProbe(Probe):
