@@ -134,6 +134,32 @@ def test_each_fold_that_is_updated_by_hand_is_a_training(bench):
     assert {found[name] for name in ("lr", "weights", "max_steps", "epochs")} == {"confirmed"}
 
 
+@pytest.mark.parametrize(("rate", "verdict"), [(RATE, "confirmed"), (5 * RATE, "contradicted")])
+def test_each_fold_whose_backward_passes_run_inside_the_step_is_a_training(bench, capfd, rate, verdict):
+    def fold(rate, path):
+        net, (x, y) = classifier(), points(16).tensors
+        optimizer = torch.optim.LBFGS(net.parameters(), rate, max_iter=2)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := cross_entropy(net(x), y)).backward()
+            return loss
+
+        for _ in range(6):
+            optimizer.step(closure)
+        save(net, path)
+
+    def script():
+        fold(RATE, "out/first.pt")
+        fold(rate, "out/second.pt")
+
+    report = lab.record(script, {"lr": RATE, "max_steps": 6})
+    found = verdicts(report)
+    assert (found["lr"], found["max_steps"], found["weights"]) == (verdict, "confirmed", "confirmed")
+    assert {field for _, field in errors(report)} <= {"lr"}
+    assert "(recorded, 2 launches)" in capfd.readouterr().err
+
+
 def attack(net):
     """Gradients reach the model, and it is reloaded and pruned between them, but it is not trained."""
     x, y = points(16).tensors

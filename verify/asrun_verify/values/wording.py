@@ -36,4 +36,4 @@ def listed(names: Iterable[str], most: int = 4) -> str:
 
 def counted(count: int, noun: str) -> str:
     """`1 step`, `2 steps`, `3 processes`."""
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'tch')) else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'tch', 'nch')) else 's'}"

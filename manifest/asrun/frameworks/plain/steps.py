@@ -134,8 +134,11 @@ def _backward(tensors: Any) -> Any:
 
 def _before_backward(losses: list[Any]) -> "Training | None":
     if current := _training():
-        if trainings.begins_anew(current, losses):
+        if (optimizer := trainings.beginning_anew(current, losses)) is not None:
             current = trainings.begin_next(current) or current
+            if not current.started and _is_updating(optimizer):  # This pass runs in its step's closure.
+                _start(current, optimizer)
+                current.before_update(optimizer, has_gradients=False)
         if not current.runs_loop:
             trainings.feed(current, loaders.take())
         current.before_backward(losses)

@@ -33,30 +33,30 @@ def has_candidate() -> bool:
     return _candidate is not None
 
 
-def begins_anew(current: "Training", losses: list[Any]) -> bool:
-    """Whether this backward pass trains only a new optimizer's parameters, in place of the earlier ones.
+def beginning_anew(current: "Training", losses: list[Any]) -> Any:
+    """The new optimizer, if this backward pass trains only its parameters, in place of the earlier ones.
 
     An optimizer beside the main one, as for a linear probe, holds other shapes while the main one lives on.
     """
     global _candidate, _looks
     if _candidate is None:
-        return False
+        return None
     from asrun.instrument.tensors import parameters_of
 
     optimizer, _looks = _candidate(), _looks + 1
     if optimizer is None or _looks > _MOST_LOOKS:
         _candidate = None
-        return False
+        return None
     new, model = parameters_of(optimizer), current.model()
     earlier = [parameters_of(each) for each in current.optimizers() if each is not optimizer]
     old = {id(p) for held in [*earlier, () if model is None else model.parameters()] for p in held}
     reached = set(map(id, leaves_under(losses)))
     if reached & old or reached.isdisjoint(map(id, new)):
-        return False
+        return None
     if earlier and not any(_is_like(new, held) for held in earlier):
-        return False
+        return None
     _candidate = None
-    return True
+    return optimizer
 
 
 def _is_like(new: list[Any], old: list[Any]) -> bool:
