@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from asrun.recorder import git
 from asrun.recorder.identity import redacted
+from asrun.recorder.scratch import is_scratch
 from asrun.recorder.studies import gist
 from asrun_schema.manifest import MANIFEST_PATH, Field, Manifest
 from asrun_schema.values import unpack
@@ -62,8 +63,13 @@ class Recorded(NamedTuple):
         if not all(key.name in fields and _same(key.value, fields[key.name].value) for key in keys):
             return False
         edited = {path for path in sources if os.path.getmtime(path) > last.identity.started}
+        edited = {path for path in edited if not self._has_cached(path)}
         code = last.identity.code
         return not edited or (code.state == "clean" and git.are_as_committed(edited, code.commit))
+
+    def _has_cached(self, path: str) -> bool:
+        """Libraries write code into a cache and import it from there, as `evaluate` does a metric's."""
+        return os.path.getmtime(path) <= self.window[1] and is_scratch(Path(path).resolve())
 
 
 def _same(now: object, then: object) -> bool:

@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from asrun.instrument import file_events
 from asrun.instrument.evidence import log
 from asrun.instrument.session import SESSION
 from asrun.recorder.atomic import write_whole
+from asrun.recorder.scratch import is_scratch
 from asrun.recorder.spool import SAVED_HERE, SpoolFolder
 from asrun_verify.artifacts.saved_models import may_hold_weights
 
@@ -78,7 +78,7 @@ def saved(path: Path | None, folder: Path | None) -> None:
 def written(path: Path) -> None:
     """A file that looks like a model counts only while no save of weights has been seen."""
     current = SESSION.latest
-    if current and current.steps and not current.runs_loop and not _is_scratch(path := path.resolve()):
+    if current and current.steps and not current.runs_loop and not is_scratch(path := path.resolve()):
         if _in_a_buffer and may_hold_weights(path.name):
             saved(path, path.parent)
         elif not _saves and path.name.endswith(_MODEL_FILES + _EXPORTS):
@@ -96,14 +96,6 @@ def _forget() -> None:
     for path in _widened:
         path.unlink(missing_ok=True)
     _widened.clear()
-
-
-def _is_scratch(path: Path) -> bool:
-    """Caches, temporary files and the spool."""
-    is_here = path.is_relative_to(Path.cwd())
-    own = path.relative_to(Path.cwd()) if is_here else path
-    is_hidden = path.suffix == ".asrun" or any(part.startswith((".", "__")) for part in own.parent.parts)
-    return is_hidden or (not is_here and path.is_relative_to(Path(tempfile.gettempdir()).resolve()))
 
 
 def _moved(source: Path, target: Path) -> None:
@@ -135,5 +127,5 @@ def _follow(event: file_events.Event, args: tuple[Any, ...], _frame: object) -> 
         return
     if event == "write":
         written(source)
-    elif event == "rename" or _is_scratch(source.resolve()) or source.resolve().parent == Path.cwd():
+    elif event == "rename" or is_scratch(source.resolve()) or source.resolve().parent == Path.cwd():
         _moved(source.resolve(), Path(os.fsdecode(args[1])).resolve())

@@ -1,0 +1,12 @@
+"""Tells caches, temporary files and the spool from the files that a user keeps."""
+
+import tempfile
+from pathlib import Path
+
+
+def is_scratch(path: Path) -> bool:
+    """`path` is resolved. The working directory may itself lie in a hidden or a temporary folder."""
+    is_here = path.is_relative_to(Path.cwd())
+    own = path.relative_to(Path.cwd()) if is_here else path
+    is_hidden = path.suffix == ".asrun" or any(part.startswith((".", "__")) for part in own.parent.parts)
+    return is_hidden or (not is_here and path.is_relative_to(Path(tempfile.gettempdir()).resolve()))
