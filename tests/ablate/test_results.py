@@ -177,3 +177,46 @@ def test_a_script_that_wants_a_new_folder_and_copies_an_old_file_into_it(here):
     os.utime("notes.txt", (1e9, 1e9))
     manifest("run", "--", sys.executable, "train.py", "weight=2")
     assert verdicts(ablate(here, "train.py weight=2")) == {"weight": "confirmed"}
+
+
+JOINS = """
+import sys, yaml
+config = yaml.safe_load(open(f"configs/{sys.argv[2]}.yaml"))
+train(config["weight"] + 0 * config["spare"])
+"""
+
+
+def test_the_keys_of_a_config_whose_path_the_script_puts_together(here):
+    write(here, JOINS)
+    Path("configs").mkdir()
+    Path("configs/small.yaml").write_text("weight: 2\nspare: 1\n")
+    report = ablate(here, "train.py --config small", status=1)
+    assert verdicts(report) == {"weight": "confirmed", "spare": "contradicted"}
+
+
+WRITES_CODE = """
+import os, sys
+folder = sys.argv[1].partition("=")[2]
+if not os.path.exists(f"{folder}/metric.py"):
+    os.makedirs(folder)
+    with open(f"{folder}/metric.py", "w") as file:
+        file.write("SCALE = 1")
+sys.path.append(folder)
+import metric
+torch.save(train(metric.SCALE * float(sys.argv[2].partition("=")[2])).state_dict(), "out/model.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("folder", "edited", "is_noted"),
+    [(".cache", False, True), (".cache", True, False), ("lib", False, False)],
+)
+def test_code_that_the_run_put_in_a_cache_is_no_edit(here, folder, edited, is_noted):
+    write(here, WRITES_CODE)
+    Path("out").mkdir()
+    record(here, words := f"train.py code={folder} weight=2")
+    if edited:
+        Path(folder, "metric.py").write_text("SCALE = 2.0")
+    said = ablate(here, words, "--key=weight")["said"]
+    assert ("had other code or keys" not in said) == is_noted
+    assert (verdicts_of(asrun.verify("out"))["weight"] == "confirmed") == is_noted

@@ -126,6 +126,6 @@ def test_a_library_that_pip_put_on_pythonpath_is_not_the_users_code(here, monkey
         Path(folder).mkdir(parents=True)
     folders = [str(here / name) for name in ("installed", "own", "job")]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(folders), prepend=os.pathsep)
-    ask = "from asrun.capture.reads.callers import is_users_file as f; "
+    ask = "from asrun.recorder.users_files import is_users_file as f; "
     ask += f"print([f(folder + '/x.py') for folder in {folders!r}])"
     assert python(here / "job", "-c", ask).stdout.strip() == "[False, True, True]"

@@ -146,6 +146,56 @@ def test_a_config_on_the_command_line(bench, line, name, text):
     }
 
 
+@pytest.mark.parametrize(("lr", "verdict"), [(0.01, "confirmed"), (0.5, "contradicted")])
+@pytest.mark.parametrize("line", ["", "--config small", "--config small.yaml", "small.yaml"])
+def test_a_config_whose_path_the_script_puts_together(bench, line, lr, verdict):
+    def script():
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--config", default="small")
+        name = parser.parse_known_args()[0].config.removesuffix(".yaml")
+        for path in (f"data/not_{name}.yaml", f"configs/{name}.yaml", f"data/{name}.yaml"):
+            Path(path).read_text()
+        train(0.01)
+
+    files = {"configs/small.yaml": f"lr: {lr}", "data/not_small.yaml": "a: 1", "data/small.yaml": "b: 1"}
+    pointer = {"config": (line.split()[1], "waived")} if "--" in line else {}
+    assert typed(line, script, files) == {"lr": (lr, verdict)} | pointer
+
+
+@pytest.mark.parametrize(
+    ("line", "default", "lr"),
+    [
+        ("--extra fast.yaml", "configs/slow.yaml", 0.5),
+        ("--extra fast.yaml", "slow", 0.5),
+        ("--config slow --extra fast.yaml", None, 0.5),
+        ("--extra fast.yaml --config slow", None, 0.01),
+        ("--config slow --extra faster.yaml", None, 0.7),
+    ],
+)
+def test_configs_rank_as_they_were_named_and_a_default_lowest(bench, line, default, lr):
+    def script():
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--config", default=default)
+        parser.add_argument("--extra")
+        parser.parse_args()
+        for path in files:
+            Path(path).read_text()
+        train(lr)
+
+    files = {"configs/slow.yaml": "lr: 0.01", "fast.yaml": "lr: 0.5", "configs/faster.yaml": "lr: 0.7"}
+    assert typed(line, script, files)["lr"] == (lr, "confirmed")
+
+
+@pytest.mark.parametrize(("more", "others"), [("", set()), ("--config small", {"config", "lr"})])
+def test_the_name_of_a_file_after_another_flag_names_no_config(bench, more, others):
+    def script():
+        Path("data/small.yaml").read_text()
+        train(0.01)
+
+    found = typed(f"--size small {more}", script, {"data/small.yaml": "lr: 0.01"})
+    assert (found.pop("size"), found.keys()) == (("small", "unpaired"), others)
+
+
 def test_an_override_that_is_ignored_is_contradicted(bench):
     found = typed("rate=0.002", by_hand, config={"rate": 0.01, "optim": {"lr": "${rate}"}})
     assert found == {"rate": (0.002, "unpaired"), "optim.lr": (0.002, "contradicted")}

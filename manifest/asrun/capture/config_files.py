@@ -5,16 +5,18 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
-from asrun.capture import named_files
+from asrun.capture import config_search, named_files
+from asrun.capture.config_search import Pointer
 from asrun_schema.manifest import Source
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import ConfigFile
 from asrun_verify.readers.documents import LARGEST_CONFIG
 from asrun_verify.settings.names import is_about_training, is_one_value, setting_of
 
-_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".py")
+_SUFFIXES = (*config_search.SUFFIXES, ".py")
 _CONFIG = r"(cfg|conf|configs?|configuration|recipe|settings|hyp|h?params|args)"
 _NAMES_A_CONFIG = re.compile(rf"(?:(\w+?)_)??{_CONFIG}(_(file|path|ya?ml|json|toml))?s?", re.IGNORECASE)
 _IN_A_PATH = re.compile(rf"(?<![a-z]){_CONFIG}(?![a-z])", re.IGNORECASE)
@@ -45,9 +47,11 @@ class Config(NamedTuple):
 NAMES: set[str] = set()
 """Every dotted part of the flags and keys that were seen so far."""
 _configs: dict[str, Config] = {}
-"""By real path, in the order in which they were named."""
+"""By real path, in the order in which they were named. A flag's default comes first."""
 _as_they_were: dict[str, tuple[str, bytes]] = {}
 """By the word that names a file: its real path, and its content when the process began."""
+_pointers: dict[Pointer, str] = {}
+"""The real path of each config that the script made of a word. After another flag, that word names none."""
 _COMPOSED = ""
 
 
@@ -110,22 +114,46 @@ def _paths(value: Any) -> list[str]:
     return [str(os.fspath(each)) for each in values if isinstance(each, (str, os.PathLike))]
 
 
-def notice(flag: str | None, value: Any) -> None:
+def notice(flag: str | None, value: Any, is_default: bool = False) -> None:
     """A value that was typed, for a flag or as a bare word. It may name configs."""
     _see(flag, value)
     for path in _paths(getattr(value, "name", value) if hasattr(value, "readable") else value):
-        real, data = _located(path)
+        earlier = set(() if is_default else _configs)
         with suppress(CannotJudge, OSError, ValueError):
-            if real not in _configs and (data is not None or _may_be_one(path)):
-                file = ConfigFile.read(real, data, os.path.basename(path))
-                if _is_config(flag, path, file):
-                    _keep_file(real, file, _section(flag))
+            if _located(path)[1] is not None or _may_be_one(path):
+                _consider(flag, path, earlier)
+            elif (flag, path) not in _pointers and _is_part_of_a_path(flag, path):
+                config_search.expect((flag, path), partial(_found, (flag, path), earlier))
+
+
+def _consider(flag: str | None, path: str, earlier: set[str]) -> None:
+    """It outranks the `earlier` configs, and those that the script has found. All others outrank it."""
+    real, data = _located(path)
+    if real in _configs:
+        return
+    if _is_config(flag, path, file := ConfigFile.read(real, data, os.path.basename(path))):
+        later = [key for key in _configs if key not in earlier and key not in _pointers.values()]
+        _keep_file(real, file, _section(flag))
+        for key in later:
+            _configs[key] = _configs.pop(key)
+
+
+def _is_part_of_a_path(flag: str | None, word: str) -> bool:
+    is_meant = word.lower().endswith(config_search.SUFFIXES) or _NAMES_A_CONFIG.fullmatch(flag or "")
+    return bool(word and is_meant) and not os.path.exists(word)
+
+
+def _found(pointer: Pointer, earlier: set[str], path: str) -> None:
+    if _may_be_one(path):
+        _consider(pointer[0], path, earlier)
+    if (real := os.path.realpath(path)) in _configs:
+        _pointers[pointer] = real
 
 
 def notice_default(flag: str, value: Any) -> None:
     """The config that a program reads when none is named holds what the user wrote all the same."""
     if (named := _NAMES_A_CONFIG.fullmatch(flag)) and not named[1]:
-        notice(flag, value)
+        notice(flag, value, is_default=True)
 
 
 def _is_config(flag: str | None, path: str, file: ConfigFile) -> bool:
@@ -150,9 +178,9 @@ def _section(flag: str | None) -> str:
     return "" if len(part) < 2 or _THE_WHOLE_RUN.fullmatch(part) or is_about_training(f"{part}.key") else part
 
 
-def names_a_config(value: Any) -> bool:
+def names_a_config(flag: str | None, value: Any) -> bool:
     paths = _paths(getattr(value, "name", value) if hasattr(value, "readable") else value)
-    return bool(paths) and all(_located(path)[0] in _configs for path in paths)
+    return bool(paths) and all(_located(path)[0] in _configs or (flag, path) in _pointers for path in paths)
 
 
 def composed(config: Config) -> None:
@@ -169,11 +197,14 @@ def is_a_choice(name: str) -> bool:
     return _COMPOSED in _configs and name in _configs[_COMPOSED].choices
 
 
-def state() -> tuple[dict[str, Config], dict[str, tuple[str, bytes]]]:
-    return _configs, _as_they_were
+def state() -> tuple[dict[str, Config], dict[str, tuple[str, bytes]], dict[Pointer, str]]:
+    return _configs, _as_they_were, _pointers
 
 
-def restore(configs: dict[str, Config], files: dict[str, tuple[str, bytes]]) -> None:
+def restore(
+    configs: dict[str, Config], files: dict[str, tuple[str, bytes]], pointers: dict[Pointer, str]
+) -> None:
+    _pointers.update(pointers)
     _as_they_were.update(files)
     for key, config in configs.items():
         _keep(key, config)

@@ -67,7 +67,7 @@ def _flags(keys: dict[str, Any]) -> tuple[dict[str, Any], list[SettingRequest]]:
     bare = []
     for name, value, place in LINE.typed():
         if name is None:
-            if not config_files.names_a_config(value) and not _removes_a_key(value):
+            if not config_files.names_a_config(None, value) and not _removes_a_key(value):
                 bare.append(SettingRequest(f"argument {place}", value, _COMMAND_LINE, None, unnamed=True))
         elif _is_passed_on(name):
             continue
@@ -81,7 +81,11 @@ def _flags(keys: dict[str, Any]) -> tuple[dict[str, Any], list[SettingRequest]]:
 def _key_of(name: str, flags: dict[str, Any], spellings: dict[str, str]) -> str:
     """After `--config=a.py`, ml_collections takes `--config.lr` for the key `lr`."""
     section, _, key = name.partition(".")
-    if name not in spellings and key in spellings and config_files.names_a_config(flags.get(section)):
+    if (
+        name not in spellings
+        and key in spellings
+        and config_files.names_a_config(section, flags.get(section))
+    ):
         return spellings[key]
     return spellings.get(name, name)
 
@@ -92,7 +96,7 @@ def _removes_a_key(word: Any) -> bool:
 
 
 def _chooses_keys(name: str, value: Any, keys: dict[str, Any]) -> bool:
-    return config_files.names_a_config(value) or (config_files.is_a_choice(name) and name not in keys)
+    return config_files.names_a_config(name, value) or (config_files.is_a_choice(name) and name not in keys)
 
 
 def _is_passed_on(name: str) -> bool:

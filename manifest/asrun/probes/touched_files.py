@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
-from asrun.capture.reads.callers import is_users_file
 from asrun.instrument import file_events
 from asrun.instrument.patch import package_of, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 from asrun.recorder.spool import PART_VARIABLE, TOUCHED
 from asrun.recorder.stamps import host_id
+from asrun.recorder.users_files import is_users_file
 
 _MOST, _MOST_IN_A_FOLDER = 2000, 200
 _CODE = (".py", ".pyc", ".so", ".lock")

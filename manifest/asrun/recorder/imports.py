@@ -10,9 +10,9 @@ from typing import Any
 
 from asrun.recorder import git, journal
 from asrun.recorder.spool import Launcher
+from asrun.recorder.users_files import INSTALLED
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE
 
-_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _OWN = ("asrun", "asrun_verify", "asrun_schema", "sitecustomize")
 
 
@@ -36,7 +36,7 @@ class ImportedFiles:
         ):
             return
         self._looked_at.add(file)
-        if any(folder in file for folder in _INSTALLED) or name.partition(".")[0] in _OWN:
+        if any(folder in file for folder in INSTALLED) or name.partition(".")[0] in _OWN:
             return
         with suppress(OSError):
             path = os.path.realpath(file)

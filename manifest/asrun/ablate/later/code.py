@@ -11,9 +11,10 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
-from asrun.capture.reads.callers import OWN_PACKAGES, Site, is_users_file
+from asrun.capture.reads.callers import OWN_PACKAGES, Site
 from asrun.capture.reads.static.program import Function, Program, called, loaded_files
 from asrun.instrument.patch import package_of
+from asrun.recorder.users_files import is_users_file
 
 _STARTERS = ("absl", "click", "fire", "hydra", "jsonargparse", "runpy", "typer", "tyro", "multiprocessing")
 """These call the user's function once, and do nothing with its settings afterwards."""

@@ -23,7 +23,8 @@ import torch
 
 from asrun.ablate.digests import measure
 from asrun.ablate.later.code import frames, is_own, is_users_code, users_modules
-from asrun.capture.reads.callers import OWN_PACKAGES, is_users_file
+from asrun.capture.reads.callers import OWN_PACKAGES
+from asrun.recorder.users_files import is_users_file
 
 Kind = Literal["variables", "container", "instance", "library"]
 _MOST_VALUES = 500_000

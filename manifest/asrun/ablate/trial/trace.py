@@ -12,9 +12,10 @@ import msgspec
 
 from asrun.ablate.messages import Mark, Order, Reference, Row, Start, Stop
 from asrun.ablate.trial import keys
-from asrun.capture.reads.callers import OWN_PACKAGES, is_users_file
+from asrun.capture.reads.callers import OWN_PACKAGES
 from asrun.capture.reads.static.program import loaded_files
 from asrun.recorder.stamps import is_worker, rank_and_world_size
+from asrun.recorder.users_files import is_users_file
 from asrun_schema.probe_evidence.experiments import Stage
 from asrun_verify.facts.experiments import UPSTREAM
 

@@ -32,13 +32,14 @@ def _portable(values: dict[str, Any]) -> dict[str, Any]:
 def _sending(*_: Any, **__: Any) -> Watch:
     data = yield
     if SESSION.active() is None:  # A loader's workers train nothing.
-        (words, taken, parsed), (configs, files) = LINE.state(), config_files.state()
+        (words, taken, parsed), (configs, *more) = LINE.state(), config_files.state()
         configs = {key: each._replace(values=_portable(each.values)) for key, each in configs.items()}
-        data[_KEY] = pickle.dumps(((words, taken, _portable(parsed)), (configs, files), composers.RESOLVED))
+        data[_KEY] = pickle.dumps(((words, taken, _portable(parsed)), (configs, *more), composers.RESOLVED))
 
 
 def _receiving(data: dict[str, Any]) -> None:
-    line, configs, resolved = pickle.loads(data[_KEY]) if _KEY in data else (([], set(), {}), ({}, {}), {})
+    nothing: Any = ([], set(), {}), ({}, {}, {}), {}
+    line, configs, resolved = pickle.loads(data[_KEY]) if _KEY in data else nothing
     composers.RESOLVED.update(resolved)
     config_files.restore(*configs)
     LINE.restore(*line)

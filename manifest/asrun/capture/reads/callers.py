@@ -2,13 +2,11 @@
 
 import dis
 import os
-import sys
-from functools import cache
-from glob import glob
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from asrun.instrument.patch import package_of
+from asrun.recorder.users_files import is_users_file
 
 
 def words(text: str) -> frozenset[str]:
@@ -22,24 +20,6 @@ _PLUMBING = words(
     "tomli tomllib toml yaml"
 )
 _PRINTING = ("__repr__", "__str__", "__format__", "__rich_repr__")
-_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
-_STANDARD = os.path.join(os.path.dirname(os.__file__), "")
-
-
-@cache
-def is_users_file(path: str) -> bool:
-    if path.startswith(("<", _STANDARD)) or any(folder in path for folder in _INSTALLED):
-        return False
-    return not path.startswith(_install_folders())
-
-
-@cache
-def _install_folders() -> tuple[str, ...]:
-    """Those of PYTHONPATH that `pip install --target` has filled, unless the job itself lies there."""
-    folders = (os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    filled = (os.path.join(each, "") for each in folders if glob("*.dist-info", root_dir=each))
-    own = [os.path.join(os.getcwd(), ""), *map(os.path.abspath, sys.argv[:1])]
-    return tuple(each for each in filled if not any(path.startswith(each) for path in own))
 
 
 def place(path: str, line: int | None) -> str:

@@ -13,7 +13,8 @@ from functools import cached_property
 from types import CodeType, ModuleType
 from typing import Any
 
-from asrun.capture.reads.callers import OWN_PACKAGES, Site, is_users_file, place
+from asrun.capture.reads.callers import OWN_PACKAGES, Site, place
+from asrun.recorder.users_files import is_users_file
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Module)
