@@ -125,10 +125,8 @@ def _sampled(tensors: list[Any], rows: int) -> list[Any]:
     copies = []
     for tensor in tensors:
         if tensor.shape[0] == rows and (width := tensor.numel() // rows):
-            stride, values = (
-                -(-width // _ELEMENTS_AN_EXAMPLE) | 1,
-                tensor.detach() if tensor.requires_grad else tensor,
-            )
+            stride = -(-width // _ELEMENTS_AN_EXAMPLE) | 1
+            values = tensor.detach() if tensor.requires_grad else tensor
             copies.append((values if stride == 1 else values.reshape(rows, -1)[:, ::stride]).clone())
     return copies
 

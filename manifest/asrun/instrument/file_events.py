@@ -11,7 +11,8 @@ from asrun.instrument.registry import Hook
 
 Event = Literal["read", "write", "rename", "copy"]
 Listener = Callable[[Event, tuple[Any, ...], FrameType | None], None]
-"""Given the event, its arguments and the frame that caused it. The arguments begin with the paths."""
+"""Given the event, its arguments, which begin with the paths, and the frame that caused it. A listener
+names nothing of torch, so that Dynamo passes over it instead of tracing it."""
 _EVENTS: dict[str, Event] = {"open": "read", "os.rename": "rename", "shutil.copyfile": "copy"}
 _listeners: list[Listener] = []
 
