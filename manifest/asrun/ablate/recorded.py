@@ -62,14 +62,15 @@ class Recorded(NamedTuple):
         fields = {field.name: field for field in self.manifest.fields if field.launch == last.id}
         if not all(key.name in fields and _same(key.value, fields[key.name].value) for key in keys):
             return False
-        edited = {path for path in sources if os.path.getmtime(path) > last.identity.started}
-        edited = {path for path in edited if not self._has_cached(path)}
+        edited = {path for path in sources if self._was_edited(path)}
         code = last.identity.code
         return not edited or (code.state == "clean" and git.are_as_committed(edited, code.commit))
 
-    def _has_cached(self, path: str) -> bool:
-        """Libraries write code into a cache and import it from there, as `evaluate` does a metric's."""
-        return os.path.getmtime(path) <= self.window[1] and is_scratch(Path(path).resolve())
+    def _was_edited(self, path: str) -> bool:
+        """Since the run began. Code that it wrote into a cache, as `evaluate` does a metric's, was not."""
+        if (written := os.path.getmtime(path)) <= self.manifest.launches[-1].identity.started:
+            return False
+        return written > self.window[1] or not is_scratch(Path(path).resolve())
 
 
 def _same(now: object, then: object) -> bool:

@@ -25,10 +25,15 @@ def listen(listener: Listener) -> None:
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _EVENTS:
-        for listener in _listeners:
-            with suppress(Exception):
-                writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
-                listener("write" if writes else _EVENTS[event], args, sys._getframe().f_back)
+        with suppress(Exception):  # Anyone may raise such an event, with other arguments.
+            writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+            _tell("write" if writes else _EVENTS[event], args, sys._getframe().f_back)
+
+
+def _tell(event: Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
+    for listener in _listeners:
+        with suppress(Exception):
+            listener(event, args, frame)
 
 
 HOOKS = [Hook("torch._dynamo.eval_frame", lambda module: module.skip_code(_audit.__code__), "input")]

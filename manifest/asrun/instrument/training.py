@@ -67,9 +67,9 @@ class Training(TrainingState):
             try:
                 method(*details)
             except Exception as error:
-                self.drop(method, error)
+                self._drop(method, error)
 
-    def drop(self, method: Any, error: Exception) -> None:
+    def _drop(self, method: Any, error: Exception) -> None:
         """A probe that missed an event has wrong counts from then on."""
         probe = method.__self__
         record_failure(probe.evidence, error)

@@ -38,8 +38,10 @@ def _sending(*_: Any, **__: Any) -> Watch:
 
 
 def _receiving(data: dict[str, Any]) -> None:
-    nothing: Any = ([], set(), {}), ({}, {}, {}), {}
-    line, configs, resolved = pickle.loads(data[_KEY]) if _KEY in data else nothing
+    if _KEY not in data:
+        LINE.restore([], set(), {})
+        return
+    line, configs, resolved = pickle.loads(data[_KEY])
     composers.RESOLVED.update(resolved)
     config_files.restore(*configs)
     LINE.restore(*line)

@@ -2,8 +2,7 @@
 
 Most of what such a step costs goes into finding out, at each hook, what kind of loop this is. Here it is
 known to have one optimizer. The probes get the same events, and the record is the same. A method that
-returns False has changed nothing, and its call takes the long way. `Training.send` is written out, since
-every call counts here.
+returns False has changed nothing, and its call takes the long way.
 """
 
 import math
@@ -59,11 +58,7 @@ class ShortSteps:
                 training.step_size += self._size
                 training.batch_sizes[self._examples] += 1
                 training.examples[training.epoch] += self._examples
-        for method in training.listeners["on_backward"]:
-            try:
-                method([loss])
-            except Exception as error:
-                training.drop(method, error)
+        training.send("on_backward", [loss])
         training.backward_passes += 1
         training.all_passes += 1
         return True
@@ -74,11 +69,7 @@ class ShortSteps:
             return False
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
             return False
-        for method in training.listeners["on_update"]:
-            try:
-                method(optimizer)
-            except Exception as error:
-                training.drop(method, error)
+        training.send("on_update", optimizer)
         return True
 
     def end_step(self, optimizer: Any) -> bool:
@@ -88,11 +79,7 @@ class ShortSteps:
             return False
         if log.step is not None or log.handling or sys.exc_info()[1] is not None:
             return False
-        for method in training.listeners["after_update"]:
-            try:
-                method(optimizer)
-            except Exception as error:
-                training.drop(method, error)
+        training.send("after_update", optimizer)
         training.steps += 1
         log.steps_done += 1
         figures: list[Any] = [training.backward_passes, *training.learning_rates]
