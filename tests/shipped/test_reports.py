@@ -3,7 +3,9 @@ import os
 import re
 import shutil
 import subprocess
+from html import unescape
 from importlib.resources import files
+from pathlib import Path
 from xml.etree import ElementTree
 
 import jsonschema
@@ -11,9 +13,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 import asrun
+from asrun_schema.codec import decode_manifest, encode
+from asrun_schema.manifest import MANIFEST_PATH, Field, Source, Unpaired
 from asrun_verify.render import html, junit, markdown, sarif, text
 from asrun_verify.report import Report
 from asrun_verify.verdicts import FieldReport, PairReport
+from runs import verdicts
 from shipped.saved_runs import manifest, recorded
 
 FORMATS = ["text", "json", "markdown", "junit", "sarif", "html"]
@@ -88,6 +93,22 @@ def test_sarif_follows_the_official_schema(odd):
 def test_a_measurement_is_always_shown(module):
     report = with_figures(Report("pass", "recorded", "out"))
     assert "0.93 on the held-out set" in (text.plain(report) if module is text else module.document([report]))
+
+
+@pytest.mark.parametrize("style", ["text", "markdown", "html"])
+def test_the_suggested_waivers_can_be_pasted_into_a_policy(here, style):
+    name = ".".join(["a_long_section"] * 8)
+    path = recorded(here / "out") / MANIFEST_PATH
+    record = decode_manifest(path.read_bytes())
+    for each in (name, "width"):
+        record.fields.append(Field(each, 1, "captured", Source("c.yaml"), Unpaired(), launch="one"))
+    path.write_bytes(encode(record))
+    page = manifest("verify", "out", "--format", style).stdout
+    page = MarkdownIt("commonmark").enable("table").render(page) if style == "markdown" else page
+    shown = unescape(re.sub("<[^>]*>", "", re.sub("</p>|<br>", "\n", page)))
+    Path("policy.toml").write_text(re.search(r'\[tool\.asrun\.waive\](.*?"REASON"){2}', shown, re.DOTALL)[0])
+    found = verdicts(asrun.verify("out", policy="policy.toml"))
+    assert (found[name], found["width"]) == ("waived", "waived")
 
 
 def test_chromium_draws_the_report_and_runs_nothing_from_it(odd, tmp_path):

@@ -134,7 +134,7 @@ def details(finding: Finding) -> Iterator[str]:
     if finding.source:
         yield f"Source: {finding.source}"
     if finding.next_step:
-        yield f"Next: {' '.join(finding.next_step.splitlines())}"
+        yield from f"Next: {finding.next_step}".splitlines()
 
 
 def says(entry: NoteReport) -> str:

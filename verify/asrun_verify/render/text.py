@@ -98,7 +98,7 @@ def finding_lines(finding: Finding) -> Iterator[Line]:
         details = {"configured": finding.asked, "observed": finding.observed, "source": finding.source}
         yield from ((f"  {label}", "dim", text) for label, text in details.items() if text)
     for index, line in enumerate((finding.next_step or "").splitlines()):
-        yield "" if index else "  next", "dim", line
+        yield ("", "dim", Verbatim(line)) if index else ("  next", "dim", line)
     if finding.severity == "error":
         yield BLANK
 
