@@ -170,13 +170,17 @@ def test_a_config_whose_path_the_script_puts_together(bench, line, lr, verdict):
         ("--config slow --extra fast.yaml", None, 0.5),
         ("--extra fast.yaml --config slow", None, 0.01),
         ("--config slow --extra faster.yaml", None, 0.7),
+        ("-c slow --extra fast.yaml", None, 0.5),
+        ("--extra fast.yaml -c slow", None, 0.01),
+        ("--name slow --extra fast.yaml -c slow", None, 0.01),
     ],
 )
 def test_configs_rank_as_they_were_named_and_a_default_lowest(bench, line, default, lr):
     def script():
         parser = argparse.ArgumentParser()
-        parser.add_argument("--config", default=default)
+        parser.add_argument("-c", "--config", default=default)
         parser.add_argument("--extra")
+        parser.add_argument("--name")
         parser.parse_args()
         for path in files:
             Path(path).read_text()

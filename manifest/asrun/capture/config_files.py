@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -114,16 +114,23 @@ def _paths(value: Any) -> list[str]:
     return [str(os.fspath(each)) for each in values if isinstance(each, (str, os.PathLike))]
 
 
-def notice(flag: str | None, value: Any, is_default: bool = False) -> None:
-    """A value that was typed, for a flag or as a bare word. It may name configs."""
+def notice(flag: str | None, value: Any, line: Sequence[str] = (), is_default: bool = False) -> None:
+    """A value that was typed on this `line`, for a flag or as a bare word. It may name configs."""
     _see(flag, value)
     for path in _paths(getattr(value, "name", value) if hasattr(value, "readable") else value):
-        earlier = set(() if is_default else _configs)
         with suppress(CannotJudge, OSError, ValueError):
+            earlier = set() if is_default else _configs.keys() - _named_after(path, line)
             if _located(path)[1] is not None or _may_be_one(path):
                 _consider(flag, path, earlier)
             elif (flag, path) not in _pointers and _is_part_of_a_path(flag, path):
                 config_search.expect((flag, path), partial(_found, (flag, path), earlier))
+
+
+def _named_after(word: str, line: Sequence[str]) -> set[str]:
+    """These may be known first: only its parser can tell that `-c small` names a config."""
+    values = [each.partition("=")[2] or each for each in reversed(line)]
+    later = values[: values.index(word)] if word in values else []
+    return {_located(each)[0] for each in later if each.lower().endswith(_SUFFIXES)}
 
 
 def _consider(flag: str | None, path: str, earlier: set[str]) -> None:

@@ -44,7 +44,7 @@ class CommandLine:
 
     def _notice(self, typed: list[Typed]) -> None:
         for each in typed:
-            config_files.notice(each.name, each.value)
+            config_files.notice(each.name, each.value, self._words)
 
     def typed(self) -> list[Typed]:
         """A bare word's place counts from 1, among the script's own words."""
