@@ -1,5 +1,6 @@
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,29 @@ def test_an_untracked_import_contradicts_and_an_ignored_one_does_not(here, commi
     assert "model.py (untracked)" in train(here)[0].findings[0].message
     Path(".git/info/exclude").write_text("model.py\n")
     assert train(here)[0].ok
+
+
+WHEEL = {
+    "acme/__init__.py": "",
+    "acme-1.dist-info/METADATA": "Name: acme\nVersion: 1",
+    "acme-1.dist-info/WHEEL": "Wheel-Version: 1.0",
+    "acme-1.dist-info/RECORD": "acme/__init__.py,sha256=47DEQpj8HBSa-_TImW-5JCeuQeRkm5NMpJWZG3hSuFU,0",
+}
+
+
+def test_what_pip_put_into_the_checkout_is_a_library_until_it_is_edited(here, commit):
+    with zipfile.ZipFile("acme-1-py3-none-any.whl", "w") as wheel:
+        for name, text in WHEEL.items():
+            wheel.writestr(name, text)
+    python(here, "-m", "pip", "install", "--no-index", "--target", "libs", "acme-1-py3-none-any.whl")
+    Path("model.py").write_text("import sys\nsys.path.append('libs')\nimport acme\n")
+    git(here, "commit", "-qam", "use it")
+    assert verdicts(train(here)[0])["code.commit"] == "confirmed"
+
+    Path("libs/acme/__init__.py").write_text("import acme.patch\n")
+    Path("libs/acme/patch.py").touch()
+    message = train(here)[0].findings[0].message
+    assert "libs/acme/__init__.py (untracked)" in message and "libs/acme/patch.py (untracked)" in message
 
 
 def test_a_checkout_with_crlf_line_ends_is_clean(here, commit):

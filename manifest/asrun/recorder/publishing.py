@@ -18,6 +18,7 @@ from asrun.recorder.open_logs import open_logs
 from asrun.recorder.output_files import output_files
 from asrun.recorder.scrubbing import scrubbed
 from asrun.recorder.spool import EXPERIMENTS, SpoolFolder, spool_folders_for
+from asrun.recorder.users_files import as_pip_installed
 from asrun.version import __version__
 from asrun_schema import evidence as rows
 from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode
@@ -176,6 +177,9 @@ def _own_rows(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
             blobs = git.committed(Path(launcher.repository), commit, sorted(paths))
         except git.GitFailed as error:
             return [*found, rows.Trouble(CommittedCode.name, str(error))]
+        untracked = {path for path, blob in blobs.items() if blob is None}
+        for path in as_pip_installed(Path(launcher.repository), untracked):
+            del blobs[path]
         others = sorted(
             {spool_folder.launcher.identity.code.commit or commit for spool_folder in each.spool_folders}
             - {commit}

@@ -44,7 +44,7 @@ class CodeVersions(NamedTuple):
     imported: list[tuple[str, list[str]]]
     """Each file as it was imported: its path, and its git blob ids with and without CRLF."""
     committed: dict[str, str | None]
-    """Each path's blob id in the commit. A path that git ignores is left out."""
+    """Each path's blob id in the commit. A path that is ignored, or as pip installed it, is left out."""
     changed: list[str]
     commits: set[str | None]
 
@@ -53,7 +53,8 @@ class ImportedCode(Check[CodeVersions], frozen=True):
     """Every source file that the run imported from its checkout is the commit's version of that file.
 
     Files are digested as they are imported, so commits that land during the run change nothing. An
-    uncommitted file that the run did not import is a warning.
+    uncommitted file that the run did not import is a warning. What `pip install --target` put into the
+    checkout counts as an installed package, until it is edited or committed.
     """
 
     id = "imported_code"
@@ -82,7 +83,7 @@ class ImportedCode(Check[CodeVersions], frozen=True):
         listings = [typed(one.value, CommittedCode) for one in sources.observations(CommittedCode.name)]
         committed = {path: blob for listing in listings for path, blob in listing.blobs.items()}
         if not (imported := [(path, blobs) for path, blobs in imported if path in committed]):
-            raise Unobserved("git ignores every file that the run imported")
+            raise Unobserved("every file that the run imported is installed, or ignored by git")
         return CodeVersions(imported, committed, code.changed, {listing.commit for listing in listings})
 
     def judge(self, request: Any, evidence: CodeVersions) -> Outcome:
