@@ -175,7 +175,10 @@ def test_a_config_whose_path_the_script_puts_together(bench, line, lr, verdict):
         ("--name slow --extra fast.yaml -c slow", None, 0.01),
     ],
 )
-def test_configs_rank_as_they_were_named_and_a_default_lowest(bench, line, default, lr):
+@pytest.mark.parametrize("verdict", ["confirmed", "contradicted"])
+def test_configs_rank_as_they_were_named_and_a_default_lowest(bench, line, default, lr, verdict):
+    outranked = 0.5 if lr == 0.01 else 0.01
+
     def script():
         parser = argparse.ArgumentParser()
         parser.add_argument("-c", "--config", default=default)
@@ -184,10 +187,10 @@ def test_configs_rank_as_they_were_named_and_a_default_lowest(bench, line, defau
         parser.parse_args()
         for path in files:
             Path(path).read_text()
-        train(lr)
+        train(lr if verdict == "confirmed" else outranked)
 
     files = {"configs/slow.yaml": "lr: 0.01", "fast.yaml": "lr: 0.5", "configs/faster.yaml": "lr: 0.7"}
-    assert typed(line, script, files)["lr"] == (lr, "confirmed")
+    assert typed(line, script, files)["lr"] == (lr, verdict)
 
 
 @pytest.mark.parametrize(("more", "others"), [("", set()), ("--config small", {"config", "lr"})])

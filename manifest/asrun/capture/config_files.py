@@ -57,12 +57,15 @@ _COMPOSED = ""
 
 def keep_as_they_are(words: Iterable[str]) -> None:
     """The script may change directory, and the file may be edited for the next run while this one loads."""
-    for word in words:
-        path = word.partition("=")[2] or word
+    for path in map(_value_of, words):
         with suppress(OSError, ValueError):
             if _may_be_one(path):
                 with open(path, "rb") as file:
                     _as_they_were[os.path.normpath(path)] = os.path.realpath(path), file.read()
+
+
+def _value_of(word: str) -> str:
+    return word.partition("=")[2] or word
 
 
 def _may_be_one(path: str) -> bool:
@@ -114,21 +117,29 @@ def _paths(value: Any) -> list[str]:
     return [str(os.fspath(each)) for each in values if isinstance(each, (str, os.PathLike))]
 
 
+def _named_by(value: Any) -> list[str]:
+    """A parser may have opened the file already."""
+    return _paths(getattr(value, "name", value) if hasattr(value, "readable") else value)
+
+
 def notice(flag: str | None, value: Any, line: Sequence[str] = (), is_default: bool = False) -> None:
     """A value that was typed on this `line`, for a flag or as a bare word. It may name configs."""
     _see(flag, value)
-    for path in _paths(getattr(value, "name", value) if hasattr(value, "readable") else value):
+    for path in _named_by(value):
         with suppress(CannotJudge, OSError, ValueError):
+            is_a_file = _located(path)[1] is not None or _may_be_one(path)
+            if not is_a_file and ((flag, path) in _pointers or not _is_part_of_a_path(flag, path)):
+                continue
             earlier = set() if is_default else _configs.keys() - _named_after(path, line)
-            if _located(path)[1] is not None or _may_be_one(path):
+            if is_a_file:
                 _consider(flag, path, earlier)
-            elif (flag, path) not in _pointers and _is_part_of_a_path(flag, path):
+            else:
                 config_search.expect((flag, path), partial(_found, (flag, path), earlier))
 
 
 def _named_after(word: str, line: Sequence[str]) -> set[str]:
     """These may be known first: only its parser can tell that `-c small` names a config."""
-    values = [each.partition("=")[2] or each for each in reversed(line)]
+    values = [_value_of(each) for each in reversed(line)]
     later = values[: values.index(word)] if word in values else []
     return {_located(each)[0] for each in later if each.lower().endswith(_SUFFIXES)}
 
@@ -186,7 +197,7 @@ def _section(flag: str | None) -> str:
 
 
 def names_a_config(flag: str | None, value: Any) -> bool:
-    paths = _paths(getattr(value, "name", value) if hasattr(value, "readable") else value)
+    paths = _named_by(value)
     return bool(paths) and all(_located(path)[0] in _configs or (flag, path) in _pointers for path in paths)
 
 
