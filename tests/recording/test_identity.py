@@ -87,7 +87,7 @@ WHEEL = {
 }
 
 
-def test_what_pip_put_into_the_checkout_is_a_library_until_it_is_edited(here, commit):
+def test_what_pip_put_into_the_checkout_is_a_library_until_it_is_edited_or_committed(here, commit):
     with zipfile.ZipFile("acme-1-py3-none-any.whl", "w") as wheel:
         for name, text in WHEEL.items():
             wheel.writestr(name, text)
@@ -100,6 +100,11 @@ def test_what_pip_put_into_the_checkout_is_a_library_until_it_is_edited(here, co
     Path("libs/acme/patch.py").touch()
     message = train(here)[0].findings[0].message
     assert "libs/acme/__init__.py (untracked)" in message and "libs/acme/patch.py (untracked)" in message
+
+    git(here, "add", "libs")
+    git(here, "commit", "-qm", "keep the edits")
+    Path("libs/acme/__init__.py").write_text("")  # As pip installed it, and no longer as committed.
+    assert train(here)[0].findings[0].message.endswith("commit: libs/acme/__init__.py")
 
 
 def test_a_checkout_with_crlf_line_ends_is_clean(here, commit):

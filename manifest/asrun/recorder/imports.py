@@ -10,7 +10,7 @@ from typing import Any
 
 from asrun.recorder import git, journal
 from asrun.recorder.spool import Launcher
-from asrun.recorder.users_files import INSTALLED
+from asrun.recorder.users_files import is_in_site_packages
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE
 
 _OWN = ("asrun", "asrun_verify", "asrun_schema", "sitecustomize")
@@ -36,7 +36,7 @@ class ImportedFiles:
         ):
             return
         self._looked_at.add(file)
-        if any(folder in file for folder in INSTALLED) or name.partition(".")[0] in _OWN:
+        if is_in_site_packages(file) or name.partition(".")[0] in _OWN:
             return
         with suppress(OSError):
             path = os.path.realpath(file)

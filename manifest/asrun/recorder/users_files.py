@@ -10,13 +10,17 @@ from functools import cache
 from glob import glob
 from pathlib import Path, PurePosixPath
 
-INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 _STANDARD = os.path.join(os.path.dirname(os.__file__), "")
+
+
+def is_in_site_packages(path: str) -> bool:
+    return any(folder in path for folder in _INSTALLED)
 
 
 @cache
 def is_users_file(path: str) -> bool:
-    if path.startswith(("<", _STANDARD)) or any(folder in path for folder in INSTALLED):
+    if path.startswith(("<", _STANDARD)) or is_in_site_packages(path):
         return False
     return not path.startswith(_install_folders())
 
