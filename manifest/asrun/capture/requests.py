@@ -36,7 +36,8 @@ def by_default(setting: str, keys: Container[str] = ()) -> SettingRequest:
 
 
 def value_of(setting: str, others: list[SettingRequest]) -> Any:
-    return next((each.meant for each in _merged(others)[0] if each.setting == setting), None)
+    stated = (each for each in _merged(others)[0] if each.value is not None)
+    return next((each.meant for each in stated if each.setting == setting), None)
 
 
 def write(others: list[SettingRequest]) -> None:
@@ -74,7 +75,7 @@ def _merged(others: list[SettingRequest]) -> tuple[list[SettingRequest], list[tu
     by_leaf = {each.name.rpartition(".")[2]: each for each in reversed(unknown)}
     written = {(each.name.rpartition(".")[2], repr(plain_data(each.value))) for each in requests.values()}
     taken, resolved = set(by_setting), []
-    for other in others:
+    for other in _without_unset(others):
         first = by_setting.get(other.setting or "") or requests.get(other.name) or by_leaf.get(other.name)
         if first and first.meaning != Meaning() and first.setting != other.setting:
             continue  # The framework has an argument of that name, for another purpose.
@@ -92,6 +93,15 @@ def _merged(others: list[SettingRequest]) -> tuple[list[SettingRequest], list[tu
             requests[other.name] = other
             taken.add(other.setting or other.name)
     return list(requests.values()), resolved
+
+
+def _without_unset(others: list[SettingRequest]) -> list[SettingRequest]:
+    """Drop each argument that was left at None, if another request gives its setting a value.
+
+    `chat_template_path=None` means that the tokenizer's template is used, so that template is the field.
+    """
+    stated = {each.setting for each in others if each.setting and each.value is not None}
+    return [each for each in others if each.value is not None or each.setting not in stated]
 
 
 def _adds_something(other: SettingRequest, first: SettingRequest | None, taken: set[str]) -> bool:

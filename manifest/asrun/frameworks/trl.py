@@ -17,10 +17,13 @@ from asrun.probes.data_sources import files_in
 from asrun.recorder.setting_request import Meaning
 from asrun_schema.probe_evidence.compute import Advantages, Rewards
 from asrun_schema.probe_evidence.data import PreparedRows
+from asrun_schema.probe_evidence.tokens import CompletionMask
 
 _WHERE = "SFTTrainer's prepared examples"
 _EXAMPLES_COMPARED = 64
-GENERATION_EVIDENCE = " ".join(effective("num_generations", "max_completion_length", "num_iterations"))
+GENERATION_EVIDENCE = " ".join(
+    ["completion_mask", "template", *effective("num_generations", "max_completion_length", "num_iterations")]
+)
 _MOST_GROUPS = 16
 _prepared = 0
 
@@ -42,6 +45,10 @@ def _building(trainer: Any, *_: Any, **__: Any) -> Watch:
     finally:
         templates.set_paused(False)
     record_effective("dataset_kwargs", {"skip_prepare_dataset": _prepared == before}, _WHERE)
+    _report_swapped_template(trainer)
+
+
+def _report_swapped_template(trainer: Any) -> None:
     if isinstance(swapped := vars(trainer).get("chat_template"), str):
         templates.report(swapped, "swapped")
 
@@ -99,13 +106,17 @@ def _squeezed(text: str) -> str:
 class Generations:
     """An online trainer is fed each prompt once for every completion that it is to sample."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: Any) -> None:
+        _report_swapped_template(trainer)
         self._first: Any = None
-        self._uses = 0
+        self._uses = self._positions = 0
+        self._supervised: Any = 0
+        """A tensor on the training's device, which is read when the training ends."""
 
-    def feed(self, prompts: Any, *_: Any, **__: Any) -> Watch:
+    def feed(self, prompts: Any) -> Watch:
         training = SESSION.active()
-        with training.untimed() if training else nullcontext():  # It generates and scores in some steps only.
+        # It generates and scores in some steps only, and renders the prompts as it does so.
+        with training.untimed() if training else nullcontext(), templates.encoding():
             prepared = yield
         where = "the generated batches"
         if isinstance(prompts, list) and log().stamp.world_size == 1 and log().step:
@@ -117,6 +128,13 @@ class Generations:
             record_effective("max_completion_length", completions.shape[1], where)
             if log().step:
                 self._count(completions)
+                mask = prepared["completion_mask"] * prepared.get("tool_mask", 1)
+                self._positions += mask.numel()
+                self._supervised += mask.count_nonzero()
+
+    def report(self) -> None:
+        if self._positions:
+            emit(CompletionMask(self._positions, int(self._supervised)), "the generated batches")
 
     def _count(self, completions: Any) -> None:
         """The first completions are trained on until the trainer lets go of them."""
@@ -139,7 +157,8 @@ class RewardSpread:
     def feed(self, *_: Any, **__: Any) -> Watch:
         """The result has a column for each function, a row for each completion of every rank, and NaN where
         a function does not apply."""
-        rewards = yield
+        with templates.scoring():
+            rewards = yield
         if not log().step or not self._trainer.model.training:
             return
         groups = rewards.detach().reshape(-1, self._trainer.num_generations, len(self._seen.functions))

@@ -33,7 +33,7 @@ class _State:
         self.render: Any = None
         self.mapping = 0
         """The depth of `datasets.map` calls."""
-        self.paused = False
+        self.paused = self.scoring = False
         self.renders = 0
         self.counts: Counter[tuple[int, str, str]] = Counter()
 
@@ -60,6 +60,21 @@ def encoding() -> Iterator[None]:
         _STATE.mapping -= 1
 
 
+@contextmanager
+def scoring() -> Iterator[None]:
+    """Nothing that is rendered inside is training data: a reward model has a template of its own."""
+    before, _STATE.scoring = _STATE.scoring, True
+    try:
+        yield
+    finally:
+        _STATE.scoring = before
+
+
+def was_rendered(template: Any) -> bool:
+    """Tell whether this process has encoded examples with the template."""
+    return any(key[2] == template and count > _A_GLANCE for key, count in _STATE.counts.items())
+
+
 def render_count() -> int:
     return _STATE.renders
 
@@ -83,7 +98,7 @@ def _rendering(
 ) -> None:
     _STATE.renders += 1
     encoding = bool(_STATE.mapping) or is_worker()
-    if encoding or not (_STATE.paused or log().step):
+    if not _STATE.scoring and (encoding or not (_STATE.paused or log().step)):
         key = os.getpid(), log().stamp.id, chat_template
         before = _STATE.counts[key]
         _STATE.counts[key] += _A_GLANCE + 1 if encoding else len(conversations)

@@ -49,6 +49,14 @@ class Tokens(ProbeEvidence):
     """Texts that were fed while no tokenizer was seen that names an end-of-turn token."""
 
 
+class CompletionMask(ProbeEvidence):
+    """The positions of all the completions that an online trainer trained on, and those that carried loss."""
+
+    name = "probe.completion_mask"
+    positions: int
+    supervised: int
+
+
 class Template(ProbeEvidence):
     """A chat template, by its digest and by that of its rendering of some fixed conversations."""
 

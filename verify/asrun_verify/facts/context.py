@@ -69,7 +69,9 @@ class LaunchContext:
 
     @cached_property
     def by_setting(self) -> dict[str, Field]:
-        return {asked.setting: asked for asked in reversed(self.fields) if asked.setting}
+        """Give the first field of each setting. One that has a value comes before one that is null."""
+        ordered = sorted(self.fields, key=lambda asked: asked.value is None)
+        return {asked.setting: asked for asked in reversed(ordered) if asked.setting}
 
 
 class Sources:

@@ -12,7 +12,7 @@ from asrun.capture.authors import origin_of_call
 from asrun.capture.requests import value_of
 from asrun.instrument.evidence import guarded, log, record_effective
 from asrun.instrument.patch import Watch, caller, is_users, wrap
-from asrun.probes import saving, touched_files
+from asrun.probes import saving, templates, touched_files
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.manifest import Origin
 
@@ -149,9 +149,12 @@ def requests_of(training: "Training", model: Any) -> list[SettingRequest]:
 
 
 def _only_tokenizer() -> Any:
-    """For a loop that names none: the tokenizer that was loaded last, if all that are alive agree on the
-    ids."""
+    """Find the tokenizer of a loop that names none, if all that are alive agree on the ids.
+
+    It is the one whose chat template encoded the examples, or else the one that was loaded last.
+    """
     alive = [found for reference, *_ in _tokenizers if (found := reference()) is not None]
+    alive.sort(key=lambda tokenizer: templates.was_rendered(vars(tokenizer).get("chat_template")))
     return alive[-1] if len({(t.pad_token_id, t.eos_token_id, len(t)) for t in alive}) == 1 else None
 
 

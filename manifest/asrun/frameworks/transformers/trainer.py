@@ -97,7 +97,7 @@ def _training(trainer: Any, resume_from_checkpoint: Any = None, *_: Any, **__: A
         "evaluate": (follower.evaluating, "events"),
     }
     if hasattr(trainer, "num_generations"):
-        probes["_prepare_inputs"] = trl.Generations().feed, trl.GENERATION_EVIDENCE
+        probes["_prepare_inputs"] = follower.generating, trl.GENERATION_EVIDENCE
     if hasattr(trainer, "_calculate_rewards"):
         with guarded("rewards"):
             follower.rewards = trl.RewardSpread(trainer)
@@ -142,6 +142,7 @@ class _Follower:
         self.events = EventSteps()
         self.evaluations = Evaluations(trainer)
         self.rewards: trl.RewardSpread | None = None
+        self._generations: trl.Generations | None = None
         self._new_epoch = True
         self._logged_not_finite = False
         self._origin = origin_of_call()
@@ -236,6 +237,10 @@ class _Follower:
                     "length_column_name", trainer.args.length_column_name, "the training sampler"
                 )
 
+    def generating(self, prompts: Any, *_: Any, **__: Any) -> Watch:
+        self._generations = self._generations or trl.Generations(self.trainer)
+        return self._generations.feed(prompts)
+
     def on_step_end(self, _state: Any, _control: Any) -> None:
         self.training.end_step()
 
@@ -266,6 +271,8 @@ class _Follower:
         self.events.report()
         if self.rewards:
             self.rewards.report()
+        if self._generations:
+            self._generations.report()
         record_effective("num_input_tokens_seen", state.num_input_tokens_seen, "the trainer's state")
         early = state.global_step < state.max_steps and self.trainer.control.should_training_stop
         self.training.end(Ending(stopped_early=bool(early), epochs=state.epoch))

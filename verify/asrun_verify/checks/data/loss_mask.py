@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from asrun_schema.probe_evidence.tokens import Tokens
+from asrun_schema.probe_evidence.tokens import CompletionMask, Tokens
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.facts import probes
@@ -153,6 +153,10 @@ class MaskFed(Check[tuple[str, Tokens]], frozen=True):
             others = [name for name, on in _MASKS_THE_PROMPT.items() if sources.setting(name) is on]
             if request is None or others or setting == "assistant_only_loss":
                 raise NotApplicable("this setting turns no mask on, but another setting may")
+        if not request and masks_prompt is None and probes.maybe(sources, CompletionMask):
+            masks = probes.every(sources, CompletionMask)
+            positions, supervised = sum(m.positions for m in masks), sum(m.supervised for m in masks)
+            return setting, Tokens(eligible=positions, supervised=supervised)
         tokens = tokens_fed(sources)
         if not tokens.eligible:
             raise Unobserved("the batches have no labels that line up with their tokens")
