@@ -8,7 +8,7 @@ from asrun import frameworks
 from asrun.capture import command_line, named_files, requests
 from asrun.capture.reads import account
 from asrun.instrument import file_events, modules
-from asrun.instrument.evidence import guarded
+from asrun.instrument.evidence import guarded, write_failures
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
 from asrun.probes import (
@@ -70,5 +70,6 @@ def _finish(pid: int) -> None:
             with guarded("ending"):
                 framework.at_exit()
     account.end()
+    write_failures()
     if log := journal.opened():
         log.end()

@@ -75,6 +75,7 @@ class Run:
         self._pid = os.getpid()
         self._stepped = self._sealed = False
         self._spent: list[SpoolFolder] = []
+        self._shared: ranks.ReportsOfRankZero | None = None
         self._early_evidence = EarlyEvidence()
         self._gates: dict[str, list[CheckRef]] = {}
         if owns_spool_folder or spool_folder is None:
@@ -216,7 +217,9 @@ class Run:
         if self._spool_folder and not self._spool_folder.path.exists():
             self._spool_folder.update()
             log.restore()
-            log.trouble("", "the spool was deleted during the run, with the other processes' evidence")
+            log.trouble(
+                "", "the spool was deleted during the run, with the other processes' evidence", failed=True
+            )
         log.mark_loss()
         log.restamp()
         memory.record_peak(log)
@@ -252,7 +255,8 @@ class Run:
         began, publishes = time.time(), self._settle()
         self._log.end()
         if not publishes:
-            report = ranks.await_report(self._directory, self._spool_folder, began)
+            self._shared = self._shared or ranks.ReportsOfRankZero(self._directory, self._spool_folder)
+            report = self._shared.wait(self._log, began)
             self._sealed = report.artifact_id is not None
             return report
         groups = ranks.gather(self._directory, self._spool_folder)

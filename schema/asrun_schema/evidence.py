@@ -115,6 +115,8 @@ class Trouble(Row, frozen=True, tag="trouble"):
 
     name: str
     reason: str
+    failed: bool = False
+    """Whether the recorder itself failed. If not, the run gave it nothing that it could observe."""
 
 
 class End(Row, frozen=True, tag="end"):

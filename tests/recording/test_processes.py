@@ -185,3 +185,33 @@ def test_a_probe_that_fails_leaves_its_field_unobserved_with_the_reason(run, her
     assert errors(report) == [("unobserved", "x"), ("unobserved", "mask")]
     assert "the device is gone" in report.findings[0].message
     assert "absent.json" in report.findings[1].message
+
+
+TWO_SAVES = """
+import os, pathlib, time, asrun
+from asrun.recorder import ranks
+
+ranks.PATIENCE = 2
+run = asrun.start("out")
+run.configure("rows", 2, asrun.checks.count())
+asrun.observe("rows", 1)
+with run.step():
+    pass
+print(run.save().status)
+if os.environ["RANK"] == "1":
+    with run.step():
+        pass
+    print(run.save().findings[0].message)
+    pathlib.Path("done").touch()
+while not os.path.exists("done"):
+    time.sleep(0.05)
+"""
+
+
+def test_a_rank_never_gets_the_report_of_an_earlier_save(here):
+    (here / "out").mkdir()
+    meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    processes = [start(here, sys.executable, "-c", TWO_SAVES, env=meeting | {"RANK": rank}) for rank in "01"]
+    first, second = processes[1].communicate(timeout=600)[0].splitlines()
+    processes[0].communicate(timeout=600)
+    assert (first, second) == ("pass", "rank 0 seals the run, and has not; call save() on rank 0")

@@ -52,13 +52,15 @@ def test_another_template_ships_and_attention_falls_back(bench, train):
     ]
 
 
-@pytest.mark.parametrize("train", [t for t in trainers.ALL if t is not trainers.reward], ids=lambda t: t.__name__)
+@pytest.mark.parametrize(
+    "train", [t for t in trainers.ALL if t is not trainers.reward], ids=lambda t: t.__name__
+)
 def test_a_mask_that_leaves_nothing_to_learn(bench, train, monkeypatch):
     def emptied(collate):
         def empty(*args, **options):
             batch = collate(*args, **options)
             for key in batch:
-                if key.endswith("labels") or key.endswith("completion_mask"):
+                if key.endswith(("labels", "completion_mask")):
                     batch[key] = torch.full_like(batch[key], -100 if key.endswith("labels") else 0)
             return batch
 
@@ -85,7 +87,10 @@ def test_a_reward_model_may_have_a_template_of_its_own(bench):
         judge = lab.tokenizer()
 
         def reward(prompts, completions, **_):
-            texts = [judge.apply_chat_template(p + c, tokenize=False) for p, c in zip(prompts, completions, strict=True)]
+            texts = [
+                judge.apply_chat_template(p + c, tokenize=False)
+                for p, c in zip(prompts, completions, strict=True)
+            ]
             return [float(len(text) % 7) for text in texts]
 
         trainers.grpo(lab.model(), tokenizer(), reward=reward)

@@ -21,8 +21,8 @@ EVENTS = [name for name in vars(Probe) if name.startswith(("on_", "after_"))]
 NEEDED_BY = {
     "WeightProbe": "weights",
     "TrailProbe": "weights",
-    "VocabularyProbe": "tokenizer",
-    "TokenProbe": "eos_token pad_token loss_mask",
+    "VocabularyProbe": "tokenizer eos_token pad_token",
+    "TokenProbe": "eos_token pad_token loss_mask tokenizer",
     "ExampleProbe": "train_data",
     "LoaderProbe": "dataloader_drop_last dataloader_num_workers dataloader_persistent_workers "
     "per_device_train_batch_size train_data train_sampling_strategy group_by_length",
@@ -32,6 +32,8 @@ NEEDED_BY = {
     "LearningRateProbe": "learning_rate lr_scheduler_type warmup_steps warmup_ratio max_steps "
     "gradient_accumulation_steps",
     "OptimizerProbe": "adam_beta1 adam_beta2 adam_epsilon optim weight_decay",
+    "LossScalerProbe": "lr_scheduler_type warmup_steps warmup_ratio",
+    "EndingProbe": "max_steps",
     "DropoutProbe": "dropout lora.lora_dropout",
     "LoraProbe": "lora.fan_in_fan_out lora.lora_alpha lora.lora_bias lora.use_rslora",
     "ModelStateProbe": "full_determinism use_cpu",
@@ -95,6 +97,7 @@ def test_a_failing_probe_costs_only_its_own_fields(bench, healthy, kind, from_st
     assert Path("raised").exists()
     assert weights == healthy[0]
     assert not errors(report)
+    assert "recorder-failed" in [finding.code for finding in report.findings]
     if kind.__name__ != "RequestWriter":  # It writes the fields themselves.
         assert changed or from_step or kind.__name__ not in NEEDED_BY
         assert changed <= set(NEEDED_BY.get(kind.__name__, "").split())

@@ -157,6 +157,7 @@ def _judge(
     confirmed_by_notes = apply_notes(report, subjects[-1])
     report.findings[:0] = findings.of_fields([*report.fields, *confirmed_by_notes], options.strict)
     report.findings += unread(subjects[-1], report.fields)
+    report.findings += findings.recorder_failures((each.record for each in subjects), options.strict)
     return confirmed_by_notes
 
 

@@ -1,7 +1,6 @@
 """What the user set, gathered from wherever it was set, and written when the training begins."""
 
 from collections.abc import Container
-from contextlib import suppress
 from typing import Any
 
 from asrun.capture import config_files
@@ -49,7 +48,7 @@ def write(others: list[SettingRequest]) -> None:
     if any(each.unnamed for each in requests):
         evidence_missing(f"in_force.{UNNAMED}", _NO_NAME)
     for each in requests:
-        with suppress(Exception):  # One value that cannot be read must not cost the other fields.
+        with guarded("requests"):  # One value that cannot be read must not cost the other fields.
             log().write(Request(each.field()))
     for name, became in resolved:
         log().write(Resolved(name, became.field().value, became.source.where))

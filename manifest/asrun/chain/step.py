@@ -13,7 +13,7 @@ from asrun.chain.prepared import staleness
 from asrun.chain.touched import Touched
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.content import content_of
-from asrun.recorder.launches import read_spool_folder
+from asrun.recorder.launches import record_in
 from asrun.recorder.open_logs import open_logs
 from asrun.recorder.scrubbing import scrubbed
 from asrun.recorder.spool import SpoolFolder
@@ -97,12 +97,14 @@ def _describe(
     inputs = Inputs(touched, directory, Carrier(staged, directory, identity.started))
     read = inputs.of_a_step(any(map(holds_a_model, made.tree.sizes)))
     pairs = Pairs(made, inputs, directory)
-    step = Step(pairs.kind, _templates(spool_folder), _weights_read(inputs) if pairs.kind == "export" else [])
+    record = record_in(spool_folder)
+    step = Step(pairs.kind, _templates(record), _weights_read(inputs) if pairs.kind == "export" else [])
     found = [
         rows.Header(VERSION, rows.Stamp("step", 0, identity.started)),
         *_rows_of([step, *read, *pairs.evidence]),
     ]
     found += [rows.Trouble(*each) for each in pairs.troubles.items()]
+    found += [rows.Trouble(*each, failed=True) for each in record.failures.items()]
     write_whole(
         staged / name / STEP_EVIDENCE, b"".join(scrubbed(msgspec.json.encode(row)) + b"\n" for row in found)
     )
@@ -112,8 +114,7 @@ def _describe(
     return msgspec.json.decode(scrubbed(msgspec.json.encode(manifest)), type=Manifest)
 
 
-def _templates(spool_folder: SpoolFolder) -> list[str]:
-    record = LaunchRecord([each.process for each in read_spool_folder(spool_folder)])
+def _templates(record: LaunchRecord) -> list[str]:
     seen = (one.value for one in record.seen.get(Template.name, []))
     return sorted({each["sha256"] for each in seen if each["role"] == "rendered"})
 

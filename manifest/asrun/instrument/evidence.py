@@ -9,7 +9,7 @@ from asrun.recorder import imports, journal
 from asrun_schema.probe_evidence.base import IN_FORCE, ProbeEvidence
 from asrun_verify.values.plain_data import plain_data
 
-_missing_before_journal: list[tuple[str, str]] = []
+_missing_before_journal: list[tuple[str, str, bool]] = []
 _caught_up: journal.Journal | None = None
 _effective_values: set[tuple[str, str, str]] = set()
 
@@ -22,9 +22,15 @@ def log() -> journal.Journal:
         _caught_up = current
         if (sources := imports.sources()) and not current.stamp.worker:
             sources.report(current)
-        for name, reason in _missing_before_journal:
-            current.trouble(name, reason)
+        for trouble in _missing_before_journal:
+            current.trouble(*trouble)
     return current
+
+
+def write_failures() -> None:
+    """Open the journal of a process that has observed nothing, if it has a failure to record."""
+    if any(failed for *_, failed in _missing_before_journal):
+        log()
 
 
 def emit(evidence: ProbeEvidence, where: str = "") -> None:
@@ -49,19 +55,22 @@ def effective(*settings: str) -> tuple[str, ...]:
     return tuple(IN_FORCE.removeprefix("probe.") + setting for setting in settings)
 
 
-def evidence_missing(names: str, reason: str) -> None:
+def evidence_missing(names: str, reason: str, failed: bool = False) -> None:
     """`names` are evidence names without `probe.`, separated by spaces. Users read the reason."""
     for name in names.split():
         if journal.opened():
-            log().trouble(f"probe.{name}", reason)
-        elif len(_missing_before_journal) < 100:
-            _missing_before_journal.append((f"probe.{name}", reason))
+            log().trouble(f"probe.{name}", reason, failed)
+        elif (trouble := (f"probe.{name}", reason, failed)) not in _missing_before_journal:
+            _missing_before_journal.append(trouble)
 
 
 def record_failure(names: Iterable[str], error: Exception) -> None:
-    """Only the error's type is recorded: its message could quote the training data."""
+    """Record that the recorder failed, which every report of the run will say.
+
+    Only the error's type is recorded: its message could quote the training data.
+    """
     reason = f"asrun does not know this library version or object ({type(error).__name__})"
-    evidence_missing(" ".join(names), reason)
+    evidence_missing(" ".join(names), reason, failed=True)
 
 
 class guarded:

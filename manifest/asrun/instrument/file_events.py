@@ -7,6 +7,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, Literal
 
+from asrun.instrument.evidence import record_failure
 from asrun.instrument.registry import Hook
 
 Event = Literal["read", "write", "rename", "copy"]
@@ -15,6 +16,7 @@ Listener = Callable[[Event, tuple[Any, ...], FrameType | None], None]
 names nothing of torch, so that Dynamo passes over it instead of tracing it."""
 _EVENTS: dict[str, Event] = {"open": "read", "os.rename": "rename", "shutil.copyfile": "copy"}
 _listeners: list[Listener] = []
+_failed: set[Listener] = set()
 
 
 def listen(listener: Listener) -> None:
@@ -27,13 +29,20 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _EVENTS:
         with suppress(Exception):  # Anyone may raise such an event, with other arguments.
             writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
-            _tell("write" if writes else _EVENTS[event], args, sys._getframe().f_back)
+            if isinstance(args[0], (str, bytes, os.PathLike)):  # A descriptor was first opened by its path.
+                _tell("write" if writes else _EVENTS[event], args, sys._getframe().f_back)
 
 
 def _tell(event: Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
     for listener in _listeners:
-        with suppress(Exception):
+        try:
             listener(event, args, frame)
+        except (OSError, ValueError):  # The path is one that the script's own call is about to fail on.
+            continue
+        except Exception as error:
+            if listener not in _failed:  # Recording the failure may open files too.
+                _failed.add(listener)
+                record_failure(["files"], error)
 
 
 HOOKS = [Hook("torch._dynamo.eval_frame", lambda module: module.skip_code(_audit.__code__), "input")]

@@ -8,7 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from asrun.instrument.evidence import guarded
+from asrun.instrument.evidence import guarded, record_failure
 from asrun.recorder import imports, journal
 from asrun.recorder.setting_request import Meaning, SettingRequest
 from asrun.recorder.spool import SpoolFolder
@@ -69,6 +69,7 @@ def discover(package: ModuleType) -> list[Framework]:
         try:
             found.append(import_module(f"{package.__name__}.{name}").FRAMEWORK)
         except Exception as error:
+            record_failure(["arguments"], error)
             _warn_once(f"adapter-{name}", f"the adapter for {name} could not be loaded: {error!r}")
     return found
 

@@ -9,12 +9,15 @@ from asrun.chain import step
 from asrun.chain.touched import Touched
 from asrun.recorder import publishing, ranks
 from asrun.recorder.journal import warn
-from asrun.recorder.launches import LaunchGroup, group
+from asrun.recorder.launches import LaunchGroup, group, record_in
 from asrun.recorder.spool import SAVED_HERE, SpoolFolder
 from asrun.recorder.streams import forgiving
 from asrun.terminal import print_report, progress_bar
 from asrun_schema.codec import Malformed
+from asrun_schema.evidence import Trouble
+from asrun_schema.probe_evidence.chain import Input
 from asrun_verify.judging.crashes import raise_if_asked
+from asrun_verify.record.failures import describe_failures
 from asrun_verify.verify import Options, verify
 
 
@@ -85,7 +88,8 @@ def _add_inputs(directory: Path, groups: list[LaunchGroup]) -> None:
             each.inputs = found[each.first.spool_folder]
     except Exception as error:
         raise_if_asked(error)
-        warn(f"the records of what the training read are not carried on: {type(error).__name__}: {error}")
+        for each in groups:
+            each.inputs = [Trouble(Input.name, f"{type(error).__name__}: {error}"[:300], failed=True)]
 
 
 def _how_to_publish(spool_folder: SpoolFolder) -> str:
@@ -152,4 +156,6 @@ def _why_nothing(spool_folder: SpoolFolder) -> str:
         return (
             "no Python process loaded the recorder (python -I, -E and -S, or a new PYTHONPATH, shut it out)"
         )
+    if failures := describe_failures(record_in(spool_folder)):
+        return "; ".join(failures)
     return "no process took a step with a torch optimizer"

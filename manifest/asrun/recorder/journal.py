@@ -145,12 +145,13 @@ class Journal:
             self.sites[key] = self.site(name, "probe", where or name.removeprefix("probe."))
         self.write(rows.Observation(self.sites[key], pack(value), self.step))
 
-    def trouble(self, name: str, reason: str) -> None:
+    def trouble(self, name: str, reason: str, failed: bool = False) -> None:
+        """Record why evidence is missing. `failed` says that the recorder itself is the cause."""
         from asrun_verify.values.plain_data import publishable
 
         if (name, reason) not in self._said and len(self._said) < 1000:
             self._said.add((name, reason))
-            self.write(rows.Trouble(name, publishable(reason)[:300]))
+            self.write(rows.Trouble(name, publishable(reason)[:300], failed))
 
     def end_step(self, seconds: float, tokens: int | None, figures: list[rows.Figure] | None = None) -> None:
         self.note_progress()

@@ -78,6 +78,11 @@ def read_spool_folder(spool_folder: SpoolFolder) -> list[Spooled]:
     return sorted(found, key=_started)
 
 
+def record_in(spool_folder: SpoolFolder) -> LaunchRecord:
+    """Put together the evidence of all of a command's processes, whether or not they trained."""
+    return LaunchRecord([each.process for each in read_spool_folder(spool_folder)])
+
+
 def _started(spooled: Spooled) -> float:
     return spooled.process.stamp.started
 

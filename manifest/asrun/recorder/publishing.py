@@ -170,7 +170,7 @@ def _own_rows(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
     if any(
         path.name.endswith(LOST) for spool_folder in each.spool_folders for path in spool_folder.journals()
     ):
-        found.append(rows.Trouble("", "a process could not write all of its evidence"))
+        found.append(rows.Trouble("", "a process could not write all of its evidence", failed=True))
     if launcher.repository and (commit := launcher.identity.code.commit):
         paths = {path for one in record.seen.get(IMPORTED_CODE, []) for path in one.value}
         try:

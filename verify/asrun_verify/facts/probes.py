@@ -64,8 +64,10 @@ def every(sources: Sources, kind: type[Kind]) -> list[Kind]:
 
 
 def maybe(sources: Sources, kind: type[Kind]) -> list[Kind]:
-    """For context that a check can do without."""
-    seen = sources.subject.record.seen.get(kind.name, [])
+    """Return evidence that a check can do without. If its probe failed, the check cannot confirm."""
+    record = sources.subject.record
+    sources.gap = sources.gap or record.failures.get(kind.name)
+    seen = record.seen.get(kind.name, [])
     return [typed(one.value, kind) for one in seen]
 
 
@@ -78,7 +80,8 @@ def ending(sources: Sources) -> Ending:
     if not (found := maybe(sources, Ending)):
         if sources.subject.files is None:
             raise NotApplicable("the launch is under way, or a later one finished its training")
-        raise Unobserved("the launch did not reach the end of its training")
+        cause = sources.subject.record.failures.get(Ending.name)
+        raise Unobserved(cause or "the launch did not reach the end of its training")
     return found[0]
 
 

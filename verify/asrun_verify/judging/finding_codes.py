@@ -44,6 +44,11 @@ CODES = {
         "The directory, its manifest or an option could not be used, or a built-in check crashed.",
         "Fix what the message names. A crash is a bug in asrun: please report it.",
     ),
+    "recorder-failed": FindingCode(
+        "A part of the recorder failed while the command ran. The training went on, and the record lacks "
+        "what that part would have seen. With --strict this is an error.",
+        "Check the library versions against those that asrun knows, and please report it if they are listed.",
+    ),
     "acknowledgement-unused": FindingCode(
         "The policy acknowledges a finding for every run, and this run has no such finding.",
         "Correct its code and field, or remove it if no run needs it any more.",

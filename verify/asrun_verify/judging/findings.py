@@ -1,6 +1,6 @@
 """From verdicts to findings, and from findings to a status."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from asrun_schema.values import unpack
@@ -9,6 +9,8 @@ from asrun_verify.errors import Unobserved
 from asrun_verify.judging.crashes import RAISE_VARIABLE
 from asrun_verify.judging.finding_codes import CODES
 from asrun_verify.judging.gathering import gathered
+from asrun_verify.record.evidence import LaunchRecord
+from asrun_verify.record.failures import describe_failures
 from asrun_verify.values.wording import listed, shown
 from asrun_verify.verdicts import GAPS, Coverage, FieldReport, Finding, PairReport, Results, Severity
 
@@ -85,6 +87,12 @@ def _warnings(fields: list[FieldReport]) -> Iterator[Finding]:
         checks = {pair.warning: pair.check for pair in reversed(field.pairs) if pair.warning}
         for warning, check in reversed(checks.items()):
             yield Finding(check, "warning", f"{field.name}: {warning}", field.verdict, field.name)
+
+
+def recorder_failures(records: Iterable[LaunchRecord], strict: bool) -> list[Finding]:
+    """Report every failure of the recorder, whether or not a check missed the evidence that it cost."""
+    messages = dict.fromkeys(message for record in records for message in describe_failures(record))
+    return [Finding("recorder-failed", "error" if strict else "warning", message) for message in messages]
 
 
 def crashes(fields: list[FieldReport]) -> Iterator[Finding]:

@@ -91,6 +91,8 @@ class Process:
         self.seen: dict[str, list[Seen]] = {}
         self.steps = Steps()
         self.troubles: dict[str, str] = {}
+        self.failures: dict[str, str] = {}
+        """The troubles in which the recorder itself failed."""
         self.resumed_from: int | None = None
         self.ended: float | None = None
         self.torn = False
@@ -167,6 +169,8 @@ class Process:
                 self.resolved.append(rows.Resolved(row.name, unpack(row.value), row.where))
             case rows.Trouble():
                 self.troubles.setdefault(row.name, row.reason)
+                if row.failed:
+                    self.failures.setdefault(row.name, row.reason)
             case rows.Resume():
                 self.resumed_from = row.step
             case rows.Header():
@@ -227,6 +231,11 @@ class LaunchRecord:
             present = {process.stamp.rank for process in self.processes}
             self._missing = [rank for rank in range(min(self.world_size, MOST_RANKS)) if rank not in present]
         return self._missing
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """Give the cause of each failure of the recorder, by the name of the evidence that it cost."""
+        return {name: why for process in reversed(self.processes) for name, why in process.failures.items()}
 
     def trouble(self, name: str) -> str | None:
         """Why evidence under this name is missing or incomplete, if a process said so."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from asrun.instrument.evidence import record_failure
 from asrun.recorder.stamps import host_id
 from asrun_schema.probe_evidence.reads import How
 
@@ -93,5 +94,6 @@ def go_blind() -> None:
 def or_blind() -> Iterator[None]:
     try:
         yield
-    except Exception:
+    except Exception as error:
+        record_failure(["reads"], error)
         go_blind()

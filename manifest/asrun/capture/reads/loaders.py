@@ -13,6 +13,7 @@ from asrun.capture.reads.attributes import HF_PARSERS
 from asrun.capture.reads.callers import OWN_PACKAGES, Callers
 from asrun.capture.reads.held import of_dict
 from asrun.capture.reads.trails import Trail
+from asrun.instrument.evidence import record_failure
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 
@@ -88,7 +89,8 @@ def _watching(load: Callable[..., Any]) -> Callable[..., Any]:
             if is_config(document):
                 hooked = any(kwargs.get(name) for name in ("cls", "object_hook", "object_pairs_hook"))
                 _loaded(document, sys._getframe(1), hooked)
-        except Exception:
+        except Exception as error:
+            record_failure(["reads"], error)
             ledger.go_blind()
         return document
 

@@ -3,6 +3,7 @@
 import functools
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -204,14 +205,12 @@ def _is_updating(optimizer: Any) -> bool:
 
 
 def _is_nested() -> bool:
-    """Told from the stack, because a step that raised never fired its second hook."""
-    frame, steps = sys._getframe(), 0
-    for _ in range(24):
-        steps += (
-            frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        )
-        frame = frame.f_back or sys._getframe()
-    return steps > 1
+    """Tell from the stack whether a step runs inside another. One that raised never fired its second hook."""
+    steps = (
+        frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return sum(steps) > 1
 
 
 def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
