@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import asrun
 from asrun_verify.judging import judge
 
 os.environ["ASRUN_RAISE"] = "1"  # A bug in a check is an exception here, and in every process started here.
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp()  # The secret that keys the digests of examples.
 
 
 def pytest_runtest_logreport(report):

@@ -88,7 +88,7 @@ def call(folder, *words, status=0, **options):
         stdout, stderr = process.communicate(timeout=600)
     finally:
         process.kill()
-    assert process.returncode == status, f"{stdout}\n{stderr}"
+    assert status in (None, process.returncode), f"{stdout}\n{stderr}"
     return subprocess.CompletedProcess(words, status, stdout, stderr)
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from asrun import frameworks
@@ -16,13 +17,16 @@ from asrun.probes import (
     data_sources,
     dataset_cache,
     graphs,
+    listings,
     loaders,
     meshes,
     randomness,
+    saved_folders,
     saving,
     schedulers,
     state_dicts,
     touched_files,
+    uploads,
 )
 from asrun.recorder import early_verdict, exits, imports, journal
 from asrun.recorder.spool import SpoolFolder
@@ -31,8 +35,9 @@ if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
 
 _HOOKED = (
-    *(command_line, compiled, data_sources, dataset_cache, file_events, graphs, loaders),
-    *(meshes, modules, named_files, randomness, saving, schedulers, state_dicts, touched_files),
+    *(command_line, compiled, data_sources, dataset_cache, file_events, graphs, listings, loaders, meshes),
+    *(modules, named_files, randomness, saved_folders, saving, schedulers, state_dicts, touched_files),
+    uploads,
 )
 """Modules that watch the whole process, inside a training or not, under any framework."""
 
@@ -73,3 +78,13 @@ def _finish(pid: int) -> None:
     write_failures()
     if log := journal.opened():
         log.end()
+    send_records()
+
+
+def send_records() -> None:
+    """Add the record to what the command has uploaded to the Hub, if it has uploaded a model."""
+    with suppress(OSError):
+        if (spool_folder := SpoolFolder.inherited()) and uploads.unsent(spool_folder):
+            from asrun.launcher import uploaded
+
+            uploaded.send(spool_folder)

@@ -15,15 +15,26 @@ from msgspec.structs import replace
 from asrun.api import cache_key
 from asrun.api.verify import Failed
 from asrun.preflight.early_evidence import EarlyEvidence, evidence_for, report_of
-from asrun.recorder import callsite, exits, imports, interruptions, journal, memory, publishing, ranks
+from asrun.recorder import (
+    callsite,
+    exits,
+    imports,
+    interruptions,
+    journal,
+    memory,
+    publishing,
+    ranks,
+    set_aside,
+)
 from asrun.recorder.callsite import configuring, place_of
 from asrun.recorder.configs import config_fields, pairing_from
 from asrun.recorder.content import recordable
+from asrun.recorder.destination import Destination
 from asrun.recorder.identity import code_folders, new_launcher
 from asrun.recorder.spool import PART_VARIABLE, SpoolFolder
 from asrun.recorder.stamps import is_replaying_main
 from asrun_schema import evidence as rows
-from asrun_schema.manifest import MANIFEST_PATH, CheckRef, Field, Origin, Source, Waived
+from asrun_schema.manifest import MANIFEST_PATH, CheckRef, Field, Origin, Paired, Source, Waived
 from asrun_schema.values import LARGEST_EXACT_INTEGER, pack
 from asrun_verify.checks.base import Check
 from asrun_verify.errors import CannotJudge
@@ -60,8 +71,7 @@ class _Step:
         log.step = None
         if raised is None:
             log.end_step(seconds, self.tokens)
-            if not self.run._stepped:
-                self.run._after_first_step()
+            self.run._stepped = True
 
 
 class Run:
@@ -117,7 +127,7 @@ class Run:
         where, expression, *_ = configuring(sys._getframe(1), "configure", 1, name)
         recorded = f"<{type(value).__name__}>"
         with self._guarded(name, f"reading the value of {name}"):
-            recorded = recordable(value, name)
+            recorded = recordable(value, name, isinstance(paired, Paired))
         source = Source(where, expression=expression)
         self._request(Field(name, pack(recorded), "declared", source, paired, setting_of(name)), value)
 
@@ -198,17 +208,12 @@ class Run:
         """Say that this launch goes on from a checkpoint that was taken after `step` steps."""
         self._log.resume(_counted(step))
 
-    def _after_first_step(self) -> None:
-        self._stepped = True
-        if self._directory.is_dir():  # Making it could trip a script that expects to make it itself.
-            self.checkpoint()
-
     def checkpoint(self) -> None:
         """Copy the record so far into the directory, unsealed, so that it travels with a checkpoint."""
         with self._guarded("checkpoint", "publishing the record"):
             if self._settle() and self._spool_folder:
                 groups = publishing.launches_of(self._directory, self._spool_folder)
-                publishing.publish(self._directory, groups, self._spool_folder.launcher.policy)
+                publishing.publish(Destination(self._directory, groups), self._spool_folder.launcher.policy)
                 self._sealed = False
 
     def _settle(self) -> bool:
@@ -265,7 +270,8 @@ class Run:
                 self._named, "nothing was recorded: the evidence could not be written to the spool"
             )
         report = publishing.seal(
-            self._directory, groups, Options(strict=strict, policy=self._spool_folder.launcher.policy)
+            Destination(self._directory, groups),
+            Options(strict=strict, policy=self._spool_folder.launcher.policy),
         )
         if self._log.stamp.world_size > 1:
             ranks.share(report, groups[-1])
@@ -287,6 +293,8 @@ class Run:
                 spool_folder.remove()
         elif self._directory.is_dir() and self._spool_folder.path.is_dir():
             self._log.end()
+            with suppress(OSError):
+                set_aside.put_back(self._directory)
             if self._stepped or not (self._directory / MANIFEST_PATH).exists():
                 self.checkpoint()
 
@@ -348,6 +356,7 @@ def _begin(directory: Location, policy: Location | None, when: Literal["start", 
     try:
         spool_folder = SpoolFolder.create(launcher)
         os.environ[PART_VARIABLE] = str(spool_folder.path)
+        set_aside.set_aside_if_unsealed(resolved, spool_folder)
     except OSError as error:
         journal.warn(f"nothing will be recorded: no spool can be written ({error.strerror}); set ASRUN_SPOOL")
         spool_folder = None

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ pytest.importorskip("torch")
 
 from trying import ablate, files_of, verdicts, write
 
+from asrun.ablate.containment import kernel
 from runs import MANIFEST, start
 
 has_namespaces = shutil.which("unshare") and not subprocess.run(["unshare", "-Urmn", "true"]).returncode
@@ -104,3 +106,34 @@ def _quietly(look):
         return look()
     except OSError:
         return None
+
+
+CACHES_IN_MEMORY = """
+import os, subprocess, sys
+from contextlib import suppress
+
+cache = "{cache}"
+with suppress(OSError, RuntimeError):
+    torch.save(torch.ones(2), cache + "/rows.pt")
+with suppress(OSError):
+    open(cache + "/new.txt", "w").close()
+with suppress(OSError):
+    os.remove(cache + "/rows.pt")
+if {workers}:
+    list(torch.utils.data.DataLoader(torch.ones(4, 2), num_workers=1))
+elif {has_landlock}:
+    subprocess.run(f"echo rewritten > {{cache}}/rows.pt", shell=True)
+train(float(sys.argv[1].partition("=")[2]))
+"""
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs /dev/shm")
+@pytest.mark.parametrize("workers", [False, True], ids=["alone", "with a loader's worker"])
+def test_a_trial_in_a_copy_leaves_the_users_files_in_shared_memory_alone(project, workers):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as cache:
+        Path(cache, "rows.pt").write_text("the user's")
+        before, has_landlock = files_of(cache), kernel.can_restrict_writes()
+        write(project, CACHES_IN_MEMORY.format(cache=cache, workers=workers, has_landlock=has_landlock))
+        report = ablate(project, "train.py weight=2", env={"ASRUN_CONTAIN": "copy"})
+
+        assert (verdicts(report), files_of(cache)) == ({"weight": "confirmed"}, before)

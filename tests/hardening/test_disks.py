@@ -97,7 +97,7 @@ def test_the_training_outlives_a_full_disk(small_disk, point):
     assert "Traceback" not in done.stderr
     report = asrun.verify(small_disk / "out")
     assert not report.ok
-    if point != "step0":  # What was published before is still there.
+    if point in ("step400", "save"):  # What was published before is still there.
         assert verdicts(report)["lr"] == "confirmed"
 
 

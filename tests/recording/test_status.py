@@ -93,7 +93,6 @@ def test_a_live_process_that_takes_no_step_has_stalled(launch):
         launcher = json.loads(path.read_text())
         launcher["identity"]["started"] = 1.0e9
         path.write_text(json.dumps(launcher))
-    shutil.rmtree("out/provenance")
     assert status() == ("stalled", 1)
 
 
@@ -108,6 +107,7 @@ def test_a_killed_run_is_dead_though_a_watchdog_has_its_command_line(launch):
         assert status() == ("dead", 1)
         restamp(pid=lookalike.pid, ticks=1)
         assert status() == ("dead", 1), "nor is another process with its id"
+        manifest("recover", "out")
         shutil.rmtree(".asrun")
         assert status() == ("dead", 1), "and the published record says the same"
         lookalike.communicate(b"\n")

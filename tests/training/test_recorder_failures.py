@@ -60,7 +60,7 @@ def test_a_failure_in_watching_files(bench):
     programs.write("train(lambda: Path('note.txt').write_text('a step'))")
 
     def script():
-        file_events.listen(broken)
+        file_events.listen(broken, "write")
         programs.as_main("")
 
     assert ["files that the command read or saved" in each for each in failures(lab.record(script))] == [True]

@@ -23,7 +23,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import asrun
 from asrun.frameworks.plain import short_steps
 from asrun.instrument import training
-from asrun.recorder import journal
+from asrun.recorder import journal, publishing
+from asrun.recorder.example_keys import ExampleKey
 from runs import errors, verdicts
 
 STEPS, LATE = 260, 230
@@ -234,7 +235,8 @@ def rows_without_times():
 
 
 @pytest.mark.parametrize("loop", [Loop, *Loop.__subclasses__()], ids=lambda loop: loop.__name__)
-def test_the_record_is_the_same_by_either_way(bench, loop):
+def test_the_record_is_the_same_by_either_way(bench, loop, monkeypatch):
+    monkeypatch.setattr(publishing, "ExampleKey", lambda _launch: ExampleKey("the same for both"))
     records, taken = [], []
     for seconds in (0, math.inf):
         lab.record(taking(seconds, lambda: loop().run()))

@@ -161,6 +161,8 @@ class Results(msgspec.Struct):
     """For each error about a field, the lines that would accept it in the policy."""
     chain: list[StepReport] = []
     """Oldest first. Empty for a training that read nothing recorded, and that no step has added to."""
+    other_folders: list[str] = []
+    """The other folders into which the same command saved the model. Each has a verdict of its own."""
 
     @property
     def ok(self) -> bool:

@@ -1,14 +1,17 @@
 """The one verifier: gathers from a directory, judges, and returns the report."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
 from asrun_schema.probe_evidence.chain import Input, Step
 from asrun_schema.probe_evidence.experiments import Experiment
-from asrun_verify.errors import CannotJudge
+from asrun_schema.probe_evidence.weights import OutputFiles
+from asrun_verify.errors import CannotJudge, Unobserved
 from asrun_verify.facts.context import ExternalInputs, LaunchContext
 from asrun_verify.judging import findings
 from asrun_verify.judging.acknowledgements import acknowledge, lines_to_paste
@@ -18,11 +21,14 @@ from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.judging.judge import judge_field, merged
 from asrun_verify.judging.load import load_launches
 from asrun_verify.judging.not_checked import not_checked
+from asrun_verify.judging.several import add_others, most_telling
 from asrun_verify.judging.unread import unread
 from asrun_verify.notes.lookup import history_of, identify
 from asrun_verify.notes.store import expected_notes, open_stores
+from asrun_verify.record.evidence import typed
 from asrun_verify.record.later_steps import LaterStep, later_steps
 from asrun_verify.record.launches import read_manifest
+from asrun_verify.record.nearby import Nearby, records_near
 from asrun_verify.record.seal import check_seal
 from asrun_verify.report import Report, cannot_judge
 from asrun_verify.storage.locations import open_tree
@@ -68,10 +74,36 @@ def verify(location: Location, options: Options, progress: Progress | None = Non
     files = None
     try:
         files = Files(open_tree(location), progress)
-        return verify_files(files, options)
+        nearby = records_near(files.tree)
+        return _verify_nearby(files, nearby, options) if nearby.records else verify_files(files, options)
     except (CannotJudge, OSError) as error:
         recorded = files is not None and MANIFEST_PATH in vars(files.tree).get("sizes", ())
         return cannot_judge(redact(os.fspath(location)), redact(str(error)), recorded)
+
+
+def _verify_nearby(files: Files, nearby: Nearby, options: Options) -> Report:
+    """Verify the records below or around the place that was named.
+
+    The place itself is audited as well if it holds another model, or if notes or a signature may be about it.
+    """
+    tree, unsigned = files.tree, replace(options, signature=None, public_key=None, expect_note=())
+    others = [verify_files(Files(each, files.scanner.progress), unsigned) for each in nearby.records]
+    main = most_telling(others)
+    has_notes = any(store.sizes for store in open_stores(tree, options.notes)[0])
+    if nearby.has_own_model or has_notes or options.signature or options.public_key:
+        own = verify_files(files, replace(options, expect=None, expect_note=()))
+        if nearby.has_own_model or own.notes or options.signature:
+            others.append(own)
+        main = own if nearby.has_own_model else main
+    add_others(main, [each for each in others if each is not main], tree.name)
+    errors = list(expected_notes(main.notes, options.expect_note))
+    if nearby.uncovered:
+        message = f"{nearby.uncovered} was added after the seal, so the record says nothing about it"
+        main.findings = [each for each in main.findings if each.path != nearby.uncovered]
+        errors.append(Finding("file-added", "error", message, path=nearby.uncovered))
+    if errors:
+        main.status, main.findings[:0] = "fail", errors
+    return main
 
 
 def verify_or_explain(location: Location, options: Options, progress: Progress | None = None) -> Report:
@@ -116,6 +148,9 @@ def verify_files(files: Files, options: Options) -> Report:
         confirmed_by_notes  # Only now, so that they satisfy no requirement and cannot make the run pass.
     )
     report.coverage = Coverage.of(report.fields)
+    for seen in subjects[-1].record.seen.get(OutputFiles.name, [])[-1:]:
+        with suppress(Unobserved):
+            report.other_folders = typed(seen.value, OutputFiles).other_folders
     report.not_checked = not_checked(report.fields, subjects[-1])
     if not options.all:
         report.fields = [field for field in report.fields if _is_listed(field)]
@@ -201,11 +236,15 @@ def _identity(
         )
     if manifest and manifest.seal:
         yield from check_seal(manifest.seal, files.scanner, whole=options.signature is not None)
-    elif manifest or any(
-        path.startswith("provenance/") and path.endswith(".jsonl") for path in files.tree.sizes
-    ):
+    elif manifest or _has_evidence(files.tree):
         cause = "was never sealed" if manifest else "has evidence files and no manifest"
         yield Finding("unsealed", "error", f"the record {cause}", path=MANIFEST_PATH)
+
+
+def _has_evidence(tree: Tree) -> bool:
+    """Tell by their first bytes, since the user may keep JSON lines in a folder called `provenance/` too."""
+    paths = (path for path in tree.sizes if path.startswith("provenance/") and path.endswith(".jsonl"))
+    return any(re.match(rb'\s*\[\s*"header"', tree.head(path, 32)) for path in paths)
 
 
 def _signed(options: Options) -> "Signed | None":

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from itertools import takewhile
 
+import msgspec
+
 from asrun.ablate.changes import Change
 from asrun.ablate.messages import Mark, Reference, Result
 from asrun.ablate.printed import Printed, lines_of, of_file
@@ -143,3 +145,19 @@ def _failure(result: Result, changes: list[Change]) -> tuple[str, bool]:
     if result.start is None and (is_checked or (result.status == 2 and not kind)):
         return "the program refuses that value", True
     return f"the run fails ({kind or f'exit status {result.status}'})", False
+
+
+def without_digests(trial: Trial) -> Trial:
+    """Replace each digest by a number that is equal where the digests are.
+
+    A trial gets published, and the digest of a small batch would give back an example that can be guessed.
+    """
+    return msgspec.structs.replace(trial, readings=[*map(_numbered, trial.readings)])
+
+
+def _numbered(reading: Reading) -> Reading:
+    digests = list(dict.fromkeys([*reading.unchanged, *reading.changed]))
+    unchanged, changed = (
+        [str(digests.index(each)) for each in runs] for runs in (reading.unchanged, reading.changed)
+    )
+    return msgspec.structs.replace(reading, unchanged=unchanged, changed=changed)

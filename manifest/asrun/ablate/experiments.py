@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from asrun.ablate.changes import Change, with_changes
-from asrun.ablate.comparison import Baseline, agree
+from asrun.ablate.comparison import Baseline, agree, without_digests
 from asrun.ablate.messages import Order, Result
 from asrun.ablate.running.hosts import Hosts
 from asrun_schema.probe_evidence.experiments import Experiment, Reading, Trial
@@ -122,7 +122,7 @@ class Bench:
                 if not (trial := self._try([change])).refused:
                     break
             if not change.is_early or first_difference(trial.readings):
-                experiment.trials.append(trial)
+                experiment.trials.append(without_digests(trial))
                 plan.usable += [] if trial.failure else [(change, trial)]
 
     def to_the_end(self, plans: list[Plan]) -> None:
@@ -146,7 +146,9 @@ class Bench:
         for plan in plans:
             change, short = plan.usable.pop(0)
             text = trial.text if len(plans) == 1 else short.text
-            plan.experiment.trials.append(msgspec.structs.replace(trial, value=change.title, text=text))
+            plan.experiment.trials.append(
+                msgspec.structs.replace(without_digests(trial), value=change.title, text=text)
+            )
 
 
 def is_open(plan: Plan) -> bool:

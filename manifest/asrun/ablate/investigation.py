@@ -25,6 +25,7 @@ from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_verify.errors import CannotJudge
 from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.report import Report
+from asrun_verify.values.plain_data import is_hidden
 from asrun_verify.values.wording import counted, listed
 from asrun_verify.verify import Options, verify
 
@@ -188,7 +189,7 @@ def _plan(start: Start, name: str, given: list[Any], steps: int) -> Plan:
     key: Key = next(key for key in start.keys if key.name == name)
     changes, others = changes_of(key, start, given)
     experiment = Experiment(name, key.field.value, steps, [], None, others.is_choice, others.is_made_up)
-    if key.field.value == "<redacted>":
+    if is_hidden(key.field.value):
         experiment.untried, changes = "it is a credential", []
     elif not changes and others.values:
         experiment.untried = "asrun could not find where to change it"

@@ -17,6 +17,7 @@ from asrun_verify.errors import CannotJudge
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.storage.tree import LocalTree
 from asrun_verify.values.compare import same
+from asrun_verify.values.secrets import REDACTED
 
 _MOST_FOLDERS = 20_000
 _CLOCK_TICK = 0.02
@@ -79,6 +80,13 @@ def _same(now: object, then: object) -> bool:
     return same(first, second) or isinstance(first, str) != isinstance(second, str)
 
 
+def _is_command(recorded: list[str], given: list[str]) -> bool:
+    """A word that the record hides may be any word."""
+    return len(recorded) == len(given) and all(
+        a in (b, REDACTED) for a, b in zip(recorded, given, strict=True)
+    )
+
+
 def _walk(top: Path) -> Iterator[tuple[str, list[str]]]:
     for folder, inner, names in itertools.islice(os.walk(top), _MOST_FOLDERS):
         is_environment = "pyvenv.cfg" in names or "conda-meta" in inner
@@ -101,6 +109,6 @@ def find(command: list[str], directory: Path | None) -> Recorded | None:
     for folder in {*named, *near}:
         with suppress(CannotJudge):
             run = _open(folder)
-            if run and gist(run.manifest.launches[-1].identity.command) == gist(redacted(command)):
+            if run and _is_command(gist(run.manifest.launches[-1].identity.command), gist(redacted(command))):
                 found.append(run)
     return max(found, key=lambda run: run.window[1], default=None)

@@ -7,11 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from asrun.install import install
+from asrun.install import install, send_records
 from asrun.instrument.session import SESSION
 from asrun.launcher.execute import environment_of
 from asrun.launcher.finish import finish
-from asrun.recorder import exits, journal, studies
+from asrun.probes.uploads import UPLOADS
+from asrun.recorder import exits, journal, set_aside, studies
 from asrun.recorder.identity import code_folders, new_launcher
 from asrun.recorder.spool import STOP, TRIAL_VARIABLE, SpoolFolder
 from asrun_verify.fields.from_config import load_config
@@ -43,6 +44,8 @@ def open_spool_folder(
     )
     spool_folder = SpoolFolder.create(launcher)
     studies.hand_to(spool_folder, command)
+    if resolved:
+        set_aside.set_aside_if_unsealed(resolved, spool_folder)
     return spool_folder
 
 
@@ -94,17 +97,16 @@ class _Cells:
             if current and current.steps and result.success and self._progress(current) != self.sealed_at:
                 if not current.ended:
                     current.pause()
+                send_records()
                 finish(self.spool_folder)
                 self.sealed_at = self._progress(current)
 
     def _progress(self, current: Any) -> object:
-        """Changes when a step is taken, or a file of the output directory is written."""
-        named = self.spool_folder.launcher.directory or self.spool_folder.directories().get(
-            current.log.stamp.id
-        )
-        written = (
-            [(path, path.stat().st_mtime_ns) for path in Path(named).rglob("*") if path.is_file()]
-            if named
-            else []
-        )
-        return id(current), current.steps, sorted(written)
+        """Changes when a step is taken, a model is uploaded, or a file is written beside one."""
+        learnt = self.spool_folder.directories().get(current.log.stamp.id)
+        named = [self.spool_folder.launcher.directory, learnt, *(s.folder for s in self.spool_folder.saves())]
+        paths = {
+            path for folder in set(named) if folder for path in Path(folder).rglob("*") if path.is_file()
+        }
+        uploaded = len(self.spool_folder.lines(UPLOADS))
+        return id(current), current.steps, uploaded, sorted((path, path.stat().st_mtime_ns) for path in paths)

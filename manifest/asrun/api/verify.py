@@ -1,9 +1,13 @@
 """`asrun.verify`."""
 
+import shlex
+from pathlib import Path
 from typing import Any
 
+from asrun_schema.manifest import MANIFEST_PATH
 from asrun_verify import verify as verifier
 from asrun_verify.report import Report
+from asrun_verify.verdicts import Finding
 
 
 class Failed(Exception):
@@ -19,4 +23,22 @@ def verify(directory: verifier.Location, **options: Any) -> Report:
 
     Bad input does not raise: the report's status is then "error", and a finding names the cause.
     """
-    return verifier.verify(directory, verifier.Options(**options))
+    return with_spooled_record(verifier.verify(directory, verifier.Options(**options)))
+
+
+def with_spooled_record(report: Report) -> Report:
+    """Fail a directory that looks unrecorded, if its record still waits in a spool on this machine."""
+    if report.mode == "reconstructed":
+        from asrun.recorder.unpublished import has_unpublished_record
+
+        if has_unpublished_record(Path(report.path).resolve()):
+            message = "the record was never sealed: its launch is still running, or was killed"
+            command = shlex.join(["manifest", "recover", report.path])
+            next_step = f"`manifest status` says which. To judge a killed one: {command}"
+            unsealed = Finding("unsealed", "error", message, path=MANIFEST_PATH, next_step=next_step)
+            report.findings = [
+                unsealed,
+                *(each for each in report.findings if each.code != "nothing-checkable"),
+            ]
+            report.status = "fail"
+    return report

@@ -3,7 +3,6 @@
 No interpolation is resolved here, since a resolver can run any code: what the program resolves is noted.
 """
 
-import hashlib
 import sys
 import weakref
 from types import ModuleType
@@ -13,7 +12,7 @@ from asrun.capture import authors, config_files
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun_schema.manifest import Source
-from asrun_verify.fields.from_config import flatten
+from asrun_verify.fields.from_config import digest_of, flatten
 
 RESOLVED: dict[tuple[str, str], Any] = {}
 """By a key's last part and its interpolation: what the program got when it first read it."""
@@ -29,7 +28,7 @@ def _raw(node: Any) -> Any:
 
 def _take(document: Any, where: str, choices: Any = (), whole: bool = False) -> None:
     values = dict(flatten(document))
-    source = Source(where, hashlib.sha256(repr(values).encode(errors="replace")).hexdigest())
+    source = Source(where, digest_of(values, repr(values).encode(errors="replace")))
     names = frozenset(name.replace("-", "_") for name in choices)
     config_files.composed(config_files.Config(values, source, names, whole))
 

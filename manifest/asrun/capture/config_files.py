@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from asrun.capture import config_search, named_files
 from asrun.capture.config_search import Pointer
+from asrun.capture.data_files import holds_data
 from asrun_schema.manifest import Source
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import ConfigFile
@@ -149,7 +150,7 @@ def _consider(flag: str | None, path: str, earlier: set[str]) -> None:
     real, data = _located(path)
     if real in _configs:
         return
-    if _is_config(flag, path, file := ConfigFile.read(real, data, os.path.basename(path))):
+    if is_config(flag, path, file := ConfigFile.read(real, data, os.path.basename(path))):
         later = [key for key in _configs if key not in earlier and key not in _pointers.values()]
         _keep_file(real, file, _section(flag))
         for key in later:
@@ -174,7 +175,7 @@ def notice_default(flag: str, value: Any) -> None:
         notice(flag, value, is_default=True)
 
 
-def _is_config(flag: str | None, path: str, file: ConfigFile) -> bool:
+def is_config(flag: str | None, path: str, file: ConfigFile) -> bool:
     """Data, vocabularies, earlier results, a model's description and code come in the same formats."""
     if flag and (setting_of(flag) or is_one_value(flag) or "." in flag):
         return False
@@ -182,7 +183,7 @@ def _is_config(flag: str | None, path: str, file: ConfigFile) -> bool:
         return False
     if flag and _NAMES_A_CONFIG.fullmatch(flag):
         return not flag.startswith(("ds_", "deepspeed", "accelerate"))
-    if flag and _NAMES_DATA.fullmatch(flag):
+    if (flag and _NAMES_DATA.fullmatch(flag)) or (holds_data(file.values) and not _IN_A_PATH.search(path)):
         return False
     if path.endswith(".py"):
         return not file.has_code or bool(_IN_A_PATH.search(path))

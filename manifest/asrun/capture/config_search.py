@@ -25,11 +25,11 @@ def expect(pointer: Pointer, on_found: Callable[[str], None]) -> None:
 
 @cache
 def _listen() -> None:
-    file_events.listen(_follow)
+    file_events.listen(_follow, "read")
 
 
-def _follow(event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
-    if not _expected or event != "read" or not frame or package_of(frame).startswith("asrun"):
+def _follow(_event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
+    if not _expected or not frame or package_of(frame).startswith("asrun"):
         return
     path = os.path.abspath(os.fsdecode(args[0]))
     stem, suffix = os.path.splitext(path)

@@ -30,7 +30,7 @@ def watch(paths: list[str], key: str = "") -> None:
         is_filled = (is_folder(key) or is_output(key)) and not is_data(key) and not is_file
         if is_read or is_filled or is_file:
             if not _named:
-                file_events.listen(_follow)
+                file_events.listen(_follow, "read", "write", "rename")
             name, real = os.path.basename(os.path.normpath(value)), os.path.realpath(value)
             _unread_folders.update([real] * (is_read and real not in _named))
             _unwritten_folders.update([real] * (is_filled and real not in _named))
@@ -41,7 +41,7 @@ def watch(paths: list[str], key: str = "") -> None:
 def _follow(event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
     if event == "rename":
         writing(args[1])
-    elif event != "copy" and frame and package_of(frame) != "asrun":
+    elif frame and package_of(frame) != "asrun":
         (writing if event == "write" else _reading)(args[0])
 
 

@@ -1,10 +1,14 @@
 """Verifies an input while its files are at hand, and copies its record into the output."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from asrun.recorder import publishing, set_aside
 from asrun.recorder.atomic import write_whole
+from asrun.recorder.destination import Destination
 from asrun.recorder.journal import warn
 from asrun_schema.manifest import ANCESTORS, CARRIED_NOTES, MANIFEST_PATH, PROVENANCE, Manifest
 from asrun_schema.probe_evidence.chain import Error, Input
@@ -12,7 +16,7 @@ from asrun_verify.errors import CannotJudge
 from asrun_verify.notes.store import open_stores
 from asrun_verify.record.file_roles import role_of
 from asrun_verify.record.later_steps import later_steps
-from asrun_verify.record.launches import read_manifest
+from asrun_verify.record.launches import read_manifest, resume_chain
 from asrun_verify.report import Report
 from asrun_verify.storage.tree import LocalTree, Tree
 from asrun_verify.values.plain_data import publishable
@@ -23,14 +27,22 @@ _NOT_CARRIED = ("required-field", "gate-never-ran", "correction", "note-damaged"
 """The policy and the notes are applied again by whoever verifies."""
 
 
+class Maker(NamedTuple):
+    """The record of a command that made a file which was read."""
+
+    folder: Path
+    tree: Tree
+    manifest: Manifest
+
+
 class Carrier:
     def __init__(self, provenance: Path, output: Path, started: float) -> None:
         self._provenance, self._output, self._started = provenance, output, started
         self.of_folder: dict[Path, Input] = {}
-        self.records: dict[Path, Manifest] = {}
+        self.makers: list[Maker] = []
 
     def carry(self, folder: Path, shown: str, read: list[str]) -> Iterator[Input]:
-        """Its own record, and those of the later steps that made something which was read."""
+        """Carry the folder's own record, and those of the later steps that made something which was read."""
         try:
             tree = LocalTree(folder)
             manifest, digest = read_manifest(tree) or (None, "")
@@ -39,25 +51,42 @@ class Carrier:
         except CannotJudge as error:
             warn(f"the record of {folder.name} is not carried on: {error}")
             return
-        is_checkpoint = all(role_of(f"{path}/") == "checkpoint" for path in read)
-        report = verify(folder, Options(all=True, quick=is_checkpoint))
-        size = (
-            sum(file.size for file in manifest.seal.files if file.role == "shipped") if manifest.seal else 0
-        )
-        own = Input(shown, "folder", report.artifact_id or digest, size, True, digest)
-        own.launches, own.is_checkpoint = [launch.id for launch in report.launches], is_checkpoint
-        if not is_checkpoint:
-            _add_verdict(own, report)
-        self.of_folder[folder], self.records[folder] = own, manifest
-        self._copy(tree, manifest, digest, report)
+        own = self.of_folder[folder] = _as_input(shown, manifest, digest, read)
+        findings: list[Finding] = []
+        # The command has changed its own output since. That record stays there, and is judged there.
+        if folder != self._output:
+            report = verify(folder, Options(all=True, quick=own.is_checkpoint))
+            own.launches, findings = [launch.id for launch in report.launches], report.findings
+            if not own.is_checkpoint:
+                _add_verdict(own, report)
+            copy_record(tree, manifest, digest, self._provenance)
+            self._copy_notes(tree, report)
         yield own
+        of_later_steps: set[str] = set()
         for step in later_steps(tree, manifest.seal)[0] if manifest.seal else []:
-            if step.manifest.seal and not step.folder and not step.tree.places.isdisjoint(read):
-                self._copy(step.tree, step.manifest, step.digest, None)
-                later = Input(shown, "folder", step.manifest.seal.artifact_id, 0, True, step.digest)
-                later.launches = [launch.id for launch in step.manifest.launches]
-                later.errors = _errors([each for each in report.findings if each.step == step.digest])
+            if not step.folder and (made := (step.tree.places - step.rewritten).intersection(read)):
+                of_later_steps |= made
+                copy_record(step.tree, step.manifest, step.digest, self._provenance)
+                self.makers.append(Maker(folder, step.tree, step.manifest))
+                later = _as_input(shown, step.manifest, step.digest, sorted(made))
+                later.errors = _errors([each for each in findings if each.step == step.digest])
                 yield later
+        if not of_later_steps.issuperset(read):
+            self.makers.append(Maker(folder, tree, manifest))
+
+    def carry_unpublished(self, folder: Path, shown: str, read: list[str]) -> Iterator[Input]:
+        """Carry the record of a training that is still running, or was killed, from its spool."""
+        with tempfile.TemporaryDirectory() as temporary:
+            place = set_aside.place_of(folder)
+            if groups := publishing.launches_of(folder, None):
+                place = Path(temporary)
+                publishing.publish(Destination(folder, groups, resumes_from=[folder]), into=place)
+            if place and (found := read_manifest(tree := LocalTree(place))):
+                own = self.of_folder[folder] = _as_input(shown, *found, read)
+                if not own.is_checkpoint and found[0].seal is None:
+                    own.errors = [Error("unsealed", "the record was never sealed", path=MANIFEST_PATH)]
+                copy_record(tree, *found, self._provenance)
+                yield own
 
     def audit(self, folder: Path, found: Input) -> None:
         """An adapter that has no record is judged by its files."""
@@ -65,27 +94,35 @@ class Carrier:
         _add_verdict(found, report)
         self._copy_notes(LocalTree(folder), report)
 
-    def _copy(self, tree: Tree, manifest: Manifest, digest: str, report: Report | None) -> None:
-        if Path(tree.location) == self._output:
-            return  # A later step lies beside the record that it follows.
-        own = [MANIFEST_PATH, *(path for launch in manifest.launches for path in launch.evidence)]
-        for path in filter(tree.sizes.__contains__, own):
-            self._put(f"{ANCESTORS}/{digest[:16]}/{path.removeprefix(f'{PROVENANCE}/')}", tree.read(path))
-        for path in tree.sizes:
-            if path.startswith(f"{ANCESTORS}/"):
-                self._put(path, tree.read(path))
-        if report:
-            self._copy_notes(tree, report)
-
     def _copy_notes(self, tree: Tree, report: Report) -> None:
         with suppress(CannotJudge):
             for store in open_stores(tree, None)[0] if report.notes else []:
                 for path in store.sizes:
                     if path.startswith(f"{report.artifact_id}/"):
-                        self._put(f"{CARRIED_NOTES}/{path}", store.read(path))
+                        _put(self._provenance, f"{CARRIED_NOTES}/{path}", store.read(path))
 
-    def _put(self, path: str, data: bytes) -> None:
-        write_whole(self._provenance / path.removeprefix(f"{PROVENANCE}/"), data)
+
+def _as_input(shown: str, manifest: Manifest, digest: str, read: list[str]) -> Input:
+    seal = manifest.seal
+    size = sum(file.size for file in seal.files if file.role == "shipped") if seal else 0
+    found = Input(shown, "folder", seal.artifact_id if seal else digest, size, True, digest)
+    found.launches = [launch.id for launch in resume_chain(manifest)]
+    found.is_checkpoint = all(role_of(f"{path}/") == "checkpoint" for path in read)
+    return found
+
+
+def copy_record(tree: Tree, manifest: Manifest, digest: str, provenance: Path) -> None:
+    """Put a record, and all those that it carries, among the ancestors in a `provenance/` folder."""
+    own = [MANIFEST_PATH, *(path for launch in manifest.launches for path in launch.evidence)]
+    for path in filter(tree.sizes.__contains__, own):
+        _put(provenance, f"{ANCESTORS}/{digest[:16]}/{path.removeprefix(f'{PROVENANCE}/')}", tree.read(path))
+    for path in tree.sizes:
+        if path.startswith(f"{ANCESTORS}/"):
+            _put(provenance, path, tree.read(path))
+
+
+def _put(provenance: Path, path: str, data: bytes) -> None:
+    write_whole(provenance / path.removeprefix(f"{PROVENANCE}/"), data)
 
 
 def _add_verdict(found: Input, report: Report) -> None:

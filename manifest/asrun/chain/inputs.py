@@ -10,6 +10,7 @@ from pathlib import Path
 from asrun.chain.carrying import Carrier
 from asrun.chain.touched import Touched, record_around
 from asrun.recorder.content import content_of
+from asrun.recorder.unpublished import unpublished_directories
 from asrun_schema.probe_evidence.chain import Input, InputKind
 from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import token_ids
@@ -76,15 +77,19 @@ class Inputs:
         folders = (path.parent for path in self.touched.read if path.name == "tokenizer_config.json")
         return [folder for folder in dict.fromkeys(folders) if (folder / "tokenizer.json").is_file()]
 
-    def of_a_training(self) -> list[Input]:
-        """Only what has a record: its own checks know the base model and the data."""
+    def of_a_training(self, outputs: list[Path]) -> list[Input]:
+        """Return the inputs that have a record. The training's own checks cover its base model and data."""
         read = (path for path in self.touched.read if _makes_an_ancestor(path) and path.name != "config.json")
-        paths = [path for path in [*read, *self.touched.given] if not path.is_relative_to(self._output)]
+        paths = [path for path in [*read, *self.touched.given] if not any(map(path.is_relative_to, outputs))]
         return list(self._records(paths))
 
-    def of_a_step(self, makes_a_model: bool) -> list[Input]:
-        """A converter may read weights unseen. Any other step that was seen not to has only borrowed from a
-        model."""
+    def of_a_step(self, makes_a_model: bool, in_place: list[Path] | None) -> list[Input]:
+        """List what a command that did not train has read.
+
+        A converter may read weights unseen, so a model that it names counts. Any other step that was not seen
+        to read them has only borrowed the config or the tokenizer. `in_place` are the files of the output
+        directory that it made its result from. With None, nothing there is an input.
+        """
         touched = self.touched
         seen = dict.fromkeys(filter(None, map(self._artifact, touched.read)))
         named = [path for path in touched.named if self._may_be_read(path)]
@@ -98,7 +103,14 @@ class Inputs:
         loaded = {path.parent for path in touched.read if is_weights(path.name)} | {*touched.given}
         borrowed = {path.parent for path in touched.read if path.name.endswith("config.json")} - loaded
         paths = [path for path in paths if makes_a_model or path not in borrowed or kind_of(path) != "model"]
-        records = list(self._records([path for path in paths if _makes_an_ancestor(path)]))
+        paths = [path for path in paths if not touched.holds_a_secret(path)]
+        paths = [path for path in paths if in_place is not None or path != self._output]
+        ancestors = [path for path in paths if _makes_an_ancestor(path)] + (in_place or [])
+        records = list(
+            self._records(
+                [p for p in ancestors if in_place is not None or not p.is_relative_to(self._output)]
+            )
+        )
         for path in paths:
             with suppress(OSError):
                 own = self._carrier.of_folder.get(path) or self._by_content(path)
@@ -111,12 +123,16 @@ class Inputs:
         return list({id(each): each for each in (*self.by_path.values(), *records, *self.others)}.values())
 
     def _records(self, paths: list[Path]) -> Iterator[Input]:
-        read: dict[Path, list[str]] = {}
+        here, read = self.touched.here, dict[Path, list[str]]()
+        of_others = unpublished_directories(self._output, self.touched.spool_folder)
+        unpublished = {each for each in of_others if not here.is_relative_to(each)}
         for path in paths:
-            if folder := record_around(path, self.touched.here):
+            spooled = (folder for folder in (path, *path.parents) if folder in unpublished - {self._output})
+            if folder := record_around(path, here) or next(spooled, None):
                 read.setdefault(folder, []).append(path.relative_to(folder).as_posix())
         for folder, inside in read.items():
-            yield from self._carrier.carry(folder, self.shown(folder), inside)
+            carry = self._carrier.carry_unpublished if folder in unpublished else self._carrier.carry
+            yield from carry(folder, self.shown(folder), inside)
 
     def _by_content(self, path: Path) -> Input:
         content = content_at(path)

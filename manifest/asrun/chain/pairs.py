@@ -18,7 +18,7 @@ from asrun_verify.artifacts.weights import entry_of
 from asrun_verify.errors import NotApplicable, Unobserved, Unreadable
 from asrun_verify.facts.gguf import QUANTIZATION
 from asrun_verify.fields.pairing import pairing_by
-from asrun_verify.record.file_roles import is_weights
+from asrun_verify.record.file_roles import holds_a_model, is_weights
 from asrun_verify.settings.names import setting_of
 from asrun_verify.settings.waivers import waiver_of
 from asrun_verify.storage.parsed_files import Files
@@ -146,8 +146,3 @@ class Pairs:
 
     def _unpaired(self, name: str) -> Pairing:
         return Waived(reason) if (reason := waiver_of(name)) else Unpaired()
-
-
-def holds_a_model(name: str) -> bool:
-    """`.bin` and `.pt` hold tokens as often."""
-    return is_weights(name) and (not name.endswith((".bin", ".pt")) or "model" in name or "ckpt" in name)

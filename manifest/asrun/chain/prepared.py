@@ -1,36 +1,47 @@
 """Whether the inputs of prepared data that a training loaded have changed since."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from asrun.chain.carrying import Maker
 from asrun.chain.inputs import Inputs, content_at, vocabulary
-from asrun_schema.manifest import Manifest
 from asrun_schema.probe_evidence.chain import Input, Staleness, Step
 from asrun_verify.errors import Unobserved
-from asrun_verify.record.evidence import typed
-from asrun_verify.record.launches import read_launches
-from asrun_verify.storage.tree import LocalTree
+from asrun_verify.record.evidence import LaunchRecord, typed
+from asrun_verify.record.later_steps import carried_record
+from asrun_verify.record.launches import last_record, read_manifest
 
 
-def staleness(folder: Path, manifest: Manifest, inputs: Inputs) -> Staleness | None:
-    """None unless the folder is the output of a step that prepared data."""
-    records = read_launches(manifest, LocalTree(folder)).records
-    seen = records[-1][1].seen if records else {}
-    steps = [typed(one.value, Step) for one in seen.get(Step.name, [])]
+def staleness(maker: Maker, inputs: Inputs) -> Staleness | None:
+    """Compare what a step read with what is there now. None unless that step prepared data."""
+    record = last_record(maker.manifest, maker.tree)
+    steps = [typed(one.value, Step) for one in record.seen.get(Step.name, [])]
     if not steps or steps[0].kind not in ("data", "other"):
         return None
-    found = Staleness(folder.name, templates=steps[0].templates)
-    for source in (typed(one.value, Input) for one in seen.get(Input.name, [])):
+    found = Staleness(maker.folder.name, templates=steps[0].templates)
+    for source, path in _sources(record, maker):
         if source.kind == "tokenizer":
             name, is_same = "the tokenizer", _has_vocabulary(inputs, source)
         elif source.kind in ("file", "folder"):
-            path = Path(os.path.normpath(folder / os.path.expanduser(source.path)))
             name, is_same = path.name, _has_content(path, source, inputs)
         else:
             continue
         (found.unknown if is_same is None else found.same if is_same else found.changed).append(name)
     return found
+
+
+def _sources(record: LaunchRecord, maker: Maker) -> Iterator[tuple[Input, Path]]:
+    """List a step's inputs with their places. One that worked in place has those of the step before it."""
+    for source in (typed(one.value, Input) for one in record.seen.get(Input.name, [])):
+        path = Path(os.path.normpath(maker.folder / os.path.expanduser(source.path)))
+        if path != maker.folder or source.kind == "tokenizer":
+            yield source, path
+        elif source.seen and (
+            found := read_manifest(tree := carried_record(maker.tree, source.record or ""))
+        ):
+            yield from _sources(last_record(found[0], tree), maker)
 
 
 def _has_vocabulary(inputs: Inputs, source: Input) -> bool | None:

@@ -7,14 +7,17 @@ from pathlib import Path
 import msgspec
 
 from asrun.chain.carrying import Carrier
+from asrun.chain.earlier_records import EarlierRecords
 from asrun.chain.inputs import Inputs
-from asrun.chain.pairs import Pairs, holds_a_model
+from asrun.chain.pairs import Pairs
 from asrun.chain.prepared import staleness
 from asrun.chain.touched import Touched
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.content import content_of
+from asrun.recorder.destination import Destination
 from asrun.recorder.launches import record_in
 from asrun.recorder.open_logs import open_logs
+from asrun.recorder.publishing import make_room
 from asrun.recorder.scrubbing import scrubbed
 from asrun.recorder.spool import SpoolFolder
 from asrun.version import __version__
@@ -22,13 +25,12 @@ from asrun_schema import evidence as rows
 from asrun_schema.codec import encode
 from asrun_schema.manifest import PROVENANCE, STEP_EVIDENCE, STEPS, VERSION, Launch, Manifest
 from asrun_schema.probe_evidence.base import ProbeEvidence
-from asrun_schema.probe_evidence.chain import Step
+from asrun_schema.probe_evidence.chain import Input, Step
 from asrun_schema.probe_evidence.tokens import Template
 from asrun_schema.values import pack
-from asrun_verify.errors import CannotJudge
+from asrun_verify.judging.crashes import raise_if_asked
 from asrun_verify.record.evidence import LaunchRecord
-from asrun_verify.record.file_roles import is_weights
-from asrun_verify.record.later_steps import is_a_step
+from asrun_verify.record.file_roles import holds_a_model, is_weights, role_of
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.record.seal import take_seal
 from asrun_verify.storage.parsed_files import Files
@@ -46,59 +48,92 @@ def _rows_of(evidence: Iterable[ProbeEvidence]) -> Iterator[rows.Row]:
         yield rows.Observation(number, pack(msgspec.to_builtins(each)))
 
 
-def inputs_of_training(directory: Path, spool_folder: SpoolFolder) -> list[rows.Row]:
-    """Copies the records of what it read into the directory."""
-    carrier = Carrier(directory / PROVENANCE, directory, spool_folder.launcher.identity.started)
+def add_inputs(destination: Destination, into: Path | None = None) -> None:
+    """Work out what each training read, and copy the records of that into the folder, or else `into`."""
+    by_command: dict[SpoolFolder, list[rows.Row]] = {}
+    for each in destination.groups:
+        if (spool_folder := each.first.spool_folder) not in by_command:
+            try:
+                by_command[spool_folder] = _inputs_of_training(destination, spool_folder, into)
+            except Exception as error:  # The training's own record is worth more than its inputs'.
+                raise_if_asked(error)
+                reason = f"{type(error).__name__}: {error}"[:300]
+                by_command[spool_folder] = [rows.Trouble(Input.name, reason, failed=True)]
+        each.inputs = by_command[spool_folder]
+
+
+def _inputs_of_training(
+    destination: Destination, spool_folder: SpoolFolder, into: Path | None
+) -> list[rows.Row]:
+    directory = destination.directory
+    carrier = Carrier((into or directory) / PROVENANCE, directory, spool_folder.launcher.identity.started)
     inputs = Inputs(Touched(spool_folder), directory, carrier)
-    read = inputs.of_a_training()
-    stale = (staleness(folder, manifest, inputs) for folder, manifest in carrier.records.items())
+    read = inputs.of_a_training([directory, *destination.others, *destination.resumes_from])
+    stale = (staleness(maker, inputs) for maker in carrier.makers)
     return list(_rows_of([*read, *filter(None, stale)]))
 
 
 def seal_step(
     directory: Path, spool_folder: SpoolFolder, touched: Touched, progress: Progress | None
 ) -> bool:
-    """False if the command wrote nothing there. In a sealed directory, it seals only what it wrote."""
+    """Seal what a command wrote into a directory. False if it wrote nothing there."""
     if not (written := touched.new_files(directory)):
         return False
-    found = read_manifest(LocalTree(directory))
-    if found and found[0].seal and found[0].seal.sealed > spool_folder.launcher.identity.started:
+    make_room(directory)
+    whole, started = LocalTree(directory), spool_folder.launcher.identity.started
+    found = read_manifest(whole)
+    if found and found[0].seal and found[0].seal.sealed > started:
         return True  # The command has sealed it, through the library.
-    is_later = found is not None and _is_later(found[0], written)
-    home = f"{STEPS}/{spool_folder.path.name}" if is_later else PROVENANCE
-    staged = spool_folder.path / PROVENANCE
-    shutil.rmtree(staged, ignore_errors=True)
-    whole = LocalTree(directory)
-    own = written if is_later else [path for path in whole.sizes if not path.startswith(f"{PROVENANCE}/")]
+    earlier = EarlierRecords(whole, *found, written) if found else None
+    is_later = earlier is not None and not earlier.is_replaced
+    lasting = earlier.lasting_steps if earlier and not is_later else []
+    of_others = {path for step in lasting for path in step.tree.places} - set(written)
+    own = written if is_later else [p for p in whole.sizes if role_of(p) != "evidence" and p not in of_others]
     made = Files(Part(whole, {path: path for path in own}))
-    manifest = _describe(directory, spool_folder, touched, made, staged)
-    shutil.rmtree(directory / home, ignore_errors=True)
-    shutil.copytree(staged, directory / home)
-    tree = Part.under(LocalTree(directory), f"{home}/", f"{PROVENANCE}/").with_files(own)
+
+    def inputs_with(in_place: list[Path] | None) -> tuple[Inputs, list[Input]]:
+        shutil.rmtree(staged, ignore_errors=True)
+        inputs = Inputs(touched, directory, Carrier(staged, directory, started))
+        return inputs, inputs.of_a_step(any(map(holds_a_model, own)), in_place)
+
+    staged = spool_folder.path / PROVENANCE
+    in_place = earlier.read_in_place(touched) if earlier else []
+    inputs, read = inputs_with(in_place if in_place or is_later else None)
+    if earlier and not (in_place or is_later) and (in_place := earlier.only_source(read)):
+        inputs, read = inputs_with(in_place)
+    older = sorted(set(own) - set(written))
+    manifest = _describe(directory, spool_folder, inputs, read, made, older, staged)
+    if earlier and not is_later:
+        earlier.give_way(is_an_ancestor=bool(in_place))
+    home = f"{STEPS}/{spool_folder.path.name}" if is_later else PROVENANCE
+    shutil.copytree(staged, directory / home, dirs_exist_ok=True)
+    now = LocalTree(directory)
+    record = {p: PROVENANCE + p.removeprefix(home) for p in now.sizes if p.startswith(f"{home}/")}
+    tree = Part(now, {name: p for p, name in record.items() if p not in of_others}).with_files(own)
     seal = take_seal(Files(tree, progress).scanner, growing=open_logs(directory, tree))
     write_whole(directory / home / "manifest.json", encode(msgspec.structs.replace(manifest, seal=seal)))
     return True
 
 
-def _is_later(manifest: Manifest, written: list[str]) -> bool:
-    """A step that is done again takes the place of its earlier record. Nothing takes a training's."""
-    if (seal := manifest.seal) is None:
-        raise CannotJudge("it holds the record of a run that was never sealed")
-    shipped = [file.path for file in seal.files if file.role == "shipped"]
-    main = [path for path in shipped if is_weights(path)] or shipped
-    return not is_a_step(manifest) or set(main).isdisjoint(written)
-
-
 def _describe(
-    directory: Path, spool_folder: SpoolFolder, touched: Touched, made: Files, staged: Path
+    directory: Path,
+    spool_folder: SpoolFolder,
+    inputs: Inputs,
+    read: list[Input],
+    made: Files,
+    older: list[str],
+    staged: Path,
 ) -> Manifest:
-    """Writes the evidence, and the records that are carried, into `staged`."""
+    """Write the step's evidence into `staged`, and return its manifest, as yet unsealed."""
     identity, name = spool_folder.launcher.identity, spool_folder.path.name
-    inputs = Inputs(touched, directory, Carrier(staged, directory, identity.started))
-    read = inputs.of_a_step(any(map(holds_a_model, made.tree.sizes)))
     pairs = Pairs(made, inputs, directory)
     record = record_in(spool_folder)
-    step = Step(pairs.kind, _templates(record), _weights_read(inputs) if pairs.kind == "export" else [])
+    step = Step(
+        pairs.kind,
+        _templates(record),
+        _weights_read(inputs, directory) if pairs.kind == "export" else [],
+        older,
+    )
     found = [
         rows.Header(VERSION, rows.Stamp("step", 0, identity.started)),
         *_rows_of([step, *read, *pairs.evidence]),
@@ -119,6 +154,8 @@ def _templates(record: LaunchRecord) -> list[str]:
     return sorted({each["sha256"] for each in seen if each["role"] == "rendered"})
 
 
-def _weights_read(inputs: Inputs) -> list[str]:
+def _weights_read(inputs: Inputs, output: Path) -> list[str]:
+    """List the digests of the weights that it read. A file that it rewrote in place would match itself."""
     paths = (inner for path in inputs.by_path for inner in (path.iterdir() if path.is_dir() else [path]))
+    paths = (path for path in paths if not (path.is_relative_to(output) and inputs.touched.is_new(path)))
     return sorted({content_of(path).sha256 for path in paths if is_weights(path.name) and path.is_file()})

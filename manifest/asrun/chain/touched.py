@@ -12,12 +12,14 @@ from typing import Any
 import msgspec
 
 from asrun.capture.command_line import words
+from asrun.capture.config_files import is_config
 from asrun.recorder.spool import TOUCHED, SpoolFolder
 from asrun_schema.manifest import COMMAND_LINE, MANIFEST_PATH, Source
 from asrun_verify.errors import CannotJudge
-from asrun_verify.fields.from_config import load_config
+from asrun_verify.fields.from_config import ConfigFile, load_config
 from asrun_verify.record.file_roles import is_weights
 from asrun_verify.storage.tree import LocalTree
+from asrun_verify.values.secret_names import is_about_a_secret, is_secret_name
 
 _CLOCK_TICK = 0.01
 _SCRIPTS = (".py", ".sh")
@@ -25,16 +27,18 @@ _SCRIPTS = (".py", ".sh")
 
 class Touched:
     def __init__(self, spool_folder: SpoolFolder) -> None:
-        self.launcher = spool_folder.launcher
+        self.spool_folder, self.launcher = spool_folder, spool_folder.launcher
         self.here = Path(self.launcher.working_directory or Path.cwd())
-        lines = [
-            line
-            for file in spool_folder.path.glob(f"{TOUCHED}-*")
-            for line in file.read_bytes().split(b"\n")[:-1]
-        ]
-        rows = [msgspec.json.decode(line) for line in dict.fromkeys(lines)]
+        rows = [msgspec.json.decode(line) for line in spool_folder.lines(TOUCHED)]
         self.written = [Path(path) for path, written in rows if written]
         self.read = [Path(path) for path, written in rows if not written]
+        order = {(path, written): at for at, (path, written) in enumerate(rows)}
+        self.read_first = [
+            Path(path)
+            for (path, written), at in order.items()
+            if not written and at < order.get((path, True), at + 1)
+        ]
+        """The files that it read before it wrote them, if it wrote them at all."""
         self.given = [Path(path) for path in self.launcher.inputs]
 
     def is_new(self, path: Path) -> bool:
@@ -59,10 +63,12 @@ class Touched:
 
     @cached_property
     def configs(self) -> list[Path]:
-        texts = (str(each.value) for each in words.read(self._own_words))
-        named = [self.here / text for text in texts if text.endswith((".yaml", ".yml", ".toml"))]
-        given = [Path(self.launcher.config)] if self.launcher.config else []
-        return list(dict.fromkeys(path for path in [*given, *named] if os.path.isfile(path)))
+        found = [Path(self.launcher.config)] if self.launcher.config else []
+        for name, value, _ in words.read(self._own_words):
+            if str(value).endswith((".yaml", ".yml", ".toml")):
+                with suppress(CannotJudge):
+                    found += [self.here / value] * is_config(name, value, ConfigFile.read(self.here / value))
+        return list(dict.fromkeys(filter(os.path.isfile, found)))
 
     @cached_property
     def typed(self) -> dict[str, tuple[Any, Source]]:
@@ -85,6 +91,11 @@ class Touched:
     @cached_property
     def named(self) -> list[Path]:
         return [path for value, _ in self.typed.values() if (path := self.path_of(value))]
+
+    def holds_a_secret(self, path: Path) -> bool:
+        """Tell by its name, or by the key that names it, that a file's digest may give a password away."""
+        keys = (name for name, (value, _) in self.typed.items() if self.path_of(value) == path)
+        return path.is_file() and (is_secret_name(path.stem) or any(map(is_about_a_secret, keys)))
 
     def outputs(self) -> list[Path]:
         """The folders into which it put weights or a dataset, and the sealed ones that it added to."""

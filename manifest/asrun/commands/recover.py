@@ -1,13 +1,16 @@
 """`manifest recover`."""
 
+import os
 from pathlib import Path
 
 import click
 import msgspec
 
 from asrun.launcher.finish import finish
+from asrun.recorder.destination import Destination
 from asrun.recorder.launches import group
 from asrun.recorder.publishing import launches_of, publish
+from asrun.recorder.set_aside import put_back
 from asrun.recorder.spool import SpoolFolder, within_reach
 from asrun_schema.manifest import MANIFEST_PATH
 from asrun_verify.errors import CannotJudge
@@ -21,10 +24,14 @@ from asrun_verify.storage.tree import LocalTree
 def command(directory: str, kept: str | None) -> None:
     """Copy a spooled record into its directory.
 
-    That of a killed run stays unsealed. One that was kept because its directory was not known is sealed.
+    That of a killed run stays unsealed. One that was kept because it could not be written, or because its
+    directory was not known, is sealed.
     """
     path = Path(directory).resolve()
-    groups = launches_of(path, None)
+    was_aside, groups = put_back(path), launches_of(path, None)
+    if was_aside and not (groups or kept):
+        click.echo(f"{directory}: its earlier record, which a launch had set aside, is back")
+        return
     if kept or not (groups or (path / MANIFEST_PATH).exists()):
         spool_folder = _named(kept) if kept else _only_one_kept(path)
         if spool_folder and _place(spool_folder, path, directory):
@@ -36,8 +43,11 @@ def command(directory: str, kept: str | None) -> None:
         raise CannotJudge(
             f"{directory}: no spool within reach holds an unsealed launch of it (see ASRUN_SPOOL)"
         )
+    last = groups[-1].first.spool_folder
+    if last.launcher.wraps and last.launcher.exit_code == 0 and _place(last, path, directory):
+        return
     try:
-        manifest = publish(path, groups, groups[-1].first.spool_folder.launcher.policy)
+        manifest = publish(Destination(path, groups), last.launcher.policy)
     except OSError as error:
         raise CannotJudge(f"{directory}: {error.strerror}") from None
     click.echo(f"{directory}: launch {manifest.launches[-1].id} is published, unsealed")
@@ -52,6 +62,8 @@ def _named(kept: str) -> SpoolFolder:
 
 def _only_one_kept(directory: Path) -> SpoolFolder | None:
     kept = [each for each in _with_no_directory(directory, None) if each.launcher.exit_code is not None]
+    # Several working directories may share one spool.
+    kept = [each for each in kept if each.launcher.working_directory == os.getcwd()] or kept
     found = list(dict.fromkeys(each.first.spool_folder for each in group(kept)))
     if len(found) > 1:
         names = ", ".join(str(each.path) for each in found)

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from asrun.api.verify import with_spooled_record
 from asrun.terminal import print_document, print_lines, print_report, progress_bar
 from asrun_verify.errors import CannotJudge
 from asrun_verify.render import as_json
@@ -68,7 +69,7 @@ def command(
         report = cannot_judge(directory, "--jobs and --scheduler go with --recursive")
     else:
         with progress_bar() as progress:
-            report = verify_or_explain(directory, Options(**options), progress)
+            report = with_spooled_record(verify_or_explain(directory, Options(**options), progress))
     print_reports([report], style, options["all"])
     sys.exit(EXIT_CODES[report.status])
 
@@ -91,7 +92,7 @@ def _fleet(root: str, style: str, options: Options, jobs: int | None, scheduler:
 
     tally, kept = Tally(), []
     try:
-        for report in verify_all(root, options, jobs, scheduler):
+        for report in map(with_spooled_record, verify_all(root, options, jobs, scheduler)):
             tally.add(report)
             if style == "json":
                 print_reports([report], style)

@@ -53,7 +53,7 @@ class Training(TrainingState):
             self.listeners[event] = [getattr(probe, event) for probe in overriding]
         self._optimizers: dict[int, _OptimizerUse] = {}
         self._columns = 0
-        self._published = self._reported = -math.inf
+        self._reported = -math.inf
         self.shapes: set[tuple[int, ...]] = set()
         self._has_new_shape = self._samples_this_pass = False
         self.unread = self.step_size = 0
@@ -257,12 +257,6 @@ class Training(TrainingState):
 
     def checkpoint(self) -> None:
         self.report(Moment.CHECKPOINT)
-
-    def publishes(self) -> bool:
-        """At the first checkpoint and then once a minute at most, however often a loop saves."""
-        due = monotonic() - self._published > 60
-        self._published = monotonic() if due else self._published
-        return due
 
     def report_weights(self) -> None:
         self.send("on_final_weights")

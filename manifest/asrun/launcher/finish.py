@@ -3,21 +3,24 @@
 import shlex
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from asrun.chain import step
 from asrun.chain.touched import Touched
-from asrun.recorder import publishing, ranks
+from asrun.launcher.destinations import destinations_of
+from asrun.probes import uploads
+from asrun.recorder import publishing, set_aside
+from asrun.recorder.destination import Destination
 from asrun.recorder.journal import warn
 from asrun.recorder.launches import LaunchGroup, group, record_in
 from asrun.recorder.spool import SAVED_HERE, SpoolFolder
 from asrun.recorder.streams import forgiving
-from asrun.terminal import print_report, progress_bar
+from asrun.terminal import print_lines, print_report, progress_bar
 from asrun_schema.codec import Malformed
-from asrun_schema.evidence import Trouble
-from asrun_schema.probe_evidence.chain import Input
-from asrun_verify.judging.crashes import raise_if_asked
+from asrun_verify.errors import CannotJudge
 from asrun_verify.record.failures import describe_failures
+from asrun_verify.render.text import of_one_command
 from asrun_verify.verify import Options, verify
 
 
@@ -29,9 +32,17 @@ def finish(spool_folder: SpoolFolder, logs: Iterable[Path] = ()) -> None:
     try:
         if spool_folder.path.exists():
             spool_folder.update()
+        put_records_back(spool_folder)
         _finish_all(spool_folder, logs)
     except Exception as error:  # The command's own status must reach whoever launched it.
         warn(f"the record could not be sealed: {type(error).__name__}: {error}")
+
+
+def put_records_back(spool_folder: SpoolFolder) -> None:
+    """Return each earlier record that was set aside while the command ran."""
+    for directory in set_aside.directories_of(spool_folder):
+        if not set_aside.put_back(directory) and (place := set_aside.place_of(directory)):
+            warn(f"{_shown(directory)} was moved or replaced, so its earlier record is in {_shown(place)}")
 
 
 def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
@@ -43,17 +54,22 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
         return
     if all(each.first.process.stamp.rank for each in trained):
         return  # The node with rank 0 seals, and removes this folder.
-    named = (
-        [spool_folder.launcher.directory]
-        if spool_folder.launcher.directory
-        else [each.directory for each in trained]
-    )
-    if not any(named):
+    for branch in uploads.unsent(spool_folder):
+        warn(f"the model in {branch.repository} lacks its record, which the command did not live to upload")
+    if not (destinations := destinations_of(spool_folder, trained)):
         warn(_how_to_publish(spool_folder))
-        return
-    published = [_finish(Path(name), spool_folder, logs) for name in dict.fromkeys(named) if name]
-    if over and all(published):
-        spool_folder.remove()
+    elif not all(each.groups for each in destinations):
+        warn(f"nothing was sealed: {_why_nothing(spool_folder)}")
+    elif spool_folder.launcher.exit_code:
+        published = [_leave_unsealed(each, spool_folder) for each in destinations]
+        # The launch that resumes this one publishes both, so that their examples can be compared anywhere.
+        if all(published) and not spool_folder.saves():
+            spool_folder.remove()
+    elif _seal(destinations, spool_folder, logs):
+        for each in destinations:
+            _clear(each.groups, spool_folder)
+        if over:
+            spool_folder.remove()
 
 
 def _finish_step(spool_folder: SpoolFolder) -> bool:
@@ -79,19 +95,6 @@ def _finish_step(spool_folder: SpoolFolder) -> bool:
     return True
 
 
-def _add_inputs(directory: Path, groups: list[LaunchGroup]) -> None:
-    """The training's own record is worth more than its inputs'."""
-    try:
-        folders = dict.fromkeys(each.first.spool_folder for each in groups)
-        found = {folder: step.inputs_of_training(directory, folder) for folder in folders}
-        for each in groups:
-            each.inputs = found[each.first.spool_folder]
-    except Exception as error:
-        raise_if_asked(error)
-        for each in groups:
-            each.inputs = [Trouble(Input.name, f"{type(error).__name__}: {error}"[:300], failed=True)]
-
-
 def _how_to_publish(spool_folder: SpoolFolder) -> str:
     """The working directory is not sealed unasked: it may hold the code, the data and other runs."""
     saved_here = (spool_folder.path / SAVED_HERE).exists()
@@ -104,36 +107,35 @@ def _shown(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path)
 
 
-def _finish(directory: Path, spool_folder: SpoolFolder, logs: Iterable[Path]) -> bool:
-    """Whether the record reached the directory."""
-    groups = ranks.gather(directory, spool_folder)
-    if not groups:
-        warn(f"nothing was sealed: {_why_nothing(spool_folder)}")
+def _leave_unsealed(destination: Destination, spool_folder: SpoolFolder) -> bool:
+    """The files may be half written, and a pre-empted job has no time to hash them."""
+    shown, status = _shown(destination.directory), spool_folder.launcher.exit_code
+    try:
+        publishing.publish(destination, spool_folder.launcher.policy)
+    except (OSError, Malformed, CannotJudge) as error:
+        warn(f"the record could not be written to {shown}: {error}; `manifest recover` tries again")
         return False
-    shown = _shown(directory)
-    if not Path(groups[-1].directory or directory).is_relative_to(directory):
-        warn(f"the training saved into {groups[-1].directory}, outside {shown}: those files are not sealed")
-    if spool_folder.launcher.exit_code:
-        # Not sealed: the files may be half written, and a pre-empted job has no time to hash them.
-        try:
-            publishing.publish(directory, groups, spool_folder.launcher.policy)
-        except (OSError, Malformed) as error:
-            warn(f"the record could not be written to {shown}: {error}; `manifest recover` tries again")
-            return False
-        status = spool_folder.launcher.exit_code
-        warn(f"the command ended with status {status}; its record is in {shown}, unsealed")
-    else:
-        _add_inputs(directory, groups)
-        with progress_bar() as progress:
-            report = publishing.seal(
-                directory, groups, Options(policy=spool_folder.launcher.policy), progress, logs
-            )
-        report.path = shown
-        print_report(report, forgiving(sys.stderr))
-        if report.artifact_id is None:
-            return False
-    _clear(groups, spool_folder)
+    warn(f"the command ended with status {status}; its record is in {shown}, unsealed")
     return True
+
+
+def _seal(destinations: list[Destination], spool_folder: SpoolFolder, logs: Iterable[Path]) -> bool:
+    """Seal each folder and print its verdict. Returns whether the record reached all of them."""
+    reports = []
+    for destination in destinations:
+        directory = destination.directory
+        with suppress(OSError, CannotJudge):  # The seal meets the same obstacle, and reports it.
+            publishing.make_room(directory)
+            step.add_inputs(destination)
+        with progress_bar() as progress:
+            reports.append(
+                publishing.seal(destination, Options(policy=spool_folder.launcher.policy), progress, logs)
+            )
+        reports[-1].path = _shown(directory)
+    print_lines(of_one_command(reports), forgiving(sys.stderr))
+    if not (is_sealed := all(report.artifact_id for report in reports)):
+        warn(f"the record is kept in {_shown(spool_folder.path)}; `manifest recover` tries again")
+    return is_sealed
 
 
 def _clear(groups: list[LaunchGroup], own: SpoolFolder) -> None:

@@ -12,7 +12,7 @@ from asrun.instrument import file_events
 from asrun.instrument.evidence import log
 from asrun.instrument.session import SESSION
 from asrun.recorder.atomic import write_whole
-from asrun.recorder.scratch import is_scratch
+from asrun.recorder.scratch import holds_much_else, is_scratch
 from asrun.recorder.spool import SAVED_HERE, SpoolFolder
 from asrun_verify.artifacts.saved_models import may_hold_weights
 
@@ -29,14 +29,14 @@ _in_a_buffer = False
 def learn_directory(folder: Path, widen: bool = False) -> None:
     """Plain loops that save into several folders have their common parent as their output.
 
-    If that holds the working directory, it is the one that a flag such as `--save_dir` names, or the last.
+    If that holds much else, it is the one that a flag such as `--save_dir` names, or else the last.
     """
     current = log()
     if current.spool_folder is not None:
         own, folder = current.spool_folder / f"{current.stamp.id}.directory", folder.resolve()
         if widen and _widened:
             common = Path(os.path.commonpath([folder, *_widened.values()]))
-            if not Path.cwd().is_relative_to(common):
+            if not holds_much_else(common):
                 folder = common
             elif named := [each for each in _widened.values() if _is_named(each) and not _is_named(folder)]:
                 folder = named[0]
@@ -116,12 +116,10 @@ def _moved(source: Path, target: Path) -> None:
 @cache
 def watch() -> None:
     if (spool_folder := SpoolFolder.inherited()) and not spool_folder.launcher.directory:
-        file_events.listen(_follow)
+        file_events.listen(_follow, "write", "rename", "copy")
 
 
 def _follow(event: file_events.Event, args: tuple[Any, ...], _frame: object) -> None:
-    if event == "read":
-        return
     source = Path(os.fsdecode(args[0]))
     if source.suffix == ".asrun" or not SESSION.latest or SESSION.latest.log.stamp.pid != os.getpid():
         return

@@ -1,20 +1,18 @@
 """Calls that save weights: what they were given, and where the output goes."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from asrun.instrument.evidence import emit, guarded, log
+from asrun.instrument.evidence import emit, log
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
-from asrun.probes import output_directory, state_dicts
+from asrun.probes import output_directory, saved_folders, state_dicts
 from asrun.probes.output_directory import learn_directory as learn_directory
 from asrun.recorder import interruptions
 from asrun.recorder.output_files import place_of
-from asrun.recorder.spool import SpoolFolder
 from asrun_schema.probe_evidence.training import Ability
 from asrun_schema.probe_evidence.weights import SaveCall
 from asrun_verify.values.plain_data import publishable
@@ -66,6 +64,8 @@ def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
     SESSION.settle()
     current = SESSION.latest
     if current is None or not current.steps or current.log is not log():
+        if folder:  # Another process of the command may have trained.
+            saved_folders.note(folder)
         return
     weights = _weights_in(payload)
     if not weights and (_depth or path != folder or path is None):
@@ -73,6 +73,8 @@ def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
     _note(current, weights, path)
     if _depth:
         return
+    if folder:
+        saved_folders.note(folder)
     interruptions.note_save(current.log)
     state_dicts.used(weights)
     current.saving()
@@ -84,7 +86,7 @@ def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
     finally:
         _depth -= 1
     if not current.plan.can(Ability.REPORTS_EVENTS) and not current.ended:
-        checkpoint(current)
+        current.checkpoint()
 
 
 def _weights_in(payload: Any, depth: int = 0) -> list[Any]:
@@ -117,28 +119,6 @@ def _note(current: "Training", weights: list[Any], path: Path | None) -> None:
         samples = samples_of(alike[:: -(len(alike) // _MOST_SAMPLES + 1)])
         named = (publishable(str(path)), place_of(path)) if path else (None, None)
         emit(SaveCall(current.log.steps_done, samples, *named), "the save")
-
-
-def checkpoint(current: "Training") -> None:
-    """Publish the record so far, unsealed, so that it travels with the checkpoint."""
-    with guarded("checkpoint"):
-        from asrun.recorder import publishing
-
-        current.checkpoint()
-        spool_folder = SpoolFolder.inherited()
-        named = spool_folder and (
-            spool_folder.launcher.directory or spool_folder.directories().get(current.log.stamp.id)
-        )
-        if (
-            spool_folder
-            and named
-            and current.log.stamp.rank == 0
-            and os.path.isdir(named)
-            and current.publishes()
-        ):
-            publishing.publish(
-                Path(named), publishing.launches_of(Path(named), spool_folder), spool_folder.launcher.policy
-            )
 
 
 HOOKS = [Hook("torch", _install_torch, "saved"), Hook("safetensors.torch", _install_safetensors, "saved")]

@@ -53,7 +53,7 @@ def _own_file(spool_folder: str) -> str:
 
 
 def _follow(event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
-    if event in ("read", "write") and frame and not package_of(frame).startswith("asrun"):
+    if frame and not package_of(frame).startswith("asrun"):
         note(args[0], written=event == "write")
 
 
@@ -63,7 +63,7 @@ def _install_safetensors(module: ModuleType) -> None:
 
 
 HOOKS = [
-    Hook("sys", lambda _sys: file_events.listen(_follow), "input"),
+    Hook("sys", lambda _sys: file_events.listen(_follow, "read", "write"), "input"),
     Hook("safetensors.torch", _install_safetensors, "input"),
     Hook("safetensors.numpy", _install_safetensors, "input"),
 ]

@@ -14,7 +14,8 @@ from asrun_verify.checks.base import Check
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import fields_of, load_config
 from asrun_verify.settings.names import is_one_value
-from asrun_verify.values.plain_data import members_of
+from asrun_verify.values.plain_data import is_a_table, members_of, plain_data
+from asrun_verify.values.secret_names import is_about_a_secret
 
 LARGEST_NAMED_FILE = 4 << 30
 _DEEPEST = 20
@@ -51,6 +52,9 @@ def config_fields(config: Any, origin: Origin, source: Source, probed: bool = Fa
         changes: dict[str, Any] = {}
         if field.name in pairings:
             changes |= {"pairing": pairings[field.name], "origin": "declared"}
+            changes["value"] = pack(
+                plain_data(values[field.name], field.name, isinstance(changes["pairing"], Paired))
+            )
         if source.expression:
             changes["source"] = msgspec.structs.replace(
                 source, expression=f"{source.expression}.{field.name}"
@@ -65,18 +69,22 @@ def _flatten(config: Any, prefix: str, values: dict[str, Any], pairings: dict[st
         name = f"{prefix}{key}"
         if key in described and (items := carried(described[key])):
             values[name], pairings[name] = value, pairing_from(items)
-        elif members_of(value) and not is_one_value(name) and name.count(".") < _DEEPEST:
+        elif (
+            (inner := members_of(value))
+            and not (is_one_value(name) or is_a_table(inner))
+            and name.count(".") < _DEEPEST
+        ):
             _flatten(value, name + ".", values, pairings)
         elif name and not str(key).startswith("_"):
             values[name] = value
 
 
 def with_content(field: Field, value: Any) -> Field:
-    """A key that names a file stands for that file's content."""
+    """Let a key that names a file stand for its content. A password's digest would give the password away."""
     if (
         isinstance(value, (str, os.PathLike))
         and not isinstance(field.pairing, Waived)
-        and field.value != "<redacted>"
+        and not is_about_a_secret(field.name)
     ):
         with suppress(OSError, ValueError):
             path = Path(value)

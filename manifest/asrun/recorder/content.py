@@ -16,14 +16,14 @@ from asrun_verify.values.plain_data import MOST_ITEMS, plain_data, publishable
 _LARGEST_TEXT = 1 << 20
 
 
-def recordable(value: Any, name: str = "") -> Any:
-    """Raises `OSError` for a path that cannot be read."""
+def recordable(value: Any, name: str = "", is_compared: bool = True) -> Any:
+    """Convert a value that was handed to the library. Raises `OSError` for a path that cannot be read."""
     if isinstance(value, os.PathLike):
         return content_of(Path(value))
     if isinstance(shape := getattr(value, "shape", None), tuple) and math.prod(shape) > MOST_ITEMS:
         data = tensor_bytes(value) if hasattr(value, "detach") else value.tobytes()
         return Content(hashlib.sha256(data).hexdigest(), len(data))
-    return plain_data(value, name)
+    return plain_data(value, name, is_compared)
 
 
 def tensor_bytes(tensor: Any) -> memoryview:

@@ -15,8 +15,8 @@ from asrun.recorder.spool import Launcher
 from asrun.recorder.stamps import take_stamp
 from asrun.version import __version__
 from asrun_schema.manifest import Identity
+from asrun_verify.values.harmless import without_announced
 from asrun_verify.values.plain_data import plain_data
-from asrun_verify.values.scrubbing import without_announced
 from asrun_verify.values.wording import shown
 
 _LIBRARIES = """
@@ -61,7 +61,9 @@ def libraries() -> dict[str, str]:
 
 
 def redacted(command: Sequence[str]) -> list[str]:
-    """Without its credentials. A long word is digested."""
-    values = map(plain_data, without_announced(command))
+    """Keep of each word what is harmless, judged under the flag before it. A long word is digested."""
+    flags = ["", *(word.lstrip("-") if word.startswith("-") and "=" not in word else "" for word in command)]
+    pairs = zip(without_announced(command), flags, strict=False)
+    values = (plain_data(word, "" if word.startswith("--") else flag) for word, flag in pairs)
     words = [value if isinstance(value, str) else f"<{shown(value)}>" for value in values]
     return [Path(words[0]).name, *words[1:]] if words else []

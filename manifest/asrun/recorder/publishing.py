@@ -1,7 +1,7 @@
 """Copies a spool's record into the output directory, with a manifest, and seals it."""
 
+import hashlib
 import io
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,13 +9,16 @@ from pathlib import Path
 
 import msgspec
 
-from asrun.recorder import exits, git
+from asrun.recorder import exits, git, set_aside
 from asrun.recorder.atomic import replacing, write_whole
 from asrun.recorder.content import inode_of
+from asrun.recorder.destination import Destination
+from asrun.recorder.example_keys import ExampleKey
 from asrun.recorder.journal import LOST
 from asrun.recorder.launches import LaunchGroup, group
 from asrun.recorder.open_logs import open_logs
 from asrun.recorder.output_files import output_files
+from asrun.recorder.own_files import manifest_in, require_room
 from asrun.recorder.scrubbing import scrubbed
 from asrun.recorder.spool import EXPERIMENTS, SpoolFolder, spool_folders_for
 from asrun.recorder.users_files import as_pip_installed
@@ -23,13 +26,17 @@ from asrun.version import __version__
 from asrun_schema import evidence as rows
 from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode
 from asrun_schema.manifest import (
+    ANCESTORS,
+    COMMAND_LINE,
     MANIFEST_PATH,
     PROVENANCE,
     VERSION,
     Field,
+    Identity,
     Launch,
     Manifest,
     Paired,
+    Seal,
     Source,
 )
 from asrun_schema.probe_evidence.deaths import Death
@@ -44,12 +51,15 @@ from asrun_verify.facts.context import LaunchContext
 from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.judging.load import launch_context
 from asrun_verify.record.evidence import LaunchRecord, Process
+from asrun_verify.record.file_roles import is_weights
 from asrun_verify.record.launches import requests_of
 from asrun_verify.record.seal import take_seal
 from asrun_verify.report import Report, cannot_judge
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.scan import Progress
 from asrun_verify.storage.tree import LocalTree
+from asrun_verify.values.harmless import only_known_words
+from asrun_verify.values.secret_names import is_secret_name
 from asrun_verify.verify import Options, verify_files
 
 
@@ -70,12 +80,21 @@ def _matters(each: LaunchGroup) -> bool:
     return not each.first.spool_folder.launcher.wraps or bool(each.first.process.steps)
 
 
-def publish(directory: Path, groups: list[LaunchGroup], policy_file: str | None = None) -> Manifest:
-    """Write the evidence and an unsealed manifest. Launches that were published before are kept."""
-    launches, fields = _published(directory, {each.id for each in groups})
+def publish(destination: Destination, policy_file: str | None = None, into: Path | None = None) -> Manifest:
+    """Write the evidence and an unsealed manifest. Launches that were published before are kept.
+
+    With `into`, the `provenance/` folder is made there, and the destination is only looked at.
+    """
+    directory, groups, root = destination.directory, destination.groups, into or destination.directory
+    if into is None:
+        make_room(directory)
+    launches, fields = _published(root, {each.id for each in groups})
+    if any(each.first.process.resumed_from for each in groups):
+        for source in destination.resumes_from:
+            _take_over(source, root, launches, fields, {each.id for each in groups})
     for each in groups:
         record = each.record
-        launch = _launch(directory, each, record, launches)
+        launch = _launch(destination, root, each, record, launches)
         launches.append(launch)
         fields += [_placed(asked, launch, directory) for asked in _requests(record, launch)]
     with suppress(CannotJudge):  # The verifier reports a bad policy, and the record is worth more.
@@ -83,29 +102,37 @@ def publish(directory: Path, groups: list[LaunchGroup], policy_file: str | None 
             fields = list(map(policy.apply, fields))
     manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", launches, fields)
     manifest = msgspec.json.decode(scrubbed(msgspec.json.encode(manifest)), type=Manifest)
-    write_whole(directory / MANIFEST_PATH, encode(manifest))
+    write_whole(root / MANIFEST_PATH, encode(manifest))
     return manifest
 
 
+def make_room(directory: Path) -> None:
+    """Give a directory its earlier record back. Raises `CannotJudge` if a user's file is in the way."""
+    set_aside.put_back(directory)
+    require_room(directory / PROVENANCE)
+
+
 def seal(
-    directory: Path,
-    groups: list[LaunchGroup],
-    options: Options,
-    progress: Progress | None = None,
-    logs: Iterable[Path] = (),
+    destination: Destination, options: Options, progress: Progress | None = None, logs: Iterable[Path] = ()
 ) -> Report:
     """Publish, seal and verify, reading each file once. Trouble comes back as a report."""
+    directory = destination.directory
     try:
-        manifest = publish(directory, groups, None if options.policy is None else str(options.policy))
+        manifest = publish(destination, None if options.policy is None else str(options.policy))
         files = Files(LocalTree(directory), progress)
-        named = {path.relative_to(directory).as_posix() for path in logs if directory in path.parents}
-        taken = take_seal(files.scanner, growing=named | open_logs(directory, files.tree))
+        growing = {*_inside(directory, logs), *open_logs(directory, files.tree)}
+        records = tuple(f"{folder}/{PROVENANCE}/" for folder in _inside(directory, destination.others))
+        taken = take_seal(files.scanner, growing=growing, records=records)
         data = encode(msgspec.structs.replace(manifest, seal=taken))
         write_whole(directory / MANIFEST_PATH, data)
         files.tree.sizes[MANIFEST_PATH] = len(data)
         return verify_files(files, options)
     except (CannotJudge, Malformed, OSError) as error:
         return cannot_judge(str(directory), f"the record could not be sealed and verified: {error}", True)
+
+
+def _inside(directory: Path, paths: Iterable[Path]) -> list[str]:
+    return [path.relative_to(directory).as_posix() for path in paths if directory in path.parents]
 
 
 def unpublished_launch(each: LaunchGroup) -> LaunchContext:
@@ -123,12 +150,14 @@ def unpublished_launch(each: LaunchGroup) -> LaunchContext:
 def _published(directory: Path, replaced: set[str]) -> tuple[list[Launch], list[Field]]:
     path = directory / MANIFEST_PATH
     try:
-        manifest = decode_manifest(path.read_bytes())
+        manifest = decode_manifest(data := path.read_bytes())
     except FileNotFoundError:
         return [], []
     except (Malformed, TooNew):
         path.rename(path.with_name(f"manifest.unreadable-{time.time_ns()}.json"))
         return [], []
+    if manifest.seal and replaced.isdisjoint(launch.id for launch in manifest.launches):
+        _keep_if_its_model_is_there(manifest.seal, data, directory)
     kept: dict[str | None, Launch] = {}
     for launch in manifest.launches:
         if launch.id not in replaced and (launch.continues is None or launch.continues in kept):
@@ -136,30 +165,82 @@ def _published(directory: Path, replaced: set[str]) -> tuple[list[Launch], list[
     return list(kept.values()), [field for field in manifest.fields if field.launch in kept]
 
 
-def _launch(directory: Path, each: LaunchGroup, record: LaunchRecord, earlier: list[Launch]) -> Launch:
-    evidence = []
+def _keep_if_its_model_is_there(seal: Seal, manifest: bytes, directory: Path) -> None:
+    """Keep a copy of a sealed manifest while its weights last, as after a second run that saved nothing."""
+    weights = (
+        directory / file.path for file in seal.files if file.role == "shipped" and is_weights(file.path)
+    )
+    if any(path.is_file() and path.stat().st_mtime <= seal.sealed for path in weights):
+        name = f"manifest.replaced-{hashlib.sha256(manifest).hexdigest()[:16]}.json"
+        write_whole(directory / PROVENANCE / name, manifest)
+
+
+def _take_over(
+    source: Path, root: Path, launches: list[Launch], fields: list[Field], spooled: set[str]
+) -> None:
+    """Copy in the launches of another folder's record, with the records that it carries."""
+    source = set_aside.place_of(source) or source
+    if source == root or (manifest := manifest_in(source / PROVENANCE)) is None:
+        return
+    paths = LocalTree(source / PROVENANCE).sizes
+    for launch in manifest.launches:
+        known = {each.id for each in launches}
+        if launch.id not in known | spooled and launch.continues in (None, *known):
+            launches.append(launch)
+            fields += [field for field in manifest.fields if field.launch == launch.id]
+            for path in (f"{PROVENANCE}/{path}" for path in paths):
+                if path in launch.evidence or path.startswith(f"{ANCESTORS}/"):
+                    write_whole(root / path, (source / path).read_bytes())
+
+
+def _launch(
+    destination: Destination, root: Path, each: LaunchGroup, record: LaunchRecord, earlier: list[Launch]
+) -> Launch:
+    first_step = each.first.process.resumed_from or 0
+    continues = _continued(root, earlier, first_step) if first_step else None
+    key, evidence = ExampleKey(_first_of(continues, earlier) or each.id), []
     for member in each.members:
         evidence.append(f"{PROVENANCE}/{each.id}/{member.process.stamp.id}.jsonl")
-        with open(member.path, "rb") as source, replacing(directory / evidence[-1]) as copy:
-            shutil.copyfileobj(source, copy)
+        with open(member.path, "rb") as source, replacing(root / evidence[-1]) as copy:
+            copy.writelines(key.applied_to(source))
     evidence.append(f"{PROVENANCE}/{each.id}/publisher.jsonl")
     own = [*_own_rows(each, record), *_deaths(each), *_experiments(each), *each.inputs]
     if WeightTrail.name in record.seen or Shards.name in record.seen:
-        found = msgspec.to_builtins(output_files(directory, each, record))
+        found = msgspec.to_builtins(output_files(destination, each, record))
         own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
     write_whole(
-        directory / evidence[-1],
+        root / evidence[-1],
         b"".join(scrubbed(msgspec.json.encode(row)) + b"\n" for row in own),
     )
-    for stale in (directory / PROVENANCE / each.id).glob("*.jsonl"):
-        if stale.relative_to(directory).as_posix() not in evidence:
+    for stale in (root / PROVENANCE / each.id).glob("*.jsonl"):
+        if stale.relative_to(root).as_posix() not in evidence:
             stale.unlink()  # It was sorted into this launch at a checkpoint, and belongs to a later one.
-    first_step = each.first.process.resumed_from or 0
-    continues = _continued(directory, earlier, first_step) if first_step else None
     codes = [spool_folder.launcher.exit_code for spool_folder in each.spool_folders]
     exit_code = next((code for code in codes if code), codes[0])
-    identity = each.first.spool_folder.launcher.identity
+    identity = _without_unnamed_secrets(each.first.spool_folder.launcher.identity, record)
     return Launch(each.id, identity, sorted(evidence), record.world_size, continues, first_step, exit_code)
+
+
+def _without_unnamed_secrets(identity: Identity, record: LaunchRecord) -> Identity:
+    """Hide more of the command if the script's parser took a credential from a short flag or a bare word.
+
+    Only the parser knew which word that was, so every word goes that is not the value of a published field.
+    """
+    typed = {name: f.value for name, f in requests_of(record).items() if f.source.where == COMMAND_LINE}
+    flags = {word.lstrip("-").partition("=")[0].replace("-", "_") for word in identity.command}
+    if all(name in flags or not is_secret_name(name) for name in typed):
+        return identity
+    return msgspec.structs.replace(
+        identity, command=only_known_words(identity.command, {*map(str, typed.values())})
+    )
+
+
+def _first_of(launch: str | None, earlier: list[Launch]) -> str | None:
+    """Follow a chain of resumes back to the launch that began it."""
+    for each in reversed(earlier):
+        if each.id == launch and each.continues:
+            launch = each.continues
+    return launch
 
 
 def _own_rows(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
@@ -234,7 +315,7 @@ def _requests(record: LaunchRecord, launch: Launch) -> list[Field]:
 def _placed(asked: Field, launch: Launch, directory: Path) -> Field:
     """Give the field its launch, and the artifact that is the requested file itself, if one is."""
     value, source = unpack(asked.value), asked.source
-    if isinstance(value, Content) and value.inode:
+    if isinstance(value, Content) and value.inode and directory.is_dir():
         alike = (path for path, size in LocalTree(directory).sizes.items() if size == value.size)
         if path := next((path for path in alike if inode_of(directory / path) == value.inode), None):
             source = msgspec.structs.replace(source, path=path)

@@ -9,9 +9,10 @@ import msgspec
 
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.journal import Journal
-from asrun.recorder.launches import LaunchGroup
+from asrun.recorder.launches import LaunchGroup, read_spool_folder
 from asrun.recorder.publishing import launches_of
 from asrun.recorder.spool import SpoolFolder
+from asrun.recorder.stamps import is_alive
 from asrun_verify.report import Report, cannot_judge
 from asrun_verify.storage.tree import LocalTree
 
@@ -53,6 +54,18 @@ def _is_complete(launch: LaunchGroup, own: SpoolFolder) -> bool:
         return bool(own.launcher.exit_code) or (exited and not record.missing_ranks())
     done = (leader.process.ended or 0 < steps <= len(leader.process.steps) for leader in launch.leaders)
     return not record.missing_ranks() and all(done)
+
+
+def are_others_training(spool_folder: SpoolFolder) -> bool:
+    """Tell whether another process of the command has taken steps, and is still alive and recording."""
+    others = (
+        each.process for each in read_spool_folder(spool_folder) if each.process.stamp.pid != os.getpid()
+    )
+    return any(each.steps and each.ended is None and is_alive(each.stamp) for each in others)
+
+
+def wait_for_the_others(spool_folder: SpoolFolder) -> None:
+    _wait(lambda: not are_others_training(spool_folder), PATIENCE)
 
 
 class _Shared(msgspec.Struct):

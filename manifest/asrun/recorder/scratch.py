@@ -1,7 +1,14 @@
 """Tells caches, temporary files and the spool from the files that a user keeps."""
 
+import os
 import tempfile
 from pathlib import Path
+
+
+def holds_much_else(folder: Path) -> bool:
+    """Tell whether a resolved folder is, or holds, the working, the home or the temporary directory."""
+    shared = Path.cwd(), Path(os.path.expanduser("~")), Path(tempfile.gettempdir()).resolve()
+    return any(each.is_relative_to(folder) for each in shared)
 
 
 def is_scratch(path: Path) -> bool:

@@ -6,14 +6,17 @@ A spool holds one folder for each launcher: a `manifest run`, or a process that 
 
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from asrun.recorder.atomic import write_whole
+from asrun.recorder.stamps import host_id
 from asrun_schema.evidence import Stamp
 from asrun_schema.manifest import Identity
 
@@ -24,11 +27,14 @@ EXPERIMENTS = "experiments.json"
 """A file in a spool folder, with the experiments that hold for its launch."""
 TOUCHED = "touched"
 """Begins the name of the files in a spool folder that list the paths which were opened."""
+SAVES = "saves"
+"""Begins the name of the files in a spool folder that list the folders into which weights were saved."""
 STOP = "stop"
 """A file in a spool folder that tells every rank and launcher to stop."""
 SAVED_HERE = "saved-here"
 """A file in a spool folder that says that weights were saved into the working directory itself."""
 _FOLDER = ".asrun"
+_CODE = (".py", ".sh", ".ipynb")
 
 
 class Launcher(msgspec.Struct, omit_defaults=True):
@@ -48,6 +54,14 @@ class Launcher(msgspec.Struct, omit_defaults=True):
     words: list[str] = []
     """The command as it was typed."""
     inputs: list[str] = []
+
+
+class Save(NamedTuple):
+    """Weights were written into this folder, by this process, after that step of it."""
+
+    folder: str
+    process: str
+    step: int
 
 
 class SpoolFolder:
@@ -87,14 +101,36 @@ class SpoolFolder:
         """The output directory that each process learnt, by the process's id."""
         return {path.stem: os.fsdecode(path.read_bytes()) for path in sorted(self.path.glob("*.directory"))}
 
+    def append(self, kind: str, row: object) -> None:
+        """Add a line to this machine's file of that kind. Many processes of one machine may do so at once."""
+        with open(self.path / f"{kind}-{host_id()}", "ab", buffering=0) as file:
+            file.write(msgspec.json.encode(row) + b"\n")
+
+    def lines(self, kind: str) -> list[bytes]:
+        """Read the whole lines that the processes of every machine have added, without repeats."""
+        files = sorted(self.path.glob(f"{kind}-*"))
+        return list(dict.fromkeys(line for file in files for line in file.read_bytes().split(b"\n")[:-1]))
+
+    def saves(self) -> list[Save]:
+        return [msgspec.json.decode(line, type=Save) for line in self.lines(SAVES)]
+
+    def has_trained(self) -> bool:
+        """Tell whether any process of the command has taken an optimizer step."""
+        return any(self.path.glob("*.trains"))
+
     def has_no_directory(self) -> bool:
         return not (self.launcher.directory or self.directories())
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
-        if self.path.parent.name == _FOLDER:
-            with suppress(OSError):
-                self.path.parent.rmdir()
+        remove_if_empty(self.path.parent)
+
+
+def remove_if_empty(spool: Path) -> None:
+    """Remove a spool that asrun made, once nothing waits in it."""
+    if spool.name == _FOLDER:
+        with suppress(OSError):
+            spool.rmdir()
 
 
 def _load(path: Path) -> SpoolFolder | None:
@@ -105,15 +141,34 @@ def _load(path: Path) -> SpoolFolder | None:
 
 
 def spools_to_write(directory: str | None) -> Iterator[Path]:
-    """The working directory outlives a wipe of the output's parents; else, beside the output."""
+    """List the spools that a launch may use, the best one first."""
     if named := os.environ.get("ASRUN_SPOOL"):
         yield Path(named).resolve()
     here = Path.cwd()
-    if directory is None or here in Path(directory).parents:
-        yield here / _FOLDER
-    if directory is not None:
-        yield next((parent for parent in Path(directory).parents if parent.is_dir()), here) / _FOLDER
+    if directory is None:
+        yield _out_of_the_way(here) / _FOLDER
+    else:
+        if here in Path(directory).parents:  # It outlives a wipe of the output's parents.
+            yield here / _FOLDER
+        parent = next((parent for parent in Path(directory).parents if parent.is_dir()), here)
+        yield _out_of_the_way(parent) / _FOLDER
     yield _temporary_spool()
+
+
+def _out_of_the_way(folder: Path) -> Path:
+    """Find the nearest folder, from this one up, in which one more hidden name surprises no script.
+
+    A script may number or prune all that it finds in a folder of runs or of checkpoints. It cannot do so in
+    one that holds code or hidden files. The search stays on one file system, so that the spool lasts as long
+    as the output, and every node that can see the output can see it.
+    """
+    with suppress(OSError):
+        while not any(name.startswith(".") or name.endswith(_CODE) for name in os.listdir(folder)):
+            is_public = folder.parent.stat().st_mode & stat.S_ISVTX
+            if os.path.ismount(folder) or is_public or not os.access(folder.parent, os.W_OK):
+                break
+            folder = folder.parent
+    return folder
 
 
 def _temporary_spool() -> Path:
@@ -122,9 +177,14 @@ def _temporary_spool() -> Path:
     return Path(tempfile.gettempdir(), f"asrun-{os.getuid() if hasattr(os, 'getuid') else 0}")
 
 
+def spools_near(directory: Path) -> list[Path]:
+    """List every spool that a launch which wrote to this resolved directory may have used."""
+    above = (folder / _FOLDER for folder in (directory, *directory.parents))
+    return list(dict.fromkeys([*spools_to_write(None), Path.cwd() / _FOLDER, *above]))
+
+
 def within_reach(directory: Path, known: SpoolFolder | None = None) -> Iterator[SpoolFolder]:
-    spools = [*spools_to_write(None), *(parent / _FOLDER for parent in directory.parents)]
-    for spool in dict.fromkeys(spools + ([known.path.parent] if known else [])):
+    for spool in dict.fromkeys(spools_near(directory) + ([known.path.parent] if known else [])):
         with suppress(OSError):
             yield from filter(None, map(_load, sorted(spool.iterdir())))
 
@@ -134,7 +194,8 @@ def spool_folders_for(directory: Path, known: SpoolFolder | None = None) -> list
     spool_folders = {known.path: known} if known else {}
     for spool_folder in within_reach(directory, known):
         given = spool_folder.launcher.directory
-        with suppress(OSError):
-            if str(directory) in ([given] if given else spool_folder.directories().values()):
+        with suppress(OSError, msgspec.DecodeError):
+            outputs = [given] if given else spool_folder.directories().values()
+            if str(directory) in (*outputs, *(save.folder for save in spool_folder.saves())):
                 spool_folders.setdefault(spool_folder.path, spool_folder)
     return sorted(spool_folders.values(), key=lambda spool_folder: spool_folder.launcher.identity.started)

@@ -58,6 +58,8 @@ class Step(ProbeEvidence):
     """The digests of the chat templates that it rendered."""
     copied: list[str] = []
     """The digests of the weights files that it read."""
+    older: list[str] = []
+    """The sealed files that were in its directory already, and that it did not write."""
 
 
 class Merge(ProbeEvidence):

@@ -39,13 +39,15 @@ class ModelInput(ProbeEvidence):
 
 
 class Samples(ProbeEvidence):
-    """The first examples that one epoch fed, as 32-bit digests."""
+    """The first examples that one epoch fed, as keyed 32-bit digests."""
 
     name = "probe.samples"
     epoch: int
     rows: list[int]
     count: int
     whole: bool = False
+    key: str | None = None
+    """An id of the secret key. Digests under different keys cannot be compared."""
 
 
 class CacheHit(ProbeEvidence):

@@ -22,7 +22,10 @@ it elsewhere, or `differs` in more than the value."""
 
 
 class Reading(msgspec.Struct, omit_defaults=True):
-    """One stage at one step of one rank: its digest in each unchanged run, and in each changed one."""
+    """One stage at one step of one rank: a word for each unchanged run, and for each changed one.
+
+    Two runs have the same word if the stage had the same digest in both.
+    """
 
     stage: Stage
     step: int

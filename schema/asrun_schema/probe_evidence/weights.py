@@ -84,6 +84,10 @@ class OutputFiles(ProbeEvidence):
     """Those that were last written before the command began."""
     written: list[str] = []
     """Those that a call of this launch saved to."""
+    other_folders: list[str] = []
+    """The other folders into which the command saved the model. Each has a record of its own."""
+    is_a_part: bool = False
+    """Whether the command saved the model in parts, so that only these folders together hold all of it."""
 
 
 class SaveCall(ProbeEvidence):

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import msgspec
+
 from asrun_schema.probe_evidence.data import Samples
 from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
 from asrun_schema.values import Content
@@ -28,7 +30,7 @@ def examples_by_epoch(sources: Sources) -> dict[int, list[Samples]]:
         by_epoch: dict[int, Samples] = {}
         for report in reports:
             rows = by_epoch[report.epoch].rows if report.epoch in by_epoch else []
-            by_epoch[report.epoch] = Samples(report.epoch, rows + report.rows, report.count, report.whole)
+            by_epoch[report.epoch] = msgspec.structs.replace(report, rows=rows + report.rows)
         joined[rank] = list(by_epoch.values())
     return joined
 

@@ -18,14 +18,16 @@ from asrun_verify.readers.documents import read_python, reader_for
 from asrun_verify.readers.text import decode
 from asrun_verify.settings.defaults import is_dump, is_left_alone
 from asrun_verify.settings.names import is_about_training, is_one_value, settings_of
-from asrun_verify.values.plain_data import plain_data
+from asrun_verify.values.plain_data import is_a_table, plain_data
+from asrun_verify.values.secrets import REDACTED
 
 
 def flatten(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Nested keys as dotted names. A list is one value."""
     for key, value in config.items():
         name = f"{prefix}{key}"
-        if isinstance(value, Mapping) and value and not is_one_value(name) and name.count(".") < DEEPEST:
+        is_a_section = isinstance(value, Mapping) and value and not (is_one_value(name) or is_a_table(value))
+        if is_a_section and name.count(".") < DEEPEST:
             yield from flatten(value, name + ".")
         elif name:
             yield name, value
@@ -75,7 +77,16 @@ class ConfigFile(NamedTuple):
             raise CannotJudge(f"config {file}: {error.strerror}") from None
         except Unreadable as error:
             raise CannotJudge(f"config {file}: {error}") from None
-        return cls(values, Source(name or file.name, hashlib.sha256(data).hexdigest()), has_code)
+        return cls(values, Source(name or file.name, digest_of(values, data)), has_code)
+
+
+def digest_of(values: dict[str, Any], data: bytes) -> str:
+    """Hash a config's bytes, or else its published values if it has one that is hidden.
+
+    The record shows all its other values, so the digest of the bytes would let anyone try out passwords.
+    """
+    published = repr({name: plain_data(value, name) for name, value in values.items()})
+    return hashlib.sha256(published.encode(errors="replace") if REDACTED in published else data).hexdigest()
 
 
 def values_of(name: str, data: bytes) -> tuple[dict[str, Any], bool]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from asrun_schema.manifest import ANCESTORS, CARRIED_NOTES, PROVENANCE, Launch, Manifest
+from asrun_schema.manifest import CARRIED_NOTES, Launch, Manifest
 from asrun_schema.note import Correction
 from asrun_schema.probe_evidence.chain import Input, Step
 from asrun_verify.facts.context import LaunchContext
@@ -18,6 +18,7 @@ from asrun_verify.judging.judge import judge_field, merged
 from asrun_verify.judging.load import launches_up_to
 from asrun_verify.notes.store import Keys, read_notes
 from asrun_verify.record.evidence import typed
+from asrun_verify.record.later_steps import carried_record
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.storage.parts import Part
 from asrun_verify.storage.tree import Tree
@@ -76,21 +77,21 @@ class Ancestry:
         """Oldest first."""
         self.findings: list[Finding] = []
 
-    def follow(self, inputs: list[Input], tree: Tree) -> None:
-        """`tree` carries the records."""
+    def follow(self, inputs: list[Input], trees: Sequence[Tree]) -> None:
+        """Judge the ancestors that have not been judged yet. One of `trees` carries each one's record."""
         for source in inputs:
             if (name := source.record or source.sha256) not in self._known:
                 self._known.add(name)
-                self._judge(source, tree)
+                self._judge(source, trees)
 
-    def _judge(self, source: Input, tree: Tree) -> None:
+    def _judge(self, source: Input, trees: Sequence[Tree]) -> None:
         results = Results(
             "error", "recorded", source.path, artifact_id=source.sha256, manifest_digest=source.record
         )
-        stores = [*self._stores, Part.under(tree, f"{CARRIED_NOTES}/")]
+        stores = [*self._stores, *(Part.under(tree, f"{CARRIED_NOTES}/") for tree in trees)]
         results.notes, results.findings = read_notes(stores, source.sha256, self._keys)
-        subjects = self._launches(source, tree, results) if source.record else []
-        self.follow(inputs_of(subjects), tree)
+        subjects = self._launches(source, trees, results) if source.record else []
+        self.follow(inputs_of(subjects), trees)
         reports = (judge_field(asked, subject) for subject in subjects for asked in subject.fields)
         results.fields = merged([report for report in reports if report])
         if subjects:
@@ -107,8 +108,9 @@ class Ancestry:
             self.steps.append(step)
             self.findings += of_step(step, results.findings)
 
-    def _launches(self, source: Input, tree: Tree, results: Results) -> list[LaunchContext]:
-        part = Part.under(tree, f"{ANCESTORS}/{(source.record or '')[:16]}/", f"{PROVENANCE}/")
+    def _launches(self, source: Input, trees: Sequence[Tree], results: Results) -> list[LaunchContext]:
+        parts = [carried_record(tree, source.record or "") for tree in trees]
+        part = next((part for part in parts if part.sizes), parts[0])
         found = read_manifest(part)
         if found is None or found[1] != source.record:
             results.findings.append(Finding("evidence-unreadable", "error", "its record is gone, or altered"))

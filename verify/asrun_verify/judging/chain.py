@@ -25,32 +25,33 @@ def add_chain(
 ) -> None:
     known = {report.manifest_digest or "", *(step.digest for step, _, _ in later)}
     ancestry = Ancestry(stores, keys, known)
-    ancestry.follow(inputs_of(subjects), tree)
+    ancestry.follow(inputs_of(subjects), [tree])
     own = step_report(os.path.basename(tree.location.rstrip("/")), subjects, report)
     own.place = "own"
     ancestry.steps.append(own)
     for step, results, launches in later:
-        ancestry.follow(inputs_of(launches), step.tree)
+        ancestry.follow(inputs_of(launches), [step.tree, tree])
         paths = [path for path in step.tree.sizes if not path.startswith("provenance/")]
         added = step_report(step.folder.rstrip("/") or listed(paths, 2), launches, results)
         added.place = "later"
         ancestry.steps.append(added)
-        ancestry.findings += of_step(added, [*results.findings, *findings.crashes(results.fields)])
+        found = [f for f in results.findings if f.code != "file-changed" or f.path not in step.rewritten]
+        ancestry.findings += of_step(added, [*found, *findings.crashes(results.fields)])
         if not step.folder:
-            _account_for(step, paths, report)
+            _account_for(step, paths, report, is_a_model=own.kind not in ("data", "other"))
     report.chain = ancestry.steps
     report.findings += ancestry.findings
 
 
-def _account_for(step: LaterStep, paths: list[str], report: Results) -> None:
+def _account_for(step: LaterStep, paths: list[str], report: Results, is_a_model: bool) -> None:
     """A later step may write results again. It may not change the model that the first one made."""
     changed = {finding.path: finding for finding in report.findings if finding.code == "file-changed"}
-    for path in paths:
-        if path in changed and not (is_loaded(path) or is_weights(path)):
+    for path in (path for path in paths if path not in step.rewritten):
+        if path in changed and not (is_a_model and (is_loaded(path) or is_weights(path))):
             changed[path].severity, changed[path].message = (
                 "note",
                 f"{path} was written again by a later step",
             )
-        elif is_loaded(path) and path in step.new:
+        elif is_a_model and is_loaded(path) and path in step.new:
             message = f"{path} was added by a later step, and a loader reads it"
             report.findings.append(Finding("file-added", "error", message, path=path))

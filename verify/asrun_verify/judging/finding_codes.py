@@ -44,6 +44,11 @@ CODES = {
         "The directory, its manifest or an option could not be used, or a built-in check crashed.",
         "Fix what the message names. A crash is a bug in asrun: please report it.",
     ),
+    "record-nearby": FindingCode(
+        "The folder or file that was named has no record of its own, and one was found in a folder below it "
+        "or around it. Every such record is verified, and an error in any of them fails.",
+        "Name the recorded folder itself to see its whole report.",
+    ),
     "recorder-failed": FindingCode(
         "A part of the recorder failed while the command ran. The training went on, and the record lacks "
         "what that part would have seen. With --strict this is an error.",

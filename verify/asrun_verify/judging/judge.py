@@ -17,6 +17,7 @@ from asrun_verify.facts.context import LaunchContext, Sources
 from asrun_verify.facts.meaning import meant_by
 from asrun_verify.fields.pairing import saved_checks
 from asrun_verify.judging.crashes import cause_of, raise_if_asked
+from asrun_verify.values.plain_data import is_hidden
 from asrun_verify.verdicts import GAPS, WORST_FIRST, FieldReport, PairReport, Verdict
 
 _ON_EVERY_FIELD: tuple[Check[Any], ...] = (ResolvedValue(), RanksAsked(), CacheStamp(), KeySpelling())
@@ -160,6 +161,8 @@ def _crashed(pair: PairReport, check: Check[Any], error: Exception) -> None:
 def _verdict(
     check: Check[Any], sources: Sources, evidence: Any, outcome: Outcome, guard: bool
 ) -> tuple[Verdict, str]:
+    if not outcome.agrees and is_hidden(sources.request) and check.id != KeySpelling.id:
+        return "unobserved", "its value may be private and is not recorded, so it cannot be compared"
     if not outcome.agrees:
         return "contradicted", outcome.observed
     if sources.echo:

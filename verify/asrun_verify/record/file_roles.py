@@ -43,6 +43,11 @@ def is_weights(path: str) -> bool:
     return path.endswith(_WEIGHTS) and not re.match(_NO_WEIGHTS, path.rpartition("/")[2])
 
 
+def holds_a_model(name: str) -> bool:
+    """Tell by a file's name that it is a model. `.bin` and `.pt` hold tokens as often."""
+    return is_weights(name) and (not name.endswith((".bin", ".pt")) or "model" in name or "ckpt" in name)
+
+
 def is_byproduct(path: str) -> bool:
     """A framework's own plot or log, which counts towards the artifact id and no loader reads."""
     return bool(re.fullmatch(_BYPRODUCT, path))

@@ -54,6 +54,12 @@ def read_launches(manifest: Manifest, tree: Tree) -> RecordedLaunches:
     return lineage
 
 
+def last_record(manifest: Manifest, tree: Tree) -> LaunchRecord:
+    """Read the evidence of the manifest's last launch, which is empty if it has none."""
+    records = read_launches(manifest, tree).records
+    return records[-1][1] if records else LaunchRecord([])
+
+
 def _read(tree: Tree, path: str, last_step: int | None, findings: list[Finding]) -> Process | None:
     try:
         with tree.open(path) as file:

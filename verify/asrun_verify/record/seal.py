@@ -4,18 +4,31 @@ import time
 from bisect import bisect_left
 from collections.abc import Container, Iterator
 
-from asrun_schema.manifest import MANIFEST_PATH, Seal, SealedFile
+from asrun_schema.manifest import MANIFEST_PATH, Role, Seal, SealedFile
 from asrun_verify.errors import CannotJudge
 from asrun_verify.record.file_roles import artifact_id, is_byproduct, is_loaded, role_of
-from asrun_verify.storage.scan import SMALL, FileScan, Scanner
+from asrun_verify.storage.scan import SMALL, FileScan, Scanner, shares_the_pass
 from asrun_verify.values.wording import listed
 from asrun_verify.verdicts import Finding, Severity
 
+_OF_THE_HUB = ".gitattributes"
+"""The Hub puts this file into every repository."""
 
-def take_seal(scanner: Scanner, shipped_only: bool = False, growing: Container[str] = ()) -> Seal:
-    """Raises `CannotJudge` when a file cannot be read whole, rather than seal a part of it."""
+
+def take_seal(
+    scanner: Scanner, shipped_only: bool = False, growing: Container[str] = (), records: tuple[str, ...] = ()
+) -> Seal:
+    """Hash the files of a directory. Raises `CannotJudge` when one cannot be read whole.
+
+    `growing` are files that are still written to. `records` are folders that hold the same command's record
+    of an inner folder, and that so are no part of the artifact.
+    """
     tree = scanner.tree
-    roles = {path: role_of(path, path in growing) for path in tree.sizes if path != MANIFEST_PATH}
+    roles: dict[str, Role] = {
+        path: "evidence" if path.startswith(records) else role_of(path, path in growing)
+        for path in tree.sizes
+        if path != MANIFEST_PATH
+    }
     if shipped_only:
         roles = {path: role for path, role in roles.items() if role == "shipped"} or roles
     logs = {path: [tree.sizes[path]] for path, role in roles.items() if role == "log"}
@@ -26,6 +39,10 @@ def take_seal(scanner: Scanner, shipped_only: bool = False, growing: Container[s
             files.append(SealedFile(path, tree.sizes[path], scan.sha256, roles[path], chunks))
         elif not scan.skipped and roles[path] not in ("log", "checkpoint"):  # Those may be rotated away.
             raise CannotJudge(f"{tree.name}/{path}: {scan.problem}")
+    return seal_of(files)
+
+
+def seal_of(files: list[SealedFile]) -> Seal:
     return Seal("sha256", _id_of(files), time.time(), files)
 
 
@@ -42,12 +59,15 @@ def check_seal(seal: Seal, scanner: Scanner, whole: bool = False) -> list[Findin
     """Tell changed, missing and added files apart. Every sealed byte is read, but for `--quick`."""
     sizes = scanner.tree.sizes
     readable = [file for file in seal.files if _may_be_intact(file, sizes.get(file.path, -1))]
+    # An upload, or another producer, may seal tensors with no chunks. The scan cuts such a file anyway.
+    uncut = {file.path for file in readable if not file.chunks and shares_the_pass(file.path)}
     ends = {
         file.path: [chunk.end for chunk in file.chunks] or [file.size]
         for file in readable
         if file.chunks or file.role == "log" or file.size > SMALL
     }
-    scans = scanner.scan((file.path for file in readable), ends, whole)
+    scans = scanner.scan(sorted(uncut), whole=True) if uncut else {}
+    scans |= scanner.scan((file.path for file in readable if file.path not in uncut), ends, whole)
     findings = [found for file in seal.files if (found := _compare(file, scans.get(file.path), scanner))]
     findings += _added(seal, sizes)
     if _id_of(seal.files) != seal.artifact_id:
@@ -100,7 +120,7 @@ def _locate(file: SealedFile, scan: FileScan) -> str:
 
 
 def _added(seal: Seal, sizes: dict[str, int]) -> Iterator[Finding]:
-    for path in sorted(sizes.keys() - {file.path for file in seal.files} - {MANIFEST_PATH}):
+    for path in sorted(sizes.keys() - {file.path for file in seal.files} - {MANIFEST_PATH, _OF_THE_HUB}):
         if is_loaded(path):
             yield Finding(
                 "file-added", "error", f"{path} was added after the seal, and a loader reads it", path=path

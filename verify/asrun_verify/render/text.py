@@ -3,7 +3,7 @@
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -59,6 +59,23 @@ def lines(report: Results, everything: bool = False) -> Iterator[Line]:
         yield "signed", "green", f"every file, by key {report.signed_by[:16]}"
     yield from _chain(report)
     yield from _summary(report)
+
+
+def of_one_command(reports: Sequence[Results]) -> Iterator[Line]:
+    """Give the reports of all the folders that one command sealed, and say only once what they share.
+
+    The last one is given whole. Every folder ends with a verdict of its own.
+    """
+    *others, main = reports
+    said = {(finding.code, finding.message) for finding in main.findings}
+    yield from lines(msgspec.structs.replace(main, other_folders=[]))
+    for report in reversed(others):
+        own = [finding for finding in report.findings if (finding.code, finding.message) not in said]
+        yield from [BLANK] if own else []
+        yield from (line for finding in own for line in finding_lines(finding))
+        gaps = (text for text in report.not_checked.values() if text not in main.not_checked.values())
+        yield from (("not checked", "yellow", text) for text in gaps)
+        yield _verdict(report)
 
 
 def laid_out(given: Iterable[Line], width: int = 110) -> Iterator[Line]:
@@ -168,6 +185,12 @@ def _chain(report: Results) -> Iterator[Line]:
 def _summary(report: Results) -> Iterator[Line]:
     if report.fields and report.mode != "preflight":  # Its checklist has named each.
         yield from _coverage(report)
+    if report.other_folders:
+        yield "also saved in", "bold", f"{listed(report.other_folders, 8)}; each has a verdict of its own"
+    yield _verdict(report)
+
+
+def _verdict(report: Results) -> Line:
     errors = sum(finding.severity == "error" for finding in report.findings)
     launches = f", {counted(len(report.launches), 'launch')}" if len(report.launches) > 1 else ""
     about = f" ({report.mode}{launches})" if report.fields else ""
@@ -175,4 +198,4 @@ def _summary(report: Results) -> Iterator[Line]:
     counts = [counted(errors, "error")] if report.status == "fail" else []
     counts += [f"{len(found):,} acknowledged"] if (found := acknowledged(report)) else []
     tally = f": {', '.join(counts)}" if counts else ""
-    yield report.status.upper(), STYLES[report.status], f"{report.path}{about}{artifact}{tally}"
+    return report.status.upper(), STYLES[report.status], f"{report.path}{about}{artifact}{tally}"

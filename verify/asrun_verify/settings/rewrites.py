@@ -8,7 +8,7 @@ from asrun_verify.settings.comparisons import canonical
 from asrun_verify.settings.names import asks_nothing
 from asrun_verify.settings.table import row_of
 from asrun_verify.values.compare import same
-from asrun_verify.values.secrets import REDACTED
+from asrun_verify.values.plain_data import is_hidden
 
 # Keys with no row, which are expanded, looked up, or filled in from the machine.
 _FILLED_IN = re.compile(
@@ -20,7 +20,7 @@ _OFF_WITHOUT_THE_DEVICE = ("dataloader_pin_memory", "tpu_metrics_debug")
 
 
 def is_rewrite(setting: str, asked: Any, resolved: Any) -> bool:
-    if asks_nothing(asked) or same(asked, resolved, 1e-9) or REDACTED in (asked, resolved):
+    if asks_nothing(asked) or same(asked, resolved, 1e-9) or is_hidden(asked) or is_hidden(resolved):
         return True
     if _FILLED_IN.fullmatch(setting) or (setting in _OFF_WITHOUT_THE_DEVICE and resolved is False):
         return True

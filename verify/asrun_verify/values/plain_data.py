@@ -1,15 +1,23 @@
-"""Any Python value as plain data that is fit to publish: no credential, home path or long text."""
+"""Turns any Python value into plain data that is fit to publish: no credential, home path or example."""
 
 import dataclasses
 import enum
+import hashlib
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from asrun_schema.values import Content
-from asrun_verify.values.scrubbing import publishable, without_announced
+from asrun_verify.values.harmless import (
+    harmless_part,
+    is_a_sentence,
+    is_a_template,
+    names_examples,
+    without_announced,
+)
+from asrun_verify.values.scrubbing import publishable
 from asrun_verify.values.secret_names import is_secret
 from asrun_verify.values.secrets import REDACTED
 
@@ -18,30 +26,56 @@ MOST_ITEMS = 1000
 _DEEPEST = 20
 
 
-def plain_data(value: Any, name: str = "", depth: int = 0) -> Any:
-    """A long or many-line text becomes its digest. An object that holds no data becomes its type's name."""
-    kind = type(value)
+class _Place(NamedTuple):
+    """Where in a value one of its parts lies."""
+
+    name: str
+    is_compared: bool
+    depth: int = 0
+    in_a_list: bool = False
+    in_a_record: bool = False
+    """Whether it is in a mapping that is itself in a list, as the columns of a row of data are."""
+
+
+def plain_data(value: Any, name: str = "", is_compared: bool = False) -> Any:
+    """Convert the value of the setting `name`. An object that holds no data becomes its type's name.
+
+    A long or many-line text becomes its digest, and what is not known to be harmless is hidden. `is_compared`
+    is for a value that the user has handed to a check: such a text becomes its digest too, so that it can
+    still be compared.
+    """
+    return _plain(value, _Place(name, is_compared))
+
+
+def is_hidden(value: Any) -> bool:
+    """Tell whether some or all of a recorded text, or of a list of texts, was hidden."""
+    return any(
+        isinstance(each, str) and REDACTED in each for each in (value if isinstance(value, list) else [value])
+    )
+
+
+def _plain(value: Any, place: _Place) -> Any:
+    kind, name = type(value), place.name
     if value is None or kind in (bool, float, Content):
         return value
     if name and isinstance(value, (str, int)) and value != "" and is_secret(name, _as_text(value)):
         return REDACTED
     if isinstance(value, enum.Enum):
-        return plain_data(value.value, name, depth)
+        return _plain(value.value, place)
     if isinstance(value, (int, float)):
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, os.PathLike):
         return publishable(os.fsdecode(value))
     if isinstance(value, str):
-        return (
-            Content.of_text(value) if len(value) > LONGEST_TEXT or "\n" in value else publishable(str(value))
-        )
-    if depth > _DEEPEST:
+        return _text(str(value), place)
+    if place.depth > _DEEPEST:
         return f"<{kind.__name__}>"
+    inner = place._replace(depth=place.depth + 1)
     if (members := members_of(value)) is not None:
-        return _mapping(members, name, depth)
+        return _mapping(members, inner)
     if isinstance(value, (list, tuple, set, frozenset, range)):
-        return _items(value, name, depth)
-    return _object(value, name, depth)
+        return _items(value, inner)
+    return _object(value, inner)
 
 
 def _as_text(value: str | int) -> str:
@@ -49,12 +83,34 @@ def _as_text(value: str | int) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _mapping(members: Mapping[Any, Any], name: str, depth: int) -> dict[str, Any]:
+def _text(text: str, place: _Place) -> Any:
+    """An example gets no digest: one that follows a known form could be guessed from it."""
+    may_be_data = place.in_a_list or names_examples(place.name)
+    if may_be_data and is_a_sentence(text, 2 if place.in_a_record else 3):
+        return Content.of_text(text) if place.is_compared else REDACTED
+    if len(text) > LONGEST_TEXT or "\n" in text:
+        return Content.of_text(text)
+    known = publishable(text)
+    kept = harmless_part(known, place.name)
+    return Content.of_text(text) if kept != known and (place.is_compared or is_a_template(text)) else kept
+
+
+def is_a_table(members: Mapping[Any, Any]) -> bool:
+    """Tell whether a mapping's keys are themselves data, as when questions are mapped to answers."""
+    return any(isinstance(key, str) and is_a_sentence(key) for key in members)
+
+
+def _mapping(members: Mapping[Any, Any], place: _Place) -> Any:
     """In `{"name": "API_KEY", "value": ...}`, one entry names the other."""
+    if not place.is_compared and (is_a_table(members) or (place.in_a_list and names_examples(place.name))):
+        return REDACTED
     label = members.get("name") or members.get("key") if "value" in members else None
     names = {"value": label, "key": ""} if isinstance(label, str) else {}
+    inner = place._replace(in_a_record=place.in_a_list)
     return {
-        publishable(str(key)): plain_data(item, names.get(key, f"{name}.{key}".removeprefix(".")), depth + 1)
+        publishable(str(key)): _plain(
+            item, inner._replace(name=names.get(key, f"{place.name}.{key}".removeprefix(".")))
+        )
         for key, item in members.items()
     }
 
@@ -87,25 +143,24 @@ def _omegaconf_item(config: Any, key: Any) -> Any:
         return str(config._get_node(key)._value())
 
 
-def _items(values: Any, name: str, depth: int) -> Any:
-    items = [plain_data(item, name, depth + 1) for item in without_announced(list(values))]
+def _items(values: Any, place: _Place) -> Any:
+    inner = place._replace(in_a_list=True)
+    items = [_plain(item, inner) for item in without_announced(list(values))]
     if isinstance(values, (set, frozenset)):
         items.sort(key=repr)
     return items if len(items) <= MOST_ITEMS else Content.of_text(repr(items))
 
 
-def _object(value: Any, name: str, depth: int) -> Any:
+def _object(value: Any, place: _Place) -> Any:
     kind = type(value)
     if isinstance(value, (bytes, bytearray)):
-        import hashlib
-
         return Content(hashlib.sha256(value).hexdigest(), len(value))
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device"):
         return str(value).removeprefix("torch.")
     if kind.__name__ == "ListConfig":
-        return _items(value, name, depth)
+        return _items(value, place)
     if not isinstance(value, type) and hasattr(value, "tolist"):
-        return plain_data(value.tolist(), name, depth + 1)
+        return _plain(value.tolist(), place)
     if kind.__module__ in ("datetime", "decimal", "fractions", "uuid"):
         return str(value)
     return f"<{getattr(value, '__name__', kind.__name__)}>"

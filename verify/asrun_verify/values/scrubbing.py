@@ -1,12 +1,10 @@
-"""Takes credentials and home paths out of a text, or out of the words of a command."""
+"""Takes known credentials and home paths out of any text, such as a message or a file's name."""
 
 import os
 import re
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
-from asrun_verify.values.secret_names import is_secret, is_secret_name
+from asrun_verify.values.secret_names import is_secret_name
 from asrun_verify.values.secrets import REDACTED, redact
 
 _PATH_START = r"(?<![\w./-])|(?<=\w\.)|(?<=://)|(?<=:///)|(?<=://localhost)|(?<=\s-\w)|(?<=^-\w)"
@@ -46,19 +44,3 @@ def _working_directory() -> str:
         return os.getcwd()
     except OSError:
         return ""
-
-
-def without_announced(items: Sequence[Any]) -> list[Any]:
-    """Hides what follows a secret's flag, and the second of a pair such as `["Authorization", ...]`."""
-    return [
-        REDACTED if at and _announces(items[at - 1], item, len(items) == 2) else item
-        for at, item in enumerate(items)
-    ]
-
-
-def _announces(name: Any, value: Any, is_pair: bool) -> bool:
-    if not (isinstance(name, str) and isinstance(value, str) and re.fullmatch(r"[\w.-]+", name)):
-        return False
-    if name.startswith("-"):
-        return not value.startswith("--") and is_secret(name, value)
-    return is_pair and is_secret_name(name) and (" " in value or is_secret("key", value))

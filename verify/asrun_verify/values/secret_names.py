@@ -10,7 +10,7 @@ def _set(words: str) -> frozenset[str]:
 
 _ALWAYS = _set(
     """secret secrets password passwords passwd pwd passphrase credential credentials creds authorization auth
-    cookie cookies bearer dsn webhook jwt"""
+    cookie cookies bearer dsn webhook jwt pw psk passcode passkey"""
 )
 _ABOUT_ONE = _set(
     """path file filename dir folder name env var type method mode scheme provider backend format len length
@@ -29,9 +29,13 @@ _OF_THE_DATA = _set(
     labels target input output prompt response answer question message messages chat content column field data
     dataset metric monitor score reward loss sort group cache split feature state model ignore missing"""
 )
-_GLUED = re.compile(rf"({'|'.join(sorted(_OF_A_SERVICE))})(key|token|secret)$|.+(password|passwd)$")
-_WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*")
-_PLAIN_WORDS = re.compile(r"[A-Za-z][a-z]{0,19}(?:(?:[_./ -]|(?=[A-Z]))[A-Za-z][a-z]{0,19}){0,5}[_.]?\d{0,2}")
+_OF_A_PASS = _set("first second third last one two single multi forward backward low high band per each by")
+_KEYS = _set("key keys token tokens pat")
+_GLUED = re.compile(rf"({'|'.join(sorted(_OF_A_SERVICE))})(key|token|secret|pass|pw)|.*(password|passwd).*")
+_WORD = re.compile(r"[Ss]3|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_PLAIN_WORDS = re.compile(
+    r"_?[A-Za-z][a-z]{0,19}(?:(?:[_./ -]|(?=[A-Z]))[A-Za-z][a-z]{0,19}){0,5}[_.]?\d{0,2}"
+)
 
 
 def is_secret_name(name: str) -> bool:
@@ -39,8 +43,15 @@ def is_secret_name(name: str) -> bool:
     return _reading(name[-200:]) is True
 
 
+def is_about_a_secret(name: str) -> bool:
+    """Tell whether a key such as `password_file` says where a credential is."""
+    return is_secret_name(name) or is_secret_name(re.sub(r"(?i)[._-]?(file|path|filename)$", "", name))
+
+
 def is_secret(name: str, value: str) -> bool:
     """Where the name leaves it open, as `acme_key` does, words and special tokens stay readable."""
+    if name in ("p", "k"):  # As flags, these often take a password or a key.
+        return len(value) > 5 and not re.search(r"[/\\]|\.[a-z]+$|^[\d.,e-]+$", value)
     if (reading := _reading(name[-200:])) is not None:
         return reading
     return bool(re.fullmatch(r"[\w.:+/=~-]{8,}", value)) and not _PLAIN_WORDS.fullmatch(value)
@@ -52,26 +63,28 @@ def _reading(name: str) -> bool | None:
     *sections, own = ([word.lower() for word in _WORD.findall(part)] for part in name.split("."))
     if not own or own[-1] in _ABOUT_ONE or own[0] in ("max", "min", "num", "n"):
         return False
-    words = [word for part in [*sections, own] for word in part]
-    if own[-1] in _ALWAYS or (own[-1] == "pass" and not _OF_A_SERVICE.union(["db"]).isdisjoint(words)):
+    if any(part and part[-1] in _ALWAYS for part in sections) or any(map(_GLUED.fullmatch, own)):
         return True
-    if any(part and part[-1] in _ALWAYS for part in sections) or _GLUED.fullmatch(own[-1]):
+    if _ALWAYS.intersection(own) or (own[-1] == "pass" and _OF_A_PASS.isdisjoint(own[-2:])):
         return True
-    if len(own) > 1 and own[-2] in _ALWAYS | {"key", "token"} and own[-1] in ("id", "url", "value", "string"):
-        return own[-2] in _ALWAYS or (own[-2:] != ["token", "id"] and is_secret_name("_".join(own[:-1])))
-    if own[-1] in ("key", "token", "keys", "tokens", "pat"):
-        return _of_a_key_or_token(words, is_alone=len(own) == 1)
-    return (
-        None if _ALWAYS.intersection(own) or (sections and is_secret_name(name.rpartition(".")[0])) else False
-    )
+    words = [word for part in [*sections[-1:], own] for word in part]
+    first = len(words) - len(own)
+    readings = [
+        _of_a_key_or_token(words, at, len(own) == 1) for at in range(first, len(words)) if words[at] in _KEYS
+    ]
+    if True in readings:
+        return True
+    is_open = None in readings or "pass" in own or (sections and is_secret_name(name.rpartition(".")[0]))
+    return None if is_open else False
 
 
-def _of_a_key_or_token(words: list[str], is_alone: bool) -> bool | None:
-    *before, last = words
-    if last.endswith("s") and before[-1:] not in (["api"], ["access"], ["auth"], ["secret"], ["private"]):
+def _of_a_key_or_token(words: list[str], at: int, is_alone: bool) -> bool | None:
+    """Judge the word `key` or `token` at this place of a name by the words on either side of it."""
+    word, before, after = words[at], words[at - 1] if at else "", words[at + 1 : at + 2]
+    if word.endswith("s") and before not in ("api", "access", "auth", "secret", "private"):
         return None
-    if is_alone and last == "token":
+    if is_alone and word == "token":
         return True
-    if before and before[-1] in _OF_THE_DATA:
+    if before in _OF_THE_DATA or (word == "token" and after in (["id"], ["ids"])):
         return False
-    return True if before and before[-1] in _OF_A_SERVICE else None
+    return True if before in _OF_A_SERVICE or (not before and _OF_A_SERVICE.intersection(after)) else None

@@ -21,6 +21,7 @@ _IN_CONTEXT = [
     r"(?<=://)(?!git@)[^/\s:@]{8,500}(?=@)",
     r"(?<=[?&])(?i:[\w-]{0,30}(?:signature|sig|credential)|key|code)=[^&\s]+",
     r"(?<=[Bb]earer )[\w.~+/=-]{8,}",
+    r"(?<![\w/:.-])[\w.-]{1,100}:[^\s/@<]{1,500}(?=@(?!sha256:)\w)",
     r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
     r"(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+|(?<=api\.telegram\.org/bot)[^/\s]+",
 ]

@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from asrun.ablate.containment import kernel
-from asrun.ablate.messages import Site
+from asrun.ablate.messages import Order, Site
 
 LARGEST_COPY = 16 << 20
 """A larger file is linked, if the kernel can refuse a write through the link."""
 MOST_BYTES = 4 << 30
+SHARED_MEMORY = "/dev/shm"
 _LINKED_WHOLE = ("pyvenv.cfg", "conda-meta")
 _CACHES = ("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "MPLCONFIGDIR", "HF_MODULES_CACHE", "NUMBA_CACHE_DIR")
 
@@ -22,6 +23,24 @@ def datasets_cache() -> str:
     caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     home = os.environ.get("HF_HOME", f"{caches}/huggingface")
     return os.path.realpath(os.path.expanduser(os.environ.get("HF_DATASETS_CACHE", f"{home}/datasets")))
+
+
+def lacked_shared_memory(output: str) -> bool:
+    """Tell whether a trial failed for want of the semaphores or shared tensors that worker processes use.
+
+    Those are files in /dev/shm, where people also keep caches. The kernel cannot allow the one and refuse the
+    other, so a trial is let in only once it has shown that it needs them.
+    """
+    return bool(re.search(rf"SemLock|shm_open|shared.memory|{SHARED_MEMORY}/(pym|nccl)-", output))
+
+
+def _devices() -> Iterator[str]:
+    """List the devices that a training may write to, such as GPUs and /dev/null."""
+    yield from filter(os.path.isdir, ["/dev/pts"])  # Terminals come and go.
+    for folder, inner, names in os.walk("/dev"):
+        inner[:] = [name for name in inner if not os.path.ismount(os.path.join(folder, name))]
+        paths = (Path(folder, name) for name in names)
+        yield from (str(path) for path in paths if not path.is_symlink() and path.is_char_device())
 
 
 class Copies:
@@ -55,11 +74,13 @@ class Copies:
             os.makedirs(os.path.dirname(self._prefix + root), exist_ok=True)
             self._copy(root)
 
-    def enter(self, _folder: Path) -> None:
+    def enter(self, order: Order) -> None:
         self.fill()
         os.chdir(self.path(self._site.cwd))
         if self._may_link:
-            kernel.restrict_writes([self._site.folder, "/dev", "/proc"])
+            kernel.restrict_writes(
+                [self._site.folder, "/proc", *_devices(), *[SHARED_MEMORY] * order.shares_memory]
+            )
 
     def _copy(self, real: str) -> None:
         target = self._prefix + real

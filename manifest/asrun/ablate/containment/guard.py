@@ -11,6 +11,7 @@ import shutil
 import socket
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -33,7 +34,8 @@ _RANKS = ("torch", "accelerate", "deepspeed", "lightning", "lightning_fabric", "
 
 class Guard:
     def __init__(self, folder: str) -> None:
-        self._folders = (f"{folder}/", "/dev/", "/proc/")
+        # `multiprocessing` makes a new file of that name for its shared values, and unlinks it at once.
+        self._folders = (f"{folder}/", "/proc/", "/dev/shm/pym-")
 
     def install(self) -> None:
         sys.addaudithook(self._audit)
@@ -61,6 +63,8 @@ class Guard:
             return
         path = os.path.abspath(os.fsdecode(given))
         real = os.path.realpath(path)
+        if Path(real).is_char_device():
+            return
         if not real.startswith(self._folders) and os.path.islink(path) and os.path.isfile(real):
             os.remove(path)
             shutil.copy2(real, path)

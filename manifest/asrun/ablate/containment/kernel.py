@@ -20,6 +20,7 @@ _ADOPT_ORPHANS, _NO_NEW_PRIVILEGES = 36, 38
 _SET_INTERFACE_FLAGS = 0x8914
 _WRITING, _WRITING_SINCE = 0x7FF2, 3
 """Landlock's rights to write, remove, make, move and truncate, and the first version that has them all."""
+_WRITING_A_FILE = 0x4002
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
@@ -79,12 +80,12 @@ def can_restrict_writes() -> bool:
         return False
 
 
-def restrict_writes(folders: Iterable[str]) -> None:
-    """From now on, this process and its children can write only under these folders."""
+def restrict_writes(paths: Iterable[str]) -> None:
+    """From now on, this process and its children can write only to these files, and under these folders."""
     rules = _call("syscall", _LANDLOCK_CREATE, struct.pack("Q", _WRITING), 8, 0)
-    for folder in folders:
-        opened = os.open(folder, os.O_PATH)
-        _call("syscall", _LANDLOCK_ADD, rules, 1, struct.pack("=Qi", _WRITING, opened), 0)
+    for path in paths:
+        opened, rights = os.open(path, os.O_PATH), _WRITING if os.path.isdir(path) else _WRITING_A_FILE
+        _call("syscall", _LANDLOCK_ADD, rules, 1, struct.pack("=Qi", rights, opened), 0)
         os.close(opened)
     _call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     _call("syscall", _LANDLOCK_RESTRICT, rules, 0)

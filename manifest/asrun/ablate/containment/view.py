@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from asrun.ablate.containment import kernel
-from asrun.ablate.messages import Site
+from asrun.ablate.messages import Order, Site
 
 _SHARED = ("/proc", "/sys", "/dev")
 _READ_ONLY = ("/run", "/snap", "/boot")
@@ -35,8 +35,9 @@ class View:
     def real(self, text: str) -> str:
         return text
 
-    def enter(self, folder: Path) -> None:
-        """`folder` stays writable for real, and holds the layers."""
+    def enter(self, order: Order) -> None:
+        """The trial's own folder stays writable for real, and holds the layers."""
+        folder = Path(order.folder)
         kernel.copy_of_mounts(self._real)
         self._layers, self._copies, self._mounts = [], {}, _mount_points()
         self._disk, self._memory, root = folder / "layers", folder / "memory", folder / "root"

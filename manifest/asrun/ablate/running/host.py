@@ -18,7 +18,7 @@ import msgspec
 
 from asrun.ablate.containment.copies import Copies
 from asrun.ablate.containment.view import View
-from asrun.ablate.messages import HOST_VARIABLE, Site
+from asrun.ablate.messages import HOST_VARIABLE, Order, Site
 from asrun.ablate.running.supervisor import supervise
 
 
@@ -58,7 +58,7 @@ def _import(site: Site, place: View | Copies, prepare: Callable[[str], None]) ->
     folder = Path(site.folder, "imports")
     folder.mkdir()
     if isinstance(place, View):
-        place.enter(folder)
+        place.enter(Order([], None, folder=str(folder)))
     prepare(str(folder))
     before = dict(os.environ)
     os.environ.update(site.environment)

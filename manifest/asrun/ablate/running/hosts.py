@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 import msgspec
 
 from asrun.ablate.containment import offline
-from asrun.ablate.containment.copies import Copies
+from asrun.ablate.containment.copies import Copies, lacked_shared_memory
 from asrun.ablate.messages import GUARD_VARIABLE, HOST_VARIABLE, Method, Order, Result, Site, Start
 from asrun.ablate.running import host
 from asrun.launcher.execute import BOOT
@@ -97,7 +97,7 @@ class Hosts:
         self._idle: SimpleQueue[Host] = SimpleQueue()
         self._numbers = itertools.count()
         self._warm: Start | None = None
-        self._is_closed = False
+        self._is_closed = self._shares_memory = False
         self.method: Method = "copy" if os.environ.get(METHOD_VARIABLE) == "copy" else "view"
 
     def choose_method(self) -> None:
@@ -116,16 +116,29 @@ class Hosts:
             chosen = self._idle.get_nowait()
         except Empty:
             chosen = self._start(self._warm)
-        result = chosen.run(order)
+        result = self._run_on(chosen, order)
         self._idle.put(chosen)
         return result
 
     def run_cold(self, order: Order) -> Result:
         chosen = self._start(None)
         try:
-            return chosen.run(order)
+            return self._run_on(chosen, order)
         finally:
             chosen.dismiss()
+
+    def _run_on(self, chosen: Host, order: Order) -> Result:
+        order = msgspec.structs.replace(order, shares_memory=self._shares_memory)
+        result = chosen.run(order)
+        if (
+            self.method == "copy"
+            and result.status
+            and not order.shares_memory
+            and lacked_shared_memory(result.output)
+        ):
+            self._shares_memory = True
+            return self._run_on(chosen, order)
+        return result
 
     def _start(self, warm: Start | None) -> Host:
         if self._is_closed:

@@ -26,7 +26,7 @@ def supervise(place: View | Copies, folder: Path, lifeline: int, outside: int) -
     try:
         order = msgspec.json.decode((folder / "order.json").read_bytes(), type=Order)
         os.close(outside)
-        place.enter(folder)
+        place.enter(order)
         _arrange(order, place)
         began = _files_clock(folder)
         kernel.adopt_orphans()

@@ -107,9 +107,4 @@ def after_step(training: Training, optimizer: Any) -> ShortSteps | None:
 @cache
 def _write_rows_before_files() -> None:
     """The file may be a checkpoint of the script's own kind, which a later launch resumes from."""
-    file_events.listen(_on_file)
-
-
-def _on_file(event: file_events.Event, _args: object, _frame: object) -> None:
-    if event != "read":
-        journal.write_held()
+    file_events.listen(lambda *_: journal.write_held(), "write", "rename", "copy")

@@ -265,7 +265,7 @@ class _Follower:
 
     def on_save(self, state: Any, _control: Any) -> None:
         self.events.add("save", state.global_step)
-        saving.checkpoint(self.training)
+        self.training.checkpoint()
 
     def on_train_end(self, state: Any, _control: Any) -> None:
         self.events.report()

@@ -137,7 +137,10 @@ class ResumeContinues(Check[Fraction], frozen=True):
             length and done > length - max(loader.fed_sizes, default=0) * earlier.record.world_size
         ):
             raise never_reached(sources, "the checkpoint was taken at the end of an epoch")
-        rows = next(iter(examples_by_epoch(sources).values()))[0].rows
+        first = next(iter(examples_by_epoch(sources).values()))[0]
+        if first.key != passes[-1].key:
+            raise Unobserved("the earlier launch was sealed on another machine, or by an earlier release")
+        rows = first.rows
         old, new = distinct_examples(passes[-1].rows), set(rows)
         replayed = rows[:FEWEST_EXAMPLES] == passes[-1].rows[:FEWEST_EXAMPLES]
         doubt_named_data(sources)

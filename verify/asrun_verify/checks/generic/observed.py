@@ -10,7 +10,7 @@ from asrun_verify.facts.context import Sources, Where
 from asrun_verify.record.evidence import Seen
 from asrun_verify.values.compare import another, same
 from asrun_verify.values.numbers import number
-from asrun_verify.values.secrets import REDACTED
+from asrun_verify.values.plain_data import is_hidden
 from asrun_verify.values.wording import counted, listed, shown
 
 
@@ -49,7 +49,7 @@ class Equal(Check[list[Seen]], frozen=True):
         _require_place(self.where)
 
     def gather(self, sources: Sources) -> list[Seen]:
-        if sources.request == REDACTED:
+        if is_hidden(sources.request):
             raise Unobserved("a credential is not recorded, so it cannot be compared")
         seen = sources.observations(where=self.where)
         home = sources.subject.record.configured_by.get(sources.field.name, set())

@@ -102,6 +102,13 @@ def _outcome(evidence: CheckpointMatch) -> Outcome:
     return Outcome(True, f"the weights of {name}")
 
 
+def _step_of(directory: Directory, folder: str) -> int:
+    """Read a checkpoint's step from its name or, for the Hub's `last-checkpoint`, from its log."""
+    if step := directory.all_checkpoints[folder]:
+        return step
+    return state.fact.step if (state := directory.state_in([folder])) else 0
+
+
 class LastCheckpoint(Check[CheckpointMatch], frozen=True):
     """The saved weights are those of the checkpoint of the run's last step, and not of a much earlier one.
 
@@ -118,7 +125,7 @@ class LastCheckpoint(Check[CheckpointMatch], frozen=True):
         if sources.setting("load_best_model_at_end") or not directory_of(sources).all_checkpoints:
             raise NotApplicable("the saved model is the best checkpoint, or there is no checkpoint")
         directory, log = _exported(sources)
-        steps = {folder: directory.all_checkpoints[folder] or 0 for folder in directory.checkpoints()}
+        steps = {folder: _step_of(directory, folder) for folder in directory.checkpoints()}
         folder = max(steps, key=steps.__getitem__, default="")
         own = directory.state_in([folder])
         if not folder or (own and own.fact.column("loss") and not begins(own.fact, log)):

@@ -208,6 +208,10 @@ def _whole(
         doubt = next((model.unread for _, model in related if model.unread), None)
         if _may_be_converted(trained, lost, tensors):
             doubt = "other tensors were, which may be those in another form"
+        if trained.files.is_a_part:
+            doubt = (
+                f"the run saved the model in parts, and the rest is in {listed(trained.files.other_folders)}"
+            )
         return Result(bool(doubt), names, doubt)
     for other, model in related:
         if other is Relation.UNTRAINED and _begins_a_series(model, good):

@@ -1,0 +1,44 @@
+"""Tells a file of examples from a config in the same format, by what it holds."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from asrun_verify.settings.names import setting_of
+from asrun_verify.values.harmless import is_a_sentence
+
+_MOSTLY = 2 / 3
+_FEWEST_SETTINGS = 2
+_FEWEST_ROWS = 3
+
+
+def holds_data(values: Mapping[str, Any]) -> bool:
+    """Tell whether a file's flat keys hold mostly rows and sentences, and next to no known setting."""
+    if sum(setting_of(name) is not None for name in values) >= _FEWEST_SETTINGS:
+        return False
+    # Rows may also be sections that all have the same keys, as in `q1.text`, `q2.text`.
+    columns = Counter(name.rpartition(".")[2] for name in values if "." in name)
+    sizes = {name: _size(value) for name, value in values.items()}
+    data = (
+        name
+        for name, value in values.items()
+        if _is_data(value) or is_a_sentence(name) or columns[name.rpartition(".")[2]] >= _FEWEST_ROWS
+    )
+    return sum(map(sizes.__getitem__, data)) >= _MOSTLY * sum(sizes.values())
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, list):
+        return sum(isinstance(item, (list, Mapping)) for item in value) > 1 or any(map(_is_data, value))
+    return (
+        any(map(_is_data, [*value, *value.values()]))
+        if isinstance(value, Mapping)
+        else (isinstance(value, str) and is_a_sentence(value))
+    )
+
+
+def _size(value: Any) -> int:
+    """Count the numbers and the words in a value."""
+    if isinstance(value, (list, Mapping)):
+        return sum(map(_size, value.values() if isinstance(value, Mapping) else value))
+    return len(value.split()) if isinstance(value, str) else 1

@@ -1,0 +1,113 @@
+"""What becomes of the records that a directory has, when another step writes into it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from asrun.chain.carrying import copy_record
+from asrun.chain.touched import Touched
+from asrun.recorder import own_files
+from asrun_schema.manifest import ANCESTORS, PROVENANCE, STEPS, Manifest
+from asrun_schema.probe_evidence.chain import Input, Step
+from asrun_verify.errors import CannotJudge
+from asrun_verify.record.evidence import LaunchRecord, typed
+from asrun_verify.record.file_roles import holds_a_model
+from asrun_verify.record.later_steps import LaterStep, is_a_step, later_steps
+from asrun_verify.record.launches import last_record
+from asrun_verify.storage.tree import LocalTree
+
+
+class EarlierRecords:
+    """A directory's own record and its later steps, just after a command has written `written` there."""
+
+    def __init__(self, tree: LocalTree, manifest: Manifest, digest: str, written: list[str]) -> None:
+        if manifest.seal is None:
+            raise CannotJudge("it holds the record of a run that was never sealed")
+        self._tree, self._manifest, self._digest, self._written = tree, manifest, digest, set(written)
+        self._record = last_record(manifest, tree) if is_a_step(manifest) else LaunchRecord([])
+        self._steps = [step for step in later_steps(tree, manifest.seal)[0] if not step.folder]
+        older = (typed(one.value, Step).older for one in self._record.seen.get(Step.name, []))
+        self._made = _shipped(manifest).difference(*older)
+
+    @property
+    def is_replaced(self) -> bool:
+        """Tell whether the new step becomes the directory's own record. If not, it is a later step.
+
+        It does when it has made the model again, or has written or deleted the files of the first step. A
+        second split beside the first replaces nothing, and nothing takes the place of a training's record.
+        """
+        rewritten, gone = self._made & self._written, self._made - self._tree.sizes.keys()
+        is_redone = self._made <= rewritten | gone or bool(rewritten and gone)
+        return is_a_step(self._manifest) and (is_redone or any(map(holds_a_model, rewritten)))
+
+    def read_in_place(self, touched: Touched) -> list[Path]:
+        """List the recorded files that the command read, and then wrote again or deleted."""
+        root, recorded = self._tree.root, self._made.union(*(_shipped(s.manifest) for s in self._steps))
+        changed = {root / path for path in recorded if not self._is_untouched(path)}
+        return [path for path in map(Path.resolve, touched.read_first) if path in changed]
+
+    def only_source(self, others: list[Input]) -> list[Path]:
+        """Take the directory itself for the source of a step that shows no other. Its reads may be unseen."""
+        models = sorted(filter(holds_a_model, self._made))
+        if models and not any(
+            each.kind in ("model", "adapter") or holds_a_model(each.path) for each in others
+        ):
+            return [self._tree.root / path for path in models]
+        has_a_history = Input.name in self._record.seen
+        return [self._tree.root / path for path in sorted(self._made)] if has_a_history and not others else []
+
+    @property
+    def lasting_steps(self) -> list[LaterStep]:
+        """List the later steps that outlast the directory's own record.
+
+        Their files are still there, and were not made from a model that has been replaced.
+        """
+        had_a_model = any(map(holds_a_model, self._made))
+        return [
+            step
+            for step in self._steps
+            if self._has_files_left(step.manifest)
+            and _shipped(step.manifest) <= self._tree.sizes.keys()
+            and not any(map(holds_a_model, _shipped(step.manifest) & self._written))
+            and not (had_a_model and self._digest in _parents(last_record(step.manifest, step.tree)))
+        ]
+
+    def give_way(self, is_an_ancestor: bool) -> None:
+        """Take out the directory's own record and the steps that do not last.
+
+        They stay among the ancestors if the new step descends from them, or while any file that they describe
+        is there. Otherwise they are deleted, with the records that they carried.
+        """
+        provenance, lasting = self._tree.root / PROVENANCE, {step.digest for step in self.lasting_steps}
+        homes = {step.digest: self._tree.root / STEPS / step.manifest.launches[-1].id for step in self._steps}
+        carried = [own_files.manifest_in(folder) for folder in (self._tree.root / ANCESTORS).glob("*")]
+        described = [*(step.manifest for step in self._steps), *filter(None, carried)]
+        is_needed = is_an_ancestor or any(map(self._is_untouched, self._made))
+        if is_needed or any(map(self._has_files_left, described)):
+            copy_record(self._tree, self._manifest, self._digest, provenance)
+            for step in (step for step in self._steps if step.digest not in lasting):
+                copy_record(step.tree, step.manifest, step.digest, provenance)
+        else:
+            own_files.remove(own_files.carried_files(provenance), provenance)
+        for home in (self._tree.root / STEPS).glob("*"):
+            if home not in (homes[digest] for digest in lasting):
+                own_files.remove(
+                    [*own_files.carried_files(home), *own_files.files_of_record(home)], provenance
+                )
+        # The manifest itself is replaced by rename, so that the directory is never without one.
+        own_files.remove(own_files.files_of_record(provenance)[:-1], provenance)
+
+    def _is_untouched(self, path: str) -> bool:
+        return path in self._tree.sizes and path not in self._written
+
+    def _has_files_left(self, manifest: Manifest) -> bool:
+        files = manifest.seal.files if manifest.seal else []
+        shipped = (file for file in files if file.role == "shipped" and self._is_untouched(file.path))
+        return any(self._tree.sizes[file.path] == file.size for file in shipped)
+
+
+def _shipped(manifest: Manifest) -> set[str]:
+    return {file.path for file in manifest.seal.files if file.role == "shipped"} if manifest.seal else set()
+
+
+def _parents(record: LaunchRecord) -> Iterator[str | None]:
+    return (typed(one.value, Input).record for one in record.seen.get(Input.name, []))

@@ -1,0 +1,103 @@
+"""Seals the files that a command uploaded to the Hub, and sends their record in a commit of its own."""
+
+import tempfile
+import time
+from concurrent.futures import thread
+from fnmatch import fnmatch
+from pathlib import Path
+
+import msgspec
+
+from asrun.chain.step import add_inputs
+from asrun.launcher.destinations import destinations_of, launches_by_home, oldest_first
+from asrun.probes.uploads import UPLOADS, Branch, Upload, clients, unsent
+from asrun.recorder import exits, journal, publishing, ranks
+from asrun.recorder.atomic import write_whole
+from asrun.recorder.destination import Destination
+from asrun.recorder.journal import warn
+from asrun.recorder.spool import SpoolFolder
+from asrun_schema.codec import encode
+from asrun_schema.manifest import MANIFEST_PATH, SealedFile
+from asrun_verify.record.seal import seal_of, take_seal
+from asrun_verify.storage.scan import Scanner
+from asrun_verify.storage.tree import LocalTree
+from asrun_verify.values.scrubbing import publishable
+
+
+def send(spool_folder: SpoolFolder) -> None:
+    """Send the record of each upload that lacks one. This never raises.
+
+    A process that uploads for a training which is still running leaves this to the training's own.
+    """
+    log, failure = journal.opened(), exits.failure()
+    if "KeyboardInterrupt" in (failure or "") or not (
+        clients or (log and log.steps_done and not log.stamp.rank)
+    ):
+        return
+    for branch, uploads in unsent(spool_folder).items():
+        try:
+            if not (log and log.steps_done) and ranks.are_others_training(spool_folder):
+                return
+            spool_folder.append(UPLOADS, Upload(branch=branch, time=time.time(), is_record=True))
+            for root in _roots(uploads):
+                _send(spool_folder, branch, root, uploads, is_sealed=failure is None)
+            warn(f"the record was added to {branch.repository}, to which the model was uploaded")
+        except Exception as error:
+            cause = publishable(f"{type(error).__name__}: {error}".partition("\n")[0])
+            warn(f"the record could not be added to {branch.repository} ({cause}); upload the sealed folder")
+
+
+def _roots(uploads: list[Upload]) -> list[str]:
+    """List the outermost folders of the repository that hold trained weights."""
+    roots = {root for upload in uploads for root in upload.roots}
+    return sorted(root for root in roots if not any(root.startswith(other) for other in roots - {root}))
+
+
+def _files_under(root: str, uploads: list[Upload]) -> list[SealedFile]:
+    files: dict[str, SealedFile] = {}
+    for upload in uploads:
+        files = {
+            path: file for path, file in files.items() if not any(fnmatch(path, p) for p in upload.deleted)
+        }
+        files |= {file.path: file for file in upload.added}
+    inside = (file for path, file in files.items() if path.startswith(root))
+    return [msgspec.structs.replace(file, path=file.path.removeprefix(root)) for file in inside]
+
+
+def _send(
+    spool_folder: SpoolFolder, branch: Branch, root: str, uploads: list[Upload], is_sealed: bool
+) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        staged = Path(temporary).resolve()
+        source = Path(next((u.source for u in reversed(uploads) if root in u.roots and u.source), staged))
+        ranks.wait_for_the_others(spool_folder)
+        homes = launches_by_home(spool_folder, source)
+        groups = oldest_first(homes)
+        local = [each.directory for each in destinations_of(spool_folder, groups)]
+        destination = Destination(source, groups, resumes_from=[source, *homes, *local])
+        add_inputs(destination, into=staged)
+        manifest = publishing.publish(destination, spool_folder.launcher.policy, into=staged)
+        if is_sealed:
+            files = [*take_seal(Scanner(LocalTree(staged))).files, *_files_under(root, uploads)]
+            seal = seal_of(sorted(files, key=lambda file: file.path))
+            write_whole(staged / MANIFEST_PATH, encode(msgspec.structs.replace(manifest, seal=seal)))
+        _upload(branch, root, staged)
+
+
+def _upload(branch: Branch, root: str, staged: Path) -> None:
+    from huggingface_hub import HfApi
+
+    api, token = clients.get(branch) or (HfApi(endpoint=branch.endpoint), None)
+    # The client sends large files from a pool of threads, which Python has closed by the time that it exits.
+    was_closed, vars(thread)["_shutdown"] = vars(thread).get("_shutdown"), False
+    try:
+        api.upload_folder(
+            repo_id=branch.repository,
+            folder_path=str(staged),
+            path_in_repo=root.rstrip("/") or None,
+            revision=branch.revision,
+            token=token,
+            commit_message="Add the record of the training (asrun)",
+        )
+    finally:
+        vars(thread)["_shutdown"] = was_closed

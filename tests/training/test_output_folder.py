@@ -1,0 +1,172 @@
+"""While a command runs, its own code finds nothing of asrun's among its checkpoints."""
+
+import pytest
+
+pytest.importorskip("trl")
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import lab
+import torch
+import trainers
+
+import asrun
+from runs import MANIFEST, call, errors, manifest, verdicts
+
+KEEPS_THE_LAST = """
+import os, signal, sys, torch
+
+out, stop = sys.argv[1], os.environ.get("STOP", "")
+os.makedirs(out, exist_ok=True)
+torch.manual_seed(0)
+net = torch.nn.Linear(8, 8)
+optimizer = torch.optim.AdamW(net.parameters(), lr=0.01)
+done = max((int(name.removeprefix("step_").removesuffix(".pt")) for name in os.listdir(out)), default=0)
+if done:
+    state = torch.load(f"{out}/step_{done}.pt")
+    net.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+for step in range(done + 1, done + 21):
+    net(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step % 10 == 0:
+        torch.save({"model": net.state_dict(), "optimizer": optimizer.state_dict()}, f"{out}/step_{step}.pt")
+        for old in sorted(os.listdir(out))[:-1]:
+            os.remove(f"{out}/{old}")
+        if stop == "kill":
+            os.kill(os.getppid(), signal.SIGKILL)
+        if stop:
+            os._exit(3)
+"""
+
+
+def saves_often(train):
+    """Trains, and writes down all that is in the output folder after each save."""
+    seen = []
+
+    def looking(save):
+        def save_and_look(*args, **options):
+            save(*args, **options)
+            seen.append(sorted(str(path) for path in Path("out").rglob("*")))
+
+        return save_and_look
+
+    kind = type(net := lab.model())
+    kind.save_pretrained, torch.save = looking(kind.save_pretrained), looking(torch.save)
+    if train is trainers.plain_loop:
+        lab.loop(net.train(), after_step=lambda: net.save_pretrained("out"))
+    elif train is trainers.lightning:
+        train(net, lab.tokenizer(), enable_checkpointing=True, max_epochs=2)
+    else:
+        train(net, lab.tokenizer(), save_strategy="steps", save_steps=1, max_steps=3)
+    Path("seen.json").write_text(json.dumps(seen))
+
+
+@pytest.mark.parametrize(
+    "train", [t for t in trainers.ALL if t is not trainers.reward], ids=lambda t: t.__name__
+)
+def test_each_save_finds_the_same_names_as_without_asrun(bench, train):
+    assert lab.forked(saves_often, train) == [0]
+    unrecorded = json.loads(Path("seen.json").read_text())
+    shutil.rmtree("out")
+
+    assert lab.record(lambda: saves_often(train)).mode == "recorded"
+    assert json.loads(Path("seen.json").read_text()) == unrecorded
+    assert len(unrecorded) > 2
+
+
+def launch(*options, stop="", status=0, folder=".", script="train.py", out="out"):
+    Path("train.py").write_text(KEEPS_THE_LAST)
+    return call(
+        folder, *MANIFEST, "run", *options, sys.executable, script, out, env={"STOP": stop}, status=status
+    )
+
+
+@pytest.mark.parametrize("options", [[], ["--dir=out"]], ids=["learnt", "named"])
+def test_a_run_is_resumed_after_a_failure_a_kill_and_its_end(here, options):
+    launch(*options, stop="exit", status=3)
+    assert ("unsealed", "provenance/manifest.json") in errors(asrun.verify("out"))
+
+    launch(*options, stop="kill", status=-signal.SIGKILL)
+    assert os.listdir("out") == ["step_20.pt"]
+    assert ("unsealed", "provenance/manifest.json") in errors(asrun.verify("out"))
+
+    launch(*options)
+    launch(*options)
+    report = asrun.verify("out")
+    assert sorted(os.listdir("out")) == ["provenance", "step_60.pt"]
+    assert (report.status, [each.first_step for each in report.launches]) == ("pass", [0, 10, 20, 40])
+    assert not Path(".asrun").exists()
+
+
+def test_a_killed_run_is_recovered_with_the_record_that_it_had_set_aside(here):
+    launch()
+    launch(stop="kill", status=-signal.SIGKILL)
+    assert manifest("recover", "out").exit_code == 0
+    assert [each.first_step for each in asrun.verify("out").launches] == [0, 20]
+
+
+def test_a_checkpoint_of_a_killed_run_still_has_its_ancestor(here):
+    launch(stop="kill", status=-signal.SIGKILL)
+    Path("copy").mkdir()
+    call(here, *MANIFEST, "run", "--dir=copy", "cp", "out/step_10.pt", "copy/model.pt")
+
+    report = asrun.verify("copy")
+    assert [step.kind for step in report.chain] == ["training", "export"]
+    assert [code for code, _ in errors(report)] == ["training-died", "unsealed"]
+    assert os.listdir("out") == ["step_10.pt"]
+
+
+def test_a_wiped_folder_is_not_blamed_for_a_killed_run(here):
+    launch(stop="kill", status=-signal.SIGKILL)
+    later = Path("out/step_10.pt").stat().st_mtime + 60
+    os.utime("out/step_10.pt", (later, later))
+    assert errors(asrun.verify("out")) == []
+
+
+def test_the_spool_stays_out_of_a_working_directory_that_holds_only_checkpoints(here):
+    Path("runs/first").mkdir(parents=True)
+    launch(folder="runs/first", script="../../train.py", out=".")
+    assert os.listdir("runs/first") == ["step_20.pt"]
+    assert os.listdir("runs") == ["first"]
+    call("runs/first", *MANIFEST, "recover", ".")
+    assert verdicts(asrun.verify("runs/first"))["weights"] == "confirmed"
+
+
+def test_the_library_publishes_nothing_until_it_is_asked(run):
+    run.configure("rows", 1, asrun.checks.count())
+    with run.step():
+        asrun.observe("rows", 1)
+    assert os.listdir("out") == []
+    assert run.save().ok
+
+
+def test_a_manifest_of_the_users_own_is_left_alone_and_the_record_kept(bench):
+    Path("out/provenance").mkdir(parents=True)
+    Path("out/provenance/manifest.json").write_text('{"sources": ["vendor"]}')
+    lab.record(lab.loop)
+    assert os.listdir("out/provenance") == ["manifest.json"]
+    assert Path("out/provenance/manifest.json").read_text() == '{"sources": ["vendor"]}'
+
+    os.rename("out/provenance", "out/sources")
+    assert manifest("recover", "out").exit_code == 0
+    assert asrun.verify("out").ok
+
+
+def test_a_second_run_that_saves_nothing_does_not_lose_the_first_ones_seal(bench):
+    def dies():
+        lab.loop(save=False)
+        raise MemoryError
+
+    digest = lab.record(lab.loop).manifest_digest
+    assert not lab.record(dies, status=1).ok
+
+    (kept,) = Path("out/provenance").glob("manifest.replaced-*.json")
+    kept.replace("out/provenance/manifest.json")
+    assert asrun.verify("out", expect=digest).ok
