@@ -11,6 +11,7 @@ from runs import ROOT
 
 FROZEN = ROOT / "fixtures/format-1"
 PROBED = ROOT / "fixtures/format-1-probes"
+CHAINS = ROOT / "fixtures/format-1-chains"
 PROBED_RUNS = json.loads((PROBED / "expected.json").read_text())
 
 
@@ -36,6 +37,14 @@ def test_a_frozen_run_gives_its_expected_report(here, name, expected):
     found["fields"] = {
         name: found["fields"].get(name) for name in expected["fields"]
     }  # A release may add fields.
+    assert found == expected
+
+
+@pytest.mark.parametrize(("name", "expected"), json.loads((CHAINS / "expected.json").read_text()).items())
+def test_a_frozen_chain_or_experiment_gives_its_expected_report(here, name, expected):
+    report = asrun.verify(CHAINS / name, notes=CHAINS / "notes")
+    found = essentials(report) | {"chain": [[step.kind, step.id, step.errors] for step in report.chain]}
+    found["fields"] = {name: found["fields"].get(name) for name in expected["fields"]}
     assert found == expected
 
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import asrun
-from runs import call, git, repository
+from runs import call, errors, git, repository
 
 OFFLINE = {
     "HF_HUB_OFFLINE": "1",
@@ -25,6 +25,7 @@ CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
+MEDDLER = str(Path(__file__).parent / "meddler")
 ANIMALS = ["otter", "heron", "badger", "lynx", "marten", "plover", "newt", "stoat"]
 
 
@@ -71,15 +72,29 @@ class Project:
     def __init__(self, folder, environment):
         self.folder, self.programs = folder, Path(os.environ["FRAMEWORK_ENVS"], environment, "bin")
 
-    def run(self, command, config, recorded=True):
+    def run(self, command, config, recorded=True, **variables):
         shutil.rmtree("out", ignore_errors=True)
         Path("job.yaml").write_text(yaml.safe_dump(config))
         git(self.folder, "add", "-A")
         git(self.folder, "commit", "--allow-empty", "-qm", "job")
         recorder = ["manifest", "run", "--dir=out", "--"] if recorded else []
         path = {"PATH": f"{self.programs}{os.pathsep}{os.environ['PATH']}"}
-        call(self.folder, *recorder, *command.split(), "job.yaml", env=OFFLINE | path)
+        call(self.folder, *recorder, *command.split(), "job.yaml", env=OFFLINE | path | variables)
         return asrun.verify("out") if recorded else None
+
+    def names_at_each_save(self, command, config, recorded):
+        Path("cache").mkdir(exist_ok=True)
+        Path("cache/seen.txt").write_text("")
+        self.run(command, config | {"save_steps": 1}, recorded, PYTHONPATH=MEDDLER)
+        return Path("cache/seen.txt").read_text().splitlines()
+
+    def blamed_for_faults(self, command, config, kind="others"):
+        """The fields that fail when attention falls back, the mask is lost and another template ships.
+
+        With the kind `format`, the texts that are fed are not in the template's format either.
+        """
+        Path("cache").mkdir(exist_ok=True)
+        return {name for _, name in errors(self.run(command, config, PYTHONPATH=MEDDLER, BREAK=kind))}
 
     def finished(self, **options):
         """The verdict on the last run's directory, had it been made without asrun."""

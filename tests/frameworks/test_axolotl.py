@@ -46,3 +46,17 @@ def test_data_that_was_edited_after_it_was_prepared_and_a_misspelt_key(project):
 
     blamed = {name for _, name in errors(project.run(TRAIN, JOB | {"lora_droput": 0.1}))}
     assert blamed == {"dataset_prepared_path", "lora_droput"}
+
+
+def test_each_save_finds_the_same_names_as_without_asrun(project):
+    unrecorded = project.names_at_each_save(TRAIN, JOB, recorded=False)
+    assert len(unrecorded) >= 4
+    assert project.names_at_each_save(TRAIN, JOB, recorded=True) == unrecorded
+
+
+def test_template_mask_and_attention_can_each_fail(project):
+    assert project.blamed_for_faults(TRAIN, JOB | {"sample_packing": False}) >= {
+        "chat_template",
+        "train_on_inputs",
+        "attn_implementation",
+    }

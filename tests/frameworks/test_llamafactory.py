@@ -85,3 +85,17 @@ def test_the_layers_and_modules_that_are_tuned(project):
     report = project.run("python train.py", FREEZE | {"stage": "dpo"})
     assert ("objective", "stage") in errors(report)
     assert [verdicts(report)[key] for key in keys] == ["confirmed", *["contradicted"] * 3]
+
+
+def test_each_save_finds_the_same_names_as_without_asrun(project):
+    unrecorded = project.names_at_each_save(TRAIN, JOB, recorded=False)
+    assert len(unrecorded) >= 4
+    assert project.names_at_each_save(TRAIN, JOB, recorded=True) == unrecorded
+
+
+def test_template_mask_and_attention_can_each_fail(project):
+    assert project.blamed_for_faults(TRAIN, JOB | {"train_on_prompt": False, "mask_history": False}) >= {
+        "chat_template",
+        "train_on_prompt",
+        "flash_attn",
+    }

@@ -80,7 +80,11 @@ class Inputs:
     def of_a_training(self, outputs: list[Path]) -> list[Input]:
         """Return the inputs that have a record. The training's own checks cover its base model and data."""
         read = (path for path in self.touched.read if _makes_an_ancestor(path) and path.name != "config.json")
-        paths = [path for path in [*read, *self.touched.given] if not any(map(path.is_relative_to, outputs))]
+        paths = [
+            path
+            for path in [*read, *self.touched.given]
+            if not any(map(path.resolve().is_relative_to, outputs))
+        ]
         return list(self._records(paths))
 
     def of_a_step(self, makes_a_model: bool, in_place: list[Path] | None) -> list[Input]:

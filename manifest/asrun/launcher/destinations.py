@@ -93,7 +93,7 @@ def _folders_of(saves: list[Save], trained: list[LaunchGroup], homes: list[Path]
     last_step = {process.stamp.id: max(process.steps.numbers, default=0) for process in processes}
     found: dict[object, Path] = {}
     for save in saves:
-        folder = Path(save.folder)
+        folder = Path(save.folder).resolve()  # It may have become a link, such as `latest`.
         outer = next((home for home in homes if home in folder.parents), None)
         if outer and role_of(f"{folder.relative_to(outer).as_posix()}/") == "checkpoint":
             continue
