@@ -24,6 +24,7 @@ from asrun.probes import (
     saved_folders,
     saving,
     schedulers,
+    spool_copies,
     state_dicts,
     touched_files,
     uploads,
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 _HOOKED = (
     *(command_line, compiled, data_sources, dataset_cache, file_events, graphs, listings, loaders, meshes),
     *(modules, named_files, randomness, saved_folders, saving, schedulers, state_dicts, touched_files),
-    uploads,
+    *(spool_copies, uploads),
 )
 """Modules that watch the whole process, inside a training or not, under any framework."""
 

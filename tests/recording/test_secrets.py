@@ -140,6 +140,7 @@ def test_no_route_into_the_record_carries_one(run, monkeypatch):
     run.configure("rows", 2, checks.count())
     run.resolved("tracker", {"wandb": {"key": "HIDDEN"}})
     asrun.observe("rows", 2)
+    asrun.observe("source", "https://example.invalid/x7Kq2HIDDENp9Zr4Vt8Lm3Wn/rows.json")
     asrun.observe("other", Path("/home/HIDDEN/absent"))
     assert "manifest-altered" not in [finding.code for finding in run.save().findings]
     assert "HIDDEN" not in published()

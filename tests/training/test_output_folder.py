@@ -170,3 +170,14 @@ def test_a_second_run_that_saves_nothing_does_not_lose_the_first_ones_seal(bench
     (kept,) = Path("out/provenance").glob("manifest.replaced-*.json")
     kept.replace("out/provenance/manifest.json")
     assert asrun.verify("out", expect=digest).ok
+
+
+def test_a_snapshot_of_the_code_has_no_spool_and_the_spool_no_password(here):
+    script = """
+import pathlib, shutil
+shutil.copytree(".", "out/code", ignore=shutil.ignore_patterns("out"))
+print(any(b"swordfish" in path.read_bytes() for path in pathlib.Path(".asrun").rglob("*") if path.is_file()))
+"""
+    Path("train.py").write_text(script)
+    done = call(here, *MANIFEST, "run", "--dir=out", sys.executable, "train.py", "--password", "swordfish")
+    assert (os.listdir("out/code"), done.stdout) == (["train.py"], "False\n")

@@ -73,6 +73,7 @@ def test_every_way_to_upload_and_a_file_that_is_changed_afterwards(hub):
         subprocess.run([sys.executable, "-c", upload], check=True)
         huggingface_hub.upload_file(repo_id="team/notes", path_or_fileobj=b"text", path_in_repo="notes.txt")
         lab.model().push_to_hub("team/base")
+        huggingface_hub.upload_folder(repo_id="team/code", folder_path=".", allow_patterns=["*.py", ".*"])
         """,
     )
     local = asrun.verify("out")
@@ -87,6 +88,7 @@ def test_every_way_to_upload_and_a_file_that_is_changed_afterwards(hub):
     assert asrun.verify("hub/team/folder/v1").artifact_id == local.artifact_id
     assert errors(asrun.verify("hub/team/base")) == [("saved_is_live", "weights")]
     assert not Path("hub/team/notes/provenance").exists()
+    assert sorted(os.listdir("hub/team/code")) == [".gitattributes", "train.py"]
     assert "the record was added to team/pushed" in said
 
     Path("hub/team/pushed/config.json").write_text("{}")

@@ -38,11 +38,12 @@ def open_spool_folder(
     find_policy(policy, resolved)
     launcher = new_launcher(command, folders, resolved, outputs=logs)
     launcher.wraps, launcher.fail_fast, launcher.working_directory = True, fail_fast, os.getcwd()
-    launcher.words, launcher.inputs = command, [os.path.abspath(path) for path in inputs]
+    launcher.inputs = [os.path.abspath(path) for path in inputs]
     launcher.config, launcher.policy = (
         None if path is None else os.path.abspath(path) for path in (config, policy)
     )
     spool_folder = SpoolFolder.create(launcher)
+    spool_folder.words = command
     studies.hand_to(spool_folder, command)
     if resolved:
         set_aside.set_aside_if_unsealed(resolved, spool_folder)

@@ -54,7 +54,7 @@ class Touched:
     @cached_property
     def _own_words(self) -> list[str]:
         """Those after the script, or after the program and its subcommand."""
-        given = self.launcher.words
+        given = self.spool_folder.words
         if len(given) > 2 and given[1] == "-c" and given[0].endswith("sh"):
             with suppress(ValueError):
                 given = shlex.split(given[2])

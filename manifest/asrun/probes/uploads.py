@@ -1,14 +1,14 @@
 """Notes what the command uploads with `huggingface_hub`, as Trainer and every `push_to_hub` do.
 
 An upload happens before the record is complete, and often from a temporary folder. So only the digests of its
-files are noted, and nothing about it is changed. `launcher/uploaded.py` sends the record after it.
+files are noted, and it goes up as it would have without asrun. `launcher/uploaded.py` sends the record later.
 """
 
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -64,10 +64,36 @@ def _install(module: ModuleType) -> None:
 
     def looking_up(api: Any, name: str) -> Any:
         found = look_up(api, name)
+        if name == "upload_folder":
+            found = _without_the_spool(found)
         return watched(found, partial(_CALLS[name], api), "upload") if name in _CALLS else found
 
     module.HfApi.__getattribute__ = looking_up
     vars(module).update({name: getattr(module.api, name) for name in _CALLS})
+
+
+def _without_the_spool(upload_folder: Callable[..., Any]) -> Callable[..., Any]:
+    """A script may upload its whole working directory, and the spool is not fit to publish."""
+
+    @wraps(upload_folder)
+    def uploading(*args: Any, **options: Any) -> Any:
+        with guarded("upload"):
+            folder, spool_folder = (
+                Path(options["folder_path"]).expanduser().resolve(),
+                SpoolFolder.inherited(),
+            )
+            if spool_folder and folder in spool_folder.path.parent.parents:
+                ignored, spool = (
+                    options.get("ignore_patterns") or [],
+                    spool_folder.path.parent.relative_to(folder),
+                )
+                options["ignore_patterns"] = [
+                    *([ignored] if isinstance(ignored, str) else ignored),
+                    f"{spool}/*",
+                ]
+        return upload_folder(*args, **options)
+
+    return uploading
 
 
 def _uploading_folder(api: Any, *, repo_id: str, folder_path: Any, **options: Any) -> Watch:

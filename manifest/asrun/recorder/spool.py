@@ -51,8 +51,6 @@ class Launcher(msgspec.Struct, omit_defaults=True):
     fail_fast: bool = False
     exit_code: int | None = None
     working_directory: str | None = None
-    words: list[str] = []
-    """The command as it was typed."""
     inputs: list[str] = []
 
 
@@ -70,6 +68,8 @@ class SpoolFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.launcher = msgspec.json.decode((path / "launcher.json").read_bytes(), type=Launcher)
+        self.words = self.launcher.identity.command
+        """The command. Only the launcher has it as it was typed, since that may hold credentials."""
 
     @classmethod
     def create(cls, launcher: Launcher) -> "SpoolFolder":
@@ -126,9 +126,13 @@ class SpoolFolder:
         remove_if_empty(self.path.parent)
 
 
+def is_a_spool(name: str) -> bool:
+    return name == _FOLDER
+
+
 def remove_if_empty(spool: Path) -> None:
     """Remove a spool that asrun made, once nothing waits in it."""
-    if spool.name == _FOLDER:
+    if is_a_spool(spool.name):
         with suppress(OSError):
             spool.rmdir()
 

@@ -22,7 +22,8 @@ _OF_EXAMPLES = re.compile(
 _IN_A_COMMAND = re.compile(r"(^|\s)(--?[A-Za-z]|&&|login\s)")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _ASSIGNMENT = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*=)(.+)")
-_URL = re.compile(r"""["']?https?://[^/?#]*[/?#]?""")
+_URL = re.compile(r"""["']?https?://""")
+"""`publishable` has judged such a word already."""
 _BEFORE_A_PROGRAM = ("&&", "||", "|", ";")
 _SHORTEST_PASSWORD = 6
 
@@ -41,10 +42,7 @@ def _by_shape(word: str, is_a_label: bool) -> str:
         return assignment[1] + _by_shape(
             assignment[2], is_a_label or bool(_OF_A_LABEL.fullmatch(assignment[1][:-1]))
         )
-    if url := _URL.match(word):
-        parts = re.split(r"[/?&=#]", word[url.end() :])
-        return word if all(map(is_plain, parts)) else url[0] + REDACTED
-    return word if is_plain(word, is_a_label) else REDACTED
+    return word if _URL.match(word) or is_plain(word, is_a_label) else REDACTED
 
 
 def _without_operands(words: Sequence[str]) -> Iterator[str]:

@@ -4,6 +4,7 @@ import os
 import re
 from functools import lru_cache
 
+from asrun_verify.values.plain_words import is_plain
 from asrun_verify.values.secret_names import is_secret_name
 from asrun_verify.values.secrets import REDACTED, redact
 
@@ -12,12 +13,13 @@ _HOMES = r"/home/[^/\s,;:'\"]+|(?:/mnt/[a-z]|/?[A-Z]:)?/Users/[^/\s,;:'\"]+|/roo
 _ON_A_HOST = re.compile(rf"(\b(?!http)[a-z+]{{3,12}}://[^/\s]+)(?:{_HOMES})(?![\w.-])")
 _HOME = re.compile(rf"(?:{_PATH_START})(?:{_HOMES})(?![\w.-])")
 _ESCAPED_HOME = re.compile(r"(?i:%2F)(?:home|Users)(?i:%2F)[\w.-]+")
+_URL = re.compile(r"""(https?://[^/?#\s]*[/?#])([^\s"']+)""")
 _SHORTEST_KNOWN = 12
 
 
 def publishable(text: str) -> str:
     """A text with credentials hidden, the working directory as `.`, and a home directory as `~`."""
-    text = redact(text)
+    text = _URL.sub(_plain_part, redact(text)) if "://" in text else redact(text)
     if len(text) >= _SHORTEST_KNOWN:
         for secret in _in_the_environment(len(os.environ)):
             text = text.replace(secret, REDACTED)
@@ -27,6 +29,11 @@ def publishable(text: str) -> str:
                 text = re.sub(rf"(?:{_PATH_START}){re.escape(folder)}(?![\w.-])", short, text)
         text = _ESCAPED_HOME.sub("~", _ON_A_HOST.sub(r"\1/~", _HOME.sub("~", text)))
     return text if text.isascii() else text.encode("utf-8", "replace").decode()
+
+
+def _plain_part(url: re.Match[str]) -> str:
+    """Keep only the host of an address that has a generated part: to know such an address is to be let in."""
+    return url[0] if all(map(is_plain, re.split(r"[/?&=#]", url[2]))) else url[1] + REDACTED
 
 
 @lru_cache(maxsize=1)

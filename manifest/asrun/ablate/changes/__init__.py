@@ -10,6 +10,7 @@ import msgspec
 from asrun.ablate.changes import files, words
 from asrun.ablate.changes.values import Others, others_of
 from asrun.ablate.messages import Key, Order, Start
+from asrun_schema.values import Content
 from asrun_verify.values.plain_data import plain_data
 from asrun_verify.values.wording import shown
 
@@ -29,11 +30,17 @@ class Change(NamedTuple):
 def changes_of(key: Key, start: Start, given: list[Any]) -> tuple[list[list[Change]], Others]:
     """For each other value, the ways to give it."""
     others = Others(given) if given else others_of(key)
-    wanted = [Change(key, each, shown(plain_data(each, key.name))) for each in others.values]
+    wanted = [Change(key, each, _title(key, each)) for each in others.values]
     wanted += [Change(key, each, shown(each), is_early=True) for each in others.early]
     if not given and isinstance(key.value, str) and os.path.isfile(key.value):
         others, wanted = Others([]), list(_of_a_file(key, Path(key.value)))
     return [ways for change in wanted if (ways := _ways(change, start))], others
+
+
+def _title(key: Key, value: Any) -> str:
+    """A part of a text that is recorded only as a digest is not to be published either."""
+    is_digested = isinstance(value, str) and isinstance(plain_data(key.value, key.name), Content)
+    return "another text" if is_digested else shown(plain_data(value, key.name))
 
 
 def _of_a_file(key: Key, path: Path) -> Iterator[Change]:
