@@ -78,6 +78,7 @@ def _finish(pid: int) -> None:
     account.end()
     write_failures()
     if log := journal.opened():
+        log.restore()
         log.end()
     send_records()
 

@@ -221,10 +221,7 @@ class Run:
         log = self._log
         if self._spool_folder and not self._spool_folder.path.exists():
             self._spool_folder.update()
-            log.restore()
-            log.trouble(
-                "", "the spool was deleted during the run, with the other processes' evidence", failed=True
-            )
+        log.restore()
         log.mark_loss()
         log.restamp()
         memory.record_peak(log)

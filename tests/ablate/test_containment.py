@@ -120,8 +120,10 @@ with suppress(OSError):
 with suppress(OSError):
     os.remove(cache + "/rows.pt")
 if {workers}:
-    list(torch.utils.data.DataLoader(torch.ones(4, 2), num_workers=1))
-elif {has_landlock}:
+    for collate in (None, list):
+        batches = torch.utils.data.DataLoader(torch.arange(8.0), 4, num_workers=2, collate_fn=collate)
+        assert [float(sum(batch)) for batch in batches] == [6, 22]
+if {has_landlock}:
     subprocess.run(f"echo rewritten > {{cache}}/rows.pt", shell=True)
 train(float(sys.argv[1].partition("=")[2]))
 """
@@ -137,3 +139,14 @@ def test_a_trial_in_a_copy_leaves_the_users_files_in_shared_memory_alone(project
         report = ablate(project, "train.py weight=2", env={"ASRUN_CONTAIN": "copy"})
 
         assert (verdicts(report), files_of(cache)) == ({"weight": "confirmed"}, before)
+
+
+@pytest.mark.skipif(not kernel.can_restrict_writes(), reason="needs Landlock")
+@pytest.mark.parametrize("names_it", [False, True])
+def test_a_trial_that_needs_named_shared_memory_is_let_in_only_if_the_job_never_names_it(project, names_it):
+    write(project, "import sys\ntorch.ones(2).share_memory_()\ntrain(float(sys.argv[1].partition('=')[2]))")
+    env = {"ASRUN_CONTAIN": "copy"} | ({"CACHE": "/dev/shm/rows"} if names_it else {})
+    report = ablate(project, "train.py weight=2", env=env, status=2 * names_it)
+    assert ("your own files in /dev/shm" in str(report), verdicts(report)) == (
+        (True, {}) if names_it else (False, {"weight": "confirmed"})
+    )

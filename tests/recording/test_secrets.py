@@ -34,6 +34,8 @@ VALUES = [
     f"https://example.invalid/rows?split=a&access_token={HIDDEN}",
     f"https://hooks.slack.com/services/{HIDDEN}",
     "bob:HIDDEN@tcp(db:3306)/runs",
+    "jdbc:oracle:thin:scott/HIDDEN@db.invalid:1521:orcl",
+    ["HIDDEN order", "stop subscription", "talk to"],
     "wandb login HIDDEN",
     "curl -u bob:HIDDEN https://example.invalid/rows.tar",
     "curl --user bob:HIDDEN https://example.invalid/rows.tar",
@@ -96,6 +98,7 @@ READABLE = {
     "pass_at_k": 10,
     "api_key_env": "OPENAI_API_KEY",
     "device": "cuda:0",
+    "teacher": "org/model@v1.5",
 }
 
 
@@ -190,6 +193,8 @@ def test_no_digest_lets_a_password_be_guessed(here):
         "q1: HIDDEN asks about her result\nq2: HIDDEN wants a refill",
         "".join(f"HIDDEN{row}: {{age: 4{row}, ward: east}}\n" for row in range(3)),
         "HIDDEN asks about her result: 1",
+        "positive: [HIDDEN Okafor, Ada Price]\nnegative: [HIDDEN, Wendell, Imani]",
+        "HIDDEN Okafor: 1\nAda Price: 0",
     ],
 )
 def test_a_yaml_file_of_examples_is_an_input_and_no_config(here, text):

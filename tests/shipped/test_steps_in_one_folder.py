@@ -114,3 +114,15 @@ def test_a_result_about_the_replaced_model_keeps_its_record_and_fails_nothing(re
     step("sh", "-c", "wc -c release/model.safetensors > release/score.txt", directory="release")
     step("cp", f"healthy/{release}", "release/model.safetensors", directory="release")
     assert (asrun.verify("release").status, records_under("release")) == ("pass", 5)
+
+
+def test_a_folder_that_gets_parquet_files_is_an_output_without_being_named_as_one(here):
+    pytest.importorskip("pyarrow")
+    script = """
+import os, pyarrow, pyarrow.parquet
+os.mkdir("data")
+pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), "data/train.parquet")
+"""
+    Path("prepare.py").write_text(script)
+    call(here, *MANIFEST, "run", sys.executable, "prepare.py", "--out", "data")
+    assert asrun.verify("data").chain[0].kind == "data"

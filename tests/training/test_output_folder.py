@@ -181,3 +181,35 @@ print(any(b"swordfish" in path.read_bytes() for path in pathlib.Path(".asrun").r
     Path("train.py").write_text(script)
     done = call(here, *MANIFEST, "run", "--dir=out", sys.executable, "train.py", "--password", "swordfish")
     assert (os.listdir("out/code"), done.stdout) == (["train.py"], "False\n")
+
+
+def test_a_record_is_set_aside_from_among_the_users_own_files(here):
+    script = KEEPS_THE_LAST.replace("os.listdir(out)", "set(os.listdir(out)) - {'provenance'}".join("()"))
+    Path("out/provenance").mkdir(parents=True)
+    Path("out/provenance/sources.csv").write_text("vendor")
+    Path("resume.py").write_text(script + "print(os.listdir(f'{out}/provenance'))")
+    launch(script="resume.py", stop="exit", status=3)
+
+    assert launch(script="resume.py").stdout == "['sources.csv']\n"
+    assert [each.first_step for each in asrun.verify("out").launches] == [0, 10]
+    assert not Path(".asrun").exists()
+
+
+def test_the_spool_stays_out_of_a_working_directory_that_a_flag_names_as_the_output(here):
+    Path("job").mkdir()
+    Path("job/train.py").write_text("import os\nprint(os.listdir())")
+    assert (
+        call("job", *MANIFEST, "run", sys.executable, "train.py", "--output_dir", ".").stdout
+        == "['train.py']\n"
+    )
+
+
+def test_a_script_that_deletes_the_spool_keeps_its_record_and_is_told_so(here):
+    Path("wipes.py").write_text(
+        KEEPS_THE_LAST.replace(
+            "        if stop:", "        __import__('shutil').rmtree('.asrun', True)\n        if stop:"
+        )
+    )
+    said = launch("--dir=out", script="wipes.py").stderr
+    assert "the spool was deleted" in " ".join(said.split())
+    assert (asrun.verify("out").mode, asrun.verify("out").ok) == ("recorded", False)

@@ -6,6 +6,7 @@ pytest.importorskip("peft")
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import lab
@@ -67,6 +68,19 @@ def test_a_folder_outside_the_named_one_and_one_that_is_renamed_or_copied(bench)
 
     assert recorded(script, directory="out") == ["backup", "out", "release"]
     assert weights_in("backup", "release") == [("pass", "confirmed")] * 2
+
+
+def test_a_folder_that_another_program_copies_the_model_into(bench):
+    shutil.copytree(lab.BASE, "base")
+
+    def script():
+        lab.loop()
+        subprocess.run(["cp", "-r", "out", "release"], check=True)
+        subprocess.run(["touch", "base/model.safetensors"], check=True)  # As another job might.
+        os.system("ls base . && mkdir one && cp out/model.safetensors one/model.safetensors")
+
+    assert recorded(script) == ["one", "out", "release"]
+    assert weights_in("one", "release") == [("pass", "confirmed")] * 2
 
 
 def test_of_a_series_only_the_last_and_no_folder_of_other_tensors(bench):

@@ -42,7 +42,9 @@ def require_steps(result: Result) -> Result:
         lines = result.output.strip().splitlines()
         ending = [line for line in lines if re.search(r"\w(Error|Exception): ", line)][:1] + lines[-1:]
         cause = result.error or f"it ended with status {result.status}: {' … '.join(dict.fromkeys(ending))}"
-        raise CannotJudge(f"the unchanged command fails in a trial, which has no network; {cause}")
+        raise CannotJudge(
+            f"the unchanged command fails in a trial, which has no network and changes no file; {cause}"
+        )
     if not (result.start and result.steps):
         raise CannotJudge("the command took no optimizer step that asrun could see")
     return result

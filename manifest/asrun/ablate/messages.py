@@ -36,7 +36,7 @@ class Order(msgspec.Struct):
     config: str | None = None
     program: str = ""
     shares_memory: bool = False
-    """Whether a trial that works in copies may make semaphores and shared tensors."""
+    """Whether a trial that works in copies may write in /dev/shm, for named semaphores and shared memory."""
     words: list[tuple[list[str], list[str]]] = []
     """In the command line of that program: words to find, and others for them. With none to find, to add."""
     files: dict[str, bytes] = {}

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from asrun.capture.command_line import words
 from asrun.install import install, send_records
 from asrun.instrument.session import SESSION
 from asrun.launcher.execute import environment_of
@@ -17,6 +18,7 @@ from asrun.recorder.identity import code_folders, new_launcher
 from asrun.recorder.spool import STOP, TRIAL_VARIABLE, SpoolFolder
 from asrun_verify.fields.from_config import load_config
 from asrun_verify.judging.find_policy import find_policy
+from asrun_verify.settings.paths import is_output
 
 Location = str | os.PathLike[str]
 
@@ -42,12 +44,18 @@ def open_spool_folder(
     launcher.config, launcher.policy = (
         None if path is None else os.path.abspath(path) for path in (config, policy)
     )
-    spool_folder = SpoolFolder.create(launcher)
+    spool_folder = SpoolFolder.create(launcher, os.getcwd() if _writes_here(command) else None)
     spool_folder.words = command
     studies.hand_to(spool_folder, command)
     if resolved:
         set_aside.set_aside_if_unsealed(resolved, spool_folder)
     return spool_folder
+
+
+def _writes_here(command: list[str]) -> bool:
+    """Tell whether a flag such as `--output_dir .` makes the working directory the output folder."""
+    paths = (each.value for each in words.read(command) if each.name and is_output(each.name))
+    return any(isinstance(path, str) and os.path.abspath(path) == os.getcwd() for path in paths)
 
 
 def auto(

@@ -40,5 +40,5 @@ def with_spooled_record(report: Report) -> Report:
                 unsealed,
                 *(each for each in report.findings if each.code != "nothing-checkable"),
             ]
-            report.status = "fail"
+            report.status, report.not_checked = "fail", {}
     return report

@@ -13,7 +13,7 @@ _FEWEST_ROWS = 3
 
 
 def holds_data(values: Mapping[str, Any]) -> bool:
-    """Tell whether a file's flat keys hold mostly rows and sentences, and next to no known setting."""
+    """Tell whether a file's flat keys hold mostly lists, rows and sentences, and next to no known setting."""
     if sum(setting_of(name) is not None for name in values) >= _FEWEST_SETTINGS:
         return False
     # Rows may also be sections that all have the same keys, as in `q1.text`, `q2.text`.
@@ -22,14 +22,15 @@ def holds_data(values: Mapping[str, Any]) -> bool:
     data = (
         name
         for name, value in values.items()
-        if _is_data(value) or is_a_sentence(name) or columns[name.rpartition(".")[2]] >= _FEWEST_ROWS
+        if _is_data(value) or is_a_sentence(name, 2) or columns[name.rpartition(".")[2]] >= _FEWEST_ROWS
     )
     return sum(map(sizes.__getitem__, data)) >= _MOSTLY * sum(sizes.values())
 
 
 def _is_data(value: Any) -> bool:
     if isinstance(value, list):
-        return sum(isinstance(item, (list, Mapping)) for item in value) > 1 or any(map(_is_data, value))
+        has_rows = len(value) >= _FEWEST_ROWS or sum(isinstance(item, (list, Mapping)) for item in value) > 1
+        return has_rows or any(_is_data(item) or is_a_sentence(str(item), 2) for item in value)
     return (
         any(map(_is_data, [*value, *value.values()]))
         if isinstance(value, Mapping)

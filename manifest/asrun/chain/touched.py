@@ -116,7 +116,7 @@ class Touched:
         names = [entry.name for entry in os.scandir(folder) if entry.is_file() and self.is_new(Path(entry))]
         if (
             any(map(is_weights, names))
-            or "dataset_dict.json" in names
+            or any(name == "dataset_dict.json" or name.endswith(".parquet") for name in names)
             or {"state.json", "dataset_info.json"} <= {*names}
         ):
             yield folder

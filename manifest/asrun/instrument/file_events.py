@@ -10,8 +10,8 @@ from typing import Any, Literal
 from asrun.instrument.evidence import record_failure
 from asrun.instrument.registry import Hook
 
-Event = Literal["read", "write", "rename", "copy", "list", "take_folder"]
-"""`take_folder` is the copying, moving or deleting of a whole folder."""
+Event = Literal["read", "write", "rename", "copy", "list", "take_folder", "run"]
+"""`take_folder` is the copying, moving or deleting of a whole folder, and `run` the start of a program."""
 Listener = Callable[[Event, tuple[Any, ...], FrameType | None], None]
 """Given the event, its arguments, which begin with the paths, and the frame that caused it. A listener
 names nothing of torch, so that Dynamo passes over it instead of tracing it."""
@@ -24,6 +24,8 @@ _EVENTS: dict[str, Event] = {
     "shutil.copytree": "take_folder",
     "shutil.move": "take_folder",
     "shutil.rmtree": "take_folder",
+    "subprocess.Popen": "run",
+    "os.system": "run",
 }
 _listeners: dict[Event, list[Listener]] = {}
 _failed: set[Listener] = set()
@@ -42,7 +44,7 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         with suppress(Exception):  # Anyone may raise such an event, with other arguments.
             writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
             if args[0] is None:  # As in `os.listdir()`.
-                args = (os.curdir,)
+                args = (os.curdir, *args[1:])
             if isinstance(args[0], (str, bytes, os.PathLike)):  # A descriptor was first opened by its path.
                 _tell("write" if writes else _EVENTS[event], args, sys._getframe().f_back)
 

@@ -1,12 +1,16 @@
 """Decides which folders get a training's record: its output directory, and wherever the model was saved."""
 
+import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from asrun.probes import uploads
+import msgspec
+
+from asrun.probes import saved_folders, uploads
 from asrun.recorder import ranks
 from asrun.recorder.destination import Destination
 from asrun.recorder.launches import LaunchGroup, group
@@ -45,17 +49,20 @@ def oldest_first(by_home: dict[Path, list[LaunchGroup]]) -> list[LaunchGroup]:
 def destinations_of(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> list[Destination]:
     """List the folders as they are to be sealed: inner ones first, and the main one last."""
     given, homes = spool_folder.launcher.directory, _homes(spool_folder, trained)
-    saves = [save for save in spool_folder.saves() if _may_be_sealed(Path(save.folder))]
-    folders = [folder for folder in _folders_of(saves, trained, homes) if folder not in homes]
+    seen = _folders_of(spool_folder.saves(), trained, homes)
+    named = _folders_of(list(_by_other_programs(spool_folder)), trained, homes)
+    folders = [folder for folder in dict.fromkeys([*seen, *named]) if folder not in homes]
     groups = {home: ranks.gather(home, spool_folder) for home in homes or folders[:1]}
     ordered = oldest_first(groups)
     models = list(_trained_models(ordered)) if folders else []
     shares = {folder: _Share(folder, models) for folder in folders}
-    # A part of the model that lies inside another folder, as a pipeline's does, is judged with that folder.
+    # A folder that was only named may be another job's. A part of the model that lies inside another folder,
+    # as a pipeline's does, is judged with that folder.
     folders = [
         folder
         for folder, share in shares.items()
-        if share.is_whole or (share.is_some and not _is_inside(folder, [*homes, *shares]))
+        if (folder in seen or share.has_final_weights)
+        and (share.is_whole or (share.is_some and not _is_inside(folder, [*homes, *shares])))
     ]
     is_elsewhere = bool(folders) or uploads.has_uploaded_weights(spool_folder)
     # `push_to_hub` saves into a temporary folder, which is gone by now.
@@ -76,6 +83,16 @@ def destinations_of(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> li
     ]
 
 
+def _by_other_programs(spool_folder: SpoolFolder) -> Iterator[Save]:
+    """Find the folders that the command names, or gave to another program, and that got weights meanwhile."""
+    named = {msgspec.json.decode(line) for line in spool_folder.lines(saved_folders.NAMED)}
+    began = min((path.stat().st_mtime for path in spool_folder.path.glob("*.trains")), default=math.inf)
+    for folder in sorted(named | saved_folders.paths_in(spool_folder.words)):
+        with suppress(OSError, ValueError), os.scandir(folder) as entries:
+            if any(is_weights(entry.name) and entry.stat().st_mtime > began for entry in entries):
+                yield Save(folder, "", 0)
+
+
 def _is_inside(folder: Path, others: Iterable[Path]) -> bool:
     return not set(others).isdisjoint(folder.parents)
 
@@ -92,7 +109,7 @@ def _folders_of(saves: list[Save], trained: list[LaunchGroup], homes: list[Path]
     processes = [leader.process for each in trained for leader in each.leaders]
     last_step = {process.stamp.id: max(process.steps.numbers, default=0) for process in processes}
     found: dict[object, Path] = {}
-    for save in saves:
+    for save in (save for save in saves if _may_be_sealed(Path(save.folder))):
         folder = Path(save.folder).resolve()  # It may have become a link, such as `latest`.
         outer = next((home for home in homes if home in folder.parents), None)
         if outer and role_of(f"{folder.relative_to(outer).as_posix()}/") == "checkpoint":
@@ -121,6 +138,8 @@ class _Share:
         saved = _saved_in(folder)
         self.missing = [_without_a_place(model, saved) for model in models]
         """For each training, the names of the trained tensors that it has no place for."""
+        samples = {sample for each in saved for sample in each.samples}
+        self.has_final_weights = any(each.after in samples for model in models for each in model.changed)
         is_export = any(each.unread and holds_a_model(each.path) for each in saved)
         self.is_whole = is_export or (bool(saved) and (not models or not all(self.missing)))
         self.is_some = any(

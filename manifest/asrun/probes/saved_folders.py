@@ -1,6 +1,7 @@
 """Notes every folder into which any process of the command puts weights, once a training has begun."""
 
 import os
+import re
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -11,7 +12,9 @@ from asrun.recorder import journal
 from asrun.recorder.spool import SAVES, Save, SpoolFolder
 from asrun_verify.record.file_roles import is_weights
 
-_MOST_FOLDERS = 10_000
+NAMED = "named"
+"""Begins the name of the files in a spool folder that list the paths which other programs were given."""
+_MOST_FOLDERS, _MOST_WORDS = 10_000, 200
 _noted: dict[Path, Save] = {}
 
 
@@ -35,4 +38,25 @@ def _follow(event: file_events.Event, args: tuple[Any, ...], _frame: FrameType |
             note(target / folder.relative_to(source))
 
 
-HOOKS = [Hook("sys", lambda _sys: file_events.listen(_follow, "write", "rename", "copy"), "saved")]
+def _before_running(_event: file_events.Event, args: tuple[Any, ...], _frame: FrameType | None) -> None:
+    """Another program, such as `cp`, may put the model into any folder that it is given."""
+    command = args[1] if len(args) > 1 else args[0]
+    given = command if isinstance(command, (list, tuple)) else [command]
+    if (spool_folder := SpoolFolder.inherited()) and spool_folder.has_trained():
+        for path in paths_in([*map(os.fsdecode, given)], args[2] if len(args) > 2 else None):
+            spool_folder.append(NAMED, path)
+
+
+def _install(_module: object) -> None:
+    file_events.listen(_follow, "write", "rename", "copy")
+    file_events.listen(_before_running, "run")
+
+
+def paths_in(command: list[str], start: str | None = None) -> set[str]:
+    """Take each word of a command or a shell line for the path of a folder, or of weights in one."""
+    words = (word for text in command for word in re.findall(r"[^\s=;&|'\"]+", text)[:_MOST_WORDS])
+    paths = (os.path.abspath(os.path.join(start or "", word)) for word in words if not word.startswith("-"))
+    return {os.path.dirname(path) if is_weights(path) else path for path in paths}
+
+
+HOOKS = [Hook("sys", _install, "saved")]

@@ -185,14 +185,17 @@ class Journal:
         self.write(rows.End(time.time()))
 
     def restore(self) -> None:
-        """Writes to a deleted file succeed and vanish, so copy them back from the open descriptor."""
+        """Write the file again if the script has deleted the spool. The open descriptor still has its rows."""
         with suppress(OSError):
             if self._file is not None and not self.path.exists():
                 with open(self._file, "rb", closefd=False) as deleted:
                     deleted.seek(0)
+                    self.path.parent.mkdir(parents=True, exist_ok=True)
                     self.path.write_bytes(deleted.read())
                 self.close()
                 self._open()
+                lost = "the spool was deleted during the run, with the other processes' evidence"
+                self.trouble("", lost, failed=True)
 
     def close(self) -> None:
         file, self._file, self.is_open = self._file, None, False

@@ -43,11 +43,12 @@ def carried_files(provenance: Path) -> list[Path]:
     return [provenance / path for path in _files_in(provenance) if _CARRIED.fullmatch(path)]
 
 
-def is_wholly_asruns(provenance: Path) -> bool:
-    """Tell whether the folder holds a record, and nothing else."""
-    own = set(files_of_record(provenance))
-    others = (path for path in _files_in(provenance) if provenance / path not in own)
-    return bool(own) and all(_CARRIED.fullmatch(path) or _OTHERS.fullmatch(path) for path in others)
+def sort_files(provenance: Path) -> tuple[list[Path], list[Path]]:
+    """List all of asrun's files in this folder, with the manifest last, and then the user's."""
+    record, paths = files_of_record(provenance), _files_in(provenance)
+    others = [provenance / path for path in paths if _CARRIED.fullmatch(path) or _OTHERS.fullmatch(path)]
+    own = [*others, *record] if record else []
+    return own, sorted({provenance / path for path in paths} - set(own))
 
 
 def _files_in(folder: Path) -> list[str]:

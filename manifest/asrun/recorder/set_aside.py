@@ -2,17 +2,18 @@
 
 A script that resumes from the last name in its folder, or that prunes the folder, would otherwise find
 `provenance/` among its checkpoints. The record is renamed into a spool on the same file system, so a kill
-at any moment leaves all of it in one place or the other.
+at any moment leaves each of its files in one place or the other.
 """
 
 import os
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
 
 from asrun.recorder.atomic import write_whole
-from asrun.recorder.own_files import is_wholly_asruns, manifest_in
+from asrun.recorder.own_files import manifest_in, sort_files
 from asrun.recorder.spool import SpoolFolder, remove_if_empty, spools_near, spools_to_write
 from asrun.recorder.stamps import opaque
 from asrun_schema.manifest import MANIFEST_PATH, PROVENANCE
@@ -25,20 +26,36 @@ def _name(directory: Path) -> str:
 
 
 def set_aside(directory: Path, spool_folder: SpoolFolder) -> None:
-    """Move the record out of a resolved directory, unless the user keeps files in `provenance/` too."""
+    """Move the record out of a resolved directory. Files that the user keeps in `provenance/` stay."""
     provenance = directory / PROVENANCE
-    if provenance.is_symlink() or not is_wholly_asruns(provenance) or place_of(directory):
+    own, users = sort_files(provenance)
+    if not own or provenance.is_symlink() or _holds_a_manifest(place_of(directory)):
         return
     spool_folder.append(_ASIDE, str(directory))
     for spool in spools_to_write(str(directory)):
         place = spool / _name(directory)
         try:
             write_whole(place / ".gitignore", b"*\n")
-            os.rename(provenance, place / PROVENANCE)
+            for path in own if users else [provenance]:
+                _move(path, place / path.relative_to(directory))
         except OSError:  # It is on another file system, or another rank has moved the record.
             _tidy(place)
         else:
             return
+
+
+def _move(source: Path, target: Path) -> None:
+    """Rename a file or a folder, and remove the folders inside `provenance/` that this leaves empty."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    os.rename(source, target)
+    inner = takewhile(lambda folder: folder.name != PROVENANCE, source.parents)
+    with suppress(OSError):
+        for folder in () if source.name == PROVENANCE else inner:
+            folder.rmdir()
+
+
+def _holds_a_manifest(folder: Path | None) -> bool:
+    return folder is not None and (folder / MANIFEST_PATH).exists()
 
 
 def set_aside_if_unsealed(directory: Path, spool_folder: SpoolFolder) -> None:
@@ -51,20 +68,18 @@ def set_aside_if_unsealed(directory: Path, spool_folder: SpoolFolder) -> None:
 def place_of(directory: Path) -> Path | None:
     """Find the folder that holds the directory's `provenance/`, if that is set aside."""
     places = (spool / _name(directory) for spool in spools_near(directory))
-    return next((place for place in places if os.path.isfile(place / MANIFEST_PATH)), None)
+    return next((place for place in places if os.path.isdir(place / PROVENANCE)), None)
 
 
 def put_back(directory: Path) -> bool:
     """Return the directory's record to it. False if none is set aside, or if it has to stay there."""
     place = place_of(directory)
-    if place is None or not directory.is_dir() or (directory / MANIFEST_PATH).exists():
+    if place is None or not directory.is_dir() or (_holds_a_manifest(place) and _holds_a_manifest(directory)):
         return False
-    if (directory / PROVENANCE).exists():  # The script has made a folder of that name meanwhile.
-        for path in sorted((place / PROVENANCE).rglob("*"), key=lambda path: path == place / MANIFEST_PATH):
-            if path.is_file() and not (target := directory / path.relative_to(place)).exists():
-                os.renames(path, target)
-    else:
-        os.rename(place / PROVENANCE, directory / PROVENANCE)
+    files = [path for path in (place / PROVENANCE).rglob("*") if path.is_file()]
+    files.sort(key=lambda path: path == place / MANIFEST_PATH)
+    for path in files if (directory / PROVENANCE).exists() else [place / PROVENANCE]:
+        _move(path, directory / path.relative_to(place))
     _tidy(place)
     return True
 
@@ -76,8 +91,10 @@ def directories_of(spool_folder: SpoolFolder) -> list[Path]:
 
 
 def _tidy(place: Path) -> None:
+    """Remove a place that holds no file of a record. Only empty folders go, whatever another rank does."""
     with suppress(OSError):
-        if not (place / PROVENANCE).exists():
-            (place / ".gitignore").unlink()
-            place.rmdir()
-            remove_if_empty(place.parent)
+        for folder, _, _ in os.walk(place / PROVENANCE, topdown=False):
+            os.rmdir(folder)
+        (place / ".gitignore").unlink()
+        place.rmdir()
+        remove_if_empty(place.parent)

@@ -72,10 +72,10 @@ class SpoolFolder:
         """The command. Only the launcher has it as it was typed, since that may hold credentials."""
 
     @classmethod
-    def create(cls, launcher: Launcher) -> "SpoolFolder":
-        """In the first spool that can be written. Raises `OSError` if none can."""
+    def create(cls, launcher: Launcher, likely_output: str | None = None) -> "SpoolFolder":
+        """Make one in the first spool that can be written. Raises `OSError` if none can."""
         name = time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime(launcher.identity.started)) + os.urandom(3).hex()
-        *preferred, last = spools_to_write(launcher.directory)
+        *preferred, last = spools_to_write(launcher.directory or likely_output)
         for spool in preferred:
             with suppress(OSError):
                 return cls._create_at(spool / name, launcher)

@@ -24,6 +24,7 @@ from asrun_verify.values.secrets import REDACTED
 LONGEST_TEXT = 200
 MOST_ITEMS = 1000
 _DEEPEST = 20
+_FIRST_ITEMS, _FEWEST_PHRASES = 20, 3
 
 
 class _Place(NamedTuple):
@@ -33,8 +34,8 @@ class _Place(NamedTuple):
     is_compared: bool
     depth: int = 0
     in_a_list: bool = False
-    in_a_record: bool = False
-    """Whether it is in a mapping that is itself in a list, as the columns of a row of data are."""
+    in_rows: bool = False
+    """Whether it is one of several phrases in a list, or in a mapping in a list, as a row's columns are."""
 
 
 def plain_data(value: Any, name: str = "", is_compared: bool = False) -> Any:
@@ -86,7 +87,7 @@ def _as_text(value: str | int) -> str:
 def _text(text: str, place: _Place) -> Any:
     """An example gets no digest: one that follows a known form could be guessed from it."""
     may_be_data = place.in_a_list or names_examples(place.name)
-    if may_be_data and is_a_sentence(text, 2 if place.in_a_record else 3):
+    if may_be_data and is_a_sentence(text, 2 if place.in_rows else 3):
         return Content.of_text(text) if place.is_compared else REDACTED
     if len(text) > LONGEST_TEXT or "\n" in text:
         return Content.of_text(text)
@@ -106,7 +107,7 @@ def _mapping(members: Mapping[Any, Any], place: _Place) -> Any:
         return REDACTED
     label = members.get("name") or members.get("key") if "value" in members else None
     names = {"value": label, "key": ""} if isinstance(label, str) else {}
-    inner = place._replace(in_a_record=place.in_a_list)
+    inner = place._replace(in_rows=place.in_a_list)
     return {
         publishable(str(key)): _plain(
             item, inner._replace(name=names.get(key, f"{place.name}.{key}".removeprefix(".")))
@@ -144,9 +145,11 @@ def _omegaconf_item(config: Any, key: Any) -> Any:
 
 
 def _items(values: Any, place: _Place) -> Any:
-    inner = place._replace(in_a_list=True)
-    items = [_plain(item, inner) for item in without_announced(list(values))]
-    if isinstance(values, (set, frozenset)):
+    values, is_a_set = list(values), isinstance(values, (set, frozenset))
+    phrases = sum(isinstance(item, str) and is_a_sentence(item, 2) for item in values[:_FIRST_ITEMS])
+    inner = place._replace(in_a_list=True, in_rows=place.in_rows or phrases >= _FEWEST_PHRASES)
+    items = [_plain(item, inner) for item in without_announced(values)]
+    if is_a_set:
         items.sort(key=repr)
     return items if len(items) <= MOST_ITEMS else Content.of_text(repr(items))
 

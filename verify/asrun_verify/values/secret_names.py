@@ -50,7 +50,7 @@ def is_about_a_secret(name: str) -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     """Where the name leaves it open, as `acme_key` does, words and special tokens stay readable."""
-    if name in ("p", "k"):  # As flags, these often take a password or a key.
+    if name.lower() in ("p", "k"):  # As flags, these often take a password or a key.
         return len(value) > 5 and not re.search(r"[/\\]|\.[a-z]+$|^[\d.,e-]+$", value)
     if (reading := _reading(name[-200:])) is not None:
         return reading

@@ -22,6 +22,7 @@ _IN_CONTEXT = [
     r"(?<=[?&])(?i:[\w-]{0,30}(?:signature|sig|credential)|key|code)=[^&\s]+",
     r"(?<=[Bb]earer )[\w.~+/=-]{8,}",
     r"(?<![\w/:.-])[\w.-]{1,100}:[^\s/@<]{1,500}(?=@(?!sha256:)\w)",
+    r"(?<![\w/.-])\w{1,100}/[^\s/@<]{1,500}(?=@(?://|[\w.-]+:\d|[\w-]+\.[a-z]))",
     r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
     r"(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+|(?<=api\.telegram\.org/bot)[^/\s]+",
 ]

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from asrun.ablate.containment import kernel
+from asrun.ablate.containment import kernel, shared_memory
 from asrun.ablate.messages import Order, Site
 
 LARGEST_COPY = 16 << 20
 """A larger file is linked, if the kernel can refuse a write through the link."""
 MOST_BYTES = 4 << 30
-SHARED_MEMORY = "/dev/shm"
 _LINKED_WHOLE = ("pyvenv.cfg", "conda-meta")
 _CACHES = ("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "MPLCONFIGDIR", "HF_MODULES_CACHE", "NUMBA_CACHE_DIR")
 
@@ -23,15 +22,6 @@ def datasets_cache() -> str:
     caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     home = os.environ.get("HF_HOME", f"{caches}/huggingface")
     return os.path.realpath(os.path.expanduser(os.environ.get("HF_DATASETS_CACHE", f"{home}/datasets")))
-
-
-def lacked_shared_memory(output: str) -> bool:
-    """Tell whether a trial failed for want of the semaphores or shared tensors that worker processes use.
-
-    Those are files in /dev/shm, where people also keep caches. The kernel cannot allow the one and refuse the
-    other, so a trial is let in only once it has shown that it needs them.
-    """
-    return bool(re.search(rf"SemLock|shm_open|shared.memory|{SHARED_MEMORY}/(pym|nccl)-", output))
 
 
 def _devices() -> Iterator[str]:
@@ -79,7 +69,7 @@ class Copies:
         os.chdir(self.path(self._site.cwd))
         if self._may_link:
             kernel.restrict_writes(
-                [self._site.folder, "/proc", *_devices(), *[SHARED_MEMORY] * order.shares_memory]
+                [self._site.folder, "/proc", *_devices(), *[shared_memory.FOLDER] * order.shares_memory]
             )
 
     def _copy(self, real: str) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from asrun.ablate.containment import shared_memory
 from asrun.recorder import imports
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -34,11 +35,11 @@ _RANKS = ("torch", "accelerate", "deepspeed", "lightning", "lightning_fabric", "
 
 class Guard:
     def __init__(self, folder: str) -> None:
-        # `multiprocessing` makes a new file of that name for its shared values, and unlinks it at once.
-        self._folders = (f"{folder}/", "/proc/", "/dev/shm/pym-")
+        self._folders = (f"{folder}/", "/proc/")
 
     def install(self) -> None:
         sys.addaudithook(self._audit)
+        shared_memory.use_memory_without_names()
         imports.after_import("torch.serialization", self._watch_torch)
         imports.after_import("safetensors", self._watch_safetensors)
 

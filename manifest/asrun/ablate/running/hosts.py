@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 
 import msgspec
 
-from asrun.ablate.containment import offline
-from asrun.ablate.containment.copies import Copies, lacked_shared_memory
+from asrun.ablate.containment import offline, shared_memory
+from asrun.ablate.containment.copies import Copies
 from asrun.ablate.messages import GUARD_VARIABLE, HOST_VARIABLE, Method, Order, Result, Site, Start
 from asrun.ablate.running import host
 from asrun.launcher.execute import BOOT
@@ -131,14 +131,19 @@ class Hosts:
         order = msgspec.structs.replace(order, shares_memory=self._shares_memory)
         result = chosen.run(order)
         if (
-            self.method == "copy"
-            and result.status
-            and not order.shares_memory
-            and lacked_shared_memory(result.output)
+            self.method == "view"
+            or order.shares_memory
+            or not (result.status and shared_memory.was_needed(result.output))
         ):
-            self._shares_memory = True
-            return self._run_on(chosen, order)
-        return result
+            return result
+        if not shared_memory.may_be_let_in(order.command):
+            result.error = (
+                "it needs named shared memory, and this machine allows no user namespace that would keep it "
+                f"from your own files in {shared_memory.FOLDER}"
+            )
+            return result
+        self._shares_memory = True
+        return self._run_on(chosen, order)
 
     def _start(self, warm: Start | None) -> Host:
         if self._is_closed:
