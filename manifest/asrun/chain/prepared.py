@@ -1,7 +1,6 @@
 """Whether the inputs of prepared data that a training loaded have changed since."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from asrun_verify.errors import Unobserved
 from asrun_verify.record.evidence import LaunchRecord, typed
 from asrun_verify.record.later_steps import carried_record
 from asrun_verify.record.launches import last_record, read_manifest
+from asrun_verify.storage.tree import LocalTree
 
 
 def staleness(maker: Maker, inputs: Inputs) -> Staleness | None:
@@ -21,7 +21,7 @@ def staleness(maker: Maker, inputs: Inputs) -> Staleness | None:
     if not steps or steps[0].kind not in ("data", "other"):
         return None
     found = Staleness(maker.folder.name, templates=steps[0].templates)
-    for source, path in _sources(record, maker):
+    for (path, _), source in _sources(record, maker).items():
         if source.kind == "tokenizer":
             name, is_same = "the tokenizer", _has_vocabulary(inputs, source)
         elif source.kind in ("file", "folder"):
@@ -32,16 +32,29 @@ def staleness(maker: Maker, inputs: Inputs) -> Staleness | None:
     return found
 
 
-def _sources(record: LaunchRecord, maker: Maker) -> Iterator[tuple[Input, Path]]:
-    """List a step's inputs with their places. One that worked in place has those of the step before it."""
+def _sources(record: LaunchRecord, maker: Maker) -> dict[tuple[Path, str], Input]:
+    """Give a step's inputs by their place and kind.
+
+    One that worked in place also has those of the step before it, unless it read them again itself.
+    """
+    own: dict[tuple[Path, str], Input] = {}
+    inherited: dict[tuple[Path, str], Input] = {}
     for source in (typed(one.value, Input) for one in record.seen.get(Input.name, [])):
         path = Path(os.path.normpath(maker.folder / os.path.expanduser(source.path)))
         if path != maker.folder or source.kind == "tokenizer":
-            yield source, path
-        elif source.seen and (
-            found := read_manifest(tree := carried_record(maker.tree, source.record or ""))
-        ):
-            yield from _sources(last_record(found[0], tree), maker)
+            own[path, source.kind] = source
+        elif source.seen and source.record and (earlier := _record_of(source.record, maker)):
+            inherited |= _sources(earlier, maker)
+    return inherited | own
+
+
+def _record_of(digest: str, maker: Maker) -> LaunchRecord | None:
+    """Find an earlier record of the same folder: it is carried, or is still the folder's own."""
+    whole = LocalTree(maker.folder)
+    for tree in (carried_record(maker.tree, digest), carried_record(whole, digest), whole):
+        if (found := read_manifest(tree)) and found[1] == digest:
+            return last_record(found[0], tree)
+    return None
 
 
 def _has_vocabulary(inputs: Inputs, source: Input) -> bool | None:

@@ -185,7 +185,7 @@ class Journal:
         self.write(rows.End(time.time()))
 
     def restore(self) -> None:
-        """Write the file again if the script has deleted the spool. The open descriptor still has its rows."""
+        """Write the file again if the script has deleted the spool. Its descriptor still has the rows."""
         with suppress(OSError):
             if self._file is not None and not self.path.exists():
                 with open(self._file, "rb", closefd=False) as deleted:
