@@ -32,6 +32,7 @@ from asrun.recorder.content import recordable
 from asrun.recorder.destination import Destination
 from asrun.recorder.identity import code_folders, new_launcher
 from asrun.recorder.spool import PART_VARIABLE, SpoolFolder
+from asrun.recorder.spooled_launches import launches_of
 from asrun.recorder.stamps import is_replaying_main
 from asrun_schema import evidence as rows
 from asrun_schema.manifest import MANIFEST_PATH, CheckRef, Field, Origin, Paired, Source, Waived
@@ -212,7 +213,7 @@ class Run:
         """Copy the record so far into the directory, unsealed, so that it travels with a checkpoint."""
         with self._guarded("checkpoint", "publishing the record"):
             if self._settle() and self._spool_folder:
-                groups = publishing.launches_of(self._directory, self._spool_folder)
+                groups = launches_of(self._directory, self._spool_folder)
                 publishing.publish(Destination(self._directory, groups), self._spool_folder.launcher.policy)
                 self._sealed = False
 
@@ -353,7 +354,7 @@ def _begin(directory: Location, policy: Location | None, when: Literal["start", 
     try:
         spool_folder = SpoolFolder.create(launcher)
         os.environ[PART_VARIABLE] = str(spool_folder.path)
-        set_aside.set_aside_if_unsealed(resolved, spool_folder)
+        set_aside.before_a_launch(spool_folder)
     except OSError as error:
         journal.warn(f"nothing will be recorded: no spool can be written ({error.strerror}); set ASRUN_SPOOL")
         spool_folder = None

@@ -50,6 +50,7 @@ VALUES = [
     [{"patient": "HIDDEN Roe"}],
     ["HIDDEN asks about\nher result"],
     {"what is the number of HIDDEN": 4821},
+    {"canaries": {"case_0": "HIDDEN reports chest pain", "case_1": "none"}},
     {"examples": [{"word": "HIDDEN"}]},
     {"examples": {"first": "HIDDEN asks about her result"}},
     "file:///home/HIDDEN/mlruns",
@@ -195,6 +196,7 @@ def test_no_digest_lets_a_password_be_guessed(here):
         "HIDDEN asks about her result: 1",
         "positive: [HIDDEN Okafor, Ada Price]\nnegative: [HIDDEN, Wendell, Imani]",
         "HIDDEN Okafor: 1\nAda Price: 0",
+        "HIDDEN: person\nparis: place\nada: person\nlyon: place\nrome: place",
     ],
 )
 def test_a_yaml_file_of_examples_is_an_input_and_no_config(here, text):
@@ -207,3 +209,12 @@ def test_a_yaml_file_of_unknown_keys_is_still_a_config(here):
     Path("job.yml").write_text("sources:\n- {path: a}\n- {path: b}\nshards: 4\nlower: true\nlongest: 80")
     prepare("job.yml")
     assert {"sources", "shards", "lower", "longest"} <= set(verdicts(asrun.verify("out")))
+
+
+def test_a_credential_in_an_override_or_copied_into_another_key(here):
+    Path("job.yaml").write_text("api_key: &key swordfish\nclient: ${api_key}\nheaders: [*key]\nmode: careful")
+    record = prepare("--config", "job.yaml", "+smtp={user:gus,password:grapefruit,at:http://mail.invalid}")
+    assert [word for word in ("swordfish", "grapefruit", "careful", "gus") if word in record] == [
+        "careful",
+        "gus",
+    ]

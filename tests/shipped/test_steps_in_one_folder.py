@@ -126,3 +126,11 @@ pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), "data/train.parquet")
     Path("prepare.py").write_text(script)
     call(here, *MANIFEST, "run", sys.executable, "prepare.py", "--out", "data")
     assert asrun.verify("data").chain[0].kind == "data"
+
+
+def test_a_later_split_that_another_program_rewrites_unseen_keeps_its_source(here):
+    prepare("train_raw.txt", "train.txt")
+    prepare("val_raw.txt", "val.txt")
+    Path("edits.txt").write_text("s/R/X/")
+    step("sed", "-i", "-f", "edits.txt", "--", "prepared/val.txt", directory="prepared")
+    assert inputs_of_the_chain() == ["edits.txt", "train_raw.txt", "val_raw.txt"]

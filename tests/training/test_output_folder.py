@@ -213,3 +213,37 @@ def test_a_script_that_deletes_the_spool_keeps_its_record_and_is_told_so(here):
     said = launch("--dir=out", script="wipes.py").stderr
     assert "the spool was deleted" in " ".join(said.split())
     assert (asrun.verify("out").mode, asrun.verify("out").ok) == ("recorded", False)
+
+
+def test_a_run_that_was_killed_with_only_inner_checkpoints_is_found_by_its_output_folder(here):
+    Path("inner.py").write_text(KEEPS_THE_LAST + "torch.save(net.state_dict(), 'out/model.pt')")
+    launch(script="inner.py", out="out/steps", stop="kill", status=-signal.SIGKILL)
+    assert ("unsealed", "provenance/manifest.json") in errors(asrun.verify("out"))
+
+    launch(script="inner.py", out="out/steps")
+    report = asrun.verify("out")
+    assert (report.status, [each.first_step for each in report.launches]) == ("pass", [0, 10])
+    assert not Path(".asrun").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "stop"), [([], "exit"), (["--dir=out"], "")], ids=["stopped", "finished"]
+)
+def test_a_shell_script_that_lists_the_folder_before_it_resumes(here, options, stop):
+    Path("train.py").write_text(KEEPS_THE_LAST)
+    Path("job.sh").write_text(f"mkdir -p out; ls out; {sys.executable} train.py out")
+    call(here, *MANIFEST, "run", *options, "sh", "job.sh", env={"STOP": stop}, status=3 if stop else 0)
+
+    assert call(here, *MANIFEST, "run", *options, "sh", "job.sh").stdout == f"step_{10 if stop else 20}.pt\n"
+    assert len(asrun.verify("out").launches) == 2
+
+
+def test_a_killed_run_that_is_resumed_into_another_folder_can_still_be_recovered(here):
+    launch(out="first", stop="kill", status=-signal.SIGKILL)
+    reads_the_first = KEEPS_THE_LAST.replace("in os.listdir(out)), d", "in os.listdir('first')), d")
+    Path("branch.py").write_text(reads_the_first.replace("{out}/step_{done}", "first/step_{done}"))
+    launch(script="branch.py", out="second")
+
+    report = asrun.verify("second")
+    assert (report.status, [each.first_step for each in report.launches]) == ("pass", [0, 10])
+    assert manifest("recover", "first").exit_code == 0

@@ -148,3 +148,36 @@ def test_an_export_has_the_launches_that_were_resumed(bench):
     report = asrun.verify("export")
     assert (errors(report), [launch.first_step for launch in report.launches]) == ([], [0, 4])
     assert asrun.verify("out").ok
+
+
+@pytest.mark.parametrize("saves_the_student", [True, False])
+def test_a_teacher_is_left_alone_unless_it_is_all_that_was_saved(bench, saves_the_student):
+    def script():
+        teacher = lab.model()
+        torch.manual_seed(1)
+        student = lab.loop(type(teacher)(teacher.config), save=False)
+        (student if saves_the_student else teacher).save_pretrained("student")
+        teacher.save_pretrained("teacher")
+
+    folders = recorded(script)
+    wanted = {"student": "pass"} if saves_the_student else {"student": "fail", "teacher": "fail"}
+    assert {folder: asrun.verify(folder).status for folder in folders} == wanted
+
+
+def test_a_model_that_is_built_anew_for_the_export_fails_there(bench):
+    def script():
+        net = lab.loop()
+        type(net)(net.config).save_pretrained("export")
+
+    assert recorded(script) == ["export", "out"]
+    assert weights_in("export") == [("fail", "contradicted")]
+
+
+def test_an_inner_folder_of_checkpoints_gets_no_record(bench):
+    def script():
+        net, optimizer = small_loop.parts()
+        os.makedirs("out/steps")
+        paths = (f"out/steps/step_{number}.pt" for number in range(3))
+        small_loop.train(net, optimizer, after_epoch=lambda: torch.save(net.state_dict(), next(paths)))
+
+    assert recorded(script) == ["out"]

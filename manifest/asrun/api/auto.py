@@ -47,8 +47,7 @@ def open_spool_folder(
     spool_folder = SpoolFolder.create(launcher, os.getcwd() if _writes_here(command) else None)
     spool_folder.words = command
     studies.hand_to(spool_folder, command)
-    if resolved:
-        set_aside.set_aside_if_unsealed(resolved, spool_folder)
+    set_aside.before_a_launch(spool_folder)
     return spool_folder
 
 

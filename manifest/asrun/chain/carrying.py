@@ -1,7 +1,7 @@
 """Verifies an input while its files are at hand, and copies its record into the output."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from asrun.recorder import publishing, set_aside
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.destination import Destination
 from asrun.recorder.journal import warn
+from asrun.recorder.spooled_launches import launches_of
 from asrun_schema.manifest import ANCESTORS, CARRIED_NOTES, MANIFEST_PATH, PROVENANCE, Manifest
 from asrun_schema.probe_evidence.chain import Error, Input
 from asrun_verify.errors import CannotJudge
@@ -36,7 +37,11 @@ class Maker(NamedTuple):
 
 
 class Carrier:
-    def __init__(self, provenance: Path, output: Path, started: float) -> None:
+    def __init__(
+        self, provenance: Path, output: Path, started: float, own_launches: Collection[str] = ()
+    ) -> None:
+        """`own_launches` are those of the record that is being made. One that was resumed is no ancestor."""
+        self._own_launches = own_launches
         self._provenance, self._output, self._started = provenance, output, started
         self.of_folder: dict[Path, Input] = {}
         self.makers: list[Maker] = []
@@ -50,6 +55,8 @@ class Carrier:
                 raise CannotJudge("it was recorded again while the command ran")
         except CannotJudge as error:
             warn(f"the record of {folder.name} is not carried on: {error}")
+            return
+        if manifest.launches and manifest.launches[-1].id in self._own_launches:
             return
         own = self.of_folder[folder] = _as_input(shown, manifest, digest, read)
         findings: list[Finding] = []
@@ -78,7 +85,9 @@ class Carrier:
         """Carry the record of a training that is still running, or was killed, from its spool."""
         with tempfile.TemporaryDirectory() as temporary:
             place = set_aside.place_of(folder)
-            if groups := publishing.launches_of(folder, None):
+            if groups := launches_of(folder, None):
+                if groups[-1].id in self._own_launches:
+                    return
                 place = Path(temporary)
                 publishing.publish(Destination(folder, groups, resumes_from=[folder]), into=place)
             if place and (found := read_manifest(tree := LocalTree(place))):

@@ -1,11 +1,11 @@
 """What becomes of the records that a directory has, when another step writes into it."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from asrun.chain.carrying import copy_record
 from asrun.chain.touched import Touched
 from asrun.recorder import own_files
+from asrun.recorder.identity import program_of
 from asrun_schema.manifest import ANCESTORS, PROVENANCE, STEPS, Manifest
 from asrun_schema.probe_evidence.chain import Input, Step
 from asrun_verify.errors import CannotJudge
@@ -13,6 +13,7 @@ from asrun_verify.record.evidence import LaunchRecord, typed
 from asrun_verify.record.file_roles import holds_a_model
 from asrun_verify.record.later_steps import LaterStep, is_a_step, later_steps
 from asrun_verify.record.launches import last_record
+from asrun_verify.settings.paths import is_output
 from asrun_verify.storage.tree import LocalTree
 
 
@@ -23,9 +24,9 @@ class EarlierRecords:
         if manifest.seal is None:
             raise CannotJudge("it holds the record of a run that was never sealed")
         self._tree, self._manifest, self._digest, self._written = tree, manifest, digest, set(written)
-        self._record = last_record(manifest, tree) if is_a_step(manifest) else LaunchRecord([])
+        record = last_record(manifest, tree) if is_a_step(manifest) else LaunchRecord([])
         self._steps = [step for step in later_steps(tree, manifest.seal)[0] if not step.folder]
-        older = (typed(one.value, Step).older for one in self._record.seen.get(Step.name, []))
+        older = (typed(one.value, Step).older for one in record.seen.get(Step.name, []))
         self._made = _shipped(manifest).difference(*older)
 
     @property
@@ -45,15 +46,30 @@ class EarlierRecords:
         changed = {root / path for path in recorded if not self._is_untouched(path)}
         return [path for path in map(Path.resolve, touched.read_first) if path in changed]
 
-    def only_source(self, others: list[Input]) -> list[Path]:
-        """Take the directory itself for the source of a step that shows no other. Its reads may be unseen."""
-        models = sorted(filter(holds_a_model, self._made))
-        if models and not any(
-            each.kind in ("model", "adapter") or holds_a_model(each.path) for each in others
-        ):
-            return [self._tree.root / path for path in models]
-        has_a_history = Input.name in self._record.seen
-        return [self._tree.root / path for path in sorted(self._made)] if has_a_history and not others else []
+    def unseen_in_place(self, touched: Touched, inputs: list[Input]) -> list[Path]:
+        """List the rewritten files that a step must have been made from, though it was not seen to read them.
+
+        A model comes from a model. Data that had sources comes from itself if the step shows no other, or if
+        another program than the one that made it names it, and not as an output.
+        """
+        others = [each for each in inputs if each.kind != "tokenizer" and not self._is_own(each)]
+        has_a_model = any(each.kind in ("model", "adapter") or holds_a_model(each.path) for each in others)
+        named = {touched.path_of(value) for key, (value, _) in touched.typed.items() if not is_output(key)}
+        named = {path.resolve() for path in named if path}
+        found, program = [], program_of(touched.launcher.identity.command)
+        for tree, manifest in [(self._tree, self._manifest), *((s.tree, s.manifest) for s in self._steps)]:
+            made = self._made if manifest is self._manifest else _shipped(manifest)
+            sources = _inputs(last_record(manifest, tree)) if is_a_step(manifest) else []
+            sources = [each for each in sources if each.seen or not self._is_own(each)]
+            is_another = any(program_of(each.identity.command) != program for each in manifest.launches[-1:])
+            for path in sorted(path for path in made if not self._is_untouched(path)):
+                is_its_source = not others or (is_another and self._tree.root / path in named)
+                if (not has_a_model) if holds_a_model(path) else (sources and is_its_source):
+                    found.append(self._tree.root / path)
+        return found
+
+    def _is_own(self, source: Input) -> bool:
+        return source.record in (self._digest, *(step.digest for step in self._steps))
 
     @property
     def lasting_steps(self) -> list[LaterStep]:
@@ -68,7 +84,12 @@ class EarlierRecords:
             if self._has_files_left(step.manifest)
             and _shipped(step.manifest) <= self._tree.sizes.keys()
             and not any(map(holds_a_model, _shipped(step.manifest) & self._written))
-            and not (had_a_model and self._digest in _parents(last_record(step.manifest, step.tree)))
+            and not (
+                had_a_model
+                and any(
+                    each.record == self._digest for each in _inputs(last_record(step.manifest, step.tree))
+                )
+            )
         ]
 
     def give_way(self, is_an_ancestor: bool) -> None:
@@ -109,5 +130,5 @@ def _shipped(manifest: Manifest) -> set[str]:
     return {file.path for file in manifest.seal.files if file.role == "shipped"} if manifest.seal else set()
 
 
-def _parents(record: LaunchRecord) -> Iterator[str | None]:
-    return (typed(one.value, Input).record for one in record.seen.get(Input.name, []))
+def _inputs(record: LaunchRecord) -> list[Input]:
+    return [typed(one.value, Input) for one in record.seen.get(Input.name, [])]

@@ -66,7 +66,8 @@ def _inputs_of_training(
     destination: Destination, spool_folder: SpoolFolder, into: Path | None
 ) -> list[rows.Row]:
     directory = destination.directory
-    carrier = Carrier((into or directory) / PROVENANCE, directory, spool_folder.launcher.identity.started)
+    started, own = spool_folder.launcher.identity.started, [each.id for each in destination.groups]
+    carrier = Carrier((into or directory) / PROVENANCE, directory, started, own)
     inputs = Inputs(Touched(spool_folder), directory, carrier)
     read = inputs.of_a_training([directory, *destination.others, *destination.resumes_from])
     stale = (staleness(maker, inputs) for maker in carrier.makers)
@@ -99,7 +100,7 @@ def seal_step(
     staged = spool_folder.path / PROVENANCE
     in_place = earlier.read_in_place(touched) if earlier else []
     inputs, read = inputs_with(in_place if in_place or is_later else None)
-    if earlier and not (in_place or is_later) and (in_place := earlier.only_source(read)):
+    if earlier and not in_place and (in_place := earlier.unseen_in_place(touched, read)):
         inputs, read = inputs_with(in_place)
     older = sorted(set(own) - set(written))
     manifest = _describe(directory, spool_folder, inputs, read, made, older, staged)

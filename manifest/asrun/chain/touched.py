@@ -9,11 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from asrun.capture.command_line import words
 from asrun.capture.config_files import is_config
-from asrun.recorder.spool import TOUCHED, SpoolFolder
+from asrun.recorder.spool import SpoolFolder
 from asrun_schema.manifest import COMMAND_LINE, MANIFEST_PATH, Source
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import ConfigFile, load_config
@@ -29,12 +27,12 @@ class Touched:
     def __init__(self, spool_folder: SpoolFolder) -> None:
         self.spool_folder, self.launcher = spool_folder, spool_folder.launcher
         self.here = Path(self.launcher.working_directory or Path.cwd())
-        rows = [msgspec.json.decode(line) for line in spool_folder.lines(TOUCHED)]
-        self.written = [Path(path) for path, written in rows if written]
-        self.read = [Path(path) for path, written in rows if not written]
+        rows = spool_folder.touched()
+        self.written = [path for path, written in rows if written]
+        self.read = [path for path, written in rows if not written]
         order = {(path, written): at for at, (path, written) in enumerate(rows)}
         self.read_first = [
-            Path(path)
+            path
             for (path, written), at in order.items()
             if not written and at < order.get((path, True), at + 1)
         ]

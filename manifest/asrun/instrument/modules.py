@@ -50,6 +50,11 @@ def live_modules() -> list[Any]:
     return _noted() if _notes else _search()
 
 
+def modules_built_so_far() -> list[Any]:
+    """List the modules that were noted as they were built. It never searches, so there may be none."""
+    return _noted()
+
+
 def model_among_modules(parameters: list[Any]) -> tuple[Any, list[Any]]:
     """For a plain loop: the model that holds these parameters, if any, and all of the process's modules.
 

@@ -44,6 +44,8 @@ class TrainingState:
         """A weak reference, so that the script alone decides when the model is freed."""
         self.modules: list[Callable[[], Any]] = []
         """All of the process's at the start, held weakly, if the model had to be searched for among them."""
+        self.earlier_modules: list[Callable[[], Any]] = []
+        """Those that are known to have been there at the start, such as a teacher's. They are held weakly."""
         self.has_model = self.started = self.ended = False
         self.initial_values: dict[int, tuple[Any, int]] = {}
         """By id, the sample and checksum of parameters that were updated by hand before `on_start`."""

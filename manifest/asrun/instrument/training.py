@@ -10,6 +10,7 @@ from typing import Any
 
 from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches, shape_if_flat
 from asrun.instrument.evidence import emit, guarded, record_failure
+from asrun.instrument.modules import modules_built_so_far
 from asrun.instrument.probe import (
     EARLY_STEPS,
     EARLY_VERDICT,
@@ -79,6 +80,7 @@ class Training(TrainingState):
     def start(self, model: Any, modules: Iterable[Any] = ()) -> None:
         """Call it before the first update, once `plan` and `requests` are complete."""
         self.started, self.modules = True, [*map(weakref.ref, modules)]
+        self.earlier_modules = self.modules or [*map(weakref.ref, modules_built_so_far())]
         emit(self.plan)
         if model is not None:
             self.model, self.has_model = weakref.ref(model), True

@@ -3,27 +3,22 @@
 import math
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from asrun.launcher.folder_contents import Contents, is_split, trained_models
 from asrun.probes import saved_folders, uploads
 from asrun.recorder import ranks
 from asrun.recorder.destination import Destination
+from asrun.recorder.journal import warn
 from asrun.recorder.launches import LaunchGroup, group
-from asrun.recorder.publishing import unpublished_launch
 from asrun.recorder.scratch import holds_much_else, is_scratch
 from asrun.recorder.spool import Save, SpoolFolder
 from asrun_schema.manifest import MANIFEST_PATH
-from asrun_verify.artifacts.saved_models import SavedModel, saved_models
-from asrun_verify.errors import CannotJudge, Unobserved
-from asrun_verify.facts.trained_model import Counterparts, TrainedModel, trained_model
-from asrun_verify.record.file_roles import holds_a_model, is_weights, role_of
-from asrun_verify.storage.parsed_files import Files
-from asrun_verify.storage.parts import Part
+from asrun_verify.record.file_roles import is_weights, role_of
 from asrun_verify.storage.tree import LocalTree
 
 _OF_A_TRACKER = {"wandb", "mlruns", "mlartifacts"}
@@ -46,6 +41,11 @@ def oldest_first(by_home: dict[Path, list[LaunchGroup]]) -> list[LaunchGroup]:
     return sorted(every.values(), key=lambda each: each.first.process.stamp.started)
 
 
+def folders_with_the_model(spool_folder: SpoolFolder, groups: list[LaunchGroup]) -> list[Path]:
+    models, folders = list(trained_models(groups)), {Path(save.folder) for save in spool_folder.saves()}
+    return [folder for folder in folders if _may_be_sealed(folder) and Contents(folder, models).is_whole]
+
+
 def destinations_of(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> list[Destination]:
     """List the folders as they are to be sealed: inner ones first, and the main one last."""
     given, homes = spool_folder.launcher.directory, _homes(spool_folder, trained)
@@ -54,33 +54,48 @@ def destinations_of(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> li
     folders = [folder for folder in dict.fromkeys([*seen, *named]) if folder not in homes]
     groups = {home: ranks.gather(home, spool_folder) for home in homes or folders[:1]}
     ordered = oldest_first(groups)
-    models = list(_trained_models(ordered)) if folders else []
-    shares = {folder: _Share(folder, models) for folder in folders}
-    # A folder that was only named may be another job's. A part of the model that lies inside another folder,
-    # as a pipeline's does, is judged with that folder.
-    folders = [
-        folder
-        for folder, share in shares.items()
-        if (folder in seen or share.has_final_weights)
-        and (share.is_whole or (share.is_some and not _is_inside(folder, [*homes, *shares])))
-    ]
-    is_elsewhere = bool(folders) or uploads.has_uploaded_weights(spool_folder)
     # `push_to_hub` saves into a temporary folder, which is gone by now.
     kept = [home for home in homes if given or home.is_dir() or not is_scratch(home / "file")]
-    if is_elsewhere and not given:
+    models = list(trained_models(ordered)) if folders else []
+    contents = {folder: Contents(folder, models) for folder in ([*folders, *kept] if folders else [])}
+    # A folder that was only named may be another job's.
+    folders = [folder for folder in folders if folder in seen or contents[folder].has_final_weights]
+    folders = [f for f in folders if _stands_alone(contents[f], _is_inside(f, [*homes, *folders]))]
+    for folder in _of_other_networks(contents, spool_folder):
+        warn(f"{folder.name} gets no record: it holds another network than the one that was trained")
+        folders, kept = ([each for each in listed if each != folder] for listed in (folders, kept))
+    if not given and (folders or uploads.has_uploaded_weights(spool_folder)):
         kept = [home for home in kept if _needs_a_record(home, folders, spool_folder)]
-    is_split = bool(folders) and _is_split([shares.get(f) or _Share(f, models) for f in (*folders, *kept)])
     everywhere = [*sorted(folders, key=lambda folder: len(folder.parts))[::-1], *kept]
+    in_parts = bool(folders) and is_split([contents[folder] for folder in everywhere])
     return [
         Destination(
             folder,
             groups[folder] if folder in kept else ordered,
             [other for other in everywhere if other != folder] if folders else [],
-            is_split,
+            in_parts,
             [] if folder in kept else homes,
         )
         for folder in everywhere
     ]
+
+
+def _stands_alone(contents: Contents, is_inner: bool) -> bool:
+    """Checkpoints, and a part of the model as a pipeline has, are judged with the folder that they lie in."""
+    return (
+        (contents.is_whole and not contents.holds_checkpoints)
+        if is_inner
+        else contents.is_whole or contents.is_some
+    )
+
+
+def _of_other_networks(contents: dict[Path, Contents], spool_folder: SpoolFolder) -> list[Path]:
+    """List the folders of a teacher or the like, if the trained model was saved as well."""
+    noted = {Path(msgspec.json.decode(line)) for line in spool_folder.lines(saved_folders.OF_OTHER_NETWORKS)}
+    if all(each.is_unrelated for each in contents.values()):
+        return []
+    others = (folder for folder, each in contents.items() if each.is_unrelated and folder in noted)
+    return [folder for folder in others if str(folder) != spool_folder.launcher.directory]
 
 
 def _by_other_programs(spool_folder: SpoolFolder) -> Iterator[Save]:
@@ -122,72 +137,6 @@ def _folders_of(saves: list[Save], trained: list[LaunchGroup], homes: list[Path]
         if is_final:
             found[folder] = folder
     return list(dict.fromkeys(found.values()))
-
-
-def _trained_models(groups: list[LaunchGroup]) -> Iterator[TrainedModel]:
-    for each in groups:
-        with suppress(Unobserved):
-            if model := trained_model(unpublished_launch(each).record):
-                yield model
-
-
-class _Share:
-    """How much of a trained model a folder has a place for, whether or not the values there are right."""
-
-    def __init__(self, folder: Path, models: list[TrainedModel]) -> None:
-        saved = _saved_in(folder)
-        self.missing = [_without_a_place(model, saved) for model in models]
-        """For each training, the names of the trained tensors that it has no place for."""
-        samples = {sample for each in saved for sample in each.samples}
-        self.has_final_weights = any(each.after in samples for model in models for each in model.changed)
-        is_export = any(each.unread and holds_a_model(each.path) for each in saved)
-        self.is_whole = is_export or (bool(saved) and (not models or not all(self.missing)))
-        self.is_some = any(
-            len(missing) < len(_trained(model)) for missing, model in zip(self.missing, models, strict=True)
-        )
-
-
-def _saved_in(folder: Path) -> list[SavedModel]:
-    """Read the weights files at its top, or failing that in its last checkpoint."""
-    with suppress(CannotJudge):
-        tree = LocalTree(folder)
-        paths = list(filter(is_weights, tree.sizes))
-        top = [path for path in paths if "/" not in path] or paths[-8:]
-        return saved_models(Files(Part(tree, dict(zip(top, top, strict=True)))), top)
-    return []
-
-
-def _trained(model: TrainedModel) -> set[str]:
-    return {each.name for each in model.changed} or {
-        each.name for each in model.parameters if "t" in each.role
-    }
-
-
-def _without_a_place(model: TrainedModel, saved: list[SavedModel]) -> set[str]:
-    """Match by name, by content, or by all the shapes: saving may rename tensors, or merge an adapter."""
-    tensors = [tensor for each in saved for tensor in each.tensors]
-    named, samples = Counterparts(tensors), {sample for tensor in tensors for sample in tensor.samples}
-    wanted = Counter(_merged_shapes(model))
-    if wanted and wanted <= Counter(tuple(sorted(tensor.shape)) for tensor in tensors):
-        return set()
-    placed = (p for p in model.parameters if named.of(p) or (p.after != p.before and p.after in samples))
-    return _trained(model) - {each.name for each in placed}
-
-
-def _merged_shapes(model: TrainedModel) -> Iterator[tuple[int, ...]]:
-    """List the sorted shape of each trained matrix, with a LoRA layer's two taken as their product."""
-    shapes = {each.name: each.shape for each in model.parameters if "t" in each.role and len(each.shape) > 1}
-    for name, shape in shapes.items():
-        if ".lora_B." in name and (first := shapes.get(name.replace(".lora_B.", ".lora_A."))):
-            yield tuple(sorted([shape[0], *first[1:]]))
-        elif ".lora_" not in name:
-            yield tuple(sorted(shape))
-
-
-def _is_split(shares: list[_Share]) -> bool:
-    """Tell whether no folder holds the whole of a trained model, and all of them together do."""
-    by_training = zip(*(share.missing for share in shares), strict=True)
-    return not any(share.is_whole for share in shares) and any(not set.intersection(*m) for m in by_training)
 
 
 def _needs_a_record(home: Path, folders: list[Path], spool_folder: SpoolFolder) -> bool:

@@ -13,7 +13,7 @@ from asrun.probes import uploads
 from asrun.recorder import publishing, set_aside
 from asrun.recorder.destination import Destination
 from asrun.recorder.journal import warn
-from asrun.recorder.launches import LaunchGroup, group, record_in
+from asrun.recorder.launches import group, record_in
 from asrun.recorder.spool import SAVED_HERE, SpoolFolder
 from asrun.recorder.streams import forgiving
 from asrun.terminal import print_lines, print_report, progress_bar
@@ -67,7 +67,7 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
             spool_folder.remove()
     elif _seal(destinations, spool_folder, logs):
         for each in destinations:
-            _clear(each.groups, spool_folder)
+            _clear(each, spool_folder)
         if over:
             spool_folder.remove()
 
@@ -138,13 +138,17 @@ def _seal(destinations: list[Destination], spool_folder: SpoolFolder, logs: Iter
     return is_sealed
 
 
-def _clear(groups: list[LaunchGroup], own: SpoolFolder) -> None:
-    """Other launchers' folders are removed once published, unless they may still be written to."""
-    for each in groups:
-        for spool_folder in each.spool_folders:
-            if spool_folder is not own and (
-                each is not groups[-1] or spool_folder.launcher.exit_code is not None
-            ):
+def _clear(destination: Destination, own: SpoolFolder) -> None:
+    """Remove the other launchers' spool folders, now that their launches are published here.
+
+    One stays if it may still be written to, or if it holds the only record of another directory.
+    """
+    for each in destination.groups:
+        for spool_folder in (folder for folder in each.spool_folders if folder is not own):
+            launcher = spool_folder.launcher
+            outputs = [launcher.directory] if launcher.directory else spool_folder.directories().values()
+            is_of_here = all(Path(output).is_relative_to(destination.directory) for output in outputs)
+            if launcher.exit_code is not None or (is_of_here and each is not destination.groups[-1]):
                 spool_folder.remove()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from asrun.chain.step import add_inputs
-from asrun.launcher.destinations import destinations_of, launches_by_home, oldest_first
+from asrun.launcher.destinations import folders_with_the_model, launches_by_home, oldest_first
 from asrun.probes.uploads import UPLOADS, Branch, Upload, clients, unsent
 from asrun.recorder import exits, journal, publishing, ranks
 from asrun.recorder.atomic import write_whole
@@ -41,7 +41,8 @@ def send(spool_folder: SpoolFolder) -> None:
             spool_folder.append(UPLOADS, Upload(branch=branch, time=time.time(), is_record=True))
             for root in _roots(uploads):
                 _send(spool_folder, branch, root, uploads, is_sealed=failure is None)
-            warn(f"the record was added to {branch.repository}, to which the model was uploaded")
+                place = f"{branch.repository}/{root}".rstrip("/")
+                warn(f"the record was added to {place}, to which the model was uploaded")
         except Exception as error:
             cause = publishable(f"{type(error).__name__}: {error}".partition("\n")[0])
             warn(f"the record could not be added to {branch.repository} ({cause}); upload the sealed folder")
@@ -73,7 +74,7 @@ def _send(
         ranks.wait_for_the_others(spool_folder)
         homes = launches_by_home(spool_folder, source)
         groups = oldest_first(homes)
-        local = [each.directory for each in destinations_of(spool_folder, groups)]
+        local = folders_with_the_model(spool_folder, groups)
         destination = Destination(source, groups, resumes_from=[source, *homes, *local])
         add_inputs(destination, into=staged)
         manifest = publishing.publish(destination, spool_folder.launcher.policy, into=staged)

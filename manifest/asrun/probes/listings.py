@@ -12,6 +12,7 @@ from asrun.instrument.patch import package_of
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 from asrun.recorder import set_aside
+from asrun.recorder.identity import program_of
 from asrun.recorder.own_files import manifest_in
 from asrun.recorder.spool import SpoolFolder
 from asrun.recorder.users_files import is_users_file
@@ -45,15 +46,10 @@ def _is_made_again(folder: Path, spool_folder: SpoolFolder) -> bool:
     if manifest is None or not manifest.launches:
         return False
     then = manifest.launches[-1].identity.command
-    if _program(then) != _program(now):
+    if program_of(then) != program_of(now):
         return False
     earlier, named = _flags_naming(folder, then), _flags_naming(folder, now)
     return earlier <= named and (bool(earlier) or not named or manifest.seal is None)
-
-
-def _program(command: list[str]) -> list[str]:
-    scripts = [os.path.basename(word) for word in command if word.endswith((".py", ".sh"))]
-    return scripts[:1] or command[: 3 if "-m" in command[:2] else 1]
 
 
 def _flags_naming(folder: Path, command: list[str]) -> set[str | None]:

@@ -14,6 +14,8 @@ from asrun_verify.record.file_roles import is_weights
 
 NAMED = "named"
 """Begins the name of the files in a spool folder that list the paths which other programs were given."""
+OF_OTHER_NETWORKS = "others"
+"""Likewise for the folders into which a network was saved that was there beside the trained one."""
 _MOST_FOLDERS, _MOST_WORDS = 10_000, 200
 _noted: dict[Path, Save] = {}
 
@@ -26,6 +28,11 @@ def note(folder: Path) -> None:
     if spool_folder and is_news and spool_folder.has_trained():
         _noted[folder] = save
         spool_folder.append(SAVES, save)
+
+
+def note_another_network(folder: Path) -> None:
+    if spool_folder := SpoolFolder.inherited():
+        spool_folder.append(OF_OTHER_NETWORKS, str(folder.resolve()))
 
 
 def _follow(event: file_events.Event, args: tuple[Any, ...], _frame: FrameType | None) -> None:

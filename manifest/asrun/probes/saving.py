@@ -1,6 +1,6 @@
 """Calls that save weights: what they were given, and where the output goes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -75,6 +75,8 @@ def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
         return
     if folder:
         saved_folders.note(folder)
+        if _is_another_network(weights, current):
+            saved_folders.note_another_network(folder)
     interruptions.note_save(current.log)
     state_dicts.used(weights)
     current.saving()
@@ -104,6 +106,21 @@ def _weights_in(payload: Any, depth: int = 0) -> list[Any]:
     ]
     own = own if any(tensor.ndim for tensor in own) else []  # Scalars alone are a checkpoint's loss or score.
     return own + [t for value in list(payload.values())[:64] for t in _weights_in(value, depth + 1)]
+
+
+def _is_another_network(weights: list[Any], current: "Training") -> bool:
+    """Tell whether these are the tensors of a network that was there all along, and is not the model."""
+    from asrun.instrument.tensors import is_whole
+
+    saved, model = {tensor.data_ptr() for tensor in weights if tensor.ndim > 1}, current.model()
+
+    def is_saved(parameters: Iterable[Any]) -> bool:
+        return any(p is not None and is_whole(p) and p.data_ptr() in saved for p in parameters)
+
+    if model is None or not saved or is_saved(model.parameters()):
+        return False
+    modules = (module for held in current.earlier_modules if (module := held()) is not None)
+    return any(is_saved(module._parameters.values()) for module in modules)
 
 
 def _note(current: "Training", weights: list[Any], path: Path | None) -> None:

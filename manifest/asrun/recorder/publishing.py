@@ -15,12 +15,12 @@ from asrun.recorder.content import inode_of
 from asrun.recorder.destination import Destination
 from asrun.recorder.example_keys import ExampleKey
 from asrun.recorder.journal import LOST
-from asrun.recorder.launches import LaunchGroup, group
+from asrun.recorder.launches import LaunchGroup
 from asrun.recorder.open_logs import open_logs
 from asrun.recorder.output_files import output_files
 from asrun.recorder.own_files import manifest_in, require_room
 from asrun.recorder.scrubbing import scrubbed
-from asrun.recorder.spool import EXPERIMENTS, SpoolFolder, spool_folders_for
+from asrun.recorder.spool import EXPERIMENTS
 from asrun.recorder.users_files import as_pip_installed
 from asrun.version import __version__
 from asrun_schema import evidence as rows
@@ -61,23 +61,6 @@ from asrun_verify.storage.tree import LocalTree
 from asrun_verify.values.harmless import only_known_words
 from asrun_verify.values.secret_names import is_secret_name
 from asrun_verify.verify import Options, verify_files
-
-
-def launches_of(directory: Path, spool_folder: SpoolFolder | None) -> list[LaunchGroup]:
-    """The spooled launches about a directory, up to the last one that `spool_folder` led."""
-    groups = [each for each in group(spool_folders_for(directory, spool_folder)) if _matters(each)]
-    here = [each for each in groups if Path(each.directory or directory).is_relative_to(directory)]
-    # A launcher that was given this directory counts even if its trainings all wrote elsewhere.
-    served = [each.first.spool_folder for each in here]
-    groups = [each for each in groups if each in here or each.first.spool_folder not in served]
-    while spool_folder and groups and spool_folder not in groups[-1].spool_folders:
-        groups.pop()
-    return groups
-
-
-def _matters(each: LaunchGroup) -> bool:
-    """A wrapped command that took no step, as with --help or an evaluation, made no weights."""
-    return not each.first.spool_folder.launcher.wraps or bool(each.first.process.steps)
 
 
 def publish(destination: Destination, policy_file: str | None = None, into: Path | None = None) -> Manifest:

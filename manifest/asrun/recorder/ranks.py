@@ -10,8 +10,8 @@ import msgspec
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.journal import Journal
 from asrun.recorder.launches import LaunchGroup, read_spool_folder
-from asrun.recorder.publishing import launches_of
 from asrun.recorder.spool import SpoolFolder
+from asrun.recorder.spooled_launches import launches_of
 from asrun.recorder.stamps import is_alive
 from asrun_verify.report import Report, cannot_judge
 from asrun_verify.storage.tree import LocalTree

@@ -7,7 +7,7 @@ import msgspec
 
 from asrun_verify.values.scrubbing import publishable
 
-_SUSPECT = re.compile(rb"[/=@\\\\]|--|: |hf_|sk-|gh[pousr]_")
+_SUSPECT = re.compile(rb"[/=@\\\\]|--|\w:|hf_|sk-|gh[pousr]_")
 
 
 def scrubbed(encoded: bytes) -> bytes:

@@ -13,8 +13,9 @@ from pathlib import Path
 import msgspec
 
 from asrun.recorder.atomic import write_whole
+from asrun.recorder.identity import program_of
 from asrun.recorder.own_files import manifest_in, sort_files
-from asrun.recorder.spool import SpoolFolder, remove_if_empty, spools_near, spools_to_write
+from asrun.recorder.spool import SpoolFolder, remove_if_empty, spools_near, spools_to_write, within_reach
 from asrun.recorder.stamps import opaque
 from asrun_schema.manifest import MANIFEST_PATH, PROVENANCE
 
@@ -58,11 +59,30 @@ def _holds_a_manifest(folder: Path | None) -> bool:
     return folder is not None and (folder / MANIFEST_PATH).exists()
 
 
-def set_aside_if_unsealed(directory: Path, spool_folder: SpoolFolder) -> None:
-    """Move the record of a launch that failed or was stopped, which the next one is about to resume."""
+def before_a_launch(spool_folder: SpoolFolder) -> None:
+    """Move the records that the command may find before any Python process of it can be watched.
+
+    Those are the records of a launch that was stopped, in the directory that is named or wherever the same
+    command saved. Under a shell script, they are also the named directory's sealed ones.
+    """
+    launcher = spool_folder.launcher
+    command, here = launcher.identity.command, Path.cwd()
+    named = [Path(launcher.directory)] if launcher.directory else []
     with suppress(OSError):
-        if (manifest := manifest_in(directory / PROVENANCE)) and manifest.seal is None:
-            set_aside(directory, spool_folder)
+        again = (each for each in within_reach(here) if each.launcher.identity.command == command)
+        stopped = [e for e in again if e.launcher.exit_code and e.launcher.working_directory == str(here)]
+        saved = [
+            Path(name)
+            for e in stopped
+            for name in (*e.directories().values(), *(s.folder for s in e.saves()))
+        ]
+        program = program_of(command)
+        for directory in dict.fromkeys([*named, *saved]):
+            if (manifest := manifest_in(directory / PROVENANCE)) is None:
+                continue
+            is_its_own = any(program_of(each.identity.command) == program for each in manifest.launches[-1:])
+            if manifest.seal is None or (directory in named and is_its_own and program[0].endswith(".sh")):
+                set_aside(directory, spool_folder)
 
 
 def place_of(directory: Path) -> Path | None:

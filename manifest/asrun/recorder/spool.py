@@ -16,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from asrun.recorder.atomic import write_whole
+from asrun.recorder.scratch import holds_much_else
 from asrun.recorder.stamps import host_id
 from asrun_schema.evidence import Stamp
 from asrun_schema.manifest import Identity
@@ -114,6 +115,10 @@ class SpoolFolder:
     def saves(self) -> list[Save]:
         return [msgspec.json.decode(line, type=Save) for line in self.lines(SAVES)]
 
+    def touched(self) -> list[tuple[Path, bool]]:
+        """List the files that the command opened before it trained, and whether it wrote each."""
+        return [(Path(path), written) for path, written in map(msgspec.json.decode, self.lines(TOUCHED))]
+
     def has_trained(self) -> bool:
         """Tell whether any process of the command has taken an optimizer step."""
         return any(self.path.glob("*.trains"))
@@ -194,12 +199,20 @@ def within_reach(directory: Path, known: SpoolFolder | None = None) -> Iterator[
 
 
 def spool_folders_for(directory: Path, known: SpoolFolder | None = None) -> list[SpoolFolder]:
-    """Every folder, in any spool within reach, that is about this resolved directory; oldest first."""
+    """List every folder, in any spool within reach, that is about this resolved directory, oldest first.
+
+    With no launch of its own `known`, the caller is a user's question, and a launch counts that saved further
+    inside: a loop that was killed after its first checkpoints has shown no more of its output directory.
+    """
+    takes_inner = known is None and not holds_much_else(directory)
     spool_folders = {known.path: known} if known else {}
     for spool_folder in within_reach(directory, known):
         given = spool_folder.launcher.directory
         with suppress(OSError, msgspec.DecodeError):
             outputs = [given] if given else spool_folder.directories().values()
-            if str(directory) in (*outputs, *(save.folder for save in spool_folder.saves())):
+            places = [*map(Path, outputs), *(Path(save.folder) for save in spool_folder.saves())]
+            if directory in places or (
+                takes_inner and not given and any(directory in p.parents for p in places)
+            ):
                 spool_folders.setdefault(spool_folder.path, spool_folder)
     return sorted(spool_folders.values(), key=lambda spool_folder: spool_folder.launcher.identity.started)

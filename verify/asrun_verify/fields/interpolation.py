@@ -3,8 +3,12 @@
 import re
 from typing import Any
 
+from asrun_verify.values.secret_names import is_secret
+from asrun_verify.values.secrets import REDACTED
+
 _REFERENCE = re.compile(r"\$\{\s*(\.*)([\w.-]+)\s*\}")
 _LONGEST_CHAIN = 8
+_SHORTEST_SECRET = 6
 _LONGEST_TEXT = 10_000
 
 
@@ -13,7 +17,25 @@ def interpolated(values: dict[str, Any]) -> dict[str, Any]:
         earlier, values = values, {name: _filled(name, value, values) for name, value in values.items()}
         if all(values[name] is earlier[name] for name in values):
             break
-    return values
+    return _without_copied_secrets(values)
+
+
+def _without_copied_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    """Hide a credential in every other key that has it, as a reference or a YAML alias gives it one."""
+    texts = {name: value for name, value in values.items() if isinstance(value, str)}
+    secrets = {
+        name: text for name, text in texts.items() if len(text) >= _SHORTEST_SECRET and is_secret(name, text)
+    }
+    if not secrets:
+        return values
+    copy = re.compile(rf"(?<![\w/.-])({'|'.join(map(re.escape, secrets.values()))})(?![\w/.-])")
+
+    def hidden(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(hidden, value))
+        return copy.sub(REDACTED, value) if isinstance(value, str) else value
+
+    return {name: value if name in secrets else hidden(value) for name, value in values.items()}
 
 
 def _filled(name: str, value: Any, values: dict[str, Any]) -> Any:

@@ -52,6 +52,8 @@ def _account_for(step: LaterStep, paths: list[str], report: Results, is_a_model:
                 "note",
                 f"{path} was written again by a later step",
             )
+        elif path in changed:
+            changed[path].next_step = "A step may not change the model. Give it a directory of its own."
         elif is_a_model and is_loaded(path) and path in step.new:
             message = f"{path} was added by a later step, and a loader reads it"
             report.findings.append(Finding("file-added", "error", message, path=path))

@@ -4,7 +4,9 @@ import dataclasses
 import enum
 import hashlib
 import os
+import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -97,8 +99,11 @@ def _text(text: str, place: _Place) -> Any:
 
 
 def is_a_table(members: Mapping[Any, Any]) -> bool:
-    """Tell whether a mapping's keys are themselves data, as when questions are mapped to answers."""
-    return any(isinstance(key, str) and is_a_sentence(key) for key in members)
+    """Tell whether a mapping is data: its keys are sentences, or it has sentences under numbered keys."""
+    keys = list(islice(members, _FIRST_ITEMS))
+    is_numbered = len(keys) > 1 and len({re.sub(r"\d+", "", str(key)) for key in keys}) == 1
+    texts = [*keys, *(members[key] for key in keys if is_numbered)]
+    return any(isinstance(text, str) and is_a_sentence(text) for text in texts)
 
 
 def _mapping(members: Mapping[Any, Any], place: _Place) -> Any:

@@ -17,6 +17,8 @@ _ASSIGNMENT = re.compile(rf"\+{{0,2}}({_NAME})=(.*)", re.DOTALL)
 _KEY = re.compile(r"[^\W\d]\w*(\.\w+)*")
 _SECTION_AND_KEY = re.compile(r"[A-Z][A-Z\d_]*(\.[A-Z\d_]+)+")
 _OVERRIDES = re.compile(r"(\w+_)?(opts|overrides?)|(cfg_|config_)?(options|set)")
+_KEY_OF_HYDRAS = re.compile(r"((?:^\{|(?<=[^$])\{|(?<=,))\s*[\w.-]+:)(?=[^\s/])(?=[^[\]]*(?:\}|\[))")
+"""Hydra writes `{user:gus}`, where YAML wants a space after the colon."""
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 _LONGEST_LITERAL = 10_000
 
@@ -111,5 +113,6 @@ def literal(text: str) -> Any:
             return value
     if text[:1] + text[-1:] in ("[]", "{}"):
         with suppress(Unreadable):
-            return read_yaml(text.encode("utf-8", "replace"))
+            spaced = _KEY_OF_HYDRAS.sub(r"\1 ", text)
+            return read_yaml(spaced.encode("utf-8", "replace"))
     return text
