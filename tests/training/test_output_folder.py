@@ -247,3 +247,34 @@ def test_a_killed_run_that_is_resumed_into_another_folder_can_still_be_recovered
     report = asrun.verify("second")
     assert (report.status, [each.first_step for each in report.launches]) == ("pass", [0, 10])
     assert manifest("recover", "first").exit_code == 0
+
+
+def test_a_program_that_the_loop_starts_finds_no_earlier_record(here):
+    script = KEEPS_THE_LAST.replace(
+        "        for old in sorted(os.listdir(out))[:-1]:",
+        "        os.system(f'ls {out}')\n        for old in []:",
+    )
+    Path("starts.py").write_text(script.replace("for name in os.listdir(out)", "for name in []"))
+    launch(script="starts.py")
+    assert "provenance" not in launch(script="starts.py").stdout
+
+
+def test_a_notebook_keeps_its_sealed_record_until_it_trains_again(here):
+    pytest.importorskip("IPython")
+    cells = [
+        "import asrun, os; asrun.auto()",
+        KEEPS_THE_LAST.replace("sys.argv[1]", "'out'"),
+        "print(sorted(os.listdir('out')))",
+        "for step in range(3): net(torch.ones(8)).sum().backward(); optimizer.step()\nprint(os.listdir('out'))",
+        "print(sorted(os.listdir('out')))",
+    ]
+    shell = "from IPython.core.interactiveshell import InteractiveShell as S\nshell = S.instance()\n"
+    done = call(
+        here,
+        sys.executable,
+        "-c",
+        shell + f"for cell in {cells!r}: shell.run_cell(cell)",
+        env={"IPYTHONDIR": ".ipython"},
+    )
+    sealed = "['provenance', 'step_20.pt']"
+    assert done.stdout.splitlines() == [sealed, "['step_20.pt']", sealed]

@@ -1,4 +1,4 @@
-"""Sets an earlier record aside just before the script lists the output folder that holds it."""
+"""Sets an earlier record aside just before the script lists the output folder, or starts a program that may."""
 
 import os
 import traceback
@@ -31,13 +31,31 @@ def _before_listing(_event: file_events.Event, args: tuple[Any, ...], frame: Fra
         return
     folder = Path(os.fsdecode(args[0])).resolve()
     is_users = is_users_file(caller.f_code.co_filename)
-    if _is_being_trained_into(folder, spool_folder) or (is_users and _is_made_again(folder, spool_folder)):
+    is_trained_into = SESSION.latest is not None and any(map(folder.is_relative_to, _outputs(spool_folder)))
+    if is_trained_into or (is_users and _is_made_again(folder, spool_folder)):
+        _set_aside(folder, spool_folder)
+
+
+def _before_running(_event: file_events.Event, _args: object, _frame: FrameType | None) -> None:
+    if SESSION.active() and (spool_folder := SpoolFolder.inherited()):
+        for folder in _outputs(spool_folder):
+            _set_aside(folder, spool_folder)
+
+
+def _outputs(spool_folder: SpoolFolder) -> list[Path]:
+    return [
+        Path(each) for each in (spool_folder.launcher.directory, *spool_folder.directories().values()) if each
+    ]
+
+
+def _set_aside(folder: Path, spool_folder: SpoolFolder) -> None:
+    """Leave a record that this command has asked for, or has sealed and added nothing to, as in a notebook."""
+    if (manifest := manifest_in(folder / PROVENANCE)) is None:
+        return
+    is_own = any(launch.id.startswith(spool_folder.path.name) for launch in manifest.launches[-1:])
+    written = max((path.stat().st_mtime for path in spool_folder.journals()), default=0)
+    if not is_own or (manifest.seal and written > manifest.seal.sealed):
         set_aside.set_aside(folder, spool_folder)
-
-
-def _is_being_trained_into(folder: Path, spool_folder: SpoolFolder) -> bool:
-    outputs = [spool_folder.launcher.directory, *spool_folder.directories().values()]
-    return SESSION.latest is not None and any(each and folder.is_relative_to(each) for each in outputs)
 
 
 def _is_made_again(folder: Path, spool_folder: SpoolFolder) -> bool:
@@ -68,6 +86,7 @@ def _before_taking(_event: file_events.Event, args: tuple[Any, ...], frame: Fram
 
 def _install(_module: object) -> None:
     file_events.listen(_before_listing, "list")
+    file_events.listen(_before_running, "run")
     file_events.listen(_before_taking, "rename", "take_folder")
 
 
