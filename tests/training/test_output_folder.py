@@ -265,7 +265,7 @@ def test_a_notebook_keeps_its_sealed_record_until_it_trains_again(here):
         "import asrun, os; asrun.auto()",
         KEEPS_THE_LAST.replace("sys.argv[1]", "'out'"),
         "print(sorted(os.listdir('out')))",
-        "for step in range(3): net(torch.ones(8)).sum().backward(); optimizer.step()\nprint(os.listdir('out'))",
+        "for _ in range(3): net(torch.ones(8)).sum().backward(); optimizer.step()\nprint(os.listdir('out'))",
         "print(sorted(os.listdir('out')))",
     ]
     shell = "from IPython.core.interactiveshell import InteractiveShell as S\nshell = S.instance()\n"

@@ -1,4 +1,4 @@
-"""Sets an earlier record aside just before the script lists the output folder, or starts a program that may."""
+"""Sets an earlier record aside before the script lists the output folder, or starts a program that may."""
 
 import os
 import traceback
@@ -49,7 +49,7 @@ def _outputs(spool_folder: SpoolFolder) -> list[Path]:
 
 
 def _set_aside(folder: Path, spool_folder: SpoolFolder) -> None:
-    """Leave a record that this command has asked for, or has sealed and added nothing to, as in a notebook."""
+    """Leave a record that this command asked for, or has sealed and added nothing to, as in a notebook."""
     if (manifest := manifest_in(folder / PROVENANCE)) is None:
         return
     is_own = any(launch.id.startswith(spool_folder.path.name) for launch in manifest.launches[-1:])
