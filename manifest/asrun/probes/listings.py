@@ -12,8 +12,8 @@ from asrun.instrument.patch import package_of
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 from asrun.recorder import set_aside
-from asrun.recorder.identity import program_of
 from asrun.recorder.own_files import manifest_in
+from asrun.recorder.programs import program_of
 from asrun.recorder.spool import SpoolFolder
 from asrun.recorder.users_files import is_users_file
 from asrun_schema.manifest import MANIFEST_PATH, PROVENANCE

@@ -67,9 +67,3 @@ def redacted(command: Sequence[str]) -> list[str]:
     values = (plain_data(word, "" if word.startswith("--") else flag) for word, flag in pairs)
     words = [value if isinstance(value, str) else f"<{shown(value)}>" for value in values]
     return [Path(words[0]).name, *words[1:]] if words else []
-
-
-def program_of(command: Sequence[str]) -> list[str]:
-    """Give the words that say which program a command runs: its script, its module, or else its first."""
-    scripts = [Path(word).name for word in command if word.endswith((".py", ".sh"))]
-    return scripts[:1] or list(command[: 3 if "-m" in command[:2] else 1])

@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 
 from asrun.recorder.atomic import write_whole
-from asrun.recorder.identity import program_of
 from asrun.recorder.own_files import manifest_in, sort_files
+from asrun.recorder.programs import program_of
 from asrun.recorder.spool import SpoolFolder, remove_if_empty, spools_near, spools_to_write, within_reach
 from asrun.recorder.stamps import opaque
 from asrun_schema.manifest import MANIFEST_PATH, PROVENANCE
