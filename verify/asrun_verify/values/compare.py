@@ -40,5 +40,5 @@ def another(value: Any) -> Any:
     if isinstance(value, str):
         return another(number(value)) if number(value) is not None else value + "-other"
     if isinstance(value, Content):
-        return Content.of_text(value.sha256)
+        return Content.of_text(value.sha256 + "-other")
     return [*value, "other"] if isinstance(value, list) else "other"

@@ -1,6 +1,5 @@
 """Checks on an artifact that the user names."""
 
-import re
 from typing import Any
 
 from asrun_schema.codec import is_inside
@@ -83,5 +82,7 @@ class FileDigest(Check[Content], frozen=True):
         return Content(scan.sha256, files.tree.sizes[self.path], self.path)
 
     def judge(self, request: Any, evidence: Content) -> Outcome:
-        spelled = isinstance(request, str) and re.fullmatch(f"(sha256:)?{evidence.sha256}", request.lower())
-        return Outcome(bool(spelled) or same(request, evidence), shown(evidence))
+        # A hex text may be a credential, so the record may hold only that text's own digest.
+        digests = (evidence.sha256, evidence.sha256.upper())
+        spellings = [prefix + digest for prefix in ("", "sha256:", "SHA256:") for digest in digests]
+        return Outcome(any(same(request, each) for each in [evidence, *spellings]), shown(evidence))
