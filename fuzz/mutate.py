@@ -27,11 +27,13 @@ from cosmic_ray.mutating import mutate_code
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ["schema", "verify", "manifest"]
-_TWINS = ("tokens_fed", "weights", "samples", "optimizer_step", "executed_path", "near_misses")
+_TWINS = ["tokens/test_tokens_fed", "weights/test_weights", "data/test_samples"]
+_TWINS += ["optimizer/test_optimizer_step", "compute/test_executed_path", "test_near_misses"]
 _FILES = ["tests/verdicts", "tests/offline", "tests/hardening/mutants"]
 _FILES += ["tests/recording/test_identity.py", "tests/recording/test_lineage.py"]
-_TRAININGS = [*_FILES, *(f"tests/training/test_{name}.py" for name in _TWINS)]
-_TOPICS = ("compute", "data", "evaluation", "learning_rate", "length", "lora", "optimizer", "weights")
+_TRAININGS = [*_FILES, *(f"tests/training/{name}.py" for name in _TWINS)]
+_TOPICS = ["compute", "data", "evaluation", "learning_rate", "length", "lora", "loss", "optimizer"]
+_TOPICS += ["tokens", "weights"]
 
 
 class Group(NamedTuple):
@@ -41,10 +43,10 @@ class Group(NamedTuple):
 
 GROUPS = {
     "judging": Group(["judging/*.py", "record/seal.py"], [*_FILES, "tests/shipped"]),
-    "generic": Group(["checks/generic/*.py"], _FILES),
-    "preflight": Group(["checks/preflight/*.py"], ["tests/preflight"]),
-    "measurements": Group(["checks/measurements/*.py"], ["tests/measurements"]),
-    **{topic: Group([f"checks/{topic}/*.py"], _TRAININGS) for topic in _TOPICS},
+    "generic": Group(["topics/generic/*.py"], _FILES),
+    "preflight": Group(["topics/preflight/*.py"], ["tests/preflight"]),
+    "measurements": Group(["topics/measurements/*.py"], ["tests/measurements"]),
+    **{topic: Group([f"topics/{topic}/*.py"], _TRAININGS) for topic in _TOPICS},
     "other": Group(["checks/[!_]*.py"], _TRAININGS),
 }
 # The operators whose mutants a person could have written; `a + b` as `a >> b` only tests the interpreter.

@@ -8,13 +8,13 @@ import msgspec
 
 from asrun_schema.manifest import Waived
 from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.compute.step_time import StepTime, baseline_of
-from asrun_verify.checks.data.loss_mask import LossTokenDelta
-from asrun_verify.checks.generic import combined, files, observed
+from asrun_verify.context.sources import Sources
 from asrun_verify.errors import CannotJudge, Unobserved
-from asrun_verify.facts.context import Sources
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.topics.compute.step_time import StepTime, baseline_of
+from asrun_verify.topics.generic import combined, files, observed
+from asrun_verify.topics.tokens.loss_mask import LossTokenDelta
 
 __all__ = [
     "Check",
@@ -85,7 +85,7 @@ def accepted_by(
     With `python`, an interpreter's path, name each as `"package.module:Name"`.
     """
     from asrun.preflight import early_evidence, interpreters
-    from asrun_verify.checks.preflight.installed import Signature
+    from asrun_verify.topics.preflight.installed import Signature
 
     return Signature(
         early_evidence.take(lambda: interpreters.look("parameters", [target, *forwards_to], python)), named
@@ -95,7 +95,7 @@ def accepted_by(
 def provided_by(target: Any, *, python: Location | None = None) -> Check[Any]:
     """The request names attributes that a class has or inherits, here or in the interpreter `python`."""
     from asrun.preflight import early_evidence, interpreters
-    from asrun_verify.checks.preflight.installed import Capability
+    from asrun_verify.topics.preflight.installed import Capability
 
     return Capability(early_evidence.take(lambda: interpreters.look("members", [target], python)))
 
@@ -109,7 +109,7 @@ def fits(
 ) -> Check[Any]:
     """The request, such as `"80 GiB"`, holds the peak that the recorded run in `baseline` reached."""
     from asrun.preflight import early_evidence, memory
-    from asrun_verify.checks.preflight.memory import MemoryFit
+    from asrun_verify.topics.preflight.memory import MemoryFit
 
     if of not in ("device", "host"):
         raise ValueError('memory is that of the "device" or of the "host"')
@@ -118,7 +118,7 @@ def fits(
 
 def gate(at_least: Any = None, at_most: Any = None) -> Check[Any]:
     """A threshold on a measurement's figure, or a sequence with a threshold for each item."""
-    from asrun_verify.checks.measurements.gate import Gate
+    from asrun_verify.topics.measurements.gate import Gate
 
     return Gate(_threshold(at_least), _threshold(at_most))
 
@@ -134,7 +134,7 @@ def quoted(directory: Location, name: str, *, notes: Location | None = None) -> 
     """The request is the figure of the measurement `name` on the artifact in `directory`."""
     from asrun.measurements import evaluate
     from asrun.preflight import early_evidence
-    from asrun_verify.checks.measurements.quoted import Quoted
+    from asrun_verify.topics.measurements.quoted import Quoted
 
     return Quoted(early_evidence.take(lambda: evaluate.source_in(directory, name, notes)))
 
@@ -142,8 +142,8 @@ def quoted(directory: Location, name: str, *, notes: Location | None = None) -> 
 def base_of(directory: Location) -> Check[Any]:
     """The requested folder is the base that the recorded adapter or fine-tune in `directory` began from."""
     from asrun.preflight import early_evidence
-    from asrun_verify.checks.weights.lineage import BaseOf
-    from asrun_verify.facts import model_identity
+    from asrun_verify.tensors import model_identity
+    from asrun_verify.topics.weights.lineage import BaseOf
 
     return BaseOf(early_evidence.take(lambda: model_identity.base_of(Files(open_tree(directory)))))
 
@@ -155,7 +155,7 @@ def borrowed(written_for: Location, *, same: Sequence[str] = (), **axes: Any) ->
     `architecture`, `mixture` and `parameters`. A difference on an axis in `same` is a contradiction.
     """
     from asrun.preflight import early_evidence, recipes
-    from asrun_verify.checks.weights.lineage import Borrowed
+    from asrun_verify.topics.weights.lineage import Borrowed
 
     evidence = early_evidence.take(lambda: recipes.checkpoint_of(written_for, **axes))
     return msgspec.convert({"evidence": evidence, "same": list(same)}, Borrowed)

@@ -8,28 +8,17 @@ from typing import TYPE_CHECKING
 from asrun import frameworks
 from asrun.capture import command_line, named_files, requests
 from asrun.capture.reads import account
-from asrun.instrument import file_events, modules
+from asrun.instrument import early_verdict, file_events, modules
 from asrun.instrument.evidence import guarded, write_failures
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
-from asrun.probes import (
-    compiled,
-    data_sources,
-    dataset_cache,
-    graphs,
-    listings,
-    loaders,
-    meshes,
-    randomness,
-    saved_folders,
-    saving,
-    schedulers,
-    spool_copies,
-    state_dicts,
-    touched_files,
-    uploads,
-)
-from asrun.recorder import early_verdict, exits, imports, journal
+from asrun.probes import randomness
+from asrun.probes.compute import compiled, graphs, meshes
+from asrun.probes.data import data_sources, dataset_cache, loaders
+from asrun.probes.files import listings, saved_folders, saving, spool_copies, touched_files, uploads
+from asrun.probes.optimizer import schedulers
+from asrun.probes.weights import state_dicts
+from asrun.recorder import exits, imports, journal
 from asrun.recorder.spool import SpoolFolder
 
 if TYPE_CHECKING:

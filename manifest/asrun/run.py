@@ -12,34 +12,26 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
 
+from asrun.analysis import callsite
+from asrun.analysis.callsite import configuring, place_of
 from asrun.api import cache_key
 from asrun.api.verify import Failed
 from asrun.preflight.early_evidence import EarlyEvidence, evidence_for, report_of
-from asrun.recorder import (
-    callsite,
-    exits,
-    imports,
-    interruptions,
-    journal,
-    memory,
-    publishing,
-    ranks,
-    set_aside,
-)
-from asrun.recorder.callsite import configuring, place_of
+from asrun.publishing import publish, ranks, set_aside
+from asrun.publishing.destination import Destination
+from asrun.publishing.spooled_launches import launches_of
+from asrun.recorder import exits, imports, interruptions, journal, memory
 from asrun.recorder.configs import config_fields, pairing_from
 from asrun.recorder.content import recordable
-from asrun.recorder.destination import Destination
 from asrun.recorder.identity import code_folders, new_launcher
 from asrun.recorder.spool import PART_VARIABLE, SpoolFolder
-from asrun.recorder.spooled_launches import launches_of
 from asrun.recorder.stamps import is_replaying_main
 from asrun_schema import evidence as rows
 from asrun_schema.manifest import MANIFEST_PATH, CheckRef, Field, Origin, Paired, Source, Waived
 from asrun_schema.values import LARGEST_EXACT_INTEGER, pack
 from asrun_verify.checks.base import Check
+from asrun_verify.context.measurements import PREFIX, refs_of
 from asrun_verify.errors import CannotJudge
-from asrun_verify.facts.measurements import PREFIX, refs_of
 from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.report import Report, cannot_judge
 from asrun_verify.settings.names import setting_of
@@ -214,7 +206,7 @@ class Run:
         with self._guarded("checkpoint", "publishing the record"):
             if self._settle() and self._spool_folder:
                 groups = launches_of(self._directory, self._spool_folder)
-                publishing.publish(Destination(self._directory, groups), self._spool_folder.launcher.policy)
+                publish.publish(Destination(self._directory, groups), self._spool_folder.launcher.policy)
                 self._sealed = False
 
     def _settle(self) -> bool:
@@ -267,7 +259,7 @@ class Run:
             return cannot_judge(
                 self._named, "nothing was recorded: the evidence could not be written to the spool"
             )
-        report = publishing.seal(
+        report = publish.seal(
             Destination(self._directory, groups),
             Options(strict=strict, policy=self._spool_folder.launcher.policy),
         )

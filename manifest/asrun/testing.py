@@ -13,14 +13,14 @@ from asrun.recorder.content import recordable
 from asrun_schema.manifest import Field, Paired, Source
 from asrun_schema.values import pack
 from asrun_verify.checks.base import Check
-from asrun_verify.checks.measurements.gate import Gate
-from asrun_verify.facts.context import ExternalInputs, LaunchContext
-from asrun_verify.facts.measurements import Named, Reading
+from asrun_verify.context.measurements import Named, Reading
+from asrun_verify.context.sources import ExternalInputs, LaunchContext
 from asrun_verify.judging import judge
 from asrun_verify.judging.load import load_launches
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.topics.measurements.gate import Gate
 
 __all__ = ["assert_passes_and_fails"]
 

@@ -8,10 +8,10 @@ import shutil
 import pytest
 
 from asrun_schema.manifest import Source
-from asrun_verify.checks.learning_rate.peak import RateCurve
-from asrun_verify.facts.context import LaunchContext
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.fields.from_config import fields_of
 from asrun_verify.judging.judge import judge_pair
+from asrun_verify.topics.learning_rate.peak import RateCurve
 from asrun_verify.values.schedules import Curve
 from offline.finished import (
     RUNS,

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from asrun import checks
-from asrun_verify.checks.preflight.memory import MemoryFit, Use, byte_count
+from asrun_verify.topics.preflight.memory import MemoryFit, Use, byte_count
 from small_runs import field_of, model, said, start
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

@@ -10,9 +10,9 @@ import asrun
 from asrun import checks
 from asrun.recorder import journal
 from asrun_verify.artifacts import fingerprint
-from asrun_verify.checks.weights.lineage import GivenBase
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.topics.weights.lineage import GivenBase
 from small_runs import field_of, model, pairs, said, start, tensors
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

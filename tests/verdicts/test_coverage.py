@@ -8,10 +8,10 @@ import pytest
 import asrun
 from asrun_schema.manifest import Field, Paired, Source
 from asrun_verify.checks.base import Check
-from asrun_verify.checks.generic.combined import AnyOf
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import NeverReached, Unobserved
-from asrun_verify.facts.context import LaunchContext
 from asrun_verify.judging import findings, judge
+from asrun_verify.topics.generic.combined import AnyOf
 from offline.finished import RUNS, copy, edit_json, without_checkpoints
 from runs import ROOT, manifest
 

@@ -9,7 +9,7 @@ from asrun_schema.manifest import Field, Paired, Source
 from asrun_schema.probe_evidence.names import BY_NAME
 from asrun_schema.probe_evidence.training import Ending, Plan
 from asrun_schema.values import Content, pack
-from asrun_verify.facts.context import ExternalInputs, LaunchContext, Sources
+from asrun_verify.context.sources import ExternalInputs, LaunchContext, Sources
 from asrun_verify.fields.pairing import pairing_of
 from asrun_verify.judging.judge import judge_field
 from asrun_verify.judging.load import load_launches

@@ -11,8 +11,8 @@ from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
 from asrun_schema.probe_evidence.chain import Input, Step
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_schema.probe_evidence.weights import OutputFiles
+from asrun_verify.context.sources import ExternalInputs, LaunchContext
 from asrun_verify.errors import CannotJudge, Unobserved
-from asrun_verify.facts.context import ExternalInputs, LaunchContext
 from asrun_verify.judging import findings
 from asrun_verify.judging.acknowledgements import acknowledge, lines_to_paste
 from asrun_verify.judging.apply_notes import apply_notes, check_adoption

@@ -12,7 +12,7 @@ from asrun.ablate.changes import Change
 from asrun.ablate.messages import Mark, Reference, Result
 from asrun.ablate.printed import Printed, lines_of, of_file
 from asrun_schema.probe_evidence.experiments import Reading, Stage, Trial
-from asrun_verify.facts.experiments import UPSTREAM, differs, first_difference, plainest
+from asrun_verify.topics.experiments.trials import UPSTREAM, differs, first_difference, plainest
 from asrun_verify.values.compare import same
 
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?(?:[\w.]+\.)?(\w*(?:Error|Exception))\b", re.MULTILINE)

@@ -13,9 +13,9 @@ from asrun.ablate.comparison import Baseline, agree, without_digests
 from asrun.ablate.messages import Order, Result
 from asrun.ablate.running.hosts import Hosts
 from asrun_schema.probe_evidence.experiments import Experiment, Reading, Trial
-from asrun_verify.checks.experiment import label_reason
 from asrun_verify.errors import CannotJudge
-from asrun_verify.facts.experiments import FEWEST_FOR_A_SPREAD, acting, first_difference, ran
+from asrun_verify.topics.experiments.key_acts import label_reason
+from asrun_verify.topics.experiments.trials import FEWEST_FOR_A_SPREAD, acting, first_difference, ran
 
 Given = TypeVar("Given")
 Got = TypeVar("Got")

@@ -7,7 +7,7 @@ from typing import Any
 from asrun.ablate.changes import Change
 from asrun.ablate.messages import Result
 from asrun_schema.probe_evidence.experiments import Text
-from asrun_verify.facts.experiments import plainest
+from asrun_verify.topics.experiments.trials import plainest
 
 _TIMED = re.compile(r"it/s|s/it|examples/s|%\||\d ?(ms|s|sec|seconds)\b|time|per_sec|\bETA\b", re.IGNORECASE)
 _CLOCK = re.compile(r"\d\d([-:_])\d\d\1\d\d([.,]\d+)?|0x[0-9a-f]{6,}|/host\d+/\d+")

@@ -9,13 +9,13 @@ from asrun_schema.manifest import Field, Manifest
 from asrun_schema.note import Measured
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_schema.values import unpack
-from asrun_verify.checks.experiment import KeyActs, doubt_about, label_reason
-from asrun_verify.facts.context import LaunchContext
-from asrun_verify.facts.experiments import acting, typed_experiments
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.judging import findings
 from asrun_verify.judging.acknowledgements import acknowledge, lines_to_paste
 from asrun_verify.judging.experiments import judge_experiments
 from asrun_verify.report import Report
+from asrun_verify.topics.experiments.key_acts import KeyActs, doubt_about, label_reason
+from asrun_verify.topics.experiments.trials import acting, typed_experiments
 from asrun_verify.verdicts import GAPS, FieldReport
 from asrun_verify.verify import Options, verify_or_explain
 

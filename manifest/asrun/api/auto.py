@@ -12,8 +12,9 @@ from asrun.install import install, send_records
 from asrun.instrument.session import SESSION
 from asrun.launcher.execute import environment_of
 from asrun.launcher.finish import finish
-from asrun.probes.uploads import UPLOADS
-from asrun.recorder import exits, journal, set_aside, studies
+from asrun.probes.files.uploads import UPLOADS
+from asrun.publishing import set_aside
+from asrun.recorder import exits, journal, studies
 from asrun.recorder.identity import code_folders, new_launcher
 from asrun.recorder.spool import STOP, TRIAL_VARIABLE, SpoolFolder
 from asrun_verify.fields.from_config import load_config

@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
+from asrun.publishing.launches import read_spool_folder
 from asrun.recorder import journal
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.content import recordable
-from asrun.recorder.launches import read_spool_folder
 from asrun.recorder.spool import SpoolFolder
 from asrun.recorder.stamps import is_replaying_main
 from asrun_schema.evidence import Observation

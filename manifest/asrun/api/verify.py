@@ -29,7 +29,7 @@ def verify(directory: verifier.Location, **options: Any) -> Report:
 def with_spooled_record(report: Report) -> Report:
     """Fail a directory that looks unrecorded, if its record still waits in a spool on this machine."""
     if report.mode == "reconstructed":
-        from asrun.recorder.unpublished import has_unpublished_record
+        from asrun.publishing.unpublished import has_unpublished_record
 
         if has_unpublished_record(Path(report.path).resolve()):
             message = "the record was never sealed: its launch is still running, or was killed"

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from asrun.recorder import publishing, set_aside
+from asrun.publishing import publish, set_aside
+from asrun.publishing.destination import Destination
+from asrun.publishing.spooled_launches import launches_of
 from asrun.recorder.atomic import write_whole
-from asrun.recorder.destination import Destination
 from asrun.recorder.journal import warn
-from asrun.recorder.spooled_launches import launches_of
 from asrun_schema.manifest import ANCESTORS, CARRIED_NOTES, MANIFEST_PATH, PROVENANCE, Manifest
 from asrun_schema.probe_evidence.chain import Error, Input
 from asrun_verify.errors import CannotJudge
@@ -89,7 +89,7 @@ class Carrier:
                 if groups[-1].id in self._own_launches:
                     return
                 place = Path(temporary)
-                publishing.publish(Destination(folder, groups, resumes_from=[folder]), into=place)
+                publish.publish(Destination(folder, groups, resumes_from=[folder]), into=place)
             if place and (found := read_manifest(tree := LocalTree(place))):
                 own = self.of_folder[folder] = _as_input(shown, *found, read)
                 if not own.is_checkpoint and found[0].seal is None:

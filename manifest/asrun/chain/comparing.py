@@ -10,11 +10,13 @@ from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.tokenizer import saved_templates, token_ids, tokenizer_config
 from asrun_verify.artifacts.weights import Stored, stored
 from asrun_verify.errors import Unobserved
-from asrun_verify.facts import gguf, model_identity, tensor_diff
-from asrun_verify.facts.adapter import adapter_in
 from asrun_verify.readers.tensors.elements import EPSILON, blocks
 from asrun_verify.readers.tensors.gguf import HEAD
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.tensors import model_identity
+from asrun_verify.topics.exports import gguf_models
+from asrun_verify.topics.lora.adapter import adapter_in
+from asrun_verify.topics.weights import tensor_diff
 
 
 def merge(merged: Files, base: Path, adapter_folder: Path) -> Merge:
@@ -54,7 +56,7 @@ def converted(source: Path, with_values: bool) -> tuple[Converted, str | None, i
     """A model's tensors, chat template and end token, from its folder or from a GGUF file."""
     files = files_of(source)
     if source.is_file():
-        model = gguf.models_in(files)[0]
+        model = gguf_models.models_in(files)[0]
         found = {name: (t.shape, model.head(files, name)) for name, (_, t) in model.tensors.items()}
         template, end = (
             model.values.get(f"tokenizer.{key}") for key in ("chat_template", "ggml.eos_token_id")

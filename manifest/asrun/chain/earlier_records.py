@@ -4,8 +4,8 @@ from pathlib import Path
 
 from asrun.chain.carrying import copy_record
 from asrun.chain.touched import Touched
-from asrun.recorder import own_files
-from asrun.recorder.programs import program_of
+from asrun.publishing import own_files
+from asrun.publishing.programs import program_of
 from asrun_schema.manifest import ANCESTORS, PROVENANCE, STEPS, Manifest
 from asrun_schema.probe_evidence.chain import Input, Step
 from asrun_verify.errors import CannotJudge

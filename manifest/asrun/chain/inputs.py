@@ -9,8 +9,8 @@ from pathlib import Path
 
 from asrun.chain.carrying import Carrier
 from asrun.chain.touched import Touched, record_around
+from asrun.publishing.unpublished import unpublished_directories
 from asrun.recorder.content import content_of
-from asrun.recorder.unpublished import unpublished_directories
 from asrun_schema.probe_evidence.chain import Input, InputKind
 from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import token_ids

@@ -16,12 +16,12 @@ from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.tokenizer import saved_templates
 from asrun_verify.artifacts.weights import entry_of
 from asrun_verify.errors import NotApplicable, Unobserved, Unreadable
-from asrun_verify.facts.gguf import QUANTIZATION
 from asrun_verify.fields.pairing import pairing_by
 from asrun_verify.record.file_roles import holds_a_model, is_weights
 from asrun_verify.settings.names import setting_of
 from asrun_verify.settings.waivers import waiver_of
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.topics.exports.gguf_models import QUANTIZATION
 from asrun_verify.values.plain_data import plain_data
 
 _BY_DEFAULT = Source("checked by default")

@@ -12,12 +12,12 @@ from asrun.chain.inputs import Inputs
 from asrun.chain.pairs import Pairs
 from asrun.chain.prepared import staleness
 from asrun.chain.touched import Touched
+from asrun.publishing.destination import Destination
+from asrun.publishing.launches import record_in
+from asrun.publishing.open_logs import open_logs
+from asrun.publishing.publish import make_room
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.content import content_of
-from asrun.recorder.destination import Destination
-from asrun.recorder.launches import record_in
-from asrun.recorder.open_logs import open_logs
-from asrun.recorder.publishing import make_room
 from asrun.recorder.scrubbing import scrubbed
 from asrun.recorder.spool import SpoolFolder
 from asrun.version import __version__

@@ -19,9 +19,6 @@ from asrun.recorder.setting_request import SettingRequest
 from asrun_schema.manifest import Field, Identity, Launch, Paired, Source, Unpaired, Waived
 from asrun_schema.values import pack
 from asrun_verify.checks.base import Check
-from asrun_verify.checks.code import CleanTree
-from asrun_verify.checks.preflight.installed import Capability, Signature
-from asrun_verify.checks.preflight.pairing import PairingAudit, can_be_confirmed
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import load_config
 from asrun_verify.judging.find_policy import nearest_policy
@@ -29,6 +26,9 @@ from asrun_verify.judging.judge import judge_field
 from asrun_verify.judging.policy import ArgumentsRule, Policy, Preflight, read_policy
 from asrun_verify.report import Report
 from asrun_verify.settings.names import settings_of
+from asrun_verify.topics.generic.code import CleanTree
+from asrun_verify.topics.preflight.installed import Capability, Signature
+from asrun_verify.topics.preflight.pairing import PairingAudit, can_be_confirmed
 
 Claim = tuple[str, Any, Check[Any]]
 """A field's name, its request and its check."""

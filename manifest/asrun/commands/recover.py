@@ -7,12 +7,12 @@ import click
 import msgspec
 
 from asrun.launcher.finish import finish
-from asrun.recorder.destination import Destination
-from asrun.recorder.launches import group
-from asrun.recorder.publishing import publish
-from asrun.recorder.set_aside import put_back
+from asrun.publishing.destination import Destination
+from asrun.publishing.launches import group
+from asrun.publishing.publish import publish
+from asrun.publishing.set_aside import put_back
+from asrun.publishing.spooled_launches import launches_of
 from asrun.recorder.spool import SpoolFolder, within_reach
-from asrun.recorder.spooled_launches import launches_of
 from asrun_schema.manifest import MANIFEST_PATH
 from asrun_verify.errors import CannotJudge
 from asrun_verify.record.launches import read_manifest

@@ -9,7 +9,8 @@ from typing import Any
 from asrun.instrument.evidence import log
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
-from asrun.probes import data_sources, templates
+from asrun.probes.data import data_sources
+from asrun.probes.tokens import templates
 from asrun.recorder.setting_request import Meaning, SettingRequest, rate_multiple, request
 from asrun_verify.settings.row import use
 
@@ -156,7 +157,7 @@ def _preparing(module: ModuleType, tokenizer: Any, cfg: Any, split: str = "train
     dataset, prompters = yield
     if prompters or split != "train" or log().stamp.rank or not hasattr(dataset, "data"):
         return
-    from asrun.probes import prepared
+    from asrun.probes.data import prepared
 
     alone = type(cfg)({**cfg, "dataset_num_proc": None})
     encode = partial(_encode, module, copy.deepcopy(tokenizer), alone, options.get("processor"))

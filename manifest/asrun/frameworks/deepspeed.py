@@ -14,7 +14,7 @@ from asrun.instrument.evidence import emit, evidence_missing, guarded, log
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
-from asrun.probes.meshes import replica_on_the_mesh
+from asrun.probes.compute.meshes import replica_on_the_mesh
 from asrun.recorder.setting_request import Meaning
 from asrun_schema.probe_evidence.shards import EngineSchedule, Layout
 from asrun_verify.settings.row import use
@@ -60,7 +60,7 @@ def _partitions(engine: Any) -> int:
 
 
 def _stepping(engine: Any, *_: Any, **__: Any) -> Watch:
-    from asrun.probes.shards import GradientSum
+    from asrun.probes.weights.shards import GradientSum
 
     is_first = engine not in _views
     view = _views[engine] = _views.get(engine) or _view_of(engine)

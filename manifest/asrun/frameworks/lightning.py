@@ -14,7 +14,8 @@ from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
-from asrun.probes import loaders, saving
+from asrun.probes.data import loaders
+from asrun.probes.files.output_directory import learn_directory
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.probe_evidence.training import Ability, Ending
 
@@ -48,7 +49,7 @@ def _install(module: ModuleType) -> None:
 
 def _closure(_precision: Any, _model: Any, optimizer: Any, *_: Any, **__: Any) -> Watch:
     """Lightning runs backward and clips inside the optimizer's step."""
-    from asrun.probes.optimizers import GradientProbe
+    from asrun.probes.optimizer.optimizers import GradientProbe
 
     yield
     if (current := SESSION.active()) and (probe := current.find(GradientProbe)):
@@ -81,7 +82,7 @@ def _begin(trainer: Any) -> None:
     current = SESSION.begin("lightning")
     _fit = _Fit(current)
     if (folder := _output(trainer)) != Path.cwd():
-        saving.learn_directory(folder)
+        learn_directory(folder)
     if trainer.global_step:
         current.log.resume(trainer.global_step // max(1, len(trainer.optimizers)))
     current.requests = list(_typed.get(trainer, ()))

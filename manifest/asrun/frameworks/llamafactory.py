@@ -10,7 +10,7 @@ from typing import Any
 from asrun.instrument.evidence import guarded, log, record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import ChatFormat, Framework, Hook
-from asrun.probes import data_sources
+from asrun.probes.data import data_sources
 from asrun.recorder.setting_request import Meaning, rate_multiple
 from asrun_verify.settings.row import use
 
@@ -140,7 +140,7 @@ def _compare(
     module: ModuleType, sets: Any, stage: str, data_args: Any, training_args: Any, encoders: tuple[Any, ...]
 ) -> None:
     """Pre-training joins its texts before it cuts them, so no row is the encoding of one example."""
-    from asrun.probes import prepared
+    from asrun.probes.data import prepared
 
     if (stage == "pt" and data_args.packing) or not os.path.isdir(str(data_args.dataset_dir)):
         return

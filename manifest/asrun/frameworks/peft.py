@@ -8,7 +8,7 @@ from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
-from asrun.probes import saving
+from asrun.probes.files import saving
 from asrun.recorder.setting_request import SettingRequest
 from asrun_verify.settings.names import setting_of
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import ChatFormat, Framework, Hook
-from asrun.probes import data_sources
+from asrun.probes.data import data_sources
 from asrun.recorder.setting_request import Meaning, rate_multiple
 
 _SAME_VALUE = {

@@ -12,8 +12,8 @@ from asrun.instrument.evidence import effective, emit, guarded, log, record_effe
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
-from asrun.probes import templates
-from asrun.probes.data_sources import files_in
+from asrun.probes.data.data_sources import files_in
+from asrun.probes.tokens import templates
 from asrun.recorder.setting_request import Meaning
 from asrun_schema.probe_evidence.compute import Advantages, Rewards
 from asrun_schema.probe_evidence.data import PreparedRows

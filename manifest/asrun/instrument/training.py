@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from time import monotonic, perf_counter
 from typing import Any
 
+from asrun.instrument import early_verdict
 from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches, shape_if_flat
 from asrun.instrument.evidence import emit, guarded, record_failure
 from asrun.instrument.modules import modules_built_so_far
@@ -20,7 +21,6 @@ from asrun.instrument.probe import (
     Probe,
     TrainingState,
 )
-from asrun.recorder import early_verdict
 from asrun_schema.evidence import Columns, Figure
 from asrun_schema.probe_evidence.training import Ending, Plan
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import msgspec
 
 from asrun.launcher.folder_contents import Contents, is_split, trained_models
-from asrun.probes import saved_folders, uploads
-from asrun.recorder import ranks
-from asrun.recorder.destination import Destination
+from asrun.probes.files import saved_folders, uploads
+from asrun.publishing import ranks
+from asrun.publishing.destination import Destination
+from asrun.publishing.launches import LaunchGroup, group
 from asrun.recorder.journal import warn
-from asrun.recorder.launches import LaunchGroup, group
 from asrun.recorder.scratch import holds_much_else, is_scratch
 from asrun.recorder.spool import Save, SpoolFolder
 from asrun_schema.manifest import MANIFEST_PATH

@@ -9,11 +9,11 @@ from pathlib import Path
 from asrun.chain import step
 from asrun.chain.touched import Touched
 from asrun.launcher.destinations import destinations_of
-from asrun.probes import uploads
-from asrun.recorder import publishing, set_aside
-from asrun.recorder.destination import Destination
+from asrun.probes.files import uploads
+from asrun.publishing import publish, set_aside
+from asrun.publishing.destination import Destination
+from asrun.publishing.launches import group, record_in
 from asrun.recorder.journal import warn
-from asrun.recorder.launches import group, record_in
 from asrun.recorder.spool import SAVED_HERE, SpoolFolder
 from asrun.recorder.streams import forgiving
 from asrun.terminal import print_lines, print_report, progress_bar
@@ -111,7 +111,7 @@ def _leave_unsealed(destination: Destination, spool_folder: SpoolFolder) -> bool
     """The files may be half written, and a pre-empted job has no time to hash them."""
     shown, status = _shown(destination.directory), spool_folder.launcher.exit_code
     try:
-        publishing.publish(destination, spool_folder.launcher.policy)
+        publish.publish(destination, spool_folder.launcher.policy)
     except (OSError, Malformed, CannotJudge) as error:
         warn(f"the record could not be written to {shown}: {error}; `manifest recover` tries again")
         return False
@@ -125,11 +125,11 @@ def _seal(destinations: list[Destination], spool_folder: SpoolFolder, logs: Iter
     for destination in destinations:
         directory = destination.directory
         with suppress(OSError, CannotJudge):  # The seal meets the same obstacle, and reports it.
-            publishing.make_room(directory)
+            publish.make_room(directory)
             step.add_inputs(destination)
         with progress_bar() as progress:
             reports.append(
-                publishing.seal(destination, Options(policy=spool_folder.launcher.policy), progress, logs)
+                publish.seal(destination, Options(policy=spool_folder.launcher.policy), progress, logs)
             )
         reports[-1].path = _shown(directory)
     print_lines(of_one_command(reports), forgiving(sys.stderr))

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from asrun.recorder.launches import LaunchGroup
-from asrun.recorder.publishing import unpublished_launch
+from asrun.publishing.launches import LaunchGroup
+from asrun.publishing.publish import unpublished_launch
 from asrun_verify.artifacts.saved_models import SavedModel, saved_models
 from asrun_verify.errors import CannotJudge, Unobserved
-from asrun_verify.facts.trained_model import Counterparts, Relation, TrainedModel, relation, trained_model
 from asrun_verify.record.file_roles import holds_a_model, is_weights
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.parts import Part
 from asrun_verify.storage.tree import LocalTree
+from asrun_verify.tensors.trained_model import Counterparts, Relation, TrainedModel, relation, trained_model
 
 
 def trained_models(groups: list[LaunchGroup]) -> Iterator[TrainedModel]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from asrun.recorder.launches import group
+from asrun.publishing.launches import group
 from asrun.recorder.spool import SpoolFolder, spool_folders_for
 from asrun.recorder.stamps import is_alive
 from asrun_schema.evidence import Stamp

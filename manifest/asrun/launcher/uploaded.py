@@ -10,10 +10,11 @@ import msgspec
 
 from asrun.chain.step import add_inputs
 from asrun.launcher.destinations import folders_with_the_model, launches_by_home, oldest_first
-from asrun.probes.uploads import UPLOADS, Branch, Upload, clients, unsent
-from asrun.recorder import exits, journal, publishing, ranks
+from asrun.probes.files.uploads import UPLOADS, Branch, Upload, clients, unsent
+from asrun.publishing import publish, ranks
+from asrun.publishing.destination import Destination
+from asrun.recorder import exits, journal
 from asrun.recorder.atomic import write_whole
-from asrun.recorder.destination import Destination
 from asrun.recorder.journal import warn
 from asrun.recorder.spool import SpoolFolder
 from asrun_schema.codec import encode
@@ -77,7 +78,7 @@ def _send(
         local = folders_with_the_model(spool_folder, groups)
         destination = Destination(source, groups, resumes_from=[source, *homes, *local])
         add_inputs(destination, into=staged)
-        manifest = publishing.publish(destination, spool_folder.launcher.policy, into=staged)
+        manifest = publish.publish(destination, spool_folder.launcher.policy, into=staged)
         if is_sealed:
             files = [*take_seal(Scanner(LocalTree(staged))).files, *_files_under(root, uploads)]
             seal = seal_of(sorted(files, key=lambda file: file.path))

@@ -8,27 +8,27 @@ from typing import Any
 
 import msgspec
 
+from asrun.analysis.callsite import place_of
 from asrun.api.annotate import read_history, write_note
 from asrun.measurements.evaluate import Measurement, Method, read
 from asrun.preflight.early_evidence import EarlyEvidence, report_of
 from asrun.recorder import journal
-from asrun.recorder.callsite import place_of
 from asrun.version import __version__
 from asrun_schema.manifest import CheckRef, Field, Manifest, Paired, Source
 from asrun_schema.note import Measured
 from asrun_schema.values import pack
 from asrun_verify.checks.base import Check
-from asrun_verify.checks.measurements.gate import Gate, Jitter
-from asrun_verify.checks.measurements.measurement import Comparison
-from asrun_verify.checks.measurements.measurement import Measurement as FigureCheck
-from asrun_verify.checks.measurements.scope import Calibration, Coverage
+from asrun_verify.context.measurements import PREFIX, Cited, Reading, refs_of
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import CannotJudge
-from asrun_verify.facts.context import LaunchContext
-from asrun_verify.facts.measurements import PREFIX, Cited, Reading, refs_of
 from asrun_verify.judging.judge import judge_field
 from asrun_verify.notes.store import Location, named
 from asrun_verify.render.rows import measurements
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.topics.measurements.gate import Gate, Jitter
+from asrun_verify.topics.measurements.measurement import Comparison
+from asrun_verify.topics.measurements.measurement import Measurement as FigureCheck
+from asrun_verify.topics.measurements.scope import Calibration, Coverage
 from asrun_verify.values.plain_data import publishable
 
 _ASKED_OF_EVERY_RUN = ("loss", "weights", "train_data", "eval_data", "loss_mask", "base_model")

@@ -12,14 +12,14 @@ import msgspec
 
 from asrun.api.annotate import read_history
 from asrun.measurements import instruments
-from asrun_verify.checks.measurements.gate import Gate
+from asrun_verify.context import measurements
+from asrun_verify.context.measurements import Cited, Named, Reading, Results, Statistic
 from asrun_verify.errors import CannotJudge, Unobserved
-from asrun_verify.facts import measurements
-from asrun_verify.facts.measurements import Cited, Named, Reading, Results, Statistic
-from asrun_verify.facts.model_identity import weights_digest
 from asrun_verify.notes.store import Location
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.tensors.model_identity import weights_digest
+from asrun_verify.topics.measurements.gate import Gate
 from asrun_verify.values.plain_data import members_of, plain_data, publishable
 from asrun_verify.verdicts import Verdict
 

@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from asrun.recorder.content import content_of, digest_with_lf
-from asrun_verify.facts.measurements import Named
+from asrun_verify.context.measurements import Named
 
 _DEEPEST = 40
 _CONTAINERS = (list, set, dict)

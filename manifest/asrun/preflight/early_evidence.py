@@ -11,10 +11,9 @@ import msgspec
 from asrun_schema.evidence import Site, Stamp
 from asrun_schema.manifest import CheckRef, Field, Paired
 from asrun_schema.values import pack, unpack
+from asrun_verify.context.measurements import refs_of
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import CannotJudge, Unobserved
-from asrun_verify.facts import model_identity
-from asrun_verify.facts.context import LaunchContext
-from asrun_verify.facts.measurements import refs_of
 from asrun_verify.judging import findings
 from asrun_verify.judging.acknowledgements import Entry, acknowledge
 from asrun_verify.judging.judge import judge_field
@@ -22,6 +21,7 @@ from asrun_verify.record.evidence import LaunchRecord, Seen
 from asrun_verify.report import Report
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.tensors import model_identity
 from asrun_verify.values.plain_data import publishable
 from asrun_verify.verdicts import FieldReport
 

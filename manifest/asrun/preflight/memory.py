@@ -7,7 +7,6 @@ from typing import Any
 from asrun_schema.probe_evidence.training import PeakMemory
 from asrun_schema.values import Content, unpack
 from asrun_verify.artifacts.fingerprint import weight_files
-from asrun_verify.checks.preflight.memory import Use
 from asrun_verify.errors import CannotJudge
 from asrun_verify.notes.store import Location
 from asrun_verify.record.evidence import LaunchRecord
@@ -15,6 +14,7 @@ from asrun_verify.record.launches import read_launches, read_manifest
 from asrun_verify.settings.table import row_of
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.topics.preflight.memory import Use
 
 _ONLY_A_GUARD = "the weights' size is only a guard, and no recorded run's peak was given"
 

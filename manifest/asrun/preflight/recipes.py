@@ -4,11 +4,11 @@ import os
 
 import msgspec
 
-from asrun_verify.facts import model_identity
-from asrun_verify.facts.model_identity import Checkpoint
 from asrun_verify.notes.store import Location
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.tensors import model_identity
+from asrun_verify.tensors.model_identity import Checkpoint
 from asrun_verify.values.plain_data import publishable
 
 

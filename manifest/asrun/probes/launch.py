@@ -8,7 +8,9 @@ from asrun.capture.requests import value_of
 from asrun.instrument.batches import Batch
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Probe, TrainingState
-from asrun.probes import loaders, randomness, templates
+from asrun.probes import randomness
+from asrun.probes.data import loaders
+from asrun.probes.tokens import templates
 from asrun.recorder import imports
 from asrun.recorder.memory import record_peak
 from asrun_schema.probe_evidence.training import Ending, Seed

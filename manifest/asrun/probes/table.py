@@ -2,39 +2,23 @@
 
 from asrun.capture.writer import RequestWriter
 from asrun.instrument.probe import Probe
-from asrun.probes import (
-    buffers,
-    device_times,
-    dropout,
-    examples,
-    launch,
-    layout,
-    lora,
-    loss_scale,
-    losses,
-    model_state,
-    optimizers,
-    other_networks,
-    own_texts,
-    quantization,
-    shapes,
-    shards,
-    tokens,
-    turns,
-    weight_trail,
-    weights,
-)
+from asrun.probes import launch
+from asrun.probes.compute import device_times, dropout, layout, model_state, quantization, shapes
+from asrun.probes.data import examples, own_texts
+from asrun.probes.optimizer import loss_scale, losses, optimizers
+from asrun.probes.tokens import token_counts, turns
+from asrun.probes.weights import buffers, lora, other_networks, parameters, shards, weight_trail
 
 PROBES: list[type[Probe]] = [
-    weights.WeightProbe,
+    parameters.WeightProbe,
     RequestWriter,  # It compares the initial weights with the base model's, and may find the tokenizer.
     shards.ShardProbe,
     layout.LayoutProbe,
     weight_trail.TrailProbe,
     weight_trail.MergeProbe,
     other_networks.OtherNetworksProbe,
-    tokens.VocabularyProbe,
-    tokens.TokenProbe,
+    token_counts.VocabularyProbe,
+    token_counts.TokenProbe,
     turns.TurnProbe,
     own_texts.OwnTextProbe,
     examples.ExampleProbe,

@@ -1,1 +1,1 @@
-"""Writes a launch's record while it runs, and publishes it into the output directory."""
+"""Writes each process's part of the record into the spool while the command runs."""

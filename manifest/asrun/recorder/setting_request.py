@@ -11,13 +11,13 @@ import msgspec
 from asrun.recorder.configs import with_content
 from asrun_schema.manifest import Field, Origin, Paired, Pairing, Source, Unpaired, Waived
 from asrun_schema.values import pack
-from asrun_verify.checks.generic.effective_value import InForce
 from asrun_verify.errors import Unreadable
 from asrun_verify.fields.pairing import pairing_by, pairing_of, pairing_of_key, with_meaning
 from asrun_verify.readers.documents import reader_for
 from asrun_verify.settings.names import setting_of
 from asrun_verify.settings.row import Use
 from asrun_verify.settings.table import row_of
+from asrun_verify.topics.generic.effective_value import InForce
 from asrun_verify.values.numbers import number
 from asrun_verify.values.plain_data import plain_data
 

@@ -4,14 +4,14 @@ import pytest
 
 from asrun_schema.probe_evidence.tokens import Template, Tokens
 from asrun_schema.probe_evidence.weights import Parameter
-from asrun_verify.checks.data.chat_template import Renderings, TemplateRendered
-from asrun_verify.checks.data.padding import PaddingShare
-from asrun_verify.checks.data.tokenizer import SinglePrefix
 from asrun_verify.checks.fraction import Fraction
-from asrun_verify.checks.generic.effective_value import InForce
-from asrun_verify.checks.learning_rate.peak import Stepped, StepRate
-from asrun_verify.checks.optimizer.clipping import _share_a_round_norm
-from asrun_verify.checks.weights.trained import TrainedSet
+from asrun_verify.topics.generic.effective_value import InForce
+from asrun_verify.topics.learning_rate.peak import Stepped, StepRate
+from asrun_verify.topics.optimizer.clipping import _share_a_round_norm
+from asrun_verify.topics.tokens.chat_template import Renderings, TemplateRendered
+from asrun_verify.topics.tokens.padding import PaddingShare
+from asrun_verify.topics.tokens.tokenizer import SinglePrefix
+from asrun_verify.topics.weights.trained import TrainedSet
 from asrun_verify.values.compare import as_content
 
 TEMPLATE = "{{ messages }}"

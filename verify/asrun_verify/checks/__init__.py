@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import msgspec
@@ -13,29 +14,16 @@ from asrun_verify.checks.base import Check
 from asrun_verify.errors import Unobserved
 
 ENTRY_POINTS = "asrun.checks"
+_TOPICS = """generic learning_rate optimizer length evaluation data tokens loss compute lora weights exports
+    experiments preflight measurements"""
 
 
-def _of(topic: str) -> dict[str, str]:
-    return {f"{topic}.{module}": ids for module, ids in import_module(f"{__name__}.{topic}").IDS.items()}
+def _import(name: str) -> ModuleType:
+    return import_module(f"asrun_verify.topics.{name}")
 
 
 MODULES = {
-    **_of("generic"),
-    "code": "clean_tree imported_code",
-    **_of("learning_rate"),
-    **_of("optimizer"),
-    **_of("length"),
-    **_of("evaluation"),
-    **_of("data"),
-    "loss": "loss_signal loss_form loss_finite",
-    **_of("preference"),
-    **_of("compute"),
-    **_of("lora"),
-    **_of("weights"),
-    **_of("steps"),
-    "experiment": "key_acts",
-    **_of("preflight"),
-    **_of("measurements"),
+    f"{topic}.{module}": ids for topic in _TOPICS.split() for module, ids in _import(topic).IDS.items()
 }
 """The ids that each module defines. Every version of a check stays in that module."""
 _MODULE_OF = {check_id: module for module, ids in MODULES.items() for check_id in ids.split()}
@@ -43,7 +31,7 @@ _MODULE_OF = {check_id: module for module, ids in MODULES.items() for check_id i
 
 @cache
 def _built_in_versions(check_id: str) -> dict[int, type[Check[Any]]]:
-    members = vars(import_module(f"{__name__}.{_MODULE_OF[check_id]}")).values()
+    members = vars(_import(_MODULE_OF[check_id])).values()
     return _by_version(members, check_id)
 
 
@@ -54,7 +42,7 @@ def _by_version(members: Iterable[Any], check_id: str) -> dict[int, type[Check[A
 
 def title_of(topic: str) -> str:
     """The first words of the topic's docstring."""
-    return (import_module(f"{__name__}.{topic}").__doc__ or topic).partition(".")[0].partition(":")[0]
+    return (_import(topic).__doc__ or topic).partition(".")[0].partition(":")[0]
 
 
 def built_in() -> Iterator[type[Check[Any]]]:
@@ -78,7 +66,7 @@ def find(check_id: str) -> type[Check[Any]]:
 
 
 def is_built_in(check: Check[Any]) -> bool:
-    return type(check).__module__.startswith(f"{__name__}.")
+    return type(check).__module__.startswith("asrun_verify.")
 
 
 def _installed(check_id: str) -> list[Any]:

@@ -7,7 +7,7 @@ import msgspec
 
 from asrun_schema.manifest import CheckRef
 from asrun_schema.values import pack
-from asrun_verify.facts.context import Sources
+from asrun_verify.context.sources import Sources
 from asrun_verify.values.compare import another
 from asrun_verify.values.wording import shown
 

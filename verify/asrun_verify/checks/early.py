@@ -3,8 +3,8 @@
 from typing import TypeVar
 
 from asrun_verify.checks.base import Check, Evidence
+from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
-from asrun_verify.facts.context import Sources
 from asrun_verify.record.evidence import typed
 
 Kind = TypeVar("Kind")

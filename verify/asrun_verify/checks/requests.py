@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 from asrun_schema.probe_evidence.optimizer import Rates
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check
+from asrun_verify.context import probes
+from asrun_verify.context.probes import maybe
+from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.facts import probes
-from asrun_verify.facts.context import Sources
-from asrun_verify.facts.probes import maybe
 from asrun_verify.values.compare import same
 from asrun_verify.values.numbers import finite
 
@@ -66,3 +66,9 @@ def is_switched_on(sources: Sources) -> bool:
     if sources.request in (None, "auto") or (not sources.request and sources.field.origin == "default"):
         raise NotApplicable("nothing is configured")
     return bool(sources.request)
+
+
+def unless_continued(sources: Sources) -> None:
+    """Skip a launch that is under way or was continued: the next one may reach what this one did not."""
+    if sources.subject.files is None:
+        raise NotApplicable("the launch is under way, or a later one finished its training")

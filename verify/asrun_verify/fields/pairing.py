@@ -8,12 +8,12 @@ from asrun_schema.manifest import Field, Paired, Pairing, Unpaired, Waived
 from asrun_schema.values import Content, unpack
 from asrun_verify.checks import find
 from asrun_verify.checks.base import Check
-from asrun_verify.checks.generic.combined import AnyOf, Means
 from asrun_verify.settings.paths import is_folder
 from asrun_verify.settings.row import Use, use
 from asrun_verify.settings.table import row_of
 from asrun_verify.settings.tuning_keys import tuning_check
 from asrun_verify.settings.waivers import waiver_of
+from asrun_verify.topics.generic.combined import AnyOf, Means
 from asrun_verify.values.numbers import number
 
 _PART = (

@@ -9,10 +9,10 @@ import msgspec
 from asrun_schema.manifest import CARRIED_NOTES, Launch, Manifest
 from asrun_schema.note import Correction
 from asrun_schema.probe_evidence.chain import Input, Step
-from asrun_verify.facts.context import LaunchContext
-from asrun_verify.facts.deaths import deaths
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.judging import findings
 from asrun_verify.judging.apply_notes import correct
+from asrun_verify.judging.deaths import deaths
 from asrun_verify.judging.experiments import apply_experiments
 from asrun_verify.judging.judge import judge_field, merged
 from asrun_verify.judging.load import launches_up_to

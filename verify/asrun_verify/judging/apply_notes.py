@@ -8,8 +8,8 @@ import msgspec
 from asrun_schema import evidence as rows
 from asrun_schema.manifest import VERSION, Origin
 from asrun_schema.note import Adoption, Correction, Measured
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import Unreadable
-from asrun_verify.facts.context import LaunchContext
 from asrun_verify.judging import judge
 from asrun_verify.notes.describe import phrase
 from asrun_verify.record.evidence import LaunchRecord, Process

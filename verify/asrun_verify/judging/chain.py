@@ -2,7 +2,7 @@
 
 import os
 
-from asrun_verify.facts.context import LaunchContext
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.judging import findings
 from asrun_verify.judging.ancestors import Ancestry, inputs_of, of_step, step_report
 from asrun_verify.notes.store import Keys

@@ -11,11 +11,11 @@ from asrun_schema.probe_evidence.optimizer import Gradient, Rates
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks import find
 from asrun_verify.checks.fraction import Fraction
+from asrun_verify.context import probes
+from asrun_verify.context.examples import tokens_fed
+from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.facts import probes
-from asrun_verify.facts.context import LaunchContext, Sources
-from asrun_verify.facts.examples import tokens_fed
-from asrun_verify.facts.rate_scaling import is_scaled
+from asrun_verify.topics.learning_rate.rate_scaling import is_scaled
 from asrun_verify.values.numbers import finite
 from asrun_verify.verdicts import Finding
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 
 from asrun_schema.probe_evidence.experiments import Experiment
-from asrun_verify.checks.experiment import BY_KEY, KeyActs, label_reason
-from asrun_verify.facts.context import LaunchContext
-from asrun_verify.facts.experiments import in_note, in_record, strongest
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.judging import judge
+from asrun_verify.topics.experiments.key_acts import BY_KEY, KeyActs, label_reason
+from asrun_verify.topics.experiments.trials import in_note, in_record, strongest
 from asrun_verify.verdicts import GAPS, FieldReport, PairReport, Results
 
 Cited = tuple[Experiment, str]

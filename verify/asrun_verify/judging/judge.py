@@ -8,15 +8,15 @@ from asrun_schema.manifest import CheckRef, Field, Waived
 from asrun_schema.values import pack
 from asrun_verify.checks import is_built_in, resolve
 from asrun_verify.checks.base import Check, Outcome
-from asrun_verify.checks.data.cache import CacheStamp
-from asrun_verify.checks.generic.combined import AnyOf, Means, SameAs
-from asrun_verify.checks.generic.resolved import RanksAsked, ResolvedValue
-from asrun_verify.checks.generic.spelling import KeySpelling
+from asrun_verify.context.meaning import meant_by
+from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import CannotJudge, NeverReached, NotApplicable, Unobserved, Unreadable
-from asrun_verify.facts.context import LaunchContext, Sources
-from asrun_verify.facts.meaning import meant_by
 from asrun_verify.fields.pairing import saved_checks
 from asrun_verify.judging.crashes import cause_of, raise_if_asked
+from asrun_verify.topics.data.cache import CacheStamp
+from asrun_verify.topics.experiments.spelling import KeySpelling
+from asrun_verify.topics.generic.combined import AnyOf, Means, SameAs
+from asrun_verify.topics.generic.resolved import RanksAsked, ResolvedValue
 from asrun_verify.values.plain_data import is_hidden
 from asrun_verify.verdicts import GAPS, WORST_FIRST, FieldReport, PairReport, Verdict
 

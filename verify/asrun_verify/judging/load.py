@@ -9,11 +9,11 @@ from asrun_schema.manifest import COMMAND_LINE, Field, Launch, Manifest
 from asrun_schema.probe_evidence.chain import Step
 from asrun_schema.probe_evidence.training import Plan
 from asrun_schema.values import Content, unpack
-from asrun_verify.facts.context import ExternalInputs, LaunchContext
-from asrun_verify.facts.deaths import deaths
-from asrun_verify.facts.shards import join_shards
+from asrun_verify.context.shards import join_shards
+from asrun_verify.context.sources import ExternalInputs, LaunchContext
 from asrun_verify.fields.from_config import read_config
 from asrun_verify.fields.from_directory import reconstruct
+from asrun_verify.judging.deaths import deaths
 from asrun_verify.judging.trainings import choose, siblings_of_last
 from asrun_verify.record.evidence import LaunchRecord
 from asrun_verify.record.launch_logs import spanning

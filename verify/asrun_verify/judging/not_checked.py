@@ -1,10 +1,10 @@
 """What a reader would take for granted of a run that passes, where the evidence did not reach it."""
 
+from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import Unobserved
-from asrun_verify.facts.context import LaunchContext, Sources
-from asrun_verify.facts.progress import logged_progress, step_limit
 from asrun_verify.judging.findings import why_not_confirmed
 from asrun_verify.readers.logs import Log
+from asrun_verify.topics.length.progress import logged_progress, step_limit
 from asrun_verify.values.numbers import finite
 from asrun_verify.verdicts import GAPS, FieldReport
 

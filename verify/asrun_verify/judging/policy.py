@@ -11,11 +11,11 @@ from asrun_schema.manifest import CheckRef, Field, Paired, Unpaired, Waived
 from asrun_schema.note import Measured
 from asrun_schema.values import pack
 from asrun_verify.checks import find, resolve
-from asrun_verify.checks.preflight.memory import HEADROOM, byte_count
+from asrun_verify.context.measurements import refs_of
 from asrun_verify.errors import CannotJudge, Unobserved, Unreadable
-from asrun_verify.facts.measurements import refs_of
 from asrun_verify.judging.acknowledgements import NEVER_FOR_EVERY_RUN, acknowledge
 from asrun_verify.readers.documents import reader_for
+from asrun_verify.topics.preflight.memory import HEADROOM, byte_count
 from asrun_verify.verdicts import Finding, Results
 
 Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]

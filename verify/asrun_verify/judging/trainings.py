@@ -10,11 +10,11 @@ from asrun_schema.manifest import COMMAND_LINE, Field, Manifest, Source
 from asrun_schema.values import pack
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.saved_models import SavedModel
+from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import Unobserved
-from asrun_verify.facts.context import LaunchContext
-from asrun_verify.facts.saved_weights import exported_models, newest_checkpoints
-from asrun_verify.facts.trained_model import Relation, TrainedModel, relation, trained_model
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.tensors.saved_weights import exported_models, newest_checkpoints
+from asrun_verify.tensors.trained_model import Relation, TrainedModel, relation, trained_model
 
 
 def siblings_of_last(manifest: Manifest) -> list[int]:

@@ -1,7 +1,7 @@
 """The warning about flags and config keys that the program never read."""
 
-from asrun_verify.facts.context import LaunchContext
-from asrun_verify.facts.reads import reading
+from asrun_verify.context.sources import LaunchContext
+from asrun_verify.topics.experiments.reads import reading
 from asrun_verify.verdicts import FieldReport, Finding
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from asrun_schema.note import Adoption, Correction, Retraction
 from asrun_schema.values import unpack
-from asrun_verify.facts.experiments import in_note
 from asrun_verify.judging.findings import why_not_confirmed
 from asrun_verify.notes.describe import phrase
+from asrun_verify.topics.experiments.trials import in_note
 from asrun_verify.values.wording import counted, listed, shown
 from asrun_verify.verdicts import (
     GAPS,

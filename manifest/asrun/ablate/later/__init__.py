@@ -14,7 +14,7 @@ from asrun.ablate.later.holders import holding
 from asrun.ablate.later.state import State
 from asrun.ablate.later.uses import Search, is_saved
 from asrun.ablate.messages import Key, Stop
-from asrun_verify.facts.experiments import plainest
+from asrun_verify.topics.experiments.trials import plainest
 
 
 def look(stop: Stop, key: str | None, usual: dict[str, str] | None, keys: list[Key]) -> None:

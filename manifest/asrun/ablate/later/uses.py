@@ -11,7 +11,7 @@ from asrun.ablate.later.code import Future, users_modules, word_of
 from asrun.ablate.later.holders import Held, Name, Role
 from asrun.capture.reads.static.program import called, parameters
 from asrun_schema.probe_evidence.experiments import Text
-from asrun_verify.facts.experiments import plainest
+from asrun_verify.topics.experiments.trials import plainest
 
 Way = Literal["variable", "member", "item"]
 _SHOWING = re.compile(r"p?print|info|debug|warn(ing)?|set_(description|postfix)|write(_text)?|(safe_)?dump")

@@ -19,7 +19,7 @@ from asrun.capture import command_line, requests
 from asrun.capture.reads import account, ledger
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION
-from asrun.probes import loaders
+from asrun.probes.data import loaders
 from asrun.recorder import exits, imports, stamps
 from asrun.recorder.spool import TRIAL_VARIABLE
 

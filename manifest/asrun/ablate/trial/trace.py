@@ -17,7 +17,7 @@ from asrun.capture.reads.static.program import loaded_files
 from asrun.recorder.stamps import is_worker, rank_and_world_size
 from asrun.recorder.users_files import is_users_file
 from asrun_schema.probe_evidence.experiments import Stage
-from asrun_verify.facts.experiments import UPSTREAM
+from asrun_verify.topics.experiments.trials import UPSTREAM
 
 _EVERY_STEP_TO, _THEN_EVERY = 200, 50
 _MOST_READ = 2000

@@ -9,7 +9,7 @@ from asrun.instrument import compiling
 from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import caller, is_users, wrap
 from asrun.instrument.registry import Framework, Hook
-from asrun.probes import touched_files
+from asrun.probes.files import touched_files
 from asrun.recorder import journal
 from asrun.recorder.setting_request import request
 

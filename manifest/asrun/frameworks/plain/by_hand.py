@@ -16,9 +16,10 @@ from asrun.instrument.probe import EARLY_STEPS, EARLY_VERDICT, FIRST_STEPS
 from asrun.instrument.session import SESSION
 from asrun.instrument.tensors import checksum, is_whole, sampled
 from asrun.instrument.training import Training
-from asrun.probes import loaders, updates
-from asrun.probes.graphs import leaves_under
-from asrun.probes.weights import tracker_of
+from asrun.probes.compute.graphs import leaves_under
+from asrun.probes.data import loaders
+from asrun.probes.optimizer import updates
+from asrun.probes.weights.parameters import tracker_of
 
 _MOST_CANDIDATES = 100
 """Each costs a pass over the weights, and an attack makes a new one at every turn."""

@@ -20,7 +20,7 @@ from asrun.instrument import file_events
 from asrun.instrument.batches import MOST_WAITING, shape_if_flat
 from asrun.instrument.probe import EARLY_STEPS, SAMPLE_EVERY
 from asrun.instrument.training import Training
-from asrun.probes import loaders
+from asrun.probes.data import loaders
 from asrun.recorder import journal
 
 SHORT = 0.002

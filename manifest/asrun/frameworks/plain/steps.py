@@ -16,8 +16,8 @@ from asrun.instrument.evidence import emit, record_failure
 from asrun.instrument.modules import model_among_modules
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
-from asrun.probes import loaders
-from asrun.probes.schedulers import unwrapped
+from asrun.probes.data import loaders
+from asrun.probes.optimizer.schedulers import unwrapped
 from asrun_schema.probe_evidence.training import Captured
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from asrun.instrument.session import SESSION
-from asrun.probes.graphs import leaves_under
-from asrun.probes.loaders import Taken
+from asrun.probes.compute.graphs import leaves_under
+from asrun.probes.data.loaders import Taken
 from asrun_schema.probe_evidence.training import Ending
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from types import ModuleType
 from asrun.capture import config_objects
 from asrun.frameworks.transformers import generation, pretrained, trainer
 from asrun.instrument.registry import Framework, Hook
-from asrun.probes import templates
+from asrun.probes.tokens import templates
 from asrun_schema.probe_evidence.training import Ability
 
 

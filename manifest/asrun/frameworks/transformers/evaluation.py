@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from asrun.frameworks.transformers.methods import watching
 from asrun.instrument.evidence import effective, record_effective
 from asrun.instrument.patch import Watch, watched
-from asrun.probes import loaders
+from asrun.probes.data import loaders
 from asrun.recorder.stamps import opaque
 
 if TYPE_CHECKING:

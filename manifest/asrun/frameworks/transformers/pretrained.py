@@ -12,13 +12,14 @@ from asrun.capture.authors import origin_of_call
 from asrun.capture.requests import value_of
 from asrun.instrument.evidence import guarded, log, record_effective
 from asrun.instrument.patch import Watch, caller, is_users, wrap
-from asrun.probes import saving, templates, touched_files
+from asrun.probes.files import saving, touched_files
+from asrun.probes.tokens import templates
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.manifest import Origin
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
-    from asrun.probes.base_model import ModelFingerprint
+    from asrun.probes.weights.base_model import ModelFingerprint
 
 # These only say how the files are fetched, or are objects that are not single settings.
 _NOT_SETTINGS = (
@@ -87,7 +88,7 @@ def _loading_model(_cls: Any, pretrained_model_name_or_path: Any = None, *_: Any
     with _outermost() as outermost:
         model = yield
     if outermost and pretrained_model_name_or_path is not None:
-        from asrun.probes import base_model
+        from asrun.probes.weights import base_model
 
         model = model[0] if isinstance(model, tuple) else model
         name, attention = (
@@ -180,11 +181,11 @@ def _tokenizer_requests(tokenizer: Any) -> list[SettingRequest]:
 
 def _model_requests(training: "Training", model: Any) -> list[SettingRequest]:
     """Of the one loaded model inside `model` that trains."""
-    from asrun.probes import base_model, weights
+    from asrun.probes.weights import base_model, parameters
 
     if model is None:
         return []
-    tracker = weights.tracker_of(training)
+    tracker = parameters.tracker_of(training)
     initial = tracker.initial() if tracker and not training.log.steps_done else None
     loaded = [module for module in model.modules() if module in _loads]
     loaded = [module for module in loaded if model_calls.trains(module)] or loaded

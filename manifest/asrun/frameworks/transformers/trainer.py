@@ -23,8 +23,10 @@ from asrun.frameworks.transformers.methods import watching
 from asrun.instrument.evidence import guarded, log, record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
-from asrun.probes import data_sources, loaders, saving, templates
-from asrun.probes.schedulers import unwrapped
+from asrun.probes.data import data_sources, loaders
+from asrun.probes.files.output_directory import learn_directory
+from asrun.probes.optimizer.schedulers import unwrapped
+from asrun.probes.tokens import templates
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.probe_evidence.training import Ending
 
@@ -148,11 +150,11 @@ class _Follower:
         self._origin = origin_of_call()
 
     def on_train_begin(self, state: Any, _control: Any) -> None:
-        from asrun.probes.model_state import report_wrapper
+        from asrun.probes.compute.model_state import report_wrapper
 
         trainer, args = self.trainer, self.trainer.args
         current = self.training = SESSION.begin("transformers")
-        saving.learn_directory(Path(args.output_dir))
+        learn_directory(Path(args.output_dir))
         if state.global_step:
             current.log.resume(state.global_step)
         plan = current.plan

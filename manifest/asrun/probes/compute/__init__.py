@@ -1,0 +1,1 @@
+"""Watches how the model computes: its kernels, its precision and its layout over the ranks."""

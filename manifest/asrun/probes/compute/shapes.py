@@ -1,0 +1,119 @@
+"""The shape of what a plain loop gave its model, read from the autograd graph.
+
+No hook is put on the model: it would be pickled with it, and would break a compiled graph.
+"""
+
+import math
+from typing import Any
+
+from asrun.instrument.batches import Batch
+from asrun.instrument.evidence import emit
+from asrun.instrument.probe import Probe, TrainingState
+from asrun.probes.compute.graphs import RESCALING, inputs_of, name_of, nodes_under
+from asrun_schema.probe_evidence.data import ModelInput
+
+_MOST_SHAPES = 16
+_LAYERS = ("EmbeddingBackward", "ConvolutionBackward", "AddmmBackward", "MmBackward", "LinearBackward")
+_VIEWS = ("ViewBackward", "UnsafeViewBackward")
+Shape = tuple[int, ...]
+
+
+def _shape(node: Any, output: int = 0) -> Shape:
+    return tuple(node._input_metadata[output].shape)
+
+
+def _first_layers(nodes: list[Any]) -> list[Any]:
+    """The layers with no other layer between them and the data."""
+    users: dict[Any, list[Any]] = {}
+    for node in nodes:
+        for inner in inputs_of(node):
+            users.setdefault(inner, []).append(node)
+    layers = [node for node in nodes if name_of(node).startswith(_LAYERS)]
+    later, reached = set(), list(layers)
+    for node in reached:
+        fresh = {user for user in users.get(node, ()) if user not in later}
+        later |= fresh
+        reached += fresh
+    return [_unflattened(node, users.get(node, [])) for node in layers if node not in later]
+
+
+def _unflattened(layer: Any, users: list[Any]) -> Any:
+    """A linear layer works on a flat view of a batch of sequences, and then restores its shape."""
+    is_linear = name_of(layer).startswith(("Addmm", "Mm"))
+    viewed = is_linear and len(users) == 1 and name_of(users[0]).startswith(_VIEWS)
+    return users[0] if viewed and _shape(users[0])[-1:] == _shape(layer)[-1:] else layer
+
+
+def _lengths(nodes: list[Any]) -> set[int]:
+    """The sequence lengths that attention and recurrent layers worked with."""
+    found = set()
+    for node in nodes:
+        name = name_of(node)
+        if name.startswith("ScaledDotProduct"):
+            found.add(_shape(node)[-2])
+        elif name.startswith(("Softmax", "SafeSoftmax")) and len(_shape(node)) > 2:
+            found.add(_shape(node)[-1])
+        elif name.startswith("UnbindBackward"):
+            found.add(len(node._input_metadata))
+        elif "Rnn" in name and len(node._input_metadata) > 1:  # Its second result is the last hidden state.
+            found.add(math.prod(_shape(node)[:2]) // _shape(node, 1)[-2])
+    return found
+
+
+def _classified(roots: list[Any]) -> int | None:
+    """How many predictions the loss scores, if it is one cross-entropy and nothing else."""
+    node = roots[0]
+    while name_of(node).startswith(RESCALING) and len(inputs_of(node)) == 1:
+        node = inputs_of(node)[0]
+    if len(roots) > 1 or not name_of(node).startswith("NllLoss"):
+        return None
+    scores = _shape(inputs_of(node)[0])
+    return math.prod(scores) // scores[1] if len(scores) > 1 else None
+
+
+def model_input(roots: list[Any]) -> ModelInput | None:
+    nodes = list(nodes_under(roots))
+    if compiled := [node for node in nodes if name_of(node).startswith("CompiledFunction")]:
+        results = [_shape(compiled[0], index) for index in range(len(compiled[0]._input_metadata))]
+        result = max(results, key=math.prod)
+        return ModelInput(result[0], result[1] if len(result) == 3 else None) if len(result) > 1 else None
+    layers = [node for node in _first_layers(nodes) if len(_shape(node)) > 1]
+    tokens = [_shape(n)[:-1] for n in layers if name_of(n).startswith("Embedding") and len(_shape(n)) == 3]
+    if not tokens and len({_shape(node)[0] for node in layers}) != 1:
+        return None
+    if tokens:
+        rows, length = max(tokens, key=math.prod)  # Positions are embedded once for the whole batch.
+    elif name_of(layers[0]).startswith("Convolution") or len(_shape(layers[0])) != 3:
+        rows = _shape(layers[0])[0]
+        return ModelInput(rows, scored=_classified(roots) == rows)
+    else:
+        rows, length = _shape(layers[0])[:2]
+    lengths = _lengths(nodes)
+    if rows in lengths and length not in lengths:
+        rows, length = length, rows
+    scored = length in lengths and _classified(roots) in (rows, rows * length, rows * (length - 1))
+    return ModelInput(rows, length, bool(tokens), scored)
+
+
+class ShapeProbe(Probe):
+    """Looks only where the batches themselves do not tell: with no DataLoader, or with no `input_ids`."""
+
+    evidence = ("model_input",)
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._seen: list[ModelInput] = []
+        self._needed = not training.runs_loop
+
+    def on_batch(self, batch: Batch) -> None:
+        self._needed &= not batch.has_tokens
+
+    def on_sampled_backward(self, losses: list[Any]) -> None:
+        training = self.training
+        if self._needed and training.samples_this_step and not training.backward_passes:
+            roots = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
+            found = model_input(roots) if roots else None
+            if found and found not in self._seen:
+                self._seen.append(found)
+                self._needed = len(self._seen) < _MOST_SHAPES
+                emit(found, "the autograd graph")

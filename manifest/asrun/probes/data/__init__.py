@@ -1,0 +1,1 @@
+"""Watches datasets, their caches and the loaders that feed the training."""

@@ -1,0 +1,129 @@
+"""`datasets.map`: who encodes, and whether examples from its cache are what encoding would give now."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from asrun.capture import named_files
+from asrun.instrument.evidence import emit, evidence_missing, log
+from asrun.instrument.patch import Watch, arguments, wrap
+from asrun.instrument.registry import Hook
+from asrun.probes.files import touched_files
+from asrun.probes.randomness import undisturbed
+from asrun.probes.tokens import templates
+from asrun.recorder.stamps import is_worker
+from asrun_schema.probe_evidence.data import CacheHit, MapShard
+
+_EXAMPLES_AGAIN = 8
+_LARGEST_BATCH_AGAIN = 10_000
+_TOKEN_COLUMN = re.compile(r"(\w+_)?(input_ids|ids|labels|masks?)")
+_again = False
+
+
+def _install(module: ModuleType) -> None:
+    wrap(module.Dataset, "map", _mapping, "cache_hit")
+    wrap(module.Dataset, "_map_single", _mapping_a_shard, "mapped")
+
+
+def _install_builder(module: ModuleType) -> None:
+    wrap(module.DatasetBuilder, "as_dataset", _loading, "read")
+    wrap(module.DatasetBuilder, "as_streaming_dataset", _loading, "read")
+
+
+def _loading(builder: Any, *_: Any, **__: Any) -> None:
+    by_split = builder.config.data_files or {}
+    files = [str(path) for paths in by_split.values() for path in paths]
+    named_files.loaded(files)
+    for path in files:
+        touched_files.note(path)
+
+
+def _mapping_a_shard(*args: Any, **kwargs: Any) -> None:
+    if not _again:
+        shard = kwargs.get("rank") if is_worker() else None
+        emit(MapShard(shard, len(args[0] if args else kwargs["shard"])), "datasets.map")
+
+
+def _mapping(dataset: Any, *args: Any, **kwargs: Any) -> Watch:
+    began = time.time()
+    with templates.encoding():
+        result = yield
+        paths = [entry["filename"] for entry in result.cache_files]
+        own = {entry["filename"] for entry in dataset.cache_files}
+        # A file's time can lag the clock by a tick, and a fresh file that looks old only costs a second look.
+        if (
+            not _again
+            and paths
+            and not own & set(paths)
+            and all(os.path.getmtime(path) < began for path in paths)
+        ):
+            _encode_again(dataset, arguments(type(dataset).map, args, kwargs), result, len(paths))
+
+
+def _encode_again(dataset: Any, options: dict[str, Any], cached: Any, shards: int) -> None:
+    """A batched function gets its whole first batch again, because it may pad or join examples within it."""
+    columns = [name for name in cached.column_names if _TOKEN_COLUMN.fullmatch(name)]
+    if not any("ids" in name for name in columns):
+        return
+    shard = -(-len(dataset) // shards)
+    size = options.get("batch_size", 1000) if options.get("batched") else _EXAMPLES_AGAIN
+    size = min(shard, size if size and size > 0 else shard)
+    if size > _LARGEST_BATCH_AGAIN:
+        evidence_missing(
+            "cache_hit", "cached examples were reused, and their first batch is too large to encode again"
+        )
+        return
+    options |= {
+        "num_proc": None,
+        "keep_in_memory": True,
+        "cache_file_name": None,
+        "load_from_cache_file": False,
+    }
+    renders = templates.render_count()
+    with aside():
+        head = dataset.select(range(size), keep_in_memory=True)
+        first, second = (_head(head.map(**options | {"new_fingerprint": "again"}), columns) for _ in range(2))
+    if first != second:
+        evidence_missing(
+            "cache_hit", "cached examples were reused, and the function that made them is random"
+        )
+        return
+    kept, count = _head(cached, columns), len(first[columns[0]])
+    differing = {name: sum(a != b for a, b in zip(first[name], kept[name], strict=False)) for name in columns}
+    emit(
+        CacheHit(count, {n: c for n, c in differing.items() if c}, templates.render_count() > renders),
+        "datasets.map",
+    )
+
+
+def _head(dataset: Any, columns: list[str]) -> dict[str, list[Any]]:
+    rows = dataset.with_format(None)[:_EXAMPLES_AGAIN]
+    return {name: rows[name] for name in columns}
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Leaves no trace in the run's random numbers, its own observations or its terminal."""
+    import datasets
+
+    global _again
+    quiet = datasets.are_progress_bars_disabled()
+    _again = True
+    datasets.disable_progress_bars()
+    try:
+        with undisturbed(), log().muting():
+            yield
+    finally:
+        _again = False
+        if not quiet:
+            datasets.enable_progress_bars()
+
+
+HOOKS = [
+    Hook("datasets.arrow_dataset", _install, "cache_hit"),
+    Hook("datasets.builder", _install_builder, "read"),
+]

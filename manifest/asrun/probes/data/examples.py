@@ -1,0 +1,109 @@
+"""Which examples were trained on and evaluated, as digests, and in what batches they came."""
+
+import hashlib
+from collections import Counter
+from itertools import groupby
+
+from asrun.instrument.batches import Batch, EvaluationBatches, digests_of
+from asrun.instrument.evidence import effective, emit, evidence_missing, record_effective
+from asrun.instrument.probe import Moment, Probe, TrainingState
+from asrun.probes.data import loaders
+from asrun_schema.probe_evidence.data import Loader, Samples
+from asrun_schema.probe_evidence.evaluation import Evaluation
+
+_MOST_REMEMBERED = 500_000
+_MOST_EPOCHS = 200
+
+
+def _kept_of(epoch: int) -> int:
+    """Later epochs keep fewer digests, so that the evidence is bounded."""
+    return 2048 if epoch <= 3 else 64
+
+
+class ExampleProbe(Probe):
+    evidence = ("samples", "evaluation")
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._waiting: list[Batch] = []
+        self._samples = Samples(0, [], 0)
+        self._reported = 0
+        self._trained_on: set[int] = set()
+        self._evaluations: dict[str, tuple[Evaluation, list[int]]] = {}
+
+    def on_batch(self, batch: Batch) -> None:
+        """Past an epoch's first examples, digests serve only to find them in a framework's evaluations."""
+        training = self.training
+        if training.wants_examples:
+            self._waiting.append(batch)
+            remembers = training.runs_loop and len(self._trained_on) < _MOST_REMEMBERED
+            training.wants_examples = remembers or training.examples[batch.epoch] < _kept_of(batch.epoch)
+
+    def on_read(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for epoch, batches in groupby(waiting, lambda batch: batch.epoch):
+            self._note(epoch, digests_of(list(batches)))
+
+    def _note(self, epoch: int, digests: list[int]) -> None:
+        if epoch != self._samples.epoch:
+            self._samples.whole = True
+            self._report_samples()
+            self._samples, self._reported = Samples(epoch, [], 0), 0
+        self._samples.rows += digests[: _kept_of(epoch) - len(self._samples.rows)]
+        if self.training.runs_loop and len(self._trained_on) < _MOST_REMEMBERED:
+            self._trained_on.update(digests)
+
+    def _report_samples(self) -> None:
+        """Each report holds only the digests that the last one did not."""
+        samples = self._samples
+        if samples.rows and samples.epoch <= _MOST_EPOCHS:
+            count = self.training.examples[samples.epoch]
+            emit(Samples(samples.epoch, samples.rows[self._reported :], count, samples.whole), "batches fed")
+            self._reported = len(samples.rows)
+
+    def on_evaluation(self, evaluation: EvaluationBatches) -> None:
+        """Sets are reported at the end, when all the training examples are known."""
+        if evaluation.shows_only_labels:
+            evidence_missing("evaluation", "the batches keep their inputs in a form that asrun cannot read")
+            return
+        digests = digests_of(evaluation.batches)
+        if digests and len(self._evaluations) < 100:
+            whole = hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()[:16]
+            seen = Evaluation(
+                evaluation.label, len(digests), whole, 0, evaluation.named_set, evaluation.named_size
+            )
+            self._evaluations[evaluation.label] = seen, digests
+
+    def on_report(self, moment: Moment) -> None:
+        self._report_samples()
+        for seen, digests in self._evaluations.values() if moment is Moment.LAST else ():
+            seen.trained_on = sum(digest in self._trained_on for digest in digests)
+            emit(seen, "batches evaluated")
+
+
+class LoaderProbe(Probe):
+    evidence = (
+        "loader",
+        *effective("dataloader_persistent_workers", "dataloader_in_order"),
+        *effective("train_sampling_strategy", "group_by_length", "test_batch_size"),
+    )
+
+    def on_report(self, moment: Moment) -> None:
+        for size in () if self.training.runs_loop else loaders.evaluated_sizes():
+            record_effective("test_batch_size", size, "a loader that was not trained on")
+        if (loader := self.training.loader) is None:
+            return
+        loader.report()
+        seen = Loader(
+            sizes=dict(Counter(loader.sizes).most_common(8)),
+            fed_sizes=dict(Counter(self.training.batch_sizes).most_common(8)),
+            rows=loader.examples,
+            shuffles=loader.order == "random",
+            streams=loader.streams,
+            workers=loader.workers,
+            passes=self.training.epoch,
+            alone=2 * self.training.mixed_batches < sum(self.training.batch_sizes.values()),
+            once=loader.streams or loader.order not in (None, "weighted"),
+            orders=loader.orders(),
+        )
+        emit(seen, "the data loader")

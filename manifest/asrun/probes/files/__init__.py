@@ -1,0 +1,1 @@
+"""Watches where the command reads, saves and uploads."""

@@ -1,0 +1,141 @@
+"""Calls that save weights: what they were given, and where the output goes."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from asrun.instrument.evidence import emit, log
+from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.registry import Hook
+from asrun.instrument.session import SESSION
+from asrun.probes.files import output_directory, saved_folders
+from asrun.probes.weights import state_dicts
+from asrun.publishing.output_files import place_of
+from asrun.recorder import interruptions
+from asrun_schema.probe_evidence.training import Ability
+from asrun_schema.probe_evidence.weights import SaveCall
+from asrun_verify.values.plain_data import publishable
+
+if TYPE_CHECKING:
+    from asrun.instrument.training import Training
+
+_MOST_SAVES = 5000
+_MOST_SAMPLES = 16
+_saves = 0
+_depth = 0
+
+
+def _install_torch(torch: ModuleType) -> None:
+    wrap(torch, "save", _torch_save, "saved")
+    if hasattr(torch.jit.RecursiveScriptModule, "save"):  # Not with PYTORCH_JIT=0.
+        wrap(torch.jit.RecursiveScriptModule, "save", _script_save, "saved")
+    wrap(torch.optim.Optimizer, "__init__", lambda *_, **__: output_directory.watch(), "saved")
+
+
+def _install_safetensors(module: ModuleType) -> None:
+    wrap(module, "save_file", _save_file, "saved")
+    wrap(module, "save", lambda tensors, *_, **__: saving(tensors, None, None), "saved")
+
+
+def _torch_save(obj: Any, f: Any = None, *_: Any, **__: Any) -> Watch:
+    path = output_directory.path_of(f)
+    yield from saving(obj, path, path and path.parent)
+    if path:
+        output_directory.written(path)
+
+
+def _script_save(_model: Any, f: Any, **_: Any) -> None:
+    """TorchScript opens the file natively."""
+    if path := output_directory.path_of(f):
+        output_directory.written(path)
+
+
+def _save_file(tensors: Any, filename: Any, *_: Any, **__: Any) -> Watch:
+    yield from saving(tensors, Path(filename), Path(filename).parent)
+
+
+def save_pretrained(model: Any, save_directory: Any, *_: Any, **__: Any) -> Watch:
+    yield from saving(model, Path(save_directory), Path(save_directory))
+
+
+def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
+    global _depth
+    SESSION.settle()
+    current = SESSION.latest
+    if current is None or not current.steps or current.log is not log():
+        if folder:  # Another process of the command may have trained.
+            saved_folders.note(folder)
+        return
+    weights = _weights_in(payload)
+    if not weights and (_depth or path != folder or path is None):
+        return
+    _note(current, weights, path)
+    if _depth:
+        return
+    if folder:
+        saved_folders.note(folder)
+        if _is_another_network(weights, current):
+            saved_folders.note_another_network(folder)
+    interruptions.note_save(current.log)
+    state_dicts.used(weights)
+    current.saving()
+    if not current.runs_loop:
+        output_directory.saved(path, folder)
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+    if not current.plan.can(Ability.REPORTS_EVENTS) and not current.ended:
+        current.checkpoint()
+
+
+def _weights_in(payload: Any, depth: int = 0) -> list[Any]:
+    """The tensors of any state dict in the payload: an optimizer's or a sampler's state has none."""
+    import torch
+
+    from asrun.instrument.tensors import is_whole
+
+    if isinstance(payload, torch.nn.Module):
+        return [p for p in payload.parameters() if is_whole(p)]
+    if not isinstance(payload, Mapping) or depth > 2 or "param_groups" in payload:
+        return []
+    own = [
+        v for k, v in payload.items() if isinstance(k, str) and isinstance(v, torch.Tensor) and is_whole(v)
+    ]
+    own = own if any(tensor.ndim for tensor in own) else []  # Scalars alone are a checkpoint's loss or score.
+    return own + [t for value in list(payload.values())[:64] for t in _weights_in(value, depth + 1)]
+
+
+def _is_another_network(weights: list[Any], current: "Training") -> bool:
+    """Tell whether these are the tensors of a network that was there all along, and is not the model."""
+    from asrun.instrument.tensors import is_whole
+
+    saved, model = {tensor.data_ptr() for tensor in weights if tensor.ndim > 1}, current.model()
+
+    def is_saved(parameters: Iterable[Any]) -> bool:
+        return any(p is not None and is_whole(p) and p.data_ptr() in saved for p in parameters)
+
+    if model is None or not saved or is_saved(model.parameters()):
+        return False
+    modules = (module for held in current.earlier_modules if (module := held()) is not None)
+    return any(is_saved(module._parameters.values()) for module in modules)
+
+
+def _note(current: "Training", weights: list[Any], path: Path | None) -> None:
+    """A few of the tensors that have a trained one's shape are enough to know the file by."""
+    global _saves
+    from asrun.instrument.tensors import samples_of
+
+    _saves += 1
+    if current.ended or _saves <= _MOST_SAVES:
+        model = current.model()
+        shapes = set() if model is None else {p.shape for p in model.parameters() if p.requires_grad}
+        alike = [t for t in weights if t.ndim > 1 and t.shape in shapes] or [t for t in weights if t.numel()]
+        samples = samples_of(alike[:: -(len(alike) // _MOST_SAMPLES + 1)])
+        named = (publishable(str(path)), place_of(path)) if path else (None, None)
+        emit(SaveCall(current.log.steps_done, samples, *named), "the save")
+
+
+HOOKS = [Hook("torch", _install_torch, "saved"), Hook("safetensors.torch", _install_safetensors, "saved")]

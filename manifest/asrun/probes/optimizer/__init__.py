@@ -1,0 +1,1 @@
+"""Watches the optimizer, the scheduler and the backward passes."""

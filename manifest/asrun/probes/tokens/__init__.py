@@ -1,0 +1,1 @@
+"""Watches the chat template and the tokens that the model is fed."""

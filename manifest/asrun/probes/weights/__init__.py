@@ -1,0 +1,1 @@
+"""Watches the parameters of the model that trains."""

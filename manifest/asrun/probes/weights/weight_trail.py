@@ -1,0 +1,181 @@
+"""A few values of a few trained matrices along the way, by which a saved model is recognised."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from asrun.instrument.evidence import emit
+from asrun.instrument.probe import FIRST_STEPS, SAMPLE_EVERY, Moment, Probe, TrainingState
+from asrun.instrument.tensors import is_whole, parameters_of
+from asrun.probes.weights.parameters import tracker_of
+from asrun_schema.probe_evidence.weights import MergedValues, Overwritten, WeightTrail
+from asrun_verify.artifacts.fingerprint import few_positions
+
+_WHERE = "the model's parameters"
+_MOST_MERGED_LAYERS = 48
+
+
+def _plain(values: Any) -> list[float]:
+    """Nine digits hold a float32."""
+    values = memoryview(values).cast("f") if type(values) is bytes else values
+    return [float(f"{value:.9g}") for value in values.tolist()]
+
+
+class _Window:
+    """Every so-manyth value of a parameter.
+
+    On the host it keeps a view, since reading through that needs no call of torch. On a device it does
+    not, because a view would hold the memory of a model that is moved away. `Tensor.numpy` would forbid
+    resizing the parameter's storage from then on.
+    """
+
+    __slots__ = ("_parameter", "_step", "address", "data_ptr", "read")
+
+    def __init__(self, parameter: Any) -> None:
+        self._parameter, self._step = parameter, few_positions(parameter.numel()).step
+        self.address, self.data_ptr = -1, parameter.data_ptr
+        self.read: Callable[[], bytes] = bytes
+        """Valid while the parameter's data is at `address`. Bytes cost far less to keep than floats."""
+
+    def copy(self) -> Any:
+        p, step = self._parameter, self._step
+        values = p.detach().reshape(-1)
+        if p.is_cpu and p.is_contiguous() and p.dtype == torch.float32 and len(values):
+            self.address, self.read = p.data_ptr(), np.from_dlpack(values).data[::step].tobytes
+        return values[::step].clone()
+
+
+def _tensor(copy: Any) -> Any:
+    return torch.frombuffer(bytearray(copy), dtype=torch.float32) if type(copy) is bytes else copy
+
+
+class TrailProbe(Probe):
+    """Copies the values after every update, since any may be the last, and waits for them only rarely."""
+
+    evidence = ("weight_trail", "overwritten")
+
+    def __init__(self, training: TrainingState) -> None:
+        super().__init__(training)
+        self._names: list[str] = []
+        self._windows: list[_Window] = []
+        self._latest: list[Any] = []
+        self._kept: list[tuple[int, list[Any]]] = []
+        self._due, self._kept_at = 1, -1
+        self._saved = self._edits_weights = self._overwritten = False
+
+    def on_optimizer(self, optimizer: Any) -> None:
+        if self._names or not (tracker := tracker_of(self.training)):
+            return
+        held = set(map(id, parameters_of(optimizer)))
+        trained = {name: p for name, p in tracker.parameters.items() if p.requires_grad and id(p) in held}
+        # Most rows of an embedding stay, and reading a strided tensor would copy it.
+        ranks = {
+            n: (p.is_contiguous(), p.ndim > 1, p.grad is not None, "emb" not in n) for n, p in trained.items()
+        }
+        if names := [name for name, rank in ranks.items() if rank == max(ranks.values())]:
+            self._names = [*dict.fromkeys([names[0], names[len(names) // 2], names[-1]])]
+            self._windows = [_Window(trained[name]) for name in self._names]
+            tracker.on_release.append(self._windows.clear)
+            self.after_update(optimizer)
+            self._keep()
+
+    def on_save(self) -> None:
+        self._saved = True
+        self.training.send_again(self.on_update)
+
+    def on_update(self, optimizer: Any) -> None:
+        """A script that edits its weights after ordinary steps too, as by clamping, does so by design."""
+        saved, self._saved, steps = self._saved, False, self.training.steps
+        if steps >= FIRST_STEPS:
+            self.training.stop_sending(self.on_update)
+        if (saved or 0 < steps < FIRST_STEPS) and not (self._edits_weights or self._overwritten):
+            pairs = zip(self._windows, self._latest, strict=False)
+            if any(_differ(window.copy(), then) for window, then in pairs):
+                self._edits_weights, self._overwritten = not saved, saved
+                if saved:
+                    emit(Overwritten(self.training.log.steps_done), _WHERE)
+
+    def after_update(self, optimizer: Any) -> None:
+        if self.training.steps >= self._due:
+            self._keep_due()
+        if self._windows:
+            latest = []
+            for window in self._windows:  # A comprehension would be one more call in every step.
+                latest.append(window.read() if window.data_ptr() == window.address else window.copy())
+            self._latest = latest
+
+    def _keep_due(self) -> None:
+        steps = self.training.steps
+        self._due = steps + min(SAMPLE_EVERY, max(1, steps // 4))
+        self._keep()
+
+    def on_report(self, moment: Moment) -> None:
+        if self.training.steps >= self._due:
+            self._keep_due()
+        for step, kept in self._kept:
+            emit(WeightTrail(step, dict(zip(self._names, map(_plain, kept), strict=True))), _WHERE)
+        self._kept = []
+
+    def on_final_weights(self) -> None:
+        self._keep()
+        self.on_report(Moment.LAST)
+
+    def _keep(self) -> None:
+        if self._latest and self._kept_at != self.training.steps:
+            self._kept_at = self.training.steps
+            self._kept.append((self.training.log.steps_done, self._latest))
+
+
+def _differ(now: Any, then: Any) -> bool:
+    """By more than rounding: a schedule-free optimizer moves the weights for a save, and back."""
+    now, then = _tensor(now), _tensor(then)
+    return bool((now.to(then) - then).float().norm() > 4 * torch.finfo(then.dtype).eps * then.float().norm())
+
+
+class MergeProbe(Probe):
+    """Works out base plus adapter at a few places of each LoRA layer, apart from any library's merge."""
+
+    evidence = ("merged",)
+    _written_at = -1
+
+    def on_final_weights(self) -> None:
+        model, training = self.training.model(), self.training
+        if model is None or training.log.stamp.rank or self._written_at == training.steps:
+            return
+        self._written_at = training.steps
+        layers = {name: module for name, module in model.named_modules() if _is_plain_lora(module)}
+        sampled = list(layers)[:: len(layers) // _MOST_MERGED_LAYERS + 1]
+        if layers:
+            values = {name: _merged(layers[name]) for name in sampled}
+            emit(MergedValues({name: values.get(name, ([], [])) for name in layers}), "the adapter's layers")
+
+
+def _is_plain_lora(module: Any) -> bool:
+    """A PEFT layer around a whole matrix, with one active adapter that is neither DoRA nor merged yet."""
+    if not {"lora_A", "base_layer"} <= module._modules.keys() or module.merged:
+        return False
+    weight, active = getattr(module.base_layer, "weight", None), module.active_adapters
+    if len(active) != 1 or active[0] not in module.lora_A or active[0] in module.lora_magnitude_vector:
+        return False
+    return (
+        is_whole(weight)
+        and module.lora_A[active[0]].weight.ndim == 2
+        and is_whole(module.lora_A[active[0]].weight)
+    )
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def _merged(layer: Any) -> tuple[list[float], list[float]]:
+    (adapter,), weight = layer.active_adapters, layer.base_layer.weight
+    down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    places = few_positions(weight.numel())
+    rows, columns = (
+        [place // weight.shape[1] for place in places],
+        [place % weight.shape[1] for place in places],
+    )
+    outputs, inputs = (columns, rows) if layer.fan_in_fan_out else (rows, columns)
+    change = (up[outputs].float() * down[:, inputs].float().T).sum(1) * layer.scaling[adapter]
+    base = weight[rows, columns].float()
+    return _plain(base), _plain(base + change.to(base.device))

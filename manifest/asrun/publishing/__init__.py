@@ -1,0 +1,1 @@
+"""Turns the spool into the record of each output folder, once the command has ended."""

@@ -1,0 +1,19 @@
+"""A folder that is to get a command's record."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from asrun.publishing.launches import LaunchGroup
+
+
+@dataclass
+class Destination:
+    directory: Path
+    groups: list[LaunchGroup]
+    """The spooled launches that its record is made of, oldest first."""
+    others: list[Path] = field(default_factory=list)
+    """The other folders that get the same command's record."""
+    is_a_part: bool = False
+    """Whether only it and the others together hold the model."""
+    resumes_from: list[Path] = field(default_factory=list)
+    """Folders whose `provenance/` may hold the launches that these continue."""

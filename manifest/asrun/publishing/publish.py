@@ -1,0 +1,306 @@
+"""Copies a spool's record into the output directory, with a manifest, and seals it."""
+
+import hashlib
+import io
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from asrun.publishing import set_aside
+from asrun.publishing.destination import Destination
+from asrun.publishing.example_keys import ExampleKey
+from asrun.publishing.launches import LaunchGroup
+from asrun.publishing.open_logs import open_logs
+from asrun.publishing.output_files import output_files
+from asrun.publishing.own_files import manifest_in, require_room
+from asrun.recorder import exits, git
+from asrun.recorder.atomic import replacing, write_whole
+from asrun.recorder.content import inode_of
+from asrun.recorder.journal import LOST
+from asrun.recorder.scrubbing import scrubbed
+from asrun.recorder.spool import EXPERIMENTS
+from asrun.recorder.users_files import as_pip_installed
+from asrun.version import __version__
+from asrun_schema import evidence as rows
+from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode
+from asrun_schema.manifest import (
+    ANCESTORS,
+    COMMAND_LINE,
+    MANIFEST_PATH,
+    PROVENANCE,
+    VERSION,
+    Field,
+    Identity,
+    Launch,
+    Manifest,
+    Paired,
+    Seal,
+    Source,
+)
+from asrun_schema.probe_evidence.deaths import Death
+from asrun_schema.probe_evidence.experiments import Experiment
+from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
+from asrun_schema.probe_evidence.shards import Shards
+from asrun_schema.probe_evidence.weights import OutputFiles, WeightTrail
+from asrun_schema.values import Content, pack, unpack
+from asrun_verify.context.sources import LaunchContext
+from asrun_verify.errors import CannotJudge, Unreadable
+from asrun_verify.judging.find_policy import find_policy
+from asrun_verify.judging.load import launch_context
+from asrun_verify.record.evidence import LaunchRecord, Process
+from asrun_verify.record.file_roles import is_weights
+from asrun_verify.record.launches import requests_of
+from asrun_verify.record.seal import take_seal
+from asrun_verify.report import Report, cannot_judge
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.storage.scan import Progress
+from asrun_verify.storage.tree import LocalTree
+from asrun_verify.topics.generic.code import ImportedCode
+from asrun_verify.values.harmless import only_known_words
+from asrun_verify.values.secret_names import is_secret_name
+from asrun_verify.verify import Options, verify_files
+
+
+def publish(destination: Destination, policy_file: str | None = None, into: Path | None = None) -> Manifest:
+    """Write the evidence and an unsealed manifest. Launches that were published before are kept.
+
+    With `into`, the `provenance/` folder is made there, and the destination is only looked at.
+    """
+    directory, groups, root = destination.directory, destination.groups, into or destination.directory
+    if into is None:
+        make_room(directory)
+    launches, fields = _published(root, {each.id for each in groups})
+    if any(each.first.process.resumed_from for each in groups):
+        for source in destination.resumes_from:
+            _take_over(source, root, launches, fields, {each.id for each in groups})
+    for each in groups:
+        record = each.record
+        launch = _launch(destination, root, each, record, launches)
+        launches.append(launch)
+        fields += [_placed(asked, launch, directory) for asked in _requests(record, launch)]
+    with suppress(CannotJudge):  # The verifier reports a bad policy, and the record is worth more.
+        if policy := find_policy(policy_file, directory):
+            fields = list(map(policy.apply, fields))
+    manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", launches, fields)
+    manifest = msgspec.json.decode(scrubbed(msgspec.json.encode(manifest)), type=Manifest)
+    write_whole(root / MANIFEST_PATH, encode(manifest))
+    return manifest
+
+
+def make_room(directory: Path) -> None:
+    """Give a directory its earlier record back. Raises `CannotJudge` if a user's file is in the way."""
+    set_aside.put_back(directory)
+    require_room(directory / PROVENANCE)
+
+
+def seal(
+    destination: Destination, options: Options, progress: Progress | None = None, logs: Iterable[Path] = ()
+) -> Report:
+    """Publish, seal and verify, reading each file once. Trouble comes back as a report."""
+    directory = destination.directory
+    try:
+        manifest = publish(destination, None if options.policy is None else str(options.policy))
+        files = Files(LocalTree(directory), progress)
+        growing = {*_inside(directory, logs), *open_logs(directory, files.tree)}
+        records = tuple(f"{folder}/{PROVENANCE}/" for folder in _inside(directory, destination.others))
+        taken = take_seal(files.scanner, growing=growing, records=records)
+        data = encode(msgspec.structs.replace(manifest, seal=taken))
+        write_whole(directory / MANIFEST_PATH, data)
+        files.tree.sizes[MANIFEST_PATH] = len(data)
+        return verify_files(files, options)
+    except (CannotJudge, Malformed, OSError) as error:
+        return cannot_judge(str(directory), f"the record could not be sealed and verified: {error}", True)
+
+
+def _inside(directory: Path, paths: Iterable[Path]) -> list[str]:
+    return [path.relative_to(directory).as_posix() for path in paths if directory in path.parents]
+
+
+def unpublished_launch(each: LaunchGroup) -> LaunchContext:
+    """A launch that is still under way, to be judged by the same checks."""
+    record, first = each.record, each.first
+    own = b"".join(msgspec.json.encode(row) + b"\n" for row in _own_rows(each, record))
+    record = LaunchRecord([*record.processes, Process(io.BytesIO(own))], record.world_size)
+    first_step = first.process.resumed_from or 0
+    launch = Launch(
+        each.id, first.spool_folder.launcher.identity, [], record.world_size, first_step=first_step
+    )
+    return launch_context(launch, record, _requests(record, launch))
+
+
+def _published(directory: Path, replaced: set[str]) -> tuple[list[Launch], list[Field]]:
+    path = directory / MANIFEST_PATH
+    try:
+        manifest = decode_manifest(data := path.read_bytes())
+    except FileNotFoundError:
+        return [], []
+    except (Malformed, TooNew):
+        path.rename(path.with_name(f"manifest.unreadable-{time.time_ns()}.json"))
+        return [], []
+    if manifest.seal and replaced.isdisjoint(launch.id for launch in manifest.launches):
+        _keep_if_its_model_is_there(manifest.seal, data, directory)
+    kept: dict[str | None, Launch] = {}
+    for launch in manifest.launches:
+        if launch.id not in replaced and (launch.continues is None or launch.continues in kept):
+            kept[launch.id] = launch
+    return list(kept.values()), [field for field in manifest.fields if field.launch in kept]
+
+
+def _keep_if_its_model_is_there(seal: Seal, manifest: bytes, directory: Path) -> None:
+    """Keep a copy of a sealed manifest while its weights last, as after a second run that saved nothing."""
+    weights = (
+        directory / file.path for file in seal.files if file.role == "shipped" and is_weights(file.path)
+    )
+    if any(path.is_file() and path.stat().st_mtime <= seal.sealed for path in weights):
+        name = f"manifest.replaced-{hashlib.sha256(manifest).hexdigest()[:16]}.json"
+        write_whole(directory / PROVENANCE / name, manifest)
+
+
+def _take_over(
+    source: Path, root: Path, launches: list[Launch], fields: list[Field], spooled: set[str]
+) -> None:
+    """Copy in the launches of another folder's record, with the records that it carries."""
+    source = set_aside.place_of(source) or source
+    if source == root or (manifest := manifest_in(source / PROVENANCE)) is None:
+        return
+    paths = LocalTree(source / PROVENANCE).sizes
+    for launch in manifest.launches:
+        known = {each.id for each in launches}
+        if launch.id not in known | spooled and launch.continues in (None, *known):
+            launches.append(launch)
+            fields += [field for field in manifest.fields if field.launch == launch.id]
+            for path in (f"{PROVENANCE}/{path}" for path in paths):
+                if path in launch.evidence or path.startswith(f"{ANCESTORS}/"):
+                    write_whole(root / path, (source / path).read_bytes())
+
+
+def _launch(
+    destination: Destination, root: Path, each: LaunchGroup, record: LaunchRecord, earlier: list[Launch]
+) -> Launch:
+    first_step = each.first.process.resumed_from or 0
+    continues = _continued(root, earlier, first_step) if first_step else None
+    key, evidence = ExampleKey(_first_of(continues, earlier) or each.id), []
+    for member in each.members:
+        evidence.append(f"{PROVENANCE}/{each.id}/{member.process.stamp.id}.jsonl")
+        with open(member.path, "rb") as source, replacing(root / evidence[-1]) as copy:
+            copy.writelines(key.applied_to(source))
+    evidence.append(f"{PROVENANCE}/{each.id}/publisher.jsonl")
+    own = [*_own_rows(each, record), *_deaths(each), *_experiments(each), *each.inputs]
+    if WeightTrail.name in record.seen or Shards.name in record.seen:
+        found = msgspec.to_builtins(output_files(destination, each, record))
+        own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
+    write_whole(
+        root / evidence[-1],
+        b"".join(scrubbed(msgspec.json.encode(row)) + b"\n" for row in own),
+    )
+    for stale in (root / PROVENANCE / each.id).glob("*.jsonl"):
+        if stale.relative_to(root).as_posix() not in evidence:
+            stale.unlink()  # It was sorted into this launch at a checkpoint, and belongs to a later one.
+    codes = [spool_folder.launcher.exit_code for spool_folder in each.spool_folders]
+    exit_code = next((code for code in codes if code), codes[0])
+    identity = _without_unnamed_secrets(each.first.spool_folder.launcher.identity, record)
+    return Launch(each.id, identity, sorted(evidence), record.world_size, continues, first_step, exit_code)
+
+
+def _without_unnamed_secrets(identity: Identity, record: LaunchRecord) -> Identity:
+    """Hide more of the command if the script's parser took a credential from a short flag or a bare word.
+
+    Only the parser knew which word that was, so every word goes that is not the value of a published field.
+    """
+    typed = {name: f.value for name, f in requests_of(record).items() if f.source.where == COMMAND_LINE}
+    flags = {word.lstrip("-").partition("=")[0].replace("-", "_") for word in identity.command}
+    if all(name in flags or not is_secret_name(name) for name in typed):
+        return identity
+    return msgspec.structs.replace(
+        identity, command=only_known_words(identity.command, {*map(str, typed.values())})
+    )
+
+
+def _first_of(launch: str | None, earlier: list[Launch]) -> str | None:
+    """Follow a chain of resumes back to the launch that began it."""
+    for each in reversed(earlier):
+        if each.id == launch and each.continues:
+            launch = each.continues
+    return launch
+
+
+def _own_rows(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
+    """What the publisher itself observes: the commit's files, and which journals lost rows."""
+    launcher = each.first.spool_folder.launcher
+    stamp = rows.Stamp("publisher", 0, launcher.identity.started, each.first.process.stamp.rank, worker=True)
+    found: list[rows.Row] = [rows.Header(VERSION, stamp), rows.Site(0, CommittedCode.name, "probe", "git")]
+    if any(
+        path.name.endswith(LOST) for spool_folder in each.spool_folders for path in spool_folder.journals()
+    ):
+        found.append(rows.Trouble("", "a process could not write all of its evidence", failed=True))
+    if launcher.repository and (commit := launcher.identity.code.commit):
+        paths = {path for one in record.seen.get(IMPORTED_CODE, []) for path in one.value}
+        try:
+            blobs = git.committed(Path(launcher.repository), commit, sorted(paths))
+        except git.GitFailed as error:
+            return [*found, rows.Trouble(CommittedCode.name, str(error))]
+        untracked = {path for path, blob in blobs.items() if blob is None}
+        for path in as_pip_installed(Path(launcher.repository), untracked):
+            del blobs[path]
+        others = sorted(
+            {spool_folder.launcher.identity.code.commit or commit for spool_folder in each.spool_folders}
+            - {commit}
+        )
+        listings = [{"commit": commit, "blobs": blobs}, *({"commit": other, "blobs": {}} for other in others)]
+        found += [rows.Observation(0, pack(listing)) for listing in listings]
+    return found
+
+
+def _deaths(each: LaunchGroup) -> Iterator[rows.Row]:
+    """The first rank to stop is the likeliest cause of the others' end."""
+    for leader in sorted(each.leaders, key=lambda leader: leader.written):
+        if cause := exits.death_of(leader.process.stamp, leader.spool_folder):
+            yield rows.Site(2, Death.name, "probe", "the process's end")
+            yield rows.Observation(2, msgspec.to_builtins(Death(cause, leader.process.stamp.rank)))
+            return
+
+
+def _experiments(each: LaunchGroup) -> Iterator[rows.Row]:
+    with suppress(OSError, msgspec.DecodeError):
+        found = msgspec.json.decode((each.first.spool_folder.path / EXPERIMENTS).read_bytes())
+        yield rows.Site(3, Experiment.name, "probe", "manifest ablate")
+        yield from (rows.Observation(3, one) for one in found)
+
+
+def _continued(directory: Path, earlier: list[Launch], step: int) -> str | None:
+    """The latest launch that took the checkpoint's step, or that numbers no steps at all."""
+    for launch in reversed(earlier):
+        reached = max((_last_step(directory / path) for path in launch.evidence), default=0)
+        if launch.first_step < step and (step <= reached or not reached):
+            return launch.id
+    return None
+
+
+def _last_step(path: Path) -> int:
+    try:
+        with open(path, "rb") as file:
+            return max(Process(file).steps.numbers, default=0)
+    except (Unreadable, OSError):
+        return 0
+
+
+def _requests(record: LaunchRecord, launch: Launch) -> list[Field]:
+    commit, paired = launch.identity.code.commit, Paired([ImportedCode().ref()])
+    requests = requests_of(record)
+    requests.setdefault(
+        "code.commit", Field("code.commit", commit, "default", Source("git, at launch"), paired)
+    )
+    return list(requests.values())
+
+
+def _placed(asked: Field, launch: Launch, directory: Path) -> Field:
+    """Give the field its launch, and the artifact that is the requested file itself, if one is."""
+    value, source = unpack(asked.value), asked.source
+    if isinstance(value, Content) and value.inode and directory.is_dir():
+        alike = (path for path, size in LocalTree(directory).sizes.items() if size == value.size)
+        if path := next((path for path in alike if inode_of(directory / path) == value.inode), None):
+            source = msgspec.structs.replace(source, path=path)
+    return msgspec.structs.replace(asked, launch=launch.id, source=source)

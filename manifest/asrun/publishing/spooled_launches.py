@@ -1,0 +1,47 @@
+"""Finds the launches in the spools that a directory's record is to be made of."""
+
+from pathlib import Path
+
+from asrun.publishing.launches import LaunchGroup, group
+from asrun.recorder.spool import SpoolFolder, spool_folders_for, within_reach
+from asrun.recorder.stamps import is_alive
+
+
+def launches_of(directory: Path, spool_folder: SpoolFolder | None) -> list[LaunchGroup]:
+    """List the spooled launches about a directory, up to the last one that `spool_folder` led."""
+    folders = spool_folders_for(directory, spool_folder)
+    groups = [each for each in group(folders) if _matters(each)]
+    here = [each for each in groups if Path(each.directory or directory).is_relative_to(directory)]
+    # A launcher that was given this directory counts even if its trainings all wrote elsewhere.
+    served = [each.first.spool_folder for each in here]
+    groups = [each for each in groups if each in here or each.first.spool_folder not in served]
+    while spool_folder and groups and spool_folder not in groups[-1].spool_folders:
+        groups.pop()
+    return _with_the_resumed(groups, directory)
+
+
+def _with_the_resumed(groups: list[LaunchGroup], directory: Path) -> list[LaunchGroup]:
+    """Add each stopped launch whose checkpoint one of these read and resumed from, wherever that lay."""
+    for resumed in groups:  # The list grows, since such a launch may have resumed another.
+        if resumed.first.process.resumed_from:
+            read = {
+                path.resolve().parent for path, written in resumed.first.spool_folder.touched() if not written
+            }
+            known = {folder.path for each in groups for folder in each.spool_folders}
+            for other in within_reach(directory):
+                has_stopped = other.launcher.exit_code or not is_alive(other.launcher.stamp)
+                is_read = not read.isdisjoint(Path(save.folder) for save in other.saves())
+                is_earlier = other.launcher.identity.started < resumed.first.process.stamp.started
+                if other.path not in known and has_stopped and is_read and is_earlier:
+                    nodes = spool_folders_for(
+                        Path(next(iter(other.directories().values()), directory)), other
+                    )
+                    groups += (
+                        each for each in group(nodes) if other in each.spool_folders and _matters(each)
+                    )
+    return sorted(groups, key=lambda each: each.first.process.stamp.started)
+
+
+def _matters(each: LaunchGroup) -> bool:
+    """A wrapped command that took no step, as with --help or an evaluation, made no weights."""
+    return not each.first.spool_folder.launcher.wraps or bool(each.first.process.steps)

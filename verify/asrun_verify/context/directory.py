@@ -1,0 +1,35 @@
+"""The saved files that are evidence for a launch."""
+
+from asrun_verify.artifacts.run_directory import Directory
+from asrun_verify.context.sources import LaunchContext, Sources
+from asrun_verify.errors import Unobserved
+from asrun_verify.readers.logs import Log
+
+
+def _of_subject(subject: LaunchContext) -> Directory:
+    assert subject.files
+    return Directory(subject.files)
+
+
+def directory_of(sources: Sources) -> Directory:
+    """Raises `NotApplicable` for a launch whose artifacts a later one replaced."""
+    _ = sources.files
+    return sources.once(_of_subject)
+
+
+def log_of(sources: Sources) -> Log:
+    """Raises `Unobserved` when the directory has none."""
+    directory = directory_of(sources)
+    if directory.log is None:
+        raise directory.absence("trainer_state.json", "metrics.csv")
+    if 0 < first_step(sources) >= directory.log.fact.step:
+        raise Unobserved(f"{directory.log.path} was written by an earlier launch")
+    sources.cite(f"file {directory.log.path}")
+    return directory.log.fact
+
+
+def first_step(sources: Sources) -> int:
+    """The steps that earlier launches took, whose log entries and checkpoints are no evidence for
+    this one.
+    """
+    return sources.subject.launch.first_step if sources.subject.launch else 0

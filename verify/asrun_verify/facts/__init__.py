@@ -1,1 +1,0 @@
-"""What checks know about a launch, by topic, from the probes and from the saved files alike."""

@@ -1,0 +1,1 @@
+"""Recognises a model by its tensors, for every topic that needs to."""

@@ -1,0 +1,135 @@
+"""A model as lineage knows it: by its weights and its shape, and never by its name."""
+
+import hashlib
+import math
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from asrun_schema.manifest import Field
+from asrun_schema.probe_evidence.weights import BaseModel
+from asrun_schema.values import Content, unpack
+from asrun_verify.artifacts import fingerprint
+from asrun_verify.context.measurements import refs_of
+from asrun_verify.errors import Unobserved
+from asrun_verify.notes.lookup import identify
+from asrun_verify.record.evidence import LaunchRecord, typed
+from asrun_verify.record.launches import read_launches, read_manifest
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.values.wording import counted, listed, shown
+
+PREFIX = "probe.checkpoint."
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+
+
+class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What is not known is None."""
+
+    name: str
+    tensors: fingerprint.Fingerprint = {}
+    artifact_id: str | None = None
+    architecture: str | None = None
+    mixture: bool | None = None
+    parameters: int | None = None
+    layers_by_width: tuple[int, int] | None = None
+
+
+def of_directory(files: Files, like: Checkpoint | None = None) -> Checkpoint:
+    """`like` is the model that it is to be compared with."""
+    name = os.path.basename(files.tree.location.rstrip("/"))
+    spread = like is not None and fingerprint.has_spread_samples(like.tensors)
+    return described(
+        Checkpoint(name, (fingerprint.of_directory if spread else fingerprint.of_base)(files)), files
+    )
+
+
+def described(model: Checkpoint, files: Files | None) -> Checkpoint:
+    """Adds the axes that follow from its tensors, and from a directory's config.json."""
+    axes: dict[str, Any] = {}
+    if model.tensors:
+        axes["mixture"] = any(re.search(r"\bexperts\b", name) for name in model.tensors)
+        axes["parameters"] = _parameters(model.tensors)
+    with suppress(Unobserved):
+        if files and isinstance(config := files.document("config.json"), dict):
+            axes |= _axes(config)
+    return msgspec.structs.replace(model, **axes)
+
+
+def _parameters(tensors: fingerprint.Fingerprint) -> int | None:
+    """A tied matrix counts once. Quantized weights are packed, so their shapes do not tell."""
+    if any(len(row[1]) > 1 and not fingerprint.is_sampled(row) for row in tensors.values()):
+        return None
+    distinct = {(tuple(row[1]), row[2] if len(row[1]) > 1 else name) for name, row in tensors.items()}
+    return sum(math.prod(shape) for shape, _ in distinct)
+
+
+def _axes(config: dict[str, Any]) -> dict[str, Any]:
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    sizes = text.get("num_hidden_layers", text.get("n_layer")), text.get("hidden_size", text.get("n_embd"))
+    if not isinstance(config.get("model_type"), str):
+        return {}
+    return {
+        "architecture": config["model_type"],
+        "mixture": any(isinstance(text.get(key), int) and text[key] > 1 for key in _EXPERT_COUNTS),
+        "layers_by_width": sizes if all(isinstance(size, int) for size in sizes) else None,
+    }
+
+
+def of_field(asked: Field, record: LaunchRecord) -> Checkpoint | None:
+    """The model in the folder that a field names, as the library saw it when the field was configured."""
+    seen, value = record.seen.get(PREFIX + asked.name), unpack(asked.value)
+    model = typed(seen[-1].value, Checkpoint) if seen else None
+    if isinstance(value, Content) and value.name:
+        return msgspec.structs.replace(model or Checkpoint(value.name), artifact_id=value.sha256)
+    return model
+
+
+def base_in(fields: list[Field], record: LaunchRecord) -> Checkpoint | None:
+    """The weights that were loaded outrank the folder that was configured. A merge's target is its base."""
+    bases = [asked for asked in fields if asked.setting == "base_model" or refs_of(asked, "base_of")]
+    named = next(filter(None, (of_field(asked, record) for asked in bases)), None)
+    if BaseModel.name not in record.seen:
+        return named
+    seen = typed(record.seen[BaseModel.name][0].value, BaseModel)
+    loaded = described(Checkpoint(shown(seen.source, 200), seen.tensors), None)
+    return named if named and named.tensors and same_weights(loaded, named)[0] else loaded
+
+
+def base_of(files: Files) -> Checkpoint:
+    """What a recorded run began from. Raises `Unobserved`."""
+    if found := read_manifest(files.tree):
+        for launch, record in read_launches(found[0], files.tree).records:
+            if base := base_in([asked for asked in found[0].fields if asked.launch == launch.id], record):
+                return base
+    name = os.path.basename(files.tree.location.rstrip("/"))
+    raise Unobserved(f"{name} has no record of its base's content, and a name does not identify weights")
+
+
+def same_weights(first: Checkpoint, second: Checkpoint) -> tuple[bool | None, str]:
+    """None when there is nothing to tell by."""
+    if first.artifact_id and first.artifact_id == second.artifact_id:
+        return True, "the same files"
+    if first.tensors and second.tensors:
+        same, different = fingerprint.compare(first.tensors, second.tensors)
+        compared = counted(len(same) + len(different), "tensor")
+        if different:
+            return False, f"{len(different):,} of {compared} differ: {listed(different, 2)}"
+        if same:
+            return True, f"the same samples of {compared}"
+        if not first.tensors.keys() & second.tensors.keys():
+            return False, "no tensor in common"
+    elif first.artifact_id and second.artifact_id:
+        return False, f"artifact {first.artifact_id[:12]} against {second.artifact_id[:12]}"
+    return None, "their weights cannot be compared"
+
+
+def weights_digest(files: Files) -> str:
+    """One digest for a model's weights, which sharding and renaming leave alone. Raises `Unobserved`."""
+    parts = [row[2] for row in fingerprint.of_directory(files).values()]
+    parts = parts or list(identify(files.scanner, None).marks.weights.values())
+    if not parts:
+        raise Unobserved(f"{os.path.basename(files.tree.location)} holds no weights")
+    return hashlib.sha256(" ".join(sorted(set(parts))).encode()).hexdigest()

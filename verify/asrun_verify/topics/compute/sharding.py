@@ -1,0 +1,134 @@
+"""Whether the training's state is spread over the ranks as was asked."""
+
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from asrun_schema.probe_evidence.shards import Layout
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.context import probes
+from asrun_verify.context.probes import graphs_of
+from asrun_verify.context.sources import Sources
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
+from asrun_verify.settings.comparisons import canonical
+from asrun_verify.values.numbers import count
+from asrun_verify.values.plain_data import dig
+from asrun_verify.values.wording import counted
+
+_A_PART = 0.8
+"""Two ranks hold half each, and some padding."""
+_SHARDED = (
+    "nothing",
+    "the optimizer's state",
+    "gradients and optimizer state",
+    "parameters, gradients and optimizer state",
+)
+_ENGINES = {"deepspeed": "DeepSpeed", "fsdp1": "FSDP 1", "fsdp2": "FSDP 2", "": "no engine"}
+
+
+class Spread(NamedTuple):
+    """As it was seen, or as it is asked for. None where it is not known, or nothing is asked."""
+
+    engine: str | None = None
+    stage: int | None = None
+    """As ZeRO numbers them."""
+    tensor_parallel: int | None = None
+    ranks_a_copy: int | None = None
+    offloaded: bool | None = None
+    checkpointed: bool | None = None
+
+
+def _of_deepspeed(config: Any) -> Spread:
+    if not isinstance(config, dict):
+        raise Unobserved("DeepSpeed's config could not be read")
+    device = dig(config, "zero_optimization", "offload_optimizer", "device")
+    stage, cuts = dig(config, "zero_optimization", "stage"), dig(config, "tensor_parallel", "autotp_size")
+    return Spread(
+        "deepspeed", count(stage or 0), count(cuts) or None, offloaded=device in ("cpu", "nvme") or None
+    )
+
+
+def _of_fsdp(request: Any) -> Spread:
+    options = {k.removeprefix("fsdp_"): v for k, v in request.items()} if isinstance(request, dict) else {}
+    stage = 0 if "no_shard" in str(request).lower() else 3
+    checkpointed = canonical(options.get("activation_checkpointing")) is True or None
+    return Spread(f"fsdp{count(options.get('version')) or ''}", stage, checkpointed=checkpointed)
+
+
+def _of_parallelism(config: Any) -> Spread:
+    sizes = {name: count(dig(config, f"{name}_size")) or 1 for name in ("tp", "cp", "sp", "dp_shard")}
+    together = sizes["tp"] * sizes["cp"] * sizes["sp"]
+    return Spread(None, 3 if sizes["dp_shard"] > 1 else None, sizes["tp"], together)
+
+
+_READERS = {"deepspeed": _of_deepspeed, "fsdp": _of_fsdp, "parallelism": _of_parallelism}
+
+
+class Sharding(Check[Spread], frozen=True):
+    """The engine that was asked for took the steps, and each rank held only its part of what is to be
+    sharded.
+
+    `of` is `deepspeed`, `fsdp` or `parallelism`. The ZeRO stage, FSDP's version and its checkpointing, the
+    sizes of tensor and context parallelism, and offloading of the optimizer are compared.
+    """
+
+    id = "sharding"
+    rules_out = "A config that the launcher ignored or outranked, so that every rank held everything."
+    cannot_see = (
+        "Bucket sizes, prefetching, resharding after the forward pass, and what is wrapped as a unit."
+    )
+    next_step = "Start the run with a distributed launcher, and look at that launcher's own config."
+
+    of: str
+    may_be_other: bool = False
+    """Whether the key may mean something else, so that a disagreement shows nothing."""
+
+    def gather(self, sources: Sources) -> Spread:
+        if not canonical(sources.request) or (self.of == "fsdp" and sources.field.origin == "default"):
+            raise NotApplicable("nothing is configured")
+        asked, layouts = _READERS[self.of](sources.request), probes.every(sources, Layout)
+        first, ranks = layouts[0], sources.subject.record.world_size
+        if ranks == 1 and (first.engine or self.of != "deepspeed"):
+            raise NeverReached("the run had one rank, so there was nothing to shard")
+        if self.of == "fsdp" and not first.engine and sources.setting("fsdp", True) in (False, ""):
+            raise NeverReached("FSDP is switched off")
+        stage = 3 if fmean(each.parameters for each in layouts) < _A_PART else None
+        if stage is None and (first.replicas > 1 or not first.engine):
+            stage = (fmean(each.optimizer_state for each in layouts) < _A_PART) * (
+                1 + first.gradients_sharded
+            )
+        graphs = graphs_of(sources) if asked.checkpointed else []
+        checkpointed = (
+            all({"recomputed", "reentrant"} & each.kernels.keys() for each in graphs) if graphs else None
+        )
+        if asked.offloaded and first.offloaded is None:
+            sources.gap = "the model itself is in host memory, so offloading shows nothing"
+        together = ranks // max(1, first.replicas)
+        seen = Spread(first.engine, stage, first.tensor_parallel, together, first.offloaded, checkpointed)
+        if self.may_be_other and not (outcome := self.judge(sources.request, seen)).agrees:
+            raise Unobserved(f"{outcome.observed}, and the setting may mean another thing")
+        return seen
+
+    def judge(self, request: Any, evidence: Spread) -> Outcome:
+        asked = _READERS[self.of](request)
+        agrees = (evidence.engine or "").startswith(asked.engine or "") and all(
+            None in (wanted, seen) or wanted == seen
+            for wanted, seen in zip(asked[1:], evidence[1:], strict=True)
+        )
+        parts = [
+            _ENGINES.get(evidence.engine or "", "another engine"),
+            evidence.stage is not None and f"{_SHARDED[evidence.stage]} sharded",
+            (evidence.tensor_parallel or 1) > 1 and f"matrices cut in {evidence.tensor_parallel}",
+            asked.ranks_a_copy and f"{counted(evidence.ranks_a_copy or 1, 'rank')} on the same examples",
+            evidence.offloaded is not None
+            and f"the optimizer on the {'host' if evidence.offloaded else 'device'}",
+            evidence.checkpointed is False and "no activation recomputed",
+        ]
+        return Outcome(agrees, ", ".join(part for part in parts if isinstance(part, str)))
+
+    def failures(self, request: Any, evidence: Spread) -> Iterable[Failure]:
+        asked = _READERS[self.of](request)
+        if asked == Spread(None, None, 1, 1):
+            yield Failure("ranks that share their examples", request, evidence._replace(ranks_a_copy=2))
+        else:
+            yield Failure("every rank holding everything", request, Spread("", 0, 1, 1))

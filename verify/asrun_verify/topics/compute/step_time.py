@@ -1,0 +1,122 @@
+"""A configured fast path, compared with the time that the steps took."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.context.sources import LaunchContext, Sources
+from asrun_verify.errors import Unobserved
+from asrun_verify.record import step_times
+from asrun_verify.record.launches import read_launches, read_manifest
+from asrun_verify.record.step_times import Buckets
+from asrun_verify.storage.parsed_files import Files
+from asrun_verify.values.wording import duration
+
+FEWEST_SLOW_STEPS = 5
+LEAST_SLOW_SHARE = 0.1
+LEAST_EXCESS = 0.005
+"""Seconds. A scheduler's time slice delays a step by about this much on any busy machine."""
+UNKNOWN_WIDTH_ALLOWANCE = 3.0
+"""Steps that gave no width may differ that much more, through their widths alone."""
+
+
+class Times(NamedTuple):
+    buckets: Buckets
+    baseline: dict[str, float] | None
+    asked: bool = True
+    """Whether the user asked for a fast path."""
+
+
+def baseline_of(files: Files) -> dict[str, float]:
+    """The median step time of a recorded run, by width."""
+    manifest = read_manifest(files.tree)
+    lineage = read_launches(manifest[0], files.tree).records if manifest else []
+    buckets = step_times.by_width(
+        step_times.on_the_device(each) for _, record in lineage for each in record.processes
+    )
+    if not buckets:
+        raise Unobserved(f"the baseline {files.tree.name} has no recorded steps")
+    return step_times.medians(buckets)
+
+
+def _buckets(subject: LaunchContext) -> Buckets:
+    return step_times.by_width(map(step_times.on_the_device, subject.record.processes))
+
+
+class StepTime(Check[Times], frozen=True):
+    """Step times show no fallback from the configured fast path.
+
+    Time spent generating is left out, as is each process's first step, and the rest are grouped by width
+    (×1.25). A partial fallback is a group in which at least 5 steps, and 10%, take over `slowdown` times its
+    p10; three times that for steps that gave no width. A total fallback needs a budget (`p50_below`, in
+    seconds) or a `baseline` run, whose medians the run may exceed `slowdown` times. With neither this is a
+    guard, and a budget that a run `fallback` times slower would also meet is inert.
+    """
+
+    id = "step_time"
+    rules_out = "An attention kernel or a compilation that silently fell back to a much slower path."
+    cannot_see = "A fallback that costs less than `slowdown`, and the cause of a slowdown."
+    next_step = "Look for fallback and recompilation warnings at the slow widths, and profile one slow step."
+
+    p50_below: float | None = None
+    baseline: dict[str, float] | None = None
+    slowdown: float = 3.0
+    fallback: float = 20.0
+
+    def is_guard(self) -> bool:
+        return self.p50_below is None and self.baseline is None
+
+    def gather(self, sources: Sources) -> Times:
+        sources.steps()
+        buckets = sources.once(_buckets)
+        if not buckets:
+            raise Unobserved("the launch took only one step, and the first is left out")
+        given = sources.subject.elsewhere.baseline
+        baseline = baseline_of(given) if given else self.baseline
+        if baseline and self.p50_below is None and not baseline.keys() & step_times.medians(buckets).keys():
+            sources.gap = "the baseline has no steps of the same widths"
+        asked = sources.field.origin != "default" and sources.request not in (False, None)
+        return Times(buckets, baseline, asked or sources.field.origin == "declared")
+
+    def judge(self, request: Any, evidence: Times) -> Outcome:
+        figures = step_times.summary(evidence.buckets)
+        partial = self._partial(evidence.buckets) if evidence.asked else None
+        problem = partial or self._total(figures, evidence.baseline)
+        observed = problem or f"p50 {duration(figures['p50'])} over {figures['n']:,} steps"
+        return Outcome(problem is None, observed, figures={"step_times": figures})
+
+    def _partial(self, buckets: Buckets) -> str | None:
+        for bucket, times in buckets.items():
+            known = bucket != step_times.UNKNOWN_WIDTH
+            factor, fast = (
+                self.slowdown * (1 if known else UNKNOWN_WIDTH_ALLOWANCE),
+                step_times.percentile(times, 10),
+            )
+            slow = times[bisect_right(times, max(fast * factor, fast + LEAST_EXCESS)) :]
+            if len(slow) >= max(FEWEST_SLOW_STEPS, LEAST_SLOW_SHARE * len(times)):
+                width = f" of about {step_times.width_of(bucket):,} tokens" if known else ""
+                typical = duration(step_times.percentile(slow, 50))
+                return (
+                    f"{len(slow):,} of {len(times):,} steps{width} took {typical}, compared with "
+                    f"{duration(fast)}"
+                )
+        return None
+
+    def _total(self, figures: dict[str, Any], baseline: dict[str, float] | None) -> str | None:
+        if self.p50_below is not None and figures["p50"] >= self.p50_below:
+            return f"p50 {duration(figures['p50'])}, over the budget of {duration(self.p50_below)}"
+        pairs = [
+            (now, baseline[w]) for w, now in figures["p50_by_width"].items() if baseline and w in baseline
+        ]
+        slower = [(now, then) for now, then in pairs if now > self.slowdown * then]
+        if 2 * len(slower) > len(pairs):
+            now, then = slower[len(slower) // 2]
+            return f"p50 {duration(now)}, compared with {duration(then)} at the same width in the baseline"
+        return None
+
+    def failures(self, request: Any, evidence: Times) -> Iterable[Failure]:
+        slowed = {bucket: [t * self.fallback for t in times] for bucket, times in evidence.buckets.items()}
+        yield Failure(
+            f"every step taking {self.fallback:g}× as long", request, Times(slowed, evidence.baseline)
+        )

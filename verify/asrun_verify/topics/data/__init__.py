@@ -1,0 +1,12 @@
+"""Data."""
+
+IDS = {
+    "cache": "cache_stamp cache_fresh",
+    "files": "file_read",
+    "loading": "encode_workers loader_workers",
+    "order": "ranks_disjoint reshuffled resume_continues data_skip",
+    "prepared": "prepared_fresh",
+    "seeds": "seed_in_force data_seed",
+    "shapes": "model_batch model_length",
+    "sources": "datasets_loaded sample_limit held_out_share cache_bypassed",
+}

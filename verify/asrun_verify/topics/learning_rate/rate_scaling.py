@@ -1,0 +1,67 @@
+"""Settings that ask the script to multiply the learning rate, and what they multiply it by."""
+
+import math
+import re
+from contextlib import suppress
+from typing import Any
+
+from asrun_schema.probe_evidence.data import Loader
+from asrun_schema.values import unpack
+from asrun_verify.context import probes
+from asrun_verify.context.sources import Sources
+from asrun_verify.errors import Unobserved
+from asrun_verify.settings.comparisons import canonical
+from asrun_verify.topics.length.progress import micro_batches_a_step
+from asrun_verify.values.numbers import finite
+
+_RATE = r"(lr|learning_rate)"
+_SCALING = re.compile(
+    rf"(\w+_)?(scaled?_(\w+_)?{_RATE}|{_RATE}_(\w+_)?(auto)?scal(e|ing))(_\w+|\.enabled?)?"
+    rf"|{_RATE}_mult(iplier)?|(use_)?(linear|sqrt)_scaling(_rule)?"
+)
+_REFERENCE = re.compile(r"(\w+_)?(base|ref(erence)?|nominal)_batch_?size|lr_base_size")
+_BY_RANKS = re.compile(r"world|gpu|device|rank|node|process")
+_USUAL_REFERENCES = (1, 256)
+
+
+def _typed(sources: Sources, pattern: re.Pattern[str]) -> dict[str, Any]:
+    """The keys of this form that are switched on, in whatever section."""
+    found = {}
+    for field in sources.subject.fields:
+        parts = field.name.lower().replace("-", "_").split(".")
+        if field.origin != "default" and any(pattern.fullmatch(".".join(parts[-n:])) for n in (1, 2)):
+            found[field.name] = canonical(unpack(field.value))
+    return {name: value for name, value in found.items() if value and value != "off"}
+
+
+def _is_switch(name: str, value: Any) -> bool:
+    """`--scale_lr 1` is a switch, and `--lr_scale 1` a factor."""
+    return finite(value) is None or (finite(value) == 1 and bool(re.search(rf"scale_{_RATE}", name)))
+
+
+def batch_scaling(sources: Sources) -> str | None:
+    """The key that asks for a learning rate in proportion to the batch size or the ranks."""
+    switches = [name for name, value in _typed(sources, _SCALING).items() if _is_switch(name, value)]
+    return next(iter([*switches, *_typed(sources, _REFERENCE)]), None)
+
+
+def stated_factors(sources: Sources) -> list[float]:
+    return [finite(v) or 1 for name, v in _typed(sources, _SCALING).items() if not _is_switch(name, v)]
+
+
+def is_scaled(sources: Sources) -> bool:
+    return bool(batch_scaling(sources)) or any(factor != 1 for factor in stated_factors(sources))
+
+
+def batch_factors(sources: Sources) -> list[float]:
+    """What the usual rules give for the batches that were seen. A script may have a rule of its own."""
+    if not batch_scaling(sources):
+        return []
+    words, ranks = str(_typed(sources, _SCALING)).lower(), sources.subject.record.world_size
+    factors: list[float] = [ranks] if _BY_RANKS.search(words) else []
+    with suppress(Unobserved, ValueError):
+        loader = probes.latest(sources, Loader)
+        examples = max(loader.sizes or loader.fed_sizes) * ranks * micro_batches_a_step(sources)
+        stated = [size for size in map(finite, _typed(sources, _REFERENCE).values()) if size and size > 0]
+        factors = factors or [examples / size for size in stated or _USUAL_REFERENCES]
+    return list(map(math.sqrt, factors)) if "sqrt" in words else factors

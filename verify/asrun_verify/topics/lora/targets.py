@@ -1,0 +1,231 @@
+"""Which modules and layers LoRA adapted."""
+
+import re
+from collections.abc import Iterable
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from asrun_verify.artifacts import lora
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.context.directory import directory_of
+from asrun_verify.context.sources import Sources
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.topics.lora.adapter import (
+    AdapterFacts,
+    SavedAdapter,
+    adapter_of,
+    added_heads,
+    base_tensors,
+    counterpart,
+    live_adapter,
+    live_facts,
+)
+from asrun_verify.values.numbers import count
+from asrun_verify.values.wording import counted, listed, shown
+
+_SAME_LAYERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi", "phi3", "gpt2", "gpt_neox")
+
+
+def _leaf(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+class Targets(NamedTuple):
+    facts: AdapterFacts
+    config: dict[str, Any]
+    in_base: list[str]
+    """The base model's modules with a matrix, when it is available."""
+    layers: int | None
+    widened: bool
+    """Whether another setting adds every linear layer to the configured value."""
+
+
+class LoraTargets(Check[Targets], frozen=True):
+    """Every configured target has LoRA tensors, in every layer, and no other module has.
+
+    With `--base`, the adapted modules are compared one by one with those that the configured value selects.
+    """
+
+    id = "lora_targets"
+    rules_out = "A target that matches nothing in this architecture, and an empty or partial adapter."
+    cannot_see = "Without the base model or its config.json, whole layers that are missing."
+    next_step = "Take the names from `model.named_modules()`, and save before `merge_and_unload()`."
+
+    def gather(self, sources: Sources) -> Targets:
+        adapter, directory = adapter_of(sources, filled=False, bare=True), directory_of(sources)
+        if adapter.config.get("target_parameters") and adapter.modules:
+            raise Unobserved("the adapter also targets bare parameters, whose tensors are not told apart")
+        if isinstance(sources.request, str) and "${" in sources.request:
+            raise NotApplicable("the configured value has an unresolved interpolation")
+        base = base_tensors(sources) or {}
+        if not all(counterpart(f"{module}.weight", base) for module in adapter.modules):
+            base = {}  # adapter_loadable reports that.
+        matrices = [
+            name[:-7] for name, one in base.items() if name.endswith(".weight") and len(one.tensor.shape) == 2
+        ]
+        model = directory.mapping(directory.home + "config.json")
+        layers = count(model.get("num_hidden_layers")) if model.get("model_type") in _SAME_LAYERS else None
+        every = sources.subject.by_name.get("lora_target_linear")
+        targets = Targets(adapter.facts, adapter.config, matrices, layers, bool(every and every.value))
+        if adapter.is_bare and not (outcome := self.judge(sources.request, targets)).agrees:
+            _unless_named_otherwise(sources.request, adapter, outcome)
+        return targets
+
+    def judge(self, request: Any, evidence: Targets) -> Outcome:
+        modules, config = list(evidence.facts.ranks), evidence.config
+        if not modules:
+            return Outcome(False, "an adapter with no LoRA tensor")
+        if not request or lora.is_every_linear(request):
+            request = config.get("target_modules")
+        names = lora.names_of(request)
+        if request is None or lora.is_every_linear(request):
+            request = names = sorted(set(map(_leaf, modules)))
+        kinds = listed(sorted(set(map(_leaf, modules))), 8)
+        kept = lora.names_of(config.get("modules_to_save")) or []
+        if idle := evidence.facts.untargeted([name for name in names or () if name not in kept]):
+            return Outcome(False, f"no tensor for {listed(idle)}; the adapter covers {kinds}")
+        if not evidence.widened and (extra := [m for m in modules if not lora.matches(request, m)]):
+            return Outcome(
+                False,
+                f"tensors for {counted(len(extra), 'module')} outside the configured targets: "
+                f"{listed(extra, 2)}",
+            )
+        if missing := _missing(request, evidence):
+            return Outcome(False, f"no tensor for {counted(len(missing), 'module')}: {listed(missing, 3)}")
+        return Outcome(True, f"{counted(len(modules), 'module')}: {kinds}")
+
+    def failures(self, request: Any, evidence: Targets) -> Iterable[Failure]:
+        yield Failure("an empty adapter", request, evidence._replace(facts=AdapterFacts({}, [])))
+        yield Failure("a target that matches nothing", [*(lora.names_of(request) or []), "nothing"], evidence)
+
+
+def _unless_named_otherwise(request: Any, adapter: SavedAdapter, outcome: Outcome) -> None:
+    """A bare file may join several models' adapters, and kohya's layout renames the modules."""
+    has_pefts_names = all(
+        ".lora_A." in parts["A"].tensor.name for parts in adapter.modules.values() if "A" in parts
+    )
+    idle = not lora.is_every_linear(request) and adapter.facts.untargeted(lora.names_of(request) or [])
+    if adapter.modules and not (has_pefts_names and idle):
+        raise Unobserved(f"{outcome.observed}, but {adapter.path} may name the modules in its own way")
+
+
+def _missing(request: Any, evidence: Targets) -> list[str]:
+    config, names = evidence.config, lora.names_of(request)
+    settings = config | {"target_modules": request}
+    if evidence.in_base:
+        adapted = {name for module in evidence.facts.ranks for name in (module, module.partition(".")[2])}
+        # A pattern's rewriting by the framework, which keeps towers out, is in the adapter's config.
+        wanted = lora.selected(lora.selected(evidence.in_base, settings), config or settings)
+        return [module for module in wanted if module not in adapted]
+    narrowed = isinstance(config.get("target_modules"), str) or config.get("layer_replication")
+    if names is None or narrowed:
+        return []
+    layers: dict[str, set[int]] = {}
+    for module in evidence.facts.ranks:
+        if (layer := lora.layer_of(module)) is not None and not re.search(r"\.\d+\..*\.\d+\.", module):
+            layers.setdefault(lora.without_layer(module), set()).add(layer)
+    expected = {place: set(range(min(evidence.layers or 0, 1000))) for place in layers}
+    # Later layers of some Gemma models share the keys and values of earlier ones.
+    if "gemma" not in str(config.get("base_model_name_or_path")).lower():
+        for one, other in combinations(list(layers)[:100], 2):
+            if one.rpartition(".")[0] == other.rpartition(".")[0] and layers[one] & layers[other]:
+                expected[one] |= layers[other]
+                expected[other] |= layers[one]
+    absent = [place.replace("*", str(n)) for place in layers for n in sorted(expected[place] - layers[place])]
+    return lora.selected(lora.selected(absent, settings), config or settings)
+
+
+class LoraLayers(Check[set[int]], frozen=True):
+    """The layers that have LoRA tensors are exactly the configured ones."""
+
+    id = "lora_layers"
+    rules_out = "A list of layers that was ignored, or that names layers which the model lacks."
+    cannot_see = "Which stack of layers was meant, in a model that has several."
+    next_step = "Give target_modules as a list of short names, and check layers_pattern."
+
+    def gather(self, sources: Sources) -> set[int]:
+        if not lora.layers_of(sources.request) or isinstance(sources.request, str):
+            raise NotApplicable("all layers")
+        return {
+            layer for module in adapter_of(sources).modules if (layer := lora.layer_of(module)) is not None
+        }
+
+    def judge(self, request: Any, evidence: set[int]) -> Outcome:
+        return Outcome(set(lora.layers_of(request)) == evidence, f"layers {shown(sorted(evidence))}")
+
+    def failures(self, request: Any, evidence: set[int]) -> Iterable[Failure]:
+        yield Failure("one more layer", request, {*evidence, max(evidence, default=0) + 1})
+
+
+class LoraSavedModules(Check[AdapterFacts], frozen=True):
+    """Each of `modules_to_save` has tensors in the adapter."""
+
+    id = "lora_saved_modules"
+    rules_out = "A head or an embedding that was to be trained whole, and is lost on reload."
+    cannot_see = "Whether those tensors moved."
+    next_step = "Take the names from `model.named_modules()`."
+
+    def gather(self, sources: Sources) -> AdapterFacts:
+        if not lora.names_of(sources.request):
+            raise NotApplicable("no module is to be saved")
+        facts = adapter_of(sources, filled=False).facts
+        if self.judge(sources.request, facts).warning:
+            sources.gap = "the model's head may go by another name"
+        return facts
+
+    def judge(self, request: Any, evidence: AdapterFacts) -> Outcome:
+        names = lora.names_of(request) or []
+        if missing := evidence.missing_modules_to_save(names):
+            return Outcome(False, f"no tensor for {listed(sorted(set(missing)))}")
+        saved, heads = set(names) - set(evidence.unsaved(names)), added_heads(names)
+        headless = "the adapter holds no classifier or score: a head that was trained is lost on reload"
+        observed = f"tensors for {listed(sorted(saved)) or 'none of them'}"
+        return Outcome(True, observed, headless if heads and not saved & heads else None)
+
+    def failures(self, request: Any, evidence: AdapterFacts) -> Iterable[Failure]:
+        yield Failure("a module that was not saved", [*(lora.names_of(request) or []), "nothing"], evidence)
+
+
+class AdapterTargets(FractionCheck, frozen=True):
+    """Each configured target, module to save or parameter is adapted in the live model, and switched on."""
+
+    id = "adapter_targets"
+    tolerated = 0.0
+    rules_out = "A name that matches nothing in this architecture, and an adapter that is merged or disabled."
+    cannot_see = "Whether the adapter is saved whole."
+    next_step = "Take the names from `model.named_modules()`."
+
+    def gather(self, sources: Sources) -> Fraction:
+        setting, request = sources.field.setting, sources.request
+        if not request and setting != "lora.target_modules":
+            raise NotApplicable("nothing is configured")
+        adapter = live_adapter(sources)
+        if off := [name for name, layer in adapter.modules.items() if not layer["enabled"]]:
+            return Fraction(len(off), len(adapter.modules), "LoRA layers are merged or disabled")
+        if lora.is_every_linear(request) and not sources.setting("lora.layers_to_transform"):
+            left = [
+                m
+                for m in adapter.candidates
+                if lora.layer_of(m) is not None
+                and not lora.matches(sources.setting("lora.exclude_modules"), m)
+            ]
+            # PEFT leaves some out on purpose, such as the routers of experts.
+            return Fraction(
+                len(left), len(left) + len(adapter.modules), "linear layers are not adapted", bool(left)
+            )
+        if (names := lora.names_of(request)) is None or lora.is_every_linear(request):
+            raise Unobserved("the configured value is not a list of names")
+        facts = live_facts(adapter)
+        idle = (
+            facts.missing_modules_to_save(names)
+            if setting == "lora.modules_to_save"
+            else facts.untargeted(names)
+        )
+        if (
+            idle
+            and setting == "lora.target_modules"
+            and any(layer.get("parameter") for layer in adapter.modules.values())
+        ):
+            raise Unobserved("PEFT turned some targets into parameters of fused experts")
+        return Fraction(len(idle), len(names), "names match no module that has LoRA", examples=idle)

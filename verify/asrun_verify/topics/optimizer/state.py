@@ -1,0 +1,155 @@
+"""The optimizer's state: whether gradients reached it, and whether a resume kept it."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from asrun_schema.probe_evidence.optimizer import Optimizer
+from asrun_schema.probe_evidence.training import Ability
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.context import probes
+from asrun_verify.context.directory import directory_of, first_step, log_of
+from asrun_verify.context.sources import Sources
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.topics.optimizer.saved import (
+    MOST_MOMENT_BYTES,
+    SavedOptimizer,
+    any_optimizer_of,
+    is_idle,
+    saved_optimizer,
+    second_moments,
+    sum_of,
+)
+from asrun_verify.values.numbers import finite
+from asrun_verify.values.plain_data import dig
+from asrun_verify.values.wording import counted
+
+_FEW = 0.75
+_MOST_OF_IT = 0.95
+_MEMORY = 5
+"""Time constants of the second moments, after which a step has all but left them."""
+_BETWEEN_ENTRIES = 0.8
+"""Steps that were not logged may have had norms this much below the smaller logged ones."""
+_FEWEST_NORMS = 2
+_FEWEST_NORMS_COMPARED = 4
+
+
+class Updates(NamedTuple):
+    optimizer: SavedOptimizer
+    share: float | None = None
+    """For Trainer's optimizer with state for few parameters: how much of the logged gradient it received."""
+    is_few: bool = False
+
+
+class OptimizerStepped(Check[Updates], frozen=True):
+    """The saved optimizer holds parameters and has state for some of them.
+
+    Parameters that are frozen or unused have no state either, but add nothing to the gradient. So where many
+    have none, Adam's second moments must account for the gradient norms that Trainer logged.
+    """
+
+    id = "optimizer_stepped"
+    guard = True
+    rules_out = "An optimizer with no parameters, only frozen ones, or tensors that the model has replaced."
+    cannot_see = "Trainable parameters that it lacks, and optimizers that keep no state."
+    next_step = "Build the optimizer after the model is wrapped, frozen and moved."
+
+    def gather(self, sources: Sources) -> Updates:
+        optimizer = any_optimizer_of(sources)
+        if not optimizer.states and not dig(optimizer.scheduler, "last_epoch"):
+            raise NotApplicable("it may have been saved before the first update")
+        arguments = directory_of(sources).arguments
+        if not (arguments and 0 < len(optimizer.states) <= _FEW * _held(optimizer)) or arguments.fact.sharded:
+            return Updates(optimizer)
+        return Updates(optimizer, _share_received(sources, optimizer), True)
+
+    def judge(self, request: Any, evidence: Updates) -> Outcome:
+        optimizer, share, is_few = evidence
+        if not optimizer.groups:
+            return Outcome(False, "an optimizer that holds no parameter")
+        observed = (
+            f"optimizer state for {len(optimizer.states):,} of {counted(_held(optimizer), 'parameter')}"
+        )
+        if share is not None and share < _MOST_OF_IT:
+            return Outcome(False, f"{observed}, which got at most {share:.0%} of the squared gradient norm")
+        unexplained = f"{observed}: the others were frozen, unused, or not the model's own tensors"
+        return Outcome(not is_idle(optimizer), observed, unexplained if is_few and share is None else None)
+
+
+def _held(optimizer: SavedOptimizer) -> int:
+    return sum(len(group["params"]) for group in optimizer.groups)
+
+
+def _share_received(sources: Sources, optimizer: SavedOptimizer) -> float | None:
+    """At most, since the log may hold only some of the steps."""
+    directory, beta = directory_of(sources), finite(dig(optimizer.groups[0], "betas", 1)) or 0
+    moments, last = second_moments(optimizer), int(optimizer.step)
+    if not (directory.log and 0 < beta < 1 and len(moments) == len(optimizer.states)):
+        return None
+    recent = range(max(1, last - int(_MEMORY / (1 - beta))), last + 1)
+    norms = {s: n for s, n in directory.log.fact.column("grad_norm").items() if s in recent and 0 < n < 1e100}
+    if len(norms) < _FEWEST_NORMS_COMPARED or sources.files.tree.skips(optimizer.path):
+        return None
+    limit = max(0, finite(directory.argument("max_grad_norm")) or 0) or math.inf
+    if len(norms) == len(recent):
+        due = sum((1 - beta) * beta ** (last - step) * min(norm, limit) ** 2 for step, norm in norms.items())
+    else:
+        small = _BETWEEN_ENTRIES * sorted(norms.values())[len(norms) // 10]
+        due = (1 - beta**last) * min(small, limit) ** 2
+    return sum_of(moments, sources, optimizer.path) / due if due > 1e-24 else None
+
+
+class GradientsFlowed(Check[list[float]], frozen=True):
+    """Beside a loss that is not 0, some gradient norm that Trainer logged is not 0."""
+
+    id = "gradients_flowed"
+    guard = True
+    rules_out = "A run in which nothing was trainable, as with an adapter that was loaded for inference."
+    cannot_see = "Sharded runs and optimizers that step inside the backward pass, whose logged norm may be 0."
+    next_step = "Count the parameters with `requires_grad`; load an adapter with `is_trainable=True`."
+
+    def gather(self, sources: Sources) -> list[float]:
+        log, directory = log_of(sources), directory_of(sources)
+        norms = [norm for step, norm in log.column("grad_norm").items() if step > first_step(sources)]
+        if len(norms) < _FEWEST_NORMS or not all(log.column("loss").values()) or not directory.arguments:
+            raise NotApplicable("the log has too few gradient norms beside a loss")
+        optimizer, name = saved_optimizer(directory), str(directory.argument("optim"))
+        in_backward = "lomo" in name or "layerwise" in name
+        rewarded = any("reward_std" in key for row in log.rows[:5] for key in row)
+        moments = second_moments(optimizer) if optimizer and not any(norms) else []
+        if directory.arguments.fact.sharded or in_backward or rewarded:
+            raise NotApplicable("the logged gradient norm may be 0 in a healthy run")
+        if optimizer and moments and sum_of(moments, sources, optimizer.path, MOST_MOMENT_BYTES):
+            raise NotApplicable("the optimizer received gradients that the log does not show")
+        return norms
+
+    def judge(self, request: Any, evidence: list[float]) -> Outcome:
+        zero = f"{evidence.count(0):,} of {counted(len(evidence), 'logged step')}"
+        return Outcome(any(evidence), f"a gradient norm of 0 in {zero}")
+
+
+class StateKept(Check[tuple[int, bool]], frozen=True):
+    """A launch that was configured to resume began after step 0, with the optimizer's state restored."""
+
+    id = "state_kept"
+    rules_out = "A resume that started over, or that lost the optimizer's moments."
+    cannot_see = "Whether the state is that of the same checkpoint as the weights."
+    next_step = "Pass the checkpoint to `train(resume_from_checkpoint=...)`, and save it with the optimizer."
+
+    def gather(self, sources: Sources) -> tuple[int, bool]:
+        launch = sources.subject.launch
+        if not sources.request or launch is None:
+            raise NotApplicable("no resume is configured")
+        optimizer = probes.every(sources, Optimizer)[0]
+        if not launch.first_step and not probes.plan(sources).can(Ability.COUNTS_STEPS):
+            raise Unobserved("the loop does not number its steps, and its optimizer has none in its state")
+        return launch.first_step, optimizer.has_state or not optimizer.keeps_state
+
+    def judge(self, request: Any, evidence: tuple[int, bool]) -> Outcome:
+        step, kept = evidence
+        state = "" if not step else " with the optimizer's state" if kept else " with a fresh optimizer"
+        return Outcome(bool(step) and kept, f"a start after step {step:,}{state}")
+
+    def failures(self, request: Any, evidence: tuple[int, bool]) -> Iterable[Failure]:
+        yield Failure("a start from step 0", request, (0, True))
+        yield Failure("a fresh optimizer", request, (evidence[0], False))

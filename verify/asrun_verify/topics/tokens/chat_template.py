@@ -1,0 +1,133 @@
+"""The chat template that encoded the examples, and the one that is saved."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
+from asrun_schema.values import Content
+from asrun_verify.artifacts.tokenizer import SavedTemplate, saved_templates, tokenizer_paths
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.context import probes
+from asrun_verify.context.directory import directory_of
+from asrun_verify.context.sources import Sources
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.values.compare import as_content, same
+from asrun_verify.values.wording import counted, shown
+
+
+class ShippedTemplate(Check[list[SavedTemplate]], frozen=True):
+    """The saved tokenizer has the configured chat template, white space at its ends aside."""
+
+    id = "shipped_template"
+    guard = True
+    rules_out = "A model that was trained with one template and will be prompted with another."
+    cannot_see = "Which template the examples were encoded with."
+    next_step = "Set `tokenizer.chat_template` on the tokenizer that is saved."
+
+    def gather(self, sources: Sources) -> list[SavedTemplate]:
+        request, directory = sources.request, directory_of(sources)
+        is_text = isinstance(request, str) and ("{{" in request or "{%" in request)
+        if not (is_text or isinstance(request, Content)):
+            raise NotApplicable("the configured value is not the text of a chat template")
+        templates = list(saved_templates(directory.files, directory.home).values())
+        if not templates and not tokenizer_paths(directory.files, directory.home):
+            raise NotApplicable("no tokenizer was saved")
+        for template in templates:
+            sources.cite(f"file {template.path}")
+        return templates
+
+    def judge(self, request: Any, evidence: list[SavedTemplate]) -> Outcome:
+        request = request.strip() if isinstance(request, str) else request
+        for text, path in evidence:
+            if any(same(request, form) for form in (text, text.strip(), text.strip() + "\n")):
+                return Outcome(True, f"the same in {path}")
+        if not evidence:
+            return Outcome(False, "a tokenizer saved with no chat template")
+        return Outcome(False, f"{shown(Content.of_text(evidence[0].text))} in {evidence[0].path}")
+
+
+def _digests(request: Any) -> set[str | None]:
+    content = as_content(request)
+    if content is None or (isinstance(request, str) and "{" not in request):
+        raise NotApplicable("the configured value is not a template's text or file")
+    return {content.sha256, content.text_sha256} - {None}
+
+
+class Renderings(NamedTuple):
+    rendered: list[Template]
+    """One for each template in each process."""
+    known: list[Template]
+
+
+class TemplateRendered(Check[Renderings], frozen=True):
+    """Every process that encoded examples rendered them with the configured template.
+
+    A template with another digest counts if it renders some fixed conversations to the same text, as the
+    variant that TRL swaps in does. If TRL's variant renders differently, that is a warning.
+    """
+
+    id = "template_rendered"
+    rules_out = (
+        "Workers with a tokenizer of their own, and a tokenizer that is saved with a different template "
+        "from the one used in training."
+    )
+    cannot_see = "Examples that are formatted by hand, or were encoded by another command."
+    next_step = "Set the template on the tokenizer that encodes and on the one that is saved."
+
+    def gather(self, sources: Sources) -> Renderings:
+        _digests(sources.request)
+        rendered = [one for one in probes.maybe(sources, Template) if one.role == "rendered"]
+        if not rendered:
+            raise Unobserved(
+                sources.subject.record.trouble(Template.name) or "no process applied a chat template"
+            )
+        own = {one.sha256 for one in probes.maybe(sources, Template) if one.role == "of_a_dataset"}
+        if all(one.sha256 in own - _digests(sources.request) for one in rendered):
+            sources.gap = "each dataset names a template of its own"
+        return Renderings(
+            rendered, [one for one in probes.every(sources, Template) if one.role != "rendered"]
+        )
+
+    def judge(self, request: Any, evidence: Renderings) -> Outcome:
+        digests = _digests(request)
+        alike = {one.rendering for one in evidence.known if one.sha256 in digests} - {None}
+        swapped = {one.sha256 for one in evidence.known if one.role == "swapped" and alike}
+        digests |= {one.sha256 for one in evidence.known if one.role == "of_a_dataset"}
+        other = [one for one in evidence.rendered if one.sha256 not in digests and one.rendering not in alike]
+        if wrong := [one for one in other if one.sha256 not in swapped]:
+            share = f"{len(wrong)} of {counted(len(evidence.rendered), 'encoding process')}"
+            return Outcome(False, f"another template (sha256 {wrong[0].sha256[:12]}) in {share}")
+        warning = "TRL trained with a variant of the template that renders differently" if other else None
+        return Outcome(True, f"rendered with it in {counted(len(evidence.rendered), 'process')}", warning)
+
+    def failures(self, request: Any, evidence: Renderings) -> Iterable[Failure]:
+        stray = Template("another", "another", "rendered")
+        yield Failure(
+            "a worker with another template", request, evidence._replace(rendered=[*evidence.rendered, stray])
+        )
+
+
+class TemplateInRows(FractionCheck, frozen=True):
+    """Examples that this launch did not render hold the text that the configured template puts before an
+    answer."""
+
+    id = "template_in_rows"
+    tolerated = 0.9
+    noted = 0.9
+    rules_out = "Examples that were encoded earlier under another template, or with another tokenizer."
+    cannot_see = "Templates that differ only elsewhere, such as in a default system prompt."
+    next_step = "Encode the examples again with the configured template and this tokenizer."
+
+    def gather(self, sources: Sources) -> Fraction:
+        digests = _digests(sources.request)
+        markers = [one for one in probes.every(sources, TemplateMarkers) if one.sha256 in digests]
+        rows, found = sum(one.rows for one in markers), sum(one.found for one in markers)
+        rendered = any(one.role == "rendered" for one in probes.maybe(sources, Template))
+        if not rows or (not found and not rendered and sources.field.origin == "default"):
+            raise Unobserved("the examples are not conversations in the tokenizer's template")
+        if rendered and (not found or sources.field.origin == "default"):
+            raise NotApplicable(
+                "the template was seen being applied, and examples may be truncated before the answer"
+            )
+        return Fraction(rows - found, rows, "examples lack the template's text before an answer")

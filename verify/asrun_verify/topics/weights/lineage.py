@@ -1,0 +1,209 @@
+"""Which model a thing was made for, compared with the one that it is used with."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from asrun_schema.probe_evidence.weights import BaseMatch
+from asrun_schema.values import unpack
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.early import EarlyCheck
+from asrun_verify.context import probes
+from asrun_verify.context.sources import Sources
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.settings.tuning_keys import starts_from_scratch
+from asrun_verify.tensors import model_identity
+from asrun_verify.tensors.model_identity import Checkpoint, same_weights
+from asrun_verify.tensors.trained_model import is_later_stage
+from asrun_verify.values.wording import listed
+
+Axis = Literal["architecture", "mixture", "size", "weights"]
+SAME_SIZE = 0.05
+
+
+class Bases(NamedTuple):
+    trained_on: Checkpoint
+    target: Checkpoint
+
+    def comparable(self) -> "Bases":
+        same, why = same_weights(*self)
+        if same is None:
+            raise Unobserved(
+                f"it was trained on {self.trained_on.name} and is applied to {self.target.name}: {why}"
+            )
+        return self
+
+    def outcome(self) -> Outcome:
+        same, why = same_weights(*self)
+        relation = "has the weights" if same else "does not have the weights"
+        trained = f"that the training began from, recorded as {self.trained_on.name}"
+        return Outcome(bool(same), f"{self.target.name} {relation} {trained} ({why})")
+
+
+def other_weights(bases: Bases) -> Bases:
+    tensors = {name: [*row[:2], f"{row[2][:1]}-moved"] for name, row in bases.target.tensors.items()}
+    return bases._replace(target=msgspec.structs.replace(bases.target, tensors=tensors, artifact_id="0" * 64))
+
+
+class BaseOf(EarlyCheck[Bases], frozen=True):
+    """The configured folder holds the weights that an adapter or a fine-tune was trained from.
+
+    Use it for a merge, and for a merge back toward the base. The base is taken from the record of the
+    training, and compared by samples of each tensor, so names, sharding and a cast at load do not count.
+    """
+
+    id = "base_of"
+    rules_out = "A merge into a sibling of the base, such as its instruction-tuned release."
+    cannot_see = "Whether the merge was computed correctly, quantized tensors, and edits between the samples."
+    next_step = "Merge into the very weights that the training loaded."
+
+    def gather(self, sources: Sources) -> Bases:
+        trained_on = self.taken(sources, Checkpoint)
+        target = model_identity.of_field(sources.field, sources.subject.record)
+        if target is None:
+            raise Unobserved(
+                "the configured value is not a local folder, and a name does not identify weights"
+            )
+        return Bases(trained_on, target).comparable()
+
+    def judge(self, request: Any, evidence: Bases) -> Outcome:
+        return evidence.outcome()
+
+    def failures(self, request: Any, evidence: Bases) -> Iterable[Failure]:
+        yield Failure("other weights under the same names", request, other_weights(evidence))
+
+
+class GivenBase(Check[Bases], frozen=True):
+    """The model given with `--base` is the recorded base of `--adapter`, or else of the run itself."""
+
+    id = "given_base"
+    guard = True
+    rules_out = "A merge that is numerically right, into another model than the adapter was trained on."
+    cannot_see = "The base of an adapter that was not recorded."
+    next_step = "Merge into, and verify against, the very weights that the training loaded."
+
+    def gather(self, sources: Sources) -> Bases:
+        elsewhere = sources.subject.elsewhere
+        if elsewhere.base is None:
+            raise NotApplicable("no base was given")
+        trained_on = model_identity.base_of(elsewhere.adapter or sources.files)
+        sources.cite("--base")
+        return Bases(trained_on, model_identity.of_directory(elsewhere.base, trained_on)).comparable()
+
+    def judge(self, request: Any, evidence: Bases) -> Outcome:
+        return evidence.outcome()
+
+
+class BorrowedSetting(NamedTuple):
+    setting: str
+    written_for: Checkpoint
+    used_on: Checkpoint
+
+
+class Borrowed(EarlyCheck[BorrowedSetting], frozen=True):
+    """Lists how the run's base differs from the checkpoint that a borrowed setting was written for.
+
+    The axes are `architecture`, `mixture` (dense or mixture of experts), `size` and `weights`. A difference
+    is a warning, and a contradiction on an axis in `same`.
+    """
+
+    id = "borrowed"
+    guard = True
+    rules_out = "A recipe's value that is taken as proven, on a model that it was never tried on."
+    cannot_see = "Whether a difference matters."
+    next_step = "Find a recipe for this kind of model, or try the value on a short run."
+
+    same: list[Axis] = []
+
+    def gather(self, sources: Sources) -> BorrowedSetting:
+        written_for, subject = self.taken(sources, Checkpoint), sources.subject
+        base = model_identity.base_in(subject.fields, subject.record)
+        if base is None and subject.elsewhere.base:
+            base = model_identity.of_directory(subject.elsewhere.base)
+        if base is None or base.architecture is None:  # Training leaves these axes as they were.
+            base = model_identity.described(base or Checkpoint("this run's base"), subject.files)
+        return BorrowedSetting(sources.field.name, written_for, base)
+
+    def judge(self, request: Any, evidence: BorrowedSetting) -> Outcome:
+        setting, recipe, base = evidence
+        axes = _axes(recipe, base)
+        differ = {axis: how for axis, (same, how) in axes.items() if same is False}
+        unknown = [axis for axis, (same, _) in axes.items() if same is None]
+        parts = [f"{axis} ({how})" for axis, how in differ.items()]
+        observed = f"{setting} was written for {recipe.name}; {base.name} differs in "
+        observed += ", ".join(parts) or "nothing that is known"
+        observed += f"; not known: {', '.join(unknown)}" if unknown else ""
+        agrees = not differ.keys() & set(self.same)
+        warning = observed if agrees and (differ or unknown) else None
+        return Outcome(agrees, observed, warning, {"differs": list(differ), "unknown": unknown})
+
+
+def _axes(recipe: Checkpoint, base: Checkpoint) -> dict[Axis, tuple[bool | None, str]]:
+    kinds = {True: "mixture of experts", False: "dense", None: None}
+    return {
+        "architecture": _equal(recipe.architecture, base.architecture),
+        "mixture": _equal(kinds[recipe.mixture], kinds[base.mixture]),
+        "size": _size(recipe, base),
+        "weights": (same_weights(recipe, base)[0], "other base weights"),
+    }
+
+
+def _equal(recipe: str | None, base: str | None) -> tuple[bool | None, str]:
+    return None if None in (recipe, base) else recipe == base, f"{base}, not {recipe}"
+
+
+def _size(recipe: Checkpoint, base: Checkpoint) -> tuple[bool | None, str]:
+    if recipe.parameters and base.parameters:
+        close = abs(base.parameters / recipe.parameters - 1) <= SAME_SIZE
+        return close, f"{base.parameters:,} parameters, not {recipe.parameters:,}"
+    shapes = [model.layers_by_width for model in (recipe, base)]
+    return _equal(*(f"{shape[0]} layers of width {shape[1]}" if shape else None for shape in shapes))
+
+
+class BaseLoaded(Check[BaseMatch], frozen=True):
+    """The model that trained began as the named base, by the content of the base's own files.
+
+    A new head is expected. Matrices that were changed between loading and the first step are a warning,
+    unless all of them were. Beside a key such as `random_init`, the base only gives the architecture.
+    """
+
+    id = "base_loaded"
+    rules_out = "Weights that were left random because their names did not match, or were initialised again."
+    cannot_see = "A base with no safetensors on this machine, or a quantised one."
+    next_step = "Read the warning that `from_pretrained` prints about newly initialised weights."
+
+    def gather(self, sources: Sources) -> BaseMatch:
+        if sources.request is None:
+            raise NotApplicable("no base is named")
+        loaded = probes.latest(sources, BaseMatch)
+        if not loaded.matrices:
+            raise Unobserved("the base is quantised or sharded")
+        typed = (each for each in sources.subject.fields if each.origin != "default")
+        switch = next(
+            (each.name for each in typed if starts_from_scratch(each.name, unpack(each.value))), None
+        )
+        if switch and not self.judge(sources.request, loaded).agrees:
+            raise Unobserved(f"the model did not begin with the base model's weights, as {switch} asks")
+        if is_later_stage(sources.subject.record, sources.subject.siblings):
+            return msgspec.structs.replace(loaded, replaced=[])  # The earlier stage changed them.
+        return loaded
+
+    def judge(self, request: Any, evidence: BaseMatch) -> Outcome:
+        kept = evidence.from_base - len(evidence.replaced)
+        observed = f"{kept:,} of {evidence.matrices:,} matrices were loaded from the base model"
+        if (
+            evidence.misplaced
+            and len(evidence.misplaced) >= min(3, evidence.matrices / 4)
+            and len(evidence.misplaced) > 1
+        ):
+            return Outcome(
+                False, f"{observed}; the base has unused tensors for {listed(evidence.misplaced, 2)}"
+            )
+        changed = (
+            f"changed before the first step: {listed(evidence.replaced, 2)}" if evidence.replaced else None
+        )
+        return Outcome(kept > 0, observed, changed if kept else None)
+
+    def failures(self, request: Any, evidence: BaseMatch) -> Iterable[Failure]:
+        yield Failure("a random model", request, msgspec.structs.replace(evidence, from_base=0, replaced=[]))

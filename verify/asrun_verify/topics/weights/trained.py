@@ -1,0 +1,132 @@
+"""Which parameters were trained, and which stayed frozen."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from asrun_schema.probe_evidence.weights import Parameter, Weights
+from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.context import probes
+from asrun_verify.context.sources import Sources
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.values.wording import counted, listed
+
+_HALF = ("bfloat16", "float16")
+_ROUNDED_AWAY = 0.08
+_MOSTLY_ROUNDED_AWAY = 0.5
+
+
+def _tensors(sources: Sources) -> list[Parameter]:
+    return probes.latest(sources, Weights).tensors
+
+
+def named_tensors(tensors: list[Parameter], what: str) -> str:
+    return f"{counted(len(tensors), 'tensor')} {what}: {listed((t.name for t in tensors), 2)}"
+
+
+class TrainedSet(Check[list[Parameter]], frozen=True):
+    """Tensor by tensor, what was set to train moved, and what was frozen stayed.
+
+    A few trainable tensors that the loss does not reach, such as an unused pooler, are a warning. In half
+    precision, the median matrix must have moved in 8% of its elements, or the updates are rounding away.
+    """
+
+    id = "trained_set"
+    rules_out = (
+        "Parameters that the optimizer lacks or the loss never reaches, a freeze that did "
+        "nothing, NaN weights."
+    )
+    cannot_see = "Quantised parameters, and whether the movement is any good."
+    next_step = "Build the optimizer last, from the parameters that train, and keep those in float32."
+
+    def gather(self, sources: Sources) -> list[Parameter]:
+        if len(sources.steps()[0]) < 2:
+            raise Unobserved("one step may move nothing: a warmup begins at a learning rate of 0")
+        return _tensors(sources)
+
+    def judge(self, request: Any, evidence: list[Parameter]) -> Outcome:
+        asked = [t for t in evidence if "t" in t.role]
+        figures = {"movement": {t.name: {"share": t.moved} for t in asked}}
+        unreached = [t for t in asked if "g" not in t.role and not t.moved]
+        problem = _problem(evidence, asked, unreached)
+        drifted = [t for t in evidence if t.moved and not {"t", "o"} & set(t.role)]
+        share = _half_precision_share(asked)
+        warning = (
+            (unreached and named_tensors(unreached, "never had a gradient"))
+            or (drifted and named_tensors(drifted, "changed outside the optimizer"))
+            or (
+                share < _MOSTLY_ROUNDED_AWAY
+                and f"in half precision, only {share:.0%} of a typical matrix moved"
+            )
+        )
+        moved = f"{sum(t.moved > 0 for t in asked):,} of {counted(len(asked), 'trainable tensor')} moved"
+        return Outcome(not problem, problem or moved, None if problem else warning or None, figures)
+
+    def failures(self, request: Any, evidence: list[Parameter]) -> Iterable[Failure]:
+        yield Failure(
+            "weights that never moved", request, [msgspec.structs.replace(t, moved=0.0) for t in evidence]
+        )
+
+
+def _half_precision_share(asked: list[Parameter]) -> float:
+    matrices = [
+        t.moved
+        for t in asked
+        if t.dtype in _HALF and len(t.shape) > 1 and "n" in t.role and "emb" not in t.name
+    ]
+    return statistics.median(matrices) if matrices else 1.0
+
+
+def _problem(every: list[Parameter], asked: list[Parameter], unreached: list[Parameter]) -> str | None:
+    still = [t for t in asked if not t.moved]
+    # In half precision a norm's weights, near 1, correctly stay: their updates are below one unit in the last
+    # place.
+    stuck = [t for t in still if {"o", "n"} <= set(t.role) and t.dtype not in _HALF and len(t.shape) > 1]
+    flaws = {
+        "hold NaN or infinity": [t for t in every if not t.finite and t.moved],
+        "had gradients, and no optimizer holds them": [
+            t for t in still if "n" in t.role and "o" not in t.role
+        ],
+        "were marked frozen, and moved": [t for t in every if t.moved and {"f", "s"} & set(t.role)],
+        "had gradients, and never moved": stuck if 4 * len(stuck) > len(asked) else [],
+        "never had a gradient": unreached if 2 * len(unreached) >= len(asked) else [],
+        "were trainable, and none moved": still if len(still) == len(asked) else [],
+    }
+    if flaw := next((named_tensors(found, what) for what, found in flaws.items() if found), None):
+        return flaw
+    if (share := _half_precision_share(asked)) < _ROUNDED_AWAY:
+        return f"only {share:.1%} of a typical matrix moved: in half precision the updates round away"
+    return None if asked else "no tensor is trainable"
+
+
+class RanksAgree(FractionCheck, frozen=True):
+    """At the end of training, every rank held the same trainable weights."""
+
+    id = "ranks_agree"
+    guard = True
+    tolerated = 0.0
+    rules_out = "Ranks that never exchanged gradients, as when the model is called outside its DDP wrapper."
+    cannot_see = "Sharded parameters, and ranks that hold different parts of a model."
+    next_step = (
+        "Run the forward pass through the DistributedDataParallel wrapper, and leave `no_sync` "
+        "before the step."
+    )
+
+    def gather(self, sources: Sources) -> Fraction:
+        last = [found[-1] for found in probes.by_rank(sources, Weights).values()]
+        shapes = [[(t.name, t.shape) for t in one.tensors] for one in last]
+        alike = [
+            one
+            for one, own in zip(last, shapes, strict=True)
+            if one.step == last[0].step and own == shapes[0]
+        ]
+        if len(alike) < 2:
+            raise NotApplicable("no two ranks hold the same tensors")
+        return Fraction(
+            sum(one.digest != last[0].digest for one in alike),
+            len(alike) - 1,
+            "other ranks hold other weights than the first",
+        )
