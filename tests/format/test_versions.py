@@ -1,5 +1,7 @@
 """A record is judged by the version of each check that it names."""
 
+import importlib
+import pkgutil
 import sys
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import asrun
 from asrun import checks
 from asrun_verify import checks as registry
+from asrun_verify import topics
 from runs import ROOT, edit_manifest, verdicts
 
 PLUGIN = """
@@ -94,3 +97,10 @@ def test_another_package_can_keep_its_old_versions(run, here, monkeypatch):
             asrun.observe(name, width)
     found = verdicts(run.save())
     assert (found["old"], found["new"]) == ("confirmed", "contradicted")
+
+
+def test_the_index_lists_every_check_under_the_module_that_defines_it():
+    modules = pkgutil.walk_packages(topics.__path__, "asrun_verify.topics.")
+    members = (each for module in modules for each in vars(importlib.import_module(module.name)).values())
+    defined = {each for each in members if isinstance(each, type) and issubclass(each, checks.Check)}
+    assert {each for each in defined if "id" in vars(each)} - set(registry.built_in()) == set()

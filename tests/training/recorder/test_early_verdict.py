@@ -7,8 +7,6 @@ torch = pytest.importorskip("torch")
 import lab
 from small_loop import STEPS, parts, train
 
-from asrun_verify.checks import MODULES
-from asrun_verify.judging.early import RULE_OF
 from runs import errors
 
 
@@ -60,7 +58,3 @@ def test_a_fault_that_is_final_is_printed(here, capfd, config, check):
 def test_a_rate_that_stays_too_low_is_blamed_at_the_end(here, capfd):
     assert errors(lab.record(lambda: train(*parts()), {"lr": 0.1})) == [("step_rate", "lr")]
     assert early(capfd) == []
-
-
-def test_the_rules_name_checks_that_exist():
-    assert RULE_OF.keys() <= {check for checks in MODULES.values() for check in checks.split()}

@@ -1,6 +1,7 @@
 """What a check is."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -24,13 +25,25 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """A failure that a check is there for: another configured value, or evidence with the effect
-    taken out.
-    """
+    """A fault that a check is there for: another configured value, or the observations of a faulty run."""
 
     name: str
     request: Any
     evidence: Any
+
+
+@dataclass(frozen=True)
+class Judged(Generic[Evidence]):
+    """What a check made of its evidence, for the reasons to abstain to look at."""
+
+    check: "Check[Evidence]"
+    sources: Sources
+    evidence: Evidence
+    outcome: Outcome
+
+
+Reason = Callable[[Judged[Any]], None]
+"""A reason to abstain. Where it holds, it raises `Unobserved`, `NeverReached` or `NotApplicable`."""
 
 
 class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -47,9 +60,16 @@ class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, 
     cannot_see: ClassVar[str]
     next_step: ClassVar[str]
     """What to do when it contradicts."""
+    excuses: ClassVar[Sequence[Reason]] = ()
+    """The reasons why a disagreement may be no fault, in the order in which they are tried."""
+    doubts: ClassVar[Sequence[Reason]] = ()
+    """The reasons why an agreement may show nothing, in the order in which they are tried."""
 
     def gather(self, sources: Sources) -> Evidence:
-        """Collect the evidence. Raises `Unobserved` or `NeverReached` with the reason, or `NotApplicable`."""
+        """Collect the observations, and leave every comparison with the configured value to `judge`.
+
+        Raises `Unobserved` or `NeverReached` with the reason when there are none, or `NotApplicable`.
+        """
         raise NotImplementedError
 
     def judge(self, request: Any, evidence: Evidence) -> Outcome:
@@ -57,9 +77,16 @@ class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, 
         raise NotImplementedError
 
     def failures(self, request: Any, evidence: Evidence) -> Iterable[Failure]:
-        """What `judge` must reject for its agreement to count. By default, another configured value."""
+        """Name the faults that `judge` must reject for its agreement to count.
+
+        Each is another configured value, which is the default, or the observations of a faulty run.
+        """
         other = another(request)
         yield Failure(f"a configured value of {shown(other)}", other, evidence)
+
+    def is_final(self, sources: Sources) -> bool:
+        """Tell whether a contradiction in a launch that is under way is one that no later step can clear."""
+        return False
 
     def is_guard(self) -> bool:
         return self.guard

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Evidence, Failure, Outcome
 from asrun_verify.values.wording import listed
 
 
@@ -31,3 +31,23 @@ class FractionCheck(Check[Fraction], frozen=True):
 
     def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
         yield Failure("a run in which all of them did", request, evidence._replace(flawed=evidence.total))
+
+
+class CountsFlaws(Check[Evidence], frozen=True):
+    """Disagrees when more than the `tolerated` share is flawed, and warns above the `noted` share.
+
+    A subclass that is no guard names its failures as observations, so that `count` has to find the flaws.
+    """
+
+    tolerated: ClassVar[float] = 0.5
+    noted: ClassVar[float] = 0.1
+
+    def count(self, request: Any, evidence: Evidence) -> Fraction:
+        """Count the flawed things among the observations."""
+        raise NotImplementedError
+
+    def judge(self, request: Any, evidence: Evidence) -> Outcome:
+        flawed, total, what, excused, examples = self.count(request, evidence)
+        observed = f"{flawed:,} of {total:,} {what}" + (f": {listed(examples, 2)}" if examples else "")
+        agrees = excused or flawed <= self.tolerated * total
+        return Outcome(agrees, observed, observed if agrees and flawed > self.noted * total else None)

@@ -1,13 +1,13 @@
 """From a field and its launch's evidence to one of the seven verdicts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from asrun_schema.manifest import CheckRef, Field, Waived
 from asrun_schema.values import pack
 from asrun_verify.checks import is_built_in, resolve
-from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.checks.base import Check, Judged, Outcome
 from asrun_verify.context.meaning import meant_by
 from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import CannotJudge, NeverReached, NotApplicable, Unobserved, Unreadable
@@ -74,6 +74,18 @@ def _unfolded(ref: CheckRef) -> list[CheckRef]:
     return [ref]
 
 
+def checks_on(asked: Field) -> list[Check[Any]]:
+    """List the checks that judge a field while its launch is under way, alternatives included."""
+    return [*_parts(getattr(asked.pairing, "checks", [])), *_ON_EVERY_FIELD]
+
+
+def _parts(refs: list[CheckRef]) -> Iterator[Check[Any]]:
+    for ref in refs:
+        with suppress(Unobserved):
+            check = resolve(ref)
+            yield from _parts(check.checks) if isinstance(check, (AnyOf, Means)) else [check]
+
+
 def _never_reached(alternatives: list[PairReport]) -> bool:
     return any(pair.never_reached and not pair.guard for pair in alternatives)
 
@@ -127,12 +139,14 @@ def _follow(pair: PairReport, other: Field, subject: LaunchContext, chain: tuple
 
 
 def judge_pair(check: Check[Any], asked: Field, subject: LaunchContext) -> PairReport | None:
-    """Gather, judge, and then try the failures that the check is there for."""
+    """Gather and judge, then try the check's reasons to abstain and the faults that it is there for."""
     sources = Sources(subject, asked)
     guard = check.is_guard() and not (check.id == "step_time" and subject.elsewhere.baseline)
     try:
         evidence = check.gather(sources)
         outcome = check.judge(sources.request, evidence)
+        for reason in check.doubts if outcome.agrees else check.excuses:
+            reason(Judged(check, sources, evidence, outcome))
         verdict, observed = _verdict(check, sources, evidence, outcome, guard)
         figures = pack(outcome.figures)
     except NotApplicable:

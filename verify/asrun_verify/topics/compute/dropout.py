@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from asrun_schema.probe_evidence.compute import Dropout
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import is_switched_on
 from asrun_verify.context import probes
@@ -40,6 +41,7 @@ class DropoutActive(Check[tuple[list[float], int, int]], frozen=True):
     next_step = (
         "Call `model.train()` before each epoch: `from_pretrained` and evaluation leave it in eval mode."
     )
+    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> tuple[list[float], int, int]:
         reports, part = probes.every(sources, Dropout), _PARTS.get(sources.field.setting or "", "model")
@@ -75,6 +77,7 @@ class DropoutOff(Check[list[float]], frozen=True):
     rules_out = "Dropout that makes a policy differ from its reference before any training."
     cannot_see = "A model that never had dropout, and dropout that is not a module."
     next_step = "Set the model's dropout rates to 0."
+    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> list[float]:
         is_switched_on(sources)

@@ -7,6 +7,7 @@ from typing import Any
 from asrun_schema.probe_evidence.base import IN_FORCE
 from asrun_schema.probe_evidence.optimizer import Optimizer
 from asrun_schema.probe_evidence.shards import Layout
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.checks.requests import is_switched_on, unless_replaced
@@ -41,6 +42,7 @@ class AttentionKernel(Check[list[dict[str, int]]], frozen=True):
         "Look for a compilation that failed or hit its limit, `output_attentions`, a config shared with "
         "another model, or a patched attention function."
     )
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> list[dict[str, int]]:
         if not _kernel_named(sources.request):
@@ -106,6 +108,7 @@ class Compiled(_Switch, frozen=True):
     )
     cannot_see = "How much of the model is compiled, and the `eager` backend, which leaves no trace."
     next_step = "Run with TORCH_LOGS=recompiles,graph_breaks, and without `suppress_errors`."
+    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> Fraction:
         backends, modes = (
@@ -139,6 +142,7 @@ class Recomputed(_Switch, frozen=True):
     rules_out = "Checkpointing that is switched on and never runs, as in eval mode."
     cannot_see = "How many of the layers are checkpointed."
     next_step = "Keep the model in training mode, and enable checkpointing on the model that is trained."
+    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> Fraction:
         # A tiled loss runs its parts again too, so that alone does not show checkpointing that is not asked.
@@ -184,6 +188,7 @@ class Reentrant(Check[bool], frozen=True):
     rules_out = "Checkpointing options that never reached the model."
     cannot_see = "The other options."
     next_step = "Pass the options wherever checkpointing is enabled; a second call replaces them."
+    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> bool:
         if not isinstance(sources.request, dict) or "use_reentrant" not in sources.request:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from asrun_schema.probe_evidence.base import IN_FORCE
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import is_switched_on, unless_replaced
 from asrun_verify.context.probes import graphs_of
@@ -33,6 +34,7 @@ class Autocast(Check[tuple[str, str]], frozen=True):
     next_step = (
         "Check that the device supports it, and that the forward pass runs under the framework's autocast."
     )
+    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> tuple[str, str]:
         is_switched_on(sources)

@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.data import CacheHit, CacheUse
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.context import probes
@@ -36,6 +37,7 @@ class CacheStamp(Check[list[Built]], frozen=True):
     rules_out = "Encodings made under another mask, template, tokenizer or data being reused."
     cannot_see = "A cache that was built without `asrun.cache_key`, or changed after it was stamped."
     next_step = "Pass the field to `asrun.cache_key`, and build the cache again."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> list[Built]:
         asked, found = sources.field, []
@@ -81,6 +83,7 @@ class CacheFresh(FractionCheck, frozen=True):
     rules_out = "Examples cached under an older mask, template or function."
     cannot_see = "Changes that touch none of the first examples, and caches other than that of `map`."
     next_step = "Pass the file's content to the mapped function, not its name, or clear the cache."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> Fraction:
         hits, setting = probes.every(sources, CacheHit), sources.field.setting

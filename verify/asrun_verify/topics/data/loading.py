@@ -6,6 +6,7 @@ from typing import Any
 
 from asrun_schema.probe_evidence.data import CacheHit, Loader, MapShard
 from asrun_schema.probe_evidence.sources import PreparedFolder
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.checks.requests import amount_of, unless_replaced
@@ -52,6 +53,7 @@ class LoaderWorkers(Check[tuple[int, Fraction]], frozen=True):
         "Workers that repeat a stream in different orders, beyond the examples that the record keeps."
     )
     next_step = "Split the stream by `torch.utils.data.get_worker_info()`."
+    is_final = finality.if_built_once
 
     def gather(self, sources: Sources) -> tuple[int, Fraction]:
         loader = probes.latest(sources, Loader)

@@ -8,6 +8,7 @@ from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.tokens import Tokens
 from asrun_schema.probe_evidence.training import Ability
 from asrun_schema.probe_evidence.weights import Weights
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.context import probes
@@ -36,6 +37,7 @@ class RanksDisjoint(FractionCheck, frozen=True):
         "Unsharded ranks that shuffle a large set differently, and a model that the script splits by hand."
     )
     next_step = "Give the loader a DistributedSampler, or pass it through `accelerator.prepare`."
+    is_final = finality.if_all_flawed
 
     def gather(self, sources: Sources) -> Fraction:
         record = sources.subject.record

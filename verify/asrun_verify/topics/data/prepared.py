@@ -3,6 +3,7 @@
 from pathlib import PurePath
 
 from asrun_schema.probe_evidence.sources import EncodedAgain, OwnTexts, PreparedFolder
+from asrun_verify.checks import finality
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
@@ -27,6 +28,7 @@ class PreparedFresh(FractionCheck, frozen=True):
         "A change to examples that were not sampled, and data that is in no local JSON or Parquet file."
     )
     next_step = "Delete the prepared data or name a new folder, and train again."
+    is_final = finality.always
 
     only_guards: bool = False
 

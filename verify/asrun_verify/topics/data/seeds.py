@@ -4,6 +4,7 @@ from typing import Any
 
 from asrun_schema.probe_evidence.base import IN_FORCE
 from asrun_schema.probe_evidence.training import Seed
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.requests import amount_of, unless_replaced
 from asrun_verify.context import probes
@@ -22,6 +23,7 @@ class SeedInForce(Check[list[tuple[int, Seed]]], frozen=True):
     rules_out = "A seed that was never set, or that other code set again."
     cannot_see = "Python's and numpy's generators, and kernels that are not deterministic."
     next_step = "Set the seed once, first, and look for other calls of `manual_seed`."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> list[tuple[int, Seed]]:
         if (request := amount_of(sources.request)) < 0:
@@ -59,6 +61,7 @@ class DataSeed(Check[int | None], frozen=True):
     rules_out = "A data seed that the sampler ignores."
     cannot_see = "Samplers other than torch's random one and transformers' grouping by length."
     next_step = "Keep accelerate's seedable sampler on, or set `seed`, which the other samplers follow."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> int | None:
         request, seed = amount_of(sources.request), probes.latest(sources, Seed)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.data import Loader, ModelInput
 from asrun_schema.probe_evidence.tokens import Tokens
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of
 from asrun_verify.context import probes
@@ -90,6 +91,7 @@ class ModelLength(Check[int], frozen=True):
     rules_out = "A block size that never reached the code which cuts the sequences."
     cannot_see = "Steps that were not sampled, and whether shorter sequences were cut or are short."
     next_step = "Check the length that the code which draws a batch uses."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> int:
         limit = amount_of(sources.request)

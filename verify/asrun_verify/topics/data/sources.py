@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.data import CacheHit, MapShard
 from asrun_schema.probe_evidence.sources import DataSource, EncodedAgain, PreparedFolder, SetSizes, Split
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.checks.requests import amount_of
@@ -30,6 +31,7 @@ class DatasetsLoaded(Check[dict[str, int | None]], frozen=True):
     rules_out = "A dataset that another key outranks, or that is empty."
     cannot_see = "Examples that are dropped after loading, and columns that are mapped wrongly."
     next_step = "Look for another key that names data, and for a filter that leaves nothing."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> dict[str, int | None]:
         if not isinstance(sources.request, list) or not sources.request:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from asrun_schema.manifest import Code
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
@@ -21,6 +22,7 @@ class CleanTree(Check[Code], frozen=True):
     rules_out = "A launch of code that is in no commit."
     cannot_see = "Files that git ignores, and edits that are made between the check and the launch."
     next_step = "Commit or ignore the files, or give a reason as `allow_dirty` under [preflight]."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> Code:
         if sources.subject.launch is None:
@@ -61,6 +63,7 @@ class ImportedCode(Check[CodeVersions], frozen=True):
     rules_out = "A run of code that is in no commit, or of another commit than the recorded one."
     cannot_see = "Installed packages, files that git ignores, and files that are read but not imported."
     next_step = "Commit the files and train again, or keep the difference with the run."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> CodeVersions:
         launch = sources.subject.launch

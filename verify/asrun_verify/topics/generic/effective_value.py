@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from asrun_schema.probe_evidence.base import IN_FORCE
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import unless_replaced
 from asrun_verify.context.sources import Sources
@@ -24,6 +25,7 @@ class InForce(Check[tuple[str, list[Any]]], frozen=True):
     rules_out = "A value that was replaced or dropped on its way to the object that acts on it."
     cannot_see = "A fault inside that object."
     next_step = "Find what builds that object, and why it did not get this value."
+    is_final = finality.if_built_once
 
     of: str | None = None
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, ClassVar, get_args
 
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.context.sources import Sources, Where
 from asrun_verify.errors import Unobserved
@@ -41,6 +42,7 @@ class Equal(Check[list[Seen]], frozen=True):
     rules_out = "A value that did not reach the place where it is used."
     cannot_see = "A process that did the work and never called `observe`, unless `processes` is given."
     next_step = "Find where the observing code gets its value, and pass the configured one there."
+    is_final = finality.always
 
     where: Where
     processes: int = 1
@@ -71,6 +73,7 @@ class Close(Check[list[Seen]], frozen=True):
     rules_out = "A number that was replaced on its way, such as by a default."
     cannot_see = "An error smaller than the tolerance."
     next_step = "Find where the observing code gets its number, and pass the configured one there."
+    is_final = finality.always
 
     rel: float = 1e-6
     abs: float = 0.0
@@ -103,6 +106,7 @@ class Bounds(Check[list[Seen]], frozen=True):
     rules_out = "A limit that was not applied."
     cannot_see = "A limit that was applied in a wrong way, such as by dropping what exceeded it."
     next_step = "Apply the limit before the place that observes, or correct the bounds."
+    is_final = finality.always
 
     low: float | None = None
     high: float | None = None
@@ -220,3 +224,4 @@ class Unchanged(_BeforeAndAfter, frozen=True):
     rules_out = "Something frozen that moved."
     cannot_see = "A change that was undone between two observations."
     next_step = "Find what writes to this object between the two observations."
+    is_final = finality.always

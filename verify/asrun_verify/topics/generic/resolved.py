@@ -5,6 +5,7 @@ from typing import Any
 
 from asrun_schema.manifest import Field
 from asrun_schema.values import unpack
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.context.meaning import meant_by
 from asrun_verify.context.sources import Sources
@@ -36,6 +37,7 @@ class ResolvedValue(Check[Statements], frozen=True):
     rules_out = "A key that was dropped, overridden or misspelt on its way to the framework."
     cannot_see = "Whether the framework acted on the value: a resolved value never confirms."
     next_step = "Check that the key has the name that this framework reads, and that nothing overrides it."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> Statements:
         asked, resolved = sources.field, sources.subject.resolved
@@ -70,6 +72,7 @@ class RanksAsked(Check[Statements], frozen=True):
     rules_out = "Ranks or nodes that were launched with different configs."
     cannot_see = "A rank that left no record."
     next_step = "Give every node the same config, and look for a value that depends on the rank."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> Statements:
         name, setting = sources.field.name, sources.field.setting

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from asrun_schema.probe_evidence.optimizer import Rates
 from asrun_schema.probe_evidence.training import Ability
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of, is_typed, unless_library_default, unless_stepped_at
 from asrun_verify.context import probes
@@ -128,6 +129,7 @@ class StepRateCurve(RateCurve, frozen=True):
 
     id = "step_rate_curve"
     cannot_see = OTHER_GROUPS
+    is_final = finality.if_trainer_schedules
 
     def curve(self, sources: Sources) -> Curve:
         if not probes.plan(sources).can(Ability.OWNS_SCHEDULE):
@@ -182,6 +184,12 @@ class StepRate(Check[Stepped], frozen=True):
         highest = listed(dict.fromkeys(f"{high:.6g}" for _, _, high in spans))
         scaled = "" if factor == 1 else f", scaled by {factor:.4g} as was asked"
         return Outcome(agrees, f"steps at a learning rate of up to {highest}{scaled}")
+
+    def is_final(self, sources: Sources) -> bool:
+        """Call only a learning rate that is too high final: a lower one may be that of a warmup."""
+        lowest = min(high for _, _, high in probes.latest(sources, Rates).groups)
+        exceeded = lowest > (finite(sources.request) or lowest) and not is_scaled(sources)
+        return exceeded and finality.if_no_later_phase(self, sources)
 
 
 def _may_be_built_on(sources: Sources, rate: float, bases: list[float], low: float, high: float) -> bool:

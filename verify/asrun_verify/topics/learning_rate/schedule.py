@@ -6,6 +6,7 @@ from typing import Any
 
 from asrun_schema.probe_evidence.shards import EngineSchedule
 from asrun_schema.probe_evidence.training import Ability
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.checks.requests import unless_continued, unless_replaced
@@ -123,6 +124,7 @@ class StepSchedule(ScheduleCurve, frozen=True):
     id = "step_schedule"
     rules_out = "Another scheduler, one built for another length, or one that drives a discarded optimizer."
     cannot_see = OTHER_GROUPS
+    is_final = finality.if_built_once
 
     def curve(self, sources: Sources) -> Curve:
         return step_curve(sources)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.training import Ability
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of, is_typed, unless_replaced
 from asrun_verify.context import probes
@@ -128,6 +129,7 @@ class StepWarmup(WarmupCurve, frozen=True):
 
     id = "step_warmup"
     cannot_see = OTHER_GROUPS
+    is_final = finality.if_trainer_schedules
 
     def curve(self, sources: Sources) -> Curve:
         return step_curve(sources)

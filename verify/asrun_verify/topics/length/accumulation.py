@@ -7,6 +7,7 @@ from asrun_schema.probe_evidence.compute import LossScale
 from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.optimizer import Gradient, Optimizer
 from asrun_schema.probe_evidence.training import Ability
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.requests import amount_of
 from asrun_verify.context import probes
@@ -98,6 +99,7 @@ class LossWeight(Check[LossWeights], frozen=True):
     )
     cannot_see = "A loss that is not one cross-entropy, MSE or BCE, rescaled, or is compiled or loss-scaled."
     next_step = "Divide the loss once: by the accumulation, or by the step's tokens, and clear once a step."
+    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> LossWeights:
         steps = next(iter(probes.by_rank(sources, LossScale).values()))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.data import Loader
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of, unless_replaced
 from asrun_verify.context import probes
@@ -148,6 +149,7 @@ class BatchSize(Check[BatchRows], frozen=True):
     rules_out = "A loader that was built with another size."
     cannot_see = "Batches of varying size, and data too small to fill one."
     next_step = "Check the batch size that reaches the DataLoader."
+    is_final = finality.if_built_once
 
     total: bool = False
 

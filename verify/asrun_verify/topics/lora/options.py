@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from asrun_verify.artifacts import lora
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.checks.requests import amount_of, unless_replaced
@@ -165,6 +166,7 @@ class AdapterLayers(FractionCheck, frozen=True):
     rules_out = "A LoRA setting that never reached the layers, or a pattern that matches none."
     cannot_see = "The difference between initialisations other than zero, uniform and Gaussian."
     next_step = "Check the LoraConfig that reached `get_peft_model`, and set nothing on it afterwards."
+    is_final = finality.if_built_once
 
     def gather(self, sources: Sources) -> Fraction:
         setting = sources.field.setting or ""

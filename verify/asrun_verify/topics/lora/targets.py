@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from asrun_verify.artifacts import lora
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.context.directory import directory_of
@@ -195,6 +196,7 @@ class AdapterTargets(FractionCheck, frozen=True):
     rules_out = "A name that matches nothing in this architecture, and an adapter that is merged or disabled."
     cannot_see = "Whether the adapter is saved whole."
     next_step = "Take the names from `model.named_modules()`."
+    is_final = finality.if_built_once
 
     def gather(self, sources: Sources) -> Fraction:
         setting, request = sources.field.setting, sources.request

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.compute import Losses
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.context import probes
@@ -149,6 +150,7 @@ class LossForm(FractionCheck, frozen=True):
         "Losses other than SFT's nll and dft, DPO's sigmoid, hinge and IPO, and the three problem types."
     )
     next_step = "Look for a `compute_loss` of your own, or labels of a dtype that chooses another loss."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> Fraction:
         if sources.field.origin == "default":

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from asrun_schema.probe_evidence.optimizer import Gradient
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.requests import amount_of, unless_continued
 from asrun_verify.context import probes
@@ -106,6 +107,11 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
             f"the optimizer applied gradients of size up to {max(sizes):.4g}, in "
             f"{counted(len(sizes), 'sampled step')}",
         )
+
+    def is_final(self, sources: Sources) -> bool:
+        """Call a gradient above the limit final."""
+        largest = max(gradient.norm for gradient in probes.every(sources, Gradient))
+        return largest > (finite(sources.request) or largest) and finality.if_no_later_phase(self, sources)
 
 
 def _clipped_sizes(gradients: list[Gradient], limit: float) -> list[float]:

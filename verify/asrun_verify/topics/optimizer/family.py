@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import unless_replaced
 from asrun_verify.context.sources import Sources
@@ -88,6 +89,7 @@ class StepOptimizer(_Family, frozen=True):
     cannot_see = (
         "An optimizer of a family that asrun does not know, unless its class has the configured name."
     )
+    is_final = finality.if_no_later_phase
 
     def optimizers(self, sources: Sources) -> list[OptimizerFacts]:
         return live_optimizers(sources)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.requests import amount_of, unless_library_default, unless_replaced
 from asrun_verify.context.sources import Sources
@@ -94,6 +95,7 @@ class StepOption(_Option, frozen=True):
         "A weight decay, beta, epsilon or momentum that never reached the optimizer, or hit the wrong group."
     )
     cannot_see = "A value that is changed after the first step."
+    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> Values:
         return unless_library_default(self, sources, self.values_in(live_optimizers, sources))
@@ -106,6 +108,7 @@ class StepArguments(Check[list[dict[str, Any]]], frozen=True):
     rules_out = "Options that the chosen optimizer is never given."
     cannot_see = "Options that an optimizer keeps outside its groups."
     next_step = "transformers passes optim_args on for some optimizers only: build this one by hand."
+    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> list[dict[str, Any]]:
         if not sources.request:

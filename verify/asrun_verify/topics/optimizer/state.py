@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.optimizer import Optimizer
 from asrun_schema.probe_evidence.training import Ability
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.directory import directory_of, first_step, log_of
@@ -135,6 +136,7 @@ class StateKept(Check[tuple[int, bool]], frozen=True):
     rules_out = "A resume that started over, or that lost the optimizer's moments."
     cannot_see = "Whether the state is that of the same checkpoint as the weights."
     next_step = "Pass the checkpoint to `train(resume_from_checkpoint=...)`, and save it with the optimizer."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> tuple[int, bool]:
         launch = sources.subject.launch

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
 from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import SavedTemplate, saved_templates, tokenizer_paths
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.context import probes
@@ -74,6 +75,7 @@ class TemplateRendered(Check[Renderings], frozen=True):
     )
     cannot_see = "Examples that are formatted by hand, or were encoded by another command."
     next_step = "Set the template on the tokenizer that encodes and on the one that is saved."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> Renderings:
         _digests(sources.request)
@@ -118,6 +120,7 @@ class TemplateInRows(FractionCheck, frozen=True):
     rules_out = "Examples that were encoded earlier under another template, or with another tokenizer."
     cannot_see = "Templates that differ only elsewhere, such as in a default system prompt."
     next_step = "Encode the examples again with the configured template and this tokenizer."
+    is_final = finality.if_fair_sample_all_flawed
 
     def gather(self, sources: Sources) -> Fraction:
         digests = _digests(sources.request)

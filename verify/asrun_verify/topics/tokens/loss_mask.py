@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from asrun_schema.probe_evidence.tokens import CompletionMask, Tokens
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.examples import tokens_fed
@@ -191,6 +192,11 @@ class MaskFed(Check[tuple[str, Tokens]], frozen=True):
             yield Failure(
                 "no mask", request, (setting, msgspec.structs.replace(tokens, supervised=tokens.eligible))
             )
+
+    def is_final(self, sources: Sources) -> bool:
+        """Call it final when a fair sample has its prompts all masked, or none."""
+        tokens = tokens_fed(sources)
+        return finality.is_fair_sample(sources) and tokens.prompt_masked in (0, tokens.causal)
 
 
 def _by_turns(sources: Sources, tokens: Tokens) -> Tokens:

@@ -10,6 +10,7 @@ from asrun_schema.probe_evidence.base import IN_FORCE
 from asrun_schema.probe_evidence.data import Loader, PreparedRows
 from asrun_schema.probe_evidence.tokens import PackedInput, Tokens
 from asrun_schema.probe_evidence.training import Ability
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.context import probes
@@ -38,6 +39,7 @@ class PaddingMasked(FractionCheck, frozen=True):
     rules_out = "Labels that were copied from the padded ids."
     cannot_see = "A loss that ignores the pad id by itself, so outside Trainer this only warns."
     next_step = "Set the labels to -100 wherever the attention mask is 0."
+    is_final = finality.if_fair_sample_all_flawed
 
     def gather(self, sources: Sources) -> Fraction:
         tokens = tokens_fed(sources)
@@ -102,6 +104,7 @@ class BoundariesFed(FractionCheck, frozen=True):
     rules_out = "A collator that flattens a batch and drops its boundaries, so that texts see one another."
     cannot_see = "Batches of one example, and an attention kernel that ignores the marks."
     next_step = "Keep the position ids that the flattening collator returns, and add no attention mask."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> Fraction:
         if sources.request is not True:

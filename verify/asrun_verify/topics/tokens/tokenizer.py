@@ -5,6 +5,7 @@ from typing import Any
 
 from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
 from asrun_verify.artifacts.tokenizer import token_ids, tokenizer_config
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.context import probes
@@ -82,6 +83,7 @@ class EndSupervised(FractionCheck, frozen=True):
     rules_out = "An end-of-turn token that is masked, as when it is also the pad token."
     cannot_see = "An end-of-turn token that the tokenizer does not mark as one."
     next_step = "Give the tokenizer a pad token of its own, and keep the end of the turn inside the mask."
+    is_final = finality.if_fair_sample_all_flawed
 
     def gather(self, sources: Sources) -> Fraction:
         if sources.field.setting == "add_eos_token" and not sources.request:
@@ -111,6 +113,7 @@ class SinglePrefix(FractionCheck, frozen=True):
     rules_out = "Templated text that was tokenized with special tokens again."
     cannot_see = "A doubled prefix that is not the tokenizer's BOS or CLS token."
     next_step = "Tokenize templated text with `add_special_tokens=False`."
+    is_final = finality.if_fair_sample_all_flawed
 
     def gather(self, sources: Sources) -> Fraction:
         tokens = tokens_fed(sources)

@@ -4,6 +4,7 @@ from typing import Any
 
 from asrun_schema.probe_evidence.data import PreparedRows
 from asrun_schema.probe_evidence.tokens import Tokens
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.checks.fraction import Fraction, FractionCheck
 from asrun_verify.checks.requests import amount_of
@@ -11,6 +12,7 @@ from asrun_verify.context import probes
 from asrun_verify.context.examples import causal_tokens, never_reached, tokens_fed
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
+from asrun_verify.values.numbers import finite
 
 _ENOUGH_TEXTS = 200
 
@@ -50,6 +52,11 @@ class LengthLimit(Check[Tokens], frozen=True):
             f"{count:,} of {evidence.texts:,} examples at the longest length, {longest:,} tokens",
         )
 
+    def is_final(self, sources: Sources) -> bool:
+        """Call a text above the limit final."""
+        longest = max(tokens_fed(sources).lengths, default=0)
+        return longest > (finite(sources.request) or longest)
+
 
 def _may_limit_another_part(parts: dict[str, int], limit: float) -> bool:
     """A prompt is joined to its answer, and then cut, after the batch was seen."""
@@ -66,6 +73,7 @@ class RowsKept(FractionCheck, frozen=True):
     rules_out = "A length limit that cuts off the whole answer."
     cannot_see = "Examples that the script filters out itself."
     next_step = "Raise the length limit, or shorten the prompts."
+    is_final = finality.if_fair_sample_all_flawed
 
     def gather(self, sources: Sources) -> Fraction:
         prepared = [p for p in probes.maybe(sources, PreparedRows) if p.label == "train" and not p.packed]

@@ -9,5 +9,6 @@ IDS = {
     "saved": "state_copied",
     "read_back": "saved_is_live",
     "trainable": "trainable_layers trainable_modules",
-    "trained": "trained_set frozen frozen_layers ranks_agree",
+    "trained": "trained_set ranks_agree",
+    "frozen": "frozen frozen_layers",
 }

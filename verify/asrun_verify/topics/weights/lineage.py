@@ -7,6 +7,7 @@ import msgspec
 
 from asrun_schema.probe_evidence.weights import BaseMatch
 from asrun_schema.values import unpack
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.checks.early import EarlyCheck
 from asrun_verify.context import probes
@@ -172,6 +173,7 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
     rules_out = "Weights that were left random because their names did not match, or were initialised again."
     cannot_see = "A base with no safetensors on this machine, or a quantised one."
     next_step = "Read the warning that `from_pretrained` prints about newly initialised weights."
+    is_final = finality.always
 
     def gather(self, sources: Sources) -> BaseMatch:
         if sources.request is None:

@@ -22,6 +22,7 @@ from asrun_verify.tensors.trained_model import (
     relation,
     trained_model,
 )
+from asrun_verify.topics.weights.saved import SavedIsLive as FirstVersion  # noqa: F401 (for the index)
 from asrun_verify.values.numbers import count
 from asrun_verify.values.wording import counted, listed
 

@@ -1,0 +1,58 @@
+"""Common rules for when a contradiction in the first steps is final. A check takes one as its `is_final`."""
+
+from typing import Any
+
+from asrun_schema.probe_evidence.data import Loader
+from asrun_schema.probe_evidence.optimizer import Rates
+from asrun_schema.probe_evidence.training import Ability
+from asrun_verify.checks.base import Check
+from asrun_verify.checks.fraction import CountsFlaws, Fraction
+from asrun_verify.context import probes
+from asrun_verify.context.examples import tokens_fed
+from asrun_verify.context.sources import Sources
+
+_ENOUGH_EXAMPLES = 12
+
+
+def always(check: Check[Any], sources: Sources) -> bool:
+    """Call every contradiction final: the fault is in the set-up, or one wrong observation is enough."""
+    return True
+
+
+def never(check: Check[Any], sources: Sources) -> bool:
+    """Leave every contradiction to the end of the launch."""
+    return False
+
+
+def if_built_once(check: Check[Any], sources: Sources) -> bool:
+    """Tell whether the framework keeps the optimizer and the loader that it began with, as Trainer does."""
+    return probes.plan(sources).can(Ability.APPLIES_DEFAULTS)
+
+
+def if_no_later_phase(check: Check[Any], sources: Sources) -> bool:
+    """Tell whether the loop can no longer unfreeze a part of the model, or step another optimizer."""
+    return if_built_once(check, sources) or probes.latest(sources, Rates).complete
+
+
+def if_trainer_schedules(check: Check[Any], sources: Sources) -> bool:
+    """Tell whether the scheduler is one that Trainer built, whose whole course is known from its start."""
+    plan = probes.plan(sources)
+    return plan.can(Ability.OWNS_SCHEDULE) and not plan.own_scheduler
+
+
+def is_fair_sample(sources: Sources) -> bool:
+    """Tell whether the examples so far stand for the rest, which they do not in data that is not shuffled."""
+    return probes.latest(sources, Loader).shuffles and tokens_fed(sources).texts >= _ENOUGH_EXAMPLES
+
+
+def if_all_flawed(check: Check[Any], sources: Sources) -> bool:
+    """Tell whether everything that the check has counted so far is flawed."""
+    counted = check.gather(sources)
+    if isinstance(check, CountsFlaws):
+        counted = check.count(sources.request, counted)
+    return isinstance(counted, Fraction) and counted.flawed == counted.total
+
+
+def if_fair_sample_all_flawed(check: Check[Any], sources: Sources) -> bool:
+    """Tell whether every example of a fair sample is flawed."""
+    return is_fair_sample(sources) and if_all_flawed(check, sources)
