@@ -3,6 +3,7 @@
 import atexit
 import os
 from contextlib import suppress
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from asrun import frameworks
@@ -11,7 +12,7 @@ from asrun.capture.reads import account
 from asrun.instrument import early_verdict, file_events, modules
 from asrun.instrument.evidence import guarded, write_failures
 from asrun.instrument.registry import discover
-from asrun.instrument.session import SESSION
+from asrun.instrument.session import SESSION, Watcher
 from asrun.probes import randomness
 from asrun.probes.compute import compiled, graphs, meshes
 from asrun.probes.data import data_sources, dataset_cache, loaders
@@ -20,16 +21,52 @@ from asrun.probes.optimizer import schedulers
 from asrun.probes.weights import state_dicts
 from asrun.recorder import exits, imports, journal
 from asrun.recorder.spool import SpoolFolder
+from asrun_schema.probe_evidence.training import Ending
 
 if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
 
-_HOOKED = (
-    *(command_line, compiled, data_sources, dataset_cache, file_events, graphs, listings, loaders, meshes),
-    *(modules, named_files, randomness, saved_folders, saving, schedulers, state_dicts, touched_files),
-    *(spool_copies, uploads),
-)
-"""Modules that watch the whole process, inside a training or not, under any framework."""
+_WATCHERS: "list[ModuleType | type[Watcher]]" = [
+    command_line,
+    # ---
+    compiled,
+    # ---
+    data_sources,
+    # ---
+    dataset_cache,
+    # ---
+    file_events,
+    # ---
+    graphs,
+    # ---
+    listings,
+    # ---
+    loaders,
+    # ---
+    meshes,
+    # ---
+    modules,
+    # ---
+    named_files,
+    # ---
+    randomness,
+    # ---
+    saved_folders,
+    # ---
+    saving,
+    # ---
+    schedulers,
+    # ---
+    state_dicts,
+    # ---
+    touched_files,
+    # ---
+    spool_copies,
+    # ---
+    uploads,
+    # ---
+]
+"""What watches the whole process, under any framework, in the order in which the hooks are attached."""
 
 
 def install(spool_folder: SpoolFolder) -> None:
@@ -41,8 +78,8 @@ def install(spool_folder: SpoolFolder) -> None:
     if SESSION.frameworks:
         return
     SESSION.set_up(discover(frameworks), _probes)
-    for module in _HOOKED:
-        for hook in module.HOOKS:
+    for each in _WATCHERS:
+        for hook in each.HOOKS if isinstance(each, ModuleType) else SESSION.watcher(each).hooks():
             hook.attach()
     account.begin(str(spool_folder.path))
     for framework in SESSION.frameworks:
@@ -62,7 +99,7 @@ def _finish(pid: int) -> None:
         return
     for framework in SESSION.frameworks:
         if framework.at_exit and journal.opened():
-            with guarded("ending"):
+            with guarded(Ending):
                 framework.at_exit()
     account.end()
     write_failures()

@@ -1,7 +1,6 @@
 import argparse
 import dataclasses
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from omegaconf import OmegaConf
 
 import asrun
 from asrun import checks
-from runs import errors, python, verdicts, warnings
+from runs import errors, verdicts, warnings
 
 
 @dataclasses.dataclass
@@ -119,13 +118,3 @@ def test_a_failed_verdict_raises_only_when_asked_and_after_the_save(run):
     with pytest.raises(asrun.Failed, match="dropout") as raised:
         run.save(check=True)
     assert raised.value.report.manifest_digest == asrun.verify("out").manifest_digest
-
-
-def test_a_library_that_pip_put_on_pythonpath_is_not_the_users_code(here, monkeypatch):
-    for folder in ("installed/x-1.dist-info", "own", "job/x-1.dist-info"):
-        Path(folder).mkdir(parents=True)
-    folders = [str(here / name) for name in ("installed", "own", "job")]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(folders), prepend=os.pathsep)
-    ask = "from asrun.recorder.users_files import is_users_file as f; "
-    ask += f"print([f(folder + '/x.py') for folder in {folders!r}])"
-    assert python(here / "job", "-c", ask).stdout.strip() == "[False, True, True]"

@@ -6,7 +6,6 @@ It reads no frame's locals: a snapshot of those would keep their tensors alive.
 import ast
 import inspect
 import itertools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from asrun.analysis import expressions
 from asrun.analysis.expressions import Keys, Part
 from asrun.recorder.source_code import FUNCTIONS, SourceCode, source_of, spans
+from asrun.recorder.user_code import LIBRARIES, Owner, owner_of
 
 _MOST_STEPS = 200
 _MOST_CALLERS = 8
@@ -202,5 +202,4 @@ def _frame_of(scope: ast.AST, inner: FrameType) -> FrameType | None:
 
 
 def _is_library(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    return "-packages" in path or path.startswith(os.path.dirname(os.__file__) + os.sep)
+    return owner_of(frame.f_code.co_filename) in (*LIBRARIES, Owner.PYTHON)

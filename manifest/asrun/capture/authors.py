@@ -9,6 +9,7 @@ from pathlib import PurePath
 from types import FrameType
 
 from asrun.recorder.spool import SpoolFolder
+from asrun.recorder.user_code import LIBRARIES, owner_of
 from asrun_schema.manifest import Origin
 
 _HOSTS = re.compile(
@@ -26,11 +27,6 @@ _PASS_ON = re.compile(
     r"|transformers\.hf_argparser|trl\.scripts\.(utils|_hf_argparser)|.*\.utilities\.argparse)(\..*)?"
 )
 """Modules that call a constructor with what their own caller gave them."""
-_TRAINING_LIBRARIES = re.compile(
-    r"(transformers|trl|peft|accelerate|(pytorch_)?lightning|jsonargparse|llamafactory|axolotl|swift|unsloth\w*)"
-    r"(\..*)?"
-)
-"""These count as libraries even when they are installed from a checkout."""
 
 
 def _frames() -> Iterator[FrameType]:
@@ -46,16 +42,12 @@ def _module(frame: FrameType) -> str:
     return str(getattr(names.get("__spec__"), "name", None) or names.get("__name__"))
 
 
-def _is_installed(frame: FrameType) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(frame.f_code.co_filename).parts)
-
-
 def _first_outside(*modules: re.Pattern[str]) -> FrameType | None:
     return next((f for f in _frames() if not any(each.fullmatch(_module(f)) for each in modules)), None)
 
 
 def _is_a_librarys(frame: FrameType | None) -> bool:
-    return bool(frame and (_is_installed(frame) or _TRAINING_LIBRARIES.fullmatch(_module(frame))))
+    return bool(frame and owner_of(frame.f_code.co_filename) in LIBRARIES)
 
 
 def origin_of_call() -> Origin:
@@ -76,7 +68,7 @@ def parses_for_itself(given: Sequence[str]) -> bool:
     """Whether the parser at work is a launcher's, or is a library's and reads words of its own making."""
     frame = _first_outside(_PARSERS)
     module = _module(frame) if frame else ""
-    if _LAUNCHERS.fullmatch(module) or (_HOSTS.fullmatch(module) and frame and _is_installed(frame)):
+    if _LAUNCHERS.fullmatch(module) or (_HOSTS.fullmatch(module) and _is_a_librarys(frame)):
         return True
     return _is_a_librarys(_first_outside(_PARSERS, _PASS_ON)) and {*given}.isdisjoint(
         [*sys.orig_argv, *sys.argv]

@@ -12,6 +12,7 @@ from asrun.capture import authors, config_files
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun_schema.manifest import Source
+from asrun_schema.probe_evidence.base import FLAGS
 from asrun_verify.fields.from_config import digest_of, flatten
 
 RESOLVED: dict[tuple[str, str], Any] = {}
@@ -95,22 +96,22 @@ def _resolving(_container: Any, *args: Any, **options: Any) -> Watch:
 
 
 def _install_omegaconf(module: ModuleType) -> None:
-    wrap(module.OmegaConf, "from_dotlist", _from_words, "flags")
-    wrap(module.OmegaConf, "merge", _merging, "flags")
-    wrap(module.OmegaConf, "unsafe_merge", _merging, "flags")
-    wrap(module.Container, "_resolve_interpolation_from_parse_tree", _resolving, "flags")
+    wrap(module.OmegaConf, "from_dotlist", _from_words, FLAGS)
+    wrap(module.OmegaConf, "merge", _merging, FLAGS)
+    wrap(module.OmegaConf, "unsafe_merge", _merging, FLAGS)
+    wrap(module.Container, "_resolve_interpolation_from_parse_tree", _resolving, FLAGS)
 
 
 def _install_jobs(module: ModuleType) -> None:
-    wrap(module.HydraConfig, "set_config", _starting_job, "flags")
+    wrap(module.HydraConfig, "set_config", _starting_job, FLAGS)
 
 
 def _install_compose(module: ModuleType) -> None:
-    wrap(module.Hydra, "compose_config", _composing, "flags")
+    wrap(module.Hydra, "compose_config", _composing, FLAGS)
 
 
 HOOKS = [
-    Hook("hydra.core.hydra_config", _install_jobs, "flags"),
-    Hook("hydra._internal.hydra", _install_compose, "flags"),
-    Hook("omegaconf.omegaconf", _install_omegaconf, "flags"),
+    Hook("hydra.core.hydra_config", _install_jobs, [FLAGS]),
+    Hook("hydra._internal.hydra", _install_compose, [FLAGS]),
+    Hook("omegaconf.omegaconf", _install_omegaconf, [FLAGS]),
 ]

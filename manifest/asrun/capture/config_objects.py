@@ -16,8 +16,9 @@ from typing import Any
 
 from asrun.capture.authors import origin_of_call
 from asrun.instrument.evidence import guarded
-from asrun.instrument.patch import arguments, is_users
+from asrun.instrument.patch import arguments, is_inner_call
 from asrun.recorder.setting_request import SettingRequest, request
+from asrun_schema.probe_evidence.base import ARGUMENTS
 from asrun_verify.settings.names import setting_of
 from asrun_verify.values.compare import same
 from asrun_verify.values.plain_data import plain_data
@@ -54,7 +55,7 @@ def capture(
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         instance: Any = object.__new__(cls)
         if args or kwargs or sys._getframe(1).f_code.co_name not in ("__newobj__", "_reconstruct", "load"):
-            with guarded("arguments"):
+            with guarded(ARGUMENTS):
                 passed = _passed(cls, arguments(instance.__init__.__func__, args, kwargs))
                 caller = sys._getframe(1)
                 passed = {name: value for name, value in passed.items() if not ignores_argument(name, caller)}
@@ -70,7 +71,7 @@ def capture(
             if not ignores_assignment(name, value, typed.values.get(name)):
                 typed.values[name] = _kept(value)
                 typed.by_library.discard(name)
-                if is_users(sys._getframe(1)) and origin_of_call() == "default":
+                if not is_inner_call(sys._getframe(1)) and origin_of_call() == "default":
                     typed.by_library.add(name)
 
     assign = base.__setattr__
@@ -94,7 +95,7 @@ def _by_library(passed: dict[str, Any]) -> set[str]:
 def _by_hand(frame: Any) -> bool:
     """`args.set_optimizer(...)` and a hyperparameter search set on the user's behalf."""
     code = frame.f_code
-    if not is_users(frame):
+    if is_inner_call(frame):
         return bool(
             code.co_name == "_hp_search_setup"
             or (code.co_name.startswith("set_") and "training_args" in code.co_filename)

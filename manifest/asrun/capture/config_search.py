@@ -8,7 +8,7 @@ from typing import Any
 
 from asrun.instrument import file_events
 from asrun.instrument.patch import package_of
-from asrun.recorder.users_files import is_users_file
+from asrun.recorder.user_code import is_users_file
 
 SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 """Not `.py`: an import opens the source only while it has no cached bytecode."""

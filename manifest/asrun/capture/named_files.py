@@ -83,7 +83,7 @@ def _report(real: str, written: bool) -> None:
 
 
 def _install_h5py(module: ModuleType) -> None:
-    wrap(module.File, "__init__", _opening_hdf5, "read")
+    wrap(module.File, "__init__", _opening_hdf5, FileOpened)
 
 
 def _opening_hdf5(_file: Any, name: Any, mode: str = "r", *_: Any, **__: Any) -> Watch:
@@ -95,10 +95,10 @@ def _opening_hdf5(_file: Any, name: Any, mode: str = "r", *_: Any, **__: Any) ->
 
 def loaded(paths: list[str]) -> None:
     """For data files that a library reads natively, or finds in its cache."""
-    with guarded("read"):
+    with guarded(FileOpened):
         for path in paths[:100]:
             emit(FileOpened(os.path.basename(path), os.path.realpath(path) in _named), "datasets")
             _reading(path)
 
 
-HOOKS = [Hook("h5py._hl.files", _install_h5py, "read")]
+HOOKS = [Hook("h5py._hl.files", _install_h5py, [FileOpened])]

@@ -9,6 +9,7 @@ from asrun.instrument.evidence import evidence_missing, guarded, log
 from asrun.instrument.session import SESSION
 from asrun.recorder.setting_request import UNNAMED, Meaning, SettingRequest, request
 from asrun_schema.evidence import Request, Resolved
+from asrun_schema.probe_evidence.base import ARGUMENTS, REQUESTS, effective
 from asrun_verify.settings.names import default_name, is_about_training, setting_of
 from asrun_verify.settings.table import row_of
 from asrun_verify.settings.waivers import waiver_of
@@ -46,9 +47,9 @@ def write(others: list[SettingRequest]) -> None:
     keys = {each.name for each in requests}
     requests += [by_default(name, keys) for name in _BY_DEFAULT if name not in settings]
     if any(each.unnamed for each in requests):
-        evidence_missing(f"in_force.{UNNAMED}", _NO_NAME)
+        evidence_missing(effective(UNNAMED), _NO_NAME)
     for each in requests:
-        with guarded("requests"):  # One value that cannot be read must not cost the other fields.
+        with guarded(REQUESTS):  # One value that cannot be read must not cost the other fields.
             log().write(Request(each.field()))
     for name, became in resolved:
         log().write(Resolved(name, became.field().value, became.source.where))
@@ -58,7 +59,7 @@ def typed() -> dict[str, SettingRequest]:
     requests = {each.name: each for each in typed_requests()}
     values = {name: each.value for name, each in requests.items() if each.value is not None}
     for framework in SESSION.frameworks:
-        with guarded("arguments"):
+        with guarded(ARGUMENTS):
             for name, meaning in framework.meanings(values).items() if framework.meanings else ():
                 if name in values:
                     requests[name].mean(meaning)

@@ -7,6 +7,8 @@ from asrun.instrument.evidence import guarded
 from asrun.instrument.probe import Probe
 from asrun.instrument.session import SESSION
 from asrun.recorder.setting_request import request
+from asrun_schema.probe_evidence.base import REQUESTS
+from asrun_schema.probe_evidence.weights import BaseMatch
 
 _ALWAYS_CHECKED = (
     "tokenizer",
@@ -20,13 +22,13 @@ _ALWAYS_CHECKED = (
 
 
 class RequestWriter(Probe):
-    evidence = ("requests",)
+    evidence = (REQUESTS,)
 
     def on_start(self, model: Any) -> None:
         training = self.training
         for framework in SESSION.frameworks:
             if framework.model_requests:
-                with guarded("loaded"):
+                with guarded(BaseMatch):
                     training.requests += framework.model_requests(training, model)
         if (world_size := training.log.stamp.world_size) > 1:
             training.requests.append(request("world_size", world_size, "the launcher", "default"))

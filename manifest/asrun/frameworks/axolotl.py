@@ -12,6 +12,8 @@ from asrun.instrument.registry import Framework, Hook
 from asrun.probes.data import data_sources
 from asrun.probes.tokens import templates
 from asrun.recorder.setting_request import Meaning, SettingRequest, rate_multiple, request
+from asrun_schema.probe_evidence.sources import DataSource, EncodedAgain
+from asrun_schema.probe_evidence.tokens import Template
 from asrun_verify.settings.row import use
 
 _ATTENTION = {
@@ -126,7 +128,7 @@ def _requests(_training: Any, _model: Any) -> list[SettingRequest]:
 
 
 def _install_tokenizer(module: ModuleType) -> None:
-    wrap(module, "load_tokenizer", _loading_tokenizer, "template")
+    wrap(module, "load_tokenizer", _loading_tokenizer, Template)
 
 
 def _loading_tokenizer(cfg: Any) -> Watch:
@@ -142,7 +144,7 @@ def _loading_tokenizer(cfg: Any) -> Watch:
 
 
 def _install_loading(module: ModuleType) -> None:
-    wrap(module, "load_dataset_with_config", _loading, "source")
+    wrap(module, "load_dataset_with_config", _loading, DataSource)
 
 
 def _loading(dataset_config: Any, *_: Any, **__: Any) -> Watch:
@@ -150,7 +152,7 @@ def _loading(dataset_config: Any, *_: Any, **__: Any) -> Watch:
 
 
 def _install_preparing(module: ModuleType) -> None:
-    wrap(module, "_load_tokenized_prepared_datasets", partial(_preparing, module), "encoded_again")
+    wrap(module, "_load_tokenized_prepared_datasets", partial(_preparing, module), EncodedAgain)
 
 
 def _preparing(module: ModuleType, tokenizer: Any, cfg: Any, split: str = "train", **options: Any) -> Watch:
@@ -195,9 +197,9 @@ FRAMEWORK = Framework(
     name="axolotl",
     versions={"axolotl": ">=0.19,<0.20"},
     hooks=[
-        Hook("axolotl.loaders.tokenizer", _install_tokenizer, "template"),
-        Hook("axolotl.utils.data.shared", _install_loading, "source"),
-        Hook("axolotl.utils.data.sft", _install_preparing, "encoded_again"),
+        Hook("axolotl.loaders.tokenizer", _install_tokenizer, [Template]),
+        Hook("axolotl.utils.data.shared", _install_loading, [DataSource]),
+        Hook("axolotl.utils.data.sft", _install_preparing, [EncodedAgain]),
     ],
     model_requests=_requests,
     meanings=_meanings,

@@ -16,7 +16,9 @@ from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.probes.compute.meshes import replica_on_the_mesh
 from asrun.recorder.setting_request import Meaning
-from asrun_schema.probe_evidence.shards import EngineSchedule, Layout
+from asrun_schema.probe_evidence.base import STEPS
+from asrun_schema.probe_evidence.optimizer import Gradient
+from asrun_schema.probe_evidence.shards import EngineSchedule, GradientPart, Layout
 from asrun_verify.settings.row import use
 from asrun_verify.values.numbers import count
 
@@ -27,8 +29,8 @@ _laid_out: WeakSet[Any] = WeakSet()
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module.DeepSpeedEngine, "__init__", _building, "steps")
-    wrap(module.DeepSpeedEngine, "_take_model_step", _stepping, "steps")
+    wrap(module.DeepSpeedEngine, "__init__", _building, STEPS)
+    wrap(module.DeepSpeedEngine, "_take_model_step", _stepping, STEPS)
 
 
 def _building(*_: Any, **__: Any) -> Watch:
@@ -82,13 +84,13 @@ def _stepping(engine: Any, *_: Any, **__: Any) -> Watch:
         if engine.fp16_enabled() or not engine._step_applied:
             training.scaled_step(int(not engine._step_applied))
         if measures and stepped:
-            with guarded("gradient_part"):
+            with guarded(GradientPart):
                 gradients.report(training.steps)
         if is_first:
             _report_schedule(engine.lr_scheduler)
         if stepped and engine not in _laid_out:
             _laid_out.add(engine)
-            with guarded("layout"):
+            with guarded(Layout):
                 emit(_layout(engine, view, stepped), "DeepSpeed's engine")
 
 
@@ -98,7 +100,7 @@ def _holds_one_gradient(engine: Any) -> bool:
         engine.mp_world_size > 1 or engine.has_moe_layers or getattr(engine, "pipeline_parallelism", False)
     )
     if split or getattr(engine.optimizer, "use_muon", False):
-        evidence_missing("gradient", "the ranks hold different parts of the model, and some parts twice")
+        evidence_missing([Gradient], "the ranks hold different parts of the model, and some parts twice")
         return False
     return True
 
@@ -146,6 +148,6 @@ def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
 FRAMEWORK = Framework(
     name="deepspeed",
     versions={"deepspeed": ">=0.20,<0.21"},
-    hooks=[Hook("deepspeed.runtime.engine", _install, "steps")],
+    hooks=[Hook("deepspeed.runtime.engine", _install, [STEPS])],
     meanings=_meanings,
 )

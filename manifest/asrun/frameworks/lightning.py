@@ -17,6 +17,8 @@ from asrun.instrument.session import SESSION
 from asrun.probes.data import loaders
 from asrun.probes.files.output_directory import learn_directory
 from asrun.recorder.setting_request import SettingRequest, request
+from asrun_schema.probe_evidence.base import ARGUMENTS, STEPS
+from asrun_schema.probe_evidence.optimizer import Gradient
 from asrun_schema.probe_evidence.training import Ability, Ending
 
 if TYPE_CHECKING:
@@ -41,10 +43,10 @@ _fit = _Fit(None)
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module.Trainer, "__init__", _building, "arguments")
-    wrap(sys.modules[module.__name__.rpartition(".")[0] + ".call"], "_call_callback_hooks", _event, "steps")
+    wrap(module.Trainer, "__init__", _building, ARGUMENTS)
+    wrap(sys.modules[module.__name__.rpartition(".")[0] + ".call"], "_call_callback_hooks", _event, STEPS)
     precision = sys.modules[module.__name__.removesuffix("trainer.trainer") + "plugins.precision.precision"]
-    wrap(precision.Precision, "_wrap_closure", _closure, "gradient")
+    wrap(precision.Precision, "_wrap_closure", _closure, Gradient)
 
 
 def _closure(_precision: Any, _model: Any, optimizer: Any, *_: Any, **__: Any) -> Watch:
@@ -160,8 +162,8 @@ FRAMEWORK = Framework(
     name="lightning",
     versions={"lightning": ">=2.4,<3", "pytorch_lightning": ">=2.4,<3"},
     hooks=[
-        Hook("lightning.pytorch.trainer.trainer", _install, "steps"),
-        Hook("pytorch_lightning.trainer.trainer", _install, "steps"),
+        Hook("lightning.pytorch.trainer.trainer", _install, [STEPS]),
+        Hook("pytorch_lightning.trainer.trainer", _install, [STEPS]),
     ],
     abilities=[Ability.REPORTS_EARLY_STOP],
 )

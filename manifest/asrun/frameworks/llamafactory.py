@@ -12,6 +12,8 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import ChatFormat, Framework, Hook
 from asrun.probes.data import data_sources
 from asrun.recorder.setting_request import Meaning, rate_multiple
+from asrun_schema.probe_evidence.sources import DataSource, EncodedAgain
+from asrun_schema.probe_evidence.tokens import NamedTemplate
 from asrun_verify.settings.row import use
 
 _ATTENTION = {"disabled": "eager", "fa2": "flash_attention_2", "fa3": "flash_attention_3"}
@@ -89,9 +91,9 @@ def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module, "get_dataset", partial(_getting_data, module), "named_template encoded_again")
-    wrap(module, "_get_merged_dataset", _merging, "source")
-    wrap(module, "_load_single_dataset", _loading, "source")
+    wrap(module, "get_dataset", partial(_getting_data, module), NamedTemplate, EncodedAgain)
+    wrap(module, "_get_merged_dataset", _merging, DataSource)
+    wrap(module, "_load_single_dataset", _loading, DataSource)
 
 
 def _merging(dataset_names: Any, *_: Any, **__: Any) -> None:
@@ -126,7 +128,7 @@ def _getting_data(
         name = next((name for name, each in known.items() if each is template), None)
         _format = ChatFormat(name, partial(_encode, template, tokenizer))
     if data_sources.loads_from_disk() > loads and not data_args.streaming:
-        with guarded("encoded_again"):
+        with guarded(EncodedAgain):
             _compare(module, sets, stage, data_args, training_args, (template, tokenizer, processor))
 
 
@@ -172,7 +174,7 @@ def _compare(
 FRAMEWORK = Framework(
     name="llamafactory",
     versions={"llamafactory": ">=0.9.4,<0.10"},
-    hooks=[Hook("llamafactory.data.loader", _install, "source named_template encoded_again")],
+    hooks=[Hook("llamafactory.data.loader", _install, [DataSource, NamedTemplate, EncodedAgain])],
     meanings=_meanings,
     chat_format=lambda: _format,
 )

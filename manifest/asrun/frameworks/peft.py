@@ -10,6 +10,8 @@ from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.probes.files import saving
 from asrun.recorder.setting_request import SettingRequest
+from asrun_schema.probe_evidence.base import ARGUMENTS
+from asrun_schema.probe_evidence.weights import SaveCall, Weights
 from asrun_verify.settings.names import setting_of
 
 # The other kinds of adapter share these settings with LoRA, and have their own besides.
@@ -32,11 +34,11 @@ def _converts_pissa(name: str, value: Any, before: Any) -> bool:
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module.PeftModel, "save_pretrained", saving.save_pretrained, "saved")
+    wrap(module.PeftModel, "save_pretrained", saving.save_pretrained, SaveCall)
 
 
 def _install_tuners(module: ModuleType) -> None:
-    wrap(module.BaseTuner, "_unload_and_optionally_merge", _merging, "weights")
+    wrap(module.BaseTuner, "_unload_and_optionally_merge", _merging, Weights)
 
 
 def _merging(*_: Any, **__: Any) -> None:
@@ -123,9 +125,9 @@ FRAMEWORK = Framework(
     name="peft",
     versions={"peft": ">=0.17,<1"},
     hooks=[
-        Hook("peft.config", _install_config, "arguments"),
-        Hook("peft.peft_model", _install, "saved"),
-        Hook("peft.tuners.tuners_utils", _install_tuners, "weights"),
+        Hook("peft.config", _install_config, [ARGUMENTS]),
+        Hook("peft.peft_model", _install, [SaveCall]),
+        Hook("peft.tuners.tuners_utils", _install_tuners, [Weights]),
     ],
     model_requests=_requests,
 )

@@ -12,6 +12,8 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import ChatFormat, Framework, Hook
 from asrun.probes.data import data_sources
 from asrun.recorder.setting_request import Meaning, rate_multiple
+from asrun_schema.probe_evidence.sources import DataSource
+from asrun_schema.probe_evidence.tokens import NamedTemplate
 
 _SAME_VALUE = {
     "model": "base_model",
@@ -83,7 +85,7 @@ def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
 
 
 def _install_template(module: ModuleType) -> None:
-    wrap(module.BaseArguments, "get_template", _getting_template, "named_template")
+    wrap(module.BaseArguments, "get_template", _getting_template, NamedTemplate)
 
 
 def _getting_template(*_: Any, **__: Any) -> Watch:
@@ -105,7 +107,7 @@ def _chat_format() -> ChatFormat | None:
 
 
 def _install_loading(module: ModuleType) -> None:
-    wrap(module.DatasetLoader, "load", _loading, "source")
+    wrap(module.DatasetLoader, "load", _loading, DataSource)
 
 
 def _loading(_loader: Any, dataset_syntax: Any, dataset_meta: Any, **_: Any) -> Watch:
@@ -118,8 +120,8 @@ FRAMEWORK = Framework(
     name="swift",
     versions={"swift": ">=4,<5"},
     hooks=[
-        Hook("swift.arguments.base_args.base_args", _install_template, "named_template"),
-        Hook("swift.dataset.loader", _install_loading, "source"),
+        Hook("swift.arguments.base_args.base_args", _install_template, [NamedTemplate]),
+        Hook("swift.dataset.loader", _install_loading, [DataSource]),
     ],
     meanings=_meanings,
     chat_format=_chat_format,

@@ -8,29 +8,32 @@ from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
-from asrun.instrument.evidence import effective, emit, guarded, log, record_effective
+from asrun.instrument.evidence import emit, guarded, log, record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.probes.data.data_sources import files_in
 from asrun.probes.tokens import templates
 from asrun.recorder.setting_request import Meaning
+from asrun_schema.probe_evidence.base import EvidenceKind, effective
 from asrun_schema.probe_evidence.compute import Advantages, Rewards
 from asrun_schema.probe_evidence.data import PreparedRows
-from asrun_schema.probe_evidence.tokens import CompletionMask
+from asrun_schema.probe_evidence.tokens import CompletionMask, Template
 
 _WHERE = "SFTTrainer's prepared examples"
 _EXAMPLES_COMPARED = 64
-GENERATION_EVIDENCE = " ".join(
-    ["completion_mask", "template", *effective("num_generations", "max_completion_length", "num_iterations")]
+GENERATION_EVIDENCE: tuple[EvidenceKind, ...] = (
+    CompletionMask,
+    Template,
+    *effective("num_generations", "max_completion_length", "num_iterations"),
 )
 _MOST_GROUPS = 16
 _prepared = 0
 
 
 def _install_sft(module: ModuleType) -> None:
-    wrap(module.SFTTrainer, "__init__", _building, "template")
-    wrap(module.SFTTrainer, "_prepare_dataset", _preparing, "prepared")
+    wrap(module.SFTTrainer, "__init__", _building, Template)
+    wrap(module.SFTTrainer, "_prepare_dataset", _preparing, PreparedRows)
 
 
 def _building(trainer: Any, *_: Any, **__: Any) -> Watch:
@@ -70,7 +73,7 @@ def _preparing(
                 "packing_strategy", "bfd" if "seq_lengths" in result.column_names else "wrapped", _WHERE
             )
         elif result._indices is None or not _is_shuffled(result):
-            with guarded("in_force.dataset_text_field"):
+            with guarded(*effective("dataset_text_field")):
                 _report_text(result, getattr(processor, "tokenizer", processor), args.max_length)
 
 
@@ -213,6 +216,6 @@ def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
 FRAMEWORK = Framework(
     name="trl",
     versions={"trl": ">=0.24,<2"},
-    hooks=[Hook("trl.trainer.sft_trainer", _install_sft, "prepared")],
+    hooks=[Hook("trl.trainer.sft_trainer", _install_sft, [PreparedRows])],
     meanings=_meanings,
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Hook
+from asrun_schema.probe_evidence.compute import Graph
 
 _has_begun = "torch._dynamo" in sys.modules
 """What happened before asrun was loaded is not known."""
@@ -28,7 +29,7 @@ def hide(table: dict[Any, Callable[..., Any]], key: Any) -> None:
 def _install(dynamo: ModuleType) -> None:
     """Every way to compile builds one of these."""
     if hasattr(dynamo.eval_frame, "OptimizeContext"):
-        wrap(dynamo.eval_frame.OptimizeContext, "__init__", _begin, "graph")
+        wrap(dynamo.eval_frame.OptimizeContext, "__init__", _begin, Graph)
     else:
         _begin()
 
@@ -40,4 +41,4 @@ def _begin(*_: Any, **__: Any) -> None:
         _waiting.pop()()
 
 
-HOOKS = [Hook("torch._dynamo", _install, "graph")]
+HOOKS = [Hook("torch._dynamo", _install, [Graph])]

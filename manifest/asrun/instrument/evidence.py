@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from asrun.recorder import imports, journal
-from asrun_schema.probe_evidence.base import IN_FORCE, ProbeEvidence
+from asrun_schema.probe_evidence.base import IN_FORCE, EvidenceKind, ProbeEvidence
 from asrun_verify.values.plain_data import plain_data
 
 _missing_before_journal: list[tuple[str, str, bool]] = []
@@ -50,27 +50,22 @@ def has_effective(setting: str) -> bool:
     return any(recorded == setting for _, recorded, _ in _effective_values)
 
 
-def effective(*settings: str) -> tuple[str, ...]:
-    """The evidence names that `record_effective` writes for these settings."""
-    return tuple(IN_FORCE.removeprefix("probe.") + setting for setting in settings)
-
-
-def evidence_missing(names: str, reason: str, failed: bool = False) -> None:
-    """`names` are evidence names without `probe.`, separated by spaces. Users read the reason."""
-    for name in names.split():
+def evidence_missing(kinds: Iterable[EvidenceKind], reason: str, failed: bool = False) -> None:
+    """Record why these kinds of evidence are missing or incomplete. Users read the reason."""
+    for kind in kinds:
         if journal.opened():
-            log().trouble(f"probe.{name}", reason, failed)
-        elif (trouble := (f"probe.{name}", reason, failed)) not in _missing_before_journal:
+            log().trouble(kind.name, reason, failed)
+        elif (trouble := (kind.name, reason, failed)) not in _missing_before_journal:
             _missing_before_journal.append(trouble)
 
 
-def record_failure(names: Iterable[str], error: Exception) -> None:
+def record_failure(kinds: Iterable[EvidenceKind], error: Exception) -> None:
     """Record that the recorder failed, which every report of the run will say.
 
     Only the error's type is recorded: its message could quote the training data.
     """
     reason = f"asrun does not know this library version or object ({type(error).__name__})"
-    evidence_missing(" ".join(names), reason, failed=True)
+    evidence_missing(kinds, reason, failed=True)
 
 
 class guarded:
@@ -79,8 +74,8 @@ class guarded:
     What runs in every step writes `try` and `record_failure` out instead, which costs nothing.
     """
 
-    def __init__(self, names: str) -> None:
-        self._names = names
+    def __init__(self, *kinds: EvidenceKind) -> None:
+        self._kinds = kinds
 
     def __enter__(self) -> None:
         pass
@@ -88,5 +83,5 @@ class guarded:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
         if error is None or not isinstance(error, Exception):
             return False
-        record_failure(self._names.split(), error)
+        record_failure(self._kinds, error)
         return True

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from asrun.instrument.evidence import record_failure
 from asrun.instrument.registry import Hook
+from asrun_schema.probe_evidence.base import FILES
+from asrun_schema.probe_evidence.chain import Input
 
 Event = Literal["read", "write", "rename", "copy", "list", "take_folder", "run"]
 """`take_folder` is the copying, moving or deleting of a whole folder, and `run` the start of a program."""
@@ -58,7 +60,7 @@ def _tell(event: Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
         except Exception as error:
             if listener not in _failed:  # Recording the failure may open files too.
                 _failed.add(listener)
-                record_failure(["files"], error)
+                record_failure([FILES], error)
 
 
-HOOKS = [Hook("torch._dynamo.eval_frame", lambda module: module.skip_code(_audit.__code__), "input")]
+HOOKS = [Hook("torch._dynamo.eval_frame", lambda module: module.skip_code(_audit.__code__), [Input])]

@@ -13,6 +13,7 @@ from weakref import ref
 
 from asrun.instrument import compiling
 from asrun.instrument.registry import Hook
+from asrun_schema.probe_evidence.adapter import FrozenState
 
 _built: dict[int, ref[Any]] = {}
 """By address, so that a new module takes the place of a freed one."""
@@ -92,4 +93,4 @@ def _owner_of(parameters: list[Any], modules: list[Any]) -> Any:
     return max(roots, key=lambda root: root[0])[1] if any(count for count, _ in roots) else None
 
 
-HOOKS = [Hook("torch.nn.modules.module", _install, "frozen_state")]
+HOOKS = [Hook("torch.nn.modules.module", _install, [FrozenState])]

@@ -8,10 +8,11 @@ from types import FrameType
 from typing import Any
 
 from asrun.instrument.evidence import guarded
+from asrun_schema.probe_evidence.base import EvidenceKind
 
 Watch = Generator[None, Any, None]
 """A probe's body. It runs up to its `yield` before the call, and is sent the result after it."""
-_LIBRARIES = frozenset(
+_WRAPPED_LIBRARIES = frozenset(
     [
         "transformers",
         "trl",
@@ -28,14 +29,14 @@ _LIBRARIES = frozenset(
 
 
 def watched(
-    original: Callable[..., Any], probe: Callable[..., Watch | None], names: str
+    original: Callable[..., Any], probe: Callable[..., Watch | None], *kinds: EvidenceKind
 ) -> Callable[..., Any]:
     """A probe that is a plain function runs before the call."""
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         watch = None
-        with guarded(names):
+        with guarded(*kinds):
             started = probe(*args, **kwargs)
             if started is not None and next(started, started) is None:
                 watch = started
@@ -44,10 +45,10 @@ def watched(
         try:
             result = original(*args, **kwargs)
         except BaseException:
-            with guarded(names):
+            with guarded(*kinds):
                 watch.close()
             raise
-        with guarded(names):
+        with guarded(*kinds):
             _finish(watch, result)
         return result
 
@@ -61,15 +62,15 @@ def _finish(watch: Watch, result: Any) -> None:
         return
 
 
-def wrap(owner: Any, attribute: str, probe: Callable[..., Watch | None], names: str) -> None:
+def wrap(owner: Any, attribute: str, probe: Callable[..., Watch | None], *kinds: EvidenceKind) -> None:
     """Replace a module's function or a class's method. If it is not there, the evidence is lost, with a
     reason."""
-    with guarded(names):
+    with guarded(*kinds):
         original = inspect.getattr_static(owner, attribute)
         if isinstance(original, (classmethod, staticmethod)):
-            setattr(owner, attribute, type(original)(watched(original.__func__, probe, names)))
+            setattr(owner, attribute, type(original)(watched(original.__func__, probe, *kinds)))
         else:
-            setattr(owner, attribute, watched(original, probe, names))
+            setattr(owner, attribute, watched(original, probe, *kinds))
 
 
 def caller() -> FrameType:
@@ -84,8 +85,12 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def is_users(frame: FrameType) -> bool:
-    return package_of(frame) not in _LIBRARIES
+def is_inner_call(frame: FrameType) -> bool:
+    """Tell whether the frame is in a library that asrun wraps, which is then carrying out a setting itself.
+
+    Any other call makes a setting. `recorder/user_code.py` says whether the user made it.
+    """
+    return package_of(frame) in _WRAPPED_LIBRARIES
 
 
 def arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 from asrun.instrument.batches import Batch, EvaluationBatches, SpecialTokens
 from asrun.instrument.evidence import log
 from asrun.recorder.setting_request import SettingRequest
+from asrun_schema.probe_evidence.base import EvidenceKind
 from asrun_schema.probe_evidence.training import Ability, Ending, Plan
 
 FIRST_STEPS = 4
@@ -108,8 +109,8 @@ class Probe:
     first step's batches and backward passes come before `on_start`: only the optimizer reveals the model.
     """
 
-    evidence: ClassVar[tuple[str, ...]]
-    """The evidence names that it writes, without `probe.`."""
+    evidence: ClassVar[tuple[EvidenceKind, ...]]
+    """The evidence that it writes."""
 
     def __init__(self, training: TrainingState) -> None:
         self.training = training

@@ -12,6 +12,7 @@ from asrun.instrument.evidence import guarded, record_failure
 from asrun.recorder import imports, journal
 from asrun.recorder.setting_request import Meaning, SettingRequest
 from asrun.recorder.spool import SpoolFolder
+from asrun_schema.probe_evidence.base import ARGUMENTS, EvidenceKind
 from asrun_schema.probe_evidence.training import Ability
 
 
@@ -21,14 +22,14 @@ class Hook(NamedTuple):
     module: str
     """The module that defines what is wrapped, which need not be the one that exports it."""
     install: Callable[[ModuleType], None]
-    evidence: str
-    """The evidence names that are lost if `install` fails, separated by spaces."""
+    evidence: Sequence[EvidenceKind]
+    """The evidence that is lost if `install` fails."""
 
     def attach(self) -> None:
         imports.after_import(self.module, self._install)
 
     def _install(self, module: ModuleType) -> None:
-        with guarded(self.evidence):
+        with guarded(*self.evidence):
             self.install(module)
 
 
@@ -69,7 +70,7 @@ def discover(package: ModuleType) -> list[Framework]:
         try:
             found.append(import_module(f"{package.__name__}.{name}").FRAMEWORK)
         except Exception as error:
-            record_failure(["arguments"], error)
+            record_failure([ARGUMENTS], error)
             _warn_once(f"adapter-{name}", f"the adapter for {name} could not be loaded: {error!r}")
     return found
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from asrun.instrument.evidence import log
-from asrun.instrument.registry import Framework
+from asrun.instrument.registry import Framework, Hook
 from asrun.recorder import journal
 from asrun_schema.probe_evidence.training import Ending, Plan
 
@@ -15,8 +15,25 @@ if TYPE_CHECKING:
     from asrun.instrument.training import Training
 
 
+class Watcher:
+    """Watches one thing for the whole process, inside a training or not, and holds what it has seen.
+
+    The session makes one of each kind. What lasts only as long as one training belongs on a `Probe`.
+    """
+
+    def hooks(self) -> Sequence[Hook]:
+        """Name what it wraps in each library."""
+        return ()
+
+
+Kind = TypeVar("Kind", bound=Watcher)
+
+
 class Session:
+    """Holds all that the recorder knows in one process."""
+
     def __init__(self) -> None:
+        self._watchers: dict[type[Watcher], Any] = {}
         self._frameworks: dict[str, Framework] = {}
         self._load_probes: Callable[[], Sequence[type[Probe]]] = tuple
         self.latest: Training | None = None
@@ -28,6 +45,11 @@ class Session:
         """The probes import torch, so they are loaded when a training begins."""
         self._frameworks = {framework.name: framework for framework in frameworks}
         self._load_probes = load_probes
+
+    def watcher(self, kind: type[Kind]) -> Kind:
+        """Return the process's watcher of this kind, which is made on first use."""
+        found: Kind = self._watchers.get(kind) or self._watchers.setdefault(kind, kind())
+        return found
 
     def load(self) -> None:
         """Import now what would otherwise hold up the first steps."""

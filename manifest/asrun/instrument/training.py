@@ -22,6 +22,8 @@ from asrun.instrument.probe import (
     TrainingState,
 )
 from asrun_schema.evidence import Columns, Figure
+from asrun_schema.probe_evidence.base import EARLY_FAULTS
+from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.training import Ending, Plan
 
 REPORT_EVERY = 100
@@ -47,7 +49,7 @@ class Training(TrainingState):
         super().__init__(plan)
         self.log.restamp()
         for kind in probes:
-            with guarded(" ".join(kind.evidence)):
+            with guarded(*kind.evidence):
                 self.probes.append(kind(self))
         for event in _EVENTS:
             overriding = (p for p in self.probes if getattr(type(p), event) is not getattr(Probe, event))
@@ -105,7 +107,7 @@ class Training(TrainingState):
                 shape = batch.shape
         except Exception as error:
             readers = (probe for probe in self.probes if probe.on_batch in self.listeners["on_batch"])
-            record_failure(["loader", *(name for probe in readers for name in probe.evidence)], error)
+            record_failure([Loader, *(name for probe in readers for name in probe.evidence)], error)
             return
         if not shape:
             return
@@ -228,7 +230,7 @@ class Training(TrainingState):
     def between_steps(self) -> None:
         """Call it outside any guard: it raises `SystemExit` when `--fail-fast` stops the run."""
         if self.steps == EARLY_VERDICT and self.judged_early:
-            with guarded("early"):
+            with guarded(EARLY_FAULTS):
                 early_verdict.judge(self.log)
         if self.steps < early_verdict.WATCHED_STEPS:
             early_verdict.stop_if_told()

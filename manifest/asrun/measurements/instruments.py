@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any
 
 from asrun.recorder.content import content_of, digest_with_lf
+from asrun.recorder.user_code import LIBRARIES, Owner, owner_of
 from asrun_verify.context.measurements import Named
 
 _DEEPEST = 40
@@ -88,7 +89,7 @@ def _is_installed(value: Any) -> bool:
     if module is None or module.__name__ == "__main__":
         return False
     file = getattr(module, "__file__", None)
-    return file is None or "-packages" in file or file.startswith(os.path.dirname(os.__file__) + os.sep)
+    return file is None or owner_of(file) in (*LIBRARIES, Owner.PYTHON)
 
 
 def _reached(function: Any) -> Iterator[Any]:

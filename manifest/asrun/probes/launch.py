@@ -13,13 +13,16 @@ from asrun.probes.data import loaders
 from asrun.probes.tokens import templates
 from asrun.recorder import imports
 from asrun.recorder.memory import record_peak
-from asrun_schema.probe_evidence.training import Ending, Seed
+from asrun_schema.probe_evidence.base import Untyped
+from asrun_schema.probe_evidence.inputs import IMPORTED_CODE
+from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
+from asrun_schema.probe_evidence.training import Ending, PeakMemory, Seed
 
 _FIRST_EXAMPLES = 16
 
 
 class SeedProbe(Probe):
-    evidence = ("seed",)
+    evidence = (Seed,)
     _reported = False
 
     def on_optimizer(self, optimizer: Any) -> None:
@@ -34,7 +37,7 @@ class SeedProbe(Probe):
 class TemplateProbe(Probe):
     """Looks for the configured chat template in the examples of the first step."""
 
-    evidence = ("template", "markers")
+    evidence = (Template, TemplateMarkers)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -63,7 +66,7 @@ class TemplateProbe(Probe):
 class CodeProbe(Probe):
     """Finds the source files that were loaded without an import."""
 
-    evidence = ("code.imported",)
+    evidence = (Untyped(IMPORTED_CODE),)
 
     def on_step(self) -> None:
         self.training.stop_sending(self.on_step)
@@ -74,7 +77,7 @@ class CodeProbe(Probe):
 
 
 class MemoryProbe(Probe):
-    evidence = ("memory",)
+    evidence = (PeakMemory,)
 
     def on_end(self, ending: Ending | None) -> None:
         record_peak(self.training.log)

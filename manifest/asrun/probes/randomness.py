@@ -9,6 +9,7 @@ from typing import Any
 
 from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Hook
+from asrun_schema.probe_evidence.training import Seed
 
 _drew_before_seeding: bool | None = None
 
@@ -18,7 +19,7 @@ def drew_before_seeding() -> bool:
 
 
 def _install(torch: ModuleType) -> None:
-    wrap(torch, "manual_seed", _seeding, "seed")
+    wrap(torch, "manual_seed", _seeding, Seed)
 
 
 def _seeding(*_: Any, **__: Any) -> None:
@@ -47,4 +48,4 @@ def undisturbed() -> Iterator[None]:
             restore(state)
 
 
-HOOKS = [Hook("torch", _install, "seed")]
+HOOKS = [Hook("torch", _install, [Seed])]

@@ -22,7 +22,7 @@ from asrun.recorder.content import inode_of
 from asrun.recorder.journal import LOST
 from asrun.recorder.scrubbing import scrubbed
 from asrun.recorder.spool import EXPERIMENTS
-from asrun.recorder.users_files import as_pip_installed
+from asrun.recorder.user_code import as_pip_installed
 from asrun.version import __version__
 from asrun_schema import evidence as rows
 from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode

@@ -13,6 +13,7 @@ from typing import Literal
 from asrun.recorder import git
 from asrun.recorder.spool import Launcher
 from asrun.recorder.stamps import take_stamp
+from asrun.recorder.user_code import Owner, owner_of
 from asrun.version import __version__
 from asrun_schema.manifest import Identity
 from asrun_verify.values.harmless import without_announced
@@ -46,9 +47,8 @@ def code_folders() -> list[Path]:
     """Where this process's code may be: beside its script, unless that is installed, or the working
     directory."""
     script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "").resolve()
-    installed = (
-        "site-packages" in script.parts or script.parent == Path(sysconfig.get_path("scripts")).resolve()
-    )
+    is_a_command = script.parent == Path(sysconfig.get_path("scripts")).resolve()
+    installed = is_a_command or owner_of(str(script)) is Owner.SITE_PACKAGES
     return [script.parent, Path.cwd()] if script.is_file() and not installed else [Path.cwd()]
 
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from asrun.recorder import git, journal
 from asrun.recorder.spool import Launcher
-from asrun.recorder.users_files import is_in_site_packages
+from asrun.recorder.user_code import Owner, owner_of
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE
 
-_OWN = ("asrun", "asrun_verify", "asrun_schema", "sitecustomize")
+_NEVER_COMMITTED = (Owner.ASRUN, Owner.SITE_PACKAGES)
+"""A library's checkout, or one that pip put in the repository, can be a part of the commit."""
 
 
 class ImportedFiles:
@@ -36,14 +37,13 @@ class ImportedFiles:
         ):
             return
         self._looked_at.add(file)
-        if is_in_site_packages(file) or name.partition(".")[0] in _OWN:
+        if owner_of(file) in _NEVER_COMMITTED or name == "sitecustomize":
             return
         with suppress(OSError):
             path = os.path.realpath(file)
-            is_library = path.startswith(os.path.dirname(os.__file__) + os.sep)
             if (
                 path.startswith(self.root)
-                and not is_library
+                and owner_of(path) is not Owner.PYTHON
                 and not (late and os.path.getmtime(path) > self._began)
             ):
                 with open(path, "rb") as source:

@@ -37,11 +37,12 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.recorder.setting_request import request
+from asrun_schema.probe_evidence.base import STEPS
 from asrun_schema.probe_evidence.training import Ending
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module.Loop, "fit", _fitting, "steps")
+    wrap(module.Loop, "fit", _fitting, STEPS)
 
 
 def _fitting(_loop: Any, model: Any, *_: Any, **options: Any) -> Watch:
@@ -55,7 +56,7 @@ def _fitting(_loop: Any, model: Any, *_: Any, **options: Any) -> Watch:
 FRAMEWORK = Framework(
     name="tinyloop",
     versions={"tinyloop": ">=1,<2"},
-    hooks=[Hook("tinyloop", _install, "steps")],
+    hooks=[Hook("tinyloop", _install, [STEPS])],
 )
 '''
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from asrun_schema.evidence import Site
 from asrun_schema.manifest import Field, Launch
+from asrun_schema.probe_evidence.base import STEPS
 from asrun_schema.probe_evidence.training import Captured
 from asrun_verify.artifacts.saved_models import SavedModel
 from asrun_verify.context import self_comparison
@@ -135,7 +136,7 @@ class Sources:
     def steps(self) -> list[Steps]:
         """The optimizer steps of each process that took any, lowest rank first."""
         steps = [process.steps for process in self.subject.record.processes if process.steps]
-        trouble = self.subject.record.trouble("probe.steps")
+        trouble = self.subject.record.trouble(STEPS.name)
         if not steps:
             raise Unobserved(trouble or "no optimizer step was recorded")
         if Captured.name in self.subject.record.seen:

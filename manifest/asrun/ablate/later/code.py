@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
-from asrun.capture.reads.callers import OWN_PACKAGES, Site
+from asrun.capture.reads.callers import Site
 from asrun.capture.reads.static.program import Function, Program, called, loaded_files
 from asrun.instrument.patch import package_of
-from asrun.recorder.users_files import is_users_file
+from asrun.recorder.user_code import OWN_PACKAGES, is_users_file
 
 _STARTERS = ("absl", "click", "fire", "hydra", "jsonargparse", "runpy", "typer", "tyro", "multiprocessing")
 """These call the user's function once, and do nothing with its settings afterwards."""
@@ -30,17 +30,15 @@ def is_own(value: Any) -> bool:
 
 
 def users_modules() -> dict[str, dict[str, Any]]:
-    others = (*OWN_PACKAGES, "sitecustomize")
     return {
         str(names["__name__"]): names
         for package, path, names in loaded_files()
-        if package not in others and is_users_file(path)
+        if package != "sitecustomize" and is_users_file(path)
     }
 
 
 def is_users_code(code: CodeType) -> bool:
-    folders = (sys.modules[package].__path__[0] for package in OWN_PACKAGES)
-    return is_users_file(code.co_filename) and not code.co_filename.startswith(tuple(folders))
+    return is_users_file(code.co_filename)
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:

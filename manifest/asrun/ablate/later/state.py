@@ -23,8 +23,7 @@ import torch
 
 from asrun.ablate.digests import measure
 from asrun.ablate.later.code import frames, is_own, is_users_code, users_modules
-from asrun.capture.reads.callers import OWN_PACKAGES
-from asrun.recorder.users_files import is_users_file
+from asrun.recorder.user_code import is_users_file
 
 Kind = Literal["variables", "container", "instance", "library"]
 _MOST_VALUES = 500_000
@@ -224,7 +223,7 @@ def attributes(value: Any) -> dict[str, Any]:
 def is_users_class(kind: type) -> bool:
     module = str(getattr(kind, "__module__", ""))
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return module.partition(".")[0] not in OWN_PACKAGES and is_users_file(file or "<")
+    return is_users_file(file or "<")
 
 
 def _open(value: Any) -> tuple[Kind, Iterable[tuple[Any, Any]]]:

@@ -23,7 +23,11 @@ _options: dict[str, tuple[list[str], Any, Any]] = {}
 
 
 def _install_argparse(module: ModuleType) -> None:
-    wrap(module._ActionsContainer, "_add_action", _adding_action, "")
+    wrap(
+        module._ActionsContainer,
+        "_add_action",
+        _adding_action,
+    )
 
 
 def _adding_action(_parser: Any, action: Any) -> None:
@@ -31,7 +35,11 @@ def _adding_action(_parser: Any, action: Any) -> None:
 
 
 def _install_click(module: ModuleType) -> None:
-    wrap(module.Option, "__init__", _making_option, "")
+    wrap(
+        module.Option,
+        "__init__",
+        _making_option,
+    )
 
 
 def _making_option(option: Any, *_: Any, **__: Any) -> Watch:
@@ -134,7 +142,7 @@ def _in_source(program: Program, leaf: str, word: str) -> Iterator[str]:
 
 
 HOOKS = [
-    Hook("argparse", _install_argparse, ""),
-    Hook("click.core", _install_click, ""),
-    Hook("typer._click.core", _install_click, ""),
+    Hook("argparse", _install_argparse, []),
+    Hook("click.core", _install_click, []),
+    Hook("typer._click.core", _install_click, []),
 ]

@@ -12,10 +12,9 @@ import msgspec
 
 from asrun.ablate.messages import Mark, Order, Reference, Row, Start, Stop
 from asrun.ablate.trial import keys
-from asrun.capture.reads.callers import OWN_PACKAGES
 from asrun.capture.reads.static.program import loaded_files
 from asrun.recorder.stamps import is_worker, rank_and_world_size
-from asrun.recorder.users_files import is_users_file
+from asrun.recorder.user_code import is_users_file
 from asrun_schema.probe_evidence.experiments import Stage
 from asrun_verify.topics.experiments.trials import UPSTREAM
 
@@ -94,8 +93,9 @@ class Trace:
         return any(digests.get(stage) != digest for stage, digest in usual.items() if stage not in UPSTREAM)
 
     def _inputs(self) -> Stop:
-        own = (*OWN_PACKAGES, "sitecustomize")
-        sources = [path for package, path, _ in loaded_files() if package not in own and is_users_file(path)]
+        sources = [
+            path for package, path, _ in loaded_files() if package != "sitecustomize" and is_users_file(path)
+        ]
         return Stop(self._steps, sorted(filter(is_users_file, self._read)), [*map(os.path.abspath, sources)])
 
     def _last_look(self) -> Stop:
@@ -145,7 +145,7 @@ def _libraries() -> list[str]:
     for name, module in list(sys.modules.items()):
         spec = getattr(module, "__dict__", {}).get("__spec__")
         if spec and spec.name == name and spec.origin and os.path.isabs(spec.origin):
-            found += [name] * (name.partition(".")[0] in OWN_PACKAGES or not is_users_file(spec.origin))
+            found += [name] * (not is_users_file(spec.origin))
     return found
 
 

@@ -6,6 +6,7 @@
 from asrun.capture import composers
 from asrun.capture.command_line import line, parsers, spawning
 from asrun.instrument.registry import Hook
+from asrun_schema.probe_evidence.base import FLAGS
 
 PARSERS = [*parsers.HOOKS, *spawning.HOOKS, *composers.HOOKS]
-HOOKS = [Hook("sys", lambda _sys: line.LINE.begin(), "flags"), *PARSERS]
+HOOKS = [Hook("sys", lambda _sys: line.LINE.begin(), [FLAGS]), *PARSERS]

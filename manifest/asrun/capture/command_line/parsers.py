@@ -9,14 +9,15 @@ from asrun.capture.command_line import words
 from asrun.capture.command_line.line import LINE
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
+from asrun_schema.probe_evidence.base import FLAGS
 
 _under_way: list[dict[Any, list[str]]] = []
 """For each parse, a subparser's last: the words that each of its actions took."""
 
 
 def _install_argparse(module: ModuleType) -> None:
-    wrap(module.ArgumentParser, "parse_known_args", _parsing, "flags")
-    wrap(module.ArgumentParser, "_get_values", _taking, "flags")
+    wrap(module.ArgumentParser, "parse_known_args", _parsing, FLAGS)
+    wrap(module.ArgumentParser, "_get_values", _taking, FLAGS)
 
 
 def _taking(_parser: Any, action: Any, strings: list[str]) -> None:
@@ -78,7 +79,7 @@ def _named(name: str, value: Any, strings: list[str], positional: bool, left: li
 
 
 def _install_click(module: ModuleType) -> None:
-    wrap(module.Command, "parse_args", _click_parsing, "flags")
+    wrap(module.Command, "parse_args", _click_parsing, FLAGS)
 
 
 def _click_parsing(command: Any, context: Any, args: list[str]) -> Watch:
@@ -98,7 +99,7 @@ def _click_parsing(command: Any, context: Any, args: list[str]) -> Watch:
 
 
 def _install_absl(module: ModuleType) -> None:
-    wrap(module.FlagValues, "__call__", _absl_parsing, "flags")
+    wrap(module.FlagValues, "__call__", _absl_parsing, FLAGS)
 
 
 def _absl_parsing(flags: Any, argv: Any, *_: Any, **__: Any) -> Watch:
@@ -114,7 +115,7 @@ def _absl_parsing(flags: Any, argv: Any, *_: Any, **__: Any) -> Watch:
 
 
 def _install_fire(module: ModuleType) -> None:
-    wrap(module, "_CallAndUpdateTrace", _fire_calling, "flags")
+    wrap(module, "_CallAndUpdateTrace", _fire_calling, FLAGS)
 
 
 def _fire_calling(component: Any, args: list[str], *_: Any, **__: Any) -> None:
@@ -131,9 +132,9 @@ def _fire_calling(component: Any, args: list[str], *_: Any, **__: Any) -> None:
 _PLAIN = (bool, int, float, str, list, tuple)
 
 HOOKS = [
-    Hook("argparse", _install_argparse, "flags"),
-    Hook("click.core", _install_click, "flags"),
-    Hook("typer._click.core", _install_click, "flags"),
-    Hook("absl.flags._flagvalues", _install_absl, "flags"),
-    Hook("fire.core", _install_fire, "flags"),
+    Hook("argparse", _install_argparse, [FLAGS]),
+    Hook("click.core", _install_click, [FLAGS]),
+    Hook("typer._click.core", _install_click, [FLAGS]),
+    Hook("absl.flags._flagvalues", _install_absl, [FLAGS]),
+    Hook("fire.core", _install_fire, [FLAGS]),
 ]

@@ -10,6 +10,7 @@ from asrun.capture.command_line.line import LINE
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
+from asrun_schema.probe_evidence.base import FLAGS
 from asrun_verify.values.plain_data import plain_data
 
 _KEY = "asrun_typed"
@@ -17,8 +18,8 @@ _KEY = "asrun_typed"
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module, "get_preparation_data", _sending, "flags")
-    wrap(module, "prepare", _receiving, "flags")
+    wrap(module, "get_preparation_data", _sending, FLAGS)
+    wrap(module, "prepare", _receiving, FLAGS)
 
 
 def _portable(values: dict[str, Any]) -> dict[str, Any]:
@@ -47,4 +48,4 @@ def _receiving(data: dict[str, Any]) -> None:
     LINE.restore(*line)
 
 
-HOOKS = [Hook("multiprocessing.spawn", _install, "flags")]
+HOOKS = [Hook("multiprocessing.spawn", _install, [FLAGS])]

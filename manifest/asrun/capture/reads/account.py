@@ -32,7 +32,7 @@ def end() -> None:
             conclude(_began)
         if last_read := {name: step for name, step in classes.last_read.items() if step}:
             ledger.add("last", last_read)
-    with guarded("reads"):
+    with guarded(Reads):
         has_trained = journal.opened() is not None and classes.steps_done() > 0
         if has_trained or (ledger.has_added() and ["given"] in ledger.rows()):
             ledger.add("given")

@@ -12,7 +12,7 @@ from asrun.capture.reads.callers import Callers, Site, module_of, spells
 from asrun.capture.reads.classes import Method, Watched, last_read, steps_done
 from asrun.capture.reads.held import Held, of_dict
 from asrun.capture.reads.trails import Trail
-from asrun.recorder.users_files import is_users_file
+from asrun.recorder.user_code import is_users_file
 from asrun_schema.nesting import DEEPEST
 
 _plain = object.__getattribute__

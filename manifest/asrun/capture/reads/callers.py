@@ -6,14 +6,13 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from asrun.instrument.patch import package_of
-from asrun.recorder.users_files import is_users_file
+from asrun.recorder.user_code import OWN_PACKAGES, is_users_file
 
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-OWN_PACKAGES = ("asrun", "asrun_verify", "asrun_schema")
 _WRAPPERS = ("asrun.instrument.patch", "asrun.capture.reads.loaders", "asrun.capture.reads.omega")
 _PLUMBING = words(
     "antlr4 argparse collections contextlib copy copyreg dataclasses json omegaconf pydantic "
@@ -45,7 +44,7 @@ class Callers:
         self.libraries: list[FrameType] = []
         self.user: FrameType | None = None
         while frame and not self.user:
-            if package_of(frame) not in OWN_PACKAGES and is_users_file(frame.f_code.co_filename):
+            if is_users_file(frame.f_code.co_filename):
                 self.user = frame
             elif module_of(frame) not in _WRAPPERS:
                 self.libraries.append(frame)

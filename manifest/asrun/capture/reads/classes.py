@@ -16,6 +16,7 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.recorder import journal
 from asrun.recorder.stamps import is_worker
+from asrun_schema.probe_evidence.reads import Reads
 
 last_read: dict[str, int] = {}
 """The steps that were done when this process last read each name."""
@@ -134,14 +135,14 @@ def _without(classes: list[Watched], pickler: Any) -> Watch:
 
 def _install_dynamo(module: ModuleType) -> None:
     if hasattr(module, "_compile"):
-        wrap(module, "_compile", _compiling, "reads")
+        wrap(module, "_compile", _compiling, Reads)
     else:
         _compiling()
 
 
 HOOKS = [
-    Hook("torch._dynamo.convert_frame", _install_dynamo, "reads"),
-    Hook("dill._dill", lambda module: wrap(module.Pickler, "dump", _dumping, "reads"), "reads"),
+    Hook("torch._dynamo.convert_frame", _install_dynamo, [Reads]),
+    Hook("dill._dill", lambda module: wrap(module.Pickler, "dump", _dumping, Reads), [Reads]),
 ]
 
 if hasattr(os, "register_at_fork"):

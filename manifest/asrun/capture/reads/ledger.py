@@ -15,7 +15,7 @@ import msgspec
 
 from asrun.instrument.evidence import record_failure
 from asrun.recorder.stamps import host_id
-from asrun_schema.probe_evidence.reads import How
+from asrun_schema.probe_evidence.reads import How, Reads
 
 _encode = msgspec.json.Encoder().encode
 
@@ -95,5 +95,5 @@ def or_blind() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        record_failure(["reads"], error)
+        record_failure([Reads], error)
         go_blind()

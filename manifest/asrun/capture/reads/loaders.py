@@ -10,12 +10,14 @@ from typing import Any
 from asrun.capture import requests
 from asrun.capture.reads import ledger, trails
 from asrun.capture.reads.attributes import HF_PARSERS
-from asrun.capture.reads.callers import OWN_PACKAGES, Callers
+from asrun.capture.reads.callers import Callers
 from asrun.capture.reads.held import of_dict
 from asrun.capture.reads.trails import Trail
 from asrun.instrument.evidence import record_failure
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
+from asrun.recorder.user_code import OWN_PACKAGES
+from asrun_schema.probe_evidence.reads import Reads
 
 _MOST_KEYS = 5000
 _REFERENCE = re.compile(r"\{.*\}|%\(\w+\)")
@@ -90,7 +92,7 @@ def _watching(load: Callable[..., Any]) -> Callable[..., Any]:
                 hooked = any(kwargs.get(name) for name in ("cls", "object_hook", "object_pairs_hook"))
                 _loaded(document, sys._getframe(1), hooked)
         except Exception as error:
-            record_failure(["reads"], error)
+            record_failure([Reads], error)
             ledger.go_blind()
         return document
 
@@ -140,11 +142,11 @@ def _installer(*functions: str) -> Callable[[ModuleType], None]:
 
 
 def _install_yaml(module: ModuleType) -> None:
-    wrap(module.BaseConstructor, "construct_document", _constructing, "reads")
+    wrap(module.BaseConstructor, "construct_document", _constructing, Reads)
 
 
 HOOKS = [
-    Hook("json", _installer("loads"), "reads"),
-    *(Hook(module, _installer("load", "loads"), "reads") for module in ("tomllib", "tomli", "toml")),
-    Hook("yaml.constructor", _install_yaml, "reads"),
+    Hook("json", _installer("loads"), [Reads]),
+    *(Hook(module, _installer("load", "loads"), [Reads]) for module in ("tomllib", "tomli", "toml")),
+    Hook("yaml.constructor", _install_yaml, [Reads]),
 ]

@@ -7,13 +7,15 @@ from types import FrameType, ModuleType
 from typing import Any, Literal
 
 from asrun.capture.reads import classes, ledger, trails
-from asrun.capture.reads.callers import OWN_PACKAGES, Callers, Site, spells, words
+from asrun.capture.reads.callers import Callers, Site, spells, words
 from asrun.capture.reads.classes import Watched, last_read, steps_done
 from asrun.capture.reads.held import Held, of_dict
 from asrun.capture.reads.loaders import note_references
 from asrun.capture.reads.trails import Trail
 from asrun.instrument.patch import Watch, package_of, wrap
 from asrun.instrument.registry import Hook
+from asrun.recorder.user_code import OWN_PACKAGES
+from asrun_schema.probe_evidence.reads import Reads
 
 _ARRANGING = words(
     "merge merge_with unsafe_merge merge_with_dotlist merge_with_cli from_cli from_dotlist load create "
@@ -123,18 +125,18 @@ def _running_job(task_function: Any = None, config: Any = None, *_: Any, **__: A
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module.OmegaConf, "load", functools.partial(_making, "keys"), "reads")
-    wrap(module.OmegaConf, "from_dotlist", functools.partial(_making, "flags"), "reads")
+    wrap(module.OmegaConf, "load", functools.partial(_making, "keys"), Reads)
+    wrap(module.OmegaConf, "from_dotlist", functools.partial(_making, "flags"), Reads)
 
 
 def _install_jobs(module: ModuleType) -> None:
     """Hydra's own modules hold the function too, if they were imported before the recording began."""
     if not hasattr(module.run_job, "__wrapped__"):
-        wrap(module, "run_job", _running_job, "reads")
+        wrap(module, "run_job", _running_job, Reads)
 
 
 HOOKS = [
-    Hook("omegaconf.omegaconf", _install, "reads"),
-    Hook("hydra.core.utils", _install_jobs, "reads"),
-    Hook("hydra._internal.hydra", _install_jobs, "reads"),
+    Hook("omegaconf.omegaconf", _install, [Reads]),
+    Hook("hydra.core.utils", _install_jobs, [Reads]),
+    Hook("hydra._internal.hydra", _install_jobs, [Reads]),
 ]

@@ -5,11 +5,13 @@ from types import ModuleType
 from typing import Any
 
 from asrun.capture.reads import attributes, ledger, trails
-from asrun.capture.reads.callers import OWN_PACKAGES, Callers, words
+from asrun.capture.reads.callers import Callers, words
 from asrun.capture.reads.held import Held
 from asrun.capture.reads.trails import Trail
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
+from asrun.recorder.user_code import OWN_PACKAGES
+from asrun_schema.probe_evidence.reads import Reads
 
 _STORING = words(
     "_StoreAction _StoreTrueAction _StoreFalseAction _StoreConstAction _AppendAction _AppendConstAction "
@@ -83,14 +85,14 @@ def _running_tyro(f: Any = None, *_: Any, **__: Any) -> Watch:
 
 
 def _install_hf(module: ModuleType) -> None:
-    wrap(module.HfArgumentParser, "parse_args_into_dataclasses", _parsing_dataclasses, "reads")
-    wrap(module.HfArgumentParser, "parse_dict", _parsing_dict, "reads")
+    wrap(module.HfArgumentParser, "parse_args_into_dataclasses", _parsing_dataclasses, Reads)
+    wrap(module.HfArgumentParser, "parse_dict", _parsing_dict, Reads)
 
 
 HOOKS = [
     Hook(
-        "argparse", lambda module: wrap(module.ArgumentParser, "parse_known_args", _parsing, "reads"), "reads"
+        "argparse", lambda module: wrap(module.ArgumentParser, "parse_known_args", _parsing, Reads), [Reads]
     ),
-    *(Hook(module, _install_hf, "reads") for module in attributes.HF_PARSERS),
-    Hook("tyro", lambda module: wrap(module, "cli", _running_tyro, "reads"), "reads"),
+    *(Hook(module, _install_hf, [Reads]) for module in attributes.HF_PARSERS),
+    Hook("tyro", lambda module: wrap(module, "cli", _running_tyro, Reads), [Reads]),
 ]

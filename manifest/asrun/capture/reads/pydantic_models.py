@@ -8,12 +8,14 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from asrun.capture.reads import attributes, ledger, trails
-from asrun.capture.reads.callers import OWN_PACKAGES, Callers
+from asrun.capture.reads.callers import Callers
 from asrun.capture.reads.held import of_dict
 from asrun.capture.reads.loaders import is_config
 from asrun.capture.reads.trails import Trail
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
+from asrun.recorder.user_code import OWN_PACKAGES
+from asrun_schema.probe_evidence.reads import Reads
 
 _LONGEST_TEXT = 1 << 18
 _seen: set[object] = set()
@@ -101,9 +103,9 @@ def _spellings(name: str, field: Any) -> Iterator[Any]:
 
 def _install(module: ModuleType) -> None:
     if hasattr(module.BaseModel, "model_validate"):
-        wrap(module.BaseModel, "__init__", _initialising, "reads")
-        wrap(module.BaseModel, "model_validate", _validating, "reads")
-        wrap(module.BaseModel, "model_validate_json", _validating_json, "reads")
+        wrap(module.BaseModel, "__init__", _initialising, Reads)
+        wrap(module.BaseModel, "model_validate", _validating, Reads)
+        wrap(module.BaseModel, "model_validate_json", _validating_json, Reads)
 
 
-HOOKS = [Hook("pydantic.main", _install, "reads")]
+HOOKS = [Hook("pydantic.main", _install, [Reads])]

@@ -20,6 +20,9 @@ from asrun.probes.compute.graphs import leaves_under
 from asrun.probes.data import loaders
 from asrun.probes.optimizer import updates
 from asrun.probes.weights.parameters import tracker_of
+from asrun_schema.probe_evidence.base import STEPS
+from asrun_schema.probe_evidence.optimizer import Gradient
+from asrun_schema.probe_evidence.updates import AppliedRates
 
 _MOST_CANDIDATES = 100
 """Each costs a pass over the weights, and an attack makes a new one at every turn."""
@@ -122,7 +125,7 @@ class _Loop:
             self._end_step(moves, pending.gradient)
 
     def _end_step(self, moves: list[updates.Move], gradient: Any) -> None:
-        with guarded("applied_rates gradient"):
+        with guarded(AppliedRates, Gradient):
             self._rates.add(moves, gradient)
             if self.training.samples_this_step:
                 self._rates.report()
@@ -171,7 +174,7 @@ def before_backward(losses: list[Any]) -> _Loop | _Candidate | None:
 def settle() -> None:
     """Count the update that has happened since the last backward pass, if one has."""
     global _candidate
-    with guarded("steps"):
+    with guarded(STEPS):
         if loop := _under_way():
             loop.settle()
         if _candidate and (moves := _candidate.moves()):

@@ -18,6 +18,9 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
 from asrun.probes.data import loaders
 from asrun.probes.optimizer.schedulers import unwrapped
+from asrun_schema.probe_evidence.base import STEPS
+from asrun_schema.probe_evidence.compute import Graph
+from asrun_schema.probe_evidence.optimizer import LossScaler
 from asrun_schema.probe_evidence.training import Captured
 
 if TYPE_CHECKING:
@@ -35,7 +38,7 @@ _by_hand: Any = None
 
 
 def install(module: ModuleType) -> None:
-    wrap(module.Optimizer, "__init__", _building, "steps")
+    wrap(module.Optimizer, "__init__", _building, STEPS)
 
 
 def watch_backward(torch: ModuleType) -> None:
@@ -50,7 +53,7 @@ def watch_backward(torch: ModuleType) -> None:
             if _backward_depth or not (_short_cut and _short_cut.before_backward(tensors)):
                 watcher = _backward(tensors)
         except Exception as error:
-            record_failure(["graph"], error)
+            record_failure([Graph], error)
         _backward_depth += 1
         try:
             result = original(tensors, *args, **kwargs)
@@ -60,7 +63,7 @@ def watch_backward(torch: ModuleType) -> None:
             if watcher:
                 watcher.after_backward()
         except Exception as error:
-            record_failure(["graph"], error)
+            record_failure([Graph], error)
         return result
 
     torch.autograd.backward = backward
@@ -68,7 +71,7 @@ def watch_backward(torch: ModuleType) -> None:
 
 
 def watch_scaler(module: ModuleType) -> None:
-    wrap(module.GradScaler, "step", _scaled_step, "loss_scaler")
+    wrap(module.GradScaler, "step", _scaled_step, LossScaler)
 
 
 def _building(optimizer: Any, *_: Any, **__: Any) -> Watch:
@@ -197,7 +200,7 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
                 _start(current, optimizer)
             current.before_update(optimizer, has_gradients)
     except Exception as error:
-        record_failure(["steps"], error)
+        record_failure([STEPS], error)
 
 
 def _is_updating(optimizer: Any) -> bool:
@@ -233,7 +236,7 @@ def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
                 found.end_step(timed_by_hand=found.log.step is not None)
                 _short_cut = _short_cut_after(found, optimizer)
     except Exception as error:
-        record_failure(["steps"], error)
+        record_failure([STEPS], error)
     if current:
         current.between_steps()
 

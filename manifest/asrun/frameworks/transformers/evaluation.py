@@ -4,10 +4,12 @@ from collections.abc import Sized
 from typing import TYPE_CHECKING, Any
 
 from asrun.frameworks.transformers.methods import watching
-from asrun.instrument.evidence import effective, record_effective
+from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import Watch, watched
 from asrun.probes.data import loaders
 from asrun.recorder.stamps import opaque
+from asrun_schema.probe_evidence.base import effective
+from asrun_schema.probe_evidence.evaluation import Evaluation
 
 if TYPE_CHECKING:
     from asrun.instrument.batches import EvaluationBatches
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 _WHERE = "the evaluation loop"
 _ROWS_COMPARED = 8
-_OF_METRICS = " ".join(effective("batch_eval_metrics", "eval_do_concat_batches", "include_for_metrics"))
+_OF_METRICS = effective("batch_eval_metrics", "eval_do_concat_batches", "include_for_metrics")
 
 
 def _is_from(fed: Any, named: Any) -> bool:
@@ -52,7 +54,7 @@ class Evaluations:
 
         named = self._named(label)
         held_out = named is not None and _is_from(getattr(loader, "dataset", None), named)
-        with watching(self.trainer, {"prediction_step": (self.feed, "evaluation")}):
+        with watching(self.trainer, {"prediction_step": (self.feed, [Evaluation])}):
             yield from self.loop(training, label, held_out)
         if held_out:
             training.report(Moment.LAST)
@@ -67,7 +69,7 @@ class Evaluations:
         trainer, measure = self.trainer, self.trainer.compute_metrics
         evaluation = self._open = training.new_evaluation(label)
         if measure is not None:
-            trainer.compute_metrics = watched(measure, self._measuring, _OF_METRICS)
+            trainer.compute_metrics = watched(measure, self._measuring, *_OF_METRICS)
         try:
             yield
         finally:

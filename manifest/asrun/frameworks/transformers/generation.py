@@ -3,10 +3,11 @@
 from types import ModuleType
 from typing import Any
 
-from asrun.instrument.evidence import effective, record_effective
+from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
 from asrun.recorder import journal
+from asrun_schema.probe_evidence.base import STEPS, effective
 
 _WHERE = "generate"
 # By the processor that applies it: the option, and the value that makes `generate` leave the processor out.
@@ -17,17 +18,15 @@ _SAMPLING = {
     "MinPLogitsWarper": ("min_p", "min_p", 0.0),
     "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", "penalty", 1.0),
 }
-EVIDENCE = " ".join(
-    effective(
-        *(setting for setting, _, _ in _SAMPLING.values()), "generation_max_length", "generation_num_beams"
-    )
+EVIDENCE = effective(
+    *(setting for setting, _, _ in _SAMPLING.values()), "generation_max_length", "generation_num_beams"
 )
 
 
 def install(module: ModuleType) -> None:
-    wrap(module.GenerationMixin, "_get_logits_processor", _sampling, EVIDENCE)
-    wrap(module.GenerationMixin, "_get_stopping_criteria", _stopping, EVIDENCE)
-    wrap(module.GenerationMixin, "generate", untimed, "steps")
+    wrap(module.GenerationMixin, "_get_logits_processor", _sampling, *EVIDENCE)
+    wrap(module.GenerationMixin, "_get_stopping_criteria", _stopping, *EVIDENCE)
+    wrap(module.GenerationMixin, "generate", untimed, STEPS)
 
 
 def untimed(*_: Any, **__: Any) -> Watch:

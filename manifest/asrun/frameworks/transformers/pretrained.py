@@ -11,11 +11,13 @@ from asrun.capture import model_calls
 from asrun.capture.authors import origin_of_call
 from asrun.capture.requests import value_of
 from asrun.instrument.evidence import guarded, log, record_effective
-from asrun.instrument.patch import Watch, caller, is_users, wrap
+from asrun.instrument.patch import Watch, caller, is_inner_call, wrap
 from asrun.probes.files import saving, touched_files
 from asrun.probes.tokens import templates
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.manifest import Origin
+from asrun_schema.probe_evidence.base import ARGUMENTS, effective
+from asrun_schema.probe_evidence.weights import BaseMatch, SaveCall
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
@@ -49,11 +51,11 @@ _depth = 0
 
 def install_models(module: ModuleType) -> None:
     model = module.PreTrainedModel
-    wrap(model, "from_pretrained", _loading_model, "loaded")
-    wrap(model, "save_pretrained", saving.save_pretrained, "saved")
+    wrap(model, "from_pretrained", _loading_model, BaseMatch)
+    wrap(model, "save_pretrained", saving.save_pretrained, SaveCall)
     for name in ("gradient_checkpointing", "activation_checkpointing"):
         if f"{name}_enable" in vars(model):
-            wrap(model, f"{name}_enable", _checkpointing, "arguments")
+            wrap(model, f"{name}_enable", _checkpointing, ARGUMENTS)
 
 
 def install_auto(module: ModuleType) -> None:
@@ -61,11 +63,11 @@ def install_auto(module: ModuleType) -> None:
     base = module._BaseAutoModelClass
     for kind in [base, *base.__subclasses__()]:
         if "from_pretrained" in vars(kind):
-            wrap(kind, "from_pretrained", _loading_model, "loaded")
+            wrap(kind, "from_pretrained", _loading_model, BaseMatch)
 
 
 def install_tokenizers(module: ModuleType) -> None:
-    wrap(module.PreTrainedTokenizerBase, "from_pretrained", _loading_tokenizer, "arguments")
+    wrap(module.PreTrainedTokenizerBase, "from_pretrained", _loading_tokenizer, ARGUMENTS)
 
 
 def _settings(options: dict[str, Any]) -> dict[str, Any]:
@@ -119,7 +121,7 @@ def _loading_tokenizer(_cls: Any, *_: Any, **options: Any) -> Watch:
 
 
 def _checkpointing(model: Any, *_: Any, **__: Any) -> None:
-    if is_users(caller()):
+    if not is_inner_call(caller()):
         model_calls.add(
             model,
             request("gradient_checkpointing", True, "gradient_checkpointing_enable()", origin_of_call()),
@@ -134,7 +136,7 @@ def watch_reference(reference: Any) -> None:
     name = _loads[loaded].name
 
     def called(*_: Any) -> None:
-        with guarded("in_force.ref_model"):
+        with guarded(*effective("ref_model")):
             if log().step:
                 handle.remove()
                 record_effective("ref_model", name, "the reference model's call")
@@ -191,7 +193,7 @@ def _model_requests(training: "Training", model: Any) -> list[SettingRequest]:
     loaded = [module for module in loaded if model_calls.trains(module)] or loaded
     named = value_of("base_model", [])
     if not loaded and initial and isinstance(named, str):
-        with guarded("loaded"):
+        with guarded(BaseMatch):
             base_model.compare(named, {}, base_model.ModelFingerprint(model), initial)
     if len(loaded) != 1:
         return []
@@ -199,7 +201,7 @@ def _model_requests(training: "Training", model: Any) -> list[SettingRequest]:
     requests = [request(name, value, "from_pretrained", load.origin) for name, value in load.options.items()]
     requests.append(request("base_model", load.name, "from_pretrained", "default"))
     requests.append(request("attn_implementation", load.attention, "the model's default", "default"))
-    with guarded("loaded"):
+    with guarded(BaseMatch):
         _report_options(base, load)
         if not log().stamp.rank:
             base_model.report_loaded(load.name, load.snapshot)

@@ -19,7 +19,7 @@ from asrun.frameworks.plain import steps
 from asrun.frameworks.transformers import pretrained
 from asrun.frameworks.transformers.evaluation import Evaluations
 from asrun.frameworks.transformers.events import EventSteps
-from asrun.frameworks.transformers.methods import watching
+from asrun.frameworks.transformers.methods import MethodProbe, watching
 from asrun.instrument.evidence import guarded, log, record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION
@@ -28,7 +28,13 @@ from asrun.probes.files.output_directory import learn_directory
 from asrun.probes.optimizer.schedulers import unwrapped
 from asrun.probes.tokens import templates
 from asrun.recorder.setting_request import SettingRequest, request
-from asrun_schema.probe_evidence.training import Ending
+from asrun_schema.probe_evidence.base import STEPS, effective
+from asrun_schema.probe_evidence.compute import Advantages, Rewards
+from asrun_schema.probe_evidence.data import Samples
+from asrun_schema.probe_evidence.evaluation import Evaluation, Events
+from asrun_schema.probe_evidence.sources import SetSizes
+from asrun_schema.probe_evidence.tokens import Tokens
+from asrun_schema.probe_evidence.training import Ending, Plan
 
 _OF_THE_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _OF_THE_SCHEDULER = ("lr_scheduler_type", "warmup_steps", "warmup_ratio", "lr_scheduler_kwargs")
@@ -48,18 +54,18 @@ _built: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def install(module: ModuleType) -> None:
     trainer = module.Trainer
-    wrap(trainer, "train", _training, "steps")
-    wrap(trainer, "create_optimizer", _creating_optimizer, "plan")
-    wrap(trainer, "create_scheduler", _creating_scheduler, "plan")
-    wrap(trainer, "evaluation_loop", _evaluation_loop, "evaluation")
+    wrap(trainer, "train", _training, STEPS)
+    wrap(trainer, "create_optimizer", _creating_optimizer, Plan)
+    wrap(trainer, "create_scheduler", _creating_scheduler, Plan)
+    wrap(trainer, "evaluation_loop", _evaluation_loop, Evaluation)
     handler = module.CallbackHandler
-    wrap(handler, "call_event", _event, "steps")
+    wrap(handler, "call_event", _event, STEPS)
     handler.on_step_begin = _stoppable(handler.on_step_begin)
     wrap(
         sys.modules["transformers.trainer_pt_utils"].LabelSmoother,
         "__call__",
         _smoothing,
-        "in_force.label_smoothing_factor",
+        *effective("label_smoothing_factor"),
     )
 
 
@@ -93,19 +99,19 @@ def _smoothing(smoother: Any, *_: Any, **__: Any) -> None:
 def _training(trainer: Any, resume_from_checkpoint: Any = None, *_: Any, **__: Any) -> Watch:
     steps.hook()
     follower = _followed[trainer.callback_handler] = _Follower(trainer, resume_from_checkpoint)
-    probes = {
-        "training_step": (follower.feed, "tokens samples"),
-        "prediction_step": (follower.evaluations.feed, "evaluation"),
-        "evaluate": (follower.evaluating, "events"),
+    probes: dict[str, MethodProbe] = {
+        "training_step": (follower.feed, [Tokens, Samples]),
+        "prediction_step": (follower.evaluations.feed, [Evaluation]),
+        "evaluate": (follower.evaluating, [Events]),
     }
     if hasattr(trainer, "num_generations"):
         probes["_prepare_inputs"] = follower.generating, trl.GENERATION_EVIDENCE
     if hasattr(trainer, "_calculate_rewards"):
-        with guarded("rewards"):
+        with guarded(Rewards):
             follower.rewards = trl.RewardSpread(trainer)
-            probes["_calculate_rewards"] = follower.rewards.feed, "rewards"
+            probes["_calculate_rewards"] = follower.rewards.feed, [Rewards]
             if hasattr(trainer, "_generate_and_score_completions"):
-                probes["_generate_and_score_completions"] = follower.rewards.weigh, "advantages"
+                probes["_generate_and_score_completions"] = follower.rewards.weigh, [Advantages]
     try:
         with watching(trainer, probes):
             yield
@@ -167,9 +173,9 @@ class _Follower:
         )
         with suppress(TypeError):  # A list has no weak reference.
             current.dataset = weakref.ref(trainer.train_dataset)
-        with guarded("set_sizes"):
+        with guarded(SetSizes):
             data_sources.report_sets(trainer.train_dataset, trainer.eval_dataset)
-        with guarded("in_force.ref_model"):
+        with guarded(*effective("ref_model")):
             pretrained.watch_reference(getattr(trainer, "ref_model", None))
         current.requests = self._requests()
         current.start(trainer.model)
@@ -208,7 +214,7 @@ class _Follower:
         self.training.feed(inputs)
 
     def _report_columns(self, inputs: Any) -> None:
-        with guarded("in_force.label_names"):
+        with guarded(*effective("label_names")):
             trainer, source = self.trainer, self.training.loader
             if isinstance(inputs, dict) or hasattr(inputs, "keys"):
                 record_effective(

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
+from asrun_schema.probe_evidence.base import COMPILED_REGIONS
 from asrun_schema.probe_evidence.compute import Region
 
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "conv1d", "conv2d", "conv3d")
@@ -22,7 +23,7 @@ def region_of(node: Any) -> Region | None:
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module.OutputGraph, "call_user_compiler", _compiling, "compiled")
+    wrap(module.OutputGraph, "call_user_compiler", _compiling, COMPILED_REGIONS)
 
 
 def _compiling(_output: Any, gm: Any, *_: Any, **__: Any) -> Watch:
@@ -59,4 +60,4 @@ def _count(gm: Any, kernels: Counter[str], matmuls: Counter[str]) -> None:
             kernels["flash"] += 1
 
 
-HOOKS = [Hook("torch._dynamo.output_graph", _install, "compiled")]
+HOOKS = [Hook("torch._dynamo.output_graph", _install, [COMPILED_REGIONS])]

@@ -19,7 +19,7 @@ def _now() -> Any:
 class DeviceTimeProbe(Probe):
     """From a step's first backward pass to its update. Only the last report waits for the device."""
 
-    evidence = ("device_times",)
+    evidence = (DeviceTimes,)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)

@@ -53,7 +53,7 @@ def _dropout_of(module: Any) -> tuple[str, float] | None:
 
 
 class DropoutProbe(Probe):
-    evidence = ("dropout",)
+    evidence = (Dropout,)
     _dropouts: _Dropouts | None = None
     _reported = _active = 0
 

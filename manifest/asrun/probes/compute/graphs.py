@@ -33,7 +33,7 @@ _recomputations = 0
 
 def _install(module: ModuleType) -> None:
     """The hook is built each time that a region without re-entry is run again."""
-    wrap(module._recomputation_hook, "__init__", _recomputing, "graph")
+    wrap(module._recomputation_hook, "__init__", _recomputing, Graph)
 
 
 def _recomputing(*_: Any, **__: Any) -> None:
@@ -158,4 +158,4 @@ def _item_weights(roots: list[Any]) -> list[str]:
     )
 
 
-HOOKS = [Hook("torch.utils.checkpoint", _install, "graph")]
+HOOKS = [Hook("torch.utils.checkpoint", _install, [Graph])]

@@ -21,7 +21,7 @@ def _engine(kinds: set[str]) -> str:
 class LayoutProbe(Probe):
     """An engine's adapter reports the layout itself."""
 
-    evidence = ("layout",)
+    evidence = (Layout,)
     _reported = False
 
     def on_optimizer(self, optimizer: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
+from asrun_schema.probe_evidence.shards import Layout
 
 _SHARES_EXAMPLES = re.compile(r"tp|cp|sp|pp|mp|(tensor|context|sequence|pipeline|model)(_parallel)?")
 _axes: dict[str, tuple[int, int]] = {}
@@ -14,7 +15,7 @@ _axes: dict[str, tuple[int, int]] = {}
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module.DeviceMesh, "__init__", _making_a_mesh, "layout")
+    wrap(module.DeviceMesh, "__init__", _making_a_mesh, Layout)
 
 
 def _making_a_mesh(mesh: Any, *_: Any, **options: Any) -> Watch:
@@ -39,4 +40,4 @@ def replica_on_the_mesh() -> tuple[int, int] | None:
     return (replica, replicas) if _axes else None
 
 
-HOOKS = [Hook("torch.distributed.device_mesh", _install, "layout")]
+HOOKS = [Hook("torch.distributed.device_mesh", _install, [Layout])]

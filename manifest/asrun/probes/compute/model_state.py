@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from asrun.instrument.batches import Batch
-from asrun.instrument.evidence import effective, emit, guarded, has_effective, record_effective
+from asrun.instrument.evidence import emit, guarded, has_effective, record_effective
 from asrun.instrument.probe import Probe
+from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import PackedInput
 
 _until_called: list[Any] = []
@@ -67,7 +68,7 @@ def _watch_boundaries(model: Any) -> None:
 
     def look(_module: Any, _args: Any, given: dict[str, Any]) -> None:
         handle.remove()
-        with guarded("forwarded"):
+        with guarded(PackedInput):
             mask, positions = given.get("attention_mask"), given.get("position_ids")
             marked = mask is not None and (getattr(mask, "ndim", 4) > 2 or int(mask.max()) > 1)
             by_position = mask is None and positions is not None
@@ -142,7 +143,7 @@ def _called(*_: Any) -> None:
 class PackingProbe(Probe):
     """Whether the boundaries between packed examples reach the model."""
 
-    evidence = ("forwarded",)
+    evidence = (PackedInput,)
     _watching = False
 
     def on_batch(self, batch: Batch) -> None:

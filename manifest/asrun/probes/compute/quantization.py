@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from asrun.instrument.evidence import effective, record_effective
+from asrun.instrument.evidence import record_effective
 from asrun.probes.compute.model_state import FirstStepProbe
+from asrun_schema.probe_evidence.base import effective
 
 _WHERE = "the model's layers at its first step"
 _OPTIONS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype")

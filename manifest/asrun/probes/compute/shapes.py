@@ -98,7 +98,7 @@ def model_input(roots: list[Any]) -> ModelInput | None:
 class ShapeProbe(Probe):
     """Looks only where the batches themselves do not tell: with no DataLoader, or with no `input_ids`."""
 
-    evidence = ("model_input",)
+    evidence = (ModelInput,)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
-from asrun_schema.probe_evidence.base import ProbeEvidence
+from asrun_schema.probe_evidence.base import ProbeEvidence, effective
 from asrun_schema.probe_evidence.sources import DataSource, PreparedFolder, SetSizes, Split
 from asrun_verify.values.plain_data import publishable
 
@@ -58,9 +58,9 @@ def files_in(data_files: Any) -> list[Any]:
 
 def _install_loading(module: ModuleType) -> None:
     """`load_dataset` itself may have been imported by name before recording began."""
-    wrap(module, "load_dataset_builder", _naming, "source")
-    wrap(module.DatasetBuilder, "as_dataset", _loading, "source")
-    wrap(module.DatasetBuilder, "as_streaming_dataset", _loading, "source")
+    wrap(module, "load_dataset_builder", _naming, DataSource)
+    wrap(module.DatasetBuilder, "as_dataset", _loading, DataSource)
+    wrap(module.DatasetBuilder, "as_streaming_dataset", _loading, DataSource)
 
 
 def _naming(
@@ -77,9 +77,9 @@ def _loading(builder: Any, *_: Any, **__: Any) -> Watch:
 
 
 def _install_dataset(module: ModuleType) -> None:
-    wrap(module.Dataset, "train_test_split", _splitting, "split")
-    wrap(module.Dataset, "load_from_disk", _reading_a_folder, "prepared_folder")
-    wrap(module.Dataset, "save_to_disk", _writing_a_folder, "prepared_folder")
+    wrap(module.Dataset, "train_test_split", _splitting, Split)
+    wrap(module.Dataset, "load_from_disk", _reading_a_folder, PreparedFolder)
+    wrap(module.Dataset, "save_to_disk", _writing_a_folder, PreparedFolder)
 
 
 def _splitting(*_: Any, **__: Any) -> Watch:
@@ -105,8 +105,8 @@ def _writing_a_folder(_dataset: Any, dataset_path: Any, *_: Any, **__: Any) -> W
 
 
 def _install_mixing(module: ModuleType) -> None:
-    wrap(module, "interleave_datasets", _interleaving, "in_force.mix_strategy in_force.interleave_probs")
-    wrap(module, "concatenate_datasets", _joining, "in_force.mix_strategy")
+    wrap(module, "interleave_datasets", _interleaving, *effective("mix_strategy", "interleave_probs"))
+    wrap(module, "concatenate_datasets", _joining, *effective("mix_strategy"))
 
 
 def _interleaving(datasets: Any, probabilities: Any = None, *_: Any, **options: Any) -> None:
@@ -121,7 +121,7 @@ def _joining(dsets: Any, *_: Any, **options: Any) -> None:
 
 
 HOOKS = [
-    Hook("datasets.load", _install_loading, "source"),
-    Hook("datasets.arrow_dataset", _install_dataset, "split prepared_folder"),
-    Hook("datasets.combine", _install_mixing, "in_force.mix_strategy"),
+    Hook("datasets.load", _install_loading, [DataSource]),
+    Hook("datasets.arrow_dataset", _install_dataset, [Split, PreparedFolder]),
+    Hook("datasets.combine", _install_mixing, effective("mix_strategy")),
 ]

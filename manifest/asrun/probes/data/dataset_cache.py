@@ -17,6 +17,7 @@ from asrun.probes.randomness import undisturbed
 from asrun.probes.tokens import templates
 from asrun.recorder.stamps import is_worker
 from asrun_schema.probe_evidence.data import CacheHit, MapShard
+from asrun_schema.probe_evidence.inputs import FileOpened
 
 _EXAMPLES_AGAIN = 8
 _LARGEST_BATCH_AGAIN = 10_000
@@ -25,13 +26,13 @@ _again = False
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module.Dataset, "map", _mapping, "cache_hit")
-    wrap(module.Dataset, "_map_single", _mapping_a_shard, "mapped")
+    wrap(module.Dataset, "map", _mapping, CacheHit)
+    wrap(module.Dataset, "_map_single", _mapping_a_shard, MapShard)
 
 
 def _install_builder(module: ModuleType) -> None:
-    wrap(module.DatasetBuilder, "as_dataset", _loading, "read")
-    wrap(module.DatasetBuilder, "as_streaming_dataset", _loading, "read")
+    wrap(module.DatasetBuilder, "as_dataset", _loading, FileOpened)
+    wrap(module.DatasetBuilder, "as_streaming_dataset", _loading, FileOpened)
 
 
 def _loading(builder: Any, *_: Any, **__: Any) -> None:
@@ -74,7 +75,7 @@ def _encode_again(dataset: Any, options: dict[str, Any], cached: Any, shards: in
     size = min(shard, size if size and size > 0 else shard)
     if size > _LARGEST_BATCH_AGAIN:
         evidence_missing(
-            "cache_hit", "cached examples were reused, and their first batch is too large to encode again"
+            [CacheHit], "cached examples were reused, and their first batch is too large to encode again"
         )
         return
     options |= {
@@ -88,9 +89,7 @@ def _encode_again(dataset: Any, options: dict[str, Any], cached: Any, shards: in
         head = dataset.select(range(size), keep_in_memory=True)
         first, second = (_head(head.map(**options | {"new_fingerprint": "again"}), columns) for _ in range(2))
     if first != second:
-        evidence_missing(
-            "cache_hit", "cached examples were reused, and the function that made them is random"
-        )
+        evidence_missing([CacheHit], "cached examples were reused, and the function that made them is random")
         return
     kept, count = _head(cached, columns), len(first[columns[0]])
     differing = {name: sum(a != b for a, b in zip(first[name], kept[name], strict=False)) for name in columns}
@@ -124,6 +123,6 @@ def aside() -> Iterator[None]:
 
 
 HOOKS = [
-    Hook("datasets.arrow_dataset", _install, "cache_hit"),
-    Hook("datasets.builder", _install_builder, "read"),
+    Hook("datasets.arrow_dataset", _install, [CacheHit]),
+    Hook("datasets.builder", _install_builder, [FileOpened]),
 ]

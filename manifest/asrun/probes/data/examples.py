@@ -5,9 +5,10 @@ from collections import Counter
 from itertools import groupby
 
 from asrun.instrument.batches import Batch, EvaluationBatches, digests_of
-from asrun.instrument.evidence import effective, emit, evidence_missing, record_effective
+from asrun.instrument.evidence import emit, evidence_missing, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.probes.data import loaders
+from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.data import Loader, Samples
 from asrun_schema.probe_evidence.evaluation import Evaluation
 
@@ -21,7 +22,7 @@ def _kept_of(epoch: int) -> int:
 
 
 class ExampleProbe(Probe):
-    evidence = ("samples", "evaluation")
+    evidence = (Samples, Evaluation)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -64,7 +65,7 @@ class ExampleProbe(Probe):
     def on_evaluation(self, evaluation: EvaluationBatches) -> None:
         """Sets are reported at the end, when all the training examples are known."""
         if evaluation.shows_only_labels:
-            evidence_missing("evaluation", "the batches keep their inputs in a form that asrun cannot read")
+            evidence_missing([Evaluation], "the batches keep their inputs in a form that asrun cannot read")
             return
         digests = digests_of(evaluation.batches)
         if digests and len(self._evaluations) < 100:
@@ -83,7 +84,7 @@ class ExampleProbe(Probe):
 
 class LoaderProbe(Probe):
     evidence = (
-        "loader",
+        Loader,
         *effective("dataloader_persistent_workers", "dataloader_in_order"),
         *effective("train_sampling_strategy", "group_by_length", "test_batch_size"),
     )

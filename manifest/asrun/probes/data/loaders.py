@@ -14,6 +14,8 @@ from asrun.instrument.evidence import guarded, record_effective, record_failure
 from asrun.instrument.patch import caller, package_of, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
+from asrun_schema.probe_evidence.data import Loader
+from asrun_schema.probe_evidence.training import Seed
 
 _SAMPLER_KINDS = {
     "RandomSampler": "random",
@@ -137,8 +139,8 @@ def evaluated_sizes() -> list[int]:
 def _install(module: ModuleType) -> None:
     iterator = module._BaseDataLoaderIter
     iterator.__new__ = staticmethod(_new_iterator)
-    wrap(module.DataLoader, "__iter__", _beginning_epoch, "loader")
-    wrap(module.RandomSampler, "__iter__", _shuffling, "seed")
+    wrap(module.DataLoader, "__iter__", _beginning_epoch, Loader)
+    wrap(module.RandomSampler, "__iter__", _shuffling, Seed)
     iterator.__next__ = _fetching(iterator.__next__)
     iterator._next_index = _drawing(iterator._next_index)  # Last, as a later torch may well rename it.
 
@@ -155,7 +157,7 @@ def _new_iterator(kind: type, *args: Any, **kwargs: Any) -> Any:
     An iterator may outlive its loader. It cannot be pickled or copied, so the attribute goes nowhere.
     """
     iterator: Any = object.__new__(kind)
-    with guarded("loader"):
+    with guarded(Loader):
         iterator._asrun_use = _feed_of(args[0] if args else kwargs["loader"])
     return iterator
 
@@ -181,7 +183,7 @@ def _drawing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 if use.notes_order:
                     use.note_order(indices)
         except Exception as error:
-            record_failure(["loader"], error)
+            record_failure([Loader], error)
         return indices
 
     return draw
@@ -193,7 +195,7 @@ def _fetching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         try:
             batch = original(iterator)
         except BaseException:
-            with guarded("loader"):
+            with guarded(Loader):
                 _ran_out(iterator)
             raise
         try:
@@ -204,7 +206,7 @@ def _fetching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
             if training is None or training.ended or not training.runs_loop:
                 use.pending.append(batch)
         except Exception as error:
-            record_failure(["loader"], error)
+            record_failure([Loader], error)
         return batch
 
     return fetch
@@ -255,4 +257,4 @@ def take() -> Taken | None:
     return waiting[0], waiting[0].pending.popleft(), len(waiting) == 1
 
 
-HOOKS = [Hook("torch.utils.data.dataloader", _install, "loader")]
+HOOKS = [Hook("torch.utils.data.dataloader", _install, [Loader])]

@@ -30,7 +30,7 @@ def _word_pairs(text: str) -> set[tuple[str, str]]:
 class OwnTextProbe(Probe):
     """Truncation, templates and normalisers all keep most pairs of words. Another vocabulary keeps none."""
 
-    evidence = ("own_texts",)
+    evidence = (OwnTexts,)
 
     def on_step(self) -> None:
         training = self.training

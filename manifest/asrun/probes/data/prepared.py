@@ -42,7 +42,7 @@ def compare(files: Sequence[DataFile], prepared: Sequence[Any]) -> None:
         encoded = [(file, *_encoded(file)) for file in files[:_MOST_FILES]]
     for file, column, examples, in_file in encoded:
         if not examples:
-            evidence_missing("encoded_again", f"{publishable(file.name)} could not be encoded again")
+            evidence_missing([EncodedAgain], f"{publishable(file.name)} could not be encoded again")
             continue
         found, texts, searched_all = _search({ids for ids, _ in examples}, column, prepared)
         missing = sum(ids not in found for ids, _ in examples)

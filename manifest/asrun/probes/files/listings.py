@@ -15,8 +15,9 @@ from asrun.publishing import set_aside
 from asrun.publishing.own_files import manifest_in
 from asrun.publishing.programs import program_of
 from asrun.recorder.spool import SpoolFolder
-from asrun.recorder.users_files import is_users_file
+from asrun.recorder.user_code import is_users_file
 from asrun_schema.manifest import MANIFEST_PATH, PROVENANCE
+from asrun_schema.probe_evidence.base import FILES
 
 _LISTING_FOR_OTHERS = ("os", "glob", "pathlib", "genericpath", "posixpath")
 
@@ -90,4 +91,4 @@ def _install(_module: object) -> None:
     file_events.listen(_before_taking, "rename", "take_folder")
 
 
-HOOKS = [Hook("sys", _install, "files")]
+HOOKS = [Hook("sys", _install, [FILES])]

@@ -10,6 +10,7 @@ from asrun.instrument import file_events
 from asrun.instrument.registry import Hook
 from asrun.recorder import journal
 from asrun.recorder.spool import SAVES, Save, SpoolFolder
+from asrun_schema.probe_evidence.weights import SaveCall
 from asrun_verify.record.file_roles import is_weights
 
 NAMED = "named"
@@ -66,4 +67,4 @@ def paths_in(command: list[str], start: str | None = None) -> set[str]:
     return {os.path.dirname(path) if is_weights(path) else path for path in paths}
 
 
-HOOKS = [Hook("sys", _install, "saved")]
+HOOKS = [Hook("sys", _install, [SaveCall])]

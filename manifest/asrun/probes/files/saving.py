@@ -27,15 +27,15 @@ _depth = 0
 
 
 def _install_torch(torch: ModuleType) -> None:
-    wrap(torch, "save", _torch_save, "saved")
+    wrap(torch, "save", _torch_save, SaveCall)
     if hasattr(torch.jit.RecursiveScriptModule, "save"):  # Not with PYTORCH_JIT=0.
-        wrap(torch.jit.RecursiveScriptModule, "save", _script_save, "saved")
-    wrap(torch.optim.Optimizer, "__init__", lambda *_, **__: output_directory.watch(), "saved")
+        wrap(torch.jit.RecursiveScriptModule, "save", _script_save, SaveCall)
+    wrap(torch.optim.Optimizer, "__init__", lambda *_, **__: output_directory.watch(), SaveCall)
 
 
 def _install_safetensors(module: ModuleType) -> None:
-    wrap(module, "save_file", _save_file, "saved")
-    wrap(module, "save", lambda tensors, *_, **__: saving(tensors, None, None), "saved")
+    wrap(module, "save_file", _save_file, SaveCall)
+    wrap(module, "save", lambda tensors, *_, **__: saving(tensors, None, None), SaveCall)
 
 
 def _torch_save(obj: Any, f: Any = None, *_: Any, **__: Any) -> Watch:
@@ -138,4 +138,7 @@ def _note(current: "Training", weights: list[Any], path: Path | None) -> None:
         emit(SaveCall(current.log.steps_done, samples, *named), "the save")
 
 
-HOOKS = [Hook("torch", _install_torch, "saved"), Hook("safetensors.torch", _install_safetensors, "saved")]
+HOOKS = [
+    Hook("torch", _install_torch, [SaveCall]),
+    Hook("safetensors.torch", _install_safetensors, [SaveCall]),
+]

@@ -9,6 +9,7 @@ from typing import Any
 
 from asrun.instrument.registry import Hook
 from asrun.recorder.spool import is_a_spool
+from asrun_schema.probe_evidence.base import FILES
 
 
 def _install(shutil: ModuleType) -> None:
@@ -40,4 +41,4 @@ def _also_ignoring_the_spool(
     return ignoring
 
 
-HOOKS = [Hook("shutil", _install, "files")]
+HOOKS = [Hook("shutil", _install, [FILES])]

@@ -15,7 +15,8 @@ from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 from asrun.recorder.spool import PART_VARIABLE, TOUCHED
 from asrun.recorder.stamps import host_id
-from asrun.recorder.users_files import is_users_file
+from asrun.recorder.user_code import is_users_file
+from asrun_schema.probe_evidence.chain import Input
 
 _MOST, _MOST_IN_A_FOLDER = 2000, 200
 _CODE = (".py", ".pyc", ".so", ".lock")
@@ -58,12 +59,12 @@ def _follow(event: file_events.Event, args: tuple[Any, ...], frame: FrameType | 
 
 
 def _install_safetensors(module: ModuleType) -> None:
-    wrap(module, "load_file", lambda filename, *_, **__: note(filename), "input")
-    wrap(module, "save_file", lambda _tensors, filename, *_, **__: note(filename, written=True), "input")
+    wrap(module, "load_file", lambda filename, *_, **__: note(filename), Input)
+    wrap(module, "save_file", lambda _tensors, filename, *_, **__: note(filename, written=True), Input)
 
 
 HOOKS = [
-    Hook("sys", lambda _sys: file_events.listen(_follow, "read", "write"), "input"),
-    Hook("safetensors.torch", _install_safetensors, "input"),
-    Hook("safetensors.numpy", _install_safetensors, "input"),
+    Hook("sys", lambda _sys: file_events.listen(_follow, "read", "write"), [Input]),
+    Hook("safetensors.torch", _install_safetensors, [Input]),
+    Hook("safetensors.numpy", _install_safetensors, [Input]),
 ]

@@ -20,6 +20,7 @@ from asrun.instrument.patch import Watch, watched
 from asrun.instrument.registry import Hook
 from asrun.recorder.spool import SpoolFolder
 from asrun_schema.manifest import PROVENANCE, SealedFile
+from asrun_schema.probe_evidence.base import HUB_UPLOADS
 from asrun_verify.record.file_roles import is_weights, role_of
 
 UPLOADS = "uploads"
@@ -66,7 +67,7 @@ def _install(module: ModuleType) -> None:
         found = look_up(api, name)
         if name == "upload_folder":
             found = _without_the_spool(found)
-        return watched(found, partial(_CALLS[name], api), "upload") if name in _CALLS else found
+        return watched(found, partial(_CALLS[name], api), HUB_UPLOADS) if name in _CALLS else found
 
     module.HfApi.__getattribute__ = looking_up
     vars(module).update({name: getattr(module.api, name) for name in _CALLS})
@@ -77,7 +78,7 @@ def _without_the_spool(upload_folder: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(upload_folder)
     def uploading(*args: Any, **options: Any) -> Any:
-        with guarded("upload"):
+        with guarded(HUB_UPLOADS):
             folder, spool_folder = (
                 Path(options["folder_path"]).expanduser().resolve(),
                 SpoolFolder.inherited(),
@@ -116,7 +117,7 @@ def _uploading(api: Any, repository: str, options: dict[str, Any], look: Callabl
     seen = api.run_as_future(look, has_trained) if in_background else look(has_trained)
 
     def note(result: Any) -> None:
-        with guarded("upload"):
+        with guarded(HUB_UPLOADS):
             if isinstance(result, Future) and (result.cancelled() or result.exception()):
                 return
             commit, upload = (each.result() if isinstance(each, Future) else each for each in (result, seen))
@@ -209,4 +210,4 @@ _CALLS: dict[str, Callable[..., Watch | None]] = {
     "upload_folder": _uploading_folder,
     "create_commit": _committing,
 }
-HOOKS = [Hook("huggingface_hub.hf_api", _install, "upload")]
+HOOKS = [Hook("huggingface_hub.hf_api", _install, [HUB_UPLOADS])]

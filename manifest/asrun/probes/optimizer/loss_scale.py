@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from asrun.instrument.evidence import effective, emit, guarded, record_effective
+from asrun.instrument.evidence import emit, guarded, record_effective
 from asrun.instrument.probe import FIRST_STEPS, Probe, TrainingState
 from asrun.instrument.tensors import in_parts
 from asrun.probes.compute.graphs import RESCALING, follows, head_of, inputs_of, name_of
 from asrun.probes.weights.parameters import tracker_of
+from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.compute import LossScale
 
 _MEAN_LOSSES = ("MseLossBackward", "BinaryCrossEntropy", "SmoothL1Loss", "HuberLoss")
@@ -60,11 +61,11 @@ class _LossHooks:
             node.register_hook(self._after_mean)
 
     def _after_nll(self, inputs: Any, _outputs: Any) -> None:
-        with guarded("loss_scale"):
+        with guarded(LossScale):
             self.total, self.per_item = -inputs[0].detach().sum(), -inputs[0].detach().min()
 
     def _after_mean(self, _inputs: Any, outputs: Any) -> None:
-        with guarded("loss_scale"):
+        with guarded(LossScale):
             self.total = outputs[0].detach().clone()
 
     def _hook_factor(self, node: Any, head: list[Any]) -> None:
@@ -100,7 +101,7 @@ class _LossHooks:
 
     def _ratio(self, name: str) -> Any:
         def hook(inputs: Any, outputs: Any) -> None:
-            with guarded("loss_scale"):
+            with guarded(LossScale):
                 (gradient,) = (each for each in inputs if each is not None)
                 self.factors[name] = _size(gradient, outputs[0]) / _size(outputs[0], gradient)
 
@@ -121,7 +122,7 @@ class _LossHooks:
 
 class LossScaleProbe(Probe):
     evidence = (
-        "loss_scale",
+        LossScale,
         *effective("beta", "center_rewards_coefficient", "temperature", "label_smoothing_factor"),
         *effective("clip_range", "clip_range_high"),
     )

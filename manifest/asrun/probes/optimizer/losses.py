@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asrun.instrument.evidence import effective, emit, record_effective
+from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.probes.compute.graphs import GraphWalk
-from asrun_schema.probe_evidence.compute import Losses
+from asrun_schema.probe_evidence.base import effective
+from asrun_schema.probe_evidence.compute import Graph, Losses
 
 _MOST_GRAPHS = 256
 
@@ -23,7 +24,7 @@ def _from_ln2(loss: float, most_passes: int) -> float:
 
 
 class LossProbe(Probe):
-    evidence = ("losses",)
+    evidence = (Losses,)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -57,7 +58,7 @@ class LossProbe(Probe):
 
 
 class GraphProbe(Probe):
-    evidence = ("graph", *effective("dtype"))
+    evidence = (Graph, *effective("dtype"))
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)

@@ -14,6 +14,7 @@ from asrun.instrument.probe import EARLY_VERDICT, Moment, Probe, TrainingState
 from asrun.instrument.tensors import EngineOptimizer, is_whole, parameters_of
 from asrun.probes.data import loaders
 from asrun.probes.optimizer import schedulers
+from asrun_schema.probe_evidence.base import STEPS
 from asrun_schema.probe_evidence.optimizer import Gradient, LossScaler, Optimizer, ParameterGroup, Rates
 from asrun_schema.probe_evidence.training import Ending
 from asrun_verify.values.numbers import number
@@ -87,7 +88,7 @@ def _rate(value: Any) -> float:
 
 
 class LearningRateProbe(Probe):
-    evidence = ("rates", "steps")  # Each step's learning rates are columns of its record.
+    evidence = (Rates, STEPS)  # Each step's learning rates are columns of its record.
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -130,7 +131,7 @@ def _has_state(optimizer: Any) -> bool:
 class OptimizerProbe(Probe):
     """Describes each optimizer after its first update, while the gradients are still there."""
 
-    evidence = ("optimizer",)
+    evidence = (Optimizer,)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -171,7 +172,7 @@ def _state_form(optimizer: Any) -> tuple[int | None, bool | None]:
 
 
 class GradientProbe(Probe):
-    evidence = ("gradient",)
+    evidence = (Gradient,)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -213,7 +214,7 @@ def _largest(values: list[float]) -> float:
 
 
 class LossScalerProbe(Probe):
-    evidence = ("loss_scaler",)
+    evidence = (LossScaler,)
 
     def on_report(self, moment: Moment) -> None:
         if self.training.skipped is not None:
@@ -223,7 +224,7 @@ class LossScalerProbe(Probe):
 class EndingProbe(Probe):
     """Whether, by the end, each scheduler had been stepped and anything had been evaluated."""
 
-    evidence = ("ending",)
+    evidence = (Ending,)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)

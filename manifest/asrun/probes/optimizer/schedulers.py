@@ -6,6 +6,8 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
+from asrun_schema.probe_evidence.optimizer import Rates
+from asrun_schema.probe_evidence.training import Ending
 
 
 class Schedulers:
@@ -27,13 +29,13 @@ _by_scheduler: dict[int, Schedulers] = {}
 
 
 def _install(module: ModuleType) -> None:
-    wrap(module.LRScheduler, "__init__", _scheduling, "ending")
+    wrap(module.LRScheduler, "__init__", _scheduling, Ending)
     if not hasattr(module.LRScheduler, "__del__"):
         module.LRScheduler.__del__ = _last_look
 
 
 def _watch_optimizers(module: ModuleType) -> None:
-    wrap(module.Optimizer, "__init__", _building, "rates")
+    wrap(module.Optimizer, "__init__", _building, Rates)
 
 
 def _building(optimizer: Any, *_: Any, **__: Any) -> Watch:
@@ -73,6 +75,6 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 HOOKS = [
-    Hook("torch.optim.optimizer", _watch_optimizers, "rates"),
-    Hook("torch.optim.lr_scheduler", _install, "ending"),
+    Hook("torch.optim.optimizer", _watch_optimizers, [Rates]),
+    Hook("torch.optim.lr_scheduler", _install, [Ending]),
 ]

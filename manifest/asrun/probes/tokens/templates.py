@@ -81,7 +81,7 @@ def render_count() -> int:
 
 def install(module: ModuleType) -> None:
     _STATE.render = module.render_jinja_template
-    wrapper = watched(_STATE.render, _rendering, "template")
+    wrapper = watched(_STATE.render, _rendering, Template)
     for name in ("utils.chat_template_utils", "tokenization_utils_base", "processing_utils"):
         holder = module if name.startswith("utils") else sys.modules.get(f"transformers.{name}")
         if holder and vars(holder).get("render_jinja_template") is _STATE.render:
@@ -138,7 +138,7 @@ def rendered(template: str, tokenizer: Any, messages: list[dict[str, str]]) -> s
 
 def report_request(value: Any, tokenizer: Any, examples: list[list[int]]) -> None:
     """`value` is the configured template, or its file. `examples` are the first that were fed."""
-    with guarded("template"):
+    with guarded(Template):
         if template := text_of(value):
             report(template, "known")
             if tokenizer is not None and examples:
@@ -147,7 +147,7 @@ def report_request(value: Any, tokenizer: Any, examples: list[list[int]]) -> Non
 
 def _look_for_markers(template: str, tokenizer: Any, examples: list[list[int]]) -> None:
     """Examples encoded earlier show their template by the text between a question and its answer."""
-    with guarded("markers"):
+    with guarded(TemplateMarkers):
         texts = [
             _render(template, messages, prompt, **tokenizer.special_tokens_map)
             for messages, prompt in _CONVERSATIONS[::2]

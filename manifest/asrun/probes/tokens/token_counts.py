@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from asrun.instrument.batches import IGNORED, Array, Batch, Part, SpecialTokens
-from asrun.instrument.evidence import effective, emit, record_effective
+from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
+from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
 
 _MOST_NAMED = 16
@@ -116,7 +117,7 @@ def _marks_boundaries(batch: Batch) -> bool:
 
 
 class TokenProbe(Probe):
-    evidence = ("tokens", *effective("boundary_marks", "padding_side", "widths"))
+    evidence = (Tokens, *effective("boundary_marks", "padding_side", "widths"))
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -171,7 +172,7 @@ class TokenProbe(Probe):
 
 
 class VocabularyProbe(Probe):
-    evidence = ("vocabulary",)
+    evidence = (Vocabulary,)
 
     def on_start(self, model: Any) -> None:
         tokenizer = self.training.tokenizer

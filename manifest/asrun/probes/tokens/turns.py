@@ -11,12 +11,13 @@ from typing import Any
 
 from asrun.capture.requests import value_of
 from asrun.instrument.batches import Array, Batch
-from asrun.instrument.evidence import effective, emit, record_effective
+from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
 from asrun.probes.randomness import undisturbed
 from asrun.probes.tokens import templates
 from asrun.probes.tokens.token_counts import texts_of
+from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import NamedTemplate, Turns
 from asrun_schema.values import Content
 from asrun_verify.values.numbers import count
@@ -58,7 +59,7 @@ class _Marker:
 
 
 class TurnProbe(Probe):
-    evidence = ("turns", "named_template", *effective("system_prompt"))
+    evidence = (Turns, NamedTemplate, *effective("system_prompt"))
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)

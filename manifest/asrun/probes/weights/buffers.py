@@ -51,7 +51,7 @@ def _has_untrained_elsewhere(model: Any, optimizer: Any, modules: Iterable[Any])
 class BufferProbe(Probe):
     """A buffer is looked at only until it has moved, which those of a trained part do at once."""
 
-    evidence = ("frozen_state",)
+    evidence = (FrozenState,)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)

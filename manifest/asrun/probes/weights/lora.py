@@ -7,7 +7,7 @@ from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Probe, TrainingState
 from asrun.instrument.tensors import is_whole, parameters_of
 from asrun.probes.weights import own_adapters
-from asrun_schema.probe_evidence.adapter import Adapter
+from asrun_schema.probe_evidence.adapter import Adapter, NoPeftLora
 
 _MOST_LOOKS = 8
 
@@ -15,7 +15,7 @@ _MOST_LOOKS = 8
 class LoraProbe(Probe):
     """Looks before the first update, and again when other parameters join, until it finds LoRA."""
 
-    evidence = ("adapter", "no_peft_lora")
+    evidence = (Adapter, NoPeftLora)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)

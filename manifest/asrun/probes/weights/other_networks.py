@@ -14,7 +14,7 @@ _MOST_MATRICES = 2000
 class OtherNetworksProbe(Probe):
     """Holds them weakly, and so looks at every save: they may be gone when the training ends."""
 
-    evidence = ("other_networks",)
+    evidence = (OtherNetworks,)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)

@@ -126,7 +126,7 @@ class WeightTracker:
 
     def _last_look(self) -> None:
         """The model is being freed. A probe that was dropped has missed steps, and reports nothing."""
-        with guarded("weights"):
+        with guarded(Weights):
             if self._is_sound():
                 self.report()
         self.close()
@@ -141,7 +141,7 @@ class WeightTracker:
 class WeightProbe(Probe):
     """Also names the weights that each evaluation measured, so that the best model can be recognised."""
 
-    evidence = ("weights", "metrics")
+    evidence = (Weights, Metrics)
     tracker: WeightTracker | None = None
     _metrics = 0
 

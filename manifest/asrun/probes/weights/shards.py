@@ -10,7 +10,9 @@ from asrun.instrument.evidence import emit, evidence_missing, guarded
 from asrun.instrument.probe import Probe, TrainingState
 from asrun.instrument.shards import Piece, holders_of, is_distributed, pieces_of
 from asrun.instrument.tensors import EngineOptimizer, checksum, is_whole, on_host, parameters_of
+from asrun_schema.probe_evidence.optimizer import Gradient
 from asrun_schema.probe_evidence.shards import GradientPart, Shard, Shards
+from asrun_schema.probe_evidence.weights import Weights
 from asrun_verify.artifacts import fingerprint
 
 _MOST_TENSORS = 20_000
@@ -24,7 +26,7 @@ def is_sharded(model: Any) -> bool:
 class ShardProbe(Probe):
     """Holds the parameters only for as long as the script holds the model."""
 
-    evidence = ("shards", "gradient_part")
+    evidence = (Shards, GradientPart)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -37,7 +39,7 @@ class ShardProbe(Probe):
             return
         pieces = pieces_of(model)
         if pieces is None or len(pieces) > _MOST_TENSORS:
-            evidence_missing("weights gradient", _UNKNOWN)
+            evidence_missing([Weights, Gradient], _UNKNOWN)
             return
         self._pieces, self._roles = pieces, {name: set() for name in pieces}
         self._places = {n: p.locate(fingerprint.positions(math.prod(p.shape))) for n, p in pieces.items()}
@@ -71,7 +73,7 @@ class ShardProbe(Probe):
             gradient = piece.parameter.grad
             if is_distributed(gradient):
                 if any(each.is_partial() for each in gradient.placements):
-                    evidence_missing("gradient", "some gradients are sums that no rank holds whole")
+                    evidence_missing([Gradient], "some gradients are sums that no rank holds whole")
                     return
                 parts.append((gradient._local_tensor, holders_of(gradient)))
             elif gradient is not None:
@@ -101,7 +103,7 @@ class ShardProbe(Probe):
         emit(Shards(self._first_step, step, tensors), "each rank's part of the parameters")
 
     def _last_look(self) -> None:
-        with guarded("shards"):
+        with guarded(Shards):
             if self in self.training.probes:
                 self.on_final_weights()
         self._pieces = {}

@@ -18,8 +18,8 @@ _reports = 0
 
 
 def _install(torch: ModuleType) -> None:
-    wrap(torch.nn.Module, "state_dict", _taking, "kept")
-    wrap(torch.nn.Module, "load_state_dict", _loading, "kept")
+    wrap(torch.nn.Module, "state_dict", _taking, StaleStateDict)
+    wrap(torch.nn.Module, "load_state_dict", _loading, StaleStateDict)
 
 
 def _step() -> int:
@@ -54,4 +54,4 @@ def used(tensors: Iterable[Any]) -> None:
             emit(StaleStateDict(min(steps), now), "the state dict")
 
 
-HOOKS = [Hook("torch", _install, "kept")]
+HOOKS = [Hook("torch", _install, [StaleStateDict])]

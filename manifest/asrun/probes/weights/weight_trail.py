@@ -54,7 +54,7 @@ def _tensor(copy: Any) -> Any:
 class TrailProbe(Probe):
     """Copies the values after every update, since any may be the last, and waits for them only rarely."""
 
-    evidence = ("weight_trail", "overwritten")
+    evidence = (WeightTrail, Overwritten)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -137,7 +137,7 @@ def _differ(now: Any, then: Any) -> bool:
 class MergeProbe(Probe):
     """Works out base plus adapter at a few places of each LoRA layer, apart from any library's merge."""
 
-    evidence = ("merged",)
+    evidence = (MergedValues,)
     _written_at = -1
 
     def on_final_weights(self) -> None:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 
 from asrun.capture.reads.static.program import Function, Program, called, parameters
-from asrun.recorder.users_files import is_users_file
+from asrun.recorder.user_code import is_users_file
 
 _SEEING_ALL_NAMES = ("locals", "globals", "eval", "exec", "currentframe", "_getframe", "save_hyperparameters")
 _PLAIN_BASES = ("builtins", "abc", "typing", "torch", "lightning", "pytorch_lightning", "lightning_fabric")

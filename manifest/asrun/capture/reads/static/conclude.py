@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 
 from asrun.capture.reads import classes, ledger, trails
-from asrun.capture.reads.callers import OWN_PACKAGES, Site
+from asrun.capture.reads.callers import Site
 from asrun.capture.reads.static import calls
 from asrun.capture.reads.static.bindings import Lost
 from asrun.capture.reads.static.calls import Flows
 from asrun.capture.reads.static.follow import follow
 from asrun.capture.reads.static.program import Program, called, loaded_files
 from asrun.capture.reads.trails import Trail
+from asrun.recorder.user_code import OWN_PACKAGES
 from asrun_verify.values.slips import is_slip
 
 _MAKING = re.compile(r"(\w+_)?loads?|parse_\w+|cli|from_(cli|dotlist)|model_validate(_json)?")

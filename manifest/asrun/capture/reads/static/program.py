@@ -13,8 +13,8 @@ from functools import cached_property
 from types import CodeType, ModuleType
 from typing import Any
 
-from asrun.capture.reads.callers import OWN_PACKAGES, Site, place
-from asrun.recorder.users_files import is_users_file
+from asrun.capture.reads.callers import Site, place
+from asrun.recorder.user_code import is_users_file
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Module)
@@ -53,7 +53,7 @@ class Program:
         self.sources = {
             path: Source(path, names)
             for package, path, names in loaded_files()
-            if package not in (*OWN_PACKAGES, "sitecustomize") and is_users_file(path)
+            if package != "sitecustomize" and is_users_file(path)
         }
         self.was_edited = any(os.path.getmtime(path) > began for path in self.sources)
         self._parents: dict[ast.AST, ast.AST] = {}

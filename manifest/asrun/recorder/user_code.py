@@ -1,0 +1,95 @@
+"""Decides whose code a file is: the user's, Python's, a library's or asrun's own."""
+
+import hashlib
+import os
+import sys
+from base64 import urlsafe_b64encode
+from collections.abc import Collection
+from contextlib import suppress
+from enum import Enum
+from functools import cache
+from glob import glob
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+
+OWN_PACKAGES = ("asrun", "asrun_verify", "asrun_schema")
+_OWN_FOLDERS = tuple(
+    os.path.join(folder, "")
+    for spec in filter(None, map(find_spec, OWN_PACKAGES))
+    for folder in spec.submodule_search_locations or ()
+)
+_SITE_FOLDERS = frozenset(["site-packages", "dist-packages"])
+_STANDARD = os.path.join(os.path.dirname(os.__file__), "")
+_TRAINING_LIBRARIES = frozenset(
+    """transformers trl peft accelerate lightning pytorch_lightning jsonargparse llamafactory axolotl swift
+    unsloth unsloth_zoo""".split()  # noqa: SIM905
+)
+
+
+class Owner(Enum):
+    """Whose a file is, and so why it is or is not the user's."""
+
+    USER = "the user's own"
+    NO_FILE = "compiled from a text, as with `python -c` or a dataclass's methods"
+    ASRUN = "a part of asrun"
+    SITE_PACKAGES = "installed in an environment"
+    PYTHON = "a part of Python"
+    PIP_TARGET = "installed by `pip install --target`"
+    LIBRARY_CHECKOUT = "a training library that runs from a checkout"
+
+
+LIBRARIES = (Owner.SITE_PACKAGES, Owner.PIP_TARGET, Owner.LIBRARY_CHECKOUT)
+
+
+@cache
+def owner_of(path: str) -> Owner:
+    """Tell whose a file is, by where it lies."""
+    if path.startswith("<"):
+        return Owner.NO_FILE
+    if path.startswith(_OWN_FOLDERS):
+        return Owner.ASRUN
+    folders = path.split(os.sep)[:-1]
+    if not _SITE_FOLDERS.isdisjoint(folders):
+        return Owner.SITE_PACKAGES
+    if path.startswith(_STANDARD):
+        return Owner.PYTHON
+    if path.startswith(_install_folders()):
+        return Owner.PIP_TARGET
+    return Owner.LIBRARY_CHECKOUT if _top_package(folders) in _TRAINING_LIBRARIES else Owner.USER
+
+
+def is_users_file(path: str) -> bool:
+    return owner_of(path) is Owner.USER
+
+
+def _top_package(folders: list[str]) -> str | None:
+    """Name the outermost package among these nested folders, if one of them has a training library's name."""
+    if _TRAINING_LIBRARIES.isdisjoint(folders):
+        return None
+    paths = (os.sep.join([*folders[: at + 1], "__init__.py"]) for at in range(len(folders)))
+    return next((name for name, path in zip(folders, paths, strict=True) if os.path.isfile(path)), None)
+
+
+@cache
+def _install_folders() -> tuple[str, ...]:
+    """List the folders of PYTHONPATH that `pip install --target` filled, but for that of the job itself."""
+    folders = (os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    filled = (os.path.join(each, "") for each in folders if glob("*.dist-info", root_dir=each))
+    own = [os.path.join(os.getcwd(), ""), *map(os.path.abspath, sys.argv[:1])]
+    return tuple(each for each in filled if not any(path.startswith(each) for path in own))
+
+
+def as_pip_installed(root: Path, paths: Collection[str]) -> set[str]:
+    """Return those files under `root` that have the hash which a package's list of files gives them."""
+    from importlib.metadata import Distribution
+
+    found = set()
+    for folder in {folder for path in paths for folder in PurePosixPath(path).parents}:
+        for package in (root / folder).glob("*.dist-info"):
+            with suppress(Exception):  # A damaged list vouches for nothing more.
+                for file in Distribution.at(package).files or ():
+                    if (path := str(folder / file)) in paths and file.hash:
+                        digest = hashlib.new(file.hash.mode, file.read_binary()).digest()
+                        if urlsafe_b64encode(digest).decode().rstrip("=") == file.hash.value:
+                            found.add(path)
+    return found

@@ -1,0 +1,57 @@
+"""One test decides whose code a file is."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import asrun
+from asrun import checks
+from asrun.recorder.user_code import Owner, owner_of
+from runs import python
+
+
+@pytest.mark.parametrize(
+    ("path", "owner"),
+    [
+        ("ml-packages/train.py", Owner.USER),
+        ("my-site-packages/train.py", Owner.USER),
+        ("env/lib/site-packages/stack/train.py", Owner.SITE_PACKAGES),
+        ("usr/lib/dist-packages/stack.py", Owner.SITE_PACKAGES),
+        ("trl/trl/__init__.py", Owner.LIBRARY_CHECKOUT),
+        ("trl/examples/sft.py", Owner.USER),
+        ("project/trl/__init__.py", Owner.USER),
+    ],
+)
+def test_a_file_belongs_to_whoever_owns_its_place(here, path, owner):
+    for each in (here / path, here / "project/__init__.py"):
+        each.parent.mkdir(parents=True, exist_ok=True)
+        each.touch()
+    assert owner_of(str(here / path)) is owner
+
+
+def test_python_and_asrun_are_not_the_users():
+    files = [json.__file__, asrun.__file__, checks.Check.ref.__code__.co_filename, "<string>"]
+    assert list(map(owner_of, files)) == [Owner.PYTHON, Owner.ASRUN, Owner.ASRUN, Owner.NO_FILE]
+
+
+def test_a_library_that_pip_put_on_pythonpath_is_not_the_users_code(here, monkeypatch):
+    for folder in ("installed/x-1.dist-info", "own", "job/x-1.dist-info"):
+        Path(folder).mkdir(parents=True)
+    folders = [str(here / name) for name in ("installed", "own", "job")]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(folders), prepend=os.pathsep)
+    ask = "from asrun.recorder.user_code import is_users_file as f; "
+    ask += f"print([f(folder + '/x.py') for folder in {folders!r}])"
+    assert python(here / "job", "-c", ask).stdout.strip() == "[False, True, True]"
+
+
+@pytest.mark.parametrize("folder", ["code", "ml-packages"])
+def test_an_edit_to_an_instruments_helper_changes_its_digest_in_any_folder_of_the_users(here, folder):
+    (here / folder).mkdir()
+    ask = "import metric; from asrun.measurements.instruments import identify; print(identify(metric.score))"
+    seen = set()
+    for body in ("1", "1 + 1"):
+        (here / folder / "metric.py").write_text(f"def part(): return {body}\ndef score(x): return part()\n")
+        seen.add(python(here / folder, "-B", "-c", ask).stdout)
+    assert len(seen) == 2
