@@ -1,4 +1,4 @@
-"""The checks that a field can be paired with. `manifest explain ID` describes each."""
+"""Offers the checks that a field can be paired with. `manifest explain ID` describes each."""
 
 import os
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ unchanged = observed.Unchanged
 
 
 def any_of(*alternatives: Check[Any]) -> Check[Any]:
-    """One pair, which any of the alternatives can confirm or contradict."""
+    """Make one pair, which any of the alternatives can confirm or contradict."""
     return combined.AnyOf([check.ref() for check in alternatives])
 
 
@@ -69,7 +69,10 @@ def step_time(
     slowdown: float = 3.0,
     fallback: float = 20.0,
 ) -> Check[Any]:
-    """`baseline` is a recorded run's directory. Its medians are read now, and travel in the manifest."""
+    """Check the times of the optimizer's steps.
+
+    `baseline` is a recorded run's directory. Its medians are read now, and travel in the manifest.
+    """
     try:
         medians = None if baseline is None else baseline_of(Files(open_tree(baseline)))
     except Unobserved as error:
@@ -80,7 +83,7 @@ def step_time(
 def accepted_by(
     target: Any, *forwards_to: Any, named: bool = False, python: Location | None = None
 ) -> Check[Any]:
-    """The configured keys are parameters of a callable, or of those that its `**kwargs` go to.
+    """Check that the configured keys are parameters of a callable, or of those that its `**kwargs` go to.
 
     With `python`, an interpreter's path, name each as `"package.module:Name"`.
     """
@@ -93,7 +96,7 @@ def accepted_by(
 
 
 def provided_by(target: Any, *, python: Location | None = None) -> Check[Any]:
-    """The request names attributes that a class has or inherits, here or in the interpreter `python`."""
+    """Check that a class has or inherits the configured attributes, here or in the interpreter `python`."""
     from asrun.preflight import early_evidence, interpreters
     from asrun_verify.topics.preflight.installed import Capability
 
@@ -107,7 +110,9 @@ def fits(
     of: Literal["device", "host"] = "device",
     headroom: float = 0.05,
 ) -> Check[Any]:
-    """The request, such as `"80 GiB"`, holds the peak that the recorded run in `baseline` reached."""
+    """Check that the configured memory, such as `"80 GiB"`, holds the peak that the recorded run in
+    `baseline` reached.
+    """
     from asrun.preflight import early_evidence, memory
     from asrun_verify.topics.preflight.memory import MemoryFit
 
@@ -117,7 +122,7 @@ def fits(
 
 
 def gate(at_least: Any = None, at_most: Any = None) -> Check[Any]:
-    """A threshold on a measurement's figure, or a sequence with a threshold for each item."""
+    """Set a threshold on a measurement's figure, or a sequence with a threshold for each item."""
     from asrun_verify.topics.measurements.gate import Gate
 
     return Gate(_threshold(at_least), _threshold(at_most))
@@ -131,7 +136,9 @@ def _threshold(value: Any) -> float | list[float] | None:
 
 
 def quoted(directory: Location, name: str, *, notes: Location | None = None) -> Check[Any]:
-    """The request is the figure of the measurement `name` on the artifact in `directory`."""
+    """Check that the configured value is the figure of the measurement `name` on the
+    artifact in `directory`.
+    """
     from asrun.measurements import evaluate
     from asrun.preflight import early_evidence
     from asrun_verify.topics.measurements.quoted import Quoted
@@ -140,7 +147,9 @@ def quoted(directory: Location, name: str, *, notes: Location | None = None) -> 
 
 
 def base_of(directory: Location) -> Check[Any]:
-    """The requested folder is the base that the recorded adapter or fine-tune in `directory` began from."""
+    """Check that the configured folder is the base that the recorded adapter or fine-tune in `directory`
+    began from.
+    """
     from asrun.preflight import early_evidence
     from asrun_verify.tensors import model_identity
     from asrun_verify.topics.weights.lineage import BaseOf
@@ -149,7 +158,7 @@ def base_of(directory: Location) -> Check[Any]:
 
 
 def borrowed(written_for: Location, *, same: Sequence[str] = (), **axes: Any) -> Check[Any]:
-    """The value comes from a recipe for the checkpoint in the folder `written_for`.
+    """Say that the value comes from a recipe for the checkpoint in the folder `written_for`.
 
     A folder with only its config.json will do. Where there is none, give its name and what you know of
     `architecture`, `mixture` and `parameters`. A difference on an axis in `same` is a contradiction.
@@ -162,7 +171,7 @@ def borrowed(written_for: Location, *, same: Sequence[str] = (), **axes: Any) ->
 
 
 def waive(reason: str) -> Waived:
-    """Takes the place of a check, and says why the field needs none."""
+    """Say why a field needs no check. Pass the result in a check's place."""
     if not isinstance(reason, str) or not reason.strip():
         raise ValueError("a waiver needs a reason")
     return Waived(reason)

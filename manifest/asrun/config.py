@@ -1,4 +1,4 @@
-"""`asrun.Config`."""
+"""Defines `asrun.Config`."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from asrun.recorder.configs import carried, pairing_from
 
 
 class Config(pydantic.BaseModel):
-    """A config whose fields carry their pairs: `lr: Annotated[float, checks.close(where="step")]`.
+    """Holds a config whose fields carry their pairs: `lr: Annotated[float, checks.close(where="step")]`.
 
-    A field with neither a check nor a waiver is refused when the class is defined, unless it is a
-    `Config` itself. Unknown keys are refused when it is built.
+    A field with neither a check nor a waiver is refused when the class is defined, unless it is a `Config`
+    itself. Unknown keys are refused when it is built.
     """
 
     model_config = pydantic.ConfigDict(extra="forbid")

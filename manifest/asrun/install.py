@@ -70,7 +70,7 @@ _WATCHERS: "list[ModuleType | type[Watcher]]" = [
 
 
 def install(spool_folder: SpoolFolder) -> None:
-    """Imports none of the libraries itself."""
+    """Begin to record this process. It imports none of the libraries itself."""
     exits.watch()
     imports.watch(spool_folder.launcher)
     if spool_folder.launcher.config:

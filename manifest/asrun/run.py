@@ -1,4 +1,4 @@
-"""`asrun.start`, the run that it returns, and `asrun.save`."""
+"""Defines `asrun.start`, the run that it returns, and `asrun.save`."""
 
 import atexit
 import os
@@ -45,7 +45,10 @@ Location = str | os.PathLike[str]
 
 
 def _counted(number: int) -> int:
-    """One count out of the format's range would make the whole evidence file unreadable."""
+    """Keep a count within the format's range.
+
+    One count out of the format's range would make the whole evidence file unreadable.
+    """
     return min(max(0, int(number)), LARGEST_EXACT_INTEGER // 2)
 
 
@@ -68,7 +71,7 @@ class _Step:
 
 
 class Run:
-    """One process's handle on a launch. `asrun.start` makes it."""
+    """Gives one process a handle on a launch. `asrun.start` makes it."""
 
     def __init__(
         self, directory: Location, spool_folder: SpoolFolder | None, owns_spool_folder: bool
@@ -94,7 +97,7 @@ class Run:
 
     @property
     def _log(self) -> journal.Journal:
-        """A forked child that inherits the handle writes a file of its own."""
+        """Return this process's journal. A forked child that inherits the handle writes a file of its own."""
         return (
             self._own_log
             if self._owns_spool_folder and os.getpid() == self._pid
@@ -154,7 +157,10 @@ class Run:
                 self._take_evidence(field, value)
 
     def _take_evidence(self, field: Field, value: Any) -> None:
-        """What is wrong already is said now, before the call or the training that it would spoil."""
+        """Record the evidence that a field has already, and judge it.
+
+        What is wrong already is said now, before the call or the training that it would spoil.
+        """
         self._early_evidence.fields[field.name], self._gates[field.name] = field, refs_of(field, "gate")
         for name, seen in evidence_for(field, value).items():
             self._early_evidence.observed[name] = seen
@@ -275,7 +281,9 @@ class Run:
         return report
 
     def _at_exit(self) -> None:
-        """A run that never saved leaves its record, unless that would unseal an earlier one for nothing."""
+        """Publish the record of a run that never saved, unless that would unseal an earlier
+        one for nothing.
+        """
         if os.getpid() != self._pid or self._spool_folder is None or not self._owns_spool_folder:
             return
         if self._sealed:

@@ -1,4 +1,4 @@
-"""Reports and progress on a terminal. rich is imported only when there is one."""
+"""Prints reports and progress on a terminal. rich is imported only when there is one."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ def print_report(report: Report, stream: TextIO, everything: bool = False) -> No
 
 
 def print_document(text: str) -> None:
-    """A file format is UTF-8, whatever the terminal's encoding."""
+    """Print a file format in UTF-8, whatever the terminal's encoding."""
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode() + b"\n")
     sys.stdout.buffer.flush()

@@ -95,7 +95,7 @@ def _run(directory: Path) -> LaunchContext:
 
 
 def _observing(field: Field, value: Any) -> LaunchContext:
-    """As if a worker had observed the value inside a step, which satisfies every boundary."""
+    """Make a launch in which a worker observed the value inside a step, which satisfies every boundary."""
     in_hand = EarlyEvidence()
     in_hand.observed = evidence_for(field) | {field.name: recordable(value, field.name)}
     subject = in_hand.subject()

@@ -1,1 +1,1 @@
-"""The asrun format: msgspec types, their codec, and the JSON Schemas generated from them."""
+"""Defines the asrun format: msgspec types, their codec, and the JSON Schemas generated from them."""

@@ -1,4 +1,4 @@
-"""Bytes to documents and back. Decoding refuses whatever two readers could take differently."""
+"""Turns bytes into documents and back. Decoding refuses whatever two readers could take differently."""
 
 import json
 import math
@@ -27,7 +27,10 @@ class TooNew(Exception):
 
 
 def encode(document: Document) -> bytes:
-    """Raises `Malformed` for a document that would not read back: constructors check no types."""
+    """Encode a document.
+
+    Raises `Malformed` for a document that would not read back: constructors check no types.
+    """
     data = msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
     _decode(data, type(document))
     return data
@@ -42,7 +45,7 @@ def decode_note(data: bytes) -> Note:
 
 
 def is_inside(path: str) -> bool:
-    """Whether a path is relative POSIX in normal form, and so cannot name anything outside."""
+    """Tell whether a path is relative POSIX in normal form, and so cannot name anything outside."""
     return "\0" not in path and _NOT_NAMES.isdisjoint(path.split("/"))
 
 

@@ -1,4 +1,4 @@
-"""Evidence files: JSON lines, each a positional row whose first item names its kind.
+"""Defines evidence files: JSON lines, each a positional row whose first item names its kind.
 
 One process writes one file, and only appends. Readers ignore items past the ones that they know.
 """

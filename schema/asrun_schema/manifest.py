@@ -1,4 +1,4 @@
-"""`provenance/manifest.json`: what was configured, how each field is paired, and the seal."""
+"""Defines `provenance/manifest.json`: what was configured, how each field is paired, and the seal."""
 
 from typing import Annotated, Any, Literal
 

@@ -1,4 +1,4 @@
-"""Notes: later statements about an artifact, bound to its id and kept outside it."""
+"""Defines notes: later statements about an artifact, bound to its id and kept outside it."""
 
 from typing import Any, Literal
 

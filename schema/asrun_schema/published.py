@@ -1,4 +1,4 @@
-"""The JSON Schemas. `python -m asrun_schema.published` writes them again from the types."""
+"""Generates the JSON Schemas. `python -m asrun_schema.published` writes them again from the types."""
 
 import inspect
 import json
@@ -39,7 +39,10 @@ def generate(name: str) -> str:
 
 
 def _with_tagged_numbers(part: Any) -> Any:
-    """A value is packed, so a NaN or a 64-bit seed is stored as an object."""
+    """Let each number in a schema be a tagged object too.
+
+    A value is packed, so a NaN or a 64-bit seed is stored as an object.
+    """
     if isinstance(part, list):
         return [_with_tagged_numbers(item) for item in part]
     if not isinstance(part, dict):
@@ -51,7 +54,7 @@ def _with_tagged_numbers(part: Any) -> Any:
 
 
 def errors(name: str, document: Any) -> list[str]:
-    """Every way in which a parsed document breaks the schema, each with its path."""
+    """List every way in which a parsed document breaks the schema, each with its path."""
     import jsonschema
 
     validator = jsonschema.Draft202012Validator(json.loads(path_of(name).read_text("utf-8")))

@@ -1,7 +1,7 @@
-"""Values as strict JSON holds them.
+"""Packs values as strict JSON holds them.
 
-Strict JSON has no NaN, and many readers round integers past 2**53. Those, and content known only by
-its digest, are written as an object with one key that starts with `$`.
+Strict JSON has no NaN, and many readers round integers past 2**53. Those, and content known only by its
+digest, are written as an object with one key that starts with `$`.
 """
 
 import hashlib

@@ -38,7 +38,10 @@ class FoundRuns(NamedTuple):
 
 
 def find_runs(root: str) -> FoundRuns:
-    """A run's checkpoints and its copy in `final/` are part of it. A run with its own history is not."""
+    """Find the runs under a root.
+
+    A run's checkpoints and its copy in `final/` are part of it. A run with its own history is not.
+    """
     entries_of, found = _lister(root), FoundRuns([], [])
 
     def listing(folder: str) -> Entries:
@@ -110,7 +113,9 @@ def _lister(root: str) -> Callable[[str], Entries]:
 
 
 def verify_all(root: str, options: Options, jobs: int | None, scheduler: str | None) -> Iterator[Report]:
-    """Each report as soon as it is ready. Raises `CannotJudge` for what would make every run fail alike."""
+    """Verify the runs under a root, and yield each report as soon as it is ready. Raises `CannotJudge` for
+    what would make every run fail alike.
+    """
     if options.expect or options.signature or options.public_key or options.expect_note:
         raise CannotJudge("--expect, --expect-note and --signature are about one run, not --recursive")
     find_policy(options.policy, None)
@@ -125,7 +130,10 @@ def verify_all(root: str, options: Options, jobs: int | None, scheduler: str | N
 
 
 def _in_processes(runs: list[str], options: Options, jobs: int) -> Iterator[Report]:
-    """A process that dies takes its pool with it. The runs that it may have held are tried alone."""
+    """Verify the runs in a pool of processes.
+
+    A process that dies takes its pool with it. The runs that it may have held are tried alone.
+    """
     while runs:
         lost: list[str] = []
         yield from _in_pool(runs, options, jobs, lost)
@@ -188,7 +196,10 @@ def _absolute(place: Any) -> Any:
 
 
 def _for_workers(options: Options) -> Options:
-    """A worker has another working directory and environment, so what those decide is settled here."""
+    """Make the options fit to be sent to a worker.
+
+    A worker has another working directory and environment, so what those decide is settled here.
+    """
     policy = options.policy or nearest_policy(None)
     options = dataclasses.replace(options, notes=named_store(options.notes), policy=policy)
     places: dict[str, Any] = {name: _absolute(getattr(options, name)) for name in _PLACES}

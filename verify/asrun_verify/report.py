@@ -1,4 +1,4 @@
-"""The report that `asrun.verify` returns."""
+"""Defines the report that `asrun.verify` returns."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from asrun_verify.verdicts import Finding, Results
 
 
 class Report(Results):
-    """The result of verifying one directory. It prints as `manifest verify` prints it."""
+    """Holds the result of verifying one directory. It prints as `manifest verify` prints it."""
 
     def __str__(self) -> str:
         from asrun_verify.render.text import plain

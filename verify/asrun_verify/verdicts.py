@@ -1,4 +1,4 @@
-"""Verdicts and findings as data: all that a renderer, or a reader of `--format json`, gets to see."""
+"""Defines verdicts and findings as data: all that a renderer, or a reader of `--format json`, gets to see."""
 
 from collections import Counter
 from typing import Any, Literal
@@ -27,7 +27,7 @@ GAPS = WORST_FIRST[1:5]
 
 
 class Finding(msgspec.Struct):
-    """Something to tell the user. `manifest explain CODE` describes its kind."""
+    """Holds something to tell the user. `manifest explain CODE` describes its kind."""
 
     code: str
     severity: Severity
@@ -50,7 +50,7 @@ class Finding(msgspec.Struct):
 
 
 class PairReport(msgspec.Struct):
-    """What one check made of one field, in one launch."""
+    """Holds what one check made of one field, in one launch."""
 
     check: str
     verdict: Verdict
@@ -69,7 +69,7 @@ class PairReport(msgspec.Struct):
 
 
 class FieldReport(msgspec.Struct):
-    """A field and the worst verdict of its pairs."""
+    """Holds a field and the worst verdict of its pairs."""
 
     name: str
     verdict: Verdict
@@ -85,7 +85,7 @@ class FieldReport(msgspec.Struct):
 
 
 class Coverage(msgspec.Struct, rename={"self_comparing": "self-comparing"}):
-    """How many settings the user typed, and how many of those have each verdict."""
+    """Counts the settings that the user set, and how many of those have each verdict."""
 
     typed: int = 0
     contradicted: int = 0
@@ -106,7 +106,7 @@ class Coverage(msgspec.Struct, rename={"self_comparing": "self-comparing"}):
 
 
 class NoteReport(msgspec.Struct):
-    """A note, and whether it is still active."""
+    """Holds a note, and whether it is still active."""
 
     id: str
     state: Literal["standing", "retracted", "superseded"]
@@ -116,7 +116,7 @@ class NoteReport(msgspec.Struct):
 
 
 class StepReport(msgspec.Struct):
-    """One command of the chain that made the directory."""
+    """Describes one command of the chain that made the directory."""
 
     name: str
     kind: str
@@ -137,7 +137,7 @@ class StepReport(msgspec.Struct):
 
 
 class Results(msgspec.Struct):
-    """The result of verifying one directory."""
+    """Holds the result of verifying one directory."""
 
     status: Status
     mode: Literal["recorded", "reconstructed", "preflight", "experiment"]

@@ -1,4 +1,4 @@
-"""The one verifier: gathers from a directory, judges, and returns the report."""
+"""Verifies a directory: it gathers the evidence, judges it, and returns the report."""
 
 import os
 import re
@@ -50,7 +50,7 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `manifest verify`, under the same names."""
+    """Holds the options of `manifest verify`, under the same names."""
 
     strict: bool = False
     all: bool = False
@@ -70,7 +70,9 @@ class Options:
 
 
 def verify(location: Location, options: Options, progress: Progress | None = None) -> Report:
-    """Never raises for bad input: the report then has the status "error", and names the cause."""
+    """Verify a directory, a file or a URL. It never raises for bad input: the report then has the status
+    "error", and names the cause.
+    """
     files = None
     try:
         files = Files(open_tree(location), progress)
@@ -107,7 +109,7 @@ def _verify_nearby(files: Files, nearby: Nearby, options: Options) -> Report:
 
 
 def verify_or_explain(location: Location, options: Options, progress: Progress | None = None) -> Report:
-    """For the command, where a crash must neither look like a failed run nor stop a batch."""
+    """Verify for the command, where a crash must neither look like a failed run nor stop a batch."""
     try:
         return verify(location, options, progress)
     except Exception as error:
@@ -116,7 +118,7 @@ def verify_or_explain(location: Location, options: Options, progress: Progress |
 
 
 def verify_files(files: Files, options: Options) -> Report:
-    """Takes files that may have been scanned already, as the sealer's have. Raises `CannotJudge`."""
+    """Verify files that may have been scanned already, as the sealer's have. Raises `CannotJudge`."""
     tree = files.tree
     tree.quick = options.quick
     policy = find_policy(options.policy, tree.name)
@@ -160,7 +162,9 @@ def verify_files(files: Files, options: Options) -> Report:
 def _judge_record(
     files: Files, manifest: Manifest | None, digest: str | None, options: Options, policy: "Policy | None"
 ) -> tuple[Report, list[LaunchContext], list[Tree], list[FieldReport]]:
-    """One record against its own files. Also gives its launches, the stores, and what only notes confirm."""
+    """Judge one record against its own files. Also return its launches, the stores of notes, and what only
+    notes confirm.
+    """
     report = Report(
         "error", "recorded" if manifest else "reconstructed", files.tree.name, manifest_digest=digest
     )
@@ -182,7 +186,7 @@ def _judge_record(
 def _judge(
     report: Report, subjects: list[LaunchContext], options: Options, policy: "Policy | None"
 ) -> list[FieldReport]:
-    """Fills in the fields and their findings. Returns the fields that only a note confirms."""
+    """Fill in the fields and their findings. Return the fields that only a note confirms."""
     report.launches = [subject.launch for subject in subjects if subject.launch]
     report.fields = judge_launches(subjects, policy)
     if report.notes or Experiment.name in subjects[-1].record.seen:
@@ -207,7 +211,7 @@ def judge_launches(subjects: list[LaunchContext], policy: "Policy | None" = None
 def early_faults(
     subject: LaunchContext, policy_file: Location | None, directory: Location | None, start: Location | None
 ) -> list[Finding]:
-    """The errors of a launch that is still running. `start` is the folder in which it was started.
+    """Return the errors of a launch that is still running. `start` is the folder in which it was started.
 
     The policy is read only when there is a fault, so a healthy run never imports what reads it.
     """
@@ -242,7 +246,9 @@ def _identity(
 
 
 def _has_evidence(tree: Tree) -> bool:
-    """Tell by their first bytes, since the user may keep JSON lines in a folder called `provenance/` too."""
+    """Tell whether there are evidence files, by their first bytes: the user may keep JSON lines in a folder
+    called `provenance/` too.
+    """
     paths = (path for path in tree.sizes if path.startswith("provenance/") and path.endswith(".jsonl"))
     return any(re.match(rb'\s*\[\s*"header"', tree.head(path, 32)) for path in paths)
 
@@ -262,8 +268,10 @@ def _signed(options: Options) -> "Signed | None":
 def _read_notes(
     report: Report, seal: Seal | None, files: Files, options: Options, policy: "Policy | None"
 ) -> list[Tree]:
-    """Returns the stores. A directory with no seal is hashed for its id only when something is bound to
-    an id."""
+    """Add the artifact's notes to the report, and return their stores.
+
+    A directory with no seal is hashed for its id only when something is bound to an id.
+    """
     stores, absent = open_stores(files.tree, options.notes)
     report.findings += absent
     is_named = policy and any(entry.artifact_id for entry in policy.acknowledge)
@@ -309,6 +317,6 @@ def _unreadable(files: Files, reported: list[Finding]) -> list[Finding]:
 
 
 def _is_listed(field: FieldReport) -> bool:
-    """A default that nothing checks is listed only with --all."""
+    """Tell whether a field is listed without --all. A default that nothing checks is not."""
     measured = any("measurement" in pair.figures for pair in field.pairs)
     return measured or field.origin != "default" or field.verdict not in ("unpaired", "waived")

@@ -1,1 +1,1 @@
-"""The functions that `asrun` exports, a module each."""
+"""Holds the functions that `asrun` exports, a module each."""

@@ -117,7 +117,9 @@ def _answer(
     author: str | None,
     key: Location | None,
 ) -> str:
-    """A note that replaces or retracts others joins their chain, even if the artifact changed since."""
+    """Write a note that replaces or retracts others. It joins their chain, even if the artifact has changed
+    since.
+    """
     store, history = _store(path, notes), read_history(path, notes)[1]
     targets = [_one([*history.notes, *history.others], prefix) for prefix in prefixes]
     if len({target.note.artifact_id for target in targets}) > 1:

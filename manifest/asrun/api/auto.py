@@ -1,4 +1,4 @@
-"""`asrun.auto`."""
+"""Records the calling process as `manifest run` would, for `asrun.auto`."""
 
 import atexit
 import os
@@ -34,7 +34,10 @@ def open_spool_folder(
     logs: tuple[Path, ...] = (),
     inputs: tuple[str, ...] = (),
 ) -> SpoolFolder:
-    """Raises `CannotJudge` for a config or policy that cannot be read, and `OSError` with no spool."""
+    """Open the spool folder in which a command is recorded.
+
+    Raises `CannotJudge` for a config or policy that cannot be read, and `OSError` with no spool.
+    """
     resolved = None if directory is None else Path(directory).resolve()
     if config is not None:
         load_config(config)
@@ -111,7 +114,9 @@ class _Cells:
                 self.sealed_at = self._progress(current)
 
     def _progress(self, current: Any) -> object:
-        """Changes when a step is taken, a model is uploaded, or a file is written beside one."""
+        """Return a value that changes when a step is taken, a model is uploaded, or a file is written beside
+        one.
+        """
         learnt = self.spool_folder.directories().get(current.log.stamp.id)
         named = [self.spool_folder.launcher.directory, learnt, *(s.folder for s in self.spool_folder.saves())]
         paths = {

@@ -22,7 +22,7 @@ def _normal(location: str) -> str:
 
 
 def write_file(target: Location, data: bytes) -> None:
-    """The file appears whole or not at all."""
+    """Write a file so that it appears whole or not at all."""
     target = os.fspath(target).removeprefix("file://")
     if is_url(target):
         from asrun_verify.storage.remote import Storage

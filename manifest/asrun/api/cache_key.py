@@ -1,4 +1,4 @@
-"""`asrun.cache_key`, and the stamps that say what a cache was built under."""
+"""Makes the keys of `asrun.cache_key`, and the stamps that say what a cache was built under."""
 
 import functools
 import hashlib
@@ -36,7 +36,9 @@ class _Relay(msgspec.Struct):
 
 
 class _Stamp(msgspec.Struct):
-    """Kept beside a cache. Values are packed, and under both a field's name and its setting."""
+    """Says what a cache was built under, and is kept beside it. Values are packed, and stored under both a
+    field's name and its setting.
+    """
 
     parts: dict[str, str]
     built_under: dict[str, Any]
@@ -48,12 +50,12 @@ _building: dict[Path, tuple[_Stamp, float]] = {}
 
 
 def cache_key(cache: str | os.PathLike[str], /, **parts: Any) -> str:
-    """A key derived from the content of everything that gives a cached thing its meaning.
+    """Return a key derived from the content of everything that gives a cached thing its meaning.
 
     `cache` is where the thing is kept, with `{key}` standing for the key: `"cache/{key}"`. Name the parts
-    after the run's fields. A part may be a `Path`, a tokenizer, a function (its source), a `datasets`
-    dataset or plain data. While nothing exists at `cache`, a stamp is written beside it; once something
-    does, the stamp is recorded as evidence, and contradicts any field that has changed since.
+    after the run's fields. A part may be a `Path`, a tokenizer, a function (its source), a `datasets` dataset
+    or plain data. While nothing exists at `cache`, a stamp is written beside it; once something does, the
+    stamp is recorded as evidence, and contradicts any field that has changed since.
     """
     if not parts:
         raise TypeError("cache_key needs the parts that the cache depends on, such as data= and tokenizer=")
@@ -75,7 +77,10 @@ def _sha256(value: Any) -> str:
 
 
 def _digest(name: str, value: Any) -> str:
-    """Raises `TypeError` for a value whose content cannot be told: leaving it out is the fault to prevent."""
+    """Digest one part of a key.
+
+    Raises `TypeError` for a value whose content cannot be told: leaving it out is the fault to prevent.
+    """
     if isinstance(value, os.PathLike):
         return str(recordable(value).sha256)
     if isinstance(value, (str, bytes)):
@@ -150,7 +155,7 @@ def _report(
 
 
 def _relay(log: journal.Journal, path: Path, stamp: _Stamp) -> None:
-    """No worker runs on a cache hit, so what the workers saw when they built the cache is used."""
+    """Record what the workers saw when they built the cache, since none runs on a cache hit."""
     for seen in stamp.observed if log.stamp.rank == 0 else ():
         site = log.site(seen.name, "artifact", f"the stamp of cache {path.name}", relayed=seen.by_worker)
         log.write(Observation(site, seen.value, None, seen.times))
@@ -170,7 +175,10 @@ def _restamp(path: Path) -> None:
 
 
 def configured(field: Field) -> None:
-    """A field that is configured for the first time after the key was taken still shaped this build."""
+    """Take note of a configured field.
+
+    A field that is configured for the first time after the key was taken still shaped this build.
+    """
     known = field.name in _fields
     _fields[field.name] = field
     for path in () if known else _building:
@@ -189,7 +197,9 @@ def settle(spool_folder: SpoolFolder, log: journal.Journal) -> None:
 
 
 def _folded(seen: list[Any], home: str) -> list[_Relay]:
-    """Equal values are counted together. An observation of the config, made at home, is not passed on."""
+    """Count equal observations together. One of the config, made in the configuring process, is not passed
+    on.
+    """
     relays: dict[tuple[str, str, bool], _Relay] = {}
     for one in seen:
         by_worker = one.stamp.id != home

@@ -1,4 +1,4 @@
-"""`asrun.observe`."""
+"""Records the user's own observations, for `asrun.observe`."""
 
 import sys
 from threading import get_ident
@@ -56,7 +56,7 @@ def _packed(value: Any, name: str) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    """Counts and shapes need no hiding and no packing."""
+    """Tell whether a value is only counts or shapes, which need no hiding and no packing."""
     if type(value) is dict and all(type(key) is str and key.isidentifier() for key in value):
         value = value.values()
     elif type(value) not in (tuple, list) or len(value) > _FEW:
@@ -65,7 +65,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def _site_by_caller(log: journal.Journal, key: object, name: str, frame: Any, callers: int) -> _Site:
-    """One helper may be given a read-back by one caller, and a real observation by another."""
+    """Find the site of an observation that is made in a helper.
+
+    One helper may be given a read-back by one caller, and a real observation by another.
+    """
     caller, site, climbed = frame, None, 0
     while climbed < callers and (caller := caller.f_back):
         key, climbed = (key, id(caller.f_code), caller.f_lasti), climbed + 1

@@ -21,7 +21,7 @@ def sign(
     ignore: Sequence[str] = (),
     progress: Progress | None = None,
 ) -> int:
-    """Returns the number of files that were signed."""
+    """Sign a directory or a file, and return the number of files that were signed."""
     private = bundle.private_key(key)
     refuse_inside(signature, path, "a signature is")
     if os.path.realpath(signature) == os.path.realpath(key):

@@ -1,4 +1,4 @@
-"""`asrun.verify`."""
+"""Verifies a directory from Python, for `asrun.verify`."""
 
 import shlex
 from pathlib import Path
@@ -11,7 +11,7 @@ from asrun_verify.verdicts import Finding
 
 
 class Failed(Exception):
-    """A report that is not a pass, raised only when the caller gave `check=True`."""
+    """Carries a report that is no pass. It is raised only when the caller gave `check=True`."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

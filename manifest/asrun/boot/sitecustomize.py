@@ -5,7 +5,7 @@ import sys
 
 
 def _leave_word(name: str, text: str) -> None:
-    """Tells the launcher why there may be no record."""
+    """Tell the launcher why there may be no record."""
     try:
         with open(os.path.join(os.environ["ASRUN_PART"], name), "w") as file:
             file.write(text)
@@ -27,7 +27,10 @@ def _record() -> None:
 
 
 def _join_a_trial() -> None:
-    """A host that failed must not go on to run the script, which nothing would contain."""
+    """Make this process a part of a trial of `manifest ablate`.
+
+    A host that failed must not go on to run the script, which nothing would contain.
+    """
     try:
         from asrun.ablate.trial.start import boot
 

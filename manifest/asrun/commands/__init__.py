@@ -1,4 +1,4 @@
-"""The `manifest` command. Each subcommand is a module here, imported only when it is called."""
+"""Defines the `manifest` command. Each subcommand is a module here, imported only when it is called."""
 
 import atexit
 import gc
@@ -19,7 +19,9 @@ _COMMANDS += ["adopt", "annotate", "notes", "diff", "sign", "export"]
 
 class _Commands(click.Group):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The process's entry point. Collecting among its imports, and again at exit, frees nothing."""
+        """Run the command as the process's entry point. Garbage collection is put off, since it frees nothing
+        among the imports or at exit.
+        """
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
         sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
@@ -43,7 +45,9 @@ class _Commands(click.Group):
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try it again at exit, and then exit with a status of its own."""
+    """Discard output that cannot be written. Python would try it again at exit, and then exit with a status
+    of its own.
+    """
     try:
         sys.stdout.flush()
     except OSError:

@@ -1,4 +1,4 @@
-"""What can be judged from a config and a policy, with no training."""
+"""Judges what can be judged from a config and a policy, with no training."""
 
 import os
 import sys
@@ -35,7 +35,7 @@ Claim = tuple[str, Any, Check[Any]]
 
 
 def preflight(config: str, policy_file: str | None = None, strict: bool = False) -> Report:
-    """Raises `CannotJudge` for a config or a policy that cannot be used."""
+    """Judge a config before its launch. Raises `CannotJudge` for a config or a policy that cannot be used."""
     values, source = load_config(config)
     path = Path(policy_file) if policy_file is not None else nearest_policy(None)
     policy = read_policy(path) if path else Policy(preflight=Preflight())
@@ -64,12 +64,15 @@ def preflight(config: str, policy_file: str | None = None, strict: bool = False)
 
 
 def _bare(key: Field) -> Field:
-    """A key that has only guards can never be confirmed."""
+    """Take a key's checks away. They are only guards, so it can never be confirmed."""
     return msgspec.structs.replace(key, pairing=Unpaired()) if isinstance(key.pairing, Paired) else key
 
 
 def _claimed(found: list[Claim], source: Source, in_hand: EarlyEvidence) -> list[Field]:
-    """A name that comes again is numbered, since evidence is kept by name."""
+    """Make a field of each of the policy's claims.
+
+    A name that comes again is numbered, since evidence is kept by name.
+    """
     fields = []
     counts: Counter[str] = Counter()
     for name, value, check in found:
@@ -82,7 +85,10 @@ def _claimed(found: list[Claim], source: Source, in_hand: EarlyEvidence) -> list
 
 
 def _request(value: Any) -> Any:
-    """A folder is hashed whole only when it has no safetensors to sample."""
+    """Return a claim's value as it is recorded.
+
+    A folder is hashed whole only when it has no safetensors to sample.
+    """
     if not isinstance(value, Path):
         return value
     return value.name if any(value.glob("*.safetensors")) else content_of(value)
@@ -106,7 +112,10 @@ def _installed(plan: Preflight, values: dict[str, Any], home: Path) -> Iterator[
 
 
 def _interpreter(python: str | None, home: Path) -> str:
-    """A bare name is looked up on PATH. A link is not followed: it is what selects a virtual environment."""
+    """Find the Python that the policy names.
+
+    A bare name is looked up on PATH. A link is not followed: it is what selects a virtual environment.
+    """
     if python is None:
         return sys.executable
     return os.path.abspath(_place(python, home)) if os.path.dirname(python) else python

@@ -1,4 +1,4 @@
-"""`manifest ablate`."""
+"""Defines `manifest ablate`."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""`manifest adopt`."""
+"""Defines `manifest adopt`."""
 
 import click
 

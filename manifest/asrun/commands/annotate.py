@@ -1,4 +1,4 @@
-"""`manifest annotate`."""
+"""Defines `manifest annotate`."""
 
 import json
 import sys

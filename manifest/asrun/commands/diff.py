@@ -1,4 +1,4 @@
-"""`manifest diff`."""
+"""Defines `manifest diff`."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""`manifest explain`."""
+"""Defines `manifest explain`."""
 
 import click
 

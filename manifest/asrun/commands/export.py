@@ -1,4 +1,4 @@
-"""`manifest export`."""
+"""Defines `manifest export`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`manifest notes`."""
+"""Defines `manifest notes`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`manifest preflight`."""
+"""Defines `manifest preflight`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`manifest recover`."""
+"""Defines `manifest recover`."""
 
 import os
 from pathlib import Path
@@ -78,7 +78,7 @@ def _with_no_directory(directory: Path, known: SpoolFolder | None) -> list[Spool
 
 
 def _place(spool_folder: SpoolFolder, directory: Path, shown: str) -> bool:
-    """Gives the directory to every node of the launch. If its command has ended, publishes it too."""
+    """Give the directory to every node of the launch, and publish the record if its command has ended."""
     if not directory.is_dir():
         raise CannotJudge(f"{shown}: no such directory; name the one that holds the saved model")
     launches = group([spool_folder, *_with_no_directory(directory, spool_folder)])

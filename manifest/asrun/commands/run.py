@@ -1,4 +1,4 @@
-"""`manifest run`."""
+"""Defines `manifest run`."""
 
 import sys
 from pathlib import Path

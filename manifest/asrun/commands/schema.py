@@ -1,4 +1,4 @@
-"""`manifest schema`."""
+"""Defines `manifest schema`."""
 
 import click
 

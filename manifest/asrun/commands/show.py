@@ -1,4 +1,4 @@
-"""`manifest show`."""
+"""Defines `manifest show`."""
 
 import click
 

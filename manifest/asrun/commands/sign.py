@@ -1,4 +1,4 @@
-"""`manifest sign`."""
+"""Defines `manifest sign`."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`manifest status`."""
+"""Defines `manifest status`."""
 
 import sys
 

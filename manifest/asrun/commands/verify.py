@@ -1,4 +1,4 @@
-"""`manifest verify`."""
+"""Defines `manifest verify`."""
 
 import os
 import sys
@@ -24,7 +24,7 @@ STYLES = ["text", "json", *_DOCUMENTS]
 
 class AnswersInJson(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """A program that asked for JSON gets a document for bad usage too."""
+        """Parse the arguments, and answer bad usage with a document too if JSON was asked for."""
         wants_json = "--format json" in " ".join(args).replace("=", " ")
         try:
             return super().parse_args(ctx, args)
@@ -86,7 +86,10 @@ def print_reports(reports: list[Report], style: str, everything: bool = False) -
 
 
 def _fleet(root: str, style: str, options: Options, jobs: int | None, scheduler: str | None) -> Status:
-    """Standard output holds the format that was asked for and nothing else; the rest goes to stderr."""
+    """Verify every run under a root.
+
+    Standard output holds the format that was asked for and nothing else; the rest goes to stderr.
+    """
     from asrun_verify.batch import verify_all
     from asrun_verify.render.overviews import fleet_table, run_line
 

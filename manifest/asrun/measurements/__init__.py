@@ -1,1 +1,1 @@
-"""`asrun.measure`: evaluations, recorded item by item."""
+"""Records evaluations item by item, for `asrun.measure`."""

@@ -1,4 +1,4 @@
-"""A measurement as a field with its pairs: in a run, or as a note on a sealed artifact."""
+"""Records a measurement as a field with its pairs: in a run, or as a note on a sealed artifact."""
 
 import math
 import sys
@@ -35,14 +35,17 @@ _ASKED_OF_EVERY_RUN = ("loss", "weights", "train_data", "eval_data", "loss_mask"
 
 
 def field_name(name: str) -> str:
-    """Under one of those names, a measurement would displace the checks that every run gets."""
+    """Name a measurement's field. It gets a prefix where it would displace a check that every run gets."""
     if not isinstance(name, str) or not name:
         raise TypeError("measure takes the measurement's name first")
     return f"measured.{name}" if name in _ASKED_OF_EVERY_RUN else name
 
 
 def field_of(name: str, method: Method, reading: Reading, where: str, declared: list[CheckRef]) -> Field:
-    """`declared` are the gates that were configured ahead: a measurement can add to them, and drops none."""
+    """Make a measurement's field, with its checks.
+
+    `declared` are the gates that were configured ahead: a measurement can add to them, and drops none.
+    """
     if not isinstance(method.gate, (Gate, type(None))):
         raise CannotJudge("a gate is made with checks.gate(at_least=..., at_most=...)")
     gates = list(declared) + (
@@ -79,7 +82,9 @@ def _judged(asked: Field, reading: Reading | None, subject: LaunchContext) -> Me
 def in_run(
     name: str, method: dict[str, Any], where: str, early_evidence: EarlyEvidence, declared: list[CheckRef]
 ) -> tuple[Field, Any, Measurement]:
-    """The field, its observation and its verdict. A measurement that fails leaves it unobserved."""
+    """Take a measurement in a run, and return the field, its observation and its verdict. A measurement that
+    fails leaves it unobserved.
+    """
     reading = None
     if name in early_evidence.fields and method.get("gate") is None:  # Measuring again does not shed a gate.
         declared = refs_of(early_evidence.fields[name], "gate")

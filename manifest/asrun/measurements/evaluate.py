@@ -26,7 +26,7 @@ from asrun_verify.verdicts import Verdict
 
 @dataclass(frozen=True)
 class Measurement:
-    """What `measure` returns. It can be another measurement's `baseline`."""
+    """Holds what `measure` returns. It can be another measurement's `baseline`."""
 
     name: str
     figure: float
@@ -46,7 +46,7 @@ class Measurement:
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """The keyword arguments of `measure`."""
+    """Holds the keyword arguments of `measure`."""
 
     corpus: Location | tuple[str, Iterable[Any]]
     instrument: Callable[[Any], Any] | Location
@@ -66,7 +66,7 @@ class Method:
 
 
 def read(name: str, method: Method, notes: Location | None = None) -> Reading:
-    """Raises `CannotJudge`, with a message that holds none of the corpus's text."""
+    """Take a measurement. Raises `CannotJudge`, with a message that holds none of the corpus's text."""
     if (method.outputs is None) == (method.results is None):
         raise CannotJudge("give either outputs, for the instrument to read, or the results that it gave")
     if method.statistic not in measurements.STATISTICS:
@@ -168,7 +168,7 @@ def _baseline(name: str, baseline: Any, notes: Location | None) -> Cited | None:
 
 
 def source_in(directory: Location, name: str, notes: Location | None = None) -> Cited:
-    """The latest measurement of that name in effect for an artifact: in a note, or else in its run."""
+    """Find the latest measurement of that name in effect for an artifact: in a note, or else in its run."""
     artifact, history = read_history(directory, notes)
     own = [entry for entry in history.notes if entry.note.artifact_id == artifact.id]
     found = [*measurements.in_run(artifact.tree, artifact.id), *measurements.in_notes(own)]
@@ -179,5 +179,5 @@ def source_in(directory: Location, name: str, notes: Location | None = None) -> 
 
 
 def _alone(source: Cited) -> Cited:
-    """Without its own baseline, or a chain of comparisons would carry every earlier reading along."""
+    """Drop a reading's own baseline, or a chain of comparisons would carry every earlier reading along."""
     return msgspec.structs.replace(source, reading=msgspec.structs.replace(source.reading, baseline=None))

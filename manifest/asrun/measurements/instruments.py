@@ -1,4 +1,4 @@
-"""An instrument's name and digest: its code, with the settings and the functions that the code reaches."""
+"""Names an instrument and digests it: its code, with the settings and the functions that the code reaches."""
 
 import functools
 import hashlib
@@ -34,7 +34,10 @@ def identify(instrument: Any) -> Named:
 
 
 def _meaning(value: Any, met: dict[int, Any], depth: int = 0) -> Any:
-    """An object that is neither data nor the user's own code, such as a model, counts by its type."""
+    """Reduce a value to the plain data that is digested.
+
+    An object that is neither data nor the user's own code, such as a model, counts by its type.
+    """
     if value is None or isinstance(value, (bool, int, float, str, bytes)):
         return value
     if id(value) in met or depth > _DEEPEST:
@@ -93,7 +96,10 @@ def _is_installed(value: Any) -> bool:
 
 
 def _reached(function: Any) -> Iterator[Any]:
-    """A global list, set or dict counts only under an upper-case name: others are caches and logs."""
+    """Yield the values that a function's code can reach.
+
+    A global list, set or dict counts only under an upper-case name: others are caches and logs.
+    """
     for cell in function.__closure__ or ():
         with suppress(ValueError):
             yield cell.cell_contents

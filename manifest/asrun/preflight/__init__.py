@@ -1,1 +1,1 @@
-"""Checks that can be made before the launch."""
+"""Takes the evidence for checks that can be made before the launch."""

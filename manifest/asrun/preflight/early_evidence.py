@@ -1,4 +1,4 @@
-"""Evidence that exists as soon as a field is configured, and can be judged at once."""
+"""Takes the evidence that exists as soon as a field is configured, and can be judged at once."""
 
 import hashlib
 import os
@@ -54,7 +54,7 @@ def _taken_for(refs: Iterable[Any]) -> dict[str, Any]:
 
 
 def evidence_for(asked: Field, value: Any = None) -> dict[str, Any]:
-    """What was taken for the field's checks, and the model in the folder if the field names a base."""
+    """Return what was taken for the field's checks, and the model in the folder if the field names a base."""
     found = _taken_for(msgspec.to_builtins(asked.pairing).get("checks", []))
     value = unpack(asked.value) if value is None else value
     names_a_base = asked.setting == "base_model" or refs_of(asked, "base_of")
@@ -65,7 +65,7 @@ def evidence_for(asked: Field, value: Any = None) -> dict[str, Any]:
 
 
 class EarlyEvidence:
-    """Fields and observations as this process has them, for the same checks that the verifier runs."""
+    """Holds fields and observations as this process has them, for the same checks that the verifier runs."""
 
     def __init__(self) -> None:
         self.fields: dict[str, Field] = {}
@@ -78,7 +78,7 @@ class EarlyEvidence:
         return LaunchContext(list(self.fields.values()), files, record)
 
     def judge_early(self, fields: Iterable[Field]) -> list[FieldReport]:
-        """Only the pairs that need no training."""
+        """Judge only the pairs that need no training."""
         early = [msgspec.structs.replace(a, pairing=Paired(refs)) for a in fields if (refs := early_refs(a))]
         subject = self.subject() if early else LaunchContext([], None)
         return [report for asked in early if (report := judge_field(asked, subject))]

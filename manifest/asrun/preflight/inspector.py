@@ -25,7 +25,9 @@ def _with_release(thing: Any) -> str:
 
 
 def parameters(*callables: Any) -> dict[str, Any]:
-    """Each one's `**kwargs` is taken to go to the next, so only the last can swallow a name."""
+    """List the parameters of these callables. Each one's `**kwargs` is taken to go to the next, so only the
+    last can swallow a name.
+    """
     names: dict[str, None] = {}
     swallows = None
     for each in callables:

@@ -16,7 +16,7 @@ Question = tuple[str, list[str]]
 
 
 def ask(python: str, questions: list[Question]) -> list[dict[str, Any]]:
-    """One process answers all the questions, since the imports are what takes time."""
+    """Ask all the questions in one process, since the imports are what takes time."""
     try:
         answers: list[dict[str, Any]] = json.loads(_output(python, questions))
     except subprocess.TimeoutExpired:

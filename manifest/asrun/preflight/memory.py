@@ -1,4 +1,4 @@
-"""The memory that a recorded run took, and the size of a model's weights."""
+"""Finds the memory that a recorded run took, and the size of a model's weights."""
 
 import os
 from collections import Counter
@@ -45,7 +45,10 @@ def use_of(baseline: Location | None, weights: Location | None, of: str) -> Use:
 
 
 def _peak(record: LaunchRecord, of: str) -> int:
-    """A device has one rank. A machine's memory is shared by all the ranks on it."""
+    """Return the most memory that one device or one machine held.
+
+    A device has one rank. A machine's memory is shared by all the ranks on it.
+    """
     places: dict[tuple[str, str], int] = {}
     for seen in record.seen.get(PeakMemory.name, []):
         key = seen.stamp.host if of == "host" else seen.stamp.id, seen.stamp.id

@@ -1,4 +1,4 @@
-"""The checkpoint that a recipe was written for."""
+"""Describes the checkpoint that a recipe was written for."""
 
 import os
 
@@ -19,7 +19,7 @@ def checkpoint_of(
     mixture: bool | None = None,
     parameters: float | None = None,
 ) -> Checkpoint:
-    """What its folder shows outranks what is said of it."""
+    """Describe a checkpoint. What its folder shows outranks what the caller says of it."""
     said = {"architecture": architecture, "mixture": mixture, "parameters": parameters and int(parameters)}
     if os.path.isdir(place):
         model = model_identity.of_directory(Files(open_tree(place)))

@@ -1,4 +1,4 @@
-"""Whole files appear by rename, so that no reader sees half of one."""
+"""Writes whole files by a rename, so that no reader sees half of one."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ from typing import BinaryIO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The temporary name ends in `.asrun`, so what a killed writer leaves is no part of an artifact."""
+    """Open a temporary file that replaces `path` when the block ends.
+
+    The temporary name ends in `.asrun`, so what a killed writer leaves is no part of an artifact.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{os.urandom(6).hex()}.asrun")
     try:

@@ -1,4 +1,4 @@
-"""Values that stand for their content: paths, and arrays too large to write down."""
+"""Digests the values that stand for their content: paths, and arrays too large to write down."""
 
 import codecs
 import hashlib
@@ -60,7 +60,9 @@ def _text_digest(data: bytes) -> str | None:
 
 
 def digest_with_lf(path: Path) -> str:
-    """The digest of a file or a folder, as if its texts had been checked out with LF line ends and no BOM."""
+    """Return the digest of a file or a folder, as if its texts had been checked out with LF line ends and no
+    BOM.
+    """
     if path.is_dir():
         from asrun_verify.record.file_roles import artifact_id, role_of
         from asrun_verify.storage.tree import LocalTree

@@ -40,7 +40,7 @@ def _paths(output: bytes) -> list[str]:
 
 
 def sample(folders: Iterable[Path], outputs: Iterable[Path] = ()) -> tuple[Code, Path | None]:
-    """The state and root of the first folder that is in a checkout. `outputs` do not make it dirty."""
+    """Return the state and root of the first folder that is in a checkout. `outputs` do not make it dirty."""
     reason = "no folder to look in"
     for folder in folders:
         try:
@@ -73,7 +73,7 @@ def _state(root: Path, commit: str, outputs: list[Path]) -> Code:
 
 
 def _summary(path: Path) -> bytes:
-    """A large untracked file is data or output, and counts by its size."""
+    """Digest a changed file. A large untracked file is data or output, and counts by its size."""
     try:
         size = path.stat().st_size
         small = path.is_file() and size <= _LARGEST_UNTRACKED
@@ -83,7 +83,7 @@ def _summary(path: Path) -> bytes:
 
 
 def blob_ids(data: bytes, commit: str) -> list[str]:
-    """The ids that git could have given these bytes: as they are, and with CRLF turned into LF."""
+    """Return the ids that git could have given these bytes: as they are, and with CRLF turned into LF."""
     algorithm = "sha256" if len(commit) == 64 else "sha1"
     forms = dict.fromkeys([data, data.replace(b"\r\n", b"\n")])
     return [
@@ -93,7 +93,9 @@ def blob_ids(data: bytes, commit: str) -> list[str]:
 
 
 def committed(root: Path, commit: str, paths: Iterable[str]) -> dict[str, str | None]:
-    """Each path's blob id in the commit, or None. A path that is ignored and not committed is left out."""
+    """Return each path's blob id in the commit, or None. A path that is ignored and not committed is left
+    out.
+    """
     blobs: dict[str, str | None] = dict.fromkeys(paths)
     inner: set[str] = set()
     for entry in _paths(_git(root, "ls-tree", "-r", "-z", "--full-tree", commit)):
@@ -113,7 +115,7 @@ def committed(root: Path, commit: str, paths: Iterable[str]) -> dict[str, str | 
 
 
 def tracked(folder: Path) -> set[str]:
-    """The absolute paths of the files under this folder that git tracks. Empty outside a checkout."""
+    """Return the absolute paths of the files under this folder that git tracks. Empty outside a checkout."""
     try:
         return {str(folder / path) for path in _paths(_git(folder, "ls-files", "-z"))}
     except GitFailed:

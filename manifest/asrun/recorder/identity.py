@@ -1,4 +1,4 @@
-"""A launch's identity: its code, its libraries and its command line."""
+"""Takes a launch's identity: its code, its libraries and its command line."""
 
 import platform
 import sys
@@ -33,7 +33,10 @@ def new_launcher(
     sampled: Literal["start", "save"] = "start",
     outputs: Iterable[Path] = (),
 ) -> Launcher:
-    """`folders` are where the code may be, and `outputs` further paths that the launch itself writes."""
+    """Describe a launch that begins now.
+
+    `folders` are where the code may be, and `outputs` further paths that the launch itself writes.
+    """
     started = time.time()
     own = [directory, Path(f"{directory}.notes")] if directory else []
     code, repository = git.sample(folders, [*own, *outputs])
@@ -44,8 +47,9 @@ def new_launcher(
 
 
 def code_folders() -> list[Path]:
-    """Where this process's code may be: beside its script, unless that is installed, or the working
-    directory."""
+    """List where this process's code may be: beside its script, unless that is installed, or the working
+    directory.
+    """
     script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "").resolve()
     is_a_command = script.parent == Path(sysconfig.get_path("scripts")).resolve()
     installed = is_a_command or owner_of(str(script)) is Owner.SITE_PACKAGES
@@ -61,7 +65,10 @@ def libraries() -> dict[str, str]:
 
 
 def redacted(command: Sequence[str]) -> list[str]:
-    """Keep of each word what is harmless, judged under the flag before it. A long word is digested."""
+    """Keep of each argument what is harmless, judged under the flag before it.
+
+    A long argument is digested.
+    """
     flags = ["", *(word.lstrip("-") if word.startswith("-") and "=" not in word else "" for word in command)]
     pairs = zip(without_announced(command), flags, strict=False)
     values = (plain_data(word, "" if word.startswith("--") else flag) for word, flag in pairs)

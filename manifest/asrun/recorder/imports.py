@@ -18,7 +18,7 @@ _NEVER_COMMITTED = (Owner.ASRUN, Owner.SITE_PACKAGES)
 
 
 class ImportedFiles:
-    """The files of one checkout that this process has imported."""
+    """Holds the files of one checkout that this process has imported."""
 
     def __init__(self, launcher: Launcher) -> None:
         self.root = os.path.join(launcher.repository or "", "")
@@ -28,7 +28,10 @@ class ImportedFiles:
         self._began = launcher.identity.started
 
     def see(self, name: str, file: object, late: bool = False) -> None:
-        """A file that is found `late`, and was written since the launch began, may not be what ran."""
+        """Digest a module's file if it lies in the checkout.
+
+        A file that is found `late`, and was written since the launch began, may not be what ran.
+        """
         if (
             not self.commit
             or not isinstance(file, str)
@@ -64,13 +67,13 @@ class ImportedFiles:
                 continue
 
     def report(self, log: journal.Journal) -> None:
-        """Tell a journal that was opened after some of the imports."""
+        """Write the imports so far to a journal that was opened after them."""
         if self.blobs:
             log.probe(IMPORTED_CODE, dict(self.blobs), "imports")
 
 
 class _Watcher:
-    """A finder that finds nothing itself: it sees what the others find."""
+    """Sees what Python's other finders find, and finds no module itself."""
 
     def __init__(self) -> None:
         self.sources: ImportedFiles | None = None
@@ -95,7 +98,10 @@ class _Watcher:
 
 
 def _call_after(spec: ModuleSpec, hooks: list[Callable[[ModuleType], None]]) -> None:
-    """A source file's loader is made for that one module, so it can be changed in place and put back."""
+    """Have the hooks called once the module has been executed.
+
+    A source file's loader is made for that one module, so it can be changed in place and put back.
+    """
     loader: Any = spec.loader
     if isinstance(loader, type) or not hasattr(loader, "exec_module"):
         return
@@ -124,7 +130,7 @@ def watch(launcher: Launcher) -> ImportedFiles:
 
 
 def find_modules() -> None:
-    """Makes `after_import` work in a process whose code is not recorded."""
+    """Make `after_import` work in a process whose code is not recorded."""
     _WATCHER.install()
 
 

@@ -1,4 +1,4 @@
-"""The most memory that this process has held."""
+"""Records the most memory that this process has held."""
 
 import re
 import sys
@@ -10,7 +10,10 @@ from asrun_schema.probe_evidence.training import PeakMemory
 
 
 def record_peak(log: Journal) -> None:
-    """Reads counters only: it starts no CUDA context, waits for no device and resets nothing."""
+    """Record the peak from counters alone.
+
+    It starts no CUDA context, waits for no device and resets nothing.
+    """
     peaks: dict[str, int] = {}
     with suppress(Exception):
         peaks["host"] = _resident()

@@ -12,7 +12,9 @@ def holds_much_else(folder: Path) -> bool:
 
 
 def is_scratch(path: Path) -> bool:
-    """`path` is resolved. The working directory may itself lie in a hidden or a temporary folder."""
+    """Tell whether a resolved path is a cache or a temporary file. The working directory may itself lie in a
+    hidden or a temporary folder.
+    """
     is_here = path.is_relative_to(Path.cwd())
     own = path.relative_to(Path.cwd()) if is_here else path
     is_hidden = path.suffix == ".asrun" or any(part.startswith((".", "__")) for part in own.parent.parts)

@@ -1,4 +1,4 @@
-"""The last look at what is about to be recorded: names, reasons and parameters are users' texts too."""
+"""Takes the last look at what is about to be recorded: names, reasons and parameters are users' texts too."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ _SUSPECT = re.compile(rb"[/=@\\\\]|--|\w:|hf_|sk-|gh[pousr]_")
 
 
 def scrubbed(encoded: bytes) -> bytes:
-    """The same JSON, with every text in it fit to publish."""
+    """Return the same JSON, with every text in it fit to publish."""
     if not _SUSPECT.search(encoded):
         return encoded
     document = msgspec.json.decode(encoded)

@@ -1,7 +1,7 @@
-"""Where evidence waits while the output directory may be unknown, wiped or being uploaded.
+"""Keeps the spool, where evidence waits while the output directory may be unknown, wiped or being uploaded.
 
-A spool holds one folder for each launcher: a `manifest run`, or a process that called
-`asrun.start`. The spool is private to the machine's user and is never published, so it may hold paths.
+A spool holds one folder for each launcher: a `manifest run`, or a process that called `asrun.start`. The
+spool is private to the machine's user and is never published, so it may hold paths.
 """
 
 import os
@@ -39,7 +39,7 @@ _CODE = (".py", ".sh", ".ipynb")
 
 
 class Launcher(msgspec.Struct, omit_defaults=True):
-    """What a spool folder says about the process that opened it."""
+    """Holds what a spool folder says about the process that opened it."""
 
     identity: Identity
     stamp: Stamp
@@ -64,7 +64,7 @@ class Save(NamedTuple):
 
 
 class SpoolFolder:
-    """One launcher's folder in a spool."""
+    """Reads and writes one launcher's folder in a spool."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -1,4 +1,4 @@
-"""Output that nobody reads any more, as after `| head`, must not change an exit status."""
+"""Keeps output that nobody reads any more, as after `| head`, from changing an exit status."""
 
 import io
 import os
@@ -16,7 +16,7 @@ class _Pipe(io.FileIO):
 
 
 def forgiving(stream: TextIO | None) -> TextIO:
-    """A standard stream that drops what cannot be delivered, or Python would try again at exit."""
+    """Return a standard stream that drops what cannot be delivered, or Python would try again at exit."""
     if stream is None:
         return open(os.devnull, "w", encoding="utf-8")
     if id(stream) not in (id(sys.__stdout__), id(sys.__stderr__)):

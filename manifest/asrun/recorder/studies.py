@@ -1,4 +1,4 @@
-"""The results of `manifest ablate` wait in the spool, for as long as what they rest on stays the same."""
+"""Keeps the results of `manifest ablate` in the spool, for as long as what they rest on stays the same."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ _PORT = re.compile(r"--(master|main_process)[-_]port|--rdzv[-_](endpoint|id)")
 
 
 class Study(msgspec.Struct):
-    """All that is known of one command in one folder."""
+    """Holds all that is known of one command in one folder."""
 
     libraries: dict[str, str]
     inputs: dict[str, str]
@@ -34,7 +34,7 @@ class Study(msgspec.Struct):
 
 
 def gist(command: list[str]) -> list[str]:
-    """Without what may differ between two launches of one job."""
+    """Return a command without what may differ between two launches of one job."""
     words = [word for at, word in enumerate(command) if not _PORT.fullmatch(command[at - 1])]
     return [re.sub(r"[\d.]+$", "", os.path.basename(words[0])), *(w for w in words[1:] if not _PORT.match(w))]
 
@@ -58,7 +58,9 @@ def _paths(command: list[str], config: str | None) -> list[Path]:
 
 
 def load(command: list[str], config: str | None, hidden: Collection[str] = ()) -> Study | None:
-    """`hidden` are the files that the trials are not to find."""
+    """Load the command's earlier results, if they still hold. `hidden` are the files that the trials are not
+    to find.
+    """
     for path in _paths(command, config):
         with suppress(OSError, msgspec.DecodeError):
             study = msgspec.json.decode(path.read_bytes(), type=Study)
@@ -76,7 +78,9 @@ def keep(study: Study, command: list[str], config: str | None) -> None:
 
 
 def hand_to(spool_folder: SpoolFolder, command: list[str]) -> None:
-    """Before the launch begins, and writes the caches that the experiments did not find."""
+    """Give a launch the results that hold for it. Call it before the launch begins, and writes the caches
+    that the experiments did not find.
+    """
     if study := load(command, spool_folder.launcher.config):
         with suppress(OSError):
             write_whole(spool_folder.path / EXPERIMENTS, msgspec.json.encode([*study.experiments.values()]))

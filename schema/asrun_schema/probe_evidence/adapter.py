@@ -1,4 +1,4 @@
-"""Training a part of a model: LoRA adapters, and freezes."""
+"""Defines the evidence on training a part of a model: LoRA adapters, and freezes."""
 
 from typing import Any
 

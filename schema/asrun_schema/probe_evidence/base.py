@@ -1,4 +1,4 @@
-"""What every probe's value is built on, and how a kind of evidence is named."""
+"""Defines what every probe's value is built on, and how a kind of evidence is named."""
 
 from typing import ClassVar, NamedTuple
 

@@ -1,4 +1,4 @@
-"""The steps around a training: what a command read, and what it made of that."""
+"""Defines the evidence on the steps around a training: what a command read, and what it made of that."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""The backward pass: its graph, its loss and dropout."""
+"""Defines the evidence on the backward pass: its graph, its loss and dropout."""
 
 import msgspec
 

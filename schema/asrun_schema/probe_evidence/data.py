@@ -1,4 +1,4 @@
-"""Loaders, examples and caches."""
+"""Defines the evidence on loaders, examples and caches."""
 
 from typing import Any
 

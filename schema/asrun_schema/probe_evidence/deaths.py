@@ -1,4 +1,4 @@
-"""How a training came to an end that it was not meant to have."""
+"""Defines the evidence on how a training came to an end that it was not meant to have."""
 
 from asrun_schema.probe_evidence.base import ProbeEvidence
 

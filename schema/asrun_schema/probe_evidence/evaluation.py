@@ -1,4 +1,4 @@
-"""Evaluations, and when the framework logged and saved."""
+"""Defines the evidence on evaluations, and when the framework logged and saved."""
 
 from asrun_schema.probe_evidence.base import ProbeEvidence
 

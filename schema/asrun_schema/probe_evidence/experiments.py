@@ -1,4 +1,4 @@
-"""What `manifest ablate` saw when it ran a command with one key changed."""
+"""Defines the evidence on what `manifest ablate` saw when it ran a command with one key changed."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""The code and the files that the run read."""
+"""Defines the evidence on the code and the files that the run read."""
 
 from asrun_schema.probe_evidence.base import ProbeEvidence
 

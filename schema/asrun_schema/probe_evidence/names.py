@@ -1,4 +1,4 @@
-"""The type of each probe's value, by the name that it is recorded under."""
+"""Gives the type of each probe's value, by the name that it is recorded under."""
 
 from importlib import import_module
 from pkgutil import iter_modules

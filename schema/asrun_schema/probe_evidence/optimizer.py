@@ -1,4 +1,4 @@
-"""Optimizers, their rates and the gradients that they applied."""
+"""Defines the evidence on optimizers, their rates and the gradients that they applied."""
 
 from typing import Any
 

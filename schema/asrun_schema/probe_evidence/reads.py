@@ -1,4 +1,4 @@
-"""Which flags and config keys the program read."""
+"""Defines the evidence on which flags and config keys the program read."""
 
 from typing import Literal
 

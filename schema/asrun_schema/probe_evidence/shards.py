@@ -1,4 +1,6 @@
-"""A training whose state is spread over its ranks. Each reports its own part, and the verifier joins them."""
+"""Defines the evidence on a training whose state is spread over its ranks. Each reports its own part, and the
+verifier joins them.
+"""
 
 import msgspec
 

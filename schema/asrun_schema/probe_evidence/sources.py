@@ -1,4 +1,6 @@
-"""Where the examples came from: datasets, their splits, and data that was prepared earlier."""
+"""Defines the evidence on where the examples came from: datasets, their splits, and data that was prepared
+earlier.
+"""
 
 from asrun_schema.probe_evidence.base import ProbeEvidence
 

@@ -1,4 +1,4 @@
-"""The tokens that were fed, and the template and tokenizer that made them."""
+"""Defines the evidence on the tokens that were fed, and the template and tokenizer that made them."""
 
 import hashlib
 

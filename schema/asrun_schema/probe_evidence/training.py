@@ -1,4 +1,4 @@
-"""How a training was driven and how it ended."""
+"""Defines the evidence on how a training was driven and how it ended."""
 
 from enum import Enum
 

@@ -1,4 +1,4 @@
-"""Updates that a script made by hand, with no optimizer."""
+"""Defines the evidence on updates that a script made by hand, with no optimizer."""
 
 from asrun_schema.probe_evidence.base import ProbeEvidence
 

@@ -1,4 +1,4 @@
-"""The model's weights, from its base to the files that were saved."""
+"""Defines the evidence on the model's weights, from its base to the files that were saved."""
 
 from typing import Any
 

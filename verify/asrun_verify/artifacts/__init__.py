@@ -1,1 +1,1 @@
-"""What a finished directory holds: its weights, tokenizer, logs and checkpoints."""
+"""Finds what a finished directory holds: its weights, tokenizer, logs and checkpoints."""

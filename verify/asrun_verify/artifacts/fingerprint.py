@@ -1,7 +1,8 @@
-"""Weights known by a sample of their content, whatever their files are called and however they are cut.
+"""Identifies weights known by a sample of their content, whatever their files are called and however they are
+cut.
 
-A fingerprint maps each tensor's name to `[dtype, shape, sample]`. One that was read from files has a
-fourth item, the sample that a model loaded in float16 would give: that cast rounds in its own way.
+A fingerprint maps each tensor's name to `[dtype, shape, sample]`. One that was read from files has a fourth
+item, the sample that a model loaded in float16 would give: that cast rounds in its own way.
 """
 
 import hashlib
@@ -28,18 +29,21 @@ WINDOWED = "w"
 
 
 def positions(numel: int) -> range:
-    """The stride is odd, so that it does not keep to one column of a matrix."""
+    """Choose the elements of a tensor that are sampled.
+
+    The stride is odd, so that it does not keep to one column of a matrix.
+    """
     return range(0, numel, -(-numel // MOST_POSITIONS) | 1)
 
 
 def few_positions(numel: int) -> range:
-    """Those of `positions` whose values are recorded, and not only their digest."""
+    """Return those of `positions` whose values are recorded, and not only their digest."""
     every = positions(numel)
     return every[:: -(-len(every) // FEW_POSITIONS)]
 
 
 def sample(values: Sequence[float]) -> str:
-    """The digest of the values rounded to bfloat16, so that a cast at load time does not change it."""
+    """Return the digest of the values rounded to bfloat16, so that a cast at load time does not change it."""
     import numpy as np
 
     with np.errstate(all="ignore"):
@@ -50,31 +54,40 @@ def sample(values: Sequence[float]) -> str:
 
 
 def weight_files(files: Files) -> list[str]:
-    """The safetensors at the top of a directory. An adapter counts only where there is no whole model."""
+    """Return the safetensors at the top of a directory.
+
+    An adapter counts only where there is no whole model.
+    """
     paths = [path for path in files.tree.sizes if path.endswith(".safetensors") and "/" not in path]
     loaded = [path for path in paths if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path)]
     return loaded or paths
 
 
 def of_directory(files: Files) -> Fingerprint:
-    """Empty when the directory has no safetensors. Raises `Unobserved` when one cannot be read."""
+    """Take the fingerprint of a directory's safetensors, which is empty if it has none. Raises `Unobserved`
+    when one cannot be read.
+    """
     return {name: row for path in weight_files(files) for name, row in files.stream(path, of_file).items()}
 
 
 def window(numel: int) -> range | None:
-    """Of a large tensor, the one stretch that stands for it in a base model's fingerprint."""
+    """Return the one stretch of a large tensor that stands for it in a base model's fingerprint."""
     return range(numel // 2, numel // 2 + _WINDOW) if numel > _LARGEST_SPREAD else None
 
 
 def has_spread_samples(known: Fingerprint) -> bool:
-    """The first release sampled large tensors from end to end too."""
+    """Tell whether a stored fingerprint sampled large tensors from end to end, as those of the first release
+    did.
+    """
     return any(
         is_sampled(row) and window(math.prod(row[1])) and row[2][0] != WINDOWED for row in known.values()
     )
 
 
 def of_base(files: Files) -> Fingerprint:
-    """Reads one short range of each tensor, however large the model and wherever it lies."""
+    """Take a base model's fingerprint from one short range of each tensor, however large the model is and
+    wherever it lies.
+    """
     found: Fingerprint = {}
     for path in weight_files(files):
         tensors = files.stream(path, read_header)
@@ -123,7 +136,7 @@ def is_float(tensor: Tensor) -> bool:
 
 
 def values_of(file: BinaryIO, tensor: Tensor) -> Any:
-    """A floating-point tensor's values at `positions`, as an array."""
+    """Return a floating-point tensor's values at `positions`, as an array."""
     return _as_floats(_picked(file, tensor), tensor)
 
 
@@ -135,7 +148,7 @@ def _as_floats(data: bytes, tensor: Tensor) -> Any:
 
 
 def samples_of(values: Any) -> list[str]:
-    """As they are, and as a model that was loaded in float16 would have them."""
+    """Digest the values as they are, and as a model that was loaded in float16 would have them."""
     import numpy as np
 
     with np.errstate(all="ignore"):
@@ -157,14 +170,17 @@ def _picked(file: BinaryIO, tensor: Tensor) -> bytes:
 
 
 class Likeness(NamedTuple):
-    """The names of the tensors that could be compared."""
+    """Holds the names of the tensors that could be compared."""
 
     same: list[str]
     different: list[str]
 
 
 def compare(first: Fingerprint, second: Fingerprint) -> Likeness:
-    """Tensors that only one side has (a new head, a tied copy) and quantized ones are left out."""
+    """Sort the tensors of two fingerprints into equal and different ones.
+
+    Tensors that only one side has (a new head, a tied copy) and quantized ones are left out.
+    """
     likeness = Likeness([], [])
     unprefixed = {name.partition(".")[2]: row for name, row in second.items()}
     for name, row in first.items():
@@ -176,7 +192,9 @@ def compare(first: Fingerprint, second: Fingerprint) -> Likeness:
 
 
 def is_sampled(row: list[Any]) -> bool:
-    """Not a quantized tensor, nor one whose values were not available."""
+    """Tell whether a fingerprint has a tensor's sample. It has none for a quantized one, or one whose values
+    were not available.
+    """
     return bool(_FLOAT.fullmatch(row[0]) and row[2])
 
 

@@ -1,4 +1,4 @@
-"""Which modules LoRA's settings select, and what an adapter's tensors say was adapted."""
+"""Works out which modules LoRA's settings select, and what an adapter's tensors say was adapted."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,9 @@ _LONGEST_NAME = 200
 
 
 def part_of(tensor_name: str) -> tuple[str, str] | None:
-    """The base model's module, and `A`, `B` or `magnitude_vector`. None for any other tensor."""
+    """Split a LoRA tensor's name into the base model's module and `A`, `B` or `magnitude_vector`. Return None
+    for any other tensor.
+    """
     match = _PART.fullmatch(tensor_name.removeprefix(PREFIX)) if ".lora_" in tensor_name else None
     if match is None and "lora" in tensor_name and (other := _DOWN_UP.fullmatch(tensor_name)):
         return other[1], "A" if other[2] == "down" else "B"
@@ -24,7 +26,10 @@ def part_of(tensor_name: str) -> tuple[str, str] | None:
 
 
 def names_of(value: Any) -> list[str] | None:
-    """A list of modules, which LLaMA-Factory spells with commas. None for a regular expression."""
+    """Read a list of modules, which LLaMA-Factory spells with commas.
+
+    Return None for a regular expression.
+    """
     if isinstance(value, (list, tuple, set)):
         return [str(name) for name in value]
     if isinstance(value, str) and re.fullmatch(r"[\w, ]+", value):
@@ -41,7 +46,10 @@ def is_named(name: str, module: str) -> bool:
 
 
 def matches(targets: Any, module: str) -> bool:
-    """A list names the ends of modules' paths. A text is a regular expression for the whole path."""
+    """Tell whether the targets select a module.
+
+    A list names the ends of modules' paths. A text is a regular expression for the whole path.
+    """
     names = names_of(targets)
     if names is not None:
         return any(is_named(name, module) for name in names)
@@ -49,7 +57,10 @@ def matches(targets: Any, module: str) -> bool:
 
 
 def _fullmatch(pattern: str, module: str) -> bool:
-    """The pattern comes from the directory, and `re` cannot be interrupted: refuse the costly kinds."""
+    """Match a module against a pattern.
+
+    The pattern comes from the directory, and `re` cannot be interrupted: refuse the costly kinds.
+    """
     repeats = len(re.findall(r"(?<!\\)[*+{]", pattern))
     if repeats > _MOST_REPEATS or re.search(r"(?<!\\)\)[*+{]", pattern) or len(module) > _LONGEST_NAME:
         raise Unobserved("a pattern of modules repeats too much to be matched in bounded time")
@@ -65,7 +76,7 @@ def layer_of(module: str) -> int | None:
 
 
 def without_layer(module: str) -> str:
-    """What the modules in the same place of every layer have in common."""
+    """Return what the modules in the same place of every layer have in common."""
     return _LAYER.sub(".*.", f".{module}.", count=1)[1:-1]
 
 
@@ -74,7 +85,10 @@ def layers_of(value: Any) -> list[int]:
 
 
 def selected(modules: Iterable[str], settings: Mapping[str, Any]) -> list[str]:
-    """Those that PEFT adapts, given a LoraConfig's values. "all-linear" must have been expanded."""
+    """List the modules that PEFT adapts, given a LoraConfig's values.
+
+    "all-linear" must have been expanded.
+    """
     targets, kept = settings.get("target_modules"), names_of(settings.get("modules_to_save")) or []
     layers = [] if isinstance(targets, str) else layers_of(settings.get("layers_to_transform"))
     return [
@@ -88,7 +102,7 @@ def selected(modules: Iterable[str], settings: Mapping[str, Any]) -> list[str]:
 
 
 def for_module(patterns: Any, module: str, default: Any) -> Any:
-    """A module's value in `rank_pattern` or `alpha_pattern`."""
+    """Return a module's value in `rank_pattern` or `alpha_pattern`."""
     for key, value in patterns.items() if isinstance(patterns, dict) else ():
         if is_named(key, module) if re.fullmatch(r"[\w.]+", key) else _fullmatch(rf"(.*\.)?({key})", module):
             return value

@@ -1,4 +1,4 @@
-"""LoRA files that come without PEFT's adapter_config.json, as those of diffusers and kohya do."""
+"""Reads LoRA files that come without PEFT's adapter_config.json, as those of diffusers and kohya do."""
 
 import json
 import re
@@ -22,7 +22,9 @@ _FORMATS = {"F64": "<d", "F32": "<f", "F16": "<e", "I64": "<q", "I32": "<i", "I1
 
 
 def bare_adapter(files: Files, folder: str) -> str | None:
-    """The file that holds mostly LoRA tensors. The last save has the shortest name, or the highest number."""
+    """Find the file that holds mostly LoRA tensors. The last save has the shortest name, or the highest
+    number.
+    """
     paths = [p for p in files.tree.sizes if p.startswith(folder) and _CANDIDATE.fullmatch(p[len(folder) :])]
     paths.sort(key=lambda p: (len(re.sub(r"\d", "", p)), [-int(n) for n in re.findall(r"\d{1,12}", p)]))
     for path in paths[:_MOST_CANDIDATES]:
@@ -37,7 +39,9 @@ def bare_adapter(files: Files, folder: str) -> str | None:
 
 
 def stated_alphas(files: Files, path: str) -> set[float]:
-    """What a safetensors file gives as LoRA's alpha: in its metadata, and in one tensor for each module."""
+    """Return what a safetensors file gives as LoRA's alpha: in its metadata, and in one tensor for each
+    module.
+    """
     return files.stream(path, _read_alphas) if path.endswith(".safetensors") else set()
 
 
@@ -63,7 +67,7 @@ def _read_alphas(file: BinaryIO, size: int) -> set[float]:
 
 
 def _in_metadata(metadata: Any, depth: int = 0) -> list[Any]:
-    """A value may itself be a config in JSON."""
+    """Find the alphas in a file's metadata. A value may itself be a config in JSON."""
     found = []
     for key, value in metadata.items() if isinstance(metadata, dict) and depth < 4 else ():
         if _ALPHA_KEY.fullmatch(key):

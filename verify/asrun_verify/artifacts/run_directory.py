@@ -1,4 +1,4 @@
-"""Which of a finished directory's files describe its run."""
+"""Decides which of a finished directory's files describe its run."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -29,20 +29,23 @@ _DEFINE_A_RUN = [
 
 @dataclass(frozen=True)
 class Found(Generic[Fact]):
-    """A fact, and the file that it came from."""
+    """Holds a fact, and the file that it came from."""
 
     path: str
     fact: Fact
 
 
 class Directory:
-    """A folder is named with its final slash, and the top is the empty string."""
+    """Finds the model, log, arguments and checkpoints of a finished run.
+
+    A folder is named with its final slash, and the top is the empty string.
+    """
 
     def __init__(self, files: Files) -> None:
         self.files = files
 
     def first(self, paths: list[str], read: Callable[[str], Fact]) -> Found[Fact] | None:
-        """The first of these files that can be read. `files` remembers why the others cannot."""
+        """Read the first of these files that can be read. `files` remembers why the others cannot."""
         for path in filter(self.files.__contains__, paths):
             try:
                 return Found(path, read(path))
@@ -51,16 +54,16 @@ class Directory:
         return None
 
     def mapping(self, path: str) -> dict[str, Any]:
-        """A JSON or YAML file's mapping; empty if there is none."""
+        """Return a JSON or YAML file's mapping; empty if there is none."""
         found = self.first([path], self.files.document)
         return found.fact if found and isinstance(found.fact, dict) else {}
 
     def saved(self, paths: list[str]) -> Found[Any] | None:
-        """What `torch.save` wrote to the first of these files."""
+        """Return what `torch.save` wrote to the first of these files."""
         return self.first(paths, lambda path: self.files.stream(path, read_saved).value)
 
     def absence(self, *names: str) -> Unobserved:
-        """Why no file of these names can be used."""
+        """Explain why no file of these names can be used."""
         for path, cause in self.files.unreadable.items():
             if path.endswith(names):
                 return Unobserved(f"{path} cannot be read: {cause}")
@@ -72,7 +75,7 @@ class Directory:
 
     @cached_property
     def all_checkpoints(self) -> dict[str, int | None]:
-        """The step in each folder's name, newest first."""
+        """Return the step in each folder's name, newest first."""
         matches = filter(None, map(_CHECKPOINT.fullmatch, self._folders))
         steps = {match[0]: int(match[1]) if match[1] else None for match in matches}
         return dict(sorted(steps.items(), key=lambda item: -(item[1] or 10**13)))
@@ -83,7 +86,9 @@ class Directory:
 
     @cached_property
     def _export(self) -> str | None:
-        """The top if it has weights; or else the one folder, no checkpoint, that has."""
+        """Find the folder of the exported model: the top if it has weights, or else the only folder with
+        weights that is no checkpoint.
+        """
         if has_weights(self.files, ""):
             return ""
         inner = [f for f in self._folders if f.count("/") == 1 and f not in self.all_checkpoints]
@@ -92,7 +97,7 @@ class Directory:
 
     @cached_property
     def home(self) -> str:
-        """The folder whose model is saved: the export, or failing that the last checkpoint."""
+        """Return the folder whose model is saved: the export, or failing that the last checkpoint."""
         if self._export is not None:
             return self._export
         folders = ["", *self.checkpoints()]
@@ -114,11 +119,11 @@ class Directory:
         return ["", self._export or ""]
 
     def checkpoints(self) -> Iterator[str]:
-        """Those of this run, newest first."""
+        """Yield this run's checkpoints, newest first."""
         return (f for f in self.opened_checkpoints if not self.why_foreign(f))
 
     def why_foreign(self, folder: str) -> str | None:
-        """Why a checkpoint is another run's. One that the run resumed from shares its log."""
+        """Explain why a checkpoint is another run's. One that the run resumed from shares its log."""
         top, step = self.state_in(self._tops), self.all_checkpoints[folder]
         if top and top.fact.ended and step and step > top.fact.step:
             return f"the run ended at step {top.fact.step:,}"
@@ -146,7 +151,7 @@ class Directory:
 
     @cached_property
     def log(self) -> Found[Log] | None:
-        """The most complete log of the run's steps."""
+        """Return the most complete log of the run's steps."""
         found = self.state_in(self._tops) or next(
             filter(None, (self.state_in([folder]) for folder in self.checkpoints())), None
         )
@@ -158,7 +163,7 @@ class Directory:
 
     @cached_property
     def _version(self) -> str | None:
-        """Lightning's folder for the latest launch."""
+        """Return Lightning's folder for the latest launch."""
         matches = filter(None, map(_VERSION.fullmatch, self._folders))
         with_table = [(int(m[1]), m[0] + "metrics.csv" in self.files, m[0]) for m in matches]
         return max(with_table)[2] if with_table else None
@@ -176,6 +181,6 @@ class Directory:
 
 
 def begins(earlier: Log, later: Log) -> bool:
-    """Whether one log is the beginning of the other."""
+    """Tell whether one log is the beginning of the other."""
     losses, later_losses = earlier.column("loss"), later.column("loss")
     return bool(losses) and all(same(loss, later_losses.get(step)) for step, loss in losses.items())

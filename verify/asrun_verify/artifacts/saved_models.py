@@ -1,4 +1,4 @@
-"""Every file that holds weights, whatever it is called, read back as samples of its tensors."""
+"""Reads back samples of the tensors of every file that holds weights, whatever it is called."""
 
 import math
 import re
@@ -45,7 +45,7 @@ class SavedTensor(NamedTuple):
 
 
 class SavedModel(NamedTuple):
-    """One file, or the shards of one model."""
+    """Holds the sampled tensors of one file, or the shards of one model."""
 
     paths: list[str]
     tensors: list[SavedTensor]
@@ -63,7 +63,7 @@ class SavedModel(NamedTuple):
 
 
 def plain_name(name: str) -> str:
-    """DDP, torch.compile and PEFT each put names of their own into a parameter's path."""
+    """Remove the names that DDP, torch.compile and PEFT put into a parameter's path."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
@@ -72,7 +72,10 @@ def may_hold_weights(path: str) -> bool:
 
 
 def saved_models(files: Files, paths: list[str]) -> list[SavedModel]:
-    """A file that is readable and holds no weights, such as a list of losses, is left out."""
+    """Read the models in these files, and join the shards of each.
+
+    A file that is readable and holds no weights, such as a list of losses, is left out.
+    """
     shards: dict[str, list[SavedModel]] = {}
     for path in paths:
         shards.setdefault(_SHARD.sub("", path), []).append(_read(files, path))
@@ -121,9 +124,8 @@ def _from_torch(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int]:
 
 
 def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor | float | None]]:
-    """Those of every state dict or module inside, but not an optimizer's.
-
-    One with no axes has been read as its number, and an unreadable one is None.
+    """Yield the tensors of every state dict or module inside a value, but not an optimizer's. One with no
+    axes has been read as its number, and an unreadable one is None.
     """
     if isinstance(value, Tensor) or (isinstance(value, str) and value == "<tensor>"):
         yield name, value if isinstance(value, Tensor) else None
@@ -136,7 +138,7 @@ def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor | float | N
 
 
 def _sampled(file: BinaryIO, named: list[tuple[str, Tensor | None]]) -> tuple[list[SavedTensor], int]:
-    """Also counts the matrices that were skipped."""
+    """Sample the floating-point tensors, and count the matrices that were skipped."""
     tensors, skipped = [], 0
     for name, tensor in named:
         if tensor and fingerprint.is_float(tensor) and (numel := math.prod(tensor.shape)):

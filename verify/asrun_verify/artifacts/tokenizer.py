@@ -1,4 +1,4 @@
-"""The tokenizer and the chat templates that are saved in a folder, as a loader would find them."""
+"""Reads the tokenizer and the chat templates that are saved in a folder, as a loader would find them."""
 
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ class _Tokenizer(msgspec.Struct):
 
 
 def token_ids(files: Files, folder: str = "") -> dict[str, int]:
-    """Every token's id in tokenizer.json. Raises `Unobserved`."""
+    """Return every token's id in tokenizer.json. Raises `Unobserved`."""
     try:
         saved = msgspec.convert(files.document(folder + "tokenizer.json"), _Tokenizer)
     except msgspec.ValidationError as error:
@@ -59,7 +59,9 @@ def _mapping(files: Files, path: str) -> dict[str, Any]:
 
 
 def saved_templates(files: Files, folder: str = "") -> dict[str, SavedTemplate]:
-    """By name; the one that is used unless another is configured is "default". Raises `Unobserved`."""
+    """Return the saved chat templates by name. The one that is used unless another is configured is
+    "default". Raises `Unobserved`.
+    """
     more = folder + _MORE_TEMPLATES
     paths = {p[len(more) :].removesuffix(".jinja"): p for p in files.tree.sizes if p.startswith(more)}
     if folder + "chat_template.jinja" in files:

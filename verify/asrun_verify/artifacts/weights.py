@@ -1,4 +1,4 @@
-"""The weights in a folder, as a loader would find them: one file or shards, a model or an adapter."""
+"""Finds the weights in a folder, as a loader would find them: one file or shards, a model or an adapter."""
 
 import hashlib
 from typing import BinaryIO, Literal, NamedTuple
@@ -32,14 +32,14 @@ NAMES: dict[Kind, list[str]] = {
 
 
 class Stored(NamedTuple):
-    """A tensor, and the file that holds it."""
+    """Holds a tensor, and the file that holds it."""
 
     path: str
     tensor: Tensor
 
 
 def entry_of(files: Files, folder: str, kind: Kind) -> str | None:
-    """The file or index that a loader opens first."""
+    """Return the file or index that a loader opens first."""
     return next((folder + name for name in NAMES[kind] if folder + name in files), None)
 
 
@@ -48,7 +48,7 @@ def has_weights(files: Files, folder: str) -> bool:
 
 
 def weight_map(files: Files, index: str) -> dict[str, str]:
-    """The path of each tensor's shard."""
+    """Return the path of each tensor's shard."""
     document = files.document(index)
     shards = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(shards, dict):
@@ -64,7 +64,9 @@ def paths_of(files: Files, folder: str, kind: Kind) -> list[str]:
 
 
 def tensors_in(files: Files, paths: list[str]) -> dict[str, Stored]:
-    """From the headers alone. Raises `Unobserved` if a file is absent or unreadable."""
+    """List the tensors of these files, from the headers alone. Raises `Unobserved` if a file is absent or
+    unreadable.
+    """
     return {tensor.name: Stored(path, tensor) for path in paths for tensor in _header(files, path)}
 
 
@@ -77,7 +79,9 @@ def _header(files: Files, path: str) -> list[Tensor]:
 
 
 def scanned(files: Files, paths: list[str]) -> dict[str, TensorScan]:
-    """What each tensor holds, and its digest, from the seal's pass over the bytes where that can be."""
+    """Return what each tensor holds, and its digest, from the seal's pass over the bytes
+    where that can be.
+    """
     tensors_in(files, paths)
     passed = files.scanner.scan(filter(shares_the_pass, paths))
     return {scan.tensor.name: scan for path in paths for scan in _scans(files, path, passed.get(path))}
@@ -126,7 +130,7 @@ def shipped_paths(files: Files, folder: str = "") -> list[str]:
 
 
 def saved_weights(files: Files, folder: str = "") -> dict[str, TensorScan]:
-    """Every tensor of the model and the adapter, by name. `Directory.home` names the folder of the saved
-    model.
+    """Return every tensor of the model and the adapter, by name. `Directory.home` names the folder of the
+    saved model.
     """
     return scanned(files, shipped_paths(files, folder))

@@ -1,4 +1,4 @@
-"""The checks by id and version. A module is imported only when one of its checks is needed."""
+"""Finds the checks by id and version. A module is imported only when one of its checks is needed."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -41,7 +41,7 @@ def _by_version(members: Iterable[Any], check_id: str) -> dict[int, type[Check[A
 
 
 def title_of(topic: str) -> str:
-    """The first words of the topic's docstring."""
+    """Return the first words of the topic's docstring."""
     return (_import(topic).__doc__ or topic).partition(".")[0].partition(":")[0]
 
 
@@ -51,7 +51,10 @@ def built_in() -> Iterator[type[Check[Any]]]:
 
 
 def versions(check_id: str) -> dict[int, type[Check[Any]]]:
-    """Raises `Unobserved` for an id that neither asrun nor an installed package provides."""
+    """Return every version of a check.
+
+    Raises `Unobserved` for an id that neither asrun nor an installed package provides.
+    """
     if check_id in _MODULE_OF:
         return _built_in_versions(check_id)
     if found := _by_version(_installed(check_id), check_id):
@@ -60,7 +63,7 @@ def versions(check_id: str) -> dict[int, type[Check[Any]]]:
 
 
 def find(check_id: str) -> type[Check[Any]]:
-    """The newest version, which new records are paired with."""
+    """Return the newest version of a check, which new records are paired with."""
     known = versions(check_id)
     return known[max(known)]
 
@@ -70,7 +73,10 @@ def is_built_in(check: Check[Any]) -> bool:
 
 
 def _installed(check_id: str) -> list[Any]:
-    """An entry point gives a check, or a list with each of its versions."""
+    """Load the checks that other packages register under this id.
+
+    An entry point gives a check, or a list with each of its versions.
+    """
     from importlib.metadata import entry_points
 
     found: list[Any] = []
@@ -84,7 +90,9 @@ def _installed(check_id: str) -> list[Any]:
 
 
 def resolve(ref: CheckRef) -> Check[Any]:
-    """The very version that the record names, so that it is judged by the rule that it was made under."""
+    """Return the very version that the record names, so that it is judged by the rule that
+    it was made under.
+    """
     known = versions(ref.id)
     if (kind := known.get(ref.version)) is None:
         have = ", ".join(map(str, sorted(known)))

@@ -1,4 +1,4 @@
-"""What a check is."""
+"""Defines what a check is."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,9 @@ Evidence = TypeVar("Evidence")
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    """Whether the evidence agrees with a configured value, and what was seen, as a phrase for the user."""
+    """Says whether the evidence agrees with a configured value, and what was seen, as a
+    phrase for the user.
+    """
 
     agrees: bool
     observed: str
@@ -25,7 +27,9 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """A fault that a check is there for: another configured value, or the observations of a faulty run."""
+    """Describes a fault that a check is there for: another configured value, or the observations of a faulty
+    run.
+    """
 
     name: str
     request: Any
@@ -34,7 +38,7 @@ class Failure(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Judged(Generic[Evidence]):
-    """What a check made of its evidence, for the reasons to abstain to look at."""
+    """Holds what a check made of its evidence, for the reasons to abstain to look at."""
 
     check: "Check[Evidence]"
     sources: Sources
@@ -47,7 +51,7 @@ Reason = Callable[[Judged[Any]], None]
 
 
 class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A named, versioned, pure function of a configured value and its evidence.
+    """Compares a configured value with its evidence, as a named and versioned pure function.
 
     A subclass's struct fields are its parameters, and its docstring is its entry in the reference.
     """

@@ -1,4 +1,6 @@
-"""Checks whose evidence the library takes when the check is made, so that they can report before the run."""
+"""Defines the checks whose evidence the library takes when the check is made, so that they can report before
+the run.
+"""
 
 from typing import TypeVar
 
@@ -11,7 +13,10 @@ Kind = TypeVar("Kind")
 
 
 class EarlyCheck(Check[Evidence], frozen=True):
-    """`evidence` is the name of the observation that holds what was seen, or why nothing was."""
+    """Judges evidence that was taken before the run.
+
+    `evidence` is the name of the observation that holds what was seen, or why nothing was.
+    """
 
     evidence: str
 

@@ -1,4 +1,4 @@
-"""The reasons why a disagreement may be no fault that checks of several topics share."""
+"""Holds the excuses for a disagreement that checks of several topics share."""
 
 from typing import Any
 

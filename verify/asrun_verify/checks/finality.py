@@ -1,4 +1,6 @@
-"""Common rules for when a contradiction in the first steps is final. A check takes one as its `is_final`."""
+"""Holds the common rules for when a contradiction in the first steps is final. A check takes one as its
+`is_final`.
+"""
 
 from typing import Any
 

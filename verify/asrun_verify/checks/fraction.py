@@ -1,4 +1,4 @@
-"""The common form of a check that counts flawed things among those that were seen."""
+"""Defines the common form of a check that counts flawed things among those that were seen."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple

@@ -1,4 +1,4 @@
-"""A setting that was left at its default gives way to whatever the script passed in its place."""
+"""Reads the configured value for a check, and leaves the check out where nothing is configured."""
 
 from typing import Any, TypeVar
 
@@ -45,7 +45,7 @@ def is_typed(sources: Sources, setting: str) -> bool:
 
 
 def amount_of(request: Any) -> float:
-    """Raises `NotApplicable` for null, `auto` and an unresolved `${...}`."""
+    """Return the configured number. Raises `NotApplicable` for null, `auto` and an unresolved `${...}`."""
     amount = finite(request)
     if amount is None:
         raise NotApplicable("the configured value is not a number")
@@ -62,7 +62,10 @@ def unless_library_default(check: Check[Evidence], sources: Sources, evidence: E
 
 
 def is_switched_on(sources: Sources) -> bool:
-    """A switch that was left off claims nothing: the script may turn the thing on by other means."""
+    """Tell whether a switch is on.
+
+    A switch that was left off claims nothing: the script may turn the thing on by other means.
+    """
     if sources.request in (None, "auto") or (not sources.request and sources.field.origin == "default"):
         raise NotApplicable("nothing is configured")
     return bool(sources.request)

@@ -1,1 +1,1 @@
-"""What every check may read about a launch, and the record of where it read it."""
+"""Gives checks what they may read about a launch, and records where they read it."""

@@ -1,4 +1,4 @@
-"""Why there is no evidence, in the user's words and not by the name that it is stored under."""
+"""Explains why there is no evidence, in the user's words and not by the name that it is stored under."""
 
 from asrun_schema.probe_evidence.adapter import Adapter
 from asrun_schema.probe_evidence.compute import Dropout, Graph, Losses, LossScale

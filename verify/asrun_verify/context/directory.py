@@ -1,4 +1,4 @@
-"""The saved files that are evidence for a launch."""
+"""Finds the saved files that are evidence for a launch."""
 
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.context.sources import LaunchContext, Sources
@@ -12,13 +12,16 @@ def _of_subject(subject: LaunchContext) -> Directory:
 
 
 def directory_of(sources: Sources) -> Directory:
-    """Raises `NotApplicable` for a launch whose artifacts a later one replaced."""
+    """Return the launch's finished directory.
+
+    Raises `NotApplicable` for a launch whose artifacts a later one replaced.
+    """
     _ = sources.files
     return sources.once(_of_subject)
 
 
 def log_of(sources: Sources) -> Log:
-    """Raises `Unobserved` when the directory has none."""
+    """Return the launch's training log. Raises `Unobserved` when the directory has none."""
     directory = directory_of(sources)
     if directory.log is None:
         raise directory.absence("trainer_state.json", "metrics.csv")
@@ -29,7 +32,7 @@ def log_of(sources: Sources) -> Log:
 
 
 def first_step(sources: Sources) -> int:
-    """The steps that earlier launches took, whose log entries and checkpoints are no evidence for
-    this one.
+    """Count the steps that earlier launches took, whose log entries and checkpoints are no evidence for this
+    one.
     """
     return sources.subject.launch.first_step if sources.subject.launch else 0

@@ -1,4 +1,6 @@
-"""What a field asks for, where a framework gives the typed word another meaning, as `fa2` or `chatml`."""
+"""Works out what a configured value means, where a framework gives it another meaning, as for `fa2` or
+`chatml`.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A launch's probe evidence, as its types."""
+"""Gives a launch's probe evidence to the checks, by its type."""
 
 from collections import Counter
 from typing import TypeVar
@@ -35,12 +35,12 @@ def graphs_of(sources: Sources, opaque_when_compiled: bool = True) -> list[Graph
 
 
 def is_fused(graph: Graph) -> bool:
-    """Whether a function that is written in Python, or compiled, lies near the loss."""
+    """Tell whether a function that is written in Python, or compiled, lies near the loss."""
     return any(f"{name}Backward" in graph.head for name in graph.functions)
 
 
 def _opened(graph: Graph) -> Graph:
-    """With what its compiled regions hold."""
+    """Return a graph with the kernels of its compiled regions added to its own."""
     if graph.inside is None:
         return graph
     kernels, matmuls = (
@@ -50,7 +50,7 @@ def _opened(graph: Graph) -> Graph:
 
 
 def by_rank(sources: Sources, kind: type[Kind]) -> dict[int, list[Kind]]:
-    """Raises `Unobserved` when there is none."""
+    """Return the evidence of one kind from each rank. Raises `Unobserved` when there is none."""
     found: dict[int, list[Kind]] = {}
     if kind in (Weights, Events, Evaluation) and kind.name not in sources.subject.record.seen:
         ending(sources)  # These are written at the end, which a launch that was continued may not have had.
@@ -72,7 +72,7 @@ def maybe(sources: Sources, kind: type[Kind]) -> list[Kind]:
 
 
 def latest(sources: Sources, kind: type[Kind]) -> Kind:
-    """The lowest rank's last."""
+    """Return the last evidence of one kind from the lowest rank."""
     return next(iter(by_rank(sources, kind).values()))[-1]
 
 

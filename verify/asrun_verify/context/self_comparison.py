@@ -1,5 +1,5 @@
-"""The three rules that find evidence to be only a copy of the configured value. They look at stamps, never
-at values.
+"""Applies the three rules that find evidence to be only a copy of the configured value. They look at stamps,
+never at values.
 """
 
 import re
@@ -25,7 +25,7 @@ _DUMPED_SHARE = 0.8
 
 
 def in_artifact(asked: Field, path: str, document: Any, files: Files, fields: list[Field]) -> str | None:
-    """Rule 1: the same source."""
+    """Explain why a file is the source of the configured value itself, if it is. This is rule 1."""
     if path.startswith(PROVENANCE + "/"):
         return f"{path} is asrun's own record of the configured value"
     value = unpack(asked.value)
@@ -38,7 +38,7 @@ def in_artifact(asked: Field, path: str, document: Any, files: Files, fields: li
 
 
 def _names_the_config(document: Any, fields: list[Field]) -> bool:
-    """Whether the document has a key for nearly every field, those observed elsewhere included."""
+    """Tell whether the document has a key for nearly every field, those observed elsewhere included."""
     recorded = [asked for asked in fields if asked.launch and asked.origin != "default"]
     names = {asked.name.rpartition(".")[2] for asked in recorded}
     read_here = {asked.name.rpartition(".")[2] for asked in recorded if "'json_value'" in repr(asked.pairing)}
@@ -54,7 +54,9 @@ def _keys(document: Any, depth: int) -> Iterator[str]:
 
 
 def in_observations(asked: Field, seen: list[Seen], where: str, record: LaunchRecord) -> str | None:
-    """Why none of the observations is independent of the configured value; None if any is."""
+    """Explain why none of the observations is independent of the configured value, or
+    return None if any is.
+    """
     configured_by = record.configured_by.get(asked.name, set())
     request, reason = unpack(asked.value), None
     for one in seen:
@@ -68,7 +70,7 @@ def in_observations(asked: Field, seen: list[Seen], where: str, record: LaunchRe
 
 
 def _same_file(request: Any, one: Seen) -> str | None:
-    """Rule 1, for an observation that is a file."""
+    """Explain why an observed file is the configured file itself, if it is. This is rule 1."""
     if isinstance(request, Content) and isinstance(one.value, Content) and request.inode:
         return (
             f"{one.site.where} observes the configured file itself"
@@ -79,7 +81,9 @@ def _same_file(request: Any, one: Seen) -> str | None:
 
 
 def _wrong_side(one: Seen, where: str, at_home: bool) -> str | None:
-    """Rule 2: the stamp shows that the evidence was not taken where the failure lives."""
+    """Explain why the evidence was not taken where the failure lives, if its stamp shows that. This is rule
+    2.
+    """
     if where == "worker" and at_home:
         return f"it was observed at {one.site.where} in the process that configured it, not in a worker"
     if where == "step" and one.step is None:
@@ -88,7 +92,7 @@ def _wrong_side(one: Seen, where: str, at_home: bool) -> str | None:
 
 
 def reads_config(expression: str) -> bool:
-    """By its name, as `cfg.lr` and `model.config.dropout` do."""
+    """Tell by its names whether an expression reads a config, as `cfg.lr` and `model.config.dropout` do."""
     return bool(_CHAIN.match(expression))
 
 
@@ -97,7 +101,9 @@ def _dotted(expression: str) -> str:
 
 
 def _read_back(asked: Field, one: Seen, at_home: bool) -> str | None:
-    """Rule 3: the configuring process observed the configured expression, or a config object."""
+    """Explain why an observation only reads the configured expression or a config object back, if it does.
+    This is rule 3.
+    """
     expression = one.site.expression
     if not at_home or not expression:
         return None

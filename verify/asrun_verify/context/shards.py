@@ -40,7 +40,7 @@ def _as_seen(evidence: ProbeEvidence, like: Seen) -> Seen:
 
 
 def _gradients(record: LaunchRecord) -> list[ProbeEvidence]:
-    """Only a step that every rank has reported, once."""
+    """Join the ranks' parts of the gradients, for each step that every rank has reported once."""
     by_step: dict[int, list[tuple[int, GradientPart]]] = {}
     for one in record.seen[GradientPart.name]:
         part = typed(one.value, GradientPart)
@@ -81,7 +81,7 @@ def _weights(record: LaunchRecord) -> list[ProbeEvidence]:
 
 
 def _values(shards: list[Shard]) -> tuple[Any, Any]:
-    """Before and after, at the whole parameter's sampled positions."""
+    """Join a parameter's sampled values, from before the training and from after it."""
     import numpy as np
 
     count = len(fingerprint.positions(math.prod(shards[0].shape)))
@@ -115,14 +115,16 @@ def _few(values: Any, shape: list[int]) -> list[float]:
 
 
 def replicas_of(record: LaunchRecord) -> dict[int, int]:
-    """By rank, the copy of the model that it is a part of. Ranks of one copy work on the same examples."""
+    """Return, by rank, the copy of the model that it is a part of. Ranks of one copy work on the same
+    examples.
+    """
     with suppress(Unobserved):
         return {one.stamp.rank: typed(one.value, Layout).replica for one in record.seen.get(Layout.name, [])}
     return {}
 
 
 def data_streams(record: LaunchRecord) -> int:
-    """The number of ranks that are meant to get examples of their own."""
+    """Return the number of ranks that are meant to get examples of their own."""
     with suppress(Unobserved):
         for one in record.seen.get(Layout.name, []):
             return max(1, typed(one.value, Layout).replicas)

@@ -1,4 +1,4 @@
-"""What a check may gather from, and the record of where each piece of its evidence came from."""
+"""Gives a check its evidence, and records where each piece came from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ _PLACES = {
 
 @dataclass
 class ExternalInputs:
-    """Inputs kept outside the directory, which are read only because the user pointed to them."""
+    """Holds the inputs kept outside the directory, which are read only because the user pointed to them."""
 
     base: Files | None = None
     adapter: Files | None = None
@@ -42,7 +42,7 @@ class ExternalInputs:
 
 @dataclass
 class LaunchContext:
-    """One launch that is being verified, or a directory that has none."""
+    """Holds all that is known of one launch that is being verified, or of a directory that has none."""
 
     fields: list[Field]
     files: Files | None
@@ -76,7 +76,7 @@ class LaunchContext:
 
 
 class Sources:
-    """One check's access to a launch. It notes what was read, and what was only a copy of the configured
+    """Gives one check access to a launch. It notes what was read, and what was only a copy of the configured
     value.
     """
 
@@ -94,7 +94,7 @@ class Sources:
             self.cited.append(where)
 
     def setting(self, name: str, default: Any = None) -> Any:
-        """The value that the same launch configured for another setting, by its conventional name."""
+        """Return the value that the same launch configured for another setting, by its conventional name."""
         asked = self.subject.by_setting.get(name)
         return default if asked is None or asked.value is None else meant_by(asked)
 
@@ -107,13 +107,15 @@ class Sources:
 
     @property
     def files(self) -> Files:
-        """The run's directory. Say what you read from it with `cite`."""
+        """Return the run's directory. Say what you read from it with `cite`."""
         if self.subject.files is None:
             raise NotApplicable("the saved files come from a later launch")
         return self.subject.files
 
     def document(self, path: str) -> Any:
-        """An artifact that the user named as evidence, and that may be the configured value's own source."""
+        """Read an artifact that the user named as evidence, and that may be the configured value's own
+        source.
+        """
         document = self.files.document(path)
         self.cite(f"file {path}")
         self.echo = self.echo or self_comparison.in_artifact(
@@ -122,7 +124,7 @@ class Sources:
         return document
 
     def observations(self, name: str | None = None, where: Where = "anywhere") -> list[Seen]:
-        """All that was observed under a name (the field's own, by default), wherever it was taken."""
+        """Return all that was observed under a name (the field's own, by default), wherever it was taken."""
         name = name or self.field.name
         record = self.subject.record
         seen, trouble = record.seen.get(name), record.trouble(name)
@@ -134,7 +136,7 @@ class Sources:
         return seen
 
     def steps(self) -> list[Steps]:
-        """The optimizer steps of each process that took any, lowest rank first."""
+        """Return the optimizer steps of each process that took any, lowest rank first."""
         steps = [process.steps for process in self.subject.record.processes if process.steps]
         trouble = self.subject.record.trouble(STEPS.name)
         if not steps:

@@ -1,1 +1,1 @@
-"""`manifest diff`: two runs side by side."""
+"""Puts two runs side by side, for `manifest diff`."""

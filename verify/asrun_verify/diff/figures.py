@@ -1,4 +1,4 @@
-"""When two runs' figures differ, and which settings could account for that."""
+"""Decides when two runs' figures differ, and which settings could account for that."""
 
 import math
 import re

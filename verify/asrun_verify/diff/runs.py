@@ -1,4 +1,4 @@
-"""Two runs side by side: what was configured and observed differently, and what does not add up."""
+"""Puts two runs side by side: what was configured and observed differently, and what does not add up."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class Side(msgspec.Struct):
 
 
 class Change(msgspec.Struct):
-    """One thing as it is in each run, in words. None where a run does not have it."""
+    """Holds one thing as it is in each run, in words. None where a run does not have it."""
 
     name: str
     a: str | None
@@ -40,7 +40,7 @@ class Change(msgspec.Struct):
 
 
 class Surprise(msgspec.Struct):
-    """A setting and a consequence, of which only one changed."""
+    """Holds a setting and a consequence, of which only one changed."""
 
     field: str
     asked: str
@@ -48,7 +48,7 @@ class Surprise(msgspec.Struct):
 
 
 class Difference(msgspec.Struct):
-    """What `manifest diff --format json` prints."""
+    """Holds what `manifest diff --format json` prints."""
 
     a: Side
     b: Side
@@ -67,7 +67,7 @@ class _Run(NamedTuple):
 
 
 class _Match(NamedTuple):
-    """A field as each run has it."""
+    """Holds a field as each run has it."""
 
     name: str
     a: FieldReport | None
@@ -81,7 +81,7 @@ class _Match(NamedTuple):
 
 
 def _value(field: FieldReport) -> Any:
-    """PEFT keeps its modules in a set, and writes them in another order each time."""
+    """Return a field's value, sorted if it is a set: PEFT writes its modules in another order each time."""
     value = unpack(field.asked)
     is_a_set = _SETS.fullmatch(field.setting or field.name) and isinstance(value, list)
     return sorted(value, key=repr) if is_a_set else value
@@ -114,7 +114,9 @@ def _gather(location: Location, options: Options) -> _Run:
 
 
 def _matches(a: Report, b: Report) -> list[_Match]:
-    """By name, and then by setting: one config's `optim.lr` is another's `learning_rate`."""
+    """Match the two runs' fields by name, and then by setting: one config's `optim.lr` is another's
+    `learning_rate`.
+    """
     rest = {field.name: field for field in b.fields}
     others = [rest.pop(field.name, None) for field in a.fields]
     by_setting = {field.setting: name for name, field in rest.items() if field.setting}
@@ -167,7 +169,10 @@ def _unexplained(
     comparisons: list[FigureChange],
     causes: list[str],
 ) -> None:
-    """A verdict that turned is never explained away: its check already allows for the other settings."""
+    """Note each consequence that changed with no setting to account for it.
+
+    A verdict that turned is never explained away: its check already allows for the other settings.
+    """
     turned = verdicts == {"confirmed", "contradicted"}
     for found in sorted(comparisons, key=lambda found: found.size != "large"):
         explained = found.kind in CAUSES and any(map(CAUSES[found.kind].search, causes))
@@ -201,12 +206,14 @@ def _comparisons(a: FieldReport, b: FieldReport) -> Iterator[FigureChange]:
 
 
 def _words(observed: str) -> list[Any]:
-    """With each list of names in one order."""
+    """Split an observation into comparable parts, with each list of names in one order."""
     parts = re.split(r"([^\W\d][\w.]*(?:, [^\W\d][\w.]*)+)", _HOW_OFTEN.sub("", observed))
     return [sorted(part.split(", ")) for part in parts]
 
 
 def _evidence(field: FieldReport) -> dict[str, PairReport]:
-    """By check, the last launch's. A copy of the configured value and a note are no consequences."""
+    """Return the last launch's report of each check. A copy of the configured value and a note are no
+    consequences.
+    """
     copies = ("resolved_value", "ranks_asked", "correction")
     return {p.check: p for p in field.pairs if (p.verdict in _TELLING or p.figures) and p.check not in copies}

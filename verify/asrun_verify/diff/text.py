@@ -1,4 +1,4 @@
-"""The difference between two runs, as lines for the terminal."""
+"""Lays out the difference between two runs, as lines for the terminal."""
 
 from collections.abc import Iterator
 

@@ -1,1 +1,1 @@
-"""From fields and evidence to verdicts, findings and a status."""
+"""Turns fields and evidence into verdicts, findings and a status."""

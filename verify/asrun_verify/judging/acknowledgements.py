@@ -25,7 +25,9 @@ class Entry(Protocol):
 
 
 def acknowledge(entries: Sequence[Entry], report: Results) -> list[Finding]:
-    """The verdict stays, and the severity drops. Returns a finding for each entry that matched nothing."""
+    """Lower the severity of each finding that an entry accepts, and keep its verdict. Return a finding for
+    each entry that matched nothing.
+    """
     artifacts: dict[str | None, str | None] = {step.id: step.artifact_id for step in report.chain}
     own = {None, report.artifact_id}
     entries = [entry for entry in entries if entry.artifact_id in {*own, *artifacts.values()}]
@@ -41,7 +43,10 @@ def acknowledge(entries: Sequence[Entry], report: Results) -> list[Finding]:
 
 
 def _covering(entries: list[Entry], finding: Finding, settings: dict[str, str | None]) -> list[Entry]:
-    """A finding about several fields is covered when each of them is."""
+    """List the entries that accept a finding.
+
+    A finding about several fields is covered when each of them is.
+    """
     entries = [entry for entry in entries if entry.code in (finding.code, gathered_code(finding))]
     by_field = [
         [entry for entry in entries if _matches(entry.field, name, settings.get(name))]
@@ -64,7 +69,9 @@ def _matches(pattern: str | None, *names: str | None) -> bool:
 
 
 def _unused(entry: Entry, report: Results) -> Finding:
-    """A note, since a policy serves many runs; a warning when it looks like a slip."""
+    """Report an entry that matched nothing. It is a note, since a policy serves many runs, and a warning when
+    it looks like a typo.
+    """
     about = entry.field or entry.path or "this artifact"
     message = f"the policy acknowledges {entry.code} on {about}, and the run has no such finding"
     near = [
@@ -79,7 +86,10 @@ def _unused(entry: Entry, report: Results) -> Finding:
 
 
 def lines_to_paste(findings: list[Finding], as_toml: bool) -> list[list[str]]:
-    """The reason is left empty, so that the policy is refused until someone gives one."""
+    """Write the lines of a policy that would accept each error.
+
+    The reason is left empty, so that the policy is refused until someone gives one.
+    """
     errors = [each for each in findings if each.severity == "error" and each.code not in NEVER_FOR_EVERY_RUN]
     entries = [{"code": each.code, "field": each.field, "reason": ""} for each in errors if each.field]
     if not as_toml:

@@ -48,7 +48,7 @@ def step_report(name: str, subjects: Sequence[LaunchContext], results: Results) 
 
 
 def _is_a_part(source: Input, inputs: list[Input]) -> bool:
-    """As a model's tokenizer is of the model."""
+    """Tell whether an input is a part of another, as a model's tokenizer is of the model."""
     folders = (each.path for each in inputs if each is not source and each.kind != "file")
     is_small = source.kind == "tokenizer" or source.path.endswith("/chat_template.jinja")
     return is_small and any(f"{source.path}/".startswith(f"{folder}/") for folder in folders)
@@ -60,7 +60,7 @@ def name_of(source: Input) -> str:
 
 
 def of_step(step: StepReport, found: list[Finding]) -> Iterator[Finding]:
-    """Its errors, as those of the chain."""
+    """Yield a step's errors as errors of the chain."""
     for finding in found:
         if finding.severity == "error":
             where = f"{step.name} ({step.kind})"
@@ -131,7 +131,7 @@ def _ends(manifest: Manifest, source: Input) -> list[int]:
 
 
 def _errors(source: Input, fields: list[FieldReport], subjects: list[LaunchContext]) -> list[Finding]:
-    """What the evidence shows, and what only the files showed.
+    """List an ancestor's errors: those that its evidence shows, and those that only its files showed.
 
     Of several trainings in one command, only the files could tell whose setting a key was.
     """

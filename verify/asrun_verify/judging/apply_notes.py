@@ -1,4 +1,4 @@
-"""What the active notes do to a report. They can add errors, and never take one away."""
+"""Applies the active notes to a report. They can add errors, and never take one away."""
 
 import io
 from typing import get_args
@@ -30,7 +30,9 @@ def check_adoption(entry: NoteReport, scanner: Scanner) -> list[Finding]:
 
 
 def apply_notes(report: Results, run: LaunchContext) -> list[FieldReport]:
-    """Returns the new fields that notes confirm, which the caller adds once the status is settled."""
+    """Apply the notes, and return the new fields that they confirm. The caller adds those once the status is
+    settled.
+    """
     standing = [entry for entry in report.notes if entry.state == "standing"]
     fields = {field.name: field for field in report.fields}
     for entry in standing:
@@ -68,7 +70,7 @@ def _judged(entry: NoteReport, statement: Measured, run: LaunchContext) -> list[
 
 
 def _process(entry: NoteReport, statement: Measured) -> Process:
-    """The note's observations, as the evidence file of one process would hold them."""
+    """Return the note's observations, as the evidence file of one process would hold them."""
     lines: list[rows.Row] = [rows.Header(VERSION, rows.Stamp(entry.id, 0, 0.0))]
     for number, (name, values) in enumerate(statement.observations.items()):
         lines.append(rows.Site(number, name, "probe", f"note {entry.id[:12]}"))
@@ -90,7 +92,7 @@ def _merge(fields: dict[str, FieldReport], measured: FieldReport) -> None:
 def correct(
     fields: dict[str, FieldReport], entry: NoteReport, correction: Correction, artifact_id: str | None
 ) -> None:
-    """A correction contradicts its fields, and adds those that the run never had."""
+    """Contradict the fields that a correction names, and add those that the run never had."""
     earlier = artifact_id not in (None, entry.note.artifact_id)
     source = _cited(entry) + (f", on this content as artifact {entry.note.artifact_id[:12]}" * earlier)
     for name in correction.fields:

@@ -44,7 +44,9 @@ def add_chain(
 
 
 def _account_for(step: LaterStep, paths: list[str], report: Results, is_a_model: bool) -> None:
-    """A later step may write results again. It may not change the model that the first one made."""
+    """Excuse the changed files that a later step wrote. It may write results again, and may not change the
+    model that the first step made.
+    """
     changed = {finding.path: finding for finding in report.findings if finding.code == "file-changed"}
     for path in (path for path in paths if path not in step.rewritten):
         if path in changed and not (is_a_model and (is_loaded(path) or is_weights(path))):

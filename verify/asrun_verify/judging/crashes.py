@@ -1,4 +1,4 @@
-"""What the user is told of a bug in asrun itself."""
+"""Tells the user of a bug in asrun itself."""
 
 import os
 
@@ -15,6 +15,8 @@ def cause_of(error: Exception) -> str:
 
 
 def raise_if_asked(error: Exception) -> None:
-    """The tests turn this on, and so may whoever wants a traceback for a bug report."""
+    """Raise a bug's exception if the environment asks for it, as the tests do, and whoever wants a traceback
+    for a bug report.
+    """
     if os.environ.get(RAISE_VARIABLE):
         raise error

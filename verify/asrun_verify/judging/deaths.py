@@ -13,7 +13,9 @@ from asrun_verify.verdicts import Finding
 
 
 def deaths(subjects: list[LaunchContext]) -> Iterator[Finding]:
-    """`subjects` are the launches that made the saved weights. One that another took over from may die."""
+    """Report each training that died, among the launches that made the saved weights. One that another took
+    over from may die.
+    """
     for subject in subjects:
         launch = subject.launch
         if launch is None or launch.exit_code or not (death := _death_in(subject.record)):
@@ -38,7 +40,9 @@ def _death_in(record: LaunchRecord) -> Death | None:
 
 
 def _takes_over(later: LaunchContext, dead: LaunchContext) -> bool:
-    """By a resume, or by training on from the weights that the dead one had reached."""
+    """Tell whether a later launch resumed the dead one, or trained on from the weights that
+    it had reached.
+    """
     if later.launch and dead.launch and later.launch.continues == dead.launch.id:
         return True
     with suppress(Unobserved):

@@ -1,4 +1,4 @@
-"""What the experiments of `manifest ablate` do to the verdicts: those in the record, and those in notes."""
+"""Applies the experiments of `manifest ablate` to the verdicts: those in the record, and those in notes."""
 
 from collections.abc import Collection, Iterable
 
@@ -15,7 +15,10 @@ Cited = tuple[Experiment, str]
 def apply_experiments(
     report: Results, launch: LaunchContext, strict: bool, required: Collection[str]
 ) -> None:
-    """A note is not sealed, so it can add an error and take none away: not --strict's, nor a policy's."""
+    """Add the verdicts of the experiments to a report.
+
+    A note is not sealed, so it can add an error and take none away: not --strict's, nor a policy's.
+    """
     recorded = [(each, "an experiment before the launch") for each in in_record(launch)]
     noted = [
         (each, f"an experiment in note {entry.id[:12]}")
@@ -44,7 +47,7 @@ def judge_experiments(
 
 
 def _temper(pair: PairReport, field: FieldReport, experiment: Experiment) -> None:
-    """To change nothing is no fault in a label, nor in a limit that the run was seen not to reach."""
+    """Excuse a key that changed nothing if it is a label, or a limit that the run was seen not to reach."""
     if pair.verdict == "contradicted" and (reason := field.waiver or label_reason(experiment)):
         pair.verdict, pair.observed = "waived", reason
     elif pair.verdict == "contradicted" and field.never_reached:
@@ -52,7 +55,9 @@ def _temper(pair: PairReport, field: FieldReport, experiment: Experiment) -> Non
 
 
 def _count(pair: PairReport, field: FieldReport, may_clear: bool) -> None:
-    """An experiment stands in where no check could see. It does not for a pair that the user declared."""
+    """Let an experiment decide a field where no check could see, unless the user declared
+    the field's pair.
+    """
     is_open = field.verdict == "unpaired" or (field.verdict in GAPS and field.origin != "declared")
     if pair.verdict == "contradicted":
         field.verdict, field.never_reached = "contradicted", False

@@ -14,7 +14,9 @@ Place = str | os.PathLike[str] | None
 
 
 def find_policy(given: Place, audited: Place, start: Place = None) -> "Policy | None":
-    """The given file, or `[tool.asrun]` in the pyproject.toml nearest `start`; never one inside `audited`."""
+    """Read the given file, or `[tool.asrun]` in the pyproject.toml nearest `start`; never one inside
+    `audited`.
+    """
     path = Path(given) if given is not None else nearest_policy(audited, start)
     if path is None:
         return None

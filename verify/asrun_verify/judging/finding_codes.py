@@ -1,4 +1,4 @@
-"""The finding codes that are not the id of a check."""
+"""Explains the finding codes that are not the id of a check."""
 
 from typing import NamedTuple
 

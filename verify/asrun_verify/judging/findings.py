@@ -1,4 +1,4 @@
-"""From verdicts to findings, and from findings to a status."""
+"""Turns verdicts into findings, and findings into a status."""
 
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -21,7 +21,10 @@ _OF_ANY_MODEL = ("loss", "dtype")
 
 
 def of_fields(fields: list[FieldReport], strict: bool) -> list[Finding]:
-    """Each is about one field, so that a policy can acknowledge it. `conclude` gathers them."""
+    """Make the findings about these fields.
+
+    Each is about one field, so that a policy can acknowledge it. `conclude` gathers them.
+    """
     findings: list[Finding] = []
     for field in fields:
         if field.verdict == "contradicted":
@@ -48,7 +51,7 @@ def _about(field: FieldReport, pair: PairReport | None, code: str, message: str,
 
 
 def _contradictions(field: FieldReport) -> Iterator[Finding]:
-    """One finding a check; of several launches, the last is reported."""
+    """Make one finding for each check that contradicts a field. Of several launches, the last is reported."""
     for pair in {pair.check: pair for pair in field.pairs if pair.verdict == "contradicted"}.values():
         asked = f"configured {shown(unpack(field.asked))}, observed " if field.asked is not None else ""
         try:

@@ -14,7 +14,9 @@ _EXAMPLE_WAIVERS = 3
 
 
 def gathered_code(finding: Finding) -> str | None:
-    """The code of the one warning that this finding becomes a part of, if it is a warning about a gap."""
+    """Return the code of the one warning that this finding becomes a part of, if it is a
+    warning about a gap.
+    """
     if finding.severity != "warning" or finding.code not in GAPS:
         return None
     return "unpaired" if finding.code == "unpaired" else "not-confirmed"
@@ -37,7 +39,9 @@ def gathered(findings: list[Finding], is_recorded: bool, trains: bool = True) ->
 
 
 def _kind(finding: Finding) -> object:
-    """Equal for findings that differ only in the field, or in the file and its figures."""
+    """Return a key that is equal for findings that differ only in the field, or in the file
+    and its figures.
+    """
     if code := gathered_code(finding):
         return code
     if finding.severity == "error" and finding.path:

@@ -1,4 +1,4 @@
-"""From a field and its launch's evidence to one of the seven verdicts."""
+"""Gives a field one of the seven verdicts, from its launch's evidence."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -29,7 +29,7 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = ()) -> FieldReport | None:
-    """None when none of the field's pairs applies to this launch."""
+    """Judge a field by all of its pairs. Return None when none of them applies to this launch."""
     refs = [inner for ref in getattr(asked.pairing, "checks", []) for inner in _unfolded(ref)]
     judged = [_judge_ref(ref, asked, subject, chain) for ref in refs]
     pairs = _in_order(judged)
@@ -60,7 +60,10 @@ def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = (
 
 
 def _in_order(judged: list[tuple[Verdict | None, list[PairReport]]]) -> list[PairReport]:
-    """Reports give the first gap as the reason, which must not be one that an alternative has closed."""
+    """Put the reports of a field's checks in order.
+
+    Reports give the first gap as the reason, which must not be one that an alternative has closed.
+    """
     has_gap = any(verdict in GAPS for verdict, _ in judged)
     marked = [(pair, verdict == "confirmed") for verdict, reports in judged for pair in reports]
     marked.sort(key=lambda each: has_gap and each[1] and each[0].verdict in GAPS)
@@ -97,7 +100,9 @@ def _asks_nothing(value: Any) -> bool:
 def _judge_ref(
     ref: CheckRef, asked: Field, subject: LaunchContext, chain: tuple[str, ...]
 ) -> tuple[Verdict | None, list[PairReport]]:
-    """The verdict that a pair counts with, if any, and the reports of the checks that it is made of."""
+    """Return the verdict that a pair counts with, if any, and the reports of the checks
+    that it is made of.
+    """
     try:
         check = resolve(ref)
     except Unobserved as reason:
@@ -116,7 +121,9 @@ def _judge_ref(
 
 
 def _best(verdicts: list[Verdict], pairs: list[PairReport]) -> Verdict | None:
-    """Among alternatives, one confirmation is enough; failing that, the most informative gap is reported."""
+    """Choose the verdict of a set of alternatives. One confirmation is enough; failing that, the most
+    informative gap is reported.
+    """
     if "confirmed" in verdicts:
         return "confirmed"
     if _never_reached(pairs):
@@ -165,7 +172,10 @@ def judge_pair(check: Check[Any], asked: Field, subject: LaunchContext) -> PairR
 
 
 def _crashed(pair: PairReport, check: Check[Any], error: Exception) -> None:
-    """Another package's check costs only its own pair. A bug of ours may hide a fault, so nothing passes."""
+    """Mark a pair whose check crashed.
+
+    Another package's check costs only its own pair. A bug of ours may hide a fault, so nothing passes.
+    """
     pair.crashed = is_built_in(check)
     if pair.crashed:
         raise_if_asked(error)
@@ -194,7 +204,9 @@ def _verdict(
 
 
 def merged(reports: list[FieldReport]) -> list[FieldReport]:
-    """One report a name, over launches given oldest first: the worst, and among equals the latest."""
+    """Join each field's reports over launches that are given oldest first. The worst counts, and among equals
+    the latest.
+    """
     by_name: dict[str, FieldReport] = {}
     for report in reports:
         if earlier := by_name.get(report.name):
@@ -206,7 +218,9 @@ def merged(reports: list[FieldReport]) -> list[FieldReport]:
 
 
 def _of_two_launches(later: FieldReport, earlier: FieldReport) -> FieldReport:
-    """A limit that one launch reached was reached. A default's gap never hides what the user typed."""
+    """Choose between two launches' reports of a field. A limit counts as reached if either reached it, and a
+    default's gap never hides what the user set.
+    """
     for one, other in ((later, earlier), (earlier, later)):
         if one.verdict == "confirmed" and other.never_reached and one.asked == other.asked:
             return one

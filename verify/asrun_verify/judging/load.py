@@ -28,7 +28,9 @@ from asrun_verify.verdicts import Finding
 def launch_context(
     launch: Launch, record: LaunchRecord, fields: list[Field], earlier: LaunchContext | None = None
 ) -> LaunchContext:
-    """One launch, as yet without its directory. A configured value that `fields` leaves out is judged too."""
+    """Build the context of one launch, as yet without its directory. A configured value that `fields` leaves
+    out is judged too.
+    """
     join_shards(record)
     stated = {field.name for field in fields}
     fields = fields + [asked for name, asked in requests_of(record).items() if name not in stated]
@@ -42,7 +44,7 @@ def launch_context(
 def load_launches(
     manifest: Manifest | None, files: Files, config: str | os.PathLike[str] | None, elsewhere: ExternalInputs
 ) -> tuple[list[LaunchContext], list[Finding]]:
-    """Oldest launch first. The directory's logs belong to the last."""
+    """Build the context of each launch to judge, oldest first. The directory's logs belong to the last."""
     subjects: list[LaunchContext] = []
     findings: list[Finding] = []
     if manifest:
@@ -67,7 +69,7 @@ def load_launches(
 
 
 def launches_up_to(manifest: Manifest, end: int, tree: Tree) -> tuple[list[LaunchContext], list[Finding]]:
-    """The launch at that place, after those that it resumed from."""
+    """Load the launch at that place, after those that it resumed from."""
     manifest = msgspec.structs.replace(manifest, launches=manifest.launches[: end + 1])
     records, findings = read_launches(manifest, tree)
     chain: list[LaunchContext] = []
@@ -78,7 +80,7 @@ def launches_up_to(manifest: Manifest, end: int, tree: Tree) -> tuple[list[Launc
 
 
 def _recorded(manifest: Manifest, files: Files) -> tuple[list[LaunchContext], list[Finding]]:
-    """The launches that made the saved weights."""
+    """Load the launches that made the saved weights."""
     last, findings = launches_up_to(manifest, len(manifest.launches) - 1, files.tree)
     ends = siblings_of_last(manifest)
     if not ends:
@@ -101,7 +103,7 @@ def _nodes(record: LaunchRecord) -> int:
 
 
 def _compare_config(subject: LaunchContext, given: list[Field]) -> list[Finding]:
-    """The auditor's copy of the config is one more value to compare with each recorded field."""
+    """Add the auditor's copy of the config as one more value to compare with each recorded field."""
     by_name = {field.name: field for field in subject.fields}
     by_setting = {field.setting: field for field in subject.fields if field.setting}
     left_out = []
@@ -122,7 +124,10 @@ def _compare_config(subject: LaunchContext, given: list[Field]) -> list[Finding]
 
 
 def _states_a_value(key: Field, recorded: Field) -> bool:
-    """An override outranks the config, and a file is recorded by its content, not by its name."""
+    """Tell whether a config's key can be compared with the recorded field.
+
+    An override outranks the config, and a file is recorded by its content, not by its name.
+    """
     value = unpack(key.value)
     overridden = recorded.source.where == COMMAND_LINE
     return not (overridden or asks_nothing(value) or _names_a_file(unpack(recorded.value), value))
@@ -137,8 +142,8 @@ def _names_a_file(recorded: Any, value: Any) -> bool:
 
 
 def _add_directory(subject: LaunchContext, files: Files, given: list[Field]) -> list[Finding]:
-    """What was recorded is the configured value. The directory adds its copies, and the fields that
-    were not.
+    """Add the directory's copies of the recorded values, and its fields that were not recorded. What was
+    recorded stays the configured value.
     """
     found = reconstruct(files, given)
     if Step.name in subject.record.seen:  # It configured none of what its files say.

@@ -1,4 +1,4 @@
-"""What a reader would take for granted of a run that passes, where the evidence did not reach it."""
+"""Says what a reader would take for granted of a run that passes, where the evidence did not reach it."""
 
 from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import Unobserved
@@ -31,7 +31,10 @@ def _of_weights(weights: FieldReport) -> str | None:
 
 
 def _of_log(last: LaunchContext) -> str | None:
-    """Recorded steps reach as far as the run did, whatever its log does."""
+    """Say where the log stops short of the run's end, if it does.
+
+    Recorded steps reach as far as the run did, whatever its log does.
+    """
     if any(process.steps for process in last.record.processes):
         return None
     sources = Sources(last, last.fields[0])

@@ -1,4 +1,4 @@
-"""The policy: pairs, waivers and requirements that are kept apart from the training code."""
+"""Reads and applies a policy: pairs, waivers and requirements that are kept apart from the training code."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -39,7 +39,9 @@ class _Section(pydantic.BaseModel):
 
 
 class Acknowledgement(_Section):
-    """A finding that the auditor has looked at and accepts: on one artifact, or with no id on every run."""
+    """Names a finding that the auditor has looked at and accepts: on one artifact, or with no id on every
+    run.
+    """
 
     code: Text
     reason: Annotated[str, pydantic.Field(validate_default=True)] = ""
@@ -64,7 +66,7 @@ class Acknowledgement(_Section):
 
 
 class ArgumentsRule(_Section):
-    """The keys under `section` (the top level, by default) become keyword arguments of `call`."""
+    """Says that the keys under `section` (the top level, by default) become keyword arguments of `call`."""
 
     call: Targets
     section: str = ""
@@ -74,7 +76,7 @@ class ArgumentsRule(_Section):
 
 
 class CapabilityRule(_Section):
-    """The class `of` must provide these attributes."""
+    """Says that the class `of` must provide these attributes."""
 
     of: Target
     needs: Annotated[list[Text], pydantic.BeforeValidator(_as_list), pydantic.Field(min_length=1)]
@@ -82,7 +84,7 @@ class CapabilityRule(_Section):
 
 
 class Memory(_Section):
-    """`limit` is what one device, or one machine, has."""
+    """Says how much memory there is. `limit` is what one device, or one machine, has."""
 
     limit: Annotated[int | str, pydantic.AfterValidator(_a_size)]
     of: Literal["device", "host"] = "device"
@@ -92,14 +94,17 @@ class Memory(_Section):
 
 
 class Merge(_Section):
-    """`adapter` is about to be merged into, or back toward, `base`."""
+    """Says that `adapter` is about to be merged into, or back toward, `base`."""
 
     adapter: Text
     base: Text
 
 
 class Preflight(_Section):
-    """Only `manifest preflight` reads this, and imports what it names. The verifier never does."""
+    """Holds what is to be checked before a launch.
+
+    Only `manifest preflight` reads this, and imports what it names. The verifier never does.
+    """
 
     python: Text | None = None
     allow_dirty: Text | None = None
@@ -111,7 +116,7 @@ class Preflight(_Section):
 
 
 def check_ref(spec: dict[str, Any]) -> CheckRef:
-    """`{check = "equal", where = "worker"}` as a reference. Raises `ValueError` if it names no check."""
+    """Read `{check = "equal", where = "worker"}` as a reference. Raises `ValueError` if it names no check."""
     params = dict(spec)
     if not isinstance(check_id := params.pop("check", None), str):
         raise ValueError('a pair needs the id of a check, as in {check = "equal", where = "worker"}')
@@ -124,7 +129,7 @@ def check_ref(spec: dict[str, Any]) -> CheckRef:
 
 
 class Policy(_Section):
-    """Names in `waive` and `pair` may be globs."""
+    """Holds an auditor's rules. Names in `waive` and `pair` may be globs."""
 
     require: list[Text] = []
     waive: dict[str, Text] = {}
@@ -151,7 +156,7 @@ class Policy(_Section):
         return [check_ref(spec) for spec in (specs if isinstance(specs, list) else [specs])]
 
     def apply(self, field: Field) -> Field:
-        """A policy adds pairs, and waives only a field that has none."""
+        """Add the policy's pairs to a field, or waive the field if it has none."""
         refs = [
             ref for pattern in self.pair if fnmatchcase(field.name, pattern) for ref in self._refs(pattern)
         ]
@@ -192,7 +197,10 @@ class Policy(_Section):
 
 
 def _has_run(gate: str, report: Results) -> bool:
-    """A gate that ran and is not confirmed has a finding of its own."""
+    """Tell whether a gate ran, in the run or in a note.
+
+    A gate that ran and is not confirmed has a finding of its own.
+    """
     pairs = [pair for field in report.fields if field.name == gate for pair in field.pairs]
     standing = [
         entry.note.statement
@@ -211,7 +219,9 @@ def _never_ran(gate: str) -> Finding:
 
 
 def read_policy(path: Path) -> Policy:
-    """From a TOML, YAML or JSON file: its `tool.asrun` table if it has one, or else the whole file."""
+    """Read a policy from a TOML, YAML or JSON file: its `tool.asrun` table if it has one, or else the whole
+    file.
+    """
     try:
         document = reader_for(path.name)(path.read_bytes())
         policy = Policy.model_validate(_policy_in(document))
@@ -230,7 +240,10 @@ def read_policy(path: Path) -> Policy:
 
 
 def _policy_in(document: Any) -> Any:
-    """A report's lines are for `tool.asrun`. Pasted into a bare policy, they must not replace it."""
+    """Find the policy in a document.
+
+    A report's lines are for `tool.asrun`. Pasted into a bare policy, they must not replace it.
+    """
     if not (isinstance(document, dict) and isinstance(document.get("tool"), dict)):
         return document
     policy = document["tool"].get("asrun", {})

@@ -1,4 +1,6 @@
-"""Which of several trainings of one command made the saved weights: folds, a search's trials, or stages."""
+"""Decides which of several trainings of one command made the saved weights: folds, a search's trials, or
+stages.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +20,9 @@ from asrun_verify.tensors.trained_model import Relation, TrainedModel, relation,
 
 
 def siblings_of_last(manifest: Manifest) -> list[int]:
-    """The places of the command's other trainings. Later ones have the first one's id with `.2`, `.3`..."""
+    """Return the places of the command's other trainings. Later ones have the first one's id with `.2`,
+    `.3`...
+    """
     launches = manifest.launches
     commands = [launch.id.partition(".")[0] for launch in launches]
     resumed = {launch.continues for launch in launches}
@@ -30,7 +34,9 @@ def siblings_of_last(manifest: Manifest) -> list[int]:
 
 
 def choose(trainings: list[LaunchContext], files: Files) -> list[LaunchContext]:
-    """Those to judge. The last of them is the one that the directory's logs and arguments belong to."""
+    """Choose the trainings to judge. The last of them is the one that the directory's logs and arguments
+    belong to.
+    """
     models: dict[int, TrainedModel] = {}
     for each in trainings:
         with suppress(Unobserved):
@@ -60,12 +66,17 @@ def _lies_in(model: SavedModel, folder: str) -> bool:
 
 
 def _trained_elements(model: TrainedModel) -> int:
-    """The largest training is the main one, and not a calibration or a probe after it."""
+    """Count the elements that a training updated.
+
+    The largest training is the main one, and not a calibration or a probe after it.
+    """
     return sum(math.prod(each.shape) for each in model.parameters if "t" in each.role)
 
 
 def _maker(saved: SavedModel, trainings: list[tuple[LaunchContext, TrainedModel]]) -> LaunchContext | None:
-    """By content; failing that, the last training of such a model that saved to its place."""
+    """Find the training that made a saved model: by its content, or else as the last training of such a model
+    that saved to its place.
+    """
     ranked = []
     for index, (_, model) in enumerate(trainings):
         found = relation(model, saved)
@@ -77,7 +88,9 @@ def _maker(saved: SavedModel, trainings: list[tuple[LaunchContext, TrainedModel]
 def _with_stages(
     judged: list[LaunchContext], trainings: list[LaunchContext], models: dict[int, TrainedModel]
 ) -> list[LaunchContext]:
-    """Adds the earlier stages of each. The command's own settings may be meant for the last stage only."""
+    """Add the earlier stages of each training. The command's own settings may be meant for the last stage
+    only.
+    """
     chosen = {id(each) for each in judged}
     for index, stage in reversed(list(enumerate(trainings))):
         later = (models[id(each)] for each in trainings[index + 1 :] if id(each) in chosen)
@@ -88,7 +101,9 @@ def _with_stages(
 
 
 def _own_fields(stage: LaunchContext) -> Iterator[Field]:
-    """In place of a flag or a config's key, what the stage's own arguments had under that name."""
+    """Yield a stage's fields. In place of a flag or a config's key, it gives what the stage's own arguments
+    had under that name.
+    """
     for field in stage.fields:
         if field.source.sha256 is None and field.source.where != COMMAND_LINE:
             yield field

@@ -1,4 +1,4 @@
-"""The warning about flags and config keys that the program never read."""
+"""Warns about flags and config keys that the program never read."""
 
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.topics.experiments.reads import reading
@@ -6,7 +6,10 @@ from asrun_verify.verdicts import FieldReport, Finding
 
 
 def unread(subject: LaunchContext, fields: list[FieldReport]) -> list[Finding]:
-    """A waiver says that the key need not act, and a contradicted key has a finding of its own."""
+    """Make a warning for each key that was never read, unless it is waived or contradicted.
+
+    A waiver says that the key need not act, and a contradicted key has a finding of its own.
+    """
     seen = reading(subject)
     open_names = {field.name for field in fields if field.verdict not in ("waived", "contradicted")}
     return [

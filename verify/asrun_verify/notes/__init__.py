@@ -1,1 +1,1 @@
-"""Later statements about an artifact, kept outside it."""
+"""Reads notes, which are later statements about an artifact and are kept outside it."""

@@ -1,4 +1,4 @@
-"""A note in words."""
+"""Puts a note into words."""
 
 from asrun_schema.note import Correction
 from asrun_schema.values import unpack

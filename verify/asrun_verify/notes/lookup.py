@@ -53,7 +53,9 @@ class History(NamedTuple):
 
 
 def identify(scanner: Scanner, seal: Seal | None) -> Artifact:
-    """From the run's own seal if it has one, and otherwise by reading the saved model."""
+    """Identify an artifact from the run's own seal if it has one, and otherwise by reading
+    the saved model.
+    """
     tree, taken = scanner.tree, seal or take_seal(scanner, shipped_only=True)
     whole = seal is not None or not any(scan.skipped for scan in scanner.done.values())
     return Artifact(
@@ -115,7 +117,10 @@ def _matching_ids(artifact: Artifact, stores: Sequence[Tree]) -> dict[str, Match
 
 
 def _every_mark(store: Tree, own_id: str | None) -> Iterator[tuple[str, Marks]]:
-    """One note represents each artifact id. Damage to another artifact's notes does not matter here."""
+    """Yield the marks of each other artifact in a store.
+
+    One note represents each artifact id. Damage to another artifact's notes does not matter here.
+    """
     done = {own_id}
     for path in store.sizes:
         if (match := NOTE_PATH.fullmatch(path)) and match[1] not in done:
@@ -136,13 +141,19 @@ def _same_content(now: Marks, then: Marks) -> bool:
 
 
 def _nothing_to_tell_by(artifact: Artifact, then: Marks) -> bool:
-    """Only other weights or another run's records show that what lies here is something new."""
+    """Tell whether nothing could show that this artifact is another than the one with those marks.
+
+    Only other weights or another run's records show that what lies here is something new.
+    """
     now = artifact.marks
     return not (now.weights and then.weights) and not (now.records and then.records)
 
 
 def _is_copy(adoption: NoteReport, artifact: Artifact) -> bool:
-    """A run, its last checkpoint and its weights file alone share weights, and are no copies."""
+    """Tell whether this artifact is a copy of the one that was adopted.
+
+    A run, its last checkpoint and its weights file alone share weights, and are no copies.
+    """
     statement = adoption.note.statement
     seal = statement.manifest.seal if isinstance(statement, Adoption) else None
     sealed = {file.path: file.size for file in seal.files} if seal else {}
@@ -156,7 +167,10 @@ def _is_copy(adoption: NoteReport, artifact: Artifact) -> bool:
 
 
 def _is_rerun(seal: Seal, artifact: Artifact) -> bool:
-    """A repeatable run gives the same weights again, with other arguments and records of its own."""
+    """Tell whether this artifact comes from running the sealed one's training again.
+
+    A repeatable run gives the same weights again, with other arguments and records of its own.
+    """
     then = {file.path: file.sha256 for file in seal.files}
     same = {file.path: then[file.path] == file.sha256 for file in artifact.files if file.path in then}
     records = [equal for path, equal in same.items() if _RECORDS.fullmatch(path)]
@@ -164,7 +178,7 @@ def _is_rerun(seal: Seal, artifact: Artifact) -> bool:
 
 
 def _holds(outer: dict[str, int], inner: dict[str, int]) -> bool:
-    """Whether `inner` is, by names and sizes, one of the folders of `outer`."""
+    """Tell whether `inner` is, by names and sizes, one of the folders of `outer`."""
     first = "/" + next(iter(inner), "")
     folders = [path.removesuffix(first) for path in outer if path.endswith(first)]
     return any(all(outer.get(f"{folder}/{p}") == size for p, size in inner.items()) for folder in folders)

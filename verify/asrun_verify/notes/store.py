@@ -1,4 +1,6 @@
-"""Notes stores: where they are, what they hold on one artifact, and which of those notes are active."""
+"""Finds the stores of notes, reads what they hold on one artifact, and decides which of those notes are
+active.
+"""
 
 import hashlib
 import os
@@ -26,7 +28,9 @@ def named_store(given: Location | None) -> str | None:
 
 
 def store_beside(artifact: Location) -> str | None:
-    """None where the name beside it is another bucket or repository, which a stranger may own."""
+    """Name the store beside an artifact. Return None where that would be another bucket or repository, which
+    a stranger may own.
+    """
     if not is_url(artifact):
         return f"{Path(os.path.abspath(artifact))}.notes"
     scheme, _, path = os.fspath(artifact).rstrip("/").partition("://")
@@ -34,7 +38,10 @@ def store_beside(artifact: Location) -> str | None:
 
 
 def store_of(artifact: Location, given: Location | None) -> str:
-    """Where to write. A store holds a folder for each artifact id, and in it a file for each note."""
+    """Name the store to write to.
+
+    It holds a folder for each artifact id, and in that a file for each note.
+    """
     store = named_store(given) or store_beside(artifact)
     if store is None:
         raise CannotJudge(f"{artifact}: there is no place beside it for notes; name one with --notes")
@@ -54,7 +61,7 @@ def existing_store(location: str | None) -> Tree | None:
 
 
 def open_stores(artifact: Tree, given: Location | None) -> tuple[list[Tree], list[Finding]]:
-    """The named store and the one beside the artifact: naming one hides nothing in the other."""
+    """Open the named store and the one beside the artifact: naming one hides nothing in the other."""
     named, gaps = named_store(given), []
     stores = [existing_store(named)]
     if named and not stores[0]:
@@ -72,7 +79,7 @@ def open_stores(artifact: Tree, given: Location | None) -> tuple[list[Tree], lis
 def read_notes(
     store: Tree | Sequence[Tree], artifact_id: str, keys: Keys = ()
 ) -> tuple[list[NoteReport], list[Finding]]:
-    """The notes on one artifact id, oldest first, and what is wrong with the files."""
+    """Return the notes on one artifact id, oldest first, and what is wrong with the files."""
     notes: dict[str, NoteReport] = {}
     damage: dict[str, str] = {}
     for tree in [store] if isinstance(store, Tree) else store:
@@ -128,7 +135,10 @@ def _unsigned(notes: dict[str, NoteReport]) -> Iterator[Finding]:
 
 
 def _with_states(notes: dict[str, NoteReport]) -> list[NoteReport]:
-    """Newest first, each active note withdraws those that it names."""
+    """Mark the notes that are withdrawn.
+
+    From the newest on, each active note withdraws those that it names.
+    """
     reports = sorted(notes.values(), key=lambda entry: (len(entry.note.previous), entry.note.time, entry.id))
     for report in reversed(reports):
         statement = report.note.statement
@@ -149,7 +159,10 @@ def named(notes: Sequence[NoteReport], prefix: str) -> list[NoteReport]:
 
 
 def expected_notes(notes: Sequence[NoteReport], expected: str | Sequence[str]) -> Iterator[Finding]:
-    """No note lists the newest one, so only an id kept elsewhere shows that it was cut off."""
+    """Report each expected note that is absent.
+
+    No note lists the newest one, so only an id kept elsewhere shows that it was cut off.
+    """
     for prefix in [expected] if isinstance(expected, str) else expected:
         if not named(notes, prefix):
             message = f"note {prefix[:12]} was expected, and is not among this artifact's notes"

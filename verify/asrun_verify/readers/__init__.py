@@ -1,1 +1,1 @@
-"""Turn files into typed facts. A reader judges nothing, and raises `Unreadable` with the cause."""
+"""Turns files into typed facts. A reader judges nothing, and raises `Unreadable` with the cause."""

@@ -1,4 +1,4 @@
-"""training_args.bin."""
+"""Reads Trainer's training_args.bin."""
 
 from typing import Any, BinaryIO, NamedTuple
 

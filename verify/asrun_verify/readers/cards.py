@@ -1,4 +1,6 @@
-"""The model card that the Trainer or sentence-transformers writes: hyperparameters, results, a config."""
+"""Reads the model card that the Trainer or sentence-transformers writes: hyperparameters,
+results, a config.
+"""
 
 import re
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""JSON, JSON lines, YAML, TOML and CSV as plain data."""
+"""Reads JSON, JSON lines, YAML, TOML and CSV as plain data."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def _refuse_many(data: bytes, separators: bytes) -> None:
 
 
 def read_json(data: bytes) -> Any:
-    """Bare NaN and Infinity are accepted: Python's own writer emits them."""
+    """Read a JSON document. Bare NaN and Infinity are accepted: Python's own writer emits them."""
     _refuse_many(data, b",[{")
     with suppress(msgspec.DecodeError, RecursionError, ValueError):
         if not is_too_deep(data):
@@ -96,7 +96,7 @@ def read_toml(data: bytes) -> dict[str, Any]:
 
 
 def read_csv(data: bytes, header_has: str | None = None) -> list[dict[str, Any]]:
-    """One dict a row, without its empty cells. Cells that spell numbers become numbers.
+    """Read a table as one dict a row, without its empty cells. Cells that spell numbers become numbers.
 
     `header_has` names a column, by which the header is found below a title, and in any case.
     """

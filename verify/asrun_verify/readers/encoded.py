@@ -1,4 +1,4 @@
-"""Loss tokens, counted from encoded rows in Arrow, Parquet or JSON lines."""
+"""Counts the tokens that carry loss in encoded rows, stored as Arrow, Parquet or JSON lines."""
 
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -17,7 +17,7 @@ _LONGEST_LINE = 256 << 20
 
 
 class TokenCounts(msgspec.Struct):
-    """Tokens over all rows. A causal model never predicts a row's first token."""
+    """Counts the tokens over all rows. A causal model never predicts a row's first token."""
 
     rows: int = 0
     tokens: int = 0
@@ -30,7 +30,7 @@ class TokenCounts(msgspec.Struct):
 
 
 def count_tokens(file: BinaryIO, _size: int) -> TokenCounts | None:
-    """None for a table that has neither labels nor a mask."""
+    """Count a table's tokens, or return None if it has neither labels nor a mask."""
     head = file.read(128)
     refuse_pointer(head)
     file.seek(0)

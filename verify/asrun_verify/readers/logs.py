@@ -1,4 +1,4 @@
-"""Training logs, whoever wrote them, in one form."""
+"""Reads training logs into one form, whoever wrote them."""
 
 import re
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ _EVAL_LOSS = re.compile(r"(val(id(ation)?)?|eval)[_/ ]?loss(_epoch)?|loss[_/]val
 
 
 class LogFormat(NamedTuple):
-    """What a kind of log can be relied on for."""
+    """Says what a kind of log can be relied on for."""
 
     abilities: frozenset[Ability] = frozenset()
     """Those of the framework that writes it."""
@@ -30,7 +30,10 @@ CARD_TABLE = LogFormat(may_end_early=True)
 
 
 class Log(NamedTuple):
-    """Every row has a `step`: the optimizer steps that were done. Columns have the Trainer's names."""
+    """Holds a training log.
+
+    Every row has a `step`: the optimizer steps that were done. Columns have the Trainer's names.
+    """
 
     format: LogFormat
     rows: list[dict[str, Any]]
@@ -47,7 +50,10 @@ class Log(NamedTuple):
         return ability in self.format.abilities
 
     def column(self, name: str) -> dict[int, float]:
-        """By step, in order. A step that was replayed counts once, as it last ran."""
+        """Return a column's numbers by step, in order.
+
+        A step that was replayed counts once, as it last ran.
+        """
         cells = {row["step"]: row[name] for row in self.rows if name in row}
         numbers = (
             (step, cell if type(cell) is float else number(cell)) for step, cell in sorted(cells.items())
@@ -56,7 +62,7 @@ class Log(NamedTuple):
 
     @property
     def summary(self) -> dict[str, Any] | None:
-        """The row that the Trainer adds when training returns."""
+        """Return the row that the Trainer adds when training returns."""
         return next((row for row in self.rows[:-20:-1] if "train_runtime" in row), None)
 
     @property
@@ -88,7 +94,7 @@ def read_trainer_state(data: bytes) -> Log:
 
 
 def read_trainer_log(data: bytes) -> Log:
-    """LLaMA-Factory's trainer_log.jsonl, which is appended to by every run in the folder."""
+    """Read LLaMA-Factory's trainer_log.jsonl, which is appended to by every run in the folder."""
     rows = _with_steps(read_jsonl(data), "current_steps")
     if not rows:
         raise Unreadable("it has no row with current_steps")
@@ -99,7 +105,7 @@ def read_trainer_log(data: bytes) -> Log:
 
 
 def read_metrics(data: bytes) -> Log:
-    """Lightning's metrics.csv, whose steps and epochs count from 0."""
+    """Read Lightning's metrics.csv, whose steps and epochs count from 0."""
     table = [{name.lower(): cell for name, cell in row.items()} for row in read_csv(data, header_has="step")]
     rows = _with_steps(table, offset=1)
     if table and not rows:

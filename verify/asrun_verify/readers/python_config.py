@@ -1,4 +1,4 @@
-"""The assignments of a Python config file, which is parsed and never run."""
+"""Reads the assignments of a Python config file, which is parsed and never run."""
 
 import ast
 import operator
@@ -24,7 +24,10 @@ _MOST_VALUES = 100_000
 
 
 class PythonConfig:
-    """A value that only running the file would tell stays `${its expression}`, which asks for nothing."""
+    """Collects the values that a Python config assigns.
+
+    A value that only running the file would tell stays `${its expression}`, which asks for nothing.
+    """
 
     def __init__(self, text: str) -> None:
         self._budget = _MOST_VALUES
@@ -98,7 +101,10 @@ class PythonConfig:
         return value
 
     def _copy(self, value: Any) -> Any:
-        """Names that are used twice in each other's values would double the config at every line."""
+        """Copy a value, within a limit on the size of the whole config.
+
+        Names that are used twice in each other's values would double the config at every line.
+        """
         self._budget -= 1 + (len(value) // 100 if isinstance(value, str) else 0)
         if self._budget < 0:
             raise Unreadable(f"it expands to more than {_MOST_VALUES:,} values")
@@ -108,7 +114,7 @@ class PythonConfig:
 
 
 def _path(node: ast.AST) -> list[Any]:
-    """`a.b["c"]` as its three keys."""
+    """Split `a.b["c"]` as its three keys."""
     match node:
         case ast.Name():
             return [node.id]

@@ -1,4 +1,4 @@
-"""Text as people's editors and tools store it."""
+"""Reads text as people's editors and tools store it."""
 
 import math
 import re
@@ -15,7 +15,7 @@ def refuse_pointer(head: bytes) -> None:
 
 
 def decode(data: bytes) -> str:
-    """The text without its byte-order mark, and with LF line ends."""
+    """Return the text without its byte-order mark, and with LF line ends."""
     from charset_normalizer import from_bytes
 
     refuse_pointer(data)
@@ -28,10 +28,10 @@ def decode(data: bytes) -> str:
 
 
 def encodable(text: str) -> str:
-    """Escapes can spell half a surrogate pair, which no report could then be written with."""
+    """Replace any half of a surrogate pair, which an escape can spell and no report could be written with."""
     return text if text.isascii() else text.encode("utf-8", "replace").decode()
 
 
 def weight_of(value: object) -> int:
-    """How many values this one counts as against a limit, since a reference can repeat a long text."""
+    """Return how many values this one counts as against a limit, since a reference can repeat a long text."""
     return 1 + len(value) // 64 if isinstance(value, (str, bytes, bytearray)) else 1

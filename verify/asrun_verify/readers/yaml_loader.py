@@ -1,4 +1,4 @@
-"""YAML as plain data, within limits. Tags such as `!!python/object` construct nothing."""
+"""Reads YAML as plain data, within limits. Tags such as `!!python/object` construct nothing."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ _TOO_DEEP = f"the YAML is nested more than {DEEPEST} deep"
 
 
 class Replaced(NamedTuple):
-    """A mapping took in another with `<<`, and gave one of its keys a value of its own."""
+    """Says that a mapping took in another with `<<`, and gave one of its keys a value of its own."""
 
     template: tuple[str, ...]
     by: tuple[str, ...]
@@ -68,7 +68,10 @@ def _plain(loader: Any, node: Any) -> Any:
 
 
 def _number(loader: Any, node: Any) -> Any:
-    """A long one stays a text: converting `1:1:1:...` from base 60 takes quadratic time."""
+    """Convert a YAML number.
+
+    A long one stays a text: converting `1:1:1:...` from base 60 takes quadratic time.
+    """
     is_long = len(node.value) > _LONGEST_NUMBER
     return _plain(loader, node) if is_long else yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
 
@@ -88,7 +91,10 @@ def load(text: str) -> Any:
 
 
 def replaced_keys(text: str) -> list[Replaced]:
-    """For a text that `load` has accepted."""
+    """List the keys that override those of a mapping merged in with `<<`.
+
+    `load` must have accepted the text.
+    """
     return list(_replaced(_Loader(text).get_single_node(), (), {})) if "<<" in text else []
 
 
@@ -107,6 +113,6 @@ def _replaced(node: Any, path: tuple[str, ...], paths: dict[int, tuple[str, ...]
 
 
 def _without_excerpt(error: Exception) -> str:
-    """PyYAML quotes the offending line, which may hold a credential."""
+    """Describe a YAML error without the line that PyYAML quotes, which may hold a credential."""
     mark = getattr(error, "problem_mark", None)
     return f"{getattr(error, 'problem', '')} at line {mark.line + 1}" if mark else type(error).__name__

@@ -1,1 +1,1 @@
-"""What asrun recorded: launches, evidence files and the seal."""
+"""Reads what asrun recorded: launches, evidence files and the seal."""

@@ -1,4 +1,4 @@
-"""A launch's evidence files, read as a stream into what the checks ask for."""
+"""Reads a launch's evidence files as a stream, into what the checks ask for."""
 
 import math
 from array import array
@@ -28,7 +28,7 @@ _BAD_ROW = (msgspec.DecodeError, RecursionError, ValueError)
 
 
 class Steps:
-    """One process's optimizer steps, by column. A figure that was not taken is NaN."""
+    """Holds one process's optimizer steps, by column. A figure that was not taken is NaN."""
 
     def __init__(self) -> None:
         self.numbers = array("q")
@@ -65,7 +65,7 @@ class Steps:
 
 
 class Seen(msgspec.Struct, gc=False):
-    """One observation, with the stamps that say where it was taken."""
+    """Holds one observation, with the stamps that say where it was taken."""
 
     value: Any
     site: rows.Site
@@ -75,7 +75,7 @@ class Seen(msgspec.Struct, gc=False):
 
 
 def typed(value: Any, kind: type[Kind]) -> Kind:
-    """An observation as its type. Raises `Unobserved` for one that its writer got wrong."""
+    """Convert an observation to its type. Raises `Unobserved` for one that its writer got wrong."""
     try:
         return msgspec.convert(value, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
@@ -83,7 +83,7 @@ def typed(value: Any, kind: type[Kind]) -> Kind:
 
 
 class Process:
-    """What one process wrote. Rows after step `last_step` were replayed by a later launch."""
+    """Holds what one process wrote. Rows after step `last_step` were replayed by a later launch."""
 
     def __init__(self, file: BinaryIO, last_step: int | None = None) -> None:
         self.requests: dict[str, Field] = {}
@@ -198,7 +198,7 @@ def _decode(data: bytes, lines_before: int) -> list[Any]:
 
 
 def _decode_line(line: bytes, index: int) -> Any:
-    """A row of a kind that this release does not know is skipped, as the format says."""
+    """Decode one row. A row of a kind that this release does not know is skipped, as the format says."""
     try:
         return _DECODER.decode(line)
     except _BAD_ROW as error:
@@ -212,7 +212,7 @@ def _decode_line(line: bytes, index: int) -> Any:
 
 
 class LaunchRecord:
-    """The evidence of one launch."""
+    """Holds the evidence of one launch."""
 
     def __init__(self, processes: list[Process], world_size: int = 1) -> None:
         self.processes = sorted(processes, key=lambda process: (process.stamp.rank, process.stamp.started))
@@ -238,7 +238,7 @@ class LaunchRecord:
         return {name: why for process in reversed(self.processes) for name, why in process.failures.items()}
 
     def trouble(self, name: str) -> str | None:
-        """Why evidence under this name is missing or incomplete, if a process said so."""
+        """Explain why evidence under this name is missing or incomplete, if a process said so."""
         for process in self.processes:
             for prefix, reason in process.troubles.items():
                 if prefix in ("", name) or name.startswith(prefix + "."):

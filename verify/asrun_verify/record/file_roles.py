@@ -1,4 +1,4 @@
-"""What each file of a run directory is for, and the artifact id that follows from it."""
+"""Decides what each file of a run directory is for, and the artifact id that follows from it."""
 
 import hashlib
 import re
@@ -29,7 +29,7 @@ _LOADED = r"""(?x)
 
 
 def role_of(path: str, is_growing: bool = False) -> Role:
-    """`is_growing` says that some process still writes the file."""
+    """Tell what a file is for, by its path. `is_growing` says that some process still writes the file."""
     match = re.fullmatch(_ROLE, path)
     if match is None:
         return "log" if is_growing and not (path.endswith(_WEIGHTS) or is_loaded(path)) else "shipped"
@@ -49,17 +49,19 @@ def holds_a_model(name: str) -> bool:
 
 
 def is_byproduct(path: str) -> bool:
-    """A framework's own plot or log, which counts towards the artifact id and no loader reads."""
+    """Tell whether a file is a framework's own plot or log, which counts towards the artifact id and no
+    loader reads.
+    """
     return bool(re.fullmatch(_BYPRODUCT, path))
 
 
 def is_loaded(path: str) -> bool:
-    """Whether `from_pretrained` on the directory would take this file into account."""
+    """Tell whether `from_pretrained` on the directory would take this file into account."""
     return bool(re.fullmatch(_LOADED, path))
 
 
 def artifact_id(files: Iterable[tuple[str, str, Role]]) -> str:
-    """The digest over (path, SHA-256, role) of the saved model.
+    """Return the digest over (path, SHA-256, role) of the saved model.
 
     Where only checkpoints and logs are saved, they are used instead, so that such directories differ too.
     """

@@ -1,4 +1,4 @@
-"""The steps that added to a directory after it was sealed."""
+"""Finds the steps that added to a directory after it was sealed."""
 
 import re
 from typing import NamedTuple
@@ -67,7 +67,7 @@ def carried_record(tree: Tree, digest: str) -> Part:
 
 
 def is_a_step(manifest: Manifest) -> bool:
-    """Whether its command took no optimizer step."""
+    """Tell whether a manifest is that of a command which took no optimizer step."""
     return any(
         path.endswith(f"/{STEP_EVIDENCE}") for last in manifest.launches[-1:] for path in last.evidence
     )

@@ -33,7 +33,10 @@ def _launches_in(file: BinaryIO, _size: int) -> list[str]:
 
 
 def spanning(seal: Seal, files: Files, nodes: int) -> Iterator[Finding]:
-    """Each node of one launch may print its line into a shared log."""
+    """Report each log that holds the output of several launches.
+
+    Each node of one launch may print its line into a shared log.
+    """
     logs = [
         file.path
         for file in seal.files

@@ -1,4 +1,4 @@
-"""The manifest of a directory, and the evidence of the launches that its weights descend from."""
+"""Reads the manifest of a directory, and the evidence of the launches that its weights descend from."""
 
 import hashlib
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class RecordedLaunches(NamedTuple):
 
 
 def read_manifest(tree: Tree) -> tuple[Manifest, str] | None:
-    """The manifest and the SHA-256 of its file; None when the directory has none."""
+    """Return the manifest and the SHA-256 of its file; None when the directory has none."""
     if MANIFEST_PATH not in tree.sizes and MANIFEST_PATH not in tree.refused:
         return None
     try:
@@ -34,7 +34,7 @@ def read_manifest(tree: Tree) -> tuple[Manifest, str] | None:
 
 
 def resume_chain(manifest: Manifest) -> list[Launch]:
-    """The last launch and those that it continues, oldest first."""
+    """Return the last launch and those that it continues, oldest first."""
     by_id: dict[str | None, Launch] = {launch.id: launch for launch in manifest.launches}
     chain = manifest.launches[-1:]
     while chain and chain[-1].continues:
@@ -103,7 +103,10 @@ def _incomplete(
 
 
 def _compare_with_recorded(launch: Launch, record: LaunchRecord, manifest: Manifest) -> list[Finding]:
-    """The manifest's fields are a summary, and the launch's own rows are what was configured."""
+    """Report where the manifest differs from what a launch recorded.
+
+    The manifest's fields are a summary, and the launch's own rows are what was configured.
+    """
     summary = {field.name: field for field in manifest.fields if field.launch == launch.id}
     findings = []
     for name, asked in requests_of(record).items():
@@ -131,7 +134,7 @@ def _keeps(stated: Pairing, declared: Pairing) -> bool:
 
 
 def requests_of(record: LaunchRecord) -> dict[str, Field]:
-    """What a launch configured: where processes differ, the lowest rank's first process decides."""
+    """Return what a launch configured: where processes differ, the lowest rank's first process decides."""
     requests: dict[str, Field] = {}
     for process in record.processes:
         for name, asked in process.requests.items():

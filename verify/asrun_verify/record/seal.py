@@ -47,7 +47,10 @@ def seal_of(files: list[SealedFile]) -> Seal:
 
 
 def _grew(scan: FileScan, role: str) -> bool:
-    """A log may be written to while it is read, as long as its sealed part was all there."""
+    """Tell whether a file is a log that only grew.
+
+    A log may be written to while it is read, as long as its sealed part was all there.
+    """
     return role == "log" and bool(scan.sha256)
 
 

@@ -1,4 +1,4 @@
-"""Figures derived from raw step times."""
+"""Works out figures derived from raw step times."""
 
 import copy
 import math
@@ -29,7 +29,7 @@ def width_of(bucket: int) -> int:
 
 
 def on_the_device(process: Process) -> Steps:
-    """Its steps, timed by the GPU where that timed all of them."""
+    """Return a process's steps, with the GPU's times where it timed all of them."""
     seconds: dict[int, float] = {}
     for one in process.seen.get(DeviceTimes.name, []):
         times = typed(one.value, DeviceTimes)
@@ -42,7 +42,9 @@ def on_the_device(process: Process) -> Steps:
 
 
 def by_width(processes: Iterable[Steps]) -> Buckets:
-    """Leaves out each process's first step, which carries compilation and may not be the slowest."""
+    """Sort the step times by the width of their batches. Each process's first step is left out: it carries
+    compilation, and may not be the slowest.
+    """
     buckets: Buckets = {}
     for steps in processes:
         for tokens, seconds in islice(zip(steps.tokens, steps.seconds, strict=True), 1, None):
@@ -55,7 +57,7 @@ def pooled(buckets: Buckets) -> list[float]:
 
 
 def percentile(times: Sequence[float], percent: int) -> float:
-    """Nearest rank, so that the figure is a real step."""
+    """Return a percentile by the nearest rank, so that the figure is a real step's."""
     return times[max(0, -(-len(times) * percent // 100) - 1)]
 
 
@@ -77,7 +79,7 @@ def summary(buckets: Buckets) -> dict[str, Any]:
 
 
 def medians(buckets: Buckets) -> dict[str, float]:
-    """The p50 by each bucket's least width; the key is "0" for steps of unknown width."""
+    """Return the median time by each bucket's least width. The key is "0" for steps of unknown width."""
     return {
         "0" if bucket == UNKNOWN_WIDTH else str(width_of(bucket)): percentile(times, 50)
         for bucket, times in sorted(buckets.items())

@@ -1,4 +1,4 @@
-"""Renderers. They see only the report."""
+"""Lays a report out in each format. A renderer sees only the report."""
 
 import json
 import re
@@ -10,11 +10,11 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069
 
 
 def escape_controls(text: str) -> str:
-    """Text from a run stays text: control characters, terminal escapes among them, are spelt out."""
+    """Spell out control characters, terminal escapes among them, so that text from a run stays text."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def as_json(document: Any, indent: int | None = None) -> str:
-    """In ASCII, so that no character of a run's own reaches a terminal as it is."""
+    """Write a document as JSON in ASCII, so that no character of a run's own reaches a terminal as it is."""
     separators = None if indent else (",", ":")
     return json.dumps(msgspec.to_builtins(document), indent=indent, separators=separators)

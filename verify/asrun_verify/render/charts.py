@@ -1,4 +1,4 @@
-"""A report's figures as shapes in a 520 by 200 frame. The template only turns them into SVG."""
+"""Draws a report's figures as shapes in a 520 by 200 frame. The template only turns them into SVG."""
 
 import math
 import re
@@ -129,13 +129,19 @@ def _movement(tensors: dict[str, dict[str, Any]]) -> Chart:
 
 
 def _typical_size(moves: list[dict[str, Any]]) -> float:
-    """A tensor that began at zero has no finite relative change."""
+    """Return the median of the tensors' relative changes.
+
+    A tensor that began at zero has no finite relative change.
+    """
     sizes = [moved.get("relative") or 0 for moved in moves]
     return float(median([size for size in sizes if 0 < size < math.inf] or [0]))
 
 
 def _layer_of(tensor: str) -> tuple[int, str, int]:
-    """Embeddings sort first, then the numbered layers, and then the rest."""
+    """Return a key that sorts a tensor by its layer.
+
+    Embeddings sort first, then the numbered layers, and then the rest.
+    """
     if match := _LAYER.search(tensor):
         return 1, match[1] or "", int(match[2])
     if re.search("embed|wte|wpe", tensor):
@@ -152,7 +158,7 @@ _CHARTS: dict[str, Callable[[Any], Chart]] = {
 
 
 def charts(report: Results) -> Iterator[Chart]:
-    """One of each kind for each launch; of several, one that contradicts."""
+    """Draw one chart of each kind for each launch. Of several, one that contradicts is drawn."""
     pairs = [pair for field in report.fields for pair in field.pairs]
     pairs.sort(key=lambda pair: pair.verdict == "contradicted")
     for key, draw in _CHARTS.items():

@@ -1,4 +1,4 @@
-"""Reports as one HTML file that runs no script and fetches nothing."""
+"""Writes reports as one HTML file that runs no script and fetches nothing."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Reports as JUnit XML: a suite for each run, and a case for each field and each other error."""
+"""Writes reports as JUnit XML: a suite for each run, and a case for each field and each other error."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 

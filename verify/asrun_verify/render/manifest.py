@@ -1,4 +1,4 @@
-"""A manifest for reading: what it states, with nothing judged."""
+"""Lays out a manifest for reading: what it states, with nothing judged."""
 
 import shlex
 import time

@@ -1,4 +1,4 @@
-"""Reports as GitHub-flavoured Markdown: for a job summary or a pull request, and for a model card."""
+"""Writes reports as GitHub-flavoured Markdown: for a job summary or a pull request, and for a model card."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -109,7 +109,7 @@ def document(reports: list[Results]) -> str:
 
 
 def model_card(report: Results) -> str:
-    """A section to publish, so it names no local path."""
+    """Write a section for a model card. It gets published, so it names no local path."""
     how = {
         "recorded": "Each setting was recorded during training, and compared with an observed consequence.",
         "reconstructed": "The run was not recorded: its settings were reconstructed from its files.",

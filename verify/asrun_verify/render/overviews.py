@@ -1,4 +1,4 @@
-"""A list of notes, and the results of many runs, as lines for the terminal."""
+"""Lays out a list of notes, and the results of many runs, as lines for the terminal."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""`manifest explain` and the check reference page, from the checks themselves."""
+"""Writes `manifest explain` and the reference page, from the checks themselves."""
 
 import inspect
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""The parts of a report as plain rows of text, which every format lays out in its own way."""
+"""Gives the parts of a report as plain rows of text, which every format lays out in its own way."""
 
 import re
 from collections import Counter
@@ -49,7 +49,7 @@ def field_row(field: FieldReport) -> FieldRow:
 
 
 def field_rows(report: Results) -> list[FieldRow]:
-    """Worst first, but with the defaults that merely lack evidence at the end."""
+    """List the fields worst first, but with the defaults that merely lack evidence at the end."""
 
     def order(field: FieldReport) -> tuple[bool, int]:
         return field.origin == "default" and field.verdict in GAPS, WORST_FIRST.index(field.verdict)
@@ -58,7 +58,10 @@ def field_rows(report: Results) -> list[FieldRow]:
 
 
 def typed_by_outcome(report: Results) -> dict[str, list[str]]:
-    """The name of every typed setting, under its verdict or `NOT_REACHED`. The confirmed come first."""
+    """List the name of every user-set setting under its verdict or `NOT_REACHED`.
+
+    The confirmed come first.
+    """
     outcomes = ("confirmed", "contradicted", *GAPS, NOT_REACHED, "waived")
     names: dict[str, list[str]] = {outcome: [] for outcome in outcomes}
     for field in report.fields:
@@ -68,7 +71,7 @@ def typed_by_outcome(report: Results) -> dict[str, list[str]]:
 
 
 def headline(report: Results) -> str:
-    """`31 of your 36 settings confirmed`."""
+    """Write the headline, such as `31 of your 36 settings confirmed`."""
     typed, confirmed = report.coverage.typed, report.coverage.confirmed
     return (
         f"{confirmed:,} of your {counted(typed, 'setting')} confirmed"
@@ -78,7 +81,7 @@ def headline(report: Results) -> str:
 
 
 def summary(report: Results) -> list[str]:
-    """How much was checked, in the sentences that every format shows."""
+    """Say how much was checked, in the sentences that every format shows."""
     if not report.fields:
         return []
     rest = [
@@ -88,7 +91,7 @@ def summary(report: Results) -> list[str]:
 
 
 def brief(report: Results) -> str:
-    """The summary without its reasons, for a list of runs."""
+    """Return the summary without its reasons, for a list of runs."""
     gaps = (re.split("[:,;] ", text)[0] for text in report.not_checked.values())
     accepted = [f"{len(found):,} acknowledged"] if (found := acknowledged(report)) else []
     return "; ".join([headline(report), *gaps, *accepted]) if report.fields else ""
@@ -99,7 +102,7 @@ def acknowledged(report: Results) -> list[Finding]:
 
 
 def measurements(report: Results) -> list[str]:
-    """A figure is always shown with its corpus, whatever its verdict."""
+    """List the measured figures. Each is shown with its corpus, whatever its verdict."""
     pairs = [(field, pair) for field in report.fields for pair in field.pairs]
     found = (f"{f.name} ({f.verdict}): {p.observed}" for f, p in pairs if "measurement" in p.figures)
     return list(dict.fromkeys(found))
@@ -138,7 +141,7 @@ def details(finding: Finding) -> Iterator[str]:
 
 
 def says(entry: NoteReport) -> str:
-    """What a note says, on one line."""
+    """Return what a note says, on one line."""
     statement = entry.note.statement
     if isinstance(statement, Correction):
         text = f"corrects {', '.join(statement.fields)}; {phrase(statement, statement.fields)}"
@@ -161,7 +164,7 @@ def byline(entry: NoteReport) -> str:
 
 
 class Tally:
-    """Many runs, counted by status, and by field and verdict."""
+    """Counts many runs by status, and by field and verdict."""
 
     def __init__(self, reports: tuple[Results, ...] | list[Results] = ()) -> None:
         self.statuses: Counter[Status] = Counter()
@@ -182,7 +185,7 @@ class Tally:
         return "fail" if self.statuses["fail"] else "error" if self.statuses["error"] else "pass"
 
     def table(self) -> list[list[str]]:
-        """A header, and then a row for each field, the most contradicted first."""
+        """Return a header, and then a row for each field, the most contradicted first."""
         verdicts = [verdict for verdict in WORST_FIRST if any(c[verdict] for c in self.fields.values())]
         names = sorted(self.fields, key=lambda name: (-self.fields[name]["contradicted"], name))
         rows = [[name, *(str(self.fields[name][verdict] or "-") for verdict in verdicts)] for name in names]

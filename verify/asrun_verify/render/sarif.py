@@ -1,4 +1,4 @@
-"""Reports as SARIF 2.1.0, which code-scanning dashboards read."""
+"""Writes reports as SARIF 2.1.0, which code-scanning dashboards read."""
 
 import hashlib
 import os
@@ -80,7 +80,7 @@ def _result(finding: Finding, report: Results) -> dict[str, Any]:
 
 
 def _literal(text: str) -> str:
-    """In a SARIF message, brackets make links and braces make placeholders."""
+    """Escape a text for a SARIF message, in which brackets make links and braces make placeholders."""
     return re.sub(r"[\[\]\\]", r"\\\g<0>", escape_controls(text)).replace("{", "{{").replace("}", "}}")
 
 

@@ -1,4 +1,4 @@
-"""The report on one screen: problems first, then what was confirmed and what was not."""
+"""Lays out the report on one screen: problems first, then what was confirmed and what was not."""
 
 import re
 import sys
@@ -35,7 +35,7 @@ _MOST_TO_PASTE = 4
 
 
 class Verbatim(str):
-    """Text to be copied, which is never wrapped."""
+    """Marks text to be copied, which is never wrapped."""
 
 
 def lines(report: Results, everything: bool = False) -> Iterator[Line]:
@@ -79,7 +79,7 @@ def of_one_command(reports: Sequence[Results]) -> Iterator[Line]:
 
 
 def laid_out(given: Iterable[Line], width: int = 110) -> Iterator[Line]:
-    """The lines escaped and wrapped, each label padded to its column."""
+    """Return the lines escaped and wrapped, each label padded to its column."""
     for label, style, text in given:
         parts = textwrap.wrap(
             escape_controls(text),
@@ -92,7 +92,7 @@ def laid_out(given: Iterable[Line], width: int = 110) -> Iterator[Line]:
 
 
 def for_logs(line: str) -> str:
-    """GitHub Actions takes some lines of a log for commands."""
+    """Escape a line that GitHub Actions would take for a command."""
     return re.sub(r"^(?=\s*::)|(?<=##)(?=\[)", r"\\", line)
 
 
@@ -157,7 +157,7 @@ def _histogram(times: dict[str, Any]) -> str:
 
 
 def _coverage(report: Results) -> Iterator[Line]:
-    """Every typed setting is named, however many there are."""
+    """Lay out how much was checked. Every user-set setting is named, however many there are."""
     unexplained = any(finding.code == "not-confirmed" for finding in report.findings)
     yield (
         "settings",

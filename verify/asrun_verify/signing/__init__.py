@@ -1,1 +1,1 @@
-"""Model signatures and SLSA statements."""
+"""Makes and checks model signatures and SLSA statements."""

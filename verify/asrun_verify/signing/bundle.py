@@ -1,4 +1,6 @@
-"""OpenSSF Model Signing: a Sigstore bundle around a DSSE envelope around an in-toto statement."""
+"""Makes and opens OpenSSF Model Signing bundles: a Sigstore bundle around a DSSE envelope around an in-toto
+statement.
+"""
 
 import base64
 import hashlib
@@ -123,7 +125,7 @@ def _root_digest(resources: list[Resource]) -> dict[str, str]:
 
 
 def envelope(payload: bytes, key: ec.EllipticCurvePrivateKey) -> dict[str, Any]:
-    """An in-toto statement in a DSSE envelope."""
+    """Sign an in-toto statement in a DSSE envelope."""
     signature = key.sign(_signed_bytes(payload), ec.ECDSA(_HASHES[key.curve.name]))
     return {
         "payload": base64.b64encode(payload).decode(),
@@ -135,7 +137,7 @@ def envelope(payload: bytes, key: ec.EllipticCurvePrivateKey) -> dict[str, Any]:
 def make_bundle(
     name: str, digests: dict[str, str], ignored: list[str], links: bool, key: ec.EllipticCurvePrivateKey
 ) -> bytes:
-    """`digests` holds each file's SHA-256, by path."""
+    """Sign a model's files. `digests` holds each file's SHA-256, by path."""
     paths = sorted(digests, key=lambda path: path.split("/"))
     resources = [Resource(path, "sha256", digests[path]) for path in paths]
     predicate = msgspec.to_builtins(Predicate(Recipe("files", "sha256", links, ignored), resources))
@@ -150,7 +152,9 @@ def make_bundle(
 
 
 def open_bundle(data: bytes, key: ec.EllipticCurvePublicKey) -> Predicate | None:
-    """What the key signed; None if it did not sign this. Raises `Unreadable` for what is no such bundle."""
+    """Return what the key signed; None if it did not sign this. Raises `Unreadable` for what is no such
+    bundle.
+    """
     try:
         bundle = msgspec.json.decode(data, type=_Bundle)
         signed = bundle.dsse_envelope

@@ -1,4 +1,4 @@
-"""A run as an in-toto statement with SLSA provenance."""
+"""Describes a run as an in-toto statement with SLSA provenance."""
 
 import time
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ BUILD_TYPE = "urn:asrun:training-run:1"
 def statement(
     report: Results, shipped: Seal, manifest: Manifest | None, builder: str | None
 ) -> dict[str, Any]:
-    """`shipped` holds the digests as they were just read. `report` must list every field."""
+    """Make the statement for a verified run.
+
+    `shipped` holds the digests as they were just read. `report` must list every field.
+    """
     stated = [field for field in report.fields if field.asked is not None]
     definition = {
         "buildType": BUILD_TYPE,

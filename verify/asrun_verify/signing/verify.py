@@ -28,7 +28,9 @@ def is_under(path: str, folders: Iterable[str]) -> bool:
 
 
 def whole_digests(scanner: Scanner, paths: Iterable[str]) -> dict[str, str]:
-    """From the bytes, never from a seal. A log that grew since its seal is read to its end."""
+    """Hash whole files from their bytes, and never from a seal. A log that grew since its seal is read to its
+    end.
+    """
     digests = {}
     for path, scan in scanner.scan(paths, whole=True).items():
         if scan.problem or not scan.sha256:
@@ -47,7 +49,7 @@ def signs_note(data: bytes | None, note_id: str, keys: Sequence[Location]) -> bo
 
 
 class Signed:
-    """A bundle and the key that should have signed it, both read before any hashing starts."""
+    """Holds a bundle and the key that should have signed it, both read before any hashing starts."""
 
     def __init__(self, signature: Location, public_key: Location) -> None:
         self.key = bundle.public_key(public_key)

@@ -1,4 +1,4 @@
-"""A directory's files as parsed facts, each read once."""
+"""Parses a directory's files into facts, and reads each file once."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -27,11 +27,11 @@ class Files:
         return path in self.tree.sizes
 
     def read(self, path: str, reader: Callable[[bytes], Fact]) -> Fact:
-        """For a file that is small enough to be read whole."""
+        """Run a reader on a file that is small enough to be read whole."""
         return self._once(path, reader, lambda: reader(self.tree.read(path)))
 
     def stream(self, path: str, reader: Callable[[Any, int], Fact]) -> Fact:
-        """For a file of any size: the reader gets a seekable stream and the size."""
+        """Run a reader on a file of any size. It gets a seekable stream and the size."""
 
         def work() -> Fact:
             with self.tree.open(path) as file:
@@ -40,7 +40,7 @@ class Files:
         return self._once(path, reader, work)
 
     def document(self, path: str) -> Any:
-        """A JSON, JSON lines, YAML, TOML or CSV file, by its name."""
+        """Read a JSON, JSON lines, YAML, TOML or CSV file, in the format that its name gives."""
         return self._once(path, reader_for, lambda: reader_for(path)(self.tree.read(path)))
 
     def _once(self, path: str, key: object, work: Callable[[], Fact]) -> Fact:

@@ -1,4 +1,4 @@
-"""A part of a tree as a tree of its own: one step's files, or a record that is carried along."""
+"""Presents a part of a tree as a tree of its own: one step's files, or a record that is carried along."""
 
 from typing import BinaryIO
 
@@ -7,7 +7,7 @@ from asrun_verify.storage.tree import Tree
 
 class Part(Tree):
     def __init__(self, whole: Tree, paths: dict[str, str]) -> None:
-        """`paths` gives the place in the whole for each of the part's own."""
+        """Take the files in `paths`, which gives the place in the whole tree for each path of the part."""
         super().__init__(whole.name)
         self._whole, self._paths = whole, paths
         self.location, self.latent, self.quick = whole.location, whole.latent, whole.quick

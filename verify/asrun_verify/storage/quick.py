@@ -1,4 +1,4 @@
-"""What `--quick` lets a reader have of a large file: enough for a header or an index, and no more."""
+"""Limits what `--quick` lets a reader have of a large file: enough for a header or an index, and no more."""
 
 import io
 from typing import Any, BinaryIO
@@ -10,7 +10,9 @@ LEFT_UNREAD = "--quick left its content unread"
 
 
 class Skipped(Unreadable, Unobserved):
-    """Readers of files and checks each know one of these, and give up as they would on a damaged file."""
+    """Says that `--quick` left a file unread. Readers and checks both catch it, and give up as they would on
+    a damaged file.
+    """
 
 
 class LimitedReader(io.RawIOBase):

@@ -1,4 +1,4 @@
-"""Object storage, through fsspec: ranged reads, many at once, and no local copy."""
+"""Reads object storage through fsspec, with many ranged reads at once and no local copy."""
 
 import io
 import time
@@ -25,7 +25,7 @@ _LASTING = (FileNotFoundError, PermissionError, NotImplementedError, ValueError,
 
 
 class Storage:
-    """One URL's file system. Any lasting failure is `CannotJudge`, never a fault of a file."""
+    """Wraps one URL's file system. Any lasting failure is `CannotJudge`, never a fault of a file."""
 
     def __init__(self, url: str) -> None:
         self.name = redact(url)
@@ -59,7 +59,9 @@ class Storage:
         return f"{self.root}/{path}" if path else self.root
 
     def entries(self, folder: str) -> dict[str, int | None]:
-        """A file's size, or None for a folder, by name. Listing a file gives its size under ""."""
+        """List a folder: each file's size, or None for a folder, by name. Listing a file gives its size under
+        "".
+        """
         # fsspec's own `find` and `walk` leave out a folder that fails to list.
         listing = self.retried(folder, lambda: self.fs.ls(self.full(folder), detail=True))
         prefix = self.full(folder).lstrip("/")
@@ -95,7 +97,7 @@ class Storage:
 
 
 class RemoteTree(Tree):
-    """A prefix in a bucket or a repository, or one object taken as a folder that holds only it."""
+    """Presents a prefix in a bucket or a repository, or one object taken as a folder that holds only it."""
 
     latent = True
 
@@ -122,7 +124,7 @@ class RemoteTree(Tree):
         return sizes
 
     def _take(self, folder: str, entries: dict[str, int | None], sizes: dict[str, int]) -> Iterator[str]:
-        """Notes the files, and yields the folders."""
+        """Note the files of a listing, and yield its folders."""
         for name, size in entries.items():
             path = f"{folder}/{name}" if folder else name
             if name in ("", ".", ".."):
@@ -144,7 +146,10 @@ class RemoteTree(Tree):
             raise
 
     def _first_range(self, path: str) -> bytes:
-        """Most files are small, and are wanted both for their digest and for what they say."""
+        """Fetch the start of a file, and keep it.
+
+        Most files are small, and are wanted both for their digest and for what they say.
+        """
         if (data := self._kept.get(path)) is None:
             data = self._fetch(path, 0, min(self.sizes[path], FIRST_RANGE))
             if self._kept_bytes < _MOST_KEPT:
@@ -156,7 +161,10 @@ class RemoteTree(Tree):
         return self.span(path, 0, 0)
 
     def ranges(self, path: str, wanted: Iterable[tuple[int, int]]) -> list[bytes]:
-        """Ranges that lie close together share a request, and the requests go out many at once."""
+        """Fetch several ranges of a file.
+
+        Ranges that lie close together share a request, and the requests go out many at once.
+        """
         if self.sizes[path] <= FIRST_RANGE or self.skips(path):
             return super().ranges(path, wanted)
         wanted, joined = list(wanted), list[list[int]]()
@@ -191,7 +199,9 @@ class RemoteTree(Tree):
 
 
 class _Ranges(io.RawIOBase):
-    """A seekable stream. Up to `promised`, ranges are fetched ahead of the reader, several at once."""
+    """Reads a remote file as a seekable stream. Up to `promised`, ranges are fetched ahead of the reader,
+    several at once.
+    """
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, start: int, promised: int) -> None:
         self._fetch, self._size, self._position, self._promised = fetch, size, start, promised
@@ -226,7 +236,10 @@ class _Ranges(io.RawIOBase):
         return len(part)
 
     def _next(self) -> bytes:
-        """A reader that goes straight on gets ever larger ranges, and one that jumps a small one."""
+        """Fetch the next range.
+
+        A reader that goes straight on gets ever larger ranges, and one that jumps a small one.
+        """
         straight = self._position == self._start + len(self._data)
         length = min(max(FIRST_RANGE, 2 * len(self._data) * straight), LARGEST_RANGE)
         return self._fetch(self._position, min(self._position + length, self._size))

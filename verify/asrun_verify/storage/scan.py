@@ -1,4 +1,4 @@
-"""One pass over files' bytes, on all cores, for their digests and what their tensors hold."""
+"""Makes one pass over files' bytes, on all cores, for their digests and what their tensors hold."""
 
 import hashlib
 import os
@@ -35,7 +35,7 @@ _PICKLED_WEIGHTS = rf"(.*/)?(pytorch_model[^/]*\.bin|adapter_model\.bin|{SCRIPT_
 
 
 class TensorScan(msgspec.Struct):
-    """What one tensor holds."""
+    """Says what one tensor holds."""
 
     tensor: Tensor
     path: str
@@ -47,7 +47,7 @@ class TensorScan(msgspec.Struct):
 
 
 class FileScan(msgspec.Struct, gc=False):
-    """What one pass over a file found."""
+    """Holds what one pass over a file found."""
 
     sha256: str | None = None
     """Taken only when it was configured, or the file is one chunk."""
@@ -59,14 +59,16 @@ class FileScan(msgspec.Struct, gc=False):
 
 
 def tensor_digest(chunk_digests: Sequence[str]) -> str:
-    """A tensor's digest, from those of its successive `CHUNK`s of bytes: the SHA-256, if it has just one."""
+    """Return a tensor's digest, from those of its successive `CHUNK`s of bytes: the SHA-256, if it has just
+    one.
+    """
     if len(chunk_digests) == 1:
         return chunk_digests[0]
     return hashlib.sha256("".join(chunk_digests).encode()).hexdigest()
 
 
 class _Job:
-    """The reading of one large or tensor-bearing file, in pieces that threads take in any order."""
+    """Reads one large or tensor-bearing file, in pieces that threads take in any order."""
 
     def __init__(self, tree: Tree, path: str, ends: Sequence[int] | None, whole: bool) -> None:
         self.tree, self.path, self.version = tree, path, tree.version(path)
@@ -82,7 +84,7 @@ class _Job:
         self.digests = [""] * len(self.ends)
 
     def pieces(self) -> Iterator[range]:
-        """Runs of chunks, each worth a task. The whole-file digest cannot be split."""
+        """Split the file into runs of chunks, each worth a task. The whole-file digest cannot be split."""
         first = 0
         for index, end in enumerate(self.ends):
             if index + 1 == len(self.ends) or (not self.whole and end - self._start(first) >= CHUNK):
@@ -142,13 +144,16 @@ class _Job:
 
 
 def shares_the_pass(path: str) -> bool:
-    """Whether a file of this name has its tensors scanned while it is hashed."""
+    """Tell whether a file of this name has its tensors scanned while it is hashed."""
     is_pickled = path.endswith((".bin", ".pt", ".pth")) and re.fullmatch(_PICKLED_WEIGHTS, path)
     return bool(is_pickled) or path.endswith(".safetensors")
 
 
 def _tensors(tree: Tree, path: str) -> list[Tensor]:
-    """A header that cannot be read is for the weights' reader to report; the bytes are still hashed."""
+    """List the tensors of a file that are to be scanned.
+
+    A header that cannot be read is for the weights' reader to report; the bytes are still hashed.
+    """
     if not shares_the_pass(path):
         return []
     try:
@@ -161,13 +166,19 @@ def _tensors(tree: Tree, path: str) -> list[Tensor]:
 
 
 def _cuts(size: int, tensors: list[Tensor]) -> list[int]:
-    """Chunks end where tensors do, so that damage is located down to the tensor."""
+    """Choose where a file's chunks end.
+
+    Chunks end where tensors do, so that damage is located down to the tensor.
+    """
     edges = sorted({0, size, *(edge for tensor in tensors for edge in (tensor.start, tensor.end))})
     return [cut for start, end in pairwise(edges) for cut in (*range(start + CHUNK, end, CHUNK), end)] or [0]
 
 
 def inspect_block(scan: TensorScan, block: memoryview, is_little: bool = False) -> None:
-    """Threads share a tensor, so each flag is only ever cleared."""
+    """Note whether a block of a tensor is finite, and whether it is zero.
+
+    Threads share a tensor, so each flag is only ever cleared.
+    """
     finite, zero = finite_and_zero(scan.tensor.dtype, block, is_little)
     if not finite:
         scan.finite = False
@@ -201,7 +212,10 @@ class Scanner:
     def scan(
         self, paths: Iterable[str], ends: dict[str, list[int]] | None = None, whole: bool = False
     ) -> dict[str, FileScan]:
-        """`ends` gives a seal's own chunk ends, by path. `whole` also takes whole-file digests."""
+        """Hash these files and scan their tensors, unless that was done before.
+
+        `ends` gives a seal's own chunk ends, by path. `whole` also takes whole-file digests.
+        """
         paths, ends, tree = list(paths), ends or {}, self.tree
         jobs, small = [], []
         for path in paths:
@@ -222,7 +236,7 @@ class Scanner:
         return {path: self.done[path] for path in paths}
 
     def _serves(self, path: str, ends: list[int] | None, whole: bool) -> bool:
-        """Whether the earlier pass answers this question too. One over a log's sealed part may not."""
+        """Tell whether the earlier pass answers this question too. One over a log's sealed part may not."""
         scan, size = self.done[path], self.tree.sizes[path]
         taken = [chunk.end for chunk in scan.chunks] or [size]
         if whole and not scan.sha256:

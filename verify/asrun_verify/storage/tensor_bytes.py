@@ -1,4 +1,4 @@
-"""Whether a block of a tensor's bytes is all finite, and whether it is all zero."""
+"""Tells whether a block of a tensor's bytes is all finite, and whether it is all zero."""
 
 import sys
 from functools import cache
@@ -18,7 +18,10 @@ _NOT_FINITE = {
 
 
 def finite_and_zero(dtype: str, block: memoryview, is_little: bool = False) -> tuple[bool, bool]:
-    """`is_little` says that all the blocks together are too few to import numpy for. A zero has any sign."""
+    """Tell whether a block is all finite, and whether it is all zero.
+
+    `is_little` says that all the blocks together are too few to import numpy for. A zero has any sign.
+    """
     width, least = _NOT_FINITE.get(dtype, (1, 0))
     items = block[: len(block) - len(block) % width]
     if is_little and "numpy" not in sys.modules and (known := _by_top_bytes(bytes(items), width, least)):
@@ -27,7 +30,9 @@ def finite_and_zero(dtype: str, block: memoryview, is_little: bool = False) -> t
 
 
 def _by_top_bytes(items: bytes, width: int, least: int) -> tuple[bool, bool] | None:
-    """None where each item's top byte does not settle it, which healthy weights never cause."""
+    """Answer from each item's top byte. Return None where that does not settle it, which healthy weights
+    never cause.
+    """
     if items == bytes(len(items)):
         return True, True
     if not least:
@@ -38,12 +43,16 @@ def _by_top_bytes(items: bytes, width: int, least: int) -> tuple[bool, bool] | N
 
 @cache
 def _kinds(least: int) -> bytes:
-    """Each top byte as `0`, `n` for a number that is not zero, or `!` for what may not be finite."""
+    """Make a table that translates each top byte as `0`, `n` for a number that is not zero, or `!` for what
+    may not be finite.
+    """
     return (b"0" + b"n" * (least - 1) + b"!" * (128 - least)) * 2
 
 
 def _by_union(items: memoryview, width: int, least: int) -> tuple[bool, bool] | None:
-    """One pass settles it where the items' bits together spell a finite number: all under 2, say."""
+    """Answer in one pass where the items' bits together spell a finite number, as when all are under 2.
+    Otherwise return None.
+    """
     import numpy as np
 
     whole = len(items) - len(items) % 8
@@ -59,7 +68,7 @@ def _by_union(items: memoryview, width: int, least: int) -> tuple[bool, bool] | 
 
 
 def _by_maxima(items: memoryview, width: int, least: int) -> tuple[bool, bool]:
-    """Two integer maxima tell it, at a tenth of the cost of converting to floats."""
+    """Answer from two integer maxima, at a tenth of the cost of converting to floats."""
     import numpy as np
 
     positive = int(np.frombuffer(items, f"<i{width}").max())

@@ -1,4 +1,4 @@
-"""The one read-only way to a directory's files."""
+"""Defines the one read-only way to a directory's files."""
 
 import io
 import os
@@ -34,12 +34,15 @@ class Denied(CannotJudge):
 
 
 def is_part(name: str) -> bool:
-    """Whether a file or folder of this name counts as part of an artifact."""
+    """Tell whether a file or folder of this name counts as part of an artifact."""
     return name not in _NOT_PART and not name.endswith(".asrun")
 
 
 class Tree(ABC):
-    """Regular files under a root, by relative POSIX path. Nothing else can be opened through it."""
+    """Presents the regular files under a root, by relative POSIX path.
+
+    Nothing else can be opened through it.
+    """
 
     latent = False
     """Whether a read is mostly waiting, so that more threads than cores pay off."""
@@ -66,21 +69,21 @@ class Tree(ABC):
     def _open(self, path: str) -> BinaryIO: ...
 
     def version(self, path: str) -> object:
-        """A token that changes when the file is written to."""
+        """Return a token that changes when the file is written to."""
         return None
 
     def changed(self, path: str, version: object) -> bool:
-        """Whether the file was written to since it was listed, or since it had this version."""
+        """Tell whether the file was written to since it was listed, or since it had this version."""
         return self.version(path) != version
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """Every file's size, in path order, as of the first call."""
+        """Return every file's size, in path order, as of the first call."""
         sizes = self._list()
         return {path: sizes[path] for path in sorted(sizes)}
 
     def open(self, path: str) -> BinaryIO:
-        """A seekable stream of its own, so that threads can read one file at once."""
+        """Open a file as a seekable stream of its own, so that threads can read one file at once."""
         if path not in self.sizes:
             raise Unreadable(self.refused.get(path, "no such file"))
         return io.BufferedReader(LimitedReader(self._open(path))) if self.skips(path) else self._open(path)
@@ -89,7 +92,9 @@ class Tree(ABC):
         return self.quick and self.sizes[path] > LARGE and not path.startswith(PROVENANCE + "/")
 
     def ranges(self, path: str, wanted: Iterable[tuple[int, int]]) -> list[bytes]:
-        """Just those bytes: a network file system's buffer would be megabytes for each."""
+        """Read just these ranges, with no buffer: that of a network file system would be
+        megabytes for each.
+        """
         parts = []
         with self.open(path) as file:
             unbuffered: Any = getattr(file, "raw", file)
@@ -103,13 +108,13 @@ class Tree(ABC):
         return parts
 
     def span(self, path: str, start: int, end: int) -> BinaryIO:
-        """A stream at `start`, for a reader that will go straight on to `end`."""
+        """Open a stream at `start`, for a reader that will go straight on to `end`."""
         file = self.open(path)
         file.seek(start)
         return file
 
     def head(self, path: str, count: int) -> bytes:
-        """At most this many bytes from the start of a small file."""
+        """Read at most this many bytes from the start of a small file."""
         with self.open(path) as file:
             return file.read(count)
 
@@ -121,7 +126,7 @@ class Tree(ABC):
 
 
 class LocalTree(Tree):
-    """A folder on a mounted file system, or a single file taken as a folder that holds only it."""
+    """Presents a folder on a mounted file system, or a single file taken as a folder that holds only it."""
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         super().__init__(os.fspath(root))
@@ -202,7 +207,10 @@ class LocalTree(Tree):
         return file
 
     def head(self, path: str, count: int) -> bytes:
-        """Over many small files, making a file object for each costs as much as hashing them."""
+        """Read the start of a file through its descriptor.
+
+        Over many small files, making a file object for each costs as much as hashing them.
+        """
         size = self.sizes[path]
         try:
             descriptor = os.open(self._prefix + path, _READING)

@@ -1,1 +1,1 @@
-"""Plain values: comparing, showing and publishing them."""
+"""Compares, shows and publishes plain values."""

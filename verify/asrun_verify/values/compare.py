@@ -1,4 +1,4 @@
-"""When two values are the same value."""
+"""Decides when two values are the same value."""
 
 import math
 from typing import Any
@@ -8,7 +8,9 @@ from asrun_verify.values.numbers import number
 
 
 def same(left: Any, right: Any, rel: float = 0.0) -> bool:
-    """Equal as data: a text is its digest, `5e-5` is a number, NaN is NaN, and true is not 1."""
+    """Tell whether two values are equal as data: a text equals its digest, `5e-5` is a number, NaN equals
+    NaN, and true is not 1.
+    """
     if isinstance(left, Content) or isinstance(right, Content):
         first, second = as_content(left), as_content(right)
         return first is not None and second is not None and first.matches(second)
@@ -32,7 +34,7 @@ def as_content(value: Any) -> Content | None:
 
 
 def another(value: Any) -> Any:
-    """A value of the same kind that is plainly not this one, for a counterfactual."""
+    """Return a value of the same kind that is plainly not this one, for a counterfactual."""
     if isinstance(value, bool):
         return not value
     if (amount := number(value)) is not None and not isinstance(value, str):

@@ -1,4 +1,4 @@
-"""Floating-point dtypes, however a config spells them."""
+"""Recognises floating-point dtypes, however a config spells them."""
 
 from typing import Any
 
@@ -11,5 +11,5 @@ _DTYPES = {
 
 
 def dtype_of(value: Any) -> str | None:
-    """torch's name for a floating-point dtype, however it is spelled."""
+    """Return torch's name for a floating-point dtype, however it is spelled."""
     return _DTYPES.get(str(value).lower().removeprefix("torch."))

@@ -1,4 +1,4 @@
-"""Numbers, however a file spells them."""
+"""Reads numbers, however a file spells them."""
 
 import re
 from typing import Any
@@ -8,14 +8,14 @@ _LONGEST_RUN = 10**12
 
 
 def number(value: Any) -> int | float | None:
-    """The number that a value is or spells (PyYAML reads `5e-5` as a string), if any."""
+    """Return the number that a value is or spells (PyYAML reads `5e-5` as a string), if any."""
     if isinstance(value, str) and len(value) < 400 and _NUMBER.fullmatch(text := value.strip()):
         return int(text) if text.lstrip("+-").isdigit() else float(text)
     return value if isinstance(value, (int, float)) and not isinstance(value, bool) else None
 
 
 def count(value: Any) -> int | None:
-    """A whole number of steps, however it is spelled."""
+    """Return a whole number of steps, however it is spelled."""
     amount = number(value)
     return int(amount) if amount is not None and 0 <= amount <= _LONGEST_RUN and amount % 1 == 0 else None
 

@@ -30,7 +30,7 @@ _FIRST_ITEMS, _FEWEST_PHRASES = 20, 3
 
 
 class _Place(NamedTuple):
-    """Where in a value one of its parts lies."""
+    """Says where in a value one of its parts lies."""
 
     name: str
     is_compared: bool
@@ -82,12 +82,17 @@ def _plain(value: Any, place: _Place) -> Any:
 
 
 def _as_text(value: str | int) -> str:
-    """A number is hidden only under a name that leaves no doubt."""
+    """Return a text as it is and a number as "", since a number is hidden only under a name that leaves no
+    doubt.
+    """
     return value if isinstance(value, str) else ""
 
 
 def _text(text: str, place: _Place) -> Any:
-    """An example gets no digest: one that follows a known form could be guessed from it."""
+    """Return a text as it may be published: as it is, partly hidden, or as its digest.
+
+    An example gets no digest: one that follows a known form could be guessed from it.
+    """
     may_be_data = place.in_a_list or names_examples(place.name)
     if may_be_data and is_a_sentence(text, 2 if place.in_rows else 3):
         return Content.of_text(text) if place.is_compared else REDACTED
@@ -107,7 +112,9 @@ def is_a_table(members: Mapping[Any, Any]) -> bool:
 
 
 def _mapping(members: Mapping[Any, Any], place: _Place) -> Any:
-    """In `{"name": "API_KEY", "value": ...}`, one entry names the other."""
+    """Convert a mapping, or hide it if it is data. In `{"name": "API_KEY", "value": ...}`, one entry names
+    the other.
+    """
     if not place.is_compared and (is_a_table(members) or (place.in_a_list and names_examples(place.name))):
         return REDACTED
     label = members.get("name") or members.get("key") if "value" in members else None
@@ -122,7 +129,9 @@ def _mapping(members: Mapping[Any, Any], place: _Place) -> Any:
 
 
 def members_of(value: Any) -> Mapping[Any, Any] | None:
-    """The keys and values of a mapping, namespace, dataclass, pydantic model, msgspec struct or OmegaConf."""
+    """Return the keys and values of a mapping, namespace, dataclass, pydantic model, msgspec struct or
+    OmegaConf.
+    """
     kind = type(value)
     if kind.__module__.startswith("omegaconf") and isinstance(value, Mapping):
         return {key: _omegaconf_item(value, key) for key in value}
@@ -175,7 +184,7 @@ def _object(value: Any, place: _Place) -> Any:
 
 
 def dig(value: Any, *keys: str | int) -> Any:
-    """What lies at a path of keys and indexes, or None."""
+    """Return what lies at a path of keys and indexes, or None."""
     try:
         for key in keys:
             value = value[key]

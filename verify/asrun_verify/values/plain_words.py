@@ -40,7 +40,7 @@ def is_plain(word: str, is_a_label: bool = False) -> bool:
 
 
 def is_a_path(word: str) -> bool:
-    """Tell by its form alone, so that the answer is the same on every machine."""
+    """Tell whether a text is a path, by its form alone, so that the answer is the same on every machine."""
     if word.startswith(("http:", "https:")):
         return False
     rest = word[_START_OF_A_PATH.match(word).end() :]  # type: ignore[union-attr]

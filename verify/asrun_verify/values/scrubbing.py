@@ -18,7 +18,7 @@ _SHORTEST_KNOWN = 12
 
 
 def publishable(text: str) -> str:
-    """A text with credentials hidden, the working directory as `.`, and a home directory as `~`."""
+    """Return a text with credentials hidden, the working directory as `.`, and a home directory as `~`."""
     text = _URL.sub(_plain_part, redact(text)) if "://" in text else redact(text)
     if len(text) >= _SHORTEST_KNOWN:
         for secret in _in_the_environment(len(os.environ)):
@@ -38,7 +38,10 @@ def _plain_part(url: re.Match[str]) -> str:
 
 @lru_cache(maxsize=1)
 def _in_the_environment(_variables: int) -> list[str]:
-    """A script may copy one of these under any name. They are read again when a variable is added."""
+    """List the credentials in the environment, which a script may copy under any name.
+
+    The number of variables is the cache's key, so they are read again when one is added.
+    """
     return [
         value
         for name, value in os.environ.items()

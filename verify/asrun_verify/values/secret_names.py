@@ -1,4 +1,6 @@
-"""Which names hold a credential. `token` and `key` are also words of training, so their neighbours decide."""
+"""Decides which names hold a credential. `token` and `key` are also words of training, so their neighbours
+decide.
+"""
 
 import re
 from functools import lru_cache
@@ -39,7 +41,10 @@ _PLAIN_WORDS = re.compile(
 
 
 def is_secret_name(name: str) -> bool:
-    """`hub_token`, `wandb.key` and `clientSecret` hold credentials; `eos_token` and `text_key` do not."""
+    """Tell whether a key's name says that it holds a credential.
+
+    `hub_token`, `wandb.key` and `clientSecret` hold credentials; `eos_token` and `text_key` do not.
+    """
     return _reading(name[-200:]) is True
 
 
@@ -49,7 +54,10 @@ def is_about_a_secret(name: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Where the name leaves it open, as `acme_key` does, words and special tokens stay readable."""
+    """Tell whether a value is a credential, by its name and its look.
+
+    Where the name leaves it open, as `acme_key` does, words and special tokens stay readable.
+    """
     if name.lower() in ("p", "k"):  # As flags, these often take a password or a key.
         return len(value) > 5 and not re.search(r"[/\\]|\.[a-z]+$|^[\d.,e-]+$", value)
     if (reading := _reading(name[-200:])) is not None:
@@ -59,7 +67,7 @@ def is_secret(name: str, value: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _reading(name: str) -> bool | None:
-    """None where the name alone does not tell."""
+    """Tell whether a name is a credential's, or return None where the name alone does not tell."""
     *sections, own = ([word.lower() for word in _WORD.findall(part)] for part in name.split("."))
     if not own or own[-1] in _ABOUT_ONE or own[0] in ("max", "min", "num", "n"):
         return False

@@ -41,7 +41,9 @@ def redact(text: str) -> str:
 
 
 def _without_named(text: str) -> str:
-    """As in `--token x`, `API_KEY=x`, `?password=x` and `{"secret": "x"}`."""
+    """Hide the values that follow a credential's name, as in `--token x`, `API_KEY=x`, `?password=x` and
+    `{"secret": "x"}`.
+    """
     kept, done = [], 0
     for match in re.finditer(_NAMED, text):
         name, value = match["flag"] or match["name"], str(match.lastgroup)

@@ -1,4 +1,4 @@
-"""Whether one name is a misspelling of another."""
+"""Decides whether one name is a typo for another."""
 
 import re
 
@@ -7,7 +7,7 @@ _SHORTEST_WORD = 4
 
 
 def is_slip(typed_name: str, known: str) -> bool:
-    """Whether two names differ only in case and separators, or in one letter added, changed or moved."""
+    """Tell whether two names differ only in case and separators, or in one letter added, changed or moved."""
     first, second = (re.split(r"[-_]", name.lower()) for name in (typed_name, known))
     if "".join(first) == "".join(second):
         return typed_name != known
@@ -18,7 +18,9 @@ def is_slip(typed_name: str, known: str) -> bool:
 
 
 def _is_one_edit(a: str, b: str) -> bool:
-    """Of letters only: `beta1` is no slip for `beta2`."""
+    """Tell whether one letter was added, changed or moved. A digit does not count: `beta1` is no typo for
+    `beta2`.
+    """
     while a and b and a[0] == b[0]:
         a, b = a[1:], b[1:]
     while a and b and a[-1] == b[-1]:

@@ -1,4 +1,4 @@
-"""Values and lists as messages spell them."""
+"""Spells values and lists for messages."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +12,7 @@ def duration(seconds: float) -> str:
 
 
 def shown(value: Any, width: int = 80) -> str:
-    """A value on one short line, with any credential in it hidden."""
+    """Spell a value on one short line, with any credential in it hidden."""
     if isinstance(value, str) and (len(value) > width or "\n" in value):
         value = Content.of_text(value)
     if isinstance(value, Content):
@@ -29,11 +29,11 @@ def shown(value: Any, width: int = 80) -> str:
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:
-    """`a, b, c, d and 9 more`."""
+    """Join names as `a, b, c, d and 9 more`."""
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 step`, `2 steps`, `3 processes`."""
+    """Spell a count with its noun, as in `1 step`, `2 steps` and `3 processes`."""
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'tch', 'nch')) else 's'}"

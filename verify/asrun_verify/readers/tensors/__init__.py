@@ -1,1 +1,1 @@
-"""Files that hold tensors: safetensors, and what `torch.save` writes."""
+"""Reads files that hold tensors: safetensors, GGUF, and what `torch.save` writes."""

@@ -1,4 +1,4 @@
-"""A stored tensor's elements as numbers, a block at a time."""
+"""Reads a stored tensor's elements as numbers, a block at a time."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -56,7 +56,7 @@ def _byte_values(dtype: str) -> Values:
 
 
 def rounded(values: Values, dtype: str) -> Values:
-    """What a cast to a 16-bit dtype leaves of the values. Other dtypes leave them as they are."""
+    """Return what a cast to a 16-bit dtype leaves of the values. Other dtypes leave them as they are."""
     if dtype == "BF16":
         bits = values.view(np.uint32)
         return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16 << 16).astype(np.uint32).view(np.float32)

@@ -1,4 +1,4 @@
-"""A GGUF file's header, and the first values of a tensor."""
+"""Reads a GGUF file's header, and the first values of a tensor."""
 
 import math
 import struct
@@ -113,7 +113,9 @@ def read_header(file: BinaryIO, size: int) -> Header:
 
 
 def head_of(file: BinaryIO, tensor: Tensor) -> list[float]:
-    """Empty for a quantised type, unless llama.cpp's `gguf` package is installed to decode it."""
+    """Return a tensor's first values. There are none for a quantised type, unless llama.cpp's `gguf` package
+    is installed to decode it.
+    """
     import numpy as np
 
     file.seek(tensor.start)

@@ -1,4 +1,4 @@
-"""A pickle stream as plain data: what it would import or call is only named."""
+"""Reads a pickle stream as plain data: what it would import or call is only named."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ _LONGEST_NAME = 500
 
 @dataclass(frozen=True)
 class Symbol:
-    """A class or function that the stream names."""
+    """Stands for a class or function that the stream names."""
 
     module: str
     name: str
@@ -32,7 +32,10 @@ class Symbol:
 
 @dataclass(eq=False)
 class Call:
-    """An object that the stream would make. `entries` and `items` are what it would then be given."""
+    """Stands for an object that the stream would make.
+
+    `entries` and `items` are what it would then be given.
+    """
 
     name: str
     args: tuple[Any, ...]
@@ -42,7 +45,7 @@ class Call:
 
 
 class _Machine:
-    """The pickle stack machine, with one method for each opcode that is not a literal."""
+    """Runs the pickle stack machine, with one method for each opcode that is not a literal."""
 
     def __init__(self) -> None:
         self.stack: list[Any] = []
@@ -135,7 +138,9 @@ _OPERATIONS: dict[str, Callable[[_Machine, Any], object]] = {
 
 
 def read_pickle(stream: BinaryIO) -> Any:
-    """The next pickle of a stream that is already in memory, with `Symbol`s and `Call`s for its objects."""
+    """Read the next pickle of a stream that is already in memory, with `Symbol`s and
+    `Call`s for its objects.
+    """
     import pickletools
 
     machine = _Machine()
@@ -155,7 +160,8 @@ def read_pickle(stream: BinaryIO) -> Any:
 
 
 def plain(value: Any, special: Callable[[Call], Any]) -> Any:
-    """Scalars, lists and dicts: an enum is its value, and an object the dict of its attributes.
+    """Convert what a pickle holds to scalars, lists and dicts: an enum is its value, and an object the dict
+    of its attributes.
 
     `special` may translate a call first, or return None. An object inside itself is cut short.
     """

@@ -1,4 +1,4 @@
-"""The header of a safetensors file."""
+"""Reads the header of a safetensors file."""
 
 from typing import Annotated, BinaryIO
 
@@ -19,7 +19,7 @@ ITEM_BYTES = {
 
 
 class Tensor(msgspec.Struct, frozen=True):
-    """Where a tensor's bytes lie, from the start of its file."""
+    """Says where a tensor's bytes lie, from the start of its file."""
 
     name: str
     dtype: str
@@ -30,7 +30,7 @@ class Tensor(msgspec.Struct, frozen=True):
     """In elements, for one that is not in row-major order."""
 
     def offset(self, position: int) -> int:
-        """Of the element at this place in row-major order, in bytes from `start`."""
+        """Return the offset of the element at this place in row-major order, in bytes from `start`."""
         if not self.strides:
             return position * ITEM_BYTES[self.dtype]
         elements = 0
@@ -47,7 +47,7 @@ class _Entry(msgspec.Struct):
 
 
 def read_header(file: BinaryIO, size: int) -> list[Tensor]:
-    """The tensors, in the order of their bytes."""
+    """List the tensors, in the order of their bytes."""
     head = file.read(128)
     refuse_pointer(head)
     length = int.from_bytes(head[:8], "little")

@@ -1,4 +1,4 @@
-"""What `torch.save` wrote, as plain data whose tensors are places in the file."""
+"""Reads what `torch.save` wrote, as plain data whose tensors are places in the file."""
 
 import io
 import math
@@ -35,7 +35,10 @@ _OTHER_FORMATS = (b"\x93NUMPY", b"\x89HDF", b"GGUF", b"\x1f\x8b", b"\x28\xb5\x2f
 
 
 class SavedObject(NamedTuple):
-    """A tensor in it is a `Tensor` with no name, or its value if it is a single number."""
+    """Holds what `torch.save` wrote.
+
+    A tensor in it is a `Tensor` with no name, or its value if it is a single number.
+    """
 
     kind: str
     """The name of the saved object's class."""
@@ -43,7 +46,9 @@ class SavedObject(NamedTuple):
 
 
 def read_saved(file: BinaryIO, size: int, strided: bool = False) -> SavedObject:
-    """With `strided`, also the tensors that are transposed, sliced or channels-last."""
+    """Read what `torch.save` wrote. With `strided`, also locate the tensors that are transposed, sliced or
+    channels-last.
+    """
     head = file.read(128)
     refuse_pointer(head)
     file.seek(0)
@@ -58,7 +63,9 @@ def read_saved(file: BinaryIO, size: int, strided: bool = False) -> SavedObject:
 
 
 def _unzipped_value(call: Call, storages: dict[str, int]) -> Any:
-    """Notes the bytes that each tensor's storage takes after the pickles: a count, and its elements."""
+    """Translate a call in the format of torch before 1.6, and note the bytes that its storage takes after the
+    pickles: a count, and its elements.
+    """
     match call.args:
         case (Call(args=(("storage", Symbol(name=kind), str(key), _, int(count), *_),)), *_):
             storages[key] = 8 + count * ITEM_BYTES[_DTYPES.get(kind.removesuffix("Storage"), "U8")]
@@ -66,7 +73,7 @@ def _unzipped_value(call: Call, storages: dict[str, int]) -> Any:
 
 
 def _read_unzipped(file: BinaryIO, size: int, head: bytes) -> tuple[Any, int]:
-    """The saved object, and where the pickles end."""
+    """Return the saved object, and where the pickles end."""
     stream = io.BytesIO(file.read(min(size, LARGEST_PICKLE)))
     try:
         root = read_pickle(stream)
@@ -83,7 +90,7 @@ def _read_unzipped(file: BinaryIO, size: int, head: bytes) -> tuple[Any, int]:
 
 
 def read_state(file: BinaryIO, size: int) -> list[Tensor]:
-    """The named tensors of a saved state dict."""
+    """Return the named tensors of a saved state dict."""
     saved = read_saved(file, size).value
     state = saved.get("state_dict", _nested_states(saved) or saved) if isinstance(saved, dict) else None
     if not isinstance(state, dict):
@@ -95,7 +102,7 @@ def read_state(file: BinaryIO, size: int) -> list[Tensor]:
 
 
 def _nested_states(saved: dict[Any, Any]) -> dict[str, Any]:
-    """The networks of a checkpoint such as `{"model": ..., "optimizer": ..., "step": ...}`."""
+    """Return the networks of a checkpoint such as `{"model": ..., "optimizer": ..., "step": ...}`."""
     return {
         f"{part}.{name}": value
         for part, state in saved.items()
@@ -109,7 +116,7 @@ def _saved(root: Any, special: Any) -> SavedObject:
 
 
 def _value(call: Call) -> Any:
-    """A NumPy scalar is stored as its dtype and its bytes."""
+    """Return the number that a call stands for, if it makes a NumPy scalar from a dtype and bytes."""
     match call:
         case Call("scalar", (Call(args=("f8" | "f4" | "i8" as code, *_)), Call(args=(str(data), *_)))):
             layout = {"f8": "<d", "f4": "<f", "i8": "<q"}[code]
@@ -169,7 +176,7 @@ class _Archive:
         return tensor or "<tensor>"
 
     def _tensor(self, args: tuple[Any, ...]) -> Tensor | None:
-        """None for one that cannot be read from the file in place."""
+        """Locate a tensor in the file, or return None if it cannot be read in place."""
         if len(args) > _MOST_AXES or any(isinstance(a, (tuple, list)) and len(a) > _MOST_AXES for a in args):
             return None
         match args:
@@ -196,7 +203,7 @@ def _is_layout(shape: list[Any], strides: list[Any]) -> bool:
 
 
 def _extent(shape: list[int], strides: list[int]) -> int:
-    """The elements of the storage from a tensor's first to its last."""
+    """Count the elements of the storage from a tensor's first to its last."""
     return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
