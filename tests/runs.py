@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -42,6 +43,8 @@ def pairs(report, name):
 
 
 def manifest(*words):
+    if words[:1] == ("run",):
+        time.sleep(0.02)  # As a real start-up does: a file from the last clock tick counts as the command's.
     return CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
 
 

@@ -15,7 +15,7 @@ from asrun.publishing import set_aside
 from asrun.publishing.own_files import manifest_in
 from asrun.publishing.programs import program_of
 from asrun.recorder.spool import SpoolFolder
-from asrun.recorder.user_code import is_users_file
+from asrun.recorder.user_code import Owner, is_users_file, owner_of
 from asrun_schema.manifest import MANIFEST_PATH, PROVENANCE
 from asrun_schema.probe_evidence.base import FILES
 
@@ -37,8 +37,11 @@ def _before_listing(_event: file_events.Event, args: tuple[Any, ...], frame: Fra
         _set_aside(folder, spool_folder)
 
 
-def _before_running(_event: file_events.Event, _args: object, _frame: FrameType | None) -> None:
-    if SESSION.active() and (spool_folder := SpoolFolder.inherited()):
+def _before_running(_event: file_events.Event, _args: object, frame: FrameType | None) -> None:
+    """Set the record aside for a program of the script's. asrun starts git itself while it seals."""
+    owners = (owner_of(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame))
+    is_asruns = next((owner for owner in owners if owner is not Owner.PYTHON), None) is Owner.ASRUN
+    if not is_asruns and SESSION.active() and (spool_folder := SpoolFolder.inherited()):
         for folder in _outputs(spool_folder):
             _set_aside(folder, spool_folder)
 
