@@ -1,11 +1,11 @@
-"""A model as lineage knows it: by its weights and its shape, and never by its name."""
+"""Identifies a model by its weights and its shape, and never by its name."""
 
 import hashlib
 import math
 import os
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -26,7 +26,7 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_n
 
 
 class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What is not known is None."""
+    """What identifies a model: samples of its weights, and its architecture. What is not known is None."""
 
     name: str
     tensors: fingerprint.Fingerprint = {}
@@ -37,8 +37,16 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     layers_by_width: tuple[int, int] | None = None
 
 
+class Sameness(NamedTuple):
+    """Whether two models are the same in some respect, and what shows it."""
+
+    same: bool | None
+    """None if there is nothing to tell by."""
+    why: str
+
+
 def of_directory(files: Files, like: Checkpoint | None = None) -> Checkpoint:
-    """`like` is the model that it is to be compared with."""
+    """Identify the model in a directory, with the same kind of samples as `like`, to compare it with that."""
     name = os.path.basename(files.tree.location.rstrip("/"))
     spread = like is not None and fingerprint.has_spread_samples(like.tensors)
     return described(
@@ -47,7 +55,7 @@ def of_directory(files: Files, like: Checkpoint | None = None) -> Checkpoint:
 
 
 def described(model: Checkpoint, files: Files | None) -> Checkpoint:
-    """Adds the axes that follow from its tensors, and from a directory's config.json."""
+    """Fill in a model's architecture and size, from its tensors and from a directory's config.json."""
     axes: dict[str, Any] = {}
     if model.tensors:
         axes["mixture"] = any(re.search(r"\bexperts\b", name) for name in model.tensors)
@@ -59,7 +67,10 @@ def described(model: Checkpoint, files: Files | None) -> Checkpoint:
 
 
 def _parameters(tensors: fingerprint.Fingerprint) -> int | None:
-    """A tied matrix counts once. Quantized weights are packed, so their shapes do not tell."""
+    """Count a model's parameters, and a tied matrix only once.
+
+    Return None for quantized weights, which are packed, so that their shapes do not tell.
+    """
     if any(len(row[1]) > 1 and not fingerprint.is_sampled(row) for row in tensors.values()):
         return None
     distinct = {(tuple(row[1]), row[2] if len(row[1]) > 1 else name) for name, row in tensors.items()}
@@ -78,9 +89,9 @@ def _axes(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def of_field(asked: Field, record: LaunchRecord) -> Checkpoint | None:
-    """The model in the folder that a field names, as the library saw it when the field was configured."""
-    seen, value = record.seen.get(PREFIX + asked.name), unpack(asked.value)
+def of_field(field: Field, record: LaunchRecord) -> Checkpoint | None:
+    """Return the model in the folder that a field names, as it was when the field was configured."""
+    seen, value = record.seen.get(PREFIX + field.name), unpack(field.value)
     model = typed(seen[-1].value, Checkpoint) if seen else None
     if isinstance(value, Content) and value.name:
         return msgspec.structs.replace(model or Checkpoint(value.name), artifact_id=value.sha256)
@@ -88,46 +99,49 @@ def of_field(asked: Field, record: LaunchRecord) -> Checkpoint | None:
 
 
 def base_in(fields: list[Field], record: LaunchRecord) -> Checkpoint | None:
-    """The weights that were loaded outrank the folder that was configured. A merge's target is its base."""
-    bases = [asked for asked in fields if asked.setting == "base_model" or refs_of(asked, "base_of")]
-    named = next(filter(None, (of_field(asked, record) for asked in bases)), None)
+    """Identify the model that a launch began from, which for a merge is its target.
+
+    The weights that were loaded outrank the folder that was configured.
+    """
+    bases = [field for field in fields if field.setting == "base_model" or refs_of(field, "base_of")]
+    named = next(filter(None, (of_field(field, record) for field in bases)), None)
     if BaseModel.name not in record.seen:
         return named
     seen = typed(record.seen[BaseModel.name][0].value, BaseModel)
     loaded = described(Checkpoint(shown(seen.source, 200), seen.tensors), None)
-    return named if named and named.tensors and same_weights(loaded, named)[0] else loaded
+    return named if named and named.tensors and same_weights(loaded, named).same else loaded
 
 
 def base_of(files: Files) -> Checkpoint:
-    """What a recorded run began from. Raises `Unobserved`."""
+    """Identify the model that a recorded run began from. Raises `Unobserved` if its record does not tell."""
     if found := read_manifest(files.tree):
         for launch, record in read_launches(found[0], files.tree).records:
-            if base := base_in([asked for asked in found[0].fields if asked.launch == launch.id], record):
+            if base := base_in([field for field in found[0].fields if field.launch == launch.id], record):
                 return base
     name = os.path.basename(files.tree.location.rstrip("/"))
     raise Unobserved(f"{name} has no record of its base's content, and a name does not identify weights")
 
 
-def same_weights(first: Checkpoint, second: Checkpoint) -> tuple[bool | None, str]:
-    """None when there is nothing to tell by."""
+def same_weights(first: Checkpoint, second: Checkpoint) -> Sameness:
+    """Compare two models' weights by their files' identity, or else by samples of their tensors."""
     if first.artifact_id and first.artifact_id == second.artifact_id:
-        return True, "the same files"
+        return Sameness(True, "the same files")
     if first.tensors and second.tensors:
         same, different = fingerprint.compare(first.tensors, second.tensors)
         compared = counted(len(same) + len(different), "tensor")
         if different:
-            return False, f"{len(different):,} of {compared} differ: {listed(different, 2)}"
+            return Sameness(False, f"{len(different):,} of {compared} differ: {listed(different, 2)}")
         if same:
-            return True, f"the same samples of {compared}"
+            return Sameness(True, f"the same samples of {compared}")
         if not first.tensors.keys() & second.tensors.keys():
-            return False, "no tensor in common"
+            return Sameness(False, "no tensor in common")
     elif first.artifact_id and second.artifact_id:
-        return False, f"artifact {first.artifact_id[:12]} against {second.artifact_id[:12]}"
-    return None, "their weights cannot be compared"
+        return Sameness(False, f"artifact {first.artifact_id[:12]} against {second.artifact_id[:12]}")
+    return Sameness(None, "their weights cannot be compared")
 
 
 def weights_digest(files: Files) -> str:
-    """One digest for a model's weights, which sharding and renaming leave alone. Raises `Unobserved`."""
+    """Digest a model's weights in a way that sharding and renaming leave alone. Raises `Unobserved`."""
     parts = [row[2] for row in fingerprint.of_directory(files).values()]
     parts = parts or list(identify(files.scanner, None).marks.weights.values())
     if not parts:

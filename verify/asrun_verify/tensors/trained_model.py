@@ -44,44 +44,49 @@ class Relation(IntEnum):
 
 
 class TrainedModel(NamedTuple):
+    """What the probes saw of the model that a launch trained, and of the calls that saved it."""
+
     parameters: list[Parameter]
     trail: list[WeightTrail]
     merged: dict[str, tuple[list[float], list[float]]]
+    """By LoRA layer, a few values of its base matrix, and the same values with the adapter added."""
     saves: list[SaveCall]
-    """Those of the whole command, which may save its best trial after the last."""
+    """The save calls of the whole command, which may save its best trial after the last."""
     has_others: bool
     files: OutputFiles
     others: list[OtherMatrix]
-    """Those that changed, of the networks that were trained beside this one."""
+    """The matrices that changed in the networks that were trained beside this one."""
 
     @property
     def changed(self) -> list[Parameter]:
         return [each for each in self.parameters if each.before != each.after]
 
     def continues(self, earlier: "TrainedModel") -> bool:
-        """Whether it went on training what the earlier one had trained."""
+        """Tell whether it went on training what the earlier one had trained."""
         return not {each.before for each in self.changed}.isdisjoint(each.after for each in earlier.changed)
 
     def builds_on(self, earlier: "TrainedModel") -> bool:
-        """Whether it began with what the earlier one had trained, frozen or not."""
+        """Tell whether it began with what the earlier one had trained, frozen or not."""
         return not {each.before for each in self.parameters}.isdisjoint(
             each.after for each in earlier.changed
         )
 
     def wrote(self, saved: SavedModel) -> bool:
-        """Whether one of its calls saved this very content."""
+        """Tell whether one of its calls saved this very content."""
         written = {sample for save in self.saves for sample in save.samples}
         return bool(written & saved.samples - {each.before for each in self.parameters})
 
     def others_in(self, samples: set[str]) -> list[OtherMatrix]:
+        """List the other networks' matrices whose trained values are among these samples."""
         return [each for each in self.others if ({each.at_save, each.after} - {each.before}) & samples]
 
     def saved_to(self, saved: SavedModel) -> bool:
+        """Tell whether one of its calls saved to this path, whatever the file holds now."""
         return saved.path in self.files.written
 
 
 def trained_model(record: LaunchRecord, siblings: Sequence[LaunchRecord] = ()) -> TrainedModel | None:
-    """As the lowest rank saw it. None where the probes recorded no weights, or no trail of them."""
+    """Return the model as the lowest rank saw it, or None if no weights or no trail of them was recorded."""
     if not (reports := record.seen.get(Weights.name)):
         return None
 
@@ -109,7 +114,7 @@ def trained_model(record: LaunchRecord, siblings: Sequence[LaunchRecord] = ()) -
 
 
 def is_later_stage(record: LaunchRecord, siblings: Sequence[LaunchRecord]) -> bool:
-    """Whether the launch began with what another training of its command had trained."""
+    """Tell whether the launch began with what another training of its command had trained."""
     own = trained_model(record) if siblings else None
     return own is not None and any(own.builds_on(other) for other in map(trained_model, siblings) if other)
 
@@ -134,6 +139,7 @@ class Counterparts:
 
 
 def relation(model: TrainedModel, saved: SavedModel) -> Relation:
+    """Work out what a saved model is to the trained one, from their samples and the trail of the weights."""
     counterparts, changed, samples = Counterparts(saved.tensors), model.changed, saved.samples
     named = [each for each in changed if counterparts.of(each)]
     watched = [
@@ -165,7 +171,7 @@ def relation(model: TrainedModel, saved: SavedModel) -> Relation:
 
 
 def _is_only_the_base(model: TrainedModel, saved: SavedModel) -> bool:
-    """By content alone, for a file whose tensors have other names."""
+    """Tell whether every saved matrix is one that the training began with, whatever it is named."""
     began = {each.before for each in model.parameters}
     matrices = [tensor for tensor in saved.tensors if len(tensor.shape) > 1]
     return bool(model.changed and matrices) and all(tensor.samples & began for tensor in matrices)
@@ -180,6 +186,7 @@ def _distance(left: Sequence[float], right: Sequence[float]) -> float:
 
 
 def _is_near(trail: list[WeightTrail], saved: dict[str, list[float]]) -> bool:
+    """Tell whether the saved values lie near a state that the training went through."""
     start, *points = (_pooled(point.values, saved) for point in trail)
     own = _pooled(saved, saved)
     whole = _distance(start, points[-1]) if points else 0.0
@@ -191,7 +198,7 @@ def _is_near(trail: list[WeightTrail], saved: dict[str, list[float]]) -> bool:
 
 
 def _is_unrelated(trail: list[WeightTrail], saved: dict[str, list[float]]) -> bool:
-    """Whether it resembles no state that the training went through. Matrices of zeros tell nothing."""
+    """Tell whether the saved values resemble no state of the training. Matrices of zeros tell nothing."""
     saved = {name: values for name, values in saved.items() if any(values)}
     count = sum(map(len, saved.values()))
 
@@ -211,13 +218,16 @@ def is_lora(parameter: Parameter) -> bool:
 
 
 def _lacks_adapter(model: TrainedModel, saved: Counterparts) -> bool:
-    """Whether the file has the adapted layers themselves, and no LoRA tensors."""
+    """Tell whether the file has the adapted layers themselves, and no LoRA tensors."""
     layers = (saved.named(f"{layer}.weight") for layer in model.merged)
     return any(layers) and not any(saved.of(each) for each in model.parameters if is_lora(each))
 
 
 def _as_merged(model: TrainedModel, saved: Counterparts) -> Relation:
-    """The adapter's change must stand out from the rounding of the file's dtype."""
+    """Tell whether a file with no adapter holds the merge or the bare base model.
+
+    The two can be told apart only if the adapter's change stands out from the rounding of the file's dtype.
+    """
     base: list[float] = []
     merged: list[float] = []
     found: list[float] = []

@@ -3,5 +3,6 @@
 IDS = {
     "inputs": "input_read prepared_stamp weights_copied",
     "merge": "merge_equal merge_base",
-    "gguf": "gguf_tensors gguf_quantization gguf_template gguf_end_tokens",
+    "gguf_tensors": "gguf_tensors",
+    "gguf": "gguf_quantization gguf_template gguf_end_tokens",
 }

@@ -1,8 +1,9 @@
-"""The models in a directory's GGUF files, and llama.cpp's names for a source's tensors."""
+"""Reads the models in a directory's GGUF files, and gives llama.cpp's names for a source's tensors."""
 
 import re
 from typing import Any, NamedTuple
 
+from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
 from asrun_verify.readers.tensors.gguf import Tensor, head_of, read_header
 from asrun_verify.storage.parsed_files import Files
@@ -20,26 +21,34 @@ _OF_A_LAYER = {
 }
 
 
-class Model(NamedTuple):
-    """One file, or the parts of one that was split."""
+class GgufEntry(NamedTuple):
+    """A tensor's header, and the file that holds it."""
+
+    path: str
+    tensor: Tensor
+
+
+class GgufModel(NamedTuple):
+    """A model in one GGUF file, or in the parts of one that was split."""
 
     path: str
     values: dict[str, Any]
-    tensors: dict[str, tuple[str, Tensor]]
+    tensors: dict[str, GgufEntry]
 
     def head(self, files: Files, name: str) -> list[float]:
+        """Read a tensor's first values. The list is empty if its type cannot be decoded."""
         path, tensor = self.tensors[name]
         with files.tree.open(path) as file:
             return head_of(file, tensor)
 
 
-def models_in(files: Files) -> list[Model]:
-    """Without image projectors and adapters. Raises `Unobserved`."""
-    models: dict[str, Model] = {}
+def models_in(files: Files) -> list[GgufModel]:
+    """Read the models, but not image projectors or adapters. Raises `Unobserved` if there is none."""
+    models: dict[str, GgufModel] = {}
     for path in (path for path in files.tree.sizes if path.endswith(".gguf")):
         header = files.stream(path, read_header)
-        model = models.setdefault(re.sub(r"-\d+-of-\d+\.gguf$", "", path), Model(path, header.values, {}))
-        model.tensors.update({name: (path, tensor) for name, tensor in header.tensors.items()})
+        model = models.setdefault(re.sub(r"-\d+-of-\d+\.gguf$", "", path), GgufModel(path, header.values, {}))
+        model.tensors.update({name: GgufEntry(path, tensor) for name, tensor in header.tensors.items()})
     kept = [
         model
         for model in models.values()
@@ -51,8 +60,16 @@ def models_in(files: Files) -> list[Model]:
     return kept
 
 
+def cited_models(sources: Sources) -> list[GgufModel]:
+    """Read the models of the launch's directory, and cite their files."""
+    models = models_in(sources.files)
+    for model in models:
+        sources.cite(f"file {model.path}")
+    return models
+
+
 def name_in_gguf(name: str) -> str | None:
-    """For the decoders that are laid out as Llama is, which most are."""
+    """Translate a tensor's name, for the decoders that are laid out as Llama is, which most are."""
     module, _, part = re.sub(r"^((language_)?model\.)+", "", name).rpartition(".")
     if layer := re.fullmatch(r"layers\.(\d+)\.(.*)", module):
         return f"blk.{layer[1]}.{_OF_A_LAYER[layer[2]]}.{part}" if layer[2] in _OF_A_LAYER else None

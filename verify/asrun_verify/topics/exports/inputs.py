@@ -1,17 +1,23 @@
-"""What a step read, and whether that is still as it was."""
+"""Checks what a step read, and whether that is still as it was."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from asrun_schema.probe_evidence.chain import Input, Staleness, Step
 from asrun_schema.values import Content
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.record.file_roles import is_weights
 from asrun_verify.values.compare import as_content
 from asrun_verify.values.wording import counted, listed
+
+
+def _may_have_been_read_unseen(judged: Judged[list[str]]) -> None:
+    raise Unobserved("the command was not seen to read it, which a native library does unseen")
 
 
 class InputRead(Check[list[str]], frozen=True):
@@ -23,18 +29,42 @@ class InputRead(Check[list[str]], frozen=True):
     )
     cannot_see = "What a program other than Python reads, and what was made of the file."
     next_step = "Look for a path that is written in the script, or for a key that outranks this one."
+    excuses = (_may_have_been_read_unseen,)
 
     def gather(self, sources: Sources) -> list[str]:
-        read = [each.sha256 for each in probes.every(sources, Input) if each.seen]
-        if not isinstance(sources.request, Content) or sources.request.sha256 not in read:
-            raise Unobserved("the command was not seen to read it, which a native library does unseen")
-        return read
+        """Return the digests of the inputs that the command was seen to read."""
+        return [each.sha256 for each in probes.every(sources, Input) if each.seen]
 
     def judge(self, request: Any, evidence: list[str]) -> Outcome:
-        return Outcome(request.sha256 in evidence, "read by the command")
+        was_read = isinstance(request, Content) and request.sha256 in evidence
+        return Outcome(was_read, "read by the command" if was_read else "not read by the command")
 
 
-class PreparedStamp(Check[list[Staleness]], frozen=True):
+class PreparedData(NamedTuple):
+    """What became of the inputs of each prepared dataset, and the chat template that the training names."""
+
+    stamps: list[Staleness]
+    template: Content | None
+
+
+def _user_set_template(sources: Sources) -> Content | None:
+    """Return the chat template that the user set, unless it is only a template's name."""
+    field = sources.subject.by_setting.get("chat_template")
+    template = sources.setting("chat_template") if field and field.origin != "default" else None
+    is_text = isinstance(template, Content) or "{%" in str(template) or "{{" in str(template)
+    return as_content(template) if is_text else None
+
+
+def _with_template(stamp: Staleness, template: Content | None) -> Staleness:
+    """Add the chat template to the inputs that are the same, or to those that changed."""
+    if not (stamp.templates and template):
+        return stamp
+    if {template.sha256, template.text_sha256}.isdisjoint(stamp.templates):
+        return replace(stamp, changed=[*stamp.changed, "the chat template"])
+    return replace(stamp, same=[*stamp.same, "the chat template"])
+
+
+class PreparedStamp(Check[PreparedData], frozen=True):
     """Data that `manifest run` saw being prepared is loaded while its inputs are still the same: the files
     that it was made from, the tokenizer's vocabulary, and a chat template that the training names."""
 
@@ -46,49 +76,58 @@ class PreparedStamp(Check[list[Staleness]], frozen=True):
     )
     next_step = "Prepare the data again."
 
-    def gather(self, sources: Sources) -> list[Staleness]:
+    def gather(self, sources: Sources) -> PreparedData:
         if not probes.maybe(sources, Staleness):
             raise NotApplicable("no recorded data was loaded")
-        found, asked = probes.every(sources, Staleness), sources.subject.by_setting.get("chat_template")
-        template = sources.setting("chat_template") if asked and asked.origin != "default" else None
-        is_text = isinstance(template, Content) or "{%" in str(template) or "{{" in str(template)
-        for each in found:
-            if each.templates and is_text and (content := as_content(template)):
-                is_same = not {content.sha256, content.text_sha256}.isdisjoint(each.templates)
-                (each.same if is_same else each.changed).append("the chat template")
-        if not any(each.same or each.changed for each in found):
+        stamps, template = probes.every(sources, Staleness), _user_set_template(sources)
+        if not any(each.same or each.changed or (each.templates and template) for each in stamps):
             raise Unobserved("nothing that the data was prepared from is at hand")
-        return found
+        return PreparedData(stamps, template)
 
-    def judge(self, request: Any, evidence: list[Staleness]) -> Outcome:
-        if stale := next((each for each in evidence if each.changed), None):
+    def judge(self, request: Any, evidence: PreparedData) -> Outcome:
+        stamps = [_with_template(stamp, evidence.template) for stamp in evidence.stamps]
+        if stale := next((each for each in stamps if each.changed), None):
             return Outcome(False, f"that {listed(stale.changed)} changed after {stale.data} was prepared")
         return Outcome(
-            True, f"prepared from {listed(name for each in evidence for name in each.same)} as they are"
+            True, f"prepared from {listed(name for each in stamps for name in each.same)} as they are"
         )
 
 
-class WeightsCopied(Check[tuple[list[str], list[str]]], frozen=True):
+class WeightDigests(NamedTuple):
+    """The digests of the weights files that a step wrote, and of those that it read."""
+
+    written: list[str]
+    read: list[str]
+
+
+_UNCHECKED_EXPORT = "the step made them in a way that asrun has no check for"
+
+
+def _may_be_a_sound_export(judged: Judged[WeightDigests]) -> None:
+    raise Unobserved(_UNCHECKED_EXPORT)
+
+
+class WeightsCopied(Check[WeightDigests], frozen=True):
     """The weights files that a step wrote are, byte for byte, files that it read."""
 
     id = "weights_copied"
     rules_out = "Nothing: weights that differ were changed in a way that asrun has no check for."
     cannot_see = "Any other export, such as a quantisation or a cast."
     next_step = "Compare the exported model's outputs with its source's, with `asrun.measure`."
+    excuses = (_may_be_a_sound_export,)
 
-    def gather(self, sources: Sources) -> tuple[list[str], list[str]]:
+    def gather(self, sources: Sources) -> WeightDigests:
         files, read = sources.files, probes.latest(sources, Step).copied
         scans = files.scanner.scan(filter(is_weights, files.tree.sizes), whole=True)
-        written = [scan.sha256 or "" for scan in scans.values()]
-        if not written or not set(written) <= set(read):
-            raise Unobserved("the step made them in a way that asrun has no check for")
-        return written, read
+        if not scans:
+            raise Unobserved(_UNCHECKED_EXPORT)
+        return WeightDigests([scan.sha256 or "" for scan in scans.values()], read)
 
-    def judge(self, request: Any, evidence: tuple[list[str], list[str]]) -> Outcome:
-        written, read = evidence
-        return Outcome(
-            set(written) <= set(read), f"{counted(len(written), 'file')} with the bytes that were read"
-        )
+    def judge(self, request: Any, evidence: WeightDigests) -> Outcome:
+        if others := set(evidence.written) - set(evidence.read):
+            return Outcome(False, f"{counted(len(others), 'file')} with other bytes than were read")
+        return Outcome(True, f"{counted(len(evidence.written), 'file')} with the bytes that were read")
 
-    def failures(self, request: Any, evidence: tuple[list[str], list[str]]) -> Iterable[Failure]:
-        yield Failure("other weights", request, (["other"], evidence[1]))
+    def failures(self, request: Any, evidence: WeightDigests) -> Iterable[Failure]:
+        one_changed = [Content.of_text(evidence.written[0]).sha256, *evidence.written[1:]]
+        yield Failure("other weights", request, evidence._replace(written=one_changed))

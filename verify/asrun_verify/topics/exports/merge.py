@@ -1,4 +1,4 @@
-"""A recorded merge."""
+"""Checks a recorded step that merged an adapter into a model."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,14 +6,31 @@ from typing import Any
 from msgspec.structs import replace
 
 from asrun_schema.probe_evidence.chain import Merge, MergeBase
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
 from asrun_verify.tensors.model_identity import Checkpoint
-from asrun_verify.topics.weights.against_base import MergedAdapter
-from asrun_verify.topics.weights.lineage import BaseOf, Bases, other_weights
-from asrun_verify.values.wording import counted, listed
+from asrun_verify.topics.weights.against_base import MergedAdapter, merge_outcome
+from asrun_verify.topics.weights.lineage import BaseOf, Bases, ComparesBases
+from asrun_verify.values.wording import listed
+
+_MOST_NAMES = 10_000
+
+
+def _nothing_was_merged(judged: Judged[Merge]) -> None:
+    if not judged.evidence.adapted:
+        raise Unobserved("none of the adapter's modules is of a kind that asrun can merge")
+
+
+def _parts_were_not_compared(judged: Judged[Merge]) -> None:
+    if unknown := judged.evidence.unknown:
+        raise Unobserved(f"{judged.outcome.observed}, but {listed(unknown, 2)} could not be compared")
+
+
+def _adapter_changes_nothing(judged: Judged[Merge]) -> None:
+    if not judged.evidence.moved:
+        raise Unobserved(f"{judged.outcome.observed}, but the adapter changes no value of the base")
 
 
 class MergeEqual(Check[Merge], frozen=True):
@@ -24,28 +41,23 @@ class MergeEqual(Check[Merge], frozen=True):
     rules_out = "A merge that was skipped, done twice or scaled otherwise, or that lost a module saved whole."
     cannot_see = "DoRA, convolutions, several adapters at once, and quantised weights."
     next_step = MergedAdapter.next_step
+    doubts = (_nothing_was_merged, _parts_were_not_compared, _adapter_changes_nothing)
 
     def gather(self, sources: Sources) -> Merge:
-        merge = probes.latest(sources, Merge)
-        if not merge.wrong and not merge.adapted:
-            raise Unobserved("none of the adapter's modules is of a kind that asrun can merge")
-        if merge.unknown:
-            sources.gap = f"{listed(merge.unknown, 2)} could not be compared"
-        elif not merge.moved:
-            sources.gap = "the adapter changes no value of the base"
-        return merge
+        return probes.latest(sources, Merge)
 
     def judge(self, request: Any, evidence: Merge) -> Outcome:
-        tensors, wrong = counted(evidence.tensors, "tensor"), evidence.wrong
-        if wrong:
-            return Outcome(False, f"not base plus adapter in {len(wrong):,} of {tensors}: {listed(wrong, 2)}")
-        return Outcome(True, f"base plus adapter in all {tensors}")
+        return merge_outcome(evidence.tensors, evidence.wrong)
 
     def failures(self, request: Any, evidence: Merge) -> Iterable[Failure]:
-        yield Failure("a tensor that was left as it was", request, replace(evidence, wrong=["one"]))
+        # The record holds only counts. A skipped merge is wrong in just the tensors that this one moved.
+        left_as_they_were = ["an adapted tensor"] * min(evidence.moved, _MOST_NAMES)
+        yield Failure(
+            "a merge that was skipped", request, replace(evidence, moved=0, wrong=left_as_they_were)
+        )
 
 
-class MergedIntoItsBase(Check[Bases], frozen=True):
+class MergedIntoItsBase(ComparesBases, frozen=True):
     """The model that a recorded step merged into has the weights that the adapter was trained on."""
 
     id = "merge_base"
@@ -57,10 +69,4 @@ class MergedIntoItsBase(Check[Bases], frozen=True):
         seen = probes.latest(sources, MergeBase)
         return Bases(
             Checkpoint(seen.trained_on, seen.trained_tensors), Checkpoint(seen.target, seen.target_tensors)
-        ).comparable()
-
-    def judge(self, request: Any, evidence: Bases) -> Outcome:
-        return evidence.outcome()
-
-    def failures(self, request: Any, evidence: Bases) -> Iterable[Failure]:
-        yield Failure("other weights under the same names", request, other_weights(evidence))
+        )

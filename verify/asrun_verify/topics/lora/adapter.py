@@ -1,4 +1,4 @@
-"""A LoRA adapter, as the live model has it and as a folder holds it."""
+"""Reads the facts of a LoRA adapter, from the live model or from a folder."""
 
 import re
 from typing import Any, NamedTuple
@@ -15,17 +15,19 @@ from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.storage.parsed_files import Files
 
 HEADS_THAT_PEFT_ADDS = frozenset({"classifier", "score", "pre_classifier"})
-"""Its guesses at a classifier's head, which it adds whether or not the model has them."""
+"""PEFT's guesses at a classifier's head. It adds them to `modules_to_save` even if the model lacks them."""
 
 
 class AdapterFacts(NamedTuple):
+    """The modules that an adapter covers, whether it is live or saved."""
+
     ranks: dict[str, int | None]
-    """By adapted module; None for one that has no matrix to tell by."""
+    """The rank of each adapted module, or None for one that has no matrix to tell by."""
     saved_whole: list[str]
     """The modules, or their tensors, that are trained and saved whole."""
 
     def untargeted(self, names: list[str]) -> list[str]:
-        """The names that match no adapted module. PEFT does not adapt a module that it saves whole."""
+        """List the names that match no adapted module. PEFT does not adapt a module that it saves whole."""
         adapted = [module.replace(".base_layer", "") for module in self.ranks]
         return self.unsaved([name for name in names if not any(lora.is_named(name, m) for m in adapted)])
 
@@ -36,7 +38,7 @@ class AdapterFacts(NamedTuple):
         return [name for name in self.unsaved(names) if name not in added_heads(names)]
 
     def configured_ranks(self, request: Any, pattern: Any) -> dict[str, Any]:
-        """The rank that `request`, a rank or a rank pattern, gives each module that it decides."""
+        """Return the rank that `request`, a rank or a rank pattern, gives each module that it decides."""
         is_pattern = isinstance(request, dict)
         own = {
             module: lora.for_module(request if is_pattern else pattern, module, None) for module in self.ranks
@@ -47,11 +49,12 @@ class AdapterFacts(NamedTuple):
 
 
 def added_heads(names: list[str]) -> frozenset[str]:
+    """Return the heads that PEFT may have added, if this list of modules to save shows that it did."""
     return HEADS_THAT_PEFT_ADDS if {"classifier", "score"} <= set(names) else frozenset()
 
 
 def live_facts(adapter: Adapter) -> AdapterFacts:
-    """A bare parameter that is adapted, as in fused experts, counts as a module."""
+    """Return the facts of a live adapter. An adapted parameter, as in fused experts, counts as a module."""
     ranks = {
         f"{module}.{layer['parameter']}" if layer.get("parameter") else module: layer.get("r")
         for module, layer in adapter.modules.items()
@@ -60,6 +63,8 @@ def live_facts(adapter: Adapter) -> AdapterFacts:
 
 
 class SavedAdapter(NamedTuple):
+    """An adapter's file, with its config and the headers of its tensors."""
+
     files: Files
     path: str
     config: dict[str, Any]
@@ -76,7 +81,7 @@ class SavedAdapter(NamedTuple):
         return AdapterFacts({name: self._rank(parts) for name, parts in self.modules.items()}, self.others)
 
     def _rank(self, parts: dict[str, Stored]) -> int | None:
-        """Layers that are written by hand may hold both matrices transposed."""
+        """Read a module's rank from its shapes. Hand-written layers may transpose both matrices."""
         down, up = (parts[part].tensor.shape if part in parts else () for part in "AB")
         if len(down) < 2 or not self.is_bare:
             return down[0] if len(down) > 1 else None
@@ -86,7 +91,10 @@ class SavedAdapter(NamedTuple):
 
 
 def adapter_in(directory: Directory, folder: str) -> SavedAdapter:
-    """Raises `Unobserved` when there is none, and `NotApplicable` for another method than LoRA."""
+    """Read the adapter in a folder.
+
+    Raises `Unobserved` when there is none, and `NotApplicable` for another method than LoRA.
+    """
     files, name = directory.files, folder + "adapter_config.json"
     config, path = directory.mapping(name), entry_of(files, folder, "adapter")
     if path is None:
@@ -106,16 +114,16 @@ def _filled(adapter: SavedAdapter, tensors: dict[str, Stored]) -> SavedAdapter:
     return adapter
 
 
-def _of_run(subject: LaunchContext) -> SavedAdapter:
-    directory = directory_of(Sources(subject, subject.fields[0]))
+def _of_run(context: LaunchContext) -> SavedAdapter:
+    directory = directory_of(Sources(context, context.fields[0]))
     having = (
         f for f in (directory.home, *directory.checkpoints()) if entry_of(directory.files, f, "adapter")
     )
     return adapter_in(directory, next(having, directory.home))
 
 
-def _bare_of_run(subject: LaunchContext) -> SavedAdapter | None:
-    directory = directory_of(Sources(subject, subject.fields[0]))
+def _bare_of_run(context: LaunchContext) -> SavedAdapter | None:
+    directory = directory_of(Sources(context, context.fields[0]))
     files, home = directory.files, directory.home
     path = None if has_weights(files, "") or entry_of(files, home, "adapter") else bare_adapter(files, "")
     if path is None:
@@ -124,9 +132,9 @@ def _bare_of_run(subject: LaunchContext) -> SavedAdapter | None:
 
 
 def adapter_of(sources: Sources, filled: bool = True, bare: bool = False) -> SavedAdapter:
-    """The one that is saved; or the last checkpoint's, where a merged model is saved.
+    """Return the run's saved adapter, or the last checkpoint's where a merged model was saved.
 
-    With `bare`, it may be a file that is not in PEFT's layout.
+    With `filled`, it must have LoRA tensors. With `bare`, it may be a file that is not in PEFT's layout.
     """
     directory_of(sources)
     adapter = (sources.once(_bare_of_run) if bare else None) or sources.once(_of_run)
@@ -137,6 +145,7 @@ def adapter_of(sources: Sources, filled: bool = True, bare: bool = False) -> Sav
 
 
 def shipped_adapter(sources: Sources, bare: bool = False) -> SavedAdapter:
+    """Return the exported adapter, and never a checkpoint's. Raises `NotApplicable` if there is none."""
     directory = directory_of(sources)
     if not entry_of(directory.files, directory.home, "adapter") and not (bare and sources.once(_bare_of_run)):
         raise NotApplicable("no adapter was saved")
@@ -144,12 +153,15 @@ def shipped_adapter(sources: Sources, bare: bool = False) -> SavedAdapter:
 
 
 def may_be_converted(sources: Sources) -> bool:
-    """An adapter that started from the base's own matrices can be saved as a plain one, twice as large."""
+    """Tell whether the save may have converted the adapter to a plain one, twice as large.
+
+    PEFT offers that for an adapter that started from the base model's own matrices.
+    """
     return bool(re.match("pissa|olora|corda|lora_ga", str(sources.setting("lora.init_lora_weights"))))
 
 
 def live_adapter(sources: Sources) -> Adapter:
-    """Raises `Unobserved` with what the model had instead."""
+    """Return the live model's PEFT adapter. Raises `Unobserved` with what the model had instead."""
     if not probes.maybe(sources, Adapter):
         for other in probes.maybe(sources, NoPeftLora):
             if other.pairs or other.doubt:
@@ -160,7 +172,7 @@ def live_adapter(sources: Sources) -> Adapter:
 
 
 def base_tensors(sources: Sources) -> dict[str, Stored] | None:
-    """None without --base."""
+    """Return the tensors of the model that `--base` names, or None if it was not given."""
     base = sources.subject.elsewhere.base
     if base is None:
         return None
@@ -172,7 +184,10 @@ def base_tensors(sources: Sources) -> dict[str, Stored] | None:
 
 
 def counterpart(name: str, tensors: dict[str, Stored]) -> Stored | None:
-    """A model with a head puts one more name before those of a model without, or the other way round."""
+    """Find a tensor by its name, with or without one more prefix.
+
+    A model with a head puts one more name before those of the same model without one.
+    """
     prefixes = ("model", "transformer", "bert", "roberta")
     names = (name, name.partition(".")[2], *(f"{prefix}.{name}" for prefix in prefixes))
     return next((tensors[one] for one in names if one in tensors), None)

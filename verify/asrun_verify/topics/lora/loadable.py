@@ -1,8 +1,8 @@
-"""Whether the adapter that is saved would load, and would then change anything."""
+"""Checks that the saved adapter would load, and would then change the model."""
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun_verify.artifacts import lora
 from asrun_verify.artifacts.weights import Stored, scanned
@@ -16,10 +16,16 @@ _WRAPPER = re.compile(r"(?:^|\.)(_orig_mod|_\w+_wrapped_module)\.|^(module|base_
 _ADAPTER_NAME = re.compile(r"\.lora_[AB]\.([^.]+)\.weight$")
 # Parts of a model that a healthy run's batches may never reach.
 _MAY_IDLE = re.compile(r"vis(ion|ual)|image|audio|expert|text_model|cross_attn|pooler|mtp")
-Loading = tuple[SavedAdapter, dict[str, Stored] | None]
 
 
-class AdapterLoadable(Check[Loading], frozen=True):
+class AdapterAndBase(NamedTuple):
+    """A saved adapter, and the tensors of its base model if `--base` was given."""
+
+    adapter: SavedAdapter
+    base: dict[str, Stored] | None
+
+
+class AdapterLoadable(Check[AdapterAndBase], frozen=True):
     """The adapter has tensors, in pairs that fit each other, under names that PEFT will look for.
 
     With `--base`, each must belong to a module of the base model, and have its shape. A file in the
@@ -32,10 +38,10 @@ class AdapterLoadable(Check[Loading], frozen=True):
     cannot_see = "Without the base model, names that it lacks."
     next_step = "Wrap with PEFT once, before torch.compile or DDP, and save before `merge_and_unload()`."
 
-    def gather(self, sources: Sources) -> Loading:
-        return shipped_adapter(sources, bare=True), base_tensors(sources)
+    def gather(self, sources: Sources) -> AdapterAndBase:
+        return AdapterAndBase(shipped_adapter(sources, bare=True), base_tensors(sources))
 
-    def judge(self, request: Any, evidence: Loading) -> Outcome:
+    def judge(self, request: Any, evidence: AdapterAndBase) -> Outcome:
         adapter, base = evidence
         if not adapter.modules:
             return Outcome(False, f"{adapter.path} has no LoRA tensor")
@@ -52,7 +58,10 @@ class AdapterLoadable(Check[Loading], frozen=True):
 
 
 def _bare_faults(adapter: SavedAdapter) -> list[str]:
-    """A script that loads its own file may expect any names, and may rebuild a frozen A from its seed."""
+    """List what would keep a file that is not in PEFT's layout from loading.
+
+    Little does: a script that loads its own file may expect any names, and rebuild a frozen A from its seed.
+    """
     kinds = {part for parts in adapter.modules.values() for part in parts} & {"A", "B"}
     faults = [
         f"{m} has no lora_{min(absent)}"
@@ -66,6 +75,7 @@ def _bare_faults(adapter: SavedAdapter) -> list[str]:
 
 
 def _faults(module: str, adapter: SavedAdapter, base: dict[str, Stored] | None) -> Iterator[str]:
+    """Yield the first thing that would keep PEFT from loading this module as it was trained."""
     parts = adapter.modules[module]
     if wrapper := _WRAPPER.search(module):
         yield f"{module} carries the wrapper's name {wrapper[1] or wrapper[2]}"
@@ -85,6 +95,7 @@ def _faults(module: str, adapter: SavedAdapter, base: dict[str, Stored] | None) 
 
 
 def _is_unselected(module: str, adapter: SavedAdapter) -> bool:
+    """Tell whether the config's targets leave the module out, so that PEFT would ignore its tensors."""
     targets = adapter.config.get("target_modules")
     tied = adapter.config.get("ensure_weight_tying")
     return (
@@ -93,6 +104,7 @@ def _is_unselected(module: str, adapter: SavedAdapter) -> bool:
 
 
 def _misfit(module: str, shape: tuple[int, int], base: dict[str, Stored]) -> str | None:
+    """Say how an adapted module does not fit the base model, if it does not."""
     theirs = counterpart(f"{module}.weight", base)
     if theirs is None:
         # A tied head is not stored, and a quantized or renamed model keeps its matrices under other names.
@@ -120,6 +132,7 @@ class AdapterTrained(Check[dict[str, bool]], frozen=True):
     next_step = "Build the optimizer after the adapter, and save the model that was trained."
 
     def gather(self, sources: Sources) -> dict[str, bool]:
+        """Tell of each adapted module whether one of its two matrices is all zeros."""
         adapter = shipped_adapter(sources, bare=True)
         scans = scanned(adapter.files, [adapter.path])
         pairs = {module: parts for module, parts in adapter.modules.items() if {"A", "B"} <= parts.keys()}
@@ -134,10 +147,8 @@ class AdapterTrained(Check[dict[str, bool]], frozen=True):
         }
 
     def judge(self, request: Any, evidence: dict[str, bool]) -> Outcome:
-        idle, modules = (
-            [module for module, zero in evidence.items() if zero],
-            counted(len(evidence), "module"),
-        )
+        idle = [module for module, zero in evidence.items() if zero]
+        modules = counted(len(evidence), "module")
         if len(idle) == len(evidence):
             return Outcome(False, f"an adapter that changes nothing: lora_B is zero in all {modules}")
         trained = {lora.without_layer(module) for module, zero in evidence.items() if not zero}

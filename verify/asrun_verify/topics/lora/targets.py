@@ -1,4 +1,4 @@
-"""Which modules and layers LoRA adapted."""
+"""Checks which modules and layers a saved adapter covers."""
 
 import re
 from collections.abc import Iterable
@@ -6,26 +6,22 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from asrun_verify.artifacts import lora
-from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context.directory import directory_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.topics.lora.adapter import (
     AdapterFacts,
-    SavedAdapter,
     adapter_of,
     added_heads,
     base_tensors,
     counterpart,
-    live_adapter,
-    live_facts,
 )
 from asrun_verify.values.numbers import count
 from asrun_verify.values.wording import counted, listed, shown
 
 _SAME_LAYERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi", "phi3", "gpt2", "gpt_neox")
+"""The model types in which every layer has the same modules."""
 
 
 def _leaf(module: str) -> str:
@@ -33,13 +29,32 @@ def _leaf(module: str) -> str:
 
 
 class Targets(NamedTuple):
+    """The modules that a saved adapter covers, and what is known of the model that it is for."""
+
     facts: AdapterFacts
     config: dict[str, Any]
     in_base: list[str]
     """The base model's modules with a matrix, when it is available."""
     layers: int | None
+    """The model's number of layers, if they all have the same modules."""
     widened: bool
     """Whether another setting adds every linear layer to the configured value."""
+
+
+def _file_may_name_modules_otherwise(judged: Judged[Targets]) -> None:
+    """Abstain on a bare file, unless it uses PEFT's names and has no tensor at all for some target.
+
+    Such a file may join several models' adapters, and kohya's layout renames the modules.
+    """
+    adapter, request = adapter_of(judged.sources, filled=False, bare=True), judged.sources.request
+    if not (adapter.is_bare and adapter.modules):
+        return
+    has_pefts_names = all(
+        ".lora_A." in parts["A"].tensor.name for parts in adapter.modules.values() if "A" in parts
+    )
+    idle = not lora.is_every_linear(request) and adapter.facts.untargeted(lora.names_of(request) or [])
+    if not (has_pefts_names and idle):
+        raise Unobserved(f"{judged.outcome.observed}, but {adapter.path} may name the modules in its own way")
 
 
 class LoraTargets(Check[Targets], frozen=True):
@@ -52,6 +67,7 @@ class LoraTargets(Check[Targets], frozen=True):
     rules_out = "A target that matches nothing in this architecture, and an empty or partial adapter."
     cannot_see = "Without the base model or its config.json, whole layers that are missing."
     next_step = "Take the names from `model.named_modules()`, and save before `merge_and_unload()`."
+    excuses = (_file_may_name_modules_otherwise,)
 
     def gather(self, sources: Sources) -> Targets:
         adapter, directory = adapter_of(sources, filled=False, bare=True), directory_of(sources)
@@ -68,10 +84,7 @@ class LoraTargets(Check[Targets], frozen=True):
         model = directory.mapping(directory.home + "config.json")
         layers = count(model.get("num_hidden_layers")) if model.get("model_type") in _SAME_LAYERS else None
         every = sources.subject.by_name.get("lora_target_linear")
-        targets = Targets(adapter.facts, adapter.config, matrices, layers, bool(every and every.value))
-        if adapter.is_bare and not (outcome := self.judge(sources.request, targets)).agrees:
-            _unless_named_otherwise(sources.request, adapter, outcome)
-        return targets
+        return Targets(adapter.facts, adapter.config, matrices, layers, bool(every and every.value))
 
     def judge(self, request: Any, evidence: Targets) -> Outcome:
         modules, config = list(evidence.facts.ranks), evidence.config
@@ -101,17 +114,11 @@ class LoraTargets(Check[Targets], frozen=True):
         yield Failure("a target that matches nothing", [*(lora.names_of(request) or []), "nothing"], evidence)
 
 
-def _unless_named_otherwise(request: Any, adapter: SavedAdapter, outcome: Outcome) -> None:
-    """A bare file may join several models' adapters, and kohya's layout renames the modules."""
-    has_pefts_names = all(
-        ".lora_A." in parts["A"].tensor.name for parts in adapter.modules.values() if "A" in parts
-    )
-    idle = not lora.is_every_linear(request) and adapter.facts.untargeted(lora.names_of(request) or [])
-    if adapter.modules and not (has_pefts_names and idle):
-        raise Unobserved(f"{outcome.observed}, but {adapter.path} may name the modules in its own way")
-
-
 def _missing(request: Any, evidence: Targets) -> list[str]:
+    """List the modules that the configured value selects and the adapter lacks.
+
+    Without the base model, they are inferred from its number of layers and from the neighbouring modules.
+    """
     config, names = evidence.config, lora.names_of(request)
     settings = config | {"target_modules": request}
     if evidence.in_base:
@@ -159,6 +166,12 @@ class LoraLayers(Check[set[int]], frozen=True):
         yield Failure("one more layer", request, {*evidence, max(evidence, default=0) + 1})
 
 
+def _head_may_have_another_name(judged: Judged[AdapterFacts]) -> None:
+    """Withhold the confirmation if no head was saved. It sets a gap, so that the warning stays."""
+    if judged.outcome.warning:
+        judged.sources.gap = "the model's head may go by another name"
+
+
 class LoraSavedModules(Check[AdapterFacts], frozen=True):
     """Each of `modules_to_save` has tensors in the adapter."""
 
@@ -166,14 +179,12 @@ class LoraSavedModules(Check[AdapterFacts], frozen=True):
     rules_out = "A head or an embedding that was to be trained whole, and is lost on reload."
     cannot_see = "Whether those tensors moved."
     next_step = "Take the names from `model.named_modules()`."
+    doubts = (_head_may_have_another_name,)
 
     def gather(self, sources: Sources) -> AdapterFacts:
         if not lora.names_of(sources.request):
             raise NotApplicable("no module is to be saved")
-        facts = adapter_of(sources, filled=False).facts
-        if self.judge(sources.request, facts).warning:
-            sources.gap = "the model's head may go by another name"
-        return facts
+        return adapter_of(sources, filled=False).facts
 
     def judge(self, request: Any, evidence: AdapterFacts) -> Outcome:
         names = lora.names_of(request) or []
@@ -186,48 +197,3 @@ class LoraSavedModules(Check[AdapterFacts], frozen=True):
 
     def failures(self, request: Any, evidence: AdapterFacts) -> Iterable[Failure]:
         yield Failure("a module that was not saved", [*(lora.names_of(request) or []), "nothing"], evidence)
-
-
-class AdapterTargets(FractionCheck, frozen=True):
-    """Each configured target, module to save or parameter is adapted in the live model, and switched on."""
-
-    id = "adapter_targets"
-    tolerated = 0.0
-    rules_out = "A name that matches nothing in this architecture, and an adapter that is merged or disabled."
-    cannot_see = "Whether the adapter is saved whole."
-    next_step = "Take the names from `model.named_modules()`."
-    is_final = finality.if_built_once
-
-    def gather(self, sources: Sources) -> Fraction:
-        setting, request = sources.field.setting, sources.request
-        if not request and setting != "lora.target_modules":
-            raise NotApplicable("nothing is configured")
-        adapter = live_adapter(sources)
-        if off := [name for name, layer in adapter.modules.items() if not layer["enabled"]]:
-            return Fraction(len(off), len(adapter.modules), "LoRA layers are merged or disabled")
-        if lora.is_every_linear(request) and not sources.setting("lora.layers_to_transform"):
-            left = [
-                m
-                for m in adapter.candidates
-                if lora.layer_of(m) is not None
-                and not lora.matches(sources.setting("lora.exclude_modules"), m)
-            ]
-            # PEFT leaves some out on purpose, such as the routers of experts.
-            return Fraction(
-                len(left), len(left) + len(adapter.modules), "linear layers are not adapted", bool(left)
-            )
-        if (names := lora.names_of(request)) is None or lora.is_every_linear(request):
-            raise Unobserved("the configured value is not a list of names")
-        facts = live_facts(adapter)
-        idle = (
-            facts.missing_modules_to_save(names)
-            if setting == "lora.modules_to_save"
-            else facts.untargeted(names)
-        )
-        if (
-            idle
-            and setting == "lora.target_modules"
-            and any(layer.get("parameter") for layer in adapter.modules.values())
-        ):
-            raise Unobserved("PEFT turned some targets into parameters of fused experts")
-        return Fraction(len(idle), len(names), "names match no module that has LoRA", examples=idle)

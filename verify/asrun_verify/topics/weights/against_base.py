@@ -1,6 +1,7 @@
-"""The saved weights, compared with the base model that `--base` names."""
+"""Compares the saved weights with the base model that `--base` names."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from asrun_verify.artifacts.run_directory import Directory
@@ -17,30 +18,31 @@ if TYPE_CHECKING:
 Differences = dict[str, "TensorChange"]
 LEAST_MOVED = 0.05
 UNRELATED = 0.9
-"""Independent tensors of one scale are √2 apart, relative to either."""
+"""The relative distance from which a matrix is unrelated. Independent ones of one scale are √2 apart."""
 
 
-def _given_adapter(subject: LaunchContext) -> SavedAdapter | None:
-    files = subject.elsewhere.adapter
+def _given_adapter(context: LaunchContext) -> SavedAdapter | None:
+    files = context.elsewhere.adapter
     directory = files and Directory(files)
     return adapter_in(directory, directory.home) if directory else None
 
 
-def _differences(subject: LaunchContext) -> Differences:
+def _differences(context: LaunchContext) -> Differences:
     from asrun_verify.topics.weights import tensor_diff
 
-    sources = Sources(subject, subject.fields[0])
-    directory, base, theirs = directory_of(sources), subject.elsewhere.base, base_tensors(sources)
+    sources = Sources(context, context.fields[0])
+    directory, base, theirs = directory_of(sources), context.elsewhere.base, base_tensors(sources)
     assert base and theirs
     if entry_of(directory.files, directory.home, "model"):
         ours = stored(directory.files, directory.home, "model")
-        return tensor_diff.of_model(directory.files, ours, base, theirs, _given_adapter(subject))
+        return tensor_diff.of_model(directory.files, ours, base, theirs, _given_adapter(context))
     if entry_of(directory.files, directory.home, "adapter"):
         return tensor_diff.of_adapter(shipped_adapter(sources), base, theirs)
     raise directory.absence("model.safetensors")
 
 
 def differences_of(sources: Sources) -> Differences:
+    """Measure the saved tensors against the base model's, once for all the checks of a launch."""
     directory_of(sources)
     if base_tensors(sources) is None:
         raise Unobserved("only the base model can show it: name its folder with --base")
@@ -82,14 +84,14 @@ class WeightsMoved(Check[Differences], frozen=True):
         )
 
     def failures(self, request: Any, evidence: Differences) -> Iterable[Failure]:
-        yield Failure(
-            "the base model itself", request, {n: one._replace(moved=0) for n, one in evidence.items()}
-        )
+        at_no_distance = {name: one._replace(moved=0, relative=0.0) for name, one in evidence.items()}
+        yield Failure("the base model itself", request, at_no_distance)
 
 
 def _median(values: Iterable[float]) -> float:
-    ordered = sorted(values)
-    return ordered[len(ordered) // 2]
+    """Return the median of the values that are numbers, or NaN if there are none."""
+    ordered = sorted(value for value in values if not math.isnan(value))
+    return ordered[len(ordered) // 2] if ordered else math.nan
 
 
 def _is_embedding(name: str) -> bool:
@@ -120,7 +122,19 @@ class NearBase(Check[list[float]], frozen=True):
         )
 
     def failures(self, request: Any, evidence: list[float]) -> Iterable[Failure]:
-        yield Failure("an unrelated model", request, [2**0.5] * len(evidence))
+        # A matrix that diverged has no distance, whichever model it began as.
+        distances = [distance if math.isnan(distance) else math.sqrt(2) for distance in evidence]
+        yield Failure("an unrelated model", request, distances)
+
+
+def merge_outcome(compared: int, unmerged: Sequence[str]) -> Outcome:
+    """Judge a merge by the names of the compared tensors that are not base plus adapter."""
+    tensors = counted(compared, "tensor")
+    if unmerged:
+        return Outcome(
+            False, f"not base plus adapter in {len(unmerged):,} of {tensors}: {listed(unmerged, 2)}"
+        )
+    return Outcome(True, f"base plus adapter in all {tensors}")
 
 
 class MergedAdapter(Check[Differences], frozen=True):
@@ -139,14 +153,11 @@ class MergedAdapter(Check[Differences], frozen=True):
             directory.files, directory.home, "model"
         ):
             raise NotApplicable("no merge is claimed")
-        found = {name: one for name, one in differences_of(sources).items() if one.unmerged is not None}
+        found = {name: one for name, one in differences_of(sources).items() if one.merge_error is not None}
         if not any(one.adapted for one in found.values()):
             raise Unobserved("none of the adapter's modules is of a kind that asrun can merge")
         sources.cite("the adapter")
         return found
 
     def judge(self, request: Any, evidence: Differences) -> Outcome:
-        tensors = counted(len(evidence), "tensor")
-        if wrong := [name for name, one in evidence.items() if one.unmerged]:
-            return Outcome(False, f"not base plus adapter in {len(wrong):,} of {tensors}: {listed(wrong, 2)}")
-        return Outcome(True, f"base plus adapter in all {tensors}")
+        return merge_outcome(len(evidence), [name for name, one in evidence.items() if one.unmerged])

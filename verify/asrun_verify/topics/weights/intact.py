@@ -1,9 +1,9 @@
-"""Whether the files that hold the saved weights are all there, and can be opened."""
+"""Checks that the files which hold the saved weights are all there, and can be opened."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.saved_models import may_hold_weights
@@ -22,14 +22,26 @@ from asrun_verify.storage.scan import shares_the_pass
 from asrun_verify.values.wording import counted, listed
 
 _MOST_OTHER_FILES = 32
-"""Of those that no loader looks for by name. A folder of cached features may hold thousands."""
+"""The most files to open that no loader looks for by name. A folder of cached features may hold thousands."""
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", ".bin")
 _SHARD = r"(?s)(.*)-(\d{1,5})-of-(\d{1,5})(\.\w+)"
 
 
+class ShardCount(NamedTuple):
+    """How many shards of one model are there, and how many their names say that it has."""
+
+    model: str
+    found: int
+    total: int
+
+
 class WeightFiles(NamedTuple):
+    """What came of opening the files of the saved weights."""
+
     paths: list[str]
-    faults: list[str]
+    load_errors: dict[str, str]
+    """The reader's error for each file or index that is cut short or malformed."""
+    shards: list[ShardCount]
 
 
 class WeightsIntact(Check[WeightFiles], frozen=True):
@@ -46,39 +58,46 @@ class WeightsIntact(Check[WeightFiles], frozen=True):
 
     def gather(self, sources: Sources) -> WeightFiles:
         directory = directory_of(sources)
-        files, faults = directory.files, list(_broken_indexes(directory))
+        files, load_errors = directory.files, _errors_of_index(directory)
         paths = _weight_files(directory)
-        if not (paths or faults):
+        if not (paths or load_errors):
             raise NotApplicable("no weights were saved")
         sources.cite(f"file {listed(paths, 2)}")
         for path in paths:
             with suppress(Unobserved):
                 files.stream(path, _reader_of(path))
             if path in files.damaged:
-                faults.append(f"{path} cannot be loaded: {files.unreadable[path]}")
+                load_errors[path] = files.unreadable[path]
             elif path in files.unreadable:
                 sources.gap = f"{path} was not read"
-        return WeightFiles(paths, [*faults, *_missing_shards(directory, paths)])
+        return WeightFiles(paths, load_errors, list(_shard_counts(directory, paths)))
 
     def judge(self, request: Any, evidence: WeightFiles) -> Outcome:
+        faults = [f"{path} cannot be loaded: {error}" for path, error in evidence.load_errors.items()]
+        faults += [
+            f"only {shards.found:,} of the {shards.total:,} shards of {shards.model} are there"
+            for shards in evidence.shards
+            if shards.found < shards.total
+        ]
         whole = f"no damage in {counted(len(evidence.paths), 'weights file')}"
-        return Outcome(not evidence.faults, listed(evidence.faults, 2) or whole)
+        return Outcome(not faults, listed(faults, 2) or whole)
 
 
-def _reader_of(path: str) -> Any:
-    """The one that other checks use on this file, so that it is parsed once."""
+def _reader_of(path: str) -> Callable[[BinaryIO, int], object]:
+    """Return the reader that other checks use on this file, so that it is parsed only once."""
     if path.endswith(".safetensors"):
         return read_header
     return read_state if shares_the_pass(path) else read_saved
 
 
-def _broken_indexes(directory: Directory) -> Iterator[str]:
+def _errors_of_index(directory: Directory) -> dict[str, str]:
     files, index = directory.files, entry_of(directory.files, directory.home, "model")
     if index and index.endswith(".json"):
         with suppress(Unobserved):
             files.read(index, _read_index)
         if index in files.damaged:
-            yield f"{index} cannot be loaded: {files.unreadable[index]}"
+            return {index: files.unreadable[index]}
+    return {}
 
 
 def _read_index(data: bytes) -> None:
@@ -90,7 +109,7 @@ def _read_index(data: bytes) -> None:
 
 
 def _weight_files(directory: Directory) -> list[str]:
-    """Those that a loader takes, and those that the script exported; failing that, its last checkpoint."""
+    """List the files that a loader takes and those that the script exported, or else its last checkpoint."""
     files, loaded = directory.files, list[str]()
     for kind in NAMES:
         with suppress(Unobserved):
@@ -104,14 +123,17 @@ def _weight_files(directory: Directory) -> list[str]:
 
 
 def _holds_weights(path: str) -> bool:
-    """Token ids, too, are kept in .bin files, and Python's own paths in .pth files."""
+    """Tell from its path whether a file holds weights.
+
+    The suffix is not enough: token ids are kept in .bin files too, and Python's own paths in .pth files.
+    """
     if not (path.endswith(_SUFFIXES) and may_hold_weights(path)) or "site-packages/" in path:
         return False
     return "pytorch_" in path or "adapter_model" in path if path.endswith(".bin") else True
 
 
 def _is_stray(directory: Directory, path: str) -> bool:
-    """A shard beside a model that does not name it is another save's."""
+    """Tell whether a file is a shard beside the main model. Unless that names it, it is another save's."""
     is_beside = path[: path.rfind("/") + 1] == directory.home and has_weights(directory.files, directory.home)
     return is_beside and bool(re.fullmatch(_SHARD, path))
 
@@ -120,13 +142,12 @@ def _recency(path: str) -> tuple[bool, list[int]]:
     return "last" in path, [int(number) for number in re.findall(r"\d{1,12}", path)]
 
 
-def _missing_shards(directory: Directory, paths: list[str]) -> Iterator[str]:
-    """By their names. Those of the main model's index are for `one_model` to count."""
+def _shard_counts(directory: Directory, paths: list[str]) -> Iterator[ShardCount]:
+    """Count each model's shards by their file names. `one_model` counts those of the main model's index."""
     files = directory.files
     shards = filter(None, (re.fullmatch(_SHARD, path) for path in paths if not _is_stray(directory, path)))
     for stem, total, suffix in dict.fromkeys((shard[1], shard[3], shard[4]) for shard in shards):
-        if (found := _shards_found(files, stem, f"-of-{total}{suffix}")) < int(total):
-            yield f"only {found:,} of the {int(total):,} shards of {stem}{suffix} are there"
+        yield ShardCount(stem + suffix, _shards_found(files, stem, f"-of-{total}{suffix}"), int(total))
 
 
 def _shards_found(files: Files, stem: str, ending: str) -> int:

@@ -1,4 +1,4 @@
-"""Which model a thing was made for, compared with the one that it is used with."""
+"""Compares the model that an adapter, a setting or a run was meant for with the one that was used."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
@@ -8,14 +8,14 @@ import msgspec
 from asrun_schema.probe_evidence.weights import BaseMatch
 from asrun_schema.values import unpack
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.early import EarlyCheck
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.settings.tuning_keys import starts_from_scratch
 from asrun_verify.tensors import model_identity
-from asrun_verify.tensors.model_identity import Checkpoint, same_weights
+from asrun_verify.tensors.model_identity import Checkpoint, Sameness, same_weights
 from asrun_verify.tensors.trained_model import is_later_stage
 from asrun_verify.values.wording import listed
 
@@ -24,30 +24,37 @@ SAME_SIZE = 0.05
 
 
 class Bases(NamedTuple):
+    """The model that a training began from, and the model that its result is applied to."""
+
     trained_on: Checkpoint
     target: Checkpoint
 
-    def comparable(self) -> "Bases":
-        same, why = same_weights(*self)
-        if same is None:
-            raise Unobserved(
-                f"it was trained on {self.trained_on.name} and is applied to {self.target.name}: {why}"
-            )
-        return self
 
-    def outcome(self) -> Outcome:
-        same, why = same_weights(*self)
+def _weights_cannot_be_compared(judged: Judged[Bases]) -> None:
+    trained_on, target = judged.evidence
+    same, why = same_weights(trained_on, target)
+    if same is None:
+        raise Unobserved(f"it was trained on {trained_on.name} and is applied to {target.name}: {why}")
+
+
+class ComparesBases(Check[Bases], frozen=True):
+    """Agrees if the target has the weights that the training began from. A subclass gathers the two."""
+
+    excuses = (_weights_cannot_be_compared,)
+
+    def judge(self, request: Any, evidence: Bases) -> Outcome:
+        same, why = same_weights(evidence.trained_on, evidence.target)
         relation = "has the weights" if same else "does not have the weights"
-        trained = f"that the training began from, recorded as {self.trained_on.name}"
-        return Outcome(bool(same), f"{self.target.name} {relation} {trained} ({why})")
+        trained = f"that the training began from, recorded as {evidence.trained_on.name}"
+        return Outcome(bool(same), f"{evidence.target.name} {relation} {trained} ({why})")
+
+    def failures(self, request: Any, evidence: Bases) -> Iterable[Failure]:
+        tensors = {name: [*row[:2], f"{row[2][:1]}-moved"] for name, row in evidence.target.tensors.items()}
+        sibling = msgspec.structs.replace(evidence.target, tensors=tensors, artifact_id="0" * 64)
+        yield Failure("other weights under the same names", request, evidence._replace(target=sibling))
 
 
-def other_weights(bases: Bases) -> Bases:
-    tensors = {name: [*row[:2], f"{row[2][:1]}-moved"] for name, row in bases.target.tensors.items()}
-    return bases._replace(target=msgspec.structs.replace(bases.target, tensors=tensors, artifact_id="0" * 64))
-
-
-class BaseOf(EarlyCheck[Bases], frozen=True):
+class BaseOf(EarlyCheck[Bases], ComparesBases, frozen=True):
     """The configured folder holds the weights that an adapter or a fine-tune was trained from.
 
     Use it for a merge, and for a merge back toward the base. The base is taken from the record of the
@@ -66,16 +73,10 @@ class BaseOf(EarlyCheck[Bases], frozen=True):
             raise Unobserved(
                 "the configured value is not a local folder, and a name does not identify weights"
             )
-        return Bases(trained_on, target).comparable()
-
-    def judge(self, request: Any, evidence: Bases) -> Outcome:
-        return evidence.outcome()
-
-    def failures(self, request: Any, evidence: Bases) -> Iterable[Failure]:
-        yield Failure("other weights under the same names", request, other_weights(evidence))
+        return Bases(trained_on, target)
 
 
-class GivenBase(Check[Bases], frozen=True):
+class GivenBase(ComparesBases, frozen=True):
     """The model given with `--base` is the recorded base of `--adapter`, or else of the run itself."""
 
     id = "given_base"
@@ -90,13 +91,12 @@ class GivenBase(Check[Bases], frozen=True):
             raise NotApplicable("no base was given")
         trained_on = model_identity.base_of(elsewhere.adapter or sources.files)
         sources.cite("--base")
-        return Bases(trained_on, model_identity.of_directory(elsewhere.base, trained_on)).comparable()
-
-    def judge(self, request: Any, evidence: Bases) -> Outcome:
-        return evidence.outcome()
+        return Bases(trained_on, model_identity.of_directory(elsewhere.base, trained_on))
 
 
 class BorrowedSetting(NamedTuple):
+    """A setting from a recipe, with the model that it was written for and the one that it is used on."""
+
     setting: str
     written_for: Checkpoint
     used_on: Checkpoint
@@ -118,12 +118,12 @@ class Borrowed(EarlyCheck[BorrowedSetting], frozen=True):
     same: list[Axis] = []
 
     def gather(self, sources: Sources) -> BorrowedSetting:
-        written_for, subject = self.taken(sources, Checkpoint), sources.subject
-        base = model_identity.base_in(subject.fields, subject.record)
-        if base is None and subject.elsewhere.base:
-            base = model_identity.of_directory(subject.elsewhere.base)
+        written_for, context = self.taken(sources, Checkpoint), sources.subject
+        base = model_identity.base_in(context.fields, context.record)
+        if base is None and context.elsewhere.base:
+            base = model_identity.of_directory(context.elsewhere.base)
         if base is None or base.architecture is None:  # Training leaves these axes as they were.
-            base = model_identity.described(base or Checkpoint("this run's base"), subject.files)
+            base = model_identity.described(base or Checkpoint("this run's base"), context.files)
         return BorrowedSetting(sources.field.name, written_for, base)
 
     def judge(self, request: Any, evidence: BorrowedSetting) -> Outcome:
@@ -140,26 +140,37 @@ class Borrowed(EarlyCheck[BorrowedSetting], frozen=True):
         return Outcome(agrees, observed, warning, {"differs": list(differ), "unknown": unknown})
 
 
-def _axes(recipe: Checkpoint, base: Checkpoint) -> dict[Axis, tuple[bool | None, str]]:
+def _axes(recipe: Checkpoint, base: Checkpoint) -> dict[Axis, Sameness]:
     kinds = {True: "mixture of experts", False: "dense", None: None}
     return {
         "architecture": _equal(recipe.architecture, base.architecture),
         "mixture": _equal(kinds[recipe.mixture], kinds[base.mixture]),
         "size": _size(recipe, base),
-        "weights": (same_weights(recipe, base)[0], "other base weights"),
+        "weights": Sameness(same_weights(recipe, base).same, "other base weights"),
     }
 
 
-def _equal(recipe: str | None, base: str | None) -> tuple[bool | None, str]:
-    return None if None in (recipe, base) else recipe == base, f"{base}, not {recipe}"
+def _equal(recipe: str | None, base: str | None) -> Sameness:
+    return Sameness(None if None in (recipe, base) else recipe == base, f"{base}, not {recipe}")
 
 
-def _size(recipe: Checkpoint, base: Checkpoint) -> tuple[bool | None, str]:
+def _size(recipe: Checkpoint, base: Checkpoint) -> Sameness:
     if recipe.parameters and base.parameters:
         close = abs(base.parameters / recipe.parameters - 1) <= SAME_SIZE
-        return close, f"{base.parameters:,} parameters, not {recipe.parameters:,}"
+        return Sameness(close, f"{base.parameters:,} parameters, not {recipe.parameters:,}")
     shapes = [model.layers_by_width for model in (recipe, base)]
     return _equal(*(f"{shape[0]} layers of width {shape[1]}" if shape else None for shape in shapes))
+
+
+def _key_for_new_weights(sources: Sources) -> str | None:
+    """Name a user-set key, such as `random_init`, that takes only the architecture from the base model."""
+    user_set = (each for each in sources.subject.fields if each.origin != "default")
+    return next((each.name for each in user_set if starts_from_scratch(each.name, unpack(each.value))), None)
+
+
+def _new_weights_were_configured(judged: Judged[BaseMatch]) -> None:
+    if key := _key_for_new_weights(judged.sources):
+        raise Unobserved(f"the model did not begin with the base model's weights, as {key} asks")
 
 
 class BaseLoaded(Check[BaseMatch], frozen=True):
@@ -173,6 +184,7 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
     rules_out = "Weights that were left random because their names did not match, or were initialised again."
     cannot_see = "A base with no safetensors on this machine, or a quantised one."
     next_step = "Read the warning that `from_pretrained` prints about newly initialised weights."
+    excuses = (_new_weights_were_configured,)
     is_final = finality.always
 
     def gather(self, sources: Sources) -> BaseMatch:
@@ -181,24 +193,15 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
         loaded = probes.latest(sources, BaseMatch)
         if not loaded.matrices:
             raise Unobserved("the base is quantised or sharded")
-        typed = (each for each in sources.subject.fields if each.origin != "default")
-        switch = next(
-            (each.name for each in typed if starts_from_scratch(each.name, unpack(each.value))), None
-        )
-        if switch and not self.judge(sources.request, loaded).agrees:
-            raise Unobserved(f"the model did not begin with the base model's weights, as {switch} asks")
-        if is_later_stage(sources.subject.record, sources.subject.siblings):
+        context = sources.subject
+        if is_later_stage(context.record, context.siblings) and not _key_for_new_weights(sources):
             return msgspec.structs.replace(loaded, replaced=[])  # The earlier stage changed them.
         return loaded
 
     def judge(self, request: Any, evidence: BaseMatch) -> Outcome:
         kept = evidence.from_base - len(evidence.replaced)
         observed = f"{kept:,} of {evidence.matrices:,} matrices were loaded from the base model"
-        if (
-            evidence.misplaced
-            and len(evidence.misplaced) >= min(3, evidence.matrices / 4)
-            and len(evidence.misplaced) > 1
-        ):
+        if len(evidence.misplaced) >= max(2, min(3, evidence.matrices / 4)):
             return Outcome(
                 False, f"{observed}; the base has unused tensors for {listed(evidence.misplaced, 2)}"
             )

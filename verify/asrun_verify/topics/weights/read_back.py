@@ -1,56 +1,126 @@
-"""The saved weights, read back from their files and compared with the model that was trained."""
+"""Both versions of the check that the saved weights are the trained ones. Stored records name version 1."""
 
-import math
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence.weights import Overwritten, Parameter, Weights
+from asrun_schema.probe_evidence.weights import Overwritten, Parameter, SaveCall, Weights
+from asrun_verify.artifacts import fingerprint
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.saved_models import SavedModel, SavedTensor, may_hold_weights, plain_name
-from asrun_verify.artifacts.weights import NAMES
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.record.file_roles import role_of
 from asrun_verify.tensors.saved_weights import exported_models, newest_checkpoints
-from asrun_verify.tensors.trained_model import (
-    Counterparts,
-    Relation,
-    TrainedModel,
-    is_lora,
-    relation,
-    trained_model,
-)
-from asrun_verify.topics.weights.saved import SavedIsLive as FirstVersion  # noqa: F401 (for the index)
+from asrun_verify.tensors.trained_model import trained_model
+from asrun_verify.topics.weights.saved_comparison import ReadBack, compare
+from asrun_verify.topics.weights.trained import named_tensors
 from asrun_verify.values.numbers import count
 from asrun_verify.values.wording import counted, listed
 
-_LOADED_FIRST = {name.partition(".")[0] for names in NAMES.values() for name in names}
-_SAME = {
-    Relation.FINAL: "the weights from the end of the training",
-    Relation.MERGED: "the base model plus the trained adapter",
-    Relation.ON_PATH: "an earlier state, an average or a rounded copy of the trained weights",
-}
-_WRONG = {
-    Relation.UNTRAINED: "the weights from before the training",
-    Relation.UNRELATED: "weights that are unrelated to the trained ones, as a newly built model's are",
-}
-_NOT_ALL = "the run trained another network too, such as a critic or a head, and no file was seen to hold it"
+_MOST_FILES = 500
+_BUFFER = re.compile(r"(running_(mean|var)|num_batches_tracked|position_ids|inv_freq)$")
 
 
-class ReadBack(NamedTuple):
-    trained: TrainedModel | None
-    saved: list[SavedModel]
-    tied: list[str]
-    """The files whose config ties the output head to the embedding."""
-    resumed: bool
+class SavedAndLive(NamedTuple):
+    """Samples of the live model's parameters and of the saved tensors."""
+
+    live: list[Parameter]
+    shipped: dict[str, set[str]]
+    """The samples that each saved tensor may have had in the live model, by name."""
+    saves: list[SaveCall]
+
+    def changed(self) -> list[Parameter]:
+        return [t for t in self.live if t.before != t.after]
+
+    def samples(self) -> set[str]:
+        return {sample for found in self.shipped.values() for sample in found}
+
+    def matched(self) -> list[Parameter]:
+        """List the trained parameters that were saved as they were at the end."""
+        samples = self.samples()
+        return [t for t in self.changed() if t.after in samples]
 
 
-class Result(NamedTuple):
-    agrees: bool
-    observed: str
-    doubt: str | None = None
+def _some_tensors_are_unmatched(judged: Judged[SavedAndLive]) -> None:
+    if len(judged.evidence.matched()) < max(1, len(judged.evidence.changed())):
+        raise Unobserved(
+            "the saved tensors are neither the final trained ones nor the base model's, as after a merge"
+        )
+
+
+class SavedIsLive(Check[SavedAndLive], frozen=True):
+    """The saved tensors are, by content, the live model's: not the base, and with everything that trained.
+
+    Weights that were saved at an earlier step, merged or averaged cannot be matched, and are unobserved.
+    """
+
+    id = "saved_is_live"
+    rules_out = (
+        "Saving the base or a stale copy, leaving out a trained head, or not saving at all over old files."
+    )
+    cannot_see = "Formats other than safetensors and `torch.save`, and changes outside the sampled elements."
+    next_step = "Save the very model that was trained, after training; list whole modules in modules_to_save."
+    doubts = (_some_tensors_are_unmatched,)
+
+    def gather(self, sources: Sources) -> SavedAndLive:
+        files, weights = sources.files, probes.latest(sources, Weights)
+        saves = probes.maybe(sources, SaveCall)
+        paths = [
+            path for path in files.tree.sizes if path.endswith(".safetensors") and role_of(path) == "shipped"
+        ]
+        shipped: dict[str, set[str]] = {}
+        for path in paths[:_MOST_FILES]:
+            for name, row in files.stream(path, fingerprint.of_file).items():
+                shipped[f"{path}:{name}"] = set(row[2:])
+        if paths:
+            sources.cite(f"file {listed(paths, 2)}")
+        elif any(re.search(r"\.(pt|pth|ckpt)$|model[^/]*\.bin$", path) for path in files.tree.sizes):
+            last = [save for save in saves if save.samples and save.step == saves[-1].step]
+            shipped = {
+                f"{index}:{sample}": {sample} for index, save in enumerate(last) for sample in save.samples
+            }
+        if not shipped:
+            raise Unobserved("the directory has no weights that the run was seen to save")
+        return SavedAndLive(weights.tensors, shipped, saves)
+
+    def judge(self, request: Any, evidence: SavedAndLive) -> Outcome:
+        live, shipped, saves = evidence
+        samples, changed, matched = evidence.samples(), evidence.changed(), evidence.matched()
+        known = {sample for t in live for sample in (t.before, t.after)}
+        unexplained = [
+            name for name, found in shipped.items() if not found & known and not _BUFFER.search(name)
+        ]
+        if not matched:
+            if changed and not unexplained and any(t.before in samples for t in live if len(t.shape) > 1):
+                return Outcome(False, "the saved tensors are those from before the training")
+            if changed and unexplained and not saves:
+                return Outcome(False, "the saved tensors are not this launch's, which saved none")
+            return Outcome(True, "no tensor that can be matched")
+        lost = [t for t in changed if t.after not in samples]
+        if lost and (not unexplained or all(t.before in samples for t in lost)):
+            return Outcome(False, named_tensors(lost, "trained, but not saved"))
+        return Outcome(
+            True,
+            f"{len(matched):,} of {counted(len(changed), 'trained tensor')} saved as they were at the end",
+        )
+
+    def failures(self, request: Any, evidence: SavedAndLive) -> Iterable[Failure]:
+        base = {t.name: {t.before} for t in evidence.live}
+        yield Failure("the base model being saved", request, evidence._replace(shipped=base))
+
+
+def _weights_were_not_seen(judged: Judged[ReadBack]) -> None:
+    if judged.evidence.trained is None:
+        probes.latest(judged.sources, Weights)  # It raises with the reason why they were not seen.
+
+
+def _comparison_is_inconclusive(judged: Judged[ReadBack]) -> None:
+    """Abstain if the files may be right, as after a conversion, but are not shown to be."""
+    if doubt := compare(judged.evidence).doubt:
+        raise Unobserved(f"{judged.outcome.observed}, but {doubt}")
 
 
 class SavedIsTrained(Check[ReadBack], frozen=True):
@@ -72,6 +142,7 @@ class SavedIsTrained(Check[ReadBack], frozen=True):
         "the samples."
     )
     next_step = "Save the very model that was trained, after training; list whole modules in modules_to_save."
+    doubts = (_weights_were_not_seen, _comparison_is_inconclusive)
 
     def gather(self, sources: Sources) -> ReadBack:
         launch = sources.subject
@@ -88,11 +159,6 @@ class SavedIsTrained(Check[ReadBack], frozen=True):
         evidence = ReadBack(trained_model(launch.record, launch.siblings), saved, tied, resumed)
         if saved:
             sources.cite(f"file {listed((model.path for model in saved), 2)}")
-        result = _compare(evidence)
-        if result.agrees and evidence.trained is None:
-            probes.latest(sources, Weights)  # It raises with the reason why they were not seen.
-        if result.doubt:
-            raise Unobserved(f"{result.observed}, but {result.doubt}")
         if overwritten := probes.maybe(sources, Overwritten):
             sources.gap = (
                 f"the save after step {overwritten[0].step:,} overwrote the live weights, and the "
@@ -101,7 +167,8 @@ class SavedIsTrained(Check[ReadBack], frozen=True):
         return evidence
 
     def judge(self, request: Any, evidence: ReadBack) -> Outcome:
-        return Outcome(*_compare(evidence)[:2])
+        comparison = compare(evidence)
+        return Outcome(comparison.agrees, comparison.observed)
 
     def failures(self, request: Any, evidence: ReadBack) -> Iterable[Failure]:
         assert evidence.trained
@@ -120,156 +187,12 @@ class SavedIsTrained(Check[ReadBack], frozen=True):
 
 
 def _ties_head(directory: Directory, model: SavedModel) -> bool:
-    """From version 5, transformers keeps a head that the file holds. Earlier loaders tie it regardless."""
+    """Tell whether loading this model would replace its output head with the embedding.
+
+    From version 5, transformers keeps a head that the file holds. Earlier loaders tie it regardless.
+    """
     folder, _, name = model.path.rpartition("/")
     config = directory.mapping(f"{folder}/config.json".lstrip("/"))
     major = count(str(config.get("transformers_version")).partition(".")[0]) or 0
     kept = major >= 5 and any(tensor.name.endswith("lm_head.weight") for tensor in model.tensors)
     return config.get("tie_word_embeddings") is True and not name.startswith("adapter") and not kept
-
-
-def _compare(evidence: ReadBack) -> Result:
-    trained, saved = evidence.trained, evidence.saved
-    if damaged := next((model.unread for model in saved if model.damaged), None):
-        return Result(False, damaged)
-    if not saved:
-        elsewhere = [save.path for save in trained.saves if save.path] if trained else []
-        went = f"; the run saved to {listed(dict.fromkeys(elsewhere), 2)}" if elsewhere else ""
-        return Result(False, f"no weights in the directory{went}")
-    if trained is None or not trained.changed:
-        return Result(True, f"weights in {saved[0].path}", "no trained tensor was seen to change")
-    if stale := _untrained_other(trained, saved):
-        return Result(False, f"{stale.path} holds a second network's weights from before the training")
-    related = [(relation(trained, model), model) for model in saved]
-    # What `from_pretrained` loads must be right, whatever lies beside it.
-    loaded = [pair for pair in related if pair[0] and _is_loaded_first(pair[1])]
-    kind, best = max(loaded or related, key=lambda pair: pair[0])
-    if kind in _SAME:
-        return _whole(evidence, trained, [pair for pair in related if pair[0] in _SAME], related)
-    return _not_matched(evidence, trained, kind, best)
-
-
-def _untrained_other(trained: TrainedModel, saved: list[SavedModel]) -> SavedModel | None:
-    """A copy from the start is no fault beside the trained one, as a target network or a first checkpoint."""
-    found = trained.others_in({sample for model in saved for sample in model.samples})
-    lost = [each.before for each in trained.others if each not in found]
-    return next(
-        (m for m in saved if lost and m.path not in trained.files.older and m.samples.issuperset(lost)), None
-    )
-
-
-def _is_loaded_first(model: SavedModel) -> bool:
-    stem, _, suffix = model.path.partition(".")
-    return stem.partition("-")[0] in _LOADED_FIRST and suffix in ("safetensors", "bin")
-
-
-def _not_matched(evidence: ReadBack, trained: TrainedModel, kind: Relation, best: SavedModel) -> Result:
-    is_new = [model for model in evidence.saved if model.path not in trained.files.older]
-    unread = next((model.unread for model in is_new if model.unread), None)
-    if kind is not Relation.UNTRAINED and trained.others_in(best.samples):
-        return Result(True, f"{best.path} holds a network that was trained", _NOT_ALL)
-    if kind in _WRONG:
-        fault = f"{best.path} holds {_WRONG[kind]}"
-    elif not is_new or (kind and best.path in trained.files.older):
-        fault = f"{best.path} was there before this run, and does not hold its weights"
-    elif kind and not trained.saves and not trained.merged:
-        fault = f"{best.path} does not hold the weights of this run, which saved none"
-    elif kind and trained.saved_to(best) and not trained.wrote(best) and not trained.merged:
-        fault = f"{best.path} was replaced after this run had saved it, and does not hold its weights"
-    else:
-        doubt = "they are not the trained ones as they were, as after a conversion or an average"
-        return Result(True, f"weights in {best.path}", unread or doubt)
-    excuses = {
-        "it may be the best of the launches before the resume": evidence.resumed and trained.saves,
-        "it may be another network that the run trained": trained.has_others
-        and kind is not Relation.UNTRAINED,
-        unread: unread and not _is_loaded_first(best),
-    }
-    doubt_or_none = next((excuse for excuse, holds in excuses.items() if holds), None)
-    return Result(bool(doubt_or_none), fault, doubt_or_none)
-
-
-def _whole(
-    evidence: ReadBack,
-    trained: TrainedModel,
-    good: list[tuple[Relation, SavedModel]],
-    related: list[tuple[Relation, SavedModel]],
-) -> Result:
-    """Some file holds the trained model. Are all its trained parts there, and nothing that passes for it?"""
-    kind, best = max(good, key=lambda pair: (_is_loaded_first(pair[1]), pair[0]))
-    if best.path in evidence.tied and (head := _lost_head(trained, best)):
-        return Result(
-            False, f"{head} was trained, and config.json ties it to the embedding, so loading loses it"
-        )
-    observed = f"{best.path} holds {_SAME[kind]} ({counted(len(trained.changed), 'trained tensor')})"
-    tensors = [tensor for _, model in related for tensor in model.tensors]
-    if lost := _lost(trained, good, tensors):
-        names = f"{counted(len(lost), 'trained tensor')} not saved: {listed((each.name for each in lost), 2)}"
-        doubt = next((model.unread for _, model in related if model.unread), None)
-        if _may_be_converted(trained, lost, tensors):
-            doubt = "other tensors were, which may be those in another form"
-        if trained.files.is_a_part:
-            doubt = (
-                f"the run saved the model in parts, and the rest is in {listed(trained.files.other_folders)}"
-            )
-        return Result(bool(doubt), names, doubt)
-    for other, model in related:
-        if other is Relation.UNTRAINED and _begins_a_series(model, good):
-            continue
-        if other in _WRONG and not trained.others_in(model.samples):
-            return Result(True, observed, f"{model.path} holds {_WRONG[other]}")
-        if other not in _SAME and _is_left_over(trained, model):
-            return Result(
-                True, observed, f"`from_pretrained` would load {model.path}, which an earlier run left"
-            )
-    found = trained.others_in({sample for tensor in tensors for sample in tensor.samples})
-    return Result(
-        True, observed, _NOT_ALL if trained.has_others and not 0 < len(found) == len(trained.others) else None
-    )
-
-
-def _begins_a_series(model: SavedModel, good: list[tuple[Relation, SavedModel]]) -> bool:
-    """A loop that saves when the step is a multiple of its interval saves step 0 too."""
-    series = {re.sub(r"\d+", "0", other.path) for _, other in good}
-    return re.sub(r"(?<!\d)0+(?!\d)", "0", model.path) in series
-
-
-def _is_left_over(trained: TrainedModel, model: SavedModel) -> bool:
-    """A file whose weights this training began with is its base, which may rightly lie there."""
-    began = {each.before for each in trained.parameters if len(each.shape) > 1}
-    return _is_loaded_first(model) and model.path in trained.files.older and began.isdisjoint(model.samples)
-
-
-def _lost(
-    trained: TrainedModel, good: list[tuple[Relation, SavedModel]], tensors: list[SavedTensor]
-) -> list[Parameter]:
-    samples, kinds = {sample for tensor in tensors for sample in tensor.samples}, {kind for kind, _ in good}
-    on_path = Counterparts(t for kind, model in good if kind is Relation.ON_PATH for t in model.tensors)
-    in_merge = {name for layer in trained.merged for name in (f"{layer}.lora_A.", f"{layer}.lora_B.")}
-    return [
-        each
-        for each in trained.changed
-        if each.after not in samples
-        and not on_path.of(each)
-        and not (Relation.MERGED in kinds and is_lora(each) and each.name.startswith(tuple(in_merge)))
-    ]
-
-
-def _may_be_converted(trained: TrainedModel, lost: list[Parameter], tensors: list[SavedTensor]) -> bool:
-    """Whether the tensors that the live model does not explain are large enough to hold a lost one."""
-    known = {sample for each in trained.parameters for sample in (each.before, each.after)}
-    merged = Counterparts(tensors)
-    explained = {tensor.name for layer in trained.merged for tensor in merged.named(f"{layer}.weight")}
-    explained |= {t.name for each in trained.changed if each not in lost for t in merged.of(each)}
-    unknown = [t for t in tensors if t.shape and not t.samples & known]  # A lone number may be a loss.
-    others = [t for t in unknown if t.name not in explained and ".running_" not in t.name]
-    return sum(math.prod(tensor.shape) for tensor in others) >= min(math.prod(each.shape) for each in lost)
-
-
-def _lost_head(trained: TrainedModel, saved: SavedModel) -> str | None:
-    for each in trained.changed:
-        if plain_name(each.name).endswith("lm_head.weight"):
-            embeddings = [t for t in saved.tensors if list(t.shape) == each.shape and "lm_head" not in t.name]
-            if embeddings and not any(each.after in tensor.samples for tensor in embeddings):
-                return "lm_head"
-    return None

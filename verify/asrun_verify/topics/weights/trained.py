@@ -1,4 +1,4 @@
-"""Which parameters were trained, and which stayed frozen."""
+"""Checks that the trainable parameters moved, that the frozen ones stayed, and that the ranks agree."""
 
 import statistics
 from collections.abc import Iterable
@@ -8,23 +8,25 @@ import msgspec
 
 from asrun_schema.probe_evidence.weights import Parameter, Weights
 from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.checks.fraction import CountsFlaws, Fraction
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.values.wording import counted, listed
 
-_HALF = ("bfloat16", "float16")
+HALF_PRECISION = ("bfloat16", "float16")
 _ROUNDED_AWAY = 0.08
 _MOSTLY_ROUNDED_AWAY = 0.5
 
 
-def _tensors(sources: Sources) -> list[Parameter]:
-    return probes.latest(sources, Weights).tensors
-
-
 def named_tensors(tensors: list[Parameter], what: str) -> str:
+    """Count and name tensors for a message, as in "2 tensors moved: a, b"."""
     return f"{counted(len(tensors), 'tensor')} {what}: {listed((t.name for t in tensors), 2)}"
+
+
+def never_updated(tensor: Parameter) -> Parameter:
+    """Return what the probes would have seen of a parameter that no step changed."""
+    return msgspec.structs.replace(tensor, moved=0.0, after=tensor.before)
 
 
 class TrainedSet(Check[list[Parameter]], frozen=True):
@@ -45,15 +47,15 @@ class TrainedSet(Check[list[Parameter]], frozen=True):
     def gather(self, sources: Sources) -> list[Parameter]:
         if len(sources.steps()[0]) < 2:
             raise Unobserved("one step may move nothing: a warmup begins at a learning rate of 0")
-        return _tensors(sources)
+        return probes.latest(sources, Weights).tensors
 
     def judge(self, request: Any, evidence: list[Parameter]) -> Outcome:
-        asked = [t for t in evidence if "t" in t.role]
-        figures = {"movement": {t.name: {"share": t.moved} for t in asked}}
-        unreached = [t for t in asked if "g" not in t.role and not t.moved]
-        problem = _problem(evidence, asked, unreached)
+        trainable = [t for t in evidence if "t" in t.role]
+        figures = {"movement": {t.name: {"share": t.moved} for t in trainable}}
+        unreached = [t for t in trainable if "g" not in t.role and not t.moved]
+        problem = _problem(evidence, trainable, unreached)
         drifted = [t for t in evidence if t.moved and not {"t", "o"} & set(t.role)]
-        share = _half_precision_share(asked)
+        share = _half_precision_share(trainable)
         warning = (
             (unreached and named_tensors(unreached, "never had a gradient"))
             or (drifted and named_tensors(drifted, "changed outside the optimizer"))
@@ -62,47 +64,51 @@ class TrainedSet(Check[list[Parameter]], frozen=True):
                 and f"in half precision, only {share:.0%} of a typical matrix moved"
             )
         )
-        moved = f"{sum(t.moved > 0 for t in asked):,} of {counted(len(asked), 'trainable tensor')} moved"
+        moved = (
+            f"{sum(t.moved > 0 for t in trainable):,} of {counted(len(trainable), 'trainable tensor')} moved"
+        )
         return Outcome(not problem, problem or moved, None if problem else warning or None, figures)
 
     def failures(self, request: Any, evidence: list[Parameter]) -> Iterable[Failure]:
-        yield Failure(
-            "weights that never moved", request, [msgspec.structs.replace(t, moved=0.0) for t in evidence]
-        )
+        yield Failure("weights that never moved", request, list(map(never_updated, evidence)))
 
 
-def _half_precision_share(asked: list[Parameter]) -> float:
+def _half_precision_share(trainable: list[Parameter]) -> float:
+    """Return the share of elements that moved in the median half-precision matrix, or 1 if there is none."""
     matrices = [
         t.moved
-        for t in asked
-        if t.dtype in _HALF and len(t.shape) > 1 and "n" in t.role and "emb" not in t.name
+        for t in trainable
+        if t.dtype in HALF_PRECISION and len(t.shape) > 1 and "n" in t.role and "emb" not in t.name
     ]
     return statistics.median(matrices) if matrices else 1.0
 
 
-def _problem(every: list[Parameter], asked: list[Parameter], unreached: list[Parameter]) -> str | None:
-    still = [t for t in asked if not t.moved]
+def _problem(every: list[Parameter], trainable: list[Parameter], unreached: list[Parameter]) -> str | None:
+    """Describe the first fault that the parameters show, if they show any."""
+    still = [t for t in trainable if not t.moved]
     # In half precision a norm's weights, near 1, correctly stay: their updates are below one unit in the last
     # place.
-    stuck = [t for t in still if {"o", "n"} <= set(t.role) and t.dtype not in _HALF and len(t.shape) > 1]
+    stuck = [
+        t for t in still if {"o", "n"} <= set(t.role) and t.dtype not in HALF_PRECISION and len(t.shape) > 1
+    ]
     flaws = {
         "hold NaN or infinity": [t for t in every if not t.finite and t.moved],
         "had gradients, and no optimizer holds them": [
             t for t in still if "n" in t.role and "o" not in t.role
         ],
         "were marked frozen, and moved": [t for t in every if t.moved and {"f", "s"} & set(t.role)],
-        "had gradients, and never moved": stuck if 4 * len(stuck) > len(asked) else [],
-        "never had a gradient": unreached if 2 * len(unreached) >= len(asked) else [],
-        "were trainable, and none moved": still if len(still) == len(asked) else [],
+        "had gradients, and never moved": stuck if 4 * len(stuck) > len(trainable) else [],
+        "never had a gradient": unreached if 2 * len(unreached) >= len(trainable) else [],
+        "were trainable, and none moved": still if len(still) == len(trainable) else [],
     }
     if flaw := next((named_tensors(found, what) for what, found in flaws.items() if found), None):
         return flaw
-    if (share := _half_precision_share(asked)) < _ROUNDED_AWAY:
+    if (share := _half_precision_share(trainable)) < _ROUNDED_AWAY:
         return f"only {share:.1%} of a typical matrix moved: in half precision the updates round away"
-    return None if asked else "no tensor is trainable"
+    return None if trainable else "no tensor is trainable"
 
 
-class RanksAgree(FractionCheck, frozen=True):
+class RanksAgree(CountsFlaws[list[str]], frozen=True):
     """At the end of training, every rank held the same trainable weights."""
 
     id = "ranks_agree"
@@ -115,7 +121,8 @@ class RanksAgree(FractionCheck, frozen=True):
         "before the step."
     )
 
-    def gather(self, sources: Sources) -> Fraction:
+    def gather(self, sources: Sources) -> list[str]:
+        """Return the digests of the ranks that hold the same tensors as the first, at the same step."""
         last = [found[-1] for found in probes.by_rank(sources, Weights).values()]
         shapes = [[(t.name, t.shape) for t in one.tensors] for one in last]
         alike = [
@@ -125,8 +132,9 @@ class RanksAgree(FractionCheck, frozen=True):
         ]
         if len(alike) < 2:
             raise NotApplicable("no two ranks hold the same tensors")
-        return Fraction(
-            sum(one.digest != last[0].digest for one in alike),
-            len(alike) - 1,
-            "other ranks hold other weights than the first",
-        )
+        return [one.digest for one in alike]
+
+    def count(self, request: Any, evidence: list[str]) -> Fraction:
+        first, *others = evidence
+        differing = sum(digest != first for digest in others)
+        return Fraction(differing, len(others), "other ranks hold other weights than the first")
