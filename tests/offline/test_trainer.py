@@ -12,7 +12,7 @@ from asrun_verify.context.sources import LaunchContext
 from asrun_verify.fields.from_config import fields_of
 from asrun_verify.judging.judge import judge_pair
 from asrun_verify.topics.learning_rate.peak import RateCurve
-from asrun_verify.values.schedules import Curve
+from asrun_verify.topics.learning_rate.series import RateSeries, SchedulerFacts
 from offline.finished import (
     RUNS,
     ask,
@@ -254,8 +254,9 @@ def test_a_part_of_an_epoch(full):
 
 def test_a_subclass_brings_its_own_curve():
     class Probed(RateCurve, frozen=True):
-        def curve(self, sources):
-            return Curve(range(1, 25), [cosine(done) for done in range(24)], lag=1, skips=False)
+        def series(self, sources):
+            rates = [cosine(done) for done in range(24)]
+            return RateSeries(range(1, 25), rates, scheduler=SchedulerFacts(lag=1, may_skip=False))
 
     for rate, verdict in ((1e-3, "confirmed"), (2e-3, "contradicted")):
         (asked,) = fields_of({"lr": rate}, "captured", Source("train.py"))

@@ -21,8 +21,10 @@ from asrun_verify.settings.names import setting_of
 from asrun_verify.settings.rewrites import is_rewrite
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.topics.learning_rate.fit import fits
+from asrun_verify.topics.learning_rate.series import RateSeries, SchedulerFacts
 from asrun_verify.values.plain_data import plain_data
-from asrun_verify.values.schedules import FOLLOW_A_METRIC, SCHEDULES, Curve, Schedule
+from asrun_verify.values.schedules import FOLLOW_A_METRIC, SCHEDULES, Schedule
 from offline.finished import RUNS, audit, pair, verdicts
 
 OPTIONS = [
@@ -55,9 +57,9 @@ def test_the_formulas_give_the_real_rates(name, options, warmup):
         scheduler.step()
     plan = Schedule(name, 1e-3, warmup, 40, tuple(options.items()))
     assert [plan.rate(done) for done in range(40)] == pytest.approx(rates, rel=1e-9, abs=1e-18)
-    curve = Curve(range(1, 41), rates, 40, lag=1, skips=False)
-    assert curve.fit(plan)
-    assert not curve.fit(plan._replace(peak=1.01e-3))
+    series = RateSeries(range(1, 41), rates, scheduler=SchedulerFacts(40, lag=1, may_skip=False))
+    assert fits(series, plan)
+    assert not fits(series, plan._replace(peak=1.01e-3))
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])

@@ -6,7 +6,8 @@ from asrun_schema.probe_evidence.tokens import Template, Tokens
 from asrun_schema.probe_evidence.weights import Parameter
 from asrun_verify.checks.fraction import Fraction
 from asrun_verify.topics.generic.effective_value import InForce
-from asrun_verify.topics.learning_rate.peak import Stepped, StepRate
+from asrun_verify.topics.learning_rate.peak import SteppedRates, StepRate
+from asrun_verify.topics.learning_rate.series import GroupRange, RateSeries
 from asrun_verify.topics.optimizer.clipping import _share_a_round_norm
 from asrun_verify.topics.tokens.chat_template import Renderings, TemplateRendered
 from asrun_verify.topics.tokens.padding import PaddingShare
@@ -45,7 +46,8 @@ def test_trls_variant_of_some_other_template_does_not_stand_for_the_requested_on
     [(0, 0.97, False), (0, 0.99, True), (0.99, 0.99, False), (0, 1.01, False)],
 )
 def test_only_a_schedule_may_peak_just_below_the_request(lowest, highest, agrees):
-    assert StepRate().judge(1.0, Stepped([([1.0], lowest, highest)])).agrees == agrees
+    series = RateSeries([], [], groups=[GroupRange([1.0], lowest, highest)])
+    assert StepRate().judge(1.0, SteppedRates(series)).agrees == agrees
 
 
 @pytest.mark.parametrize(("sizes", "pinned"), [([0.5, 0.5, 0.5, 0.3], True), ([0.5, 0.495, 0.49], False)])

@@ -1,96 +1,119 @@
-"""A learning rate that is multiplied by a factor at intervals, or at milestones."""
+"""Checks a learning rate that is multiplied by a factor at intervals, or at milestones."""
 
 import math
 import re
 from collections.abc import Iterable
-from itertools import pairwise
 from typing import Any, NamedTuple
 
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.requests import amount_of, is_typed, unless_continued
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
+from asrun_verify.topics.learning_rate import reading
 from asrun_verify.topics.learning_rate.decay import is_round, waits_for_a_plateau
-from asrun_verify.topics.learning_rate.fit import OTHER_GROUPS, same_rate
-from asrun_verify.topics.learning_rate.rate_trace import (
-    RateTrace,
-    rate_trace,
-    steps_an_epoch,
-    whole_trace,
-)
+from asrun_verify.topics.learning_rate.series import RateSeries, same_rate
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.wording import listed
 
-_OF_THE_RATE = re.compile(r"(^|[._])(lr|sched)|milestones|decay_epochs")
+_ABOUT_THE_RATE = re.compile(r"(^|[._])(lr|sched)|milestones|decay_epochs")
+_NOT_YET_DUE = "the run ended before the learning rate was due to drop"
 
 
-def _factors(trace: RateTrace) -> list[float]:
-    return [after.rate / before.rate for before, after in pairwise(trace.decay) if after.rate < before.rate]
+def _all_drop_by(factor: float, series: RateSeries) -> bool:
+    """Tell whether every drop is by this factor. The last of several may stop at a floor."""
+    return bool(series.drops) and all(same_rate(d.factor, factor) for d in series.drops[:-1] or series.drops)
 
 
-def _is_stepped(trace: RateTrace) -> bool:
-    """Whether every drop is by the same round factor. The last may stop at a floor."""
-    factors = _factors(trace)
-    return bool(factors) and is_round(factors[0]) and all(same_rate(f, factors[0]) for f in factors[:-1])
-
-
-def _unless_ambiguous(sources: Sources, trace: RateTrace, observed: str) -> None:
-    """`gamma` is also a discount, and `step_size` that of an attack or a solver."""
-    together = is_typed(sources, "lr_decay_factor") and is_typed(sources, "lr_decay_interval")
-    if not _is_stepped(trace):
+def _no_step_schedule_ran(judged: Judged[Any]) -> None:
+    series = reading.recorded_series(judged.sources)
+    if not (series.drops and is_round(first := series.drops[0].factor) and _all_drop_by(first, series)):
         raise Unobserved("the learning rate did not drop by one factor, as under a step schedule")
-    if not (together or _OF_THE_RATE.search(sources.field.name)):
-        raise Unobserved(f"{observed}, and the setting may mean another thing")
 
 
-class DecayFactor(Check[float], frozen=True):
+def _may_mean_another_thing(judged: Judged[Any]) -> None:
+    """Excuse an ambiguous name: `gamma` is also a discount, and an attack or a solver has a `step_size`."""
+    sources = judged.sources
+    together = is_typed(sources, "lr_decay_factor") and is_typed(sources, "lr_decay_interval")
+    if not (together or _ABOUT_THE_RATE.search(sources.field.name)):
+        raise Unobserved(f"{judged.outcome.observed}, and the setting may mean another thing")
+
+
+def _no_drop_came(judged: Judged[RateSeries]) -> None:
+    sources, series = judged.sources, judged.evidence
+    if series.drops:
+        return
+    unless_continued(sources)
+    if waits_for_a_plateau(sources) or _ends_before_a_drop(sources, series):
+        raise NeverReached(_NOT_YET_DUE)
+    raise Unobserved("the learning rate never dropped")
+
+
+def _is_the_share_lost(judged: Judged[RateSeries]) -> None:
+    if same_rate(1 - float(judged.sources.request), judged.evidence.drops[0].factor):
+        raise Unobserved("the learning rate lost this share at each drop, and did not keep it")
+
+
+class DecayFactor(Check[RateSeries], frozen=True):
     """Each drop of the learning rate multiplied it by the configured factor."""
 
     id = "decay_factor"
     rules_out = "A step or exponential scheduler that was built with another factor, or with its default."
-    cannot_see = OTHER_GROUPS
+    cannot_see = reading.OTHER_GROUPS
     next_step = "Pass it to the scheduler, as `gamma` or `factor`."
+    excuses = (_no_drop_came, _no_step_schedule_ran, _may_mean_another_thing, _is_the_share_lost)
 
-    def gather(self, sources: Sources) -> float:
-        if not 0 < (request := amount_of(sources.request)) < 1:
+    def gather(self, sources: Sources) -> RateSeries:
+        if not 0 < amount_of(sources.request) < 1:
             raise NotApplicable("this value would not lower the learning rate")
-        trace = rate_trace(sources)
-        if not (factors := _factors(trace)):
-            unless_continued(sources)
-            if waits_for_a_plateau(sources) or _ends_before_a_drop(sources, trace):
-                raise NeverReached("the run ended before the learning rate was due to drop")
-            raise Unobserved("the learning rate never dropped")
-        if not all(same_rate(factor, request) for factor in factors[:-1] or factors):
-            _unless_ambiguous(sources, trace, self.judge(request, factors[0]).observed)
-            if same_rate(1 - request, factors[0]):
-                raise Unobserved("the learning rate lost this share at each drop, and did not keep it")
-        return factors[0]
+        return reading.recorded_series(sources)
 
-    def judge(self, request: Any, evidence: float) -> Outcome:
-        return Outcome(same_rate(float(request), evidence), f"drops by a factor of {evidence:.6g}")
+    def judge(self, request: Any, evidence: RateSeries) -> Outcome:
+        observed = f"drops by a factor of {evidence.drops[0].factor:.6g}" if evidence.drops else "no drop"
+        return Outcome(_all_drop_by(float(request), evidence), observed)
 
 
-def _ends_before_a_drop(sources: Sources, trace: RateTrace) -> bool:
+def _ends_before_a_drop(sources: Sources, series: RateSeries) -> bool:
     first = min(_positions(sources.setting("lr_decay_interval", 1)), default=0)
-    return first * steps_an_epoch(sources) >= trace.steps
+    return first * reading.steps_an_epoch(sources) >= series.length
 
 
 def _positions(request: Any) -> list[float]:
+    """Read an interval or milestones from a number, a list, or a text with commas or spaces."""
     given = request if isinstance(request, list) else re.split(r"[,\s]+", str(request))
     return [amount for amount in map(finite, given) if amount and amount > 0]
 
 
-class Drops(NamedTuple):
-    after: list[int]
-    """The number of steps before each."""
-    steps: int
-    warmup: int
+class TimedDrops(NamedTuple):
+    """The series of a whole run, and how the configured positions of its drops may be counted."""
+
+    series: RateSeries
     units: list[float]
-    """The steps that a configured value of 1 may stand for."""
+    """The numbers of steps that a configured value of 1 may stand for. The first is an epoch."""
     repeats: bool
+    """Whether the setting is an interval, and not a list of milestones."""
+
+    def due(self, positions: list[float], unit: float, offset: float) -> list[int]:
+        """List the steps after which the learning rate should drop, between the peak and the end."""
+        length, warmup = self.series.length, self.series.peak.start
+        if self.repeats:
+            most = min(int(length / max(1, positions[0] * unit)), warmup + len(self.series.drops)) + 1
+            positions = [positions[0] * times for times in range(1, most + 1)]
+        steps = {round(math.ceil(at - 1e-9) * unit + offset) for at in positions}
+        return sorted(step for step in steps if warmup < step < length)
 
 
-class DecayInterval(Check[Drops], frozen=True):
+def _no_drop_was_due(judged: Judged[TimedDrops]) -> None:
+    series = judged.evidence.series
+    if not series.drops and _ends_before_a_drop(judged.sources, series):
+        raise NeverReached(_NOT_YET_DUE)
+
+
+def _may_be_a_share(judged: Judged[TimedDrops]) -> None:
+    if min(_positions(judged.sources.request)) < 1:
+        raise Unobserved(f"{judged.outcome.observed}, and the setting may be a share of the run")
+
+
+class DecayInterval(Check[TimedDrops], frozen=True):
     """The learning rate dropped at the configured interval, or at the configured milestones, and nowhere
     else. They count epochs, or also steps if the name does not say, from the start or from the warmup's end.
     """
@@ -99,41 +122,31 @@ class DecayInterval(Check[Drops], frozen=True):
     rules_out = "Another interval, or one in epochs whose scheduler is stepped after every batch."
     cannot_see = "A resumed run, and a mistaken unit where the name gives none."
     next_step = "Check what the scheduler is built with, and how often it is stepped."
+    excuses = (_no_drop_was_due, _no_step_schedule_ran, _may_mean_another_thing, _may_be_a_share)
+    doubts = (_no_step_schedule_ran,)
 
-    def gather(self, sources: Sources) -> Drops:
+    def gather(self, sources: Sources) -> TimedDrops:
         if not (positions := _positions(sources.request)):
             raise NotApplicable("no interval is configured")
-        trace, name = whole_trace(sources), sources.field.name
-        units = [steps_an_epoch(sources), *([] if "epoch" in name else [1])]
-        after = [later.start for earlier, later in pairwise(trace.decay) if later.rate < earlier.rate]
+        series, name = reading.whole_series(sources), sources.field.name
+        units = [reading.steps_an_epoch(sources), *([] if "epoch" in name else [1])]
         repeats = len(positions) == 1 and not isinstance(sources.request, list) and "milestone" not in name
-        drops = Drops(after, trace.steps, trace.peak.start, units, repeats)
-        if not after and _ends_before_a_drop(sources, trace):
-            raise NeverReached("the run ended before the learning rate was due to drop")
-        outcome = self.judge(sources.request, drops)
-        if not outcome.agrees or not _is_stepped(trace):
-            _unless_ambiguous(sources, trace, outcome.observed)
-            if min(positions) < 1:
-                raise Unobserved(f"{outcome.observed}, and the setting may be a share of the run")
-        return drops
+        return TimedDrops(series, units, repeats)
 
-    def judge(self, request: Any, evidence: Drops) -> Outcome:
-        agrees = bool(evidence.after) and any(
-            _due(_positions(request), evidence, unit, offset) == evidence.after
+    def judge(self, request: Any, evidence: TimedDrops) -> Outcome:
+        after, warmup = [drop.after for drop in evidence.series.drops], evidence.series.peak.start
+        agrees = bool(after) and any(
+            evidence.due(_positions(request), unit, offset) == after
             for unit in evidence.units
-            for offset in (0, 1, -1, -unit, evidence.warmup, evidence.warmup + unit * bool(evidence.warmup))
+            for offset in (0, 1, -1, -unit, warmup, warmup + unit * bool(warmup))
         )
-        after = listed(f"{step:,}" for step in evidence.after)
-        return Outcome(agrees, f"drops after steps {after}, at {evidence.units[0]:.4g} steps an epoch")
+        steps = listed(f"{step:,}" for step in after)
+        return Outcome(agrees, f"drops after steps {steps}, at {evidence.units[0]:.4g} steps an epoch")
 
-    def failures(self, request: Any, evidence: Drops) -> Iterable[Failure]:
-        yield Failure("a learning rate that never dropped", request, evidence._replace(after=[]))
+    def failures(self, request: Any, evidence: TimedDrops) -> Iterable[Failure]:
+        series, peak = evidence.series, evidence.series.peak
+        held = RateSeries(
+            series.steps, [*series.rates[: peak.start], *[peak.rate] * (series.length - peak.start)]
+        )
+        yield Failure("a learning rate that never dropped", request, evidence._replace(series=held))
         yield Failure("drops that come later", [3 * at for at in _positions(request)], evidence)
-
-
-def _due(positions: list[float], drops: Drops, unit: float, offset: float) -> list[int]:
-    if drops.repeats:
-        most = min(int(drops.steps / max(1, positions[0] * unit)), drops.warmup + len(drops.after)) + 1
-        positions = [positions[0] * times for times in range(1, most + 1)]
-    steps = {round(math.ceil(at - 1e-9) * unit + offset) for at in positions}
-    return sorted(step for step in steps if drops.warmup < step < drops.steps)

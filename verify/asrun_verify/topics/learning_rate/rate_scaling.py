@@ -1,4 +1,4 @@
-"""Settings that ask the script to multiply the learning rate, and what they multiply it by."""
+"""Finds the settings that ask the script to multiply the learning rate, and their factors."""
 
 import math
 import re
@@ -24,8 +24,8 @@ _BY_RANKS = re.compile(r"world|gpu|device|rank|node|process")
 _USUAL_REFERENCES = (1, 256)
 
 
-def _typed(sources: Sources, pattern: re.Pattern[str]) -> dict[str, Any]:
-    """The keys of this form that are switched on, in whatever section."""
+def _switched_on(sources: Sources, pattern: re.Pattern[str]) -> dict[str, Any]:
+    """Find the user-set keys of this form that are switched on, in whatever section."""
     found = {}
     for field in sources.subject.fields:
         parts = field.name.lower().replace("-", "_").split(".")
@@ -35,33 +35,37 @@ def _typed(sources: Sources, pattern: re.Pattern[str]) -> dict[str, Any]:
 
 
 def _is_switch(name: str, value: Any) -> bool:
-    """`--scale_lr 1` is a switch, and `--lr_scale 1` a factor."""
+    """Tell a switch, such as `--scale_lr 1`, from a factor, such as `--lr_scale 1`."""
     return finite(value) is None or (finite(value) == 1 and bool(re.search(rf"scale_{_RATE}", name)))
 
 
 def batch_scaling(sources: Sources) -> str | None:
-    """The key that asks for a learning rate in proportion to the batch size or the ranks."""
-    switches = [name for name, value in _typed(sources, _SCALING).items() if _is_switch(name, value)]
-    return next(iter([*switches, *_typed(sources, _REFERENCE)]), None)
+    """Name the key that asks for a learning rate in proportion to the batch size or the ranks."""
+    switches = [name for name, value in _switched_on(sources, _SCALING).items() if _is_switch(name, value)]
+    return next(iter([*switches, *_switched_on(sources, _REFERENCE)]), None)
 
 
 def stated_factors(sources: Sources) -> list[float]:
-    return [finite(v) or 1 for name, v in _typed(sources, _SCALING).items() if not _is_switch(name, v)]
+    """List the factors that the settings give as numbers."""
+    return [finite(v) or 1 for name, v in _switched_on(sources, _SCALING).items() if not _is_switch(name, v)]
 
 
 def is_scaled(sources: Sources) -> bool:
+    """Tell whether any setting asks the script to multiply the learning rate."""
     return bool(batch_scaling(sources)) or any(factor != 1 for factor in stated_factors(sources))
 
 
 def batch_factors(sources: Sources) -> list[float]:
-    """What the usual rules give for the batches that were seen. A script may have a rule of its own."""
+    """Compute the factors that the usual rules give for the batches seen. A script may have its own rule."""
     if not batch_scaling(sources):
         return []
-    words, ranks = str(_typed(sources, _SCALING)).lower(), sources.subject.record.world_size
-    factors: list[float] = [ranks] if _BY_RANKS.search(words) else []
+    switches, ranks = str(_switched_on(sources, _SCALING)).lower(), sources.subject.record.world_size
+    factors: list[float] = [ranks] if _BY_RANKS.search(switches) else []
     with suppress(Unobserved, ValueError):
         loader = probes.latest(sources, Loader)
         examples = max(loader.sizes or loader.fed_sizes) * ranks * micro_batches_a_step(sources)
-        stated = [size for size in map(finite, _typed(sources, _REFERENCE).values()) if size and size > 0]
+        stated = [
+            size for size in map(finite, _switched_on(sources, _REFERENCE).values()) if size and size > 0
+        ]
         factors = factors or [examples / size for size in stated or _USUAL_REFERENCES]
-    return list(map(math.sqrt, factors)) if "sqrt" in words else factors
+    return list(map(math.sqrt, factors)) if "sqrt" in switches else factors

@@ -1,35 +1,60 @@
-"""A schedule that began again in the middle of a run."""
+"""Checks that a schedule did not begin again in the middle of a run."""
 
 import math
 from bisect import bisect_right
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.artifacts.run_directory import Directory
-from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.checks.base import Check, Judged, Outcome
 from asrun_verify.context.directory import directory_of, log_of
 from asrun_verify.context.sources import Sources
-from asrun_verify.errors import NotApplicable
+from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.readers.logs import Log
-from asrun_verify.topics.learning_rate.fit import configured_schedule
-from asrun_verify.topics.learning_rate.learning_rates import logged_curve, replaced_by
+from asrun_verify.topics.learning_rate import reading
+from asrun_verify.topics.learning_rate.fit import configured_schedule, fits
+from asrun_verify.topics.learning_rate.series import RateSeries, SchedulerFacts
 from asrun_verify.topics.optimizer.saved import saved_scheduler
 from asrun_verify.values.numbers import count, finite
 from asrun_verify.values.plain_data import dig
-from asrun_verify.values.schedules import SCHEDULES, Curve, Schedule, most_skips
+from asrun_verify.values.schedules import SCHEDULES, Schedule, most_skips
 
 _FEWEST_RATES = 2
 _RATES_COMPARED = 8
 _MOST_TRIED = 2000
 
 
-class Restart(NamedTuple):
-    after: int | None
-    """The step of the checkpoint that was resumed from. None if the schedule went on."""
-    seen_in: str
+class SchedulerCount(NamedTuple):
+    """The step of the last checkpoint, and how many steps its scheduler has counted."""
+
+    step: int
+    counted: int
+    most_skipped: int
+    """How many of the steps a loss scaler may have skipped, which the scheduler does not count."""
 
 
-class ScheduleContinues(Check[Restart], frozen=True):
+class LoggedSchedule(NamedTuple):
+    """The logged learning rates, and the schedule that was configured for them."""
+
+    series: RateSeries
+    configured: Schedule
+
+
+class ScheduleHistory(NamedTuple):
+    """The steps that a run could have resumed from, and the two places where a restart leaves a trace."""
+
+    saves: list[int]
+    scheduler: SchedulerCount | None
+    logged: LoggedSchedule | None
+
+
+def _log_has_no_rates(judged: Judged[ScheduleHistory]) -> None:
+    if judged.evidence.logged is None:
+        _logged_schedule(judged.sources)  # This raises the reason.
+
+
+class ScheduleContinues(Check[ScheduleHistory], frozen=True):
     """Trainer's schedule did not begin again at a step where a checkpoint was saved.
 
     The logged learning rates repeat from there, or the last scheduler has counted only the steps since.
@@ -40,31 +65,29 @@ class ScheduleContinues(Check[Restart], frozen=True):
     rules_out = "A resume that found no optimizer or scheduler to restore, and silently built new ones."
     cannot_see = "A resume under a constant learning rate, in a run that saved no scheduler."
     next_step = "Resume from a checkpoint with optimizer.pt and scheduler.pt; `save_only_model` omits them."
+    doubts = (_log_has_no_rates,)
 
-    def gather(self, sources: Sources) -> Restart:
-        directory, log = directory_of(sources), log_of(sources)
-        if not log.can(Ability.OWNS_SCHEDULE) or replaced_by(sources):
+    def gather(self, sources: Sources) -> ScheduleHistory:
+        directory, log, logged = directory_of(sources), log_of(sources), None
+        if not log.can(Ability.OWNS_SCHEDULE) or reading.other_scheduler(sources):
             raise NotApplicable("the schedule is not Trainer's")
-        saves = _save_steps(directory, log)
-        if behind := _scheduler_behind(sources, saves):
-            return behind
-        whole = logged_curve(sources)
-        asked = configured_schedule(sources, whole)
-        if asked.name not in SCHEDULES or whole.fit(asked):
-            return Restart(None, "")
-        after = next((step for step in saves if _begins_again(whole, asked, step)), None)
-        return Restart(after, "the logged learning rates repeat from there")
+        with suppress(Unobserved):
+            logged = _logged_schedule(sources)
+        return ScheduleHistory(_save_steps(directory, log), _lagging_scheduler(sources), logged)
 
-    def judge(self, request: Any, evidence: Restart) -> Outcome:
-        if evidence.after is None:
-            return Outcome(True, "a schedule that does not begin again")
-        return Outcome(
-            False, f"a schedule that begins again after step {evidence.after:,}: {evidence.seen_in}"
-        )
+    def judge(self, request: Any, evidence: ScheduleHistory) -> Outcome:
+        if restart := _restart_in_count(evidence) or _restart_in_log(evidence):
+            return Outcome(False, f"a schedule that begins again {restart}")
+        return Outcome(True, "a schedule that does not begin again")
+
+
+def _logged_schedule(sources: Sources) -> LoggedSchedule:
+    series = reading.logged_series(sources)
+    return LoggedSchedule(series, configured_schedule(sources, series))
 
 
 def _save_steps(directory: Directory, log: Log) -> list[int]:
-    """The checkpoint itself may have been rotated away."""
+    """List the steps at which a checkpoint was saved, even if it has since been rotated away."""
     steps = {step for step in directory.all_checkpoints.values() if step}
     every = finite(directory.argument("save_steps")) or 0
     if directory.argument("save_strategy") == "epoch":
@@ -76,24 +99,44 @@ def _save_steps(directory: Directory, log: Log) -> list[int]:
     return sorted(step for step in steps if step < log.step)
 
 
-def _scheduler_behind(sources: Sources, saves: list[int]) -> Restart | None:
+def _lagging_scheduler(sources: Sources) -> SchedulerCount | None:
+    """Read the count of the last saved scheduler, if it is behind its checkpoint."""
     directory = directory_of(sources)
     if (scheduler := saved_scheduler(directory)) is None or not dig(scheduler.fact, "lr_lambdas"):
         return None
     step = directory.all_checkpoints.get(scheduler.path.removesuffix("scheduler.pt")) or 0
     counted = count(dig(scheduler.fact, "last_epoch"))
-    exact = directory.argument("bf16") or directory.argument("use_cpu")
-    if not counted or step - counted not in saves or (not exact and step - counted <= most_skips(step)):
+    if not counted or counted >= step:
         return None
     sources.cite(f"file {scheduler.path}")
-    return Restart(step - counted, f"at step {step:,} the scheduler has counted {counted:,}")
+    has_no_scaler = directory.argument("bf16") or directory.argument("use_cpu")
+    return SchedulerCount(step, counted, 0 if has_no_scaler else most_skips(step))
 
 
-def _begins_again(curve: Curve, plan: Schedule, step: int) -> bool:
-    """Whether the schedule follows from its start. What came before may have had another length."""
-    cut = bisect_right(curve.steps, step)
-    steps, rates = curve.steps[cut : cut + _RATES_COMPARED], curve.rates[cut : cut + _RATES_COMPARED]
-    if not cut or len(set(rates)) < _FEWEST_RATES + curve.skips:
+def _restart_in_count(history: ScheduleHistory) -> str | None:
+    if history.scheduler is None:
+        return None
+    step, counted, most_skipped = history.scheduler
+    if (behind := step - counted) <= most_skipped or behind not in history.saves:
+        return None
+    return f"after step {behind:,}: at step {step:,} the scheduler has counted {counted:,}"
+
+
+def _restart_in_log(history: ScheduleHistory) -> str | None:
+    if history.logged is None:
+        return None
+    series, configured = history.logged
+    if configured.name not in SCHEDULES or fits(series, configured):
+        return None
+    after = next((step for step in history.saves if _begins_again(series, configured, step)), None)
+    return None if after is None else f"after step {after:,}: the logged learning rates repeat from there"
+
+
+def _begins_again(series: RateSeries, schedule: Schedule, step: int) -> bool:
+    """Tell whether the schedule runs from its start after this step, whatever length it had before."""
+    cut, scheduler = bisect_right(series.steps, step), SchedulerFacts(may_skip=series.scheduler.may_skip)
+    steps, rates = series.steps[cut : cut + _RATES_COMPARED], series.rates[cut : cut + _RATES_COMPARED]
+    if not cut or len(set(rates)) < _FEWEST_RATES + scheduler.may_skip:
         return False
-    again = Curve([later - step for later in steps], rates, skips=curve.skips)
-    return bool(again.fit(plan)) and not Curve(steps, rates, skips=curve.skips).fit(plan)
+    from_start = RateSeries([later - step for later in steps], rates, scheduler=scheduler)
+    return fits(from_start, schedule) and not fits(RateSeries(steps, rates, scheduler=scheduler), schedule)

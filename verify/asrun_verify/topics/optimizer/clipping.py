@@ -1,11 +1,12 @@
-"""Gradient clipping."""
+"""Checks gradient clipping against the sampled gradients, and against Adam's saved second moments."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.optimizer import Gradient
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.requests import amount_of, unless_continued
 from asrun_verify.context import probes
 from asrun_verify.context.directory import directory_of, first_step
@@ -23,7 +24,15 @@ from asrun_verify.values.plain_data import dig
 from asrun_verify.values.wording import counted, shown
 
 
-class SecondMoments(Check[tuple[float, float]], frozen=True):
+class MomentSum(NamedTuple):
+    """The sum of Adam's second moments, which is a moving average of the squared gradient norm."""
+
+    total: float
+    bias_correction: float
+    """The share of that average that the steps so far have filled: `1 - beta2 ** steps`."""
+
+
+class SecondMoments(Check[MomentSum], frozen=True):
     """Adam's second moments are no larger than gradients clipped at the configured norm could make them.
 
     At most 64 MiB of them are read: a part that is over the bound puts the whole over it.
@@ -38,7 +47,7 @@ class SecondMoments(Check[tuple[float, float]], frozen=True):
     )
     next_step = "Clip after the backward pass and before the optimizer's step."
 
-    def gather(self, sources: Sources) -> tuple[float, float]:
+    def gather(self, sources: Sources) -> MomentSum:
         by_value = sources.setting("gradient_clip_algorithm", "norm") != "norm"
         if amount_of(sources.request) <= 0 or by_value or first_step(sources):
             raise NotApplicable("not every step was clipped by norm")
@@ -50,22 +59,78 @@ class SecondMoments(Check[tuple[float, float]], frozen=True):
             raise NotApplicable("the optimizer keeps no float32 second moments of the gradients")
         if _adds_decay(sources, optimizer):
             raise NotApplicable("the second moments hold the weight decay too")
-        return sum_of(moments, sources, optimizer.path, MOST_MOMENT_BYTES), 1 - min(betas) ** optimizer.step
+        total = sum_of(moments, sources, optimizer.path, MOST_MOMENT_BYTES)
+        return MomentSum(total, 1 - min(betas) ** optimizer.step)
 
-    def judge(self, request: Any, evidence: tuple[float, float]) -> Outcome:
-        norm = (evidence[0] / evidence[1]) ** 0.5
+    def judge(self, request: Any, evidence: MomentSum) -> Outcome:
+        norm = (evidence.total / evidence.bias_correction) ** 0.5
         return Outcome(not norm > float(request) * 1.02, f"gradients whose mean norm was at least {norm:.4g}")
 
 
 def _adds_decay(sources: Sources, optimizer: SavedOptimizer) -> bool:
-    """Before torch 2.6 the groups of Adam and AdamW look alike, but Trainer's is AdamW."""
+    """Tell whether the optimizer adds its weight decay to the gradients.
+
+    Before torch 2.6 the groups of Adam and AdamW look alike, but Trainer's optimizer is AdamW.
+    """
     trainers = directory_of(sources).arguments is not None
     return any(
         g.get("weight_decay") and not g.get("decoupled_weight_decay", trainers) for g in optimizer.groups
     )
 
 
-class Clipping(Check[tuple[list[float], float]], frozen=True):
+class AppliedGradients(NamedTuple):
+    """The finite gradients, other than zero, that the sampled steps applied."""
+
+    gradients: list[Gradient]
+    by_value: bool
+    """Whether another setting says that the limit is on each element."""
+
+    @property
+    def slack(self) -> float:
+        """The share by which rounding may leave a clipped gradient off its limit."""
+        return 0.02 if any(one.low_precision for one in self.gradients) else 0.002
+
+    def sizes(self, limit: float) -> list[float]:
+        """List the norms, unless the elements or the norms of single parameters stop right at the limit."""
+        elements = [one.largest for one in self.gradients]
+        if self.by_value:
+            return elements
+        for sizes in (elements, [one.largest_norm or 0 for one in self.gradients]):
+            if math.isclose(max(sizes), limit, rel_tol=1e-4):
+                return sizes
+        return [one.norm for one in self.gradients]
+
+
+def _may_mean_another_thing(judged: Judged[AppliedGradients]) -> None:
+    assert isinstance(judged.check, Clipping)
+    if judged.check.may_be_other:
+        raise Unobserved(f"{judged.outcome.observed}, and the setting may mean another thing")
+
+
+def _limit_was_not_reached(judged: Judged[AppliedGradients]) -> None:
+    limit, slack = float(judged.sources.request), judged.evidence.slack
+    sizes = judged.evidence.sizes(limit)
+    if max(sizes) < limit * (1 - slack) and not _share_a_round_norm(sizes, slack):
+        unless_continued(judged.sources)
+        raise NeverReached(f"no sampled gradient reached the limit; the largest was {max(sizes):.4g}")
+
+
+def _share_a_round_norm(sizes: list[float], slack: float) -> bool:
+    """Tell whether three steps or more had the same round norm, which shows that they were clipped to it."""
+    top = max(sizes)
+    is_round = math.isclose(top, float(f"{top:.2g}"), rel_tol=slack / 20)
+    return is_round and sum(math.isclose(size, top, rel_tol=slack / 20) for size in sizes) >= 3
+
+
+def _one_optimizer_kept_within(judged: Judged[AppliedGradients]) -> None:
+    applied, limit = judged.evidence, float(judged.sources.request)
+    sized = zip(applied.gradients, applied.sizes(limit), strict=True)
+    over = {one.optimizer for one, size in sized if size > limit * (1 + applied.slack)}
+    if over and any(one.optimizer not in over for one in applied.gradients):
+        raise Unobserved("the gradients of one optimizer kept within the limit, and it may be for those")
+
+
+class Clipping(Check[AppliedGradients], frozen=True):
     """The gradients that sampled steps applied were within the limit, and some were right at it.
 
     The limit may be on their norm, on each parameter's norm, or on each element. One that no sampled step
@@ -76,32 +141,23 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
     rules_out = "Clipping that never ran, ran after the step or on scaled gradients, or used another limit."
     cannot_see = "Steps that were not sampled, and DeepSpeed's tensor, pipeline and expert parallelism."
     next_step = "Clip after the backward pass and any unscaling, and before the optimizer's step."
+    excuses = (_may_mean_another_thing, _limit_was_not_reached, _one_optimizer_kept_within)
 
     may_be_other: bool = False
 
-    def gather(self, sources: Sources) -> tuple[list[float], float]:
-        limit = amount_of(sources.request)
-        if limit <= 0:
+    def gather(self, sources: Sources) -> AppliedGradients:
+        if amount_of(sources.request) <= 0:
             raise NotApplicable("no clipping is configured")
         if (mode := sources.setting("gradient_clip_algorithm", "norm")) not in ("norm", "value"):
             raise Unobserved(f"the limit of {shown(mode)} clipping is not one on a norm or an element")
         gradients = [one for one in probes.every(sources, Gradient) if math.isfinite(one.norm) and one.norm]
         if not gradients:
             raise Unobserved("no sampled step had a finite gradient that was not zero")
-        slack = 0.02 if any(one.low_precision for one in gradients) else 0.002
-        sizes = [one.largest for one in gradients] if mode == "value" else _clipped_sizes(gradients, limit)
-        if self.may_be_other and not (outcome := self.judge(limit, (sizes, slack))).agrees:
-            raise Unobserved(f"{outcome.observed}, and the setting may mean another thing")
-        if max(sizes) < limit * (1 - slack) and not _share_a_round_norm(sizes, slack):
-            unless_continued(sources)
-            raise NeverReached(f"no sampled gradient reached the limit; the largest was {max(sizes):.4g}")
-        if max(sizes) > limit * (1 + slack) and _one_keeps_within(gradients, sizes, limit * (1 + slack)):
-            raise Unobserved("the gradients of one optimizer kept within the limit, and it may be for those")
-        return sizes, slack
+        return AppliedGradients(gradients, by_value=mode == "value")
 
-    def judge(self, request: Any, evidence: tuple[list[float], float]) -> Outcome:
-        sizes, slack = evidence
-        agrees = math.isclose(max(sizes), float(request), rel_tol=slack)
+    def judge(self, request: Any, evidence: AppliedGradients) -> Outcome:
+        sizes = evidence.sizes(float(request))
+        agrees = math.isclose(max(sizes), float(request), rel_tol=evidence.slack)
         return Outcome(
             agrees,
             f"the optimizer applied gradients of size up to {max(sizes):.4g}, in "
@@ -114,45 +170,54 @@ class Clipping(Check[tuple[list[float], float]], frozen=True):
         return largest > (finite(sources.request) or largest) and finality.if_no_later_phase(self, sources)
 
 
-def _clipped_sizes(gradients: list[Gradient], limit: float) -> list[float]:
-    """The norms, unless the elements or single parameters' norms stop right at the limit."""
-    for sizes in ([one.largest for one in gradients], [one.largest_norm or 0 for one in gradients]):
-        if math.isclose(max(sizes), limit, rel_tol=1e-4):
-            return sizes
-    return [one.norm for one in gradients]
+class LargestGradient(NamedTuple):
+    """The largest element and the largest norm of the sampled gradients, and the configured limit."""
+
+    element: float
+    norm: float
+    limit: float
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of clipping that would leave these sizes."""
+        sizes = {"value": self.element, "norm": self.norm}
+        return [kind for kind, size in sizes.items() if math.isclose(size, self.limit, rel_tol=0.002)]
 
 
-def _one_keeps_within(gradients: list[Gradient], sizes: list[float], limit: float) -> bool:
-    over = {one.optimizer for one, size in zip(gradients, sizes, strict=True) if size > limit}
-    return any(one.optimizer not in over for one in gradients)
+def _none_was_at_the_limit(judged: Judged[LargestGradient]) -> None:
+    largest = judged.evidence
+    if largest.kinds:
+        return
+    if largest.norm < largest.limit:
+        raise NeverReached("no sampled gradient reached the limit")
+    raise Unobserved("no sampled gradient was at the limit")
 
 
-def _share_a_round_norm(sizes: list[float], slack: float) -> bool:
-    """Steps at one and the same round norm were clipped to it."""
-    top = max(sizes)
-    is_round = math.isclose(top, float(f"{top:.2g}"), rel_tol=slack / 20)
-    return is_round and sum(math.isclose(size, top, rel_tol=slack / 20) for size in sizes) >= 3
+def _both_kinds_fit(judged: Judged[LargestGradient]) -> None:
+    if len(judged.evidence.kinds) > 1:
+        raise NeverReached("one element made up the clipped gradients, so both kinds of clipping act alike")
 
 
-class ClippingKind(Check[str], frozen=True):
+class ClippingKind(Check[LargestGradient], frozen=True):
     """Sampled gradients were cut off at the limit in their largest element, or in their norm, as was
-    asked."""
+    configured."""
 
     id = "clipping_kind"
     rules_out = "Clipping by norm where clipping by value was configured, or the reverse."
     cannot_see = "A limit that no sampled step reached."
     next_step = "Check which clipping function the loop calls."
+    excuses = (_none_was_at_the_limit,)
+    doubts = (_both_kinds_fit,)
 
-    def gather(self, sources: Sources) -> str:
+    def gather(self, sources: Sources) -> LargestGradient:
         if sources.request not in ("norm", "value"):
             raise Unobserved("asrun knows only clipping by norm and by value")
         limit, gradients = amount_of(sources.setting("max_grad_norm")), probes.every(sources, Gradient)
-        for kind, sizes in (("value", [g.largest for g in gradients]), ("norm", [g.norm for g in gradients])):
-            if math.isclose(max(sizes), limit, rel_tol=0.002):
-                return kind
-        if max(gradient.norm for gradient in gradients) < limit:
-            raise NeverReached("no sampled gradient reached the limit")
-        raise Unobserved("no sampled gradient was at the limit")
+        return LargestGradient(max(g.largest for g in gradients), max(g.norm for g in gradients), limit)
 
-    def judge(self, request: Any, evidence: str) -> Outcome:
-        return Outcome(request == evidence, f"clipping by {evidence}")
+    def judge(self, request: Any, evidence: LargestGradient) -> Outcome:
+        return Outcome(request in evidence.kinds, f"clipping by {' or '.join(evidence.kinds) or 'neither'}")
+
+    def failures(self, request: Any, evidence: LargestGradient) -> Iterable[Failure]:
+        other = "norm" if request == "value" else "value"
+        yield Failure(f"a configured value of {other}", other, evidence)

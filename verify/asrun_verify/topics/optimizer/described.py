@@ -1,4 +1,4 @@
-"""An optimizer as the checks see it, whether a probe described it or a checkpoint holds it."""
+"""Describes an optimizer in one form, whether a probe saw it or a checkpoint holds it."""
 
 import re
 from typing import Any, NamedTuple
@@ -7,7 +7,13 @@ from asrun_schema.probe_evidence.optimizer import Optimizer
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.topics.optimizer.saved import optimizer_of
+from asrun_verify.values.wording import counted, listed, shown
 
+FLOAT32 = 1e-6
+"""An option may be kept as a float32, so it is compared with this relative tolerance."""
+BUILT_BY_HAND = (
+    "Look for an optimizer that is built by hand, or restored from a checkpoint, with other values."
+)
 _MARKS = {
     "radam": "",
     "nadam": "momentum_decay",
@@ -30,17 +36,19 @@ _MAY_KEEP_ADAMS_STATE = frozenset({"radam", "nadam", "adamax", "lamb", "muon"})
 """Other packages' versions of these may have no mark of their own."""
 
 
-class Group(NamedTuple):
+class GroupFacts(NamedTuple):
+    """The options of one parameter group."""
+
     options: dict[str, Any]
     matrices: int | None
     """How many of its parameters are matrices; None where the evidence does not say."""
 
 
 class OptimizerFacts(NamedTuple):
-    """A trait is None where the evidence does not show it."""
+    """What kind an optimizer is, and its groups. A trait is None where the evidence does not show it."""
 
     name: str
-    groups: list[Group]
+    groups: list[GroupFacts]
     families: frozenset[str]
     """The names that it correctly goes by. Empty when its family is not known."""
     fused: bool | None
@@ -49,13 +57,18 @@ class OptimizerFacts(NamedTuple):
     paged: bool | None = None
 
 
+def in_groups(values: list[Any]) -> str:
+    """Spell the values that the groups have for one option."""
+    return f"{listed(dict.fromkeys(map(shown, values)))} in {counted(len(values), 'parameter group')}"
+
+
 def family_named(name: str) -> str | None:
     found = _FAMILY.search(name.lower().rpartition(".")[2])
     return found[0] if found else None
 
 
-def _with_synonyms(family: str | None, groups: list[Group]) -> frozenset[str]:
-    """Adam with no decay, or with decoupled decay, is AdamW; and AdamW is commonly called Adam."""
+def _with_synonyms(family: str | None, groups: list[GroupFacts]) -> frozenset[str]:
+    """Add a family's other name. Adam without coupled decay is AdamW, and AdamW is commonly called Adam."""
     coupled = any(
         g.options.get("weight_decay") and not g.options.get("decoupled_weight_decay") for g in groups
     )
@@ -69,7 +82,7 @@ def live_optimizers(sources: Sources) -> list[OptimizerFacts]:
 
 
 def _live(optimizer: Optimizer) -> OptimizerFacts:
-    groups = [Group(group.options, group.matrices) for group in optimizer.groups]
+    groups = [GroupFacts(group.options, group.matrices) for group in optimizer.groups]
     family = next(filter(None, map(family_named, optimizer.classes)), None)
     return OptimizerFacts(
         next(iter(optimizer.classes), "an optimizer"),
@@ -82,20 +95,22 @@ def _live(optimizer: Optimizer) -> OptimizerFacts:
 
 
 def _is_eight_bit(optimizer: Optimizer) -> bool | None:
-    """Every optimizer of bitsandbytes descends from a class with 8bit in its name, so only the state
-    tells."""
+    """Tell from the state whether it is kept in 8 bits.
+
+    The classes cannot show it: every optimizer of bitsandbytes descends from one with 8bit in its name.
+    """
     if optimizer.state_bits:
         return optimizer.state_bits == 8
     return None if "8bit" in "".join(optimizer.classes).lower() else False
 
 
 def saved_optimizers(sources: Sources) -> list[OptimizerFacts]:
-    """A checkpoint names no class, so groups that have other keys count as another optimizer."""
+    """Describe the saved optimizers. A checkpoint names no class, so the groups' keys tell them apart."""
     saved = optimizer_of(sources)
     states = [state | _mapping(state.get("__bnb_optimizer_quant_state__")) for state in saved.states]
-    alike: dict[str | None, list[Group]] = {}
+    alike: dict[str | None, list[GroupFacts]] = {}
     for options in saved.groups:
-        alike.setdefault(_family_of(options, states), []).append(Group(options, None))
+        alike.setdefault(_family_of(options, states), []).append(GroupFacts(options, None))
     return [_saved(family, groups, states) for family, groups in alike.items()]
 
 
@@ -115,7 +130,7 @@ def _family_of(options: dict[str, Any], states: list[dict[str, Any]]) -> str | N
     return "lion" if kept & {"exp_avg", "state1"} else None
 
 
-def _saved(family: str | None, groups: list[Group], states: list[dict[str, Any]]) -> OptimizerFacts:
+def _saved(family: str | None, groups: list[GroupFacts], states: list[dict[str, Any]]) -> OptimizerFacts:
     options, families = groups[0].options, _with_synonyms(family, groups)
     fused = bool(options["fused"]) if "fused" in options else None
     in_bytes = any(getattr(state.get("state1"), "dtype", "") == "U8" for state in states)

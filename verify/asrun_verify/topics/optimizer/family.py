@@ -1,75 +1,90 @@
-"""Which optimizer ran."""
+"""Checks that the configured kind of optimizer ran."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.requests import unless_replaced
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
+from asrun_verify.checks.excuses import default_was_replaced
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
 from asrun_verify.topics.optimizer.described import (
+    BUILT_BY_HAND,
     OptimizerFacts,
     family_named,
     live_optimizers,
     saved_optimizers,
 )
-from asrun_verify.topics.optimizer.options import BUILT_BY_HAND
 from asrun_verify.values.wording import listed, shown
 
 
-class _Family(Check[list[OptimizerFacts]], frozen=True):
+def _name_is_unknown(judged: Judged[list[OptimizerFacts]]) -> None:
+    if family_named(name := judged.sources.request) is None:
+        raise Unobserved(f"asrun does not know the optimizer {shown(name)}")
+
+
+def _family_is_unclear(judged: Judged[list[OptimizerFacts]]) -> None:
+    name = judged.sources.request
+    for one in judged.evidence:
+        if not one.families:
+            raise Unobserved(judged.sources.gap or f"asrun does not know the optimizer that ran ({one.name})")
+        # bitsandbytes keeps the state of all its optimizers under the same names.
+        may_be_bnb = "bnb" in name and one.fused is None
+        if family_named(name) in one.may_also_be or may_be_bnb:
+            raise Unobserved(f"the run has {one.name}, which asrun cannot tell from {shown(name)}")
+
+
+def _state_is_too_small_to_quantise(judged: Judged[list[OptimizerFacts]]) -> None:
+    if "8bit" in judged.sources.request and all(one.eight_bit is None for one in judged.evidence):
+        reason = judged.sources.gap or "no state that was seen is large enough to be kept in 8 bits"
+        raise Unobserved(f"{judged.outcome.observed}, but {reason}")
+
+
+def _goes_by(name: str, optimizer: OptimizerFacts) -> bool:
+    """Tell whether the optimizer has the family or the class in this name, and lacks none of its traits."""
+    is_class = name.rpartition(".")[2].replace("_", "") == optimizer.name.lower()
+    return (
+        (is_class or family_named(name) in optimizer.families)
+        and not ("8bit" in name and optimizer.eight_bit is False)
+        and not ("32bit" in name and optimizer.eight_bit)
+        and not ("paged" in name and optimizer.paged is False)
+        and not (name.endswith("torch_fused") and optimizer.fused is False)
+    )
+
+
+def _missing_traits(name: str, optimizer: OptimizerFacts) -> str:
+    wider = ", with wider state" if "8bit" in name and optimizer.eight_bit is False else ""
+    return wider + (", not paged" if "paged" in name and optimizer.paged is False else "")
+
+
+class _FamilyCheck(Check[list[OptimizerFacts]], frozen=True):
+    """Compares a configured name with the live or the saved optimizers."""
+
     rules_out = "Another optimizer than the configured one."
     next_step = BUILT_BY_HAND
+    excuses = (_name_is_unknown, _family_is_unclear, default_was_replaced)
+    doubts = (_state_is_too_small_to_quantise,)
 
     def optimizers(self, sources: Sources) -> list[OptimizerFacts]:
         raise NotImplementedError
 
     def gather(self, sources: Sources) -> list[OptimizerFacts]:
-        name = sources.request
-        if not isinstance(name, str):
+        if not isinstance(sources.request, str):
             raise Unobserved("no optimizer is named")
-        optimizers, family = self.optimizers(sources), family_named(name)
-        if family is None and not self.judge(name, optimizers).agrees:
-            raise Unobserved(f"asrun does not know the optimizer {shown(name)}")
-        if not self.judge(name, optimizers).agrees:
-            for one in optimizers:
-                # bitsandbytes keeps the state of all its optimizers under the same names.
-                from_bnb = "bnb" in name and one.fused is None
-                if not one.families and sources.gap:
-                    raise Unobserved(sources.gap)
-                if not one.families:
-                    raise Unobserved(f"asrun does not know the optimizer that ran ({one.name})")
-                if family in one.may_also_be or from_bnb:
-                    raise Unobserved(f"the run has {one.name}, which asrun cannot tell from {shown(name)}")
-        if "8bit" in name and all(one.eight_bit is None for one in optimizers):
-            sources.gap = sources.gap or "no state that was seen is large enough to be kept in 8 bits"
-        return unless_replaced(self, sources, optimizers)
+        return self.optimizers(sources)
 
     def judge(self, request: Any, evidence: list[OptimizerFacts]) -> Outcome:
-        name = request.lower()
-        agrees = any(
-            (
-                family_named(name) in one.families
-                or name.rpartition(".")[2].replace("_", "") == one.name.lower()
-            )
-            and not ("8bit" in name and one.eight_bit is False)
-            and not ("32bit" in name and one.eight_bit)
-            and not ("paged" in name and one.paged is False)
-            and not (name.endswith("torch_fused") and one.fused is False)
-            for one in evidence
-        )
-        lacks = {"8bit": ", with wider state", "paged": ", not paged"}
-        traits = {"8bit": evidence[0].eight_bit, "paged": evidence[0].paged} if evidence else {}
-        cause = "".join(lacks[word] for word, held in traits.items() if word in name and held is False)
-        return Outcome(agrees, listed(dict.fromkeys(one.name for one in evidence)) + cause * (not agrees))
+        name, observed = request.lower(), listed(dict.fromkeys(one.name for one in evidence))
+        if any(_goes_by(name, one) for one in evidence):
+            return Outcome(True, observed)
+        return Outcome(False, observed + _missing_traits(name, evidence[0]))
 
     def failures(self, request: Any, evidence: list[OptimizerFacts]) -> Iterable[Failure]:
         other = "sgd" if family_named(request) == "adadelta" else "adadelta"
         yield Failure(other, other, evidence)
 
 
-class OptimizerKind(_Family, frozen=True):
+class OptimizerKind(_FamilyCheck, frozen=True):
     """The saved optimizer's groups and state are those of the named family, fused or 8-bit if so named."""
 
     id = "optimizer_kind"
@@ -82,7 +97,7 @@ class OptimizerKind(_Family, frozen=True):
         return saved_optimizers(sources)
 
 
-class StepOptimizer(_Family, frozen=True):
+class StepOptimizer(_FamilyCheck, frozen=True):
     """An optimizer of the named family took the steps, fused, 8-bit or paged if so named."""
 
     id = "step_optimizer"

@@ -1,4 +1,4 @@
-"""The optimizer and scheduler that the run's last checkpoint holds."""
+"""Reads the optimizer and the scheduler from the run's last checkpoint."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,10 +15,12 @@ MOST_MOMENT_BYTES = 64 << 20
 
 
 class SavedOptimizer(NamedTuple):
+    """The parameter groups and the state that a checkpoint holds."""
+
     path: str
     all_groups: list[dict[str, Any]]
     states: list[dict[str, Any]]
-    """One for each parameter that has been updated."""
+    """The state of each parameter that has been updated."""
     scheduler: Any
     """The state of the scheduler that was saved with it."""
     bundled: bool = False
@@ -26,7 +28,7 @@ class SavedOptimizer(NamedTuple):
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        """Those that hold parameters."""
+        """The groups that hold parameters."""
         return [group for group in self.all_groups if group.get("params")]
 
     @property
@@ -67,7 +69,7 @@ def _optimizer(path: str, saved: Any, scheduler: Any, bundled: bool) -> SavedOpt
 
 
 def optimizer_of(sources: Sources) -> SavedOptimizer:
-    """One whose groups show how the run was trained."""
+    """Return this launch's saved optimizer, if its groups show how the run was trained."""
     optimizer = any_optimizer_of(sources)
     if not optimizer.groups:
         raise Unobserved(f"the optimizer in {optimizer.path} holds no parameter")
@@ -77,6 +79,7 @@ def optimizer_of(sources: Sources) -> SavedOptimizer:
 
 
 def any_optimizer_of(sources: Sources) -> SavedOptimizer:
+    """Return this launch's saved optimizer, even one that holds no parameter."""
     directory = directory_of(sources)
     optimizer = saved_optimizer(directory)
     if optimizer is None:
@@ -88,12 +91,15 @@ def any_optimizer_of(sources: Sources) -> SavedOptimizer:
 
 
 def is_idle(optimizer: SavedOptimizer) -> bool:
-    """Adam and its variants keep state for each parameter that they have updated; plain SGD keeps none."""
+    """Tell whether an Adam, or a variant of it, has no state and so updated nothing. SGD may keep none."""
     return not optimizer.states and all("betas" in group for group in optimizer.groups)
 
 
 def second_moments(optimizer: SavedOptimizer) -> list[Tensor]:
-    """Those in float32 of torch's Adam and AdamW. Only they have `amsgrad`; others put other things there."""
+    """List the float32 second moments of torch's Adam or AdamW.
+
+    Only their groups have `amsgrad`. Other optimizers keep other things under `exp_avg_sq`.
+    """
     if not all("amsgrad" in group for group in optimizer.groups):
         return []
     found = (state.get("exp_avg_sq") for state in optimizer.states)
@@ -101,6 +107,7 @@ def second_moments(optimizer: SavedOptimizer) -> list[Tensor]:
 
 
 def sum_of(tensors: list[Tensor], sources: Sources, path: str, most_bytes: float = math.inf) -> float:
+    """Add up the elements of tensors in a file, and stop after about `most_bytes`."""
     from asrun_verify.readers.tensors.elements import blocks
 
     total = 0.0
@@ -112,8 +119,18 @@ def sum_of(tensors: list[Tensor], sources: Sources, path: str, most_bytes: float
     return total
 
 
-def rate_pairs(optimizer: SavedOptimizer) -> list[tuple[float, float]]:
-    """Each group's learning rate, and the one that the scheduler last set."""
+class RatePair(NamedTuple):
+    """A saved group's learning rate, and the one that the saved scheduler last set for it."""
+
+    held: float
+    given: float
+
+    @property
+    def is_apart(self) -> bool:
+        return not math.isclose(self.held, self.given, rel_tol=1e-6, abs_tol=1e-15)
+
+
+def rate_pairs(optimizer: SavedOptimizer) -> list[RatePair]:
     last = None if optimizer.bundled else dig(optimizer.scheduler, "_last_lr")
     if not isinstance(last, list):
         return []
@@ -121,13 +138,10 @@ def rate_pairs(optimizer: SavedOptimizer) -> list[tuple[float, float]]:
         (finite(group.get("lr")), finite(rate))
         for group, rate in zip(optimizer.all_groups, last, strict=False)
     )
-    return [(held, given) for held, given in rates if held is not None and given is not None]
+    return [RatePair(held, given) for held, given in rates if held is not None and given is not None]
 
 
-def first_apart(pairs: list[tuple[float, float]]) -> tuple[float, float] | None:
-    return next((pair for pair in pairs if not math.isclose(*pair, rel_tol=1e-6, abs_tol=1e-15)), None)
-
-
-def detachment(directory: Directory) -> tuple[float, float] | None:
+def is_detached(directory: Directory) -> bool:
+    """Tell whether the saved scheduler set learning rates that the saved optimizer does not have."""
     optimizer = saved_optimizer(directory)
-    return first_apart(rate_pairs(optimizer)) if optimizer else None
+    return optimizer is not None and any(pair.is_apart for pair in rate_pairs(optimizer))

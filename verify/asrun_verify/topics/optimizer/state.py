@@ -1,4 +1,4 @@
-"""The optimizer's state: whether gradients reached it, and whether a resume kept it."""
+"""Checks that gradients reached the optimizer's state, and that a resume kept it."""
 
 import math
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from asrun_schema.probe_evidence.optimizer import Optimizer
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.directory import directory_of, first_step, log_of
 from asrun_verify.context.sources import Sources
@@ -28,21 +28,24 @@ from asrun_verify.values.wording import counted
 _FEW = 0.75
 _MOST_OF_IT = 0.95
 _MEMORY = 5
-"""Time constants of the second moments, after which a step has all but left them."""
+"""After this many time constants, a step has all but left the second moments."""
 _BETWEEN_ENTRIES = 0.8
 """Steps that were not logged may have had norms this much below the smaller logged ones."""
 _FEWEST_NORMS = 2
 _FEWEST_NORMS_COMPARED = 4
 
 
-class Updates(NamedTuple):
+class ReceivedUpdates(NamedTuple):
+    """A saved optimizer, and how much of the gradient it received."""
+
     optimizer: SavedOptimizer
+    holds_whole_model: bool
+    """Whether it is Trainer's and not sharded, so that it should have all of the logged gradient."""
     share: float | None = None
-    """For Trainer's optimizer with state for few parameters: how much of the logged gradient it received."""
-    is_few: bool = False
+    """Its share of the logged squared gradient norm. That is measured only if few parameters have state."""
 
 
-class OptimizerStepped(Check[Updates], frozen=True):
+class OptimizerStepped(Check[ReceivedUpdates], frozen=True):
     """The saved optimizer holds parameters and has state for some of them.
 
     Parameters that are frozen or unused have no state either, but add nothing to the gradient. So where many
@@ -55,17 +58,17 @@ class OptimizerStepped(Check[Updates], frozen=True):
     cannot_see = "Trainable parameters that it lacks, and optimizers that keep no state."
     next_step = "Build the optimizer after the model is wrapped, frozen and moved."
 
-    def gather(self, sources: Sources) -> Updates:
+    def gather(self, sources: Sources) -> ReceivedUpdates:
         optimizer = any_optimizer_of(sources)
         if not optimizer.states and not dig(optimizer.scheduler, "last_epoch"):
             raise NotApplicable("it may have been saved before the first update")
         arguments = directory_of(sources).arguments
-        if not (arguments and 0 < len(optimizer.states) <= _FEW * _held(optimizer)) or arguments.fact.sharded:
-            return Updates(optimizer)
-        return Updates(optimizer, _share_received(sources, optimizer), True)
+        is_whole = arguments is not None and not arguments.fact.sharded
+        share = _share_received(sources, optimizer) if is_whole and _few_have_state(optimizer) else None
+        return ReceivedUpdates(optimizer, is_whole, share)
 
-    def judge(self, request: Any, evidence: Updates) -> Outcome:
-        optimizer, share, is_few = evidence
+    def judge(self, request: Any, evidence: ReceivedUpdates) -> Outcome:
+        optimizer, holds_whole_model, share = evidence
         if not optimizer.groups:
             return Outcome(False, "an optimizer that holds no parameter")
         observed = (
@@ -74,7 +77,12 @@ class OptimizerStepped(Check[Updates], frozen=True):
         if share is not None and share < _MOST_OF_IT:
             return Outcome(False, f"{observed}, which got at most {share:.0%} of the squared gradient norm")
         unexplained = f"{observed}: the others were frozen, unused, or not the model's own tensors"
-        return Outcome(not is_idle(optimizer), observed, unexplained if is_few and share is None else None)
+        warns = holds_whole_model and _few_have_state(optimizer) and share is None
+        return Outcome(not is_idle(optimizer), observed, unexplained if warns else None)
+
+
+def _few_have_state(optimizer: SavedOptimizer) -> bool:
+    return 0 < len(optimizer.states) <= _FEW * _held(optimizer)
 
 
 def _held(optimizer: SavedOptimizer) -> int:
@@ -82,7 +90,10 @@ def _held(optimizer: SavedOptimizer) -> int:
 
 
 def _share_received(sources: Sources, optimizer: SavedOptimizer) -> float | None:
-    """At most, since the log may hold only some of the steps."""
+    """Measure the second moments as a share of what the logged gradient norms should have left in them.
+
+    The result is an upper bound, since the log may hold only some of the steps.
+    """
     directory, beta = directory_of(sources), finite(dig(optimizer.groups[0], "betas", 1)) or 0
     moments, last = second_moments(optimizer), int(optimizer.step)
     if not (directory.log and 0 < beta < 1 and len(moments) == len(optimizer.states)):
@@ -100,7 +111,20 @@ def _share_received(sources: Sources, optimizer: SavedOptimizer) -> float | None
     return sum_of(moments, sources, optimizer.path) / due if due > 1e-24 else None
 
 
-class GradientsFlowed(Check[list[float]], frozen=True):
+class LoggedNorms(NamedTuple):
+    """The gradient norms that Trainer logged in this launch."""
+
+    norms: list[float]
+
+
+def _optimizer_received_gradients(judged: Judged[LoggedNorms]) -> None:
+    optimizer = saved_optimizer(directory_of(judged.sources))
+    moments = second_moments(optimizer) if optimizer else []
+    if optimizer and moments and sum_of(moments, judged.sources, optimizer.path, MOST_MOMENT_BYTES):
+        raise NotApplicable("the optimizer received gradients that the log does not show")
+
+
+class GradientsFlowed(Check[LoggedNorms], frozen=True):
     """Beside a loss that is not 0, some gradient norm that Trainer logged is not 0."""
 
     id = "gradients_flowed"
@@ -108,28 +132,35 @@ class GradientsFlowed(Check[list[float]], frozen=True):
     rules_out = "A run in which nothing was trainable, as with an adapter that was loaded for inference."
     cannot_see = "Sharded runs and optimizers that step inside the backward pass, whose logged norm may be 0."
     next_step = "Count the parameters with `requires_grad`; load an adapter with `is_trainable=True`."
+    excuses = (_optimizer_received_gradients,)
 
-    def gather(self, sources: Sources) -> list[float]:
+    def gather(self, sources: Sources) -> LoggedNorms:
         log, directory = log_of(sources), directory_of(sources)
         norms = [norm for step, norm in log.column("grad_norm").items() if step > first_step(sources)]
         if len(norms) < _FEWEST_NORMS or not all(log.column("loss").values()) or not directory.arguments:
             raise NotApplicable("the log has too few gradient norms beside a loss")
-        optimizer, name = saved_optimizer(directory), str(directory.argument("optim"))
+        name = str(directory.argument("optim"))
         in_backward = "lomo" in name or "layerwise" in name
         rewarded = any("reward_std" in key for row in log.rows[:5] for key in row)
-        moments = second_moments(optimizer) if optimizer and not any(norms) else []
         if directory.arguments.fact.sharded or in_backward or rewarded:
             raise NotApplicable("the logged gradient norm may be 0 in a healthy run")
-        if optimizer and moments and sum_of(moments, sources, optimizer.path, MOST_MOMENT_BYTES):
-            raise NotApplicable("the optimizer received gradients that the log does not show")
-        return norms
+        return LoggedNorms(norms)
 
-    def judge(self, request: Any, evidence: list[float]) -> Outcome:
-        zero = f"{evidence.count(0):,} of {counted(len(evidence), 'logged step')}"
-        return Outcome(any(evidence), f"a gradient norm of 0 in {zero}")
+    def judge(self, request: Any, evidence: LoggedNorms) -> Outcome:
+        zero = f"{evidence.norms.count(0):,} of {counted(len(evidence.norms), 'logged step')}"
+        return Outcome(any(evidence.norms), f"a gradient norm of 0 in {zero}")
 
 
-class StateKept(Check[tuple[int, bool]], frozen=True):
+class OptimizerAtStart(NamedTuple):
+    """The step after which a launch began, and whether its optimizer had state then."""
+
+    step: int
+    had_state: bool
+    keeps_state: bool
+    """Whether the optimizer is of a kind that has any state, which plain SGD is not."""
+
+
+class StateKept(Check[OptimizerAtStart], frozen=True):
     """A launch that was configured to resume began after step 0, with the optimizer's state restored."""
 
     id = "state_kept"
@@ -138,20 +169,21 @@ class StateKept(Check[tuple[int, bool]], frozen=True):
     next_step = "Pass the checkpoint to `train(resume_from_checkpoint=...)`, and save it with the optimizer."
     is_final = finality.always
 
-    def gather(self, sources: Sources) -> tuple[int, bool]:
+    def gather(self, sources: Sources) -> OptimizerAtStart:
         launch = sources.subject.launch
         if not sources.request or launch is None:
             raise NotApplicable("no resume is configured")
         optimizer = probes.every(sources, Optimizer)[0]
         if not launch.first_step and not probes.plan(sources).can(Ability.COUNTS_STEPS):
             raise Unobserved("the loop does not number its steps, and its optimizer has none in its state")
-        return launch.first_step, optimizer.has_state or not optimizer.keeps_state
+        return OptimizerAtStart(launch.first_step, optimizer.has_state, optimizer.keeps_state)
 
-    def judge(self, request: Any, evidence: tuple[int, bool]) -> Outcome:
-        step, kept = evidence
+    def judge(self, request: Any, evidence: OptimizerAtStart) -> Outcome:
+        step, kept = evidence.step, evidence.had_state or not evidence.keeps_state
         state = "" if not step else " with the optimizer's state" if kept else " with a fresh optimizer"
         return Outcome(bool(step) and kept, f"a start after step {step:,}{state}")
 
-    def failures(self, request: Any, evidence: tuple[int, bool]) -> Iterable[Failure]:
-        yield Failure("a start from step 0", request, (0, True))
-        yield Failure("a fresh optimizer", request, (evidence[0], False))
+    def failures(self, request: Any, evidence: OptimizerAtStart) -> Iterable[Failure]:
+        yield Failure("a start from step 0", request, evidence._replace(step=0, had_state=False))
+        if evidence.keeps_state:
+            yield Failure("a fresh optimizer", request, evidence._replace(had_state=False))
