@@ -4,7 +4,6 @@ import pytest
 
 from asrun_schema.probe_evidence.tokens import Template, Tokens
 from asrun_schema.probe_evidence.weights import Parameter
-from asrun_verify.checks.fraction import Fraction
 from asrun_verify.topics.generic.effective_value import InForce
 from asrun_verify.topics.learning_rate.peak import SteppedRates, StepRate
 from asrun_verify.topics.learning_rate.series import GroupRange, RateSeries
@@ -59,7 +58,7 @@ def test_gradients_that_are_only_near_one_another_were_not_clipped(sizes, pinned
     ("flawed", "agrees", "warns"), [(10, True, False), (11, True, True), (51, False, False)]
 )
 def test_a_share_of_flawed_things_is_quiet_then_a_warning_then_a_fault(flawed, agrees, warns):
-    outcome = SinglePrefix().judge(None, Fraction(flawed, 100, "texts"))
+    outcome = SinglePrefix().judge(None, Tokens(texts=100, prefixed=100, doubled_prefix=flawed))
     assert (outcome.agrees, outcome.warning is not None) == (agrees, warns)
 
 

@@ -1,12 +1,13 @@
 """Data."""
 
 IDS = {
-    "cache": "cache_stamp cache_fresh",
+    "cache": "cache_stamp cache_fresh cache_bypassed",
     "files": "file_read",
     "loading": "encode_workers loader_workers",
-    "order": "ranks_disjoint reshuffled resume_continues data_skip",
+    "order": "ranks_disjoint reshuffled",
     "prepared": "prepared_fresh",
+    "resume": "resume_continues data_skip",
     "seeds": "seed_in_force data_seed",
     "shapes": "model_batch model_length",
-    "sources": "datasets_loaded sample_limit held_out_share cache_bypassed",
+    "sources": "datasets_loaded sample_limit held_out_share",
 }

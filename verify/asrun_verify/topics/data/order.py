@@ -1,31 +1,55 @@
-"""Which examples went to which rank and epoch. They are known by digests of their content."""
+"""Checks which examples went to which rank and epoch. Examples are known by digests of their content."""
 
 from collections.abc import Iterable
 from itertools import combinations, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.tokens import Tokens
-from asrun_schema.probe_evidence.training import Ability
 from asrun_schema.probe_evidence.weights import Weights
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
+from asrun_verify.checks.fraction import CountsFlaws, Fraction
 from asrun_verify.context import probes
 from asrun_verify.context.examples import (
     FEWEST_EXAMPLES,
-    distinct_examples,
-    doubt_named_data,
+    epochs_fed,
     examples_by_epoch,
     never_reached,
+    note_unidentified_data,
+    require_distinct,
 )
 from asrun_verify.context.shards import data_streams, replicas_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.values.wording import counted
 
+_MOST_REPLICAS = 16
+_START_OF_AN_EPOCH = 64
+"""The number of examples by which the orders of two epochs are compared."""
 
-class RanksDisjoint(FractionCheck, frozen=True):
+
+class RankExamples(NamedTuple):
+    """The examples that each copy of the model was fed in the first epoch."""
+
+    by_replica: list[list[int]]
+    draws_once: bool
+    """Whether the sampler is known to draw each example once. Under another, ranks may overlap by chance."""
+
+    def are_in_one_order(self) -> bool:
+        first, second = self.by_replica[:2]
+        return first == second and len(set(first)) >= FEWEST_EXAMPLES
+
+
+def _overlap_means_nothing(judged: Judged[RankExamples]) -> None:
+    """Abstain if the sampler is unknown or the data repeats itself, unless the ranks had the same order."""
+    if not judged.evidence.are_in_one_order():
+        probes.latest(judged.sources, Loader)
+        for rows in judged.evidence.by_replica:
+            require_distinct(rows)
+
+
+class RanksDisjoint(CountsFlaws[RankExamples], frozen=True):
     """In the first epoch, the ranks were fed different examples, but for those that share one copy of the
     model, as under tensor or context parallelism."""
 
@@ -38,148 +62,115 @@ class RanksDisjoint(FractionCheck, frozen=True):
     )
     next_step = "Give the loader a DistributedSampler, or pass it through `accelerator.prepare`."
     is_final = finality.if_all_flawed
+    excuses = doubts = (_overlap_means_nothing,)
 
-    def gather(self, sources: Sources) -> Fraction:
+    def gather(self, sources: Sources) -> RankExamples:
         record = sources.subject.record
-        replicas = replicas_of(record)
-        by_replica = {replicas.get(rank, rank): p[0].rows for rank, p in examples_by_epoch(sources).items()}
-        firsts = list(by_replica.values())
+        replicas, by_rank = replicas_of(record), examples_by_epoch(sources)
+        by_replica = {replicas.get(rank, rank): epochs[0].rows for rank, epochs in by_rank.items()}
         if data_streams(record) == 1 or (sources.setting("parallelism_config") and not replicas):
             raise NotApplicable("there is one stream of data")
-        weights = record.trouble(Weights.name)
-        if len(firsts) < 2 or (weights and not (sources.setting("fsdp") or sources.setting("deepspeed"))):
-            raise Unobserved(weights or "only one rank reported its examples")
-        if firsts[0] == firsts[1] and len(set(firsts[0])) >= FEWEST_EXAMPLES:
-            return Fraction(
-                len(firsts[0]),
-                len(firsts[0]),
-                "examples of a rank were also fed to another, in the same order",
-            )
-        doubt_named_data(sources)
-        drawn = {tuple(found[-1].orders[:1]) for found in probes.by_rank(sources, Loader).values()}
+        trouble = record.trouble(Weights.name)
+        if len(by_replica) < 2 or (trouble and not (sources.setting("fsdp") or sources.setting("deepspeed"))):
+            raise Unobserved(trouble or "only one rank reported its examples")
+        note_unidentified_data(sources)
+        reports = probes.by_rank(sources, Loader) if probes.maybe(sources, Loader) else {}
+        loaders = [found[-1] for found in reports.values()]
+        drawn = {tuple(loader.orders[:1]) for loader in loaders}
         if len(drawn) == 1 and any(drawn) and not probes.maybe(sources, Tokens):
             sources.gap = "every rank drew the same indices, and augmentation may be all that differs"
-        sets = [distinct_examples(rows) for rows in firsts[:16]]
-        shared, total = max(
-            ((len(a & b), min(len(a), len(b))) for a, b in combinations(sets, 2)), key=lambda p: p[0] / p[1]
+        return RankExamples(list(by_replica.values())[:_MOST_REPLICAS], bool(loaders) and loaders[0].once)
+
+    def count(self, request: Any, evidence: RankExamples) -> Fraction:
+        what = "examples of a rank were also fed to another"
+        if evidence.are_in_one_order():
+            fed = len(evidence.by_replica[0])
+            return Fraction(fed, fed, f"{what}, in the same order")
+        overlaps = (
+            Fraction(len(first & second), min(len(first), len(second)), what, not evidence.draws_once)
+            for first, second in combinations(map(set, evidence.by_replica), 2)
         )
-        return Fraction(
-            shared,
-            total,
-            "examples of a rank were also fed to another",
-            not probes.latest(sources, Loader).once,
-        )
+        return max(overlaps, key=lambda overlap: overlap.flawed / max(1, overlap.total))
+
+    def failures(self, request: Any, evidence: RankExamples) -> Iterable[Failure]:
+        rows = evidence.by_replica[0]
+        yield Failure("ranks with the same examples", request, evidence._replace(by_replica=[rows, rows]))
+        reordered = evidence._replace(by_replica=[rows, rows[::-1]])
+        yield Failure("ranks with the same examples in different orders", request, reordered)
 
 
-class Reshuffled(Check[tuple[bool, int, int]], frozen=True):
+class EpochOrders(NamedTuple):
+    """The examples that the lowest rank was fed in each epoch, and what its sampler drew."""
+
+    epochs: list[list[int]]
+    drawn: list[int]
+    """A digest of the first indices of each epoch."""
+    sampler_shuffles: bool
+    is_the_switch: bool
+    """Whether the field is the `shuffle` setting itself. For any other field, shuffling is expected."""
+
+    def starts(self) -> list[list[int]]:
+        """Return the first examples of each epoch that has enough different ones to show an order."""
+        return [rows[:_START_OF_AN_EPOCH] for rows in self.epochs if len(set(rows)) >= FEWEST_EXAMPLES]
+
+    def repeated_starts(self) -> int:
+        return sum(first[: len(second)] == second[: len(first)] for first, second in pairwise(self.starts()))
+
+    def only_indices_repeat(self) -> bool:
+        """Tell whether the sampler kept its order while the examples look new, as under augmentation."""
+        return len(self.drawn) > 1 and len(set(self.drawn)) == 1 and not self.repeated_starts()
+
+
+def _examples_changed(judged: Judged[EpochOrders]) -> None:
+    orders = judged.evidence
+    if orders.only_indices_repeat() and not orders.sampler_shuffles:
+        first, second = map(set, orders.epochs[:2])
+        if len(first & second) < len(second) / 2:
+            raise Unobserved("the sampler kept its order, but the examples changed from epoch to epoch")
+
+
+class Reshuffled(Check[EpochOrders], frozen=True):
     """A loader that shuffles fed each epoch in a new order, and one that was configured to shuffle does."""
 
     id = "reshuffled"
     rules_out = "A DistributedSampler without `set_epoch`, or a seed that is set again each epoch."
     cannot_see = "Runs of one epoch, streams, and samplers of the script's own."
     next_step = "Call `sampler.set_epoch(epoch)`, and seed once."
+    excuses = doubts = (_examples_changed,)
 
-    def gather(self, sources: Sources) -> tuple[bool, int, int]:
-        loader, asked = probes.latest(sources, Loader), sources.field.setting == "shuffle"
-        epochs = [one.rows for one in next(iter(examples_by_epoch(sources).values()))]
-        orders = [rows[:64] for rows in epochs if len(set(rows)) >= FEWEST_EXAMPLES]
-        same = sum(a[: len(b)] == b[: len(a)] for a, b in pairwise(orders))
-        if asked and sources.request and len(orders) < 2 and not loader.shuffles:
-            raise Unobserved("there was only one epoch, and asrun does not know whether its sampler shuffles")
-        if not asked and not loader.shuffles:
+    def gather(self, sources: Sources) -> EpochOrders:
+        loader, is_the_switch = probes.latest(sources, Loader), sources.field.setting == "shuffle"
+        epochs = [epoch.rows for epoch in epochs_fed(sources)]
+        if not is_the_switch and not loader.shuffles:
             raise NotApplicable("the loader is not meant to shuffle")
-        if len(orders) < 2:
+        orders = EpochOrders(epochs, loader.orders, loader.shuffles, is_the_switch)
+        if len(orders.starts()) < 2:
+            if sources.request and not loader.shuffles:
+                raise Unobserved(
+                    "there was only one epoch, and asrun does not know whether its sampler shuffles"
+                )
             raise never_reached(sources, "there was only one epoch")
-        doubt_named_data(sources)
-        if not same and len(loader.orders) > 1 and len(set(loader.orders)) == 1:
-            # Random augmentation makes the same examples look new.
-            if loader.shuffles:
-                return asked, len(loader.orders) - 1, len(loader.orders) - 1
-            if len(set(epochs[0]) & set(epochs[1])) < len(set(epochs[1])) / 2:
-                raise Unobserved("the sampler kept its order, but the examples changed from epoch to epoch")
-        return asked, same, len(orders) - 1
+        note_unidentified_data(sources)
+        return orders
 
-    def judge(self, request: Any, evidence: tuple[bool, int, int]) -> Outcome:
-        asked, same, later = evidence
-        agrees = (same < later) == (bool(request) or not asked)
+    def judge(self, request: Any, evidence: EpochOrders) -> Outcome:
+        repeated, later = evidence.repeated_starts(), len(evidence.starts()) - 1
+        if evidence.sampler_shuffles and evidence.only_indices_repeat():
+            repeated = later = len(evidence.drawn) - 1
         return Outcome(
-            agrees, f"{same} of {counted(later, 'later epoch')} in the same order as the previous epoch"
+            (repeated < later) == _must_shuffle(request, evidence),
+            f"{repeated} of {counted(later, 'later epoch')} in the same order as the previous epoch",
         )
 
-    def failures(self, request: Any, evidence: tuple[bool, int, int]) -> Iterable[Failure]:
-        asked, same, later = evidence
-        yield Failure("the opposite", request, (asked, later if same < later else 0, later))
+    def failures(self, request: Any, evidence: EpochOrders) -> Iterable[Failure]:
+        rows = max(evidence.epochs, key=lambda rows: len(set(rows)))
+        if _must_shuffle(request, evidence):
+            repeated = evidence._replace(epochs=[rows, rows], drawn=evidence.drawn[:1] * 2)
+            yield Failure("the same order in every epoch", request, repeated)
+        else:
+            shuffled = evidence._replace(epochs=[rows, rows[::-1]], drawn=[0, 1], sampler_shuffles=True)
+            yield Failure("a new order in every epoch", request, shuffled)
 
 
-class ResumeContinues(Check[Fraction], frozen=True):
-    """A launch that resumed in the middle of an epoch did not feed that epoch's first examples again.
-
-    With `ignore_data_skip` it is meant to. Outside Trainer, an epoch that begins again in a new order only
-    warns.
-    """
-
-    id = "resume_continues"
-    rules_out = "A resume that starts the data over, or goes on in another order."
-    cannot_see = "Examples that were skipped, and examples beyond those that the record keeps."
-    next_step = (
-        "Keep the data, the batch size and the seed as they were, and let the trainer skip what is done."
-    )
-
-    def gather(self, sources: Sources) -> Fraction:
-        earlier = sources.subject.earlier
-        if earlier is None or (sources.field.setting == "resume_from_checkpoint" and not sources.request):
-            raise NotApplicable("the launch did not resume from a checkpoint")
-        if sources.setting("ignore_data_skip") and sources.field.setting != "ignore_data_skip":
-            raise NotApplicable("the data is meant to start over")
-        before = Sources(earlier, sources.field)
-        passes, loader = next(iter(examples_by_epoch(before).values())), probes.latest(before, Loader)
-        done = passes[-1].count * earlier.record.world_size
-        length = loader.rows or (passes[0].count * earlier.record.world_size if passes[0].whole else None)
-        if (length is None and not loader.streams) or (
-            length and done > length - max(loader.fed_sizes, default=0) * earlier.record.world_size
-        ):
-            raise never_reached(sources, "the checkpoint was taken at the end of an epoch")
-        first = next(iter(examples_by_epoch(sources).values()))[0]
-        if first.key != passes[-1].key:
-            raise Unobserved("the earlier launch was sealed on another machine, or by an earlier release")
-        rows = first.rows
-        old, new = distinct_examples(passes[-1].rows), set(rows)
-        replayed = rows[:FEWEST_EXAMPLES] == passes[-1].rows[:FEWEST_EXAMPLES]
-        doubt_named_data(sources)
-        began_midway = earlier.earlier is not None and len(passes) == 1
-        excused = began_midway or (
-            not replayed and (not probes.plan(sources).can(Ability.RESUMES_DATA) or not loader.once)
-        )
-        return Fraction(
-            len(old & new),
-            min(len(old), len(new)),
-            "examples of the interrupted epoch were fed again",
-            excused,
-        )
-
-    def judge(self, request: Any, evidence: Fraction) -> Outcome:
-        again, total, what, excused, _ = evidence
-        observed, restarted = f"{again:,} of {total:,} {what}", again > total / 4
-        return Outcome(excused or not restarted, observed, observed if restarted else None)
-
-    def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
-        yield Failure("an epoch that started over", request, evidence._replace(flawed=evidence.total))
-
-
-class DataSkip(ResumeContinues, frozen=True):
-    """A resumed launch restarted its epoch if `ignore_data_skip` is set, and went on with it if not."""
-
-    id = "data_skip"
-    rules_out = "A resume that treats the data differently from what was configured."
-
-    def gather(self, sources: Sources) -> Fraction:
-        if sources.field.origin == "default":
-            raise NotApplicable("the check resume_continues covers this")
-        return super().gather(sources)._replace(excused=False)
-
-    def judge(self, request: Any, evidence: Fraction) -> Outcome:
-        outcome = super().judge(request, evidence)
-        return Outcome(outcome.agrees != bool(request), outcome.observed)
-
-    def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
-        yield Failure("the opposite setting", not request, evidence)
+def _must_shuffle(request: Any, orders: EpochOrders) -> bool:
+    return bool(request) or not orders.is_the_switch

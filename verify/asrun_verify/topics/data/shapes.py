@@ -1,13 +1,15 @@
-"""Batch size and sequence length, where only the autograd graph shows them."""
+"""Checks the batch size and the sequence length where only the autograd graph shows them."""
 
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from asrun_schema.probe_evidence.data import Loader, ModelInput
 from asrun_schema.probe_evidence.tokens import Tokens
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.requests import amount_of
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
@@ -24,13 +26,44 @@ def _inputs(sources: Sources) -> list[ModelInput]:
     return probes.every(sources, ModelInput)
 
 
-class FedRows(NamedTuple):
+class ModelBatches(NamedTuple):
+    """The batches that reached the model in the sampled backward passes."""
+
+    inputs: list[ModelInput]
     rows: int
+    """The examples in the largest batch."""
+    rows_a_step: int
+    """The same, over all ranks and all backward passes of a step."""
     readings: list[int]
-    """The configured values that would correctly give that many."""
+    """The configured values that would correctly give such batches."""
 
 
-class ModelBatch(Check[FedRows], frozen=True):
+def _size_may_count_tokens(judged: Judged[ModelBatches]) -> None:
+    configured, (inputs, rows, rows_a_step, readings) = amount_of(judged.sources.request), judged.evidence
+    length = max(one.length or 1 for one in inputs if one.rows == rows)
+    if configured % length == 0 and configured > rows_a_step and configured // length in readings:
+        raise Unobserved(f"the model got {rows:,} sequences of {length:,}, and this may count their tokens")
+
+
+def _rows_may_have_another_cause(judged: Judged[ModelBatches]) -> None:
+    if not _rows_are_the_batch(judged.sources, judged.evidence.inputs):
+        rows = counted(judged.evidence.rows, "example")
+        raise Unobserved(f"the model got batches of up to {rows}, which may have another cause")
+
+
+def _rows_are_the_batch(sources: Sources, inputs: list[ModelInput]) -> bool:
+    """Tell whether nothing but the batch size can have set the number of rows.
+
+    Rows of features may be a whole small set, or be joined by replayed or augmented ones.
+    """
+    sizes = {one.rows for one in inputs}
+    others = (name for name in sources.subject.by_name if name != sources.field.name)
+    if sources.field.origin == "default" or any(map(_SPLITS_A_BATCH.search, others)) or len(sizes) > 2:
+        return False
+    return all(one.scored and (one.tokens or amount_of(sources.request) % max(sizes) == 0) for one in inputs)
+
+
+class ModelBatch(Check[ModelBatches], frozen=True):
     """With no DataLoader, the model's first layers worked on batches of the configured size.
 
     The size may be that of a micro-batch, of a step or of all ranks. Another size contradicts only under a
@@ -41,49 +74,49 @@ class ModelBatch(Check[FedRows], frozen=True):
     rules_out = "A function that cuts batches of another size."
     cannot_see = "Steps that were not sampled, and which of two equal axes is the batch."
     next_step = "Check the size that the code which draws a batch uses."
+    excuses = (_size_may_count_tokens, _rows_may_have_another_cause)
 
-    def gather(self, sources: Sources) -> FedRows:
-        request, setting = amount_of(sources.request), sources.field.setting
+    def gather(self, sources: Sources) -> ModelBatches:
+        amount_of(sources.request)
+        setting = sources.field.setting
         has_loader = probes.maybe(sources, Loader) or sources.subject.record.trouble(Loader.name)
         if has_loader and setting != "minibatch_size":
             raise NotApplicable("the DataLoader shows the batch size")
         inputs = _inputs(sources)
         rows, ranks = max(one.rows for one in inputs), sources.subject.record.world_size
-        whole = rows * ranks * backward_passes_a_step(sources)
-        per_device = setting == "minibatch_size" or re.search("device|micro", sources.field.name)
-        readings = [rows] if per_device else [rows, rows * ranks, whole // ranks, whole]
-        readings = [whole] if setting == "total_train_batch_size" else readings
-        length = max(one.length or 1 for one in inputs if one.rows == rows)
-        if request % length == 0 and request > whole and request // length in readings:
-            raise Unobserved(
-                f"the model got {rows:,} sequences of {length:,}, and this may count their tokens"
-            )
-        if request not in readings and not _leaves_no_doubt(sources, inputs, request):
-            raise Unobserved(
-                f"the model got batches of up to {counted(rows, 'example')}, which may have another cause"
-            )
-        return FedRows(rows, readings)
+        rows_a_step = rows * ranks * backward_passes_a_step(sources)
+        if setting == "total_train_batch_size":
+            readings = [rows_a_step]
+        elif setting == "minibatch_size" or re.search("device|micro", sources.field.name):
+            readings = [rows]
+        else:
+            readings = [rows, rows * ranks, rows_a_step // ranks, rows_a_step]
+        return ModelBatches(inputs, rows, rows_a_step, readings)
 
-    def judge(self, request: Any, evidence: FedRows) -> Outcome:
-        return Outcome(
-            float(request) in evidence.readings,
-            f"batches of {counted(evidence.rows, 'example')} reached the model",
-        )
+    def judge(self, request: Any, evidence: ModelBatches) -> Outcome:
+        observed = f"batches of {counted(evidence.rows, 'example')} reached the model"
+        return Outcome(float(request) in evidence.readings, observed)
 
-    def failures(self, request: Any, evidence: FedRows) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: ModelBatches) -> Iterable[Failure]:
         yield Failure("a much larger batch", 2 * max(evidence.readings) + 1, evidence)
 
 
-def _leaves_no_doubt(sources: Sources, inputs: list[ModelInput], request: float) -> bool:
-    """Rows of features may be a whole small set, or be joined by replayed or augmented ones."""
-    sizes = {one.rows for one in inputs}
-    others = (name for name in sources.subject.by_name if name != sources.field.name)
-    if sources.field.origin == "default" or any(map(_SPLITS_A_BATCH.search, others)) or len(sizes) > 2:
-        return False
-    return all(one.scored and (one.tokens or request % max(sizes) == 0) for one in inputs)
+def _longest(inputs: list[ModelInput]) -> int:
+    return max(one.length or 0 for one in inputs)
 
 
-class ModelLength(Check[int], frozen=True):
+def _sequences_may_be_short(judged: Judged[list[ModelInput]]) -> None:
+    if (longest := _longest(judged.evidence)) < amount_of(judged.sources.request):
+        raise Unobserved(f"the longest sampled sequence that reached the model had {longest:,} tokens")
+
+
+def _sequences_may_hold_more(judged: Judged[list[ModelInput]]) -> None:
+    if not all(one.tokens and one.scored for one in judged.evidence):
+        longest = _longest(judged.evidence)
+        raise Unobserved(f"the model got sequences of {longest:,}, which may hold more than the text")
+
+
+class ModelLength(Check[list[ModelInput]], frozen=True):
     """The longest sequence of token ids that reached the model is as long as the limit, give or take the
     one that is only predicted."""
 
@@ -92,21 +125,19 @@ class ModelLength(Check[int], frozen=True):
     cannot_see = "Steps that were not sampled, and whether shorter sequences were cut or are short."
     next_step = "Check the length that the code which draws a batch uses."
     is_final = finality.always
+    excuses = (_sequences_may_be_short, _sequences_may_hold_more)
 
-    def gather(self, sources: Sources) -> int:
+    def gather(self, sources: Sources) -> list[ModelInput]:
         limit = amount_of(sources.request)
         inputs = [one for one in _inputs(sources) if one.length]
         if not inputs or probes.maybe(sources, Tokens) or limit <= 0:
             raise NotApplicable("the model got no sequences, or the batches show their lengths")
-        longest = max(one.length or 0 for one in inputs)
-        if longest < limit - 1:
-            raise Unobserved(f"the longest sampled sequence that reached the model had {longest:,} tokens")
-        if longest > limit + 1 and not all(one.tokens and one.scored for one in inputs):
-            raise Unobserved(f"the model got sequences of {longest:,}, which may hold more than the text")
-        return longest
+        return inputs
 
-    def judge(self, request: Any, evidence: int) -> Outcome:
-        return Outcome(abs(evidence - float(request)) <= 1, f"sequences of {evidence:,} reached the model")
+    def judge(self, request: Any, evidence: list[ModelInput]) -> Outcome:
+        longest = _longest(evidence)
+        return Outcome(abs(longest - float(request)) <= 1, f"sequences of {longest:,} reached the model")
 
-    def failures(self, request: Any, evidence: int) -> Iterable[Failure]:
-        yield Failure("sequences twice as long", request, 2 * evidence + 2)
+    def failures(self, request: Any, evidence: list[ModelInput]) -> Iterable[Failure]:
+        longer = [replace(one, length=2 * (one.length or 0) + 2) for one in evidence]
+        yield Failure("sequences twice as long", request, longer)

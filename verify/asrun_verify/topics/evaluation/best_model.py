@@ -1,4 +1,4 @@
-"""Which evaluation was chosen as the best."""
+"""Checks which evaluation was chosen as the best."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.evaluation import Metrics
 from asrun_schema.probe_evidence.weights import Weights
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.directory import directory_of, first_step, log_of
 from asrun_verify.context.probes import event_steps
@@ -22,6 +22,8 @@ _MOST_RECORDED = 1000
 
 
 class Ranking(NamedTuple):
+    """The checkpoints that the log ranks, and the step that it names as the best."""
+
     values: dict[int, float]
     """The metric at each step that was evaluated and saved."""
     best: int
@@ -29,12 +31,17 @@ class Ranking(NamedTuple):
 
 
 def _saved_steps(sources: Sources, log: Log, values: dict[int, float], best: int) -> dict[int, float]:
-    """Only a step that was saved can be the best."""
+    """Keep the values of the steps that were saved, since no other can be the best."""
     directory = directory_of(sources)
     interval = finite(directory.argument("save_steps")) or 0
     if directory.argument("save_strategy") != "steps":
         return {step: value for step, value in values.items() if step < log.step or step == best}
     return {s: value for s, value in values.items() if s == best or (interval >= 1 and s % interval == 0)}
+
+
+def _arguments_are_missing(judged: Judged[Ranking]) -> None:
+    if not directory_of(judged.sources).arguments:
+        raise Unobserved("no arguments say which steps were saved, or which direction is better")
 
 
 class BestByMetric(Check[Ranking], frozen=True):
@@ -44,6 +51,7 @@ class BestByMetric(Check[Ranking], frozen=True):
     rules_out = "Choosing by another metric, or in the wrong direction."
     cannot_see = "The difference between metrics that rank the checkpoints alike."
     next_step = "Check metric_for_best_model and greater_is_better. A resume keeps the earlier best."
+    excuses = (_arguments_are_missing,)
 
     def gather(self, sources: Sources) -> Ranking:
         log, name = log_of(sources), sources.request
@@ -59,10 +67,7 @@ class BestByMetric(Check[Ranking], frozen=True):
             greater = sources.setting("greater_is_better", not name.endswith("loss"))
         if not isinstance(greater, bool):
             raise Unobserved("the arguments do not say which direction is better")
-        ranking = Ranking(_saved_steps(sources, log, values, best), best, greater)
-        if not directory.arguments and not self.judge(name, ranking).agrees:
-            raise Unobserved("no arguments say which steps were saved, or which direction is better")
-        return ranking
+        return Ranking(_saved_steps(sources, log, values, best), best, greater)
 
     def judge(self, request: Any, evidence: Ranking) -> Outcome:
         values, best, greater = evidence
@@ -71,30 +76,74 @@ class BestByMetric(Check[Ranking], frozen=True):
         return Outcome(not better, f"checkpoint-{best} as the best, at {values[best]:.6g}{better}")
 
     def failures(self, request: Any, evidence: Ranking) -> Iterable[Failure]:
-        yield Failure("the other direction", request, evidence._replace(greater_is_better=not evidence[2]))
+        worst = (min if evidence.greater_is_better else max)(evidence.values, key=evidence.values.__getitem__)
+        yield Failure("the other direction", request, evidence._replace(best=worst))
 
 
-class Choice(NamedTuple):
-    saved: list[Metrics]
-    unsaved: list[Metrics]
+class ScoredWeights(NamedTuple):
+    """The launch's evaluations, each with a digest of its weights, and the weights that it ended with."""
+
+    evaluations: list[Metrics]
+    """Those with a finite metric, in the order of their steps."""
+    saved_steps: set[int]
     final: str
     metric: str
-    greater: bool
+    greater_is_better: bool
 
     def best_of(self, evaluations: list[Metrics]) -> list[Metrics]:
-        """All that share the best value."""
-        best = (max if self.greater else min)((m.values[self.metric] for m in evaluations), default=None)
-        return [m for m in evaluations if m.values[self.metric] == best]
+        """Return all the evaluations that share the best value."""
+        values = (one.values[self.metric] for one in evaluations)
+        best = (max if self.greater_is_better else min)(values, default=None)
+        return [one for one in evaluations if one.values[self.metric] == best]
 
     @property
-    def evaluations(self) -> list[Metrics]:
-        return sorted(self.saved + self.unsaved, key=lambda m: m.step)
+    def best(self) -> list[Metrics]:
+        return self.best_of(self.evaluations)
 
-    def holds(self, evaluations: list[Metrics]) -> bool:
-        return any(m.weights == self.final for m in evaluations)
+    @property
+    def saved(self) -> list[Metrics]:
+        return [one for one in self.evaluations if one.step in self.saved_steps]
+
+    def ended_with(self, evaluations: list[Metrics]) -> bool:
+        """Tell whether the final weights are those of any of these evaluations."""
+        return any(one.weights == self.final for one in evaluations)
+
+    def best_was_saved(self) -> bool:
+        return any(one.step in self.saved_steps for one in self.best)
+
+    def best_was_lost(self) -> bool:
+        return not self.ended_with(self.best) and not self.best_was_saved()
 
 
-class BestWeights(Check[Choice], frozen=True):
+def _best_may_be_in_an_earlier_launch(judged: Judged[ScoredWeights]) -> None:
+    scored = judged.evidence
+    if first_step(judged.sources) and not scored.ended_with(scored.evaluations):
+        raise Unobserved(f"no step of this launch is the best by {scored.metric}")
+
+
+def _saving_is_not_this_setting(judged: Judged[ScoredWeights]) -> None:
+    """Abstain for the metric and its direction if the best step was not saved: that is not their fault."""
+    if judged.evidence.best_was_lost() and judged.sources.field.setting != "load_best_model_at_end":
+        raise Unobserved(judged.outcome.observed)
+
+
+def _nothing_was_saved(judged: Judged[ScoredWeights]) -> None:
+    scored = judged.evidence
+    if not scored.saved and scored.evaluations[-1] in scored.best:
+        raise NeverReached("no step was saved, and the last evaluation was the best")
+
+
+def _only_a_saved_step_was_loaded(judged: Judged[ScoredWeights]) -> None:
+    if judged.evidence.best_was_lost():
+        raise Unobserved(f"{judged.outcome.observed}, but only the best of the saved steps could be loaded")
+
+
+def _nothing_had_to_be_loaded(judged: Judged[ScoredWeights]) -> None:
+    if judged.evidence.evaluations[-1] in judged.evidence.best:
+        raise NeverReached("the last evaluation was the best, so nothing had to be loaded")
+
+
+class BestWeights(Check[ScoredWeights], frozen=True):
     """The weights at the end of training are those of the evaluation with the best metric.
 
     Where that step was not saved, the last step's weights are contradicted, and those of the best saved step
@@ -105,75 +154,59 @@ class BestWeights(Check[Choice], frozen=True):
     rules_out = "A best step that was not saved or not loaded, or was chosen by another metric or direction."
     cannot_see = "A run whose best evaluation is its last, or came in an earlier launch."
     next_step = "Save at every step that is evaluated, and check the metric's name and direction."
+    excuses = (_best_may_be_in_an_earlier_launch, _saving_is_not_this_setting, _nothing_was_saved)
+    doubts = (_saving_is_not_this_setting, _only_a_saved_step_was_loaded, _nothing_had_to_be_loaded)
 
-    def gather(self, sources: Sources) -> Choice:
+    def gather(self, sources: Sources) -> ScoredWeights:
         if not sources.setting("load_best_model_at_end") or sources.request is None:
             raise NotApplicable("loading the best model is not configured")
         probes.ending(sources)
-        choice = _choice(sources)
-        if not choice.evaluations or (first_step(sources) and not choice.holds(choice.evaluations)):
-            raise Unobserved(f"no step of this launch is the best by {choice.metric}")
-        best, outcome = choice.best_of(choice.evaluations), self.judge(sources.request, choice)
-        if not choice.holds(best) and not any(m in choice.saved for m in best):
-            if sources.field.setting != "load_best_model_at_end":
-                raise Unobserved(outcome.observed)
-            if not choice.saved and best[-1] is choice.evaluations[-1]:
-                raise NeverReached("no step was saved, and the last evaluation was the best")
-            if outcome.agrees:
-                sources.gap = "only the best of the saved steps could be loaded"
+        scored = _scored_weights(sources)
+        if not scored.evaluations:
+            raise Unobserved(f"no step of this launch is the best by {scored.metric}")
         sources.gap = sources.gap or _other_weights_saved(sources)
-        return choice
+        return scored
 
-    def judge(self, request: Any, evidence: Choice) -> Outcome:
-        best, held = (
-            evidence.best_of(evidence.evaluations),
-            [m for m in evidence.evaluations if m.weights == evidence.final],
-        )
-        was_restored = evidence.holds(evidence.best_of(evidence.saved)) and not evidence.holds(
-            evidence.evaluations[-1:]
-        )
-        whose = f"step {held[0].step:,}" if held else "no evaluated step"
-        unsaved = "" if any(m in evidence.saved for m in best) else ", which was not saved"
+    def judge(self, request: Any, evidence: ScoredWeights) -> Outcome:
+        best, last = evidence.best, evidence.evaluations[-1:]
+        was_restored = evidence.ended_with(evidence.best_of(evidence.saved)) and not evidence.ended_with(last)
+        steps = [one.step for one in evidence.evaluations if one.weights == evidence.final]
+        whose = f"step {steps[0]:,}" if steps else "no evaluated step"
+        unsaved = "" if evidence.best_was_saved() else ", which was not saved"
         return Outcome(
-            evidence.holds(best) or was_restored,
+            evidence.ended_with(best) or was_restored,
             f"the weights of {whose}; the best {evidence.metric} was at step {best[0].step:,}{unsaved}",
         )
 
-    def failures(self, request: Any, evidence: Choice) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: ScoredWeights) -> Iterable[Failure]:
         last = evidence.evaluations[-1]
-        if last in evidence.best_of(evidence.evaluations):
-            raise NeverReached("the last evaluation was the best, so nothing had to be loaded")
         yield Failure("the last step's weights", request, evidence._replace(final=last.weights))
 
 
-def _choice(sources: Sources) -> Choice:
-    """An evaluation before the launch's first step is no candidate."""
+def _scored_weights(sources: Sources) -> ScoredWeights:
+    """Read the evaluations that may be the best. One before the launch's first step may not."""
     metric = "eval_" + str(sources.setting("metric_for_best_model", "loss")).removeprefix("eval_")
     greater = bool(sources.setting("greater_is_better", not metric.endswith("loss")))
-    steps, evaluations = (
-        set(event_steps(sources, "save")),
-        next(iter(probes.by_rank(sources, Metrics).values())),
-    )
-    scored = [
-        m
-        for m in evaluations
-        if m.step > first_step(sources) and math.isfinite(m.values.get(metric, math.nan))
-    ]
+    saved_steps = set(event_steps(sources, "save"))
+    evaluations = next(iter(probes.by_rank(sources, Metrics).values()))
     if len(evaluations) >= _MOST_RECORDED:
         raise Unobserved("the run had more evaluations than asrun records")
-    saved, unsaved = [m for m in scored if m.step in steps], [m for m in scored if m.step not in steps]
-    return Choice(saved, unsaved, probes.latest(sources, Weights).digest, metric, greater)
+    scored = [
+        one
+        for one in sorted(evaluations, key=lambda one: one.step)
+        if one.step > first_step(sources) and math.isfinite(one.values.get(metric, math.nan))
+    ]
+    return ScoredWeights(scored, saved_steps, probes.latest(sources, Weights).digest, metric, greater)
 
 
 def _other_weights_saved(sources: Sources) -> str | None:
-    """The best weights may be loaded after the only save."""
-    launch = sources.subject
-    trained = trained_model(launch.record, launch.siblings)
-    if trained is None or launch.files is None:
+    """Say which saved model holds another step's weights, as when the best are loaded after the only save."""
+    context = sources.subject
+    trained = trained_model(context.record, context.siblings)
+    if trained is None or context.files is None:
         return None
-    kinds = {
-        relation(trained, model): model.path for model in launch.own_models or exported_models(launch.files)
-    }
-    if Relation.ON_PATH in kinds and max(kinds) is Relation.ON_PATH:
-        return f"{kinds[Relation.ON_PATH]} holds the weights of another step"
+    models = context.own_models or exported_models(context.files)
+    paths = {relation(trained, model): model.path for model in models}
+    if Relation.ON_PATH in paths and max(paths) is Relation.ON_PATH:
+        return f"{paths[Relation.ON_PATH]} holds the weights of another step"
     return None

@@ -1,4 +1,4 @@
-"""The size of the batches."""
+"""Checks the size of the batches."""
 
 import math
 from collections.abc import Iterable
@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.data import Loader
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.requests import amount_of, unless_replaced
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
+from asrun_verify.checks.excuses import default_was_replaced
+from asrun_verify.checks.requests import amount_of
 from asrun_verify.context import probes
 from asrun_verify.context.directory import directory_of, log_of
 from asrun_verify.context.shards import data_streams
@@ -24,13 +25,22 @@ _OTHER_BATCHES = ["auto_find_batch_size", "sample_packing", "parallelism_config"
 
 
 class EpochRows(NamedTuple):
+    """The examples of an epoch, between the bounds that the log's rounding leaves, and the planned steps."""
+
     fewest_rows: float
     most_rows: float
-    """In an epoch."""
     planned: int
     epochs: float
     others: float
     """The product of the other factors of a step's examples."""
+
+
+def _trainer_may_batch_otherwise(judged: Judged[EpochRows]) -> None:
+    directory = directory_of(judged.sources)
+    if not directory.arguments:
+        raise Unobserved("no arguments name the trainer and its devices")
+    if directory.arguments.fact.kind not in _PLAIN_BATCHES or any(map(directory.argument, _OTHER_BATCHES)):
+        raise Unobserved("this trainer may batch its examples in a way of its own")
 
 
 class RowsPerStep(Check[EpochRows], frozen=True):
@@ -44,6 +54,7 @@ class RowsPerStep(Check[EpochRows], frozen=True):
     rules_out = "A data loader or a loop that batches otherwise."
     cannot_see = "Which of the factors is wrong, and two errors that cancel."
     next_step = "Look for a data loader that is built by hand, and count the devices."
+    excuses = (_trainer_may_batch_otherwise, default_was_replaced)
 
     def gather(self, sources: Sources) -> EpochRows:
         request, log, directory = amount_of(sources.request), log_of(sources), directory_of(sources)
@@ -58,33 +69,10 @@ class RowsPerStep(Check[EpochRows], frozen=True):
             raise Unobserved("no file says whether the run was set in epochs, or in how many")
         if not (rows and steps and log.planned and steps[0] <= log.planned <= steps[1]):
             raise Unobserved("the log has no closing summary that counts the examples of the whole run")
-        batches = EpochRows(rows[0] / epochs, rows[1] / epochs, log.planned, epochs, self._others(sources))
-        if request * batches.others < 1:
+        others = _other_factors(sources)
+        if request * others < 1:
             raise NotApplicable("a step would hold no example")
-        plain = directory.arguments and directory.arguments.fact.kind in _PLAIN_BATCHES
-        if not self.judge(request, batches).agrees and (
-            not plain or any(map(directory.argument, _OTHER_BATCHES))
-        ):
-            own = "this trainer may batch its examples in a way of its own"
-            raise Unobserved(own if directory.arguments else "no arguments name the trainer and its devices")
-        return unless_replaced(self, sources, batches)
-
-    def _others(self, sources: Sources) -> float:
-        if sources.field.setting == "total_train_batch_size":
-            return 1
-        directory = directory_of(sources)
-        devices = (
-            directory.arguments.fact.devices if directory.arguments else sources.setting("world_size", 1)
-        )
-        if devices is None:
-            raise Unobserved("the arguments do not say how many devices there were")
-        if dig(directory.argument("accelerator_config"), "split_batches") or directory.argument(
-            "split_batches"
-        ):
-            devices = 1
-        factors = {"per_device_train_batch_size", "gradient_accumulation_steps"} - {sources.field.setting}
-        used = (directory.argument(name) or sources.setting(name, 1) for name in factors)
-        return math.prod(map(amount_of, (devices, *used)))
+        return EpochRows(rows[0] / epochs, rows[1] / epochs, log.planned, epochs, others)
 
     def judge(self, request: Any, evidence: EpochRows) -> Outcome:
         size = float(request) * evidence.others
@@ -96,7 +84,35 @@ class RowsPerStep(Check[EpochRows], frozen=True):
         )
 
 
-class TrainersBatch(Check[int], frozen=True):
+def _total(summary: dict[str, Any], speed: str) -> tuple[float, float] | None:
+    """Return the bounds on a speed times the runtime, which are rounded to three and four decimals."""
+    rate, runtime = finite(summary.get(speed)), finite(summary.get("train_runtime"))
+    if rate is None or not runtime:
+        return None
+    return (rate - 0.0005) * (runtime - 0.0001), (rate + 0.0005) * (runtime + 0.0001)
+
+
+def _other_factors(sources: Sources) -> float:
+    """Multiply the devices, the batch size and the accumulation, leaving out the one that is being judged."""
+    if sources.field.setting == "total_train_batch_size":
+        return 1
+    directory = directory_of(sources)
+    devices = directory.arguments.fact.devices if directory.arguments else sources.setting("world_size", 1)
+    if devices is None:
+        raise Unobserved("the arguments do not say how many devices there were")
+    if dig(directory.argument("accelerator_config"), "split_batches") or directory.argument("split_batches"):
+        devices = 1
+    factors = {"per_device_train_batch_size", "gradient_accumulation_steps"} - {sources.field.setting}
+    used = (directory.argument(name) or sources.setting(name, 1) for name in factors)
+    return math.prod(map(amount_of, (devices, *used)))
+
+
+class LoggedBatch(NamedTuple):
+    size: int
+    """The examples that the Trainer says one process took at a time, over all of its devices."""
+
+
+class TrainersBatch(Check[LoggedBatch], frozen=True):
     """The batch size in the Trainer's state is the configured value times some number of devices.
 
     It is a resolved value, and stands in for training_args.bin where that cannot be read.
@@ -108,7 +124,7 @@ class TrainersBatch(Check[int], frozen=True):
     cannot_see = "A batch that is a multiple of the configured value, and what the data loader did."
     next_step = "Check that the key has the name that this framework reads, and that nothing overrides it."
 
-    def gather(self, sources: Sources) -> int:
+    def gather(self, sources: Sources) -> LoggedBatch:
         directory, name = directory_of(sources), sources.field.name
         batch = directory.log.fact.batch if directory.log else None
         for_a_device = "device" in name or "micro" in name
@@ -119,24 +135,43 @@ class TrainersBatch(Check[int], frozen=True):
         if sources.setting("auto_find_batch_size"):
             raise NotApplicable("the Trainer chooses the batch size")
         log_of(sources)  # It cites the file, and refuses one that an earlier launch wrote.
-        return batch
+        return LoggedBatch(batch)
 
-    def judge(self, request: Any, evidence: int) -> Outcome:
-        return Outcome(evidence % float(request) == 0, f"a train_batch_size of {evidence:,}")
-
-
-def _total(summary: dict[str, Any], speed: str) -> tuple[float, float] | None:
-    """The bounds on a speed times the runtime, which are rounded to three and four decimals."""
-    rate, runtime = finite(summary.get(speed)), finite(summary.get("train_runtime"))
-    if rate is None or not runtime:
-        return None
-    return (rate - 0.0005) * (runtime - 0.0001), (rate + 0.0005) * (runtime + 0.0001)
+    def judge(self, request: Any, evidence: LoggedBatch) -> Outcome:
+        return Outcome(evidence.size % float(request) == 0, f"a train_batch_size of {evidence.size:,}")
 
 
 class BatchRows(NamedTuple):
+    """The batches that a loader drew."""
+
+    loader: Loader
     drawn: int
+    """The examples in the largest batch."""
     readings: list[float]
     """The configured values that would correctly give that many."""
+    is_total: bool
+    """Whether the configured value counts all ranks and micro-batches."""
+
+
+def _data_is_smaller_than_a_batch(judged: Judged[BatchRows]) -> None:
+    loader, drawn, _, is_total = judged.evidence
+    if drawn == loader.rows and drawn < amount_of(judged.sources.request) and not is_total:
+        raise NeverReached(f"the data has only {counted(drawn, 'example')}, too few to fill a batch")
+
+
+def _size_may_have_another_cause(judged: Judged[BatchRows]) -> None:
+    """Abstain unless one loader's sampler drew batches of one size, but for the last, and they were fed."""
+    loader, drawn = judged.evidence.loader, judged.evidence.drawn
+    is_regular = 0 < len(loader.sizes) <= 2 and loader.alone and loader.fed_sizes
+    if drawn == loader.rows or not is_regular:
+        raise Unobserved(f"batches held up to {drawn:,} examples, but their size may have another cause")
+
+
+def _size_was_left_to_choose(judged: Judged[BatchRows]) -> None:
+    sources, drawn = judged.sources, judged.evidence.drawn
+    was_lowered = drawn < amount_of(sources.request) and sources.setting("auto_find_batch_size")
+    if sources.field.origin == "default" or was_lowered:
+        raise Unobserved(f"the script or the framework chose batches of {drawn:,}")
 
 
 class BatchSize(Check[BatchRows], frozen=True):
@@ -150,47 +185,23 @@ class BatchSize(Check[BatchRows], frozen=True):
     cannot_see = "Batches of varying size, and data too small to fill one."
     next_step = "Check the batch size that reaches the DataLoader."
     is_final = finality.if_built_once
+    excuses = (_data_is_smaller_than_a_batch, _size_may_have_another_cause, _size_was_left_to_choose)
 
     total: bool = False
 
     def gather(self, sources: Sources) -> BatchRows:
-        request, loader, plan = (
-            amount_of(sources.request),
-            probes.latest(sources, Loader),
-            probes.plan(sources),
-        )
-        sizes = loader.sizes or loader.fed_sizes
-        if not sizes:
+        amount_of(sources.request)
+        loader, plan = probes.latest(sources, Loader), probes.plan(sources)
+        if not (sizes := loader.sizes or loader.fed_sizes):
             raise Unobserved("the batches hold no tensors to count")
-        drawn, ranks = max(sizes), data_streams(sources.subject.record)
-        whole: list[float] = (
-            [drawn * ranks * micro_batches_a_step(sources)]
-            if self.total or "device" not in sources.field.name
-            else []
-        )
-        readings = (
-            whole
-            if self.total
-            else [drawn / (plan.batch_scale or 1), *whole, *(drawn * ranks for _ in whole)]
-        )
-        if request not in readings:
-            if drawn == loader.rows and drawn < request and not self.total:
-                raise NeverReached(f"the data has only {counted(drawn, 'example')}, too few to fill a batch")
-            if (
-                drawn == loader.rows
-                or len(sizes) > 2
-                or not loader.sizes
-                or not loader.alone
-                or not loader.fed_sizes
-            ):
-                raise Unobserved(
-                    f"batches held up to {drawn:,} examples, but their size may have another cause"
-                )
-            if sources.field.origin == "default" or (
-                drawn < request and sources.setting("auto_find_batch_size")
-            ):
-                raise Unobserved(f"the script or the framework chose batches of {drawn:,}")
-        return BatchRows(drawn, readings)
+        drawn = max(sizes)
+        on_all_ranks = drawn * data_streams(sources.subject.record)
+        readings = [] if self.total else [drawn / (plan.batch_scale or 1)]
+        if self.total:
+            readings.append(on_all_ranks * micro_batches_a_step(sources))
+        elif "device" not in sources.field.name:
+            readings += [on_all_ranks * micro_batches_a_step(sources), on_all_ranks]
+        return BatchRows(loader, drawn, readings, self.total)
 
     def judge(self, request: Any, evidence: BatchRows) -> Outcome:
         whole = f", {evidence.readings[0]:g} per step" if self.total else ""
@@ -202,7 +213,7 @@ class BatchSize(Check[BatchRows], frozen=True):
         yield Failure("one example more", float(request) + 1, evidence)
 
 
-class LastBatch(Check[bool], frozen=True):
+class LastBatch(Check[Loader], frozen=True):
     """An epoch whose data does not divide into batches ends in a short one, unless that is to be
     dropped."""
 
@@ -213,21 +224,17 @@ class LastBatch(Check[bool], frozen=True):
     cannot_see = "Several ranks, whose last batches are filled up, and runs that finish no epoch."
     next_step = "Check `drop_last` on the DataLoader."
 
-    def gather(self, sources: Sources) -> bool:
+    def gather(self, sources: Sources) -> Loader:
         loader = probes.latest(sources, Loader)
         if not isinstance(sources.request, bool) or sources.field.origin == "default":
             raise NotApplicable("nothing is configured")
-        uneven = (
-            loader.rows
-            and loader.sizes
-            and loader.rows % max(loader.sizes)
-            and loader.rows > max(loader.sizes)
-        )
-        if loader.rows and loader.sizes and not loader.rows % max(loader.sizes):
+        rows, size = loader.rows or 0, max(loader.sizes, default=0)
+        if rows and size and not rows % size:
             raise NeverReached("the data divides into whole batches")
-        if not uneven or loader.passes < 2 or sources.subject.record.world_size > 1:
+        if not 0 < size < rows or loader.passes < 2 or sources.subject.record.world_size > 1:
             raise Unobserved("no epoch of one rank was seen to end in a short batch, or to drop one")
-        return len(loader.sizes) == 1
+        return loader
 
-    def judge(self, request: Any, evidence: bool) -> Outcome:
-        return Outcome(request == evidence, "the short batch dropped" if evidence else "the short batch kept")
+    def judge(self, request: Any, evidence: Loader) -> Outcome:
+        dropped = len(evidence.sizes) == 1
+        return Outcome(request == dropped, "the short batch dropped" if dropped else "the short batch kept")

@@ -1,13 +1,15 @@
-"""When a run may correctly end before a limit."""
+"""Gives the reasons why a run may correctly end before its limit on steps or on epochs."""
 
 import re
+from typing import Any
 
 from asrun_schema.probe_evidence.training import Ability
-from asrun_verify.checks.base import Check
+from asrun_verify.checks.base import Judged
 from asrun_verify.context import probes
+from asrun_verify.context.directory import first_step
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, Unobserved
-from asrun_verify.readers.logs import Log
+from asrun_verify.topics.length.progress import logged_progress
 from asrun_verify.values.numbers import finite
 
 _SHORTENS = re.compile(
@@ -15,18 +17,22 @@ _SHORTENS = re.compile(
 )
 
 
-def unless_log_is_partial(check: Check[Log], request: float, log: Log) -> None:
-    if log.format.may_end_early and not check.judge(request, log).agrees:
+def log_may_be_partial(judged: Judged[Any]) -> None:
+    if logged_progress(judged.sources).format.may_end_early:
         raise Unobserved("the model card's table may stop before the last step")
 
 
-def has_typed(sources: Sources, words: re.Pattern[str]) -> bool:
-    """Whether a key with one of these words in its name is switched on."""
-    return any(field.value and words.search(field.name.replace("-", "_")) for field in sources.subject.fields)
+def has_key_switched_on(sources: Sources, pattern: re.Pattern[str]) -> bool:
+    return any(
+        field.value and pattern.search(field.name.replace("-", "_")) for field in sources.subject.fields
+    )
 
 
-def unless_stopped_early(sources: Sources, other_limit: str, after: str) -> None:
-    """For a run that ended before its limit."""
+def raise_if_stopped_early(sources: Sources, other_limit: str, after: str) -> None:
+    """Abstain on a run that ended before its limit, if early stopping or the other limit may have ended it.
+
+    `other_limit` names that setting, and `after` says how far the run got.
+    """
     ending, plan = probes.ending(sources), probes.plan(sources)
     limit = finite(sources.setting(other_limit)) or 0
     done = sources.steps()[0].numbers[-1] if other_limit == "max_steps" else ending.epochs or 0
@@ -34,11 +40,10 @@ def unless_stopped_early(sources: Sources, other_limit: str, after: str) -> None
         certain = ending.stopped_early or (limit > 0 and not plan.can(Ability.STEPS_OVERRIDE_EPOCHS))
         possible = False
     else:
-        certain = 0 < limit <= done or has_typed(sources, _SHORTENS)
-        resumed = bool(sources.subject.launch and sources.subject.launch.first_step)
+        certain = 0 < limit <= done or has_key_switched_on(sources, _SHORTENS)
         # The trainings of one command may be the clients of a federated round, or trials that were pruned.
         several = bool(sources.subject.siblings) or ending.optimizers > 1
-        possible = several or resumed or ending.evaluated or limit > 0
+        possible = several or first_step(sources) > 0 or ending.evaluated or limit > 0
     if certain:
         raise NeverReached(f"another limit, or early stopping, ended the run after {after}")
     if possible:

@@ -1,4 +1,4 @@
-"""How far a run got, and how many batches went into a step."""
+"""Reads how far a run got, and how many batches went into a step."""
 
 from collections import Counter
 
@@ -12,8 +12,16 @@ from asrun_verify.values.numbers import count, finite
 from asrun_verify.values.plain_data import dig
 
 
+def aside(sources: Sources) -> Sources:
+    """Return access to the launch for evidence that a count can do without, even if its probe failed."""
+    return Sources(sources.subject, sources.field)
+
+
 def logged_progress(sources: Sources) -> Log:
-    """Lightning's table is sparse, so its checkpoint may know of later steps."""
+    """Return the log, or a stand-in with the last step and epoch of Lightning's checkpoint.
+
+    Lightning's table is sparse, so its checkpoint may know of later steps.
+    """
     directory = directory_of(sources)
     checkpoint = directory.lightning_checkpoint
     if checkpoint and (directory.log is None or directory.log.fact.format == METRICS_TABLE):
@@ -27,13 +35,13 @@ def logged_progress(sources: Sources) -> Log:
 
 
 def step_limit(sources: Sources) -> float:
-    """0 for none. A launcher may set one that the user's config does not have."""
+    """Return the limit on steps, or 0 for none. A launcher may set one that the config does not have."""
     limits = (directory_of(sources).argument("max_steps"), sources.setting("max_steps"))
     return max(0, *(finite(limit) or 0 for limit in limits))
 
 
 def backward_passes_a_step(sources: Sources) -> int:
-    """The most backward passes in a step that is not rare. The last step of an epoch may have fewer."""
+    """Return the largest number of backward passes that many steps had. An epoch's last may have fewer."""
     counts = Counter(count for count in sources.steps()[0].figures.get("passes", ()) if count > 0)
     if not counts:
         raise Unobserved("no backward pass was seen in the steps")
@@ -41,7 +49,10 @@ def backward_passes_a_step(sources: Sources) -> int:
 
 
 def passes_a_batch(sources: Sources) -> float:
-    """More than 1 for a loop with several losses, or a loss that caches its gradients in chunks."""
+    """Return the mean number of backward passes for a batch.
+
+    It is above 1 for a loop with several losses, or a loss that caches its gradients in chunks.
+    """
     if not (reports := sources.subject.record.seen.get(Loader.name)):
         return 1.0
     # In a launch that was cut short, the batches were last counted some steps before its end.
@@ -53,5 +64,5 @@ def passes_a_batch(sources: Sources) -> float:
 
 
 def micro_batches_a_step(sources: Sources) -> int:
-    """Where no batches were seen, each backward pass counts as one."""
+    """Return the batches in a step. Where no batches were seen, each backward pass counts as one."""
     return max(1, round(backward_passes_a_step(sources) / passes_a_batch(sources)))

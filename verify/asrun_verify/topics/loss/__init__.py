@@ -1,8 +1,8 @@
 """The loss, preferences and rewards."""
 
 IDS = {
-    "values": "loss_signal loss_form loss_finite",
+    "values": "loss_signal loss_finite",
     "margins": "loss_stuck",
-    "objective": "objective",
+    "objective": "objective loss_form",
     "rewards": "rewards_vary reward_weights",
 }

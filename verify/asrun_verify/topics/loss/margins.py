@@ -1,21 +1,21 @@
-"""Whether a policy ever moved away from its reference."""
+"""Checks that a policy moved away from its reference."""
 
 from typing import Any
 
 from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable
-from asrun_verify.topics.loss.learning_signal import FEWEST_STEPS, Distance, distance_from_reference
+from asrun_verify.topics.loss.learning_signal import FEWEST_STEPS, ReferenceDistance, distance_from_reference
 from asrun_verify.values.wording import counted
 
 _ROUNDING = 5e-7
-"""Of float32."""
+"""The rounding error of a float32 loss."""
 _FOUR_DECIMALS = 5e-5
-"""Older Trainers round the logged loss."""
+"""The rounding error of a loss that an older Trainer logged."""
 _MANY_ENTRIES = 20
 
 
-class LossStuck(Check[Distance], frozen=True):
+class LossStuck(Check[ReferenceDistance], frozen=True):
     """The loss left ln 2, and the logged reward margin left 0, in a run of five steps or more.
 
     DPO starts there, because the policy starts as its reference. A loss that only stays near ln 2 is not
@@ -30,17 +30,17 @@ class LossStuck(Check[Distance], frozen=True):
         "Score the reference with a frozen copy or with the adapter off, and compare chosen to rejected."
     )
 
-    def gather(self, sources: Sources) -> Distance:
-        _ = sources.files  # While the run lasts, a later step may still leave it.
+    def gather(self, sources: Sources) -> ReferenceDistance:
+        _ = sources.files  # While the run lasts, a later step may still leave ln 2.
         distance = distance_from_reference(sources)
-        known = [each for each in (distance.live_loss, distance.logged_loss) if each is not None]
-        is_preference = distance.logged_margin is not None or min(known, default=1.0) < _FOUR_DECIMALS
+        is_near_ln2 = min(distance.of_losses(), default=1.0) < _FOUR_DECIMALS
+        is_preference = distance.logged_margin is not None or is_near_ln2
         if distance.steps < FEWEST_STEPS or not is_preference:
             raise NotApplicable("the run is too short, or its loss compares no answers")
         sources.cite("the logged losses" if distance.live_loss is None else "each backward pass")
         return distance
 
-    def judge(self, request: Any, evidence: Distance) -> Outcome:
+    def judge(self, request: Any, evidence: ReferenceDistance) -> Outcome:
         steps, live, logged, margin, entries = evidence
         if margin is not None and entries > 1 and margin < _ROUNDING:
             loss = "a loss of ln 2 and " * (logged is not None and logged < _FOUR_DECIMALS)

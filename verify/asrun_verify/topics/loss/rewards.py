@@ -1,4 +1,4 @@
-"""Whether each reward function could have had an effect."""
+"""Checks that each reward function could have had an effect."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,10 @@ class RewardsVary(Check[Rewards], frozen=True):
 
     id = "rewards_vary"
     rules_out = "A reward function that was dropped."
-    cannot_see = "Whether a function rewards the right thing, and the weights of the functions."
+    cannot_see = (
+        "Whether a function rewards the right thing, the weights of the functions, and a dropped function "
+        "beside one that the trainer added."
+    )
     next_step = "Check the list that reaches the trainer's `reward_funcs`."
 
     def gather(self, sources: Sources) -> Rewards:
@@ -34,17 +37,18 @@ class RewardsVary(Check[Rewards], frozen=True):
             trouble = sources.subject.record.trouble(Rewards.name)
             raise Unobserved(trouble or "no trainer that asrun knows scored any completions")
         rewards = probes.latest(sources, Rewards)
-        if flat := flat_rewards(sources)[0]:
+        if flat := flat_rewards(sources):
             sources.gap = f"{listed(flat)} never differed between the completions of a prompt"
         return rewards
 
     def judge(self, request: Any, evidence: Rewards) -> Outcome:
-        asked = len(request) if isinstance(request, list) else 1
+        configured = len(request) if isinstance(request, list) else 1
         scored = f"{counted(evidence.groups, 'prompt')} scored by {listed(evidence.functions)}"
-        return Outcome(len(evidence.functions) >= asked, scored)
+        return Outcome(len(evidence.functions) >= configured, scored)
 
     def failures(self, request: Any, evidence: Rewards) -> Iterable[Failure]:
-        yield Failure("a run that called none of them", request, Rewards([], 0, []))
+        fewer = Rewards(evidence.functions[1:], evidence.groups, evidence.varied[1:])
+        yield Failure("a run that dropped one of them", request, fewer)
 
 
 class RewardWeights(Check[list[Advantages]], frozen=True):
@@ -82,12 +86,14 @@ class RewardWeights(Check[list[Advantages]], frozen=True):
 
 
 def _direction(values: Sequence[float]) -> list[float]:
+    """Centre the values and scale them to length 1. Equal values give zeros."""
     centred = [value - fmean(values) for value in values]
     length = math.hypot(*centred)
     return [value / length if length > 1e-6 else 0.0 for value in centred]
 
 
 def _follows(group: Advantages, weights: list[float], scaled: bool) -> bool:
+    """Tell whether the advantages follow the weighted rewards, which are standardised first if `scaled`."""
     columns = [_direction(column) if scaled else column for column in zip(*group.rewards, strict=True)]
     sums = [sum(map(mul, weights, row)) for row in zip(*columns, strict=True)]
     return math.dist(_direction(sums), _direction(group.advantages)) < 0.005

@@ -1,4 +1,4 @@
-"""The chat template that encoded the examples, and the one that is saved."""
+"""Checks the chat template that encoded the examples, and the one that is saved."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,8 +7,8 @@ from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
 from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import SavedTemplate, saved_templates, tokenizer_paths
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.fraction import Fraction, FractionCheck
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
+from asrun_verify.checks.fraction import CountsFlaws, Fraction
 from asrun_verify.context import probes
 from asrun_verify.context.directory import directory_of
 from asrun_verify.context.sources import Sources
@@ -49,6 +49,7 @@ class ShippedTemplate(Check[list[SavedTemplate]], frozen=True):
 
 
 def _digests(request: Any) -> set[str | None]:
+    """Return the digests that the configured template is known by, or raise `NotApplicable`."""
     content = as_content(request)
     if content is None or (isinstance(request, str) and "{" not in request):
         raise NotApplicable("the configured value is not a template's text or file")
@@ -56,9 +57,21 @@ def _digests(request: Any) -> set[str | None]:
 
 
 class Renderings(NamedTuple):
+    """The chat templates that the run's processes used."""
+
     rendered: list[Template]
-    """One for each template in each process."""
+    """The templates that were applied, with one entry for each template in each process."""
     known: list[Template]
+    """The templates that were only read, swapped in, or named by a dataset."""
+
+    def of_datasets(self) -> set[str]:
+        return {one.sha256 for one in self.known if one.role == "of_a_dataset"}
+
+
+def _datasets_name_their_own(judged: Judged[Renderings]) -> None:
+    others = judged.evidence.of_datasets() - _digests(judged.sources.request)
+    if all(one.sha256 in others for one in judged.evidence.rendered):
+        raise Unobserved(f"{judged.outcome.observed}, but each dataset names a template of its own")
 
 
 class TemplateRendered(Check[Renderings], frozen=True):
@@ -76,26 +89,22 @@ class TemplateRendered(Check[Renderings], frozen=True):
     cannot_see = "Examples that are formatted by hand, or were encoded by another command."
     next_step = "Set the template on the tokenizer that encodes and on the one that is saved."
     is_final = finality.always
+    doubts = (_datasets_name_their_own,)
 
     def gather(self, sources: Sources) -> Renderings:
         _digests(sources.request)
         rendered = [one for one in probes.maybe(sources, Template) if one.role == "rendered"]
         if not rendered:
-            raise Unobserved(
-                sources.subject.record.trouble(Template.name) or "no process applied a chat template"
-            )
-        own = {one.sha256 for one in probes.maybe(sources, Template) if one.role == "of_a_dataset"}
-        if all(one.sha256 in own - _digests(sources.request) for one in rendered):
-            sources.gap = "each dataset names a template of its own"
-        return Renderings(
-            rendered, [one for one in probes.every(sources, Template) if one.role != "rendered"]
-        )
+            trouble = sources.subject.record.trouble(Template.name)
+            raise Unobserved(trouble or "no process applied a chat template")
+        known = [one for one in probes.every(sources, Template) if one.role != "rendered"]
+        return Renderings(rendered, known)
 
     def judge(self, request: Any, evidence: Renderings) -> Outcome:
         digests = _digests(request)
         alike = {one.rendering for one in evidence.known if one.sha256 in digests} - {None}
         swapped = {one.sha256 for one in evidence.known if one.role == "swapped" and alike}
-        digests |= {one.sha256 for one in evidence.known if one.role == "of_a_dataset"}
+        digests |= evidence.of_datasets()
         other = [one for one in evidence.rendered if one.sha256 not in digests and one.rendering not in alike]
         if wrong := [one for one in other if one.sha256 not in swapped]:
             share = f"{len(wrong)} of {counted(len(evidence.rendered), 'encoding process')}"
@@ -110,7 +119,32 @@ class TemplateRendered(Check[Renderings], frozen=True):
         )
 
 
-class TemplateInRows(FractionCheck, frozen=True):
+_NO_CONVERSATIONS = "the examples are not conversations in the tokenizer's template"
+
+
+class MarkedExamples(NamedTuple):
+    """The first examples that were fed, and how many hold the template's text before an answer."""
+
+    rows: int
+    found: int
+    was_rendered: bool
+    """Whether this launch was seen to apply a template."""
+
+
+def _answers_may_be_cut_off(judged: Judged[MarkedExamples]) -> None:
+    if judged.evidence.was_rendered and not judged.evidence.found:
+        raise NotApplicable(
+            "the template was seen being applied, and examples may be truncated before the answer"
+        )
+
+
+def _data_may_be_plain_text(judged: Judged[MarkedExamples]) -> None:
+    """Abstain if no example is in a template that the tokenizer merely came with."""
+    if judged.sources.field.origin == "default" and not judged.evidence.found:
+        raise Unobserved(_NO_CONVERSATIONS)
+
+
+class TemplateInRows(CountsFlaws[MarkedExamples], frozen=True):
     """Examples that this launch did not render hold the text that the configured template puts before an
     answer."""
 
@@ -121,16 +155,21 @@ class TemplateInRows(FractionCheck, frozen=True):
     cannot_see = "Templates that differ only elsewhere, such as in a default system prompt."
     next_step = "Encode the examples again with the configured template and this tokenizer."
     is_final = finality.if_fair_sample_all_flawed
+    excuses = (_answers_may_be_cut_off, _data_may_be_plain_text)
 
-    def gather(self, sources: Sources) -> Fraction:
+    def gather(self, sources: Sources) -> MarkedExamples:
         digests = _digests(sources.request)
         markers = [one for one in probes.every(sources, TemplateMarkers) if one.sha256 in digests]
-        rows, found = sum(one.rows for one in markers), sum(one.found for one in markers)
-        rendered = any(one.role == "rendered" for one in probes.maybe(sources, Template))
-        if not rows or (not found and not rendered and sources.field.origin == "default"):
-            raise Unobserved("the examples are not conversations in the tokenizer's template")
-        if rendered and (not found or sources.field.origin == "default"):
-            raise NotApplicable(
-                "the template was seen being applied, and examples may be truncated before the answer"
-            )
+        was_rendered = any(one.role == "rendered" for one in probes.maybe(sources, Template))
+        if not (rows := sum(one.rows for one in markers)):
+            raise Unobserved(_NO_CONVERSATIONS)
+        if was_rendered and sources.field.origin == "default":
+            raise NotApplicable("nothing is configured, and the template was seen being applied")
+        return MarkedExamples(rows, sum(one.found for one in markers), was_rendered)
+
+    def count(self, request: Any, evidence: MarkedExamples) -> Fraction:
+        rows, found, _ = evidence
         return Fraction(rows - found, rows, "examples lack the template's text before an answer")
+
+    def failures(self, request: Any, evidence: MarkedExamples) -> Iterable[Failure]:
+        yield Failure("examples in another format", request, evidence._replace(found=0))

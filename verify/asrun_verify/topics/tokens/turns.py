@@ -1,4 +1,4 @@
-"""Conversations as they were fed: a template that is known by name, and the turns that carried loss."""
+"""Checks conversations as they were fed: a template that is known by name, and the turns with loss."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -6,25 +6,39 @@ from typing import Any, NamedTuple
 from asrun_schema.probe_evidence.tokens import NamedTemplate, Turns
 from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import saved_templates
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.directory import directory_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
-from asrun_verify.topics.tokens.turns_fed import has_turns, turns_fed
 from asrun_verify.values.wording import counted
 
 _ASKING_ROLES = frozenset(["user", "human"])
 _ANSWERING_ROLES = frozenset(["assistant", "gpt", "model"])
 
 
-class Formatted(NamedTuple):
+def turns_fed(sources: Sources) -> Turns:
+    """Add up the turns of the first texts that each rank was fed, or raise `Unobserved`."""
+    reports = probes.every(sources, Turns)
+    return Turns(*(sum(getattr(each, name) for each in reports) for name in Turns.__struct_fields__))
+
+
+def has_turns(sources: Sources) -> bool:
+    """Tell whether most texts are conversations whose turns could be told apart."""
+    reports = probes.maybe(sources, Turns)
+    texts, answered = sum(each.texts for each in reports), sum(each.with_answer for each in reports)
+    return any(each.turns for each in reports) and answered > texts / 2
+
+
+class FormattedTexts(NamedTuple):
+    """The template that the framework encoded with, and how many of the first texts are in its format."""
+
     template: str
     found: int
     texts: int
 
 
-class TemplateFed(Check[Formatted], frozen=True):
+class TemplateFed(Check[FormattedTexts], frozen=True):
     """The first texts that were fed hold the text that the framework's template of that name puts before an
     answer."""
 
@@ -33,25 +47,32 @@ class TemplateFed(Check[Formatted], frozen=True):
     cannot_see = "Templates that differ only elsewhere, such as in a default system prompt."
     next_step = "Delete the prepared data, so that the examples are encoded with the configured template."
 
-    def gather(self, sources: Sources) -> Formatted:
+    def gather(self, sources: Sources) -> FormattedTexts:
         if sources.setting("stage") == "pt":
             raise NeverReached("pre-training feeds plain text, and uses no template")
         named, turns = probes.latest(sources, NamedTemplate), turns_fed(sources)
         if turns.texts == turns.cut:
             raise Unobserved("the length limit cut every text before its answer")
-        return Formatted(named.template, turns.with_answer, turns.texts - turns.cut)
+        return FormattedTexts(named.template, turns.with_answer, turns.texts - turns.cut)
 
-    def judge(self, request: Any, evidence: Formatted) -> Outcome:
+    def judge(self, request: Any, evidence: FormattedTexts) -> Outcome:
         template, found, texts = evidence
         if template != request:
             return Outcome(False, f"the template {template}")
         return Outcome(found > texts / 2, f"{found:,} of {counted(texts, 'text')} in that format")
 
-    def failures(self, request: Any, evidence: Formatted) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: FormattedTexts) -> Iterable[Failure]:
         yield Failure("texts in another format", request, evidence._replace(found=0))
 
 
-class TemplateShips(Check[tuple[bool, str | None]], frozen=True):
+class SavedFormat(NamedTuple):
+    """The framework's template, as a probe compared it with the tokenizer's, and where that one is saved."""
+
+    named: NamedTemplate
+    path: str | None
+
+
+class TemplateShips(Check[SavedFormat], frozen=True):
     """The saved tokenizer's chat template puts the same text before an answer as the framework's template.
 
     Where no tokenizer is saved, the base model's will be used, and one that differs is a warning.
@@ -63,17 +84,17 @@ class TemplateShips(Check[tuple[bool, str | None]], frozen=True):
     cannot_see = "Differences elsewhere in the two templates."
     next_step = "Choose the template that the tokenizer has, or replace the tokenizer's before you ship it."
 
-    def gather(self, sources: Sources) -> tuple[bool, str | None]:
+    def gather(self, sources: Sources) -> SavedFormat:
         directory, named = directory_of(sources), probes.latest(sources, NamedTemplate)
         if named.alike is None:
             raise NotApplicable("the tokenizer has no chat template that could be rendered")
         saved = saved_templates(directory.files, directory.home).get("default")
         if saved and Content.of_text(saved.text).sha256 != named.tokenizers:
             raise Unobserved(f"{saved.path} is not the template that the training's tokenizer had")
-        return named.alike, saved.path if saved else None
+        return SavedFormat(named, saved.path if saved else None)
 
-    def judge(self, request: Any, evidence: tuple[bool, str | None]) -> Outcome:
-        alike, path = evidence
+    def judge(self, request: Any, evidence: SavedFormat) -> Outcome:
+        alike, path = bool(evidence.named.alike), evidence.path
         observed = f"{'the same' if alike else 'another'} format in {path or 'the base tokenizer'}"
         warning = None if alike or path else "the base model's own chat template renders another format"
         return Outcome(alike or not path, observed, warning)
@@ -85,6 +106,11 @@ def _conversations(sources: Sources) -> Turns:
     return turns_fed(sources)
 
 
+def _stage_trains_the_last_answer(judged: Judged[Turns]) -> None:
+    if not judged.evidence.earlier_with_loss and judged.sources.setting("stage", "sft") != "sft":
+        raise NotApplicable("a preference is about the last answer")
+
+
 class HistoryMasked(Check[Turns], frozen=True):
     """Answers before a conversation's last carry loss if, and only if, the history is not to be masked."""
 
@@ -92,13 +118,12 @@ class HistoryMasked(Check[Turns], frozen=True):
     rules_out = "Loss on every answer where only the last was meant, or the reverse."
     cannot_see = "Conversations past the first 64 that were fed."
     next_step = "Delete the prepared data, so that the examples are encoded with the configured mask."
+    excuses = (_stage_trains_the_last_answer,)
 
     def gather(self, sources: Sources) -> Turns:
         turns = _conversations(sources)
         if not turns.earlier:
             raise NeverReached("none of the first conversations had more than one answer")
-        if not sources.request and not turns.earlier_with_loss and sources.setting("stage", "sft") != "sft":
-            raise NotApplicable("a preference is about the last answer")
         return turns
 
     def judge(self, request: Any, evidence: Turns) -> Outcome:
