@@ -9,8 +9,8 @@ import trl
 
 from asrun_schema.manifest import Paired, Waived
 from asrun_verify.checks import resolve
-from asrun_verify.fields.pairing import pairing_of
-from asrun_verify.settings.names import setting_of
+from asrun_verify.fields.pairing import pairing_or_waiver
+from asrun_verify.settings.naming.aliases import setting_of
 
 NOT_ON_A_CPU = {
     "needs a CUDA device, or a package that does": """
@@ -33,7 +33,7 @@ some pairs confirm only some values: `manifest explain CHECK` says what each can
 
 
 def row(name: str, prefix: str) -> tuple[str, str]:
-    pairing = pairing_of(setting_of(prefix + name), True, prefix + name)
+    pairing = pairing_or_waiver(prefix + name, None, setting_of(prefix + name), probed=True)
     needs = next((reason for reason, names in NOT_ON_A_CPU.items() if name in names.split()), None)
     if isinstance(pairing, Waived):
         return "waived", pairing.reason

@@ -34,7 +34,7 @@ from asrun_verify.context.measurements import PREFIX, refs_of
 from asrun_verify.errors import CannotJudge
 from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.report import Report, cannot_judge
-from asrun_verify.settings.names import setting_of
+from asrun_verify.settings.naming.aliases import setting_of
 from asrun_verify.values.plain_data import plain_data
 from asrun_verify.verify import Options
 

@@ -6,8 +6,8 @@ import pytest
 
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import load_config, read_config
-from asrun_verify.settings.names import setting_of, settings_of
-from asrun_verify.settings.waivers import waiver_of
+from asrun_verify.settings.naming.aliases import setting_of, settings_of
+from asrun_verify.settings.naming.waivers import waiver_of
 from offline.finished import ask, audit, blamed, copy, verdicts
 
 
@@ -105,7 +105,11 @@ def test_a_key_s_section_decides_its_setting(name, setting):
 
 
 def test_a_json_config_s_comments_are_waived():
-    assert [bool(waiver_of(name)) for name in ("_comment", "model._notes", "_noise")] == [True, True, False]
+    assert [bool(waiver_of(name, "a remark")) for name in ("_comment", "model._notes", "_noise")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_an_encoder_s_momentum_beside_the_optimizer_s():

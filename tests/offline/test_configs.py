@@ -6,7 +6,7 @@ import pytest
 from msgspec.json import encode
 
 import asrun
-from asrun_verify.settings.names import settings_of
+from asrun_verify.settings.naming.aliases import settings_of
 from asrun_verify.settings.rewrites import is_rewrite
 from offline.finished import ask, audit, blamed, copy, errors, messages, verdicts, without_checkpoints
 

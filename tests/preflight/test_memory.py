@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from asrun import checks
-from asrun_verify.topics.preflight.memory import MemoryFit, Use, byte_count
+from asrun_verify.topics.preflight.memory import MemoryFit, MemoryUse, byte_count
 from small_runs import field_of, model, said, start
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -49,7 +49,7 @@ def test_weights_that_fit_do_not_make_a_run_fit(pilots):
 
 
 def test_sizes_are_told_in_the_units_that_they_are_asked_in():
-    outcome = MemoryFit(None, headroom=0.25).judge("80 GiB", Use("pilot", 80 << 30, 768 * MIB))
+    outcome = MemoryFit(None, headroom=0.25).judge("80 GiB", MemoryUse("pilot", 80 << 30, 768 * MIB))
     told = (
         "pilot peaked at 80 GiB with 768 MiB of weights, which with 25% of headroom needs 100 GiB of 80 GiB"
     )

@@ -17,7 +17,7 @@ from asrun_verify.artifacts import lora
 from asrun_verify.artifacts.weights import saved_weights, stored
 from asrun_verify.readers.tensors.elements import rounded, whole
 from asrun_verify.settings.defaults import ARGUMENTS, is_default_argument
-from asrun_verify.settings.names import setting_of
+from asrun_verify.settings.naming.aliases import setting_of
 from asrun_verify.settings.rewrites import is_rewrite
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files

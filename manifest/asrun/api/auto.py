@@ -19,7 +19,7 @@ from asrun.recorder.identity import code_folders, new_launcher
 from asrun.recorder.spool import STOP, TRIAL_VARIABLE, SpoolFolder
 from asrun_verify.fields.from_config import load_config
 from asrun_verify.judging.find_policy import find_policy
-from asrun_verify.settings.paths import is_output
+from asrun_verify.settings.naming.paths import is_output
 
 Location = str | os.PathLike[str]
 

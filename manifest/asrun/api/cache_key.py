@@ -21,7 +21,7 @@ from asrun_schema.evidence import Observation
 from asrun_schema.manifest import Field
 from asrun_schema.probe_evidence.data import CacheUse
 from asrun_schema.values import pack
-from asrun_verify.settings.names import setting_of
+from asrun_verify.settings.naming.aliases import setting_of
 from asrun_verify.settings.table import SETTINGS
 from asrun_verify.values.plain_data import members_of
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from asrun_verify.settings.names import setting_of
+from asrun_verify.settings.naming.aliases import setting_of
 from asrun_verify.values.harmless import is_a_sentence
 from asrun_verify.values.plain_words import is_a_path
 

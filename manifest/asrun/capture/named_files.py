@@ -12,7 +12,7 @@ from asrun.instrument.patch import Watch, package_of, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
 from asrun_schema.probe_evidence.inputs import FileOpened, FileWritten
-from asrun_verify.settings.paths import is_data, is_folder, is_output
+from asrun_verify.settings.naming.paths import is_data, is_folder, is_output
 
 _CODE = re.compile(r"\.py(c(\.\d+)?)?$")
 _named: dict[str, str] = {}

@@ -10,7 +10,7 @@ from asrun.recorder.setting_request import SettingRequest
 from asrun_schema.manifest import COMMAND_LINE, Source
 from asrun_verify.fields.from_config import flatten, origins_of
 from asrun_verify.fields.interpolation import interpolated
-from asrun_verify.settings.names import is_loose, setting_of, settings_of
+from asrun_verify.settings.naming.aliases import is_loose, setting_of, settings_of
 from asrun_verify.values.compare import same
 
 _COMMAND_LINE = Source(COMMAND_LINE)

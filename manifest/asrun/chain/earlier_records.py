@@ -13,7 +13,7 @@ from asrun_verify.record.evidence import LaunchRecord, typed
 from asrun_verify.record.file_roles import holds_a_model
 from asrun_verify.record.later_steps import LaterStep, is_a_step, later_steps
 from asrun_verify.record.launches import last_record
-from asrun_verify.settings.paths import is_output
+from asrun_verify.settings.naming.paths import is_output
 from asrun_verify.storage.tree import LocalTree
 
 

@@ -25,7 +25,7 @@ from asrun_verify.judging.find_policy import nearest_policy
 from asrun_verify.judging.judge import judge_field
 from asrun_verify.judging.policy import ArgumentsRule, Policy, Preflight, read_policy
 from asrun_verify.report import Report
-from asrun_verify.settings.names import settings_of
+from asrun_verify.settings.naming.aliases import settings_of
 from asrun_verify.topics.generic.code import CleanTree
 from asrun_verify.topics.preflight.installed import Capability, Signature
 from asrun_verify.topics.preflight.pairing import PairingAudit, can_be_confirmed

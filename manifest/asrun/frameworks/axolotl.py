@@ -48,6 +48,7 @@ _SAME_VALUE = {
     **{f"trl.{name}": name for name in ("max_completion_length", "temperature", "top_p")},
 }
 _WAIVED = {
+    "debug": "changes only what is printed",
     "strict": "says only whether a flag that the config lacks is refused",
     "loss_watchdog_threshold": "stops a run whose loss diverges, and changes no other",
     "loss_watchdog_patience": "stops a run whose loss diverges, and changes no other",

@@ -26,9 +26,8 @@ from asrun_verify.notes.store import Location, named
 from asrun_verify.render.rows import measurements
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.topics.measurements.gate import Gate, Jitter
-from asrun_verify.topics.measurements.measurement import Comparison
-from asrun_verify.topics.measurements.measurement import Measurement as FigureCheck
-from asrun_verify.topics.measurements.scope import Calibration, Coverage
+from asrun_verify.topics.measurements.measurement import Comparison, FigureCheck
+from asrun_verify.topics.measurements.scope import Calibration, RegimeCoverage
 from asrun_verify.values.plain_data import publishable
 
 _ASKED_OF_EVERY_RUN = ("loss", "weights", "train_data", "eval_data", "loss_mask", "base_model")
@@ -64,7 +63,7 @@ def _coverage(production: Any) -> Check[Any]:
     try:
         if any(isinstance(regimes, tuple) for regimes in production.values()):
             raise ValueError("a tuple is one range, and goes inside the list")
-        return msgspec.convert({"production": dict(production)}, Coverage)
+        return msgspec.convert({"production": dict(production)}, RegimeCoverage)
     except (ValueError, AttributeError) as error:
         example = "{'length': [(1, 256), (257, 4096)]}"
         raise CannotJudge(f"production gives each axis a list of regimes, as in {example}: {error}") from None

@@ -14,22 +14,24 @@ from asrun_verify.record.launches import read_launches, read_manifest
 from asrun_verify.settings.table import row_of
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
-from asrun_verify.topics.preflight.memory import Use
+from asrun_verify.topics.preflight.memory import MemoryUse
 
 _ONLY_A_GUARD = "the weights' size is only a guard, and no recorded run's peak was given"
 
 
-def use_of(baseline: Location | None, weights: Location | None, of: str) -> Use:
+def use_of(baseline: Location | None, weights: Location | None, of: str) -> MemoryUse:
     size = None if weights is None else _size(weights)
     if baseline is None:
-        return Use(weights=size, doubt=_ONLY_A_GUARD if size else "no recorded run was given as a baseline")
+        return MemoryUse(
+            weights=size, doubt=_ONLY_A_GUARD if size else "no recorded run was given as a baseline"
+        )
     tree = open_tree(baseline)
     name, found = os.path.basename(tree.location.rstrip("/")), read_manifest(tree)
     records = read_launches(found[0], tree).records if found else []
     peak = max((_peak(record, of) for _, record in records), default=0)
     if not found or not peak:
         hint = "; for a run on the CPU, use of='host'" if of == "device" and found else ""
-        return Use(name, weights=size, doubt=f"{name} has no recorded peak of {of} memory{hint}")
+        return MemoryUse(name, weights=size, doubt=f"{name} has no recorded peak of {of} memory{hint}")
     launch, doubt = records[-1][0], None
     if not any(process.steps for _, record in records for process in record.processes):
         doubt = f"{name} recorded no optimizer step, so its peak is only a lower bound"
@@ -41,7 +43,7 @@ def use_of(baseline: Location | None, weights: Location | None, of: str) -> Use:
         if asked.launch == launch.id and row_of(asked.setting).memory
     }
     plain = {key: value for key, value in settings.items() if not isinstance(value, (Content, type(None)))}
-    return Use(name, peak, size, doubt, plain)
+    return MemoryUse(name, peak, size, doubt, plain)
 
 
 def _peak(record: LaunchRecord, of: str) -> int:

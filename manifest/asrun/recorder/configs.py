@@ -13,7 +13,7 @@ from asrun_schema.values import pack
 from asrun_verify.checks.base import Check
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import fields_of, load_config
-from asrun_verify.settings.names import is_one_value
+from asrun_verify.settings.naming.aliases import is_one_value
 from asrun_verify.values.plain_data import is_a_table, members_of, plain_data
 from asrun_verify.values.secret_names import is_about_a_secret
 
@@ -22,7 +22,7 @@ _DEEPEST = 20
 
 
 def pairing_from(items: Any) -> Pairing:
-    """Raises `TypeError` unless the items are checks, or one waiver."""
+    """Make a pairing of what the user gave. Raises `TypeError` unless that is checks, or one waiver."""
     if len(items) == 1 and isinstance(items[0], Waived):
         return items[0]
     if all(isinstance(item, Check) for item in items):
@@ -31,12 +31,15 @@ def pairing_from(items: Any) -> Pairing:
 
 
 def carried(info: Any) -> list[Any]:
-    """The checks and waivers in a pydantic field's `Annotated[...]`."""
+    """List the checks and waivers in a pydantic field's `Annotated[...]`."""
     return [item for item in info.metadata if isinstance(item, (Check, Waived))]
 
 
 def config_fields(config: Any, origin: Origin, source: Source, probed: bool = False) -> list[Field]:
-    """Raises `CannotJudge` for a file that cannot be read, or an object that is not a config."""
+    """Make a field of each key of a config.
+
+    Raises `CannotJudge` for a file that cannot be read, or an object that is not a config.
+    """
     pairings: dict[str, Pairing] = {}
     if isinstance(config, (str, os.PathLike)):
         values, source = load_config(config)

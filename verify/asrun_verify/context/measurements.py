@@ -53,12 +53,12 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
     statistic: Statistic
     results: Results
     good: Results = []
-    """What the library got from the instrument for inputs that are known to be good."""
+    """The instrument's results for inputs that are known to be good."""
     bad: Results = []
     repeats: list[Results] = []
     regimes: dict[str, list[Any]] = {}
     model: Named | None = None
-    """Absent when it is the artifact itself."""
+    """The model that was measured. It is absent when that is the artifact itself."""
     calibrated_on: Named | None = None
     baseline: "Cited | None" = None
 
@@ -67,7 +67,10 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.figure_of(self.results)
 
     def figure_of(self, results: Results) -> float:
-        """A sum over other inputs is scaled to the corpus's size, so that one threshold fits both."""
+        """Apply the statistic to some results.
+
+        A sum over other inputs is scaled to the size of the corpus, so that one threshold fits both.
+        """
         values = [float(result) for result in results if result is not None]
         if not values or any(map(math.isnan, values)):
             return math.nan
@@ -80,7 +83,7 @@ class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
         return max(figures) - min(figures)
 
     def __str__(self) -> str:
-        """A figure is never spelt without its corpus."""
+        """Write the figure with its corpus, without which it means nothing."""
         items = counted(sum(result is not None for result in self.results), "item")
         items += f", {missing:,} more with no result" if (missing := self.results.count(None)) else ""
         return f"{self.figure:.6g} on {self.corpus.name} ({self.statistic} of {items})"
@@ -97,20 +100,21 @@ class Cited(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def is_rounding(stated: Any, figure: float) -> bool:
-    """Whether a stated figure is this one to the digits that it gives, and to within 1%."""
+    """Tell whether a stated figure is this one to the digits that it gives, and to within 1%."""
     if isinstance(stated, bool) or not isinstance(stated, (int, float)) or not math.isfinite(stated):
         return bool(stated == figure)
     last_digit = 10.0 ** int(Decimal(repr(stated)).as_tuple().exponent)
     return math.isclose(stated, figure, rel_tol=1e-5, abs_tol=min(0.500001 * last_digit, abs(figure) / 100))
 
 
-def refs_of(asked: Field, check_id: str) -> list[CheckRef]:
-    refs = asked.pairing.checks if isinstance(asked.pairing, Paired) else []
+def refs_of(field: Field, check_id: str) -> list[CheckRef]:
+    """List the field's pairs with the check of that id."""
+    refs = field.pairing.checks if isinstance(field.pairing, Paired) else []
     return [ref for ref in refs if ref.id == check_id]
 
 
 def last_of(record: LaunchRecord, name: str) -> Any:
-    """A measurement that is taken again replaces the earlier one. Among ranks, the lowest is used."""
+    """Return the lowest rank's last result: a measurement that is taken again replaces the earlier one."""
     seen = record.seen[PREFIX + name]
     return [one for one in seen if one.stamp.id == seen[0].stamp.id][-1].value
 
@@ -118,27 +122,28 @@ def last_of(record: LaunchRecord, name: str) -> Any:
 def in_record(
     fields: Sequence[Field], record: LaunchRecord, artifact_id: str | None = None
 ) -> Iterator[Cited]:
-    for asked in fields:
-        if PREFIX + asked.name in record.seen and "problem" not in (value := last_of(record, asked.name)):
+    """Yield the measurements of one launch that gave a result."""
+    for field in fields:
+        if PREFIX + field.name in record.seen and "problem" not in (value := last_of(record, field.name)):
             reading = msgspec.convert(value, Reading)
-            yield Cited(asked.name, reading, artifact_id, gated=bool(refs_of(asked, "gate")))
+            yield Cited(field.name, reading, artifact_id, gated=bool(refs_of(field, "gate")))
 
 
 def in_run(tree: Tree, artifact_id: str | None = None) -> Iterator[Cited]:
-    """Oldest launch first."""
+    """Yield the measurements in a run's record, oldest launch first."""
     if found := read_manifest(tree):
         for launch, record in read_launches(found[0], tree).records:
-            fields = [asked for asked in found[0].fields if asked.launch == launch.id]
+            fields = [field for field in found[0].fields if field.launch == launch.id]
             yield from in_record(fields, record, artifact_id)
 
 
 def in_notes(notes: Sequence[NoteReport]) -> Iterator[Cited]:
-    """Those in active notes, oldest first."""
+    """Yield the measurements in the notes that still stand, oldest first."""
     for entry in notes:
         statement = entry.note.statement
         if entry.state == "standing" and isinstance(statement, Measured):
-            for asked in statement.manifest.fields:
-                if values := statement.observations.get(PREFIX + asked.name):
+            for field in statement.manifest.fields:
+                if values := statement.observations.get(PREFIX + field.name):
                     reading = msgspec.convert(unpack(values[-1]), Reading)
-                    gated = bool(refs_of(asked, "gate"))
-                    yield Cited(asked.name, reading, entry.note.artifact_id, entry.id, gated)
+                    gated = bool(refs_of(field, "gate"))
+                    yield Cited(field.name, reading, entry.note.artifact_id, entry.id, gated)

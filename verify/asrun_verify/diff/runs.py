@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from asrun_schema.values import unpack
-from asrun_verify.diff.figures import CAUSES, FigureChange, compare_figures
+from asrun_verify.diff.figures import FigureChange, compare_figures
 from asrun_verify.errors import CannotJudge
 from asrun_verify.notes.lookup import identify
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.report import Report
+from asrun_verify.settings.naming.effects import CAUSES
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.values.compare import same

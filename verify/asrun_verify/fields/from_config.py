@@ -13,17 +13,17 @@ from asrun_schema.nesting import DEEPEST
 from asrun_schema.values import pack
 from asrun_verify.errors import CannotJudge, Unreadable
 from asrun_verify.fields.interpolation import interpolated
-from asrun_verify.fields.pairing import pairing_of
+from asrun_verify.fields.pairing import pairing_or_waiver
 from asrun_verify.readers.documents import read_python, reader_for
 from asrun_verify.readers.text import decode
 from asrun_verify.settings.defaults import is_dump, is_left_alone
-from asrun_verify.settings.names import is_about_training, is_one_value, settings_of
+from asrun_verify.settings.naming.aliases import is_about_training, is_one_value, settings_of
 from asrun_verify.values.plain_data import is_a_table, plain_data
 from asrun_verify.values.secrets import REDACTED
 
 
 def flatten(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested keys as dotted names. A list is one value."""
+    """Yield nested keys under dotted names. A list is one value."""
     for key, value in config.items():
         name = f"{prefix}{key}"
         is_a_section = isinstance(value, Mapping) and value and not (is_one_value(name) or is_a_table(value))
@@ -34,7 +34,7 @@ def flatten(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def fields_of(values: dict[str, Any], origin: Origin, source: Source, probed: bool = False) -> list[Field]:
-    """`values` is flat. `probed` says that the probes ran, so that their checks can be paired too."""
+    """Make a field of each flat key. `probed` says that the probes ran, so their checks are paired too."""
     settings = settings_of(values)
     return [
         Field(
@@ -42,7 +42,7 @@ def fields_of(values: dict[str, Any], origin: Origin, source: Source, probed: bo
             pack(plain_data(value, name)),
             origin,
             source,
-            pairing_of(settings[name], probed, name),
+            pairing_or_waiver(name, value, settings[name], probed),
             settings[name],
         )
         for name, value in values.items()
@@ -50,7 +50,7 @@ def fields_of(values: dict[str, Any], origin: Origin, source: Source, probed: bo
 
 
 def origins_of(values: dict[str, Any]) -> dict[str, Origin]:
-    """Someone who trains from a dump of every argument typed only those that are not at their default."""
+    """Give each key its origin. In a dump of every argument, those at their default are not user-set."""
     dump = is_dump(values)
     return {
         name: "default" if dump and is_left_alone(name, value) else "captured"
@@ -59,14 +59,16 @@ def origins_of(values: dict[str, Any]) -> dict[str, Origin]:
 
 
 class ConfigFile(NamedTuple):
+    """A config file as it was read."""
+
     values: dict[str, Any]
-    """Flat, and not yet interpolated."""
+    """Its flat keys, which are not yet interpolated."""
     source: Source
     has_code: bool = False
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], data: bytes | None = None, name: str = "") -> "ConfigFile":
-        """A YAML, JSON, TOML or Python file, of which `data` is the content. Raises `CannotJudge`."""
+        """Read a YAML, JSON, TOML or Python file, or `data` as its content. Raises `CannotJudge`."""
         file = Path(path)
         try:
             if data is None and file.exists() and not file.is_file():
@@ -90,7 +92,7 @@ def digest_of(values: dict[str, Any], data: bytes) -> str:
 
 
 def values_of(name: str, data: bytes) -> tuple[dict[str, Any], bool]:
-    """A config's flat keys, and whether it holds code. Raises `Unreadable`."""
+    """Parse a config into its flat keys, and tell whether it holds code. Raises `Unreadable`."""
     python = read_python(data) if name.endswith(".py") else None
     document = python.document if python else reader_for(name)(data)
     if not isinstance(document, dict) or not document:
@@ -102,7 +104,7 @@ def values_of(name: str, data: bytes) -> tuple[dict[str, Any], bool]:
 
 
 def without_replaced(values: dict[str, Any], data: bytes) -> dict[str, Any]:
-    """An anchor's key is not asked of the run once the training's section has replaced it."""
+    """Drop each key of a YAML anchor that the training's section replaces."""
     from asrun_verify.readers.yaml_loader import replaced_keys
 
     gone = tuple(
@@ -114,7 +116,7 @@ def without_replaced(values: dict[str, Any], data: bytes) -> dict[str, Any]:
 
 
 def load_config(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Source]:
-    """The flat keys of a config file. Raises `CannotJudge`."""
+    """Read the flat, interpolated keys of a config file. Raises `CannotJudge`."""
     file = ConfigFile.read(path)
     return interpolated(file.values), file.source
 

@@ -13,6 +13,7 @@ _LONGEST_TEXT = 10_000
 
 
 def interpolated(values: dict[str, Any]) -> dict[str, Any]:
+    """Replace each reference with the value of the key that it names."""
     for _ in range(_LONGEST_CHAIN):
         earlier, values = values, {name: _filled(name, value, values) for name, value in values.items()}
         if all(values[name] is earlier[name] for name in values):
@@ -54,7 +55,10 @@ def _refers(value: Any) -> bool:
 
 
 def _target(name: str, reference: re.Match[str], values: dict[str, Any], kinds: tuple[type, ...]) -> Any:
-    """One leading dot is the key's own section, and each further one goes up."""
+    """Look up the value that a reference names, or return the reference if there is none of these kinds.
+
+    One leading dot is the key's own section, and each further one goes up.
+    """
     dots, key = reference.groups()
     target = ".".join([*name.split(".")[: -len(dots)], key]) if dots else key
     value = values.get(target, reference[0])

@@ -18,7 +18,7 @@ from asrun_verify.judging.trainings import choose, siblings_of_last
 from asrun_verify.record.evidence import LaunchRecord
 from asrun_verify.record.launch_logs import spanning
 from asrun_verify.record.launches import read_launches, requests_of
-from asrun_verify.settings.names import asks_nothing
+from asrun_verify.settings.naming.aliases import asks_nothing
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.tree import Tree
 from asrun_verify.values.wording import counted, listed

@@ -28,7 +28,7 @@ LORA = {name.removeprefix("lora."): row for name, row in _WITH_DEFAULTS.items() 
 
 
 def is_default_argument(kind: str, name: str, value: Any) -> bool:
-    """`kind` is the arguments' class. An argument that asrun does not know counts as left alone."""
+    """Tell whether an argument of the class `kind` is at its default. An unknown one counts as being so."""
     if name == "learning_rate" and kind in _TRL_RATES:
         return same(value, _TRL_RATES[kind])
     if (row := ARGUMENTS.get(name)) is None:
@@ -38,12 +38,12 @@ def is_default_argument(kind: str, name: str, value: Any) -> bool:
 
 
 def is_left_alone(name: str, value: Any) -> bool:
-    """For a key of a dump. Where its default is not known, only an empty value is taken for it."""
+    """Tell whether a key of a dump is at its default, or is empty where the default is not known."""
     return is_default_argument("", name, value) if name in ARGUMENTS else not value
 
 
 def is_dump(values: Mapping[str, Any]) -> bool:
-    """Whether a program wrote out all of its arguments. People do not write dozens of them that are unset."""
+    """Tell whether a program wrote out all its arguments. People do not write dozens that are unset."""
     left = [name for name, value in values.items() if is_left_alone(name, value)]
     of_lightning = sum(name.startswith("trainer.") and values[name] is None for name in left)
     return len(left) >= max(_FEWEST_LEFT_ALONE, _SHARE_LEFT_ALONE * len(values)) or of_lightning >= 25

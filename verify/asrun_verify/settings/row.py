@@ -7,18 +7,18 @@ from asrun_verify.settings.comparisons import is_equal, never
 from asrun_verify.values.compare import another
 
 UNSET = ()
-"""As `defaults`: the framework leaves it at None, False, 0 or empty."""
+"""The `defaults` of a setting that the framework leaves at None, False, 0 or empty."""
 
 
-class Use(NamedTuple):
-    """A check by its id, so that it is imported only when a run has the setting."""
+class CheckUse(NamedTuple):
+    """A check and its parameters. It is named by its id, so that it is imported only when it is needed."""
 
     check: str
     params: dict[str, Any]
 
 
-def use(check: str, **params: Any) -> Use:
-    return Use(check, params)
+def use(check: str, **params: Any) -> CheckUse:
+    return CheckUse(check, params)
 
 
 class InUse(NamedTuple):
@@ -26,7 +26,7 @@ class InUse(NamedTuple):
 
     matches: Callable[[Any, Any], bool] = is_equal
     other: Callable[[Any], Any] = another
-    """Turns the configured value into one that must not match."""
+    """A function that turns the configured value into one that must not match."""
     may_differ: Callable[[Any], bool] = never
     """Whether a healthy run with this value may show another: the framework decides, or never needs it."""
     left_to_choose: Any = "auto"
@@ -35,18 +35,21 @@ class InUse(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """A setting has the name that transformers, TRL or PEFT gives it. PEFT's start with `lora.`."""
+    """One row of the table of settings.
+
+    A setting has the name that transformers, TRL or PEFT gives it. PEFT's names start with `lora.`.
+    """
 
     name: str
     aliases: str = ""
     """Its other names, separated by spaces."""
     loose_aliases: str = ""
     """Names that mean something else beside a more exact one, as `batch_size` beside `micro_batch_size`."""
-    live: Sequence[str | Use] = ()
+    live: Sequence[str | CheckUse] = ()
     """Checks on what the probes saw. Any of them, or of `saved`, can confirm it. Guards only contradict."""
-    saved: Sequence[str | Use] = ()
+    saved: Sequence[str | CheckUse] = ()
     """Checks on the saved files."""
-    required: Sequence[str | Use] = ()
+    required: Sequence[str | CheckUse] = ()
     """Further parts of the claim, in a run with probes. Each that applies must confirm as well."""
     in_use: InUse = InUse()
     rewritten: Callable[[Any, Any], bool] = never

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from asrun.ablate.messages import Key
-from asrun_verify.settings.key_words import is_plumbing
+from asrun_verify.settings.naming.purposes import is_plumbing
 from asrun_verify.values.numbers import number
 
 _MOST_CHOICES = 3

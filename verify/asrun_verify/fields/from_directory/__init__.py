@@ -8,22 +8,27 @@ from asrun_verify.fields.from_directory.credentials import leaked_credentials
 from asrun_verify.fields.from_directory.framework_files import FrameworkSettings, framework_settings
 from asrun_verify.fields.from_directory.user_config import find_config
 from asrun_verify.fields.pairing import pairing_of
-from asrun_verify.settings.names import asks_nothing, default_name
+from asrun_verify.settings.naming.aliases import asks_nothing, default_name
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.values.wording import counted, listed
 from asrun_verify.verdicts import Finding
 
 
 class Reconstruction(NamedTuple):
+    """What a directory says was configured, and what its frameworks made of that."""
+
     fields: list[Field]
-    """With unique names, and at most one field a setting."""
+    """The fields, with unique names and at most one for each setting."""
     resolved: dict[str, list[tuple[Any, str]]]
     """By setting: each value that a framework's file gives for it, and that file's path."""
     findings: list[Finding]
 
 
 def reconstruct(files: Files, config: list[Field]) -> Reconstruction:
-    """`config` holds the keys of the file given with --config, which outranks the directory's own."""
+    """Work out the fields of a finished directory.
+
+    `config` holds the keys of the file given with --config, which outranks the directory's own.
+    """
     directory = Directory(files)
     dumps = framework_settings(directory)
     own, findings = (config, []) if config else find_config(directory, dumps)
@@ -32,19 +37,19 @@ def reconstruct(files: Files, config: list[Field]) -> Reconstruction:
     fields: dict[str, Field] = {}
     taken: set[str] = set()
     # A key that the user left null configures nothing, so the framework's value is used for it.
-    asked = [field for field in own if not asks_nothing(field.value)]
+    configured = [field for field in own if not asks_nothing(field.value)]
     open_ended = [field for field in own if field.value is not None and asks_nothing(field.value)]
     for field in [
-        *asked,
+        *configured,
         *(one for dump in dumps for one in dump.fields),
         *open_ended,
-        *_checked_by_default({field.name for field in (*asked, *open_ended)}),
+        *_checked_by_default({field.name for field in (*configured, *open_ended)}),
     ]:
         if field.name not in fields and field.setting not in taken:
             fields[field.name] = field
             taken |= {field.setting} if field.setting else set()
     findings += [*_leftovers(directory), *leaked_credentials(directory)]
-    return Reconstruction(list(fields.values()), _resolved(dumps, asked), findings)
+    return Reconstruction(list(fields.values()), _resolved(dumps, configured), findings)
 
 
 def _checked_by_default(keys: set[str]) -> list[Field]:
@@ -55,10 +60,10 @@ def _checked_by_default(keys: set[str]) -> list[Field]:
     ]
 
 
-def _resolved(dumps: list[FrameworkSettings], asked: list[Field]) -> dict[str, list[tuple[Any, str]]]:
+def _resolved(dumps: list[FrameworkSettings], configured: list[Field]) -> dict[str, list[tuple[Any, str]]]:
     resolved: dict[str, list[tuple[Any, str]]] = {}
     for dump in dumps:
-        for name, value in dump.statements(asked).items():
+        for name, value in dump.statements(configured).items():
             resolved.setdefault(name, []).append((value, dump.path))
     return resolved
 

@@ -14,7 +14,7 @@ from asrun_verify.verdicts import Finding
 
 MOST_FILES = 200
 MOST_BYTES = 1 << 20
-"""Of all files together, the smallest first."""
+"""How much is read of all files together, the smallest first."""
 _TEXT = (".json", ".yaml", ".yml", ".toml", ".md", ".txt", ".log", ".sh", ".py", ".env", ".cfg", ".ini")
 _DATA = ("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "trainer_state.json", ".index.json")
 _KEY_AND_VALUE = re.compile(
@@ -51,7 +51,7 @@ def _shape_in(text: str) -> str | None:
 
 
 def _is_real(secret: str) -> bool:
-    """Not a placeholder, a variable, a model's name, or a credential that has been overwritten."""
+    """Tell a credential from a placeholder, a variable, a model's name, and one that was overwritten."""
     placeholder = re.search(
         r"[<>${}*]|(.)\1{5}|your|example|redacted|^pass(word)?$", secret.replace("-", ""), re.IGNORECASE
     )

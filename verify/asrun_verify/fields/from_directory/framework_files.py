@@ -1,5 +1,7 @@
-"""What frameworks wrote down of their own settings: configured values where nothing better is available, and
-otherwise resolved values to compare the user's values with.
+"""What frameworks wrote down of their own settings.
+
+These stand for the configured values where nothing better is available. Otherwise they are resolved values,
+to compare the user's with.
 """
 
 from typing import Any, NamedTuple
@@ -7,14 +9,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from asrun_schema.manifest import Field, Origin, Source
-from asrun_schema.values import pack
+from asrun_schema.values import pack, unpack
 from asrun_verify.artifacts.run_directory import Directory, Found
 from asrun_verify.artifacts.weights import entry_of
 from asrun_verify.fields.from_config import fields_of, flatten
-from asrun_verify.fields.pairing import pairing_of
+from asrun_verify.fields.pairing import pairing_or_waiver
 from asrun_verify.readers.arguments import Arguments
 from asrun_verify.settings.defaults import ARGUMENTS, LORA, is_default_argument, is_default_in_lora
-from asrun_verify.settings.names import is_about_training, setting_of
+from asrun_verify.settings.naming.aliases import is_about_training, setting_of
 from asrun_verify.settings.table import row_of
 from asrun_verify.values.numbers import count
 from asrun_verify.values.plain_data import plain_data
@@ -24,24 +26,26 @@ _CARD_SETTINGS = {"num_devices": "world_size"}
 
 
 class FrameworkSettings(NamedTuple):
+    """The settings in one file of a framework's."""
+
     path: str
     fields: list[Field]
     values: dict[str, Any]
-    """Those that can be compared with a configured value, by the framework's own name for them."""
+    """The values that can be compared with a configured one, by the framework's own names."""
     devices: int = 1
 
-    def statements(self, asked: list[Field]) -> dict[str, Any]:
-        """By setting, and by the name of each of the user's keys that has none."""
+    def statements(self, configured: list[Field]) -> dict[str, Any]:
+        """Return the file's values by setting, and by the name of each of the user's keys that has none."""
         found = {setting_of(name) or name: value for name, value in self.values.items()}
         found |= {name: value for name, value in self.values.items() if name == setting_of(name)}
-        for field in asked:
+        for field in configured:
             key = field.name.rpartition(".")[2]
             if field.setting is None and key in self.values and is_about_training(field.name):
                 found[field.name] = self.values[key]
         return found
 
     def settle(self, field: Field) -> Field:
-        """The user's key, with the setting that it stands for according to this file."""
+        """Give one of the user's keys the setting that it stands for according to this file."""
         key, setting = field.name.rpartition(".")[2], field.setting
         if setting and {key, setting} <= self.values.keys() and self.values[key] != self.values[setting]:
             setting = None  # The framework has it under that very name, as DPO has label_smoothing.
@@ -49,7 +53,8 @@ class FrameworkSettings(NamedTuple):
             setting = "total_train_batch_size"
         if setting == field.setting:
             return field
-        return msgspec.structs.replace(field, setting=setting, pairing=pairing_of(setting, name=field.name))
+        pairing = pairing_or_waiver(field.name, unpack(field.value), setting)
+        return msgspec.structs.replace(field, setting=setting, pairing=pairing)
 
     def _is_whole_batch(self, size: Any) -> bool:
         each, steps = (count(self.values.get(name)) or 0 for name in _BATCH_FACTORS)
@@ -57,16 +62,15 @@ class FrameworkSettings(NamedTuple):
 
 
 def framework_settings(directory: Directory) -> list[FrameworkSettings]:
-    """The most trusted first."""
+    """Read the frameworks' files in a directory, the most trusted first."""
     trainer = _arguments(directory, directory.arguments) if directory.arguments else _card(directory)
     return [dump for dump in (trainer, _adapter(directory), _hparams(directory), _model(directory)) if dump]
 
 
 def _field(name: str, value: Any, default: bool, path: str, setting: str | None) -> Field:
     origin: Origin = "default" if default else "captured"
-    return Field(
-        name, pack(plain_data(value, name)), origin, Source(path), pairing_of(setting, name=name), setting
-    )
+    pairing = pairing_or_waiver(name, value, setting, is_library_argument=True)
+    return Field(name, pack(plain_data(value, name)), origin, Source(path), pairing, setting)
 
 
 def _portable(values: dict[str, Any]) -> dict[str, Any]:
@@ -104,7 +108,7 @@ def _arguments(directory: Directory, found: Found[Arguments]) -> FrameworkSettin
 
 
 def _not_comparable(values: dict[str, Any], checkpoints_itself: bool) -> set[str]:
-    """The arguments that, given the others, do not hold what was configured."""
+    """Name the arguments that, given the others, do not hold what was configured."""
     conditions = {
         "warmup_ratio": values.get("warmup_steps") and not values.get("warmup_ratio"),
         "warmup_steps": values.get("warmup_ratio") and not values.get("warmup_steps"),
@@ -157,7 +161,7 @@ def _adapter(directory: Directory) -> FrameworkSettings | None:
 
 
 def _in_order(value: Any) -> Any:
-    """PEFT writes its sets in an order that changes from process to process."""
+    """Sort a list of names, since PEFT writes its sets in an order that changes between processes."""
     return sorted(value) if isinstance(value, list) and all(isinstance(v, str) for v in value) else value
 
 

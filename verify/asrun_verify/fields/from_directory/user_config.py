@@ -10,7 +10,7 @@ from asrun_verify.fields.from_config import fields_of, flatten, without_replaced
 from asrun_verify.fields.from_directory.framework_files import FrameworkSettings
 from asrun_verify.fields.interpolation import interpolated
 from asrun_verify.settings.defaults import ARGUMENTS, is_dump
-from asrun_verify.settings.names import settings_of
+from asrun_verify.settings.naming.aliases import settings_of
 from asrun_verify.settings.rewrites import is_rewrite
 from asrun_verify.values.wording import listed
 from asrun_verify.verdicts import Finding
@@ -26,7 +26,7 @@ _CANDIDATE = re.compile(
 
 
 def find_config(directory: Directory, dumps: list[FrameworkSettings]) -> tuple[list[Field], list[Finding]]:
-    """Of several configs, the run's is taken to be the one that the frameworks' files agree with most."""
+    """Find the run's config. Of several, it is the one that the frameworks' files agree with most."""
     configs = {
         path: fields for path, document in _documents(directory) if (fields := _fields(path, document))
     }

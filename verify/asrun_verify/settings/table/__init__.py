@@ -20,5 +20,5 @@ _UNKNOWN = Setting("")
 
 
 def row_of(setting: str | None) -> Setting:
-    """A setting that is not known has no checks, and compares plainly."""
+    """Look up a setting's row. One that is not known gets a row with no checks, which compares plainly."""
     return SETTINGS.get(setting or "", _UNKNOWN)

@@ -59,8 +59,8 @@ ROWS = [
         "lora.bias",
         live=["in_force"],
         in_use=InUse(
-            matches=lambda asked, seen: asked == seen or (asked, seen) == ("all", "lora_only"),
-            may_differ=lambda asked: asked != "none",
+            matches=lambda configured, seen: configured == seen or (configured, seen) == ("all", "lora_only"),
+            may_differ=lambda configured: configured != "none",
         ),
         defaults=["none"],
     ),

@@ -15,12 +15,12 @@ from asrun_verify.settings.row import UNSET, InUse, Setting, use
 
 # A tiny model's steps on a busy machine differ threefold, and the graph is the direct evidence here.
 STEP_TIMES = use("step_time", slowdown=8.0)
-_WHEN_ON = InUse(matches=is_switch, may_differ=lambda asked: asked is not True)
+_WHEN_ON = InUse(matches=is_switch, may_differ=lambda configured: configured is not True)
 
 
-def _places_on(asked: Any, device: Any) -> bool:
-    """A number is that of an accelerator."""
-    places = list(asked.values()) if isinstance(asked, dict) else [asked]
+def _places_on(configured: Any, device: Any) -> bool:
+    """Tell whether a device map puts everything on this device. A number stands for an accelerator."""
+    places = list(configured.values()) if isinstance(configured, dict) else [configured]
     return all(device != "cpu" if type(each) is int else str(each).startswith(device) for each in places)
 
 
@@ -53,7 +53,7 @@ ROWS = [
         "gradient_checkpointing",
         aliases="activation_checkpointing use_gradient_checkpointing grad_checkpointing grad_checkpoint",
         live=["recomputed"],
-        rewritten=lambda asked, resolved: isinstance(canonical(asked), str) and resolved is True,
+        rewritten=lambda configured, resolved: isinstance(canonical(configured), str) and resolved is True,
         defaults=UNSET,
         trl_defaults=[True],
         script_may_apply=True,
@@ -92,8 +92,8 @@ ROWS = [
         aliases="no_accel",
         live=[use("in_force", of="accelerator")],
         in_use=InUse(
-            matches=lambda asked, device: asked == (device == "cpu"),
-            may_differ=lambda asked: asked is not True,
+            matches=lambda configured, device: configured == (device == "cpu"),
+            may_differ=lambda configured: configured is not True,
         ),
         rewritten=switched_on,
         defaults=UNSET,
@@ -102,16 +102,18 @@ ROWS = [
         "accelerator",
         live=["in_force"],
         in_use=InUse(
-            matches=lambda asked, device: asked == device or (asked == "gpu" and device in ("cuda", "mps"))
+            matches=lambda configured, device: (
+                configured == device or (configured == "gpu" and device in ("cuda", "mps"))
+            )
         ),
     ),
     Setting(
         "device",
         live=[use("in_force", of="accelerator")],
         in_use=InUse(
-            matches=lambda asked, device: str(asked).partition(":")[0] == device,
-            other=lambda asked: "cuda" if asked == "cpu" else "cpu",
-            may_differ=lambda asked: not str(asked).startswith(("cpu", "cuda", "mps", "xpu")),
+            matches=lambda configured, device: str(configured).partition(":")[0] == device,
+            other=lambda configured: "cuda" if configured == "cpu" else "cpu",
+            may_differ=lambda configured: not str(configured).startswith(("cpu", "cuda", "mps", "xpu")),
         ),
     ),
     Setting(
@@ -125,8 +127,8 @@ ROWS = [
         "strategy",
         live=["in_force"],
         in_use=InUse(
-            matches=lambda asked, seen: str(asked).startswith("ddp") == (seen == "ddp"),
-            other=lambda asked: "auto" if str(asked).startswith("ddp") else "ddp",
+            matches=lambda configured, seen: str(configured).startswith("ddp") == (seen == "ddp"),
+            other=lambda configured: "auto" if str(configured).startswith("ddp") else "ddp",
             may_differ=always,
         ),
     ),
@@ -134,7 +136,7 @@ ROWS = [
     Setting(
         "ddp_backend",
         live=["in_force"],
-        in_use=InUse(matches=lambda asked, seen: str(asked).lower() in seen.lower()),
+        in_use=InUse(matches=lambda configured, seen: str(configured).lower() in seen.lower()),
         defaults=UNSET,
     ),
     Setting("ddp_find_unused_parameters", live=["in_force"], rewritten=switched_on),

@@ -5,9 +5,14 @@ from asrun_verify.settings.row import UNSET, InUse, Setting, use
 
 
 def _afterwards(validates: bool) -> InUse:
-    """By the prefix of its metrics, an evaluation after the training is a validation or a test."""
+    """Compare a switch with an evaluation after the training.
+
+    The prefix of its metrics tells a validation from a test.
+    """
     return InUse(
-        matches=lambda asked, prefix: bool(asked) and prefix.startswith(("eval", "val", "dev")) == validates,
+        matches=lambda configured, prefix: (
+            bool(configured) and prefix.startswith(("eval", "val", "dev")) == validates
+        ),
         may_differ=always,
         left_to_choose=False,
     )
@@ -70,7 +75,7 @@ ROWS = [
         "metric_for_best_model",
         live=["best_weights"],
         saved=["best_by_metric"],
-        rewritten=lambda asked, resolved: resolved == f"eval_{asked}",
+        rewritten=lambda configured, resolved: resolved == f"eval_{configured}",
         defaults=UNSET,
     ),
     Setting("greater_is_better", live=["best_weights"]),
@@ -90,8 +95,8 @@ ROWS = [
         "include_num_input_tokens_seen",
         live=[use("in_force", of="num_input_tokens_seen")],
         in_use=InUse(
-            matches=lambda asked, count: (asked not in (False, "no")) == (count > 0),
-            other=lambda asked: asked in (False, "no"),
+            matches=lambda configured, count: (configured not in (False, "no")) == (count > 0),
+            other=lambda configured: configured in (False, "no"),
         ),
     ),
     Setting("output_dir", rewritten=always),

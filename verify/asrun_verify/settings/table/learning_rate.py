@@ -32,7 +32,9 @@ ROWS = [
         lr_scheduler_warmup_steps""",
         live=["step_warmup", "warmup_length", "warmup_ends"],
         saved=["warmup_curve", "warmup_possible"],
-        rewritten=lambda asked, resolved: when_not_positive(asked, resolved) or (asked, resolved) == (1, 2),
+        rewritten=lambda configured, resolved: (
+            when_not_positive(configured, resolved) or (configured, resolved) == (1, 2)
+        ),
         defaults=UNSET,
         check_default=True,
         script_may_apply=True,

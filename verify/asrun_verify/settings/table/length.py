@@ -26,7 +26,7 @@ ROWS = [
     Setting(
         "limit_train_batches",
         live=[use("in_force", of="train_batches")],
-        in_use=InUse(matches=lambda asked, count: count == asked, may_differ=always),
+        in_use=InUse(matches=lambda configured, count: count == configured, may_differ=always),
     ),
     Setting(
         "per_device_train_batch_size",

@@ -15,27 +15,32 @@ from asrun_verify.values.dtypes import dtype_of
 
 _NEIGHBOURS = {"bfloat16": "float16", "float16": "bfloat16", "float32": "float64"}
 # A base model may come quantised.
-_UNLESS_OFF = InUse(matches=is_switch, other=lambda asked: not asked, may_differ=lambda asked: not asked)
+_UNLESS_OFF = InUse(
+    matches=is_switch, other=lambda configured: not configured, may_differ=lambda configured: not configured
+)
 
 
 def _options(config: Any) -> dict[str, Any]:
-    """BitsAndBytesConfig keeps its two switches under private names."""
+    """Return the options of a BitsAndBytesConfig, which keeps its two switches under private names."""
     return {key.lstrip("_"): value for key, value in config.items()} if isinstance(config, dict) else {}
 
 
-def _is_not_bitsandbytes(asked: Any) -> bool:
-    """The probe knows only its layers, so their absence says nothing of GPTQ, AWQ or a config's name."""
-    return _options(asked).keys().isdisjoint(["load_in_4bit", "load_in_8bit"])
+def _is_not_bitsandbytes(configured: Any) -> bool:
+    """Tell whether a config may be for another quantisation, such as GPTQ or AWQ, or is only a name.
+
+    The probe knows only the layers of bitsandbytes, so their absence says nothing of those.
+    """
+    return _options(configured).keys().isdisjoint(["load_in_4bit", "load_in_8bit"])
 
 
-def _is_quantised_so(asked: Any, seen: Any) -> bool:
-    options = _options(asked)
+def _is_quantised_so(configured: Any, seen: Any) -> bool:
+    options = _options(configured)
     agreeing = (canonical(options.get(key, value)) == canonical(value) for key, value in seen.items())
-    return not _is_not_bitsandbytes(asked) and all(agreeing)
+    return not _is_not_bitsandbytes(configured) and all(agreeing)
 
 
-def _other_width(asked: Any) -> Any:
-    return {"load_in_4bit": not _options(asked).get("load_in_4bit")}
+def _other_width(configured: Any) -> Any:
+    return {"load_in_4bit": not _options(configured).get("load_in_4bit")}
 
 
 ROWS = [
@@ -71,9 +76,9 @@ ROWS = [
         live=["in_force"],
         saved=["tensor_dtype"],
         in_use=InUse(
-            matches=lambda asked, seen: dtype_of(asked) == seen,
+            matches=lambda configured, seen: dtype_of(configured) == seen,
             # Under autocast a run has two: float32, and one of half precision.
-            other=lambda asked: _NEIGHBOURS.get(dtype_of(asked) or "", "float32"),
+            other=lambda configured: _NEIGHBOURS.get(dtype_of(configured) or "", "float32"),
         ),
         memory="changes",
     ),
@@ -88,7 +93,9 @@ ROWS = [
         "model_class",
         live=["in_force"],
         in_use=InUse(
-            matches=lambda asked, seen: bool({*asked} & {*seen}), other=lambda _: [], may_differ=always
+            matches=lambda configured, seen: bool({*configured} & {*seen}),
+            other=lambda _: [],
+            may_differ=always,
         ),
         only_if_meant=True,
     ),
@@ -107,7 +114,7 @@ ROWS = [
     Setting(
         "bnb_4bit_compute_dtype",
         live=["in_force"],
-        in_use=InUse(matches=lambda asked, seen: dtype_of(asked) == seen),
+        in_use=InUse(matches=lambda configured, seen: dtype_of(configured) == seen),
     ),
     Setting(
         "trust_remote_code", live=["in_force"], in_use=InUse(unneeded="the model has no code of its own")

@@ -42,8 +42,8 @@ ROWS = [
         live=[use("in_force", of="widths")],
         in_use=InUse(
             matches=divides,
-            other=lambda asked: 3 * 5 * 7 * (count(asked) or 1),
-            may_differ=lambda asked: not count(asked),
+            other=lambda configured: 3 * 5 * 7 * (count(configured) or 1),
+            may_differ=lambda configured: not count(configured),
         ),
     ),
     Setting("padding_free", live=["padding_share", "boundaries_fed"], defaults=UNSET),
@@ -73,8 +73,8 @@ ROWS = [
         "packing_strategy",
         live=["in_force"],
         in_use=InUse(
-            matches=lambda asked, seen: (asked == "wrapped") == (seen == "wrapped"),
-            other=lambda asked: "bfd" if asked == "wrapped" else "wrapped",
+            matches=lambda configured, seen: (configured == "wrapped") == (seen == "wrapped"),
+            other=lambda configured: "bfd" if configured == "wrapped" else "wrapped",
         ),
         defaults=["bfd", "ffd"],
     ),

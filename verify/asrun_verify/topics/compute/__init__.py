@@ -3,7 +3,8 @@
 IDS = {
     "by_hand": "applied_rate",
     "dropout": "dropout_active dropout_off",
-    "kernels": "attention_kernel compiled recomputed function_ran reentrant",
+    "attention": "attention_kernel",
+    "kernels": "compiled recomputed function_ran reentrant",
     "precision": "autocast",
     "sharding": "sharding",
     "step_time": "step_time",

@@ -6,7 +6,7 @@ from typing import Any
 from asrun_schema.probe_evidence.compute import LossScale
 from asrun_schema.probe_evidence.data import Loader, ModelInput
 from asrun_schema.probe_evidence.updates import AppliedRates
-from asrun_verify.checks.base import Check, Outcome
+from asrun_verify.checks.base import Check, Judged, Outcome
 from asrun_verify.checks.requests import amount_of
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
@@ -16,6 +16,18 @@ from asrun_verify.topics.length.progress import backward_passes_a_step
 from asrun_verify.values.wording import listed
 
 _TOLERANCE = 0.01
+
+
+def _is_not_plain_descent(judged: Judged[AppliedRates]) -> None:
+    if not judged.evidence.plain or not judged.evidence.rates:
+        raise Unobserved("the update by hand is not plain gradient descent, so its rate cannot be read")
+
+
+def _may_be_scaled_or_clipped(judged: Judged[AppliedRates]) -> None:
+    seen, sources = judged.evidence, judged.sources
+    is_one_rate = seen.held and len(seen.rates) == 1
+    if not is_one_rate or _may_be_scaled(sources, amount_of(sources.request), seen.rates[0]):
+        raise Unobserved(f"{judged.outcome.observed}, which may be the configured value, scaled or clipped")
 
 
 class AppliedRate(Check[AppliedRates], frozen=True):
@@ -30,18 +42,13 @@ class AppliedRate(Check[AppliedRates], frozen=True):
     rules_out = "An update by hand that uses another learning rate than the configured one."
     cannot_see = "Momentum or Adam after their first step, and changes as small as the weights' rounding."
     next_step = "Check which variable the line that updates the parameters uses."
+    excuses = (_is_not_plain_descent, _may_be_scaled_or_clipped)
 
     def gather(self, sources: Sources) -> AppliedRates:
         if AppliedRates.name not in sources.subject.record.seen:
             raise NotApplicable("no update was made by hand")
-        request, seen = amount_of(sources.request), probes.latest(sources, AppliedRates)
-        if (outcome := self.judge(request, seen)).agrees:
-            return seen
-        if not seen.plain or not seen.rates:
-            raise Unobserved("the update by hand is not plain gradient descent, so its rate cannot be read")
-        if not seen.held or len(seen.rates) > 1 or _may_be_scaled(sources, request, seen.rates[0]):
-            raise Unobserved(f"{outcome.observed}, which may be the configured value, scaled or clipped")
-        return seen
+        amount_of(sources.request)
+        return probes.latest(sources, AppliedRates)
 
     def judge(self, request: Any, evidence: AppliedRates) -> Outcome:
         rates = evidence.rates + evidence.unedited
@@ -51,7 +58,10 @@ class AppliedRate(Check[AppliedRates], frozen=True):
 
 
 def _may_be_scaled(sources: Sources, request: float, rate: float) -> bool:
-    """A summed loss is often divided in the update: `p -= lr * p.grad / batch_size`."""
+    """Tell whether the rate may be the configured one, scaled by the size of a batch or a step.
+
+    A summed loss is often divided in the update: `p -= lr * p.grad / batch_size`.
+    """
     if request <= 0:
         return False
     if is_scaled(sources):

@@ -1,11 +1,11 @@
 """Whether dropout was on, and with which probability."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.compute import Dropout
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.requests import is_switched_on
 from asrun_verify.context import probes
 from asrun_verify.context.examples import never_reached
@@ -17,21 +17,45 @@ from asrun_verify.values.wording import listed, shown
 
 _PARTS = {"lora.lora_dropout": "lora", "drop_path": "path"}
 _MOSTLY = 0.75
+_USUAL_RATE = 0.1
 
 
-def _has(rates: list[float], asked: Any) -> bool:
-    return any(same(asked, rate, 1e-6) for rate in rates)
+class DropoutInUse(NamedTuple):
+    """The dropout of the part of the model that a setting controls."""
+
+    rates: list[float]
+    active: int
+    """The number of backward passes in which dropout was switched on."""
+    passes: int
 
 
-def _may_act_elsewhere(sources: Sources, seen: Dropout, asked: float) -> bool:
-    """Stochastic depth may rise towards its rate and stop short of it, and `drop` may be of anything."""
-    if sources.field.setting == "drop_path":
-        return 0 < max(seen.rates["path"]) < asked
-    vague = sources.field.setting == "drop_rate" and any(seen.rates["model"])
-    return vague or _has(seen.rates.get("stated", []), asked)
+def _has(rates: list[float], configured: Any) -> bool:
+    return any(same(configured, rate, 1e-6) for rate in rates)
 
 
-class DropoutActive(Check[tuple[list[float], int, int]], frozen=True):
+def _is_off_as_configured(request: Any, rates: list[float]) -> bool:
+    return number(request) == 0 and not any(rates)
+
+
+def _may_act_elsewhere(judged: Judged[DropoutInUse]) -> None:
+    """Abstain if the configured rate may be in use somewhere other than in these layers.
+
+    Stochastic depth may rise towards its rate and stop short of it, and `drop` may be of anything.
+    """
+    sources, rates = judged.sources, judged.evidence.rates
+    configured, setting = number(sources.request), sources.field.setting
+    if not configured or _has(rates, configured):
+        return
+    if setting == "drop_path":
+        is_possible = 0 < max(rates) < configured
+    else:
+        stated = probes.every(sources, Dropout)[0].rates.get("stated", [])
+        is_possible = (setting == "drop_rate" and any(rates)) or _has(stated, configured)
+    if is_possible:
+        raise Unobserved(f"the layers have dropout of {listed(map(shown, rates))}; it may act elsewhere")
+
+
+class DropoutActive(Check[DropoutInUse], frozen=True):
     """The trained modules have dropout at the configured rate, and were in training mode at most backward
     passes."""
 
@@ -41,33 +65,46 @@ class DropoutActive(Check[tuple[list[float], int, int]], frozen=True):
     next_step = (
         "Call `model.train()` before each epoch: `from_pretrained` and evaluation leave it in eval mode."
     )
+    excuses = (_may_act_elsewhere,)
     is_final = finality.if_no_later_phase
 
-    def gather(self, sources: Sources) -> tuple[list[float], int, int]:
+    def gather(self, sources: Sources) -> DropoutInUse:
         reports, part = probes.every(sources, Dropout), _PARTS.get(sources.field.setting or "", "model")
-        rates, asked = reports[0].rates.get(part, []), number(sources.request)
-        if sources.request is not None and (asked is None or not 0 <= asked < 1):
+        rates, configured = reports[0].rates.get(part, []), number(sources.request)
+        seen = DropoutInUse(rates, sum(one.active for one in reports), sum(one.passes for one in reports))
+        if sources.request is not None and (configured is None or not 0 <= configured < 1):
             raise Unobserved("the configured value is not one probability")
-        if not any(rates) and (not asked or sources.setting("disable_dropout")):
-            if asked == 0 and rates:
-                return rates, 1, 1
+        if not any(rates) and (not configured or sources.setting("disable_dropout")):
+            if configured == 0 and rates:
+                return seen
             raise NotApplicable("there is no dropout, or the trainer removes it")
-        if asked is not None and (not rates or (not asked and part == "model")):
+        if configured is not None and (not rates or (not configured and part == "model")):
             raise Unobserved("asrun cannot tell which dropout layers this setting controls")
-        if asked and not _has(rates, asked) and _may_act_elsewhere(sources, reports[0], asked):
-            raise Unobserved(f"the layers have dropout of {listed(map(shown, rates))}; it may act elsewhere")
-        return rates, sum(one.active for one in reports), sum(one.passes for one in reports)
+        return seen
 
-    def judge(self, request: Any, evidence: tuple[list[float], int, int]) -> Outcome:
+    def judge(self, request: Any, evidence: DropoutInUse) -> Outcome:
         rates, active, passes = evidence
+        observed = f"dropout of {listed(map(shown, rates))}"
+        if _is_off_as_configured(request, rates):
+            return Outcome(True, observed)
         has_rate = number(request) is None or _has(rates, request)
         return Outcome(
             has_rate and active > _MOSTLY * passes,
-            f"dropout of {listed(map(shown, rates))}, active in {active:,} of {passes:,} backward passes",
+            f"{observed}, active in {active:,} of {passes:,} backward passes",
         )
 
-    def failures(self, request: Any, evidence: tuple[list[float], int, int]) -> Iterable[Failure]:
-        yield Failure("eval mode", request, (evidence[0], 0, evidence[2]))
+    def failures(self, request: Any, evidence: DropoutInUse) -> Iterable[Failure]:
+        if not _is_off_as_configured(request, evidence.rates):
+            yield Failure("eval mode", request, evidence._replace(active=0))
+        if (configured := number(request)) is not None:
+            other = DropoutInUse([configured / 2 or _USUAL_RATE], evidence.passes, evidence.passes)
+            yield Failure("layers with another rate", request, other)
+
+
+def _may_not_be_a_module(judged: Judged[list[float]]) -> None:
+    """Abstain unless the user turned dropout off: a model need not have any to keep."""
+    if not judged.sources.request or judged.sources.field.origin == "default":
+        raise Unobserved("the model has no dropout to keep, or has some that is not a module")
 
 
 class DropoutOff(Check[list[float]], frozen=True):
@@ -77,6 +114,7 @@ class DropoutOff(Check[list[float]], frozen=True):
     rules_out = "Dropout that makes a policy differ from its reference before any training."
     cannot_see = "A model that never had dropout, and dropout that is not a module."
     next_step = "Set the model's dropout rates to 0."
+    excuses = (_may_not_be_a_module,)
     is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> list[float]:
@@ -84,10 +122,6 @@ class DropoutOff(Check[list[float]], frozen=True):
         seen = probes.latest(sources, Dropout).rates
         if not (rates := seen.get("lora", []) + seen.get("model", [])):
             raise never_reached(sources, "the model has no dropout")
-        if not self.judge(sources.request, rates).agrees and (
-            not sources.request or sources.field.origin == "default"
-        ):
-            raise Unobserved("the model has no dropout to keep, or has some that is not a module")
         return rates
 
     def judge(self, request: Any, evidence: list[float]) -> Outcome:

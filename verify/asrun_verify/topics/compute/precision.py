@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.base import IN_FORCE
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.checks.requests import is_switched_on, unless_replaced
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
+from asrun_verify.checks.excuses import default_was_replaced
+from asrun_verify.checks.requests import is_switched_on
 from asrun_verify.context.probes import graphs_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
@@ -25,7 +26,47 @@ _SPELLINGS = {
 }
 
 
-class Autocast(Check[tuple[str, str]], frozen=True):
+class MatrixProducts(NamedTuple):
+    """The matrix products of the sampled backward passes, and the setting that they are evidence for."""
+
+    setting: str
+    by_dtype: Counter[str]
+
+    def precision(self, request: Any) -> str:
+        """Name the dtype that the model ran in: the configured one if a fifth of the products have it.
+
+        Adapters are often kept out of autocast, and their products outnumber those of their layers.
+        """
+        wanted = _dtypes(self.setting, request) if _is_on(request) else ()
+        enough = (dtype for dtype in wanted if self.by_dtype[dtype] >= self.by_dtype.total() / 5)
+        return next(enough, self.by_dtype.most_common(1)[0][0])
+
+
+def _was_left_off(judged: Judged[MatrixProducts]) -> None:
+    """Abstain on a switch that is off, since other things lower the precision too."""
+    if not _is_on(request := judged.sources.request):
+        dtype = judged.evidence.precision(request)
+        raise Unobserved(
+            f"matrix products ran in {dtype} because of the weights' dtype or the script's autocast"
+        )
+
+
+def _only_chooses_the_kind(judged: Judged[MatrixProducts]) -> None:
+    sources, products = judged.sources, judged.evidence
+    was_off = products.precision(sources.request) not in _HALF and not _is_on(sources.setting("amp"))
+    if products.setting == "amp_dtype" and was_off:
+        raise Unobserved("mixed precision was off, and this only chooses its kind")
+
+
+def _weights_have_another_dtype(judged: Judged[MatrixProducts]) -> None:
+    """Abstain on a value such as Lightning's `bf16-true`, which is about the weights too, if they differ."""
+    request, seen = judged.sources.request, judged.sources.subject.record.seen
+    weights = [one.value for one in seen.get(IN_FORCE + "dtype", [])]
+    if str(request).endswith("-true") and weights and judged.evidence.precision(request) not in weights:
+        raise Unobserved(f"{judged.outcome.observed}, but the weights are {weights[0]}")
+
+
+class Autocast(Check[MatrixProducts], frozen=True):
     """Most matrix products ran in the configured precision. A plain switch stands for either 16-bit kind."""
 
     id = "autocast"
@@ -34,39 +75,31 @@ class Autocast(Check[tuple[str, str]], frozen=True):
     next_step = (
         "Check that the device supports it, and that the forward pass runs under the framework's autocast."
     )
+    excuses = (_was_left_off, _only_chooses_the_kind, default_was_replaced)
+    doubts = (_weights_have_another_dtype,)
     is_final = finality.if_no_later_phase
 
-    def gather(self, sources: Sources) -> tuple[str, str]:
+    def gather(self, sources: Sources) -> MatrixProducts:
         is_switched_on(sources)
         setting, request = sources.field.setting or "", sources.request
-        if not (wanted := _dtypes(setting, request)):
+        if not _dtypes(setting, request):
             raise Unobserved(f"asrun does not know the precision {shown(request)}")
         products = sum((Counter(graph.matmuls) for graph in graphs_of(sources)), Counter[str]())
         if not products:
             raise Unobserved("the gradient passes through no matrix product")
-        # Adapters are often kept out of autocast, and outnumber their layers.
-        enough = [dtype for dtype in wanted if _is_on(request) and products[dtype] >= products.total() / 5]
-        evidence = setting, (enough or [products.most_common(1)[0][0]])[0]
-        if not self.judge(request, evidence).agrees:
-            if not _is_on(request):
-                raise Unobserved(
-                    f"matrix products ran in {evidence[1]} because of the weights' dtype or the script's "
-                    "autocast"
-                )
-            if setting == "amp_dtype" and evidence[1] not in _HALF and not _is_on(sources.setting("amp")):
-                raise Unobserved("mixed precision was off, and this only chooses its kind")
-        weights = [one.value for one in sources.subject.record.seen.get(IN_FORCE + "dtype", [])]
-        if str(request).endswith("-true") and weights and evidence[1] not in weights:
-            sources.gap = f"the weights are {weights[0]}"
-        return unless_replaced(self, sources, evidence)
+        return MatrixProducts(setting, products)
 
-    def judge(self, request: Any, evidence: tuple[str, str]) -> Outcome:
-        setting, dtype = evidence
-        return Outcome((dtype in _dtypes(setting, request)) == _is_on(request), f"matrix products in {dtype}")
+    def judge(self, request: Any, evidence: MatrixProducts) -> Outcome:
+        dtype = evidence.precision(request)
+        is_named = dtype in _dtypes(evidence.setting, request)
+        return Outcome(is_named == _is_on(request), f"matrix products in {dtype}")
 
-    def failures(self, request: Any, evidence: tuple[str, str]) -> Iterable[Failure]:
-        other = "other" if _is_on(request) else _dtypes(evidence[0], request)[0]
-        yield Failure("another precision", request, (evidence[0], other))
+    def failures(self, request: Any, evidence: MatrixProducts) -> Iterable[Failure]:
+        named = _dtypes(evidence.setting, request)
+        others = [dtype for dtype in ("float32", *_HALF) if dtype not in named]
+        for dtype in others if _is_on(request) else named:
+            products = Counter({dtype: evidence.by_dtype.total()})
+            yield Failure(f"matrix products in {dtype}", request, evidence._replace(by_dtype=products))
 
 
 def _is_on(request: Any) -> bool:
@@ -74,7 +107,7 @@ def _is_on(request: Any) -> bool:
 
 
 def _dtypes(setting: str, request: Any) -> tuple[str, ...]:
-    """Those that the value turns on, or off. Empty for a value that is not known."""
+    """List the dtypes that the value turns on, or off. There are none for a value that is not known."""
     is_switch = not _is_on(request) or canonical(request) in (True, 1)
     text = (setting if is_switch else str(request)).lower()
     found = next((dtypes for pattern, dtypes in _SPELLINGS.items() if re.search(pattern, text)), ())

@@ -1,11 +1,11 @@
-"""Whether the training's state is spread over the ranks as was asked."""
+"""Whether the training's state is spread over the ranks as configured."""
 
 from collections.abc import Iterable
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.shards import Layout
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.probes import graphs_of
 from asrun_verify.context.sources import Sources
@@ -16,7 +16,7 @@ from asrun_verify.values.plain_data import dig
 from asrun_verify.values.wording import counted
 
 _A_PART = 0.8
-"""Two ranks hold half each, and some padding."""
+"""The largest share that counts as sharded. Two ranks hold half each, and some padding."""
 _SHARDED = (
     "nothing",
     "the optimizer's state",
@@ -27,11 +27,11 @@ _ENGINES = {"deepspeed": "DeepSpeed", "fsdp1": "FSDP 1", "fsdp2": "FSDP 2", "": 
 
 
 class Spread(NamedTuple):
-    """As it was seen, or as it is asked for. None where it is not known, or nothing is asked."""
+    """How a training is spread over its ranks, as seen or as configured. None is unknown, or not set."""
 
     engine: str | None = None
     stage: int | None = None
-    """As ZeRO numbers them."""
+    """What is sharded, as ZeRO numbers it."""
     tensor_parallel: int | None = None
     ranks_a_copy: int | None = None
     offloaded: bool | None = None
@@ -64,9 +64,13 @@ def _of_parallelism(config: Any) -> Spread:
 _READERS = {"deepspeed": _of_deepspeed, "fsdp": _of_fsdp, "parallelism": _of_parallelism}
 
 
+def _key_may_mean_another_thing(judged: Judged[Spread]) -> None:
+    if isinstance(judged.check, Sharding) and judged.check.may_be_other:
+        raise Unobserved(f"{judged.outcome.observed}, and the setting may mean another thing")
+
+
 class Sharding(Check[Spread], frozen=True):
-    """The engine that was asked for took the steps, and each rank held only its part of what is to be
-    sharded.
+    """The configured engine took the steps, and each rank held only its part of what is to be sharded.
 
     `of` is `deepspeed`, `fsdp` or `parallelism`. The ZeRO stage, FSDP's version and its checkpointing, the
     sizes of tensor and context parallelism, and offloading of the optimizer are compared.
@@ -78,6 +82,7 @@ class Sharding(Check[Spread], frozen=True):
         "Bucket sizes, prefetching, resharding after the forward pass, and what is wrapped as a unit."
     )
     next_step = "Start the run with a distributed launcher, and look at that launcher's own config."
+    excuses = (_key_may_mean_another_thing,)
 
     of: str
     may_be_other: bool = False
@@ -86,7 +91,7 @@ class Sharding(Check[Spread], frozen=True):
     def gather(self, sources: Sources) -> Spread:
         if not canonical(sources.request) or (self.of == "fsdp" and sources.field.origin == "default"):
             raise NotApplicable("nothing is configured")
-        asked, layouts = _READERS[self.of](sources.request), probes.every(sources, Layout)
+        configured, layouts = _READERS[self.of](sources.request), probes.every(sources, Layout)
         first, ranks = layouts[0], sources.subject.record.world_size
         if ranks == 1 and (first.engine or self.of != "deepspeed"):
             raise NeverReached("the run had one rank, so there was nothing to shard")
@@ -97,29 +102,26 @@ class Sharding(Check[Spread], frozen=True):
             stage = (fmean(each.optimizer_state for each in layouts) < _A_PART) * (
                 1 + first.gradients_sharded
             )
-        graphs = graphs_of(sources) if asked.checkpointed else []
+        graphs = graphs_of(sources) if configured.checkpointed else []
         checkpointed = (
             all({"recomputed", "reentrant"} & each.kernels.keys() for each in graphs) if graphs else None
         )
-        if asked.offloaded and first.offloaded is None:
+        if configured.offloaded and first.offloaded is None:
             sources.gap = "the model itself is in host memory, so offloading shows nothing"
         together = ranks // max(1, first.replicas)
-        seen = Spread(first.engine, stage, first.tensor_parallel, together, first.offloaded, checkpointed)
-        if self.may_be_other and not (outcome := self.judge(sources.request, seen)).agrees:
-            raise Unobserved(f"{outcome.observed}, and the setting may mean another thing")
-        return seen
+        return Spread(first.engine, stage, first.tensor_parallel, together, first.offloaded, checkpointed)
 
     def judge(self, request: Any, evidence: Spread) -> Outcome:
-        asked = _READERS[self.of](request)
-        agrees = (evidence.engine or "").startswith(asked.engine or "") and all(
+        configured = _READERS[self.of](request)
+        agrees = (evidence.engine or "").startswith(configured.engine or "") and all(
             None in (wanted, seen) or wanted == seen
-            for wanted, seen in zip(asked[1:], evidence[1:], strict=True)
+            for wanted, seen in zip(configured[1:], evidence[1:], strict=True)
         )
         parts = [
             _ENGINES.get(evidence.engine or "", "another engine"),
             evidence.stage is not None and f"{_SHARDED[evidence.stage]} sharded",
             (evidence.tensor_parallel or 1) > 1 and f"matrices cut in {evidence.tensor_parallel}",
-            asked.ranks_a_copy and f"{counted(evidence.ranks_a_copy or 1, 'rank')} on the same examples",
+            configured.ranks_a_copy and f"{counted(evidence.ranks_a_copy or 1, 'rank')} on the same examples",
             evidence.offloaded is not None
             and f"the optimizer on the {'host' if evidence.offloaded else 'device'}",
             evidence.checkpointed is False and "no activation recomputed",
@@ -127,8 +129,8 @@ class Sharding(Check[Spread], frozen=True):
         return Outcome(agrees, ", ".join(part for part in parts if isinstance(part, str)))
 
     def failures(self, request: Any, evidence: Spread) -> Iterable[Failure]:
-        asked = _READERS[self.of](request)
-        if asked == Spread(None, None, 1, 1):
+        configured = _READERS[self.of](request)
+        if configured == Spread(None, None, 1, 1):
             yield Failure("ranks that share their examples", request, evidence._replace(ranks_a_copy=2))
         else:
             yield Failure("every rank holding everything", request, Spread("", 0, 1, 1))

@@ -16,20 +16,22 @@ from asrun_verify.values.wording import duration
 FEWEST_SLOW_STEPS = 5
 LEAST_SLOW_SHARE = 0.1
 LEAST_EXCESS = 0.005
-"""Seconds. A scheduler's time slice delays a step by about this much on any busy machine."""
+"""The least delay that counts, in seconds. A time slice costs about this much on any busy machine."""
 UNKNOWN_WIDTH_ALLOWANCE = 3.0
-"""Steps that gave no width may differ that much more, through their widths alone."""
+"""How much more the steps that gave no width may differ, through their widths alone."""
 
 
-class Times(NamedTuple):
+class StepTimes(NamedTuple):
+    """A launch's step times by width, and the medians of a baseline run."""
+
     buckets: Buckets
     baseline: dict[str, float] | None
-    asked: bool = True
-    """Whether the user asked for a fast path."""
+    expects_fast_path: bool
+    """Whether the user configured a fast path."""
 
 
 def baseline_of(files: Files) -> dict[str, float]:
-    """The median step time of a recorded run, by width."""
+    """Return the median step time of a recorded run, by width."""
     manifest = read_manifest(files.tree)
     lineage = read_launches(manifest[0], files.tree).records if manifest else []
     buckets = step_times.by_width(
@@ -40,11 +42,11 @@ def baseline_of(files: Files) -> dict[str, float]:
     return step_times.medians(buckets)
 
 
-def _buckets(subject: LaunchContext) -> Buckets:
-    return step_times.by_width(map(step_times.on_the_device, subject.record.processes))
+def _buckets(context: LaunchContext) -> Buckets:
+    return step_times.by_width(map(step_times.on_the_device, context.record.processes))
 
 
-class StepTime(Check[Times], frozen=True):
+class StepTime(Check[StepTimes], frozen=True):
     """Step times show no fallback from the configured fast path.
 
     Time spent generating is left out, as is each process's first step, and the rest are grouped by width
@@ -67,7 +69,7 @@ class StepTime(Check[Times], frozen=True):
     def is_guard(self) -> bool:
         return self.p50_below is None and self.baseline is None
 
-    def gather(self, sources: Sources) -> Times:
+    def gather(self, sources: Sources) -> StepTimes:
         sources.steps()
         buckets = sources.once(_buckets)
         if not buckets:
@@ -76,12 +78,12 @@ class StepTime(Check[Times], frozen=True):
         baseline = baseline_of(given) if given else self.baseline
         if baseline and self.p50_below is None and not baseline.keys() & step_times.medians(buckets).keys():
             sources.gap = "the baseline has no steps of the same widths"
-        asked = sources.field.origin != "default" and sources.request not in (False, None)
-        return Times(buckets, baseline, asked or sources.field.origin == "declared")
+        is_user_set = sources.field.origin != "default" and sources.request not in (False, None)
+        return StepTimes(buckets, baseline, is_user_set or sources.field.origin == "declared")
 
-    def judge(self, request: Any, evidence: Times) -> Outcome:
+    def judge(self, request: Any, evidence: StepTimes) -> Outcome:
         figures = step_times.summary(evidence.buckets)
-        partial = self._partial(evidence.buckets) if evidence.asked else None
+        partial = self._partial(evidence.buckets) if evidence.expects_fast_path else None
         problem = partial or self._total(figures, evidence.baseline)
         observed = problem or f"p50 {duration(figures['p50'])} over {figures['n']:,} steps"
         return Outcome(problem is None, observed, figures={"step_times": figures})
@@ -115,8 +117,8 @@ class StepTime(Check[Times], frozen=True):
             return f"p50 {duration(now)}, compared with {duration(then)} at the same width in the baseline"
         return None
 
-    def failures(self, request: Any, evidence: Times) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: StepTimes) -> Iterable[Failure]:
         slowed = {bucket: [t * self.fallback for t in times] for bucket, times in evidence.buckets.items()}
         yield Failure(
-            f"every step taking {self.fallback:g}× as long", request, Times(slowed, evidence.baseline)
+            f"every step taking {self.fallback:g}× as long", request, evidence._replace(buckets=slowed)
         )

@@ -10,7 +10,7 @@ from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.settings.paths import DATA, is_folder, is_output
+from asrun_verify.settings.naming.paths import DATA, is_folder, is_output
 from asrun_verify.values.wording import listed
 
 _WEIGHTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")

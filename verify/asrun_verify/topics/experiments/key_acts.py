@@ -1,4 +1,4 @@
-"""Experiments: whether the training changed when a key did."""
+"""Whether the training changed when a key did."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,18 +7,28 @@ from msgspec.structs import replace
 
 from asrun_schema.probe_evidence.experiments import Experiment, Reading
 from asrun_schema.values import Content
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.settings.key_words import is_a_label, is_plumbing, may_be_a_label
+from asrun_verify.settings.naming.purposes import is_a_label, is_plumbing, may_be_a_label, numbers_a_run
 from asrun_verify.topics.experiments.reads import reading
 from asrun_verify.topics.experiments.trials import acting, differs, is_noisy, ran
 from asrun_verify.values.compare import same
-from asrun_verify.values.numbers import number
+from asrun_verify.values.numbers import count, number
 from asrun_verify.values.wording import counted, listed
 
 BY_KEY = "experiments"
 """Where a launch's facts hold its experiments, by key, each with its source."""
+
+
+def _trials_prove_nothing(judged: Judged[Experiment]) -> None:
+    if doubt := doubt_about(judged.evidence):
+        raise Unobserved(doubt)
+
+
+def _key_was_read_later(judged: Judged[Experiment]) -> None:
+    if doubt := _read_later(judged.sources, judged.evidence):
+        raise Unobserved(doubt)
 
 
 class KeyActs(Check[Experiment], frozen=True):
@@ -35,6 +45,7 @@ class KeyActs(Check[Experiment], frozen=True):
         "Follow the key from where it is parsed to where it should act: look for a cache whose name omits "
         "it, a misspelling, a result that is thrown away, or a branch that is switched off."
     )
+    excuses = (_trials_prove_nothing, _key_was_read_later)
 
     def gather(self, sources: Sources) -> Experiment:
         by_key: dict[str, tuple[Experiment, str]] = sources.subject.facts.get(BY_KEY, {})
@@ -42,8 +53,6 @@ class KeyActs(Check[Experiment], frozen=True):
         if experiment is None or not same(experiment.asked, sources.request):
             raise NotApplicable("no experiment was run with this value")
         sources.cite(source)
-        if not acting(experiment) and (doubt := doubt_about(experiment) or _read_later(sources, experiment)):
-            raise Unobserved(doubt)
         return experiment
 
     def judge(self, request: Any, evidence: Experiment) -> Outcome:
@@ -84,7 +93,7 @@ def _why_final(experiment: Experiment) -> str:
 
 
 def doubt_about(experiment: Experiment) -> str | None:
-    """Why it proves nothing that the training stayed the same."""
+    """Explain why it proves nothing that the training stayed the same, if it does not."""
     trials, failed = ran(experiment), [trial for trial in experiment.trials if trial.failure]
     crashed = [trial for trial in failed if not trial.refused]
     if crashed or (failed and not trials):
@@ -103,13 +112,20 @@ def doubt_about(experiment: Experiment) -> str | None:
             f"{_no_change(experiment)}; give a value that the program knows, with --key "
             f"{experiment.key}=VALUE"
         )
+    if _is_shown_as_a_label(experiment):
+        return (
+            f"{_no_change(experiment)}, and it is printed: it may be a label, or a setting that does nothing"
+        )
     if is_plumbing(experiment.key):
         return f"{_no_change(experiment)}, as is right if it only sets how or where the work is done"
     return None
 
 
 def _read_later(sources: Sources, experiment: Experiment) -> str | None:
-    """The recorded run has the last word on whether the config's key was read again."""
+    """Explain how the key may act after the trials ended.
+
+    The recorded run has the last word on whether the key was read again.
+    """
     uses = sources.once(reading).uses(sources.field)
     is_read = uses is None or any(use.last_step is None or use.last_step >= experiment.steps for use in uses)
     if is_read and (place := next((trial.read_later for trial in ran(experiment) if trial.read_later), None)):
@@ -121,13 +137,28 @@ def _read_later(sources: Sources, experiment: Experiment) -> str | None:
     return None
 
 
+def _is_shown_as_a_label(experiment: Experiment) -> bool:
+    """Tell whether a key whose name may be a label's shows in what is printed or in a file's name."""
+    is_shown = {trial.text for trial in ran(experiment)} != {"same"}
+    return is_shown and may_be_a_label(experiment.key) and not experiment.is_choice
+
+
+def _has_a_labels_value(key: str, value: Any) -> bool:
+    """Tell whether a value is text or a run's number, which the number under `layer_id` is not."""
+    if isinstance(value, list):
+        return all(_has_a_labels_value(key, each) for each in value)
+    if number(value) is not None:
+        return count(value) is not None and numbers_a_run(key)
+    return isinstance(value, (str, Content))
+
+
 def label_reason(experiment: Experiment) -> str | None:
-    """For a key that changes no tensor: why it was never meant to, if it was not."""
+    """Explain why a key that changes no tensor was never meant to, if it was not."""
     key, value, seen = experiment.key, experiment.asked, {trial.text for trial in ran(experiment)}
     names_a_file = isinstance(value, Content) and value.name
     is_text = isinstance(value, (str, Content)) and number(value) is None and not names_a_file
     is_free_text = is_text and not experiment.is_choice
-    is_shown = seen != {"same"} and may_be_a_label(key) and not experiment.is_choice
+    is_shown = _is_shown_as_a_label(experiment) and _has_a_labels_value(key, value)
     if "differs" in seen or ("repeats" in seen and is_free_text) or is_shown:
         return "by experiment, it changes only what is printed or logged, or a file's name"
     return "a label: by experiment, it changes nothing" if is_free_text and is_a_label(key) else None

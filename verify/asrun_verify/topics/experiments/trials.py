@@ -16,8 +16,10 @@ from asrun_verify.verdicts import NoteReport
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 UPSTREAM: tuple[Stage, ...] = ("initial weights", "batches", "loss")
-"""These say where a difference began. Alone they show nothing: a batch can carry a column that no loss
-reads, and a loss a term with no gradient."""
+"""The stages that say where a difference began, and alone show nothing.
+
+A batch can carry a column that no loss reads, and a loss a term with no gradient.
+"""
 MARGIN = 10
 """How many times the unchanged runs' own spread a difference must be."""
 FEWEST_FOR_A_SPREAD = 4
@@ -35,7 +37,10 @@ def differs(reading: Reading) -> bool:
 
 
 def _is_beyond_the_spread(reading: Reading) -> bool:
-    """Noise has heavy tails, so the changed run must be far off twice."""
+    """Tell whether the changed runs lie far outside the spread of the unchanged ones.
+
+    Noise has heavy tails, so it takes two changed runs.
+    """
     usual, changed = reading.unchanged_sums, reading.changed_sums
     if len(usual) < FEWEST_FOR_A_SPREAD or len(changed) < 2 or len({*map(len, usual + changed)}) > 1:
         return False
@@ -45,7 +50,7 @@ def _is_beyond_the_spread(reading: Reading) -> bool:
 
 
 def first_difference(readings: Iterable[Reading]) -> Reading | None:
-    """The earliest stage that differs, if the difference reaches the training or what it saves."""
+    """Find the earliest stage that differs, if the difference reaches the training or what it saves."""
     found = [reading for reading in readings if differs(reading)]
     if all(reading.stage in UPSTREAM for reading in found):
         return None
@@ -53,16 +58,18 @@ def first_difference(readings: Iterable[Reading]) -> Reading | None:
 
 
 def ran(experiment: Experiment) -> list[Trial]:
+    """List the trials that did not fail."""
     return [trial for trial in experiment.trials if trial.failure is None]
 
 
 def acting(experiment: Experiment) -> tuple[Trial, Reading] | None:
+    """Find the first trial that changed the training, and the stage at which it did."""
     found = ((trial, first_difference(trial.readings)) for trial in ran(experiment))
     return next(((trial, first) for trial, first in found if first), None)
 
 
 def plainest(texts: Iterable[Text]) -> Text:
-    """The one that shows the most of a change."""
+    """Pick the effect on the printed text that shows the most of a change."""
     same: Text = "same"
     return max(texts, key=get_args(Text).index, default=same)
 
@@ -75,12 +82,13 @@ def in_note(entry: NoteReport) -> list[Experiment]:
     return []
 
 
-def in_record(subject: LaunchContext) -> list[Experiment]:
-    seen = subject.record.seen.get(Experiment.name, [])
+def in_record(context: LaunchContext) -> list[Experiment]:
+    seen = context.record.seen.get(Experiment.name, [])
     return typed_experiments(one.value for one in seen if one.site.label == "probe")
 
 
 def typed_experiments(values: Iterable[object]) -> list[Experiment]:
+    """Convert recorded values to experiments, and leave out those that are malformed."""
     found = []
     for value in values:
         with suppress(Unobserved):
@@ -89,7 +97,10 @@ def typed_experiments(values: Iterable[object]) -> list[Experiment]:
 
 
 def strongest(experiments: Iterable[Experiment]) -> dict[str, Experiment]:
-    """For each key: one that saw a difference, else one that ran to the end, else the latest that ran."""
+    """Pick an experiment for each key.
+
+    One that saw a difference comes first, then one that ran to the end, then the latest that ran.
+    """
     return {each.key: each for each in sorted(experiments, key=_strength)}
 
 

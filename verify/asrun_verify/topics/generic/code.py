@@ -1,4 +1,4 @@
-"""Code: the code that ran, compared with the commit."""
+"""The code that ran, compared with the commit."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -43,6 +43,8 @@ class CleanTree(Check[Code], frozen=True):
 
 
 class CodeVersions(NamedTuple):
+    """The files that a run imported, and their versions in the commit."""
+
     imported: list[tuple[str, list[str]]]
     """Each file as it was imported: its path, and its git blob ids with and without CRLF."""
     committed: dict[str, str | None]

@@ -30,7 +30,7 @@ class AnyOf(Check[None], frozen=True):
 
 
 class Means(Check[None], frozen=True):
-    """The framework gives the typed word another meaning, `value`, and its `checks` judge that.
+    """The framework gives the user-set value another meaning, `value`, and its `checks` judge that.
 
     LLaMA-Factory's `flash_attn: fa2` means `flash_attention_2`, and axolotl's `chat_template: chatml` means
     that template's text.

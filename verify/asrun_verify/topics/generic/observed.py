@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, get_args
 
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context.sources import Sources, Where
 from asrun_verify.errors import Unobserved
 from asrun_verify.record.evidence import Seen
@@ -95,6 +95,18 @@ class Close(Check[list[Seen]], frozen=True):
         return _all_agree(evidence, wrong)
 
 
+def _limit_was_not_reached(judged: Judged[list[Seen]]) -> None:
+    """Note a gap if the configured value is the limit, and no observation reached it.
+
+    It does not raise, so that a check that is self-comparing or inert is still reported as that.
+    """
+    check, request = judged.check, judged.sources.request
+    if isinstance(check, Bounds) and check.low is None and check.high is None:
+        limit = check.limits(request)[1]
+        if not any(same(one.value, limit, 1e-4) for one in judged.evidence):
+            judged.sources.gap = f"no observation reached the limit of {shown(request)}"
+
+
 class Bounds(Check[list[Seen]], frozen=True):
     """Every observation lies between `low` and `high`. With neither, the configured value is the upper limit.
 
@@ -106,6 +118,7 @@ class Bounds(Check[list[Seen]], frozen=True):
     rules_out = "A limit that was not applied."
     cannot_see = "A limit that was applied in a wrong way, such as by dropping what exceeded it."
     next_step = "Apply the limit before the place that observes, or correct the bounds."
+    doubts = (_limit_was_not_reached,)
     is_final = finality.always
 
     low: float | None = None
@@ -115,20 +128,15 @@ class Bounds(Check[list[Seen]], frozen=True):
     def __post_init__(self) -> None:
         _require_place(self.where)
 
-    def _limits(self, request: Any) -> tuple[float, float]:
+    def limits(self, request: Any) -> tuple[float, float]:
         high = number(request) if self.low is None and self.high is None else self.high
         return -math.inf if self.low is None else self.low, math.inf if high is None else high
 
     def gather(self, sources: Sources) -> list[Seen]:
-        seen = sources.observations(where=self.where)
-        if self.low is None and self.high is None:
-            limit = self._limits(sources.request)[1]
-            if not any(same(one.value, limit, 1e-4) for one in seen):
-                sources.gap = f"no observation reached the limit of {shown(sources.request)}"
-        return seen
+        return sources.observations(where=self.where)
 
     def judge(self, request: Any, evidence: list[Seen]) -> Outcome:
-        low, high = self._limits(request)
+        low, high = self.limits(request)
         values = [(one, number(one.value)) for one in evidence]
         return _all_agree(evidence, [one for one, x in values if x is None or not low <= x <= high])
 
@@ -176,7 +184,7 @@ class Count(Check[float], frozen=True):
 
 
 class _BeforeAndAfter(Check[list[list[Any]]], frozen=True):
-    """Compares the values that one process observed in turn."""
+    """A check that compares the values that each process observed, one after another."""
 
     expects_change: ClassVar[bool]
 

@@ -1,7 +1,6 @@
 """Guards that compare a configured value with other copies of it. Every field gets them."""
 
-import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun_schema.manifest import Field
 from asrun_schema.values import unpack
@@ -10,21 +9,36 @@ from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.context.meaning import meant_by
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable
+from asrun_verify.settings.naming.purposes import may_differ_by_rank
 from asrun_verify.settings.rewrites import is_rewrite
 from asrun_verify.topics.learning_rate.rate_scaling import is_scaled
 from asrun_verify.values.compare import same
 from asrun_verify.values.wording import shown
 
-_PLACE = re.compile(r"((local|node|machine|global)_)?rank|device|gpu(_id)?|argument \d+")
-Statements = tuple[str, list[tuple[Any, str]]]
+
+class Statement(NamedTuple):
+    """One more copy of a configured value, and who holds it."""
+
+    value: Any
+    where: str
 
 
-def _is_framework_made(asked: Field, resolved: dict[str, list[tuple[Any, str]]]) -> bool:
-    """A field that was taken from the directory: a default, or out of one of the frameworks' own files."""
-    if asked.launch is not None or asked.source.sha256 or asked.origin == "declared":
+class Statements(NamedTuple):
+    """The other copies of one setting's value."""
+
+    setting: str
+    copies: list[Statement]
+
+    def differing(self, request: Any) -> list[Statement]:
+        return [copy for copy in self.copies if not is_rewrite(self.setting, request, copy.value)]
+
+
+def _is_framework_made(field: Field, resolved: dict[str, list[tuple[Any, str]]]) -> bool:
+    """Tell whether a field was taken from the directory: a default, or out of a framework's own file."""
+    if field.launch is not None or field.source.sha256 or field.origin == "declared":
         return False
     files = {where for statements in resolved.values() for _, where in statements}
-    return asked.origin == "default" or asked.source.where in files
+    return field.origin == "default" or field.source.where in files
 
 
 class ResolvedValue(Check[Statements], frozen=True):
@@ -40,25 +54,24 @@ class ResolvedValue(Check[Statements], frozen=True):
     is_final = finality.always
 
     def gather(self, sources: Sources) -> Statements:
-        asked, resolved = sources.field, sources.subject.resolved
-        names = dict.fromkeys([asked.name, asked.setting or asked.name])
+        field, resolved = sources.field, sources.subject.resolved
+        names = dict.fromkeys([field.name, field.setting or field.name])
         found = [statement for name in names for statement in resolved.get(name, [])]
         if not found:
             raise NotApplicable("no framework recorded the value that it resolved this setting to")
-        if asked.setting in ("learning_rate", "min_lr") and is_scaled(sources):
-            raise NotApplicable("the script was asked to scale the learning rate")
-        if _is_framework_made(asked, resolved):
+        if field.setting in ("learning_rate", "min_lr") and is_scaled(sources):
+            raise NotApplicable("the script is configured to scale the learning rate")
+        if _is_framework_made(field, resolved):
             raise NotApplicable("a framework wrote this value, so it is no claim of the user's")
-        if not same(typed := unpack(asked.value), sources.request):
-            found = [(sources.request if same(value, typed) else value, where) for value, where in found]
+        if not same(written := unpack(field.value), sources.request):
+            found = [(sources.request if same(value, written) else value, where) for value, where in found]
         for _, where in found:
             sources.cite(f"resolved in {where}")
-        return asked.setting or asked.name, found
+        return Statements(field.setting or field.name, [Statement(*each) for each in found])
 
     def judge(self, request: Any, evidence: Statements) -> Outcome:
-        setting, statements = evidence
-        wrong = [(value, where) for value, where in statements if not is_rewrite(setting, request, value)]
-        value, where = (wrong or statements)[0]
+        wrong = evidence.differing(request)
+        value, where = (wrong or evidence.copies)[0]
         return Outcome(not wrong, f"{where} has {shown(value)}")
 
 
@@ -77,16 +90,13 @@ class RanksAsked(Check[Statements], frozen=True):
     def gather(self, sources: Sources) -> Statements:
         name, setting = sources.field.name, sources.field.setting
         ranks = [p for p in sources.subject.record.processes if name in p.requests and not p.stamp.worker]
-        by_rank = any(
-            word in (setting or name).lower() for word in ("seed", "device_map", "_dir", "run_name")
-        )
-        if len(ranks) < 2 or by_rank or _PLACE.fullmatch((setting or name).rpartition(".")[2]):
+        if len(ranks) < 2 or may_differ_by_rank(setting or name):
             raise NotApplicable("only one process configured it")
         sources.cite("each rank's configuration")
-        return setting or name, [(meant_by(p.requests[name]), f"rank {p.stamp.rank}") for p in ranks]
+        copies = [Statement(meant_by(p.requests[name]), f"rank {p.stamp.rank}") for p in ranks]
+        return Statements(setting or name, copies)
 
     def judge(self, request: Any, evidence: Statements) -> Outcome:
-        for value, rank in evidence[1]:
-            if not is_rewrite(evidence[0], request, value):
-                return Outcome(False, f"{rank} was configured with {shown(value)}")
-        return Outcome(True, f"the same on {len(evidence[1])} ranks")
+        if wrong := evidence.differing(request):
+            return Outcome(False, f"{wrong[0].where} was configured with {shown(wrong[0].value)}")
+        return Outcome(True, f"the same on {len(evidence.copies)} ranks")

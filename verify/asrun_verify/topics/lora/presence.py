@@ -14,7 +14,7 @@ from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.settings.comparisons import canonical
-from asrun_verify.settings.tuning_keys import lora_switch, may_choose_another_method, shapes_new_lora
+from asrun_verify.settings.naming.tuning import lora_switch, may_choose_another_method, shapes_new_lora
 from asrun_verify.values.wording import counted
 
 _NEXT_STEP = (

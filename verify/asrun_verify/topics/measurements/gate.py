@@ -41,18 +41,20 @@ class Gate(Check[Reading], frozen=True):
         return isinstance(self.at_least, list) or isinstance(self.at_most, list)
 
     def bounds(self, index: int) -> tuple[float, float]:
+        """Return the lower and the upper threshold for an item."""
         low, high = (
             side[index] if isinstance(side, list) else side for side in (self.at_least, self.at_most)
         )
         return -math.inf if low is None else low, math.inf if high is None else high
 
     def held(self, reading: Reading, results: Results) -> list[float]:
-        """What is compared with the thresholds: each item, or the one figure."""
+        """Return what is compared with the thresholds: each item, or the one figure."""
         if self.per_item:
             return [math.nan if result is None else float(result) for result in results]
         return [reading.figure_of(results)]
 
     def trips(self, reading: Reading, results: Results) -> list[int]:
+        """List the places, among the values of `held`, that are beyond their thresholds."""
         held = enumerate(self.held(reading, results))
         return [index for index, value in held if not _within(value, *self.bounds(index))]
 
@@ -104,7 +106,7 @@ class Gate(Check[Reading], frozen=True):
 
 
 def _within(value: float, low: float, high: float) -> bool:
-    """A mean that is the threshold but for rounding in its sum meets it."""
+    """Tell whether a value lies between two thresholds, allowing for rounding in the sum of a mean."""
     return low <= value <= high or any(math.isclose(value, side, rel_tol=1e-12) for side in (low, high))
 
 

@@ -16,6 +16,7 @@ from asrun_verify.values.wording import counted
 
 
 def reading_of(sources: Sources) -> Reading:
+    """Return the results of the field's measurement. Raises `Unobserved` if it gave none."""
     name, record = sources.field.name, sources.subject.record
     if PREFIX + name not in record.seen and not record.trouble(PREFIX + name):
         raise Unobserved(f"{name} was declared, and the measurement never ran")
@@ -25,7 +26,7 @@ def reading_of(sources: Sources) -> Reading:
     return typed(value, Reading)
 
 
-class Measurement(Check[Reading], frozen=True):
+class FigureCheck(Check[Reading], frozen=True):
     """The stated figure follows from the per-item results, and the instrument is shown to be alive.
 
     Results that are all zero are what a dead instrument gives too, so they are inert until a known-answer
@@ -61,6 +62,7 @@ class Measurement(Check[Reading], frozen=True):
 
     def failures(self, request: Any, evidence: Reading) -> Iterable[Failure]:
         if not any(evidence.results + evidence.good + evidence.bad):
+            # A dead instrument would have left these very results.
             yield Failure(
                 "an instrument that always reads 0: there is no positive control", request, evidence
             )
@@ -68,11 +70,14 @@ class Measurement(Check[Reading], frozen=True):
 
 
 class Arms(NamedTuple):
+    """A measurement and its baseline."""
+
     now: Reading
     before: Reading
     standing: SourceStatus
 
     def only_value(self) -> float | None:
+        """Return the value that every item has on both arms, if there is one."""
         values = {float(result) for result in self.now.results + self.before.results if result is not None}
         return values.pop() if len(values) == 1 else None
 
@@ -80,7 +85,7 @@ class Arms(NamedTuple):
         return max(self.now.jitter, self.before.jitter, abs(self.now.figure) * 1e-9)
 
     def shows_a_difference(self) -> bool:
-        """Whether the instrument has told any two sets of inputs apart: the arms, or a control."""
+        """Tell whether the instrument has told any two sets of inputs apart: the arms, or a control."""
         sets = [
             (arm, results) for arm in (self.now, self.before) for results in (arm.results, arm.good, arm.bad)
         ]
@@ -124,6 +129,7 @@ class Comparison(Check[Arms], frozen=True):
 
     def failures(self, request: Any, evidence: Arms) -> Iterable[Failure]:
         if not evidence.shows_a_difference():
+            # A blind instrument would have left these very results.
             yield Failure(
                 "an instrument blind to the change: there is no positive control", request, evidence
             )

@@ -14,17 +14,19 @@ from asrun_verify.verdicts import NoteReport
 
 
 class SourceStatus(NamedTuple):
+    """What later notes say of a measurement: how it was superseded, or that they were not read."""
+
     superseded: str | None = None
     warning: str | None = None
 
 
-def status_of(source: Cited, subject: LaunchContext) -> SourceStatus:
+def status_of(source: Cited, context: LaunchContext) -> SourceStatus:
     if source.artifact_id is None:
         return SourceStatus()
-    notes = _notes_on(source, subject)
+    notes = _notes_on(source, context)
     if notes is not None:
         return SourceStatus(_superseded(source, notes))
-    if subject.files is None:
+    if context.files is None:
         return SourceStatus()
     return SourceStatus(
         warning=f"{source.name} is quoted from artifact {source.artifact_id[:12]}, whose notes were not "
@@ -32,14 +34,17 @@ def status_of(source: Cited, subject: LaunchContext) -> SourceStatus:
     )
 
 
-def _notes_on(source: Cited, subject: LaunchContext) -> list[NoteReport] | None:
-    """None when neither this artifact nor one that the user pointed to leads to the source's notes."""
-    own = [entry for entry in subject.facts.get("notes", []) if entry.note.artifact_id == source.artifact_id]
+def _notes_on(source: Cited, context: LaunchContext) -> list[NoteReport] | None:
+    """Read the notes on the source's artifact.
+
+    Returns None when neither this artifact nor one that the user pointed to leads to them.
+    """
+    own = [entry for entry in context.facts.get("notes", []) if entry.note.artifact_id == source.artifact_id]
     if own:
         return own
-    trees = [files.tree for files in (subject.files, *vars(subject.elsewhere).values()) if files]
+    trees = [files.tree for files in (context.files, *vars(context.elsewhere).values()) if files]
     stores = [store for tree in trees for store in open_stores(tree, None)[0]]
-    notes = read_notes([*subject.facts.get("stores", []), *stores], str(source.artifact_id))[0]
+    notes = read_notes([*context.facts.get("stores", []), *stores], str(source.artifact_id))[0]
     if source.note:
         return notes if any(entry.id == source.note for entry in notes) else None
     return notes if notes or source.artifact_id in map(_sealed_as, trees) else None
@@ -51,6 +56,7 @@ def _sealed_as(tree: Tree) -> str | None:
 
 
 def _superseded(source: Cited, notes: list[NoteReport]) -> str | None:
+    """Describe the later note that supersedes the source, if there is one."""
     at = next((index for index, entry in enumerate(notes) if entry.id == source.note), -1)
     later = notes[at + 1 :]
     for again in reversed(list(in_notes(later))):
@@ -72,7 +78,14 @@ def _superseded(source: Cited, notes: list[NoteReport]) -> str | None:
     return None
 
 
-class Quoted(EarlyCheck[tuple[Cited, SourceStatus]], frozen=True):
+class Quotation(NamedTuple):
+    """The measurement that a figure is quoted from, and what has been said of it since."""
+
+    source: Cited
+    status: SourceStatus
+
+
+class Quoted(EarlyCheck[Quotation], frozen=True):
     """The configured value is the figure of an earlier measurement, which has not been superseded since.
 
     A source is superseded when its note is replaced or retracted, when a correction names it, or when a
@@ -86,11 +99,11 @@ class Quoted(EarlyCheck[tuple[Cited, SourceStatus]], frozen=True):
     )
     next_step = "Quote the current measurement."
 
-    def gather(self, sources: Sources) -> tuple[Cited, SourceStatus]:
+    def gather(self, sources: Sources) -> Quotation:
         source = self.taken(sources, Cited)
-        return source, status_of(source, sources.subject)
+        return Quotation(source, status_of(source, sources.subject))
 
-    def judge(self, request: Any, evidence: tuple[Cited, SourceStatus]) -> Outcome:
+    def judge(self, request: Any, evidence: Quotation) -> Outcome:
         source, (superseded, warning) = evidence
         observed = f"{source.reading}, quoted from {source.name} of artifact {str(source.artifact_id)[:12]}"
         return Outcome(

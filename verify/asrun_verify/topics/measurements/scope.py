@@ -1,7 +1,7 @@
 """What a gate's answer holds for: the model that its threshold was set on, and the regimes it sampled."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.context.measurements import Named, in_notes, in_record, in_run
@@ -12,10 +12,18 @@ from asrun_verify.topics.measurements.measurement import reading_of
 from asrun_verify.values.wording import counted, listed, shown
 
 Regime = tuple[float, float] | float | str
-Samples = dict[str, list[Any]]
+SampledRegimes = dict[str, list[Any]]
+"""For each axis, the values that the items of the gates had on it."""
 
 
-class Calibration(Check[tuple[Named, Named]], frozen=True):
+class CalibratedModels(NamedTuple):
+    """The model that a threshold was calibrated on, and the one that it now judges."""
+
+    calibrated: Named
+    judged: Named
+
+
+class Calibration(Check[CalibratedModels], frozen=True):
     """The threshold was calibrated on outputs of the model that it now judges, known by its weights."""
 
     id = "calibration"
@@ -23,23 +31,24 @@ class Calibration(Check[tuple[Named, Named]], frozen=True):
     cannot_see = "Whether the calibration was sound, or really used the model that is named."
     next_step = "Calibrate the threshold on this model's outputs."
 
-    def gather(self, sources: Sources) -> tuple[Named, Named]:
+    def gather(self, sources: Sources) -> CalibratedModels:
         reading = reading_of(sources)
         if reading.calibrated_on is None:
             raise Unobserved("the measurement does not say what its threshold was calibrated on")
-        return reading.calibrated_on, reading.model or Named("this artifact", weights_digest(sources.files))
+        judged = reading.model or Named("this artifact", weights_digest(sources.files))
+        return CalibratedModels(reading.calibrated_on, judged)
 
-    def judge(self, request: Any, evidence: tuple[Named, Named]) -> Outcome:
+    def judge(self, request: Any, evidence: CalibratedModels) -> Outcome:
         calibrated, judged = evidence
         same = calibrated.sha256 == judged.sha256
         which = "the same weights as" if same else "another model than"
         return Outcome(same, f"the threshold was calibrated on {calibrated}, {which} {judged}")
 
-    def failures(self, request: Any, evidence: tuple[Named, Named]) -> Iterable[Failure]:
-        yield Failure("another model", request, (Named("another", ""), evidence[1]))
+    def failures(self, request: Any, evidence: CalibratedModels) -> Iterable[Failure]:
+        yield Failure("another model", request, evidence._replace(calibrated=Named("another", "")))
 
 
-class Coverage(Check[Samples], frozen=True):
+class RegimeCoverage(Check[SampledRegimes], frozen=True):
     """Each regime of `production` holds an item of some gated measurement of this artifact.
 
     `production` maps an axis, such as the output's length, to its regimes: `[low, high]` ranges with both
@@ -57,19 +66,19 @@ class Coverage(Check[Samples], frozen=True):
         if not self.production or not all(self.production.values()):
             raise ValueError("production needs at least one axis, and a regime on each")
 
-    def gather(self, sources: Sources) -> Samples:
-        model, subject = reading_of(sources).model, sources.subject
-        found = [*in_record(subject.fields, subject.record), *in_notes(subject.facts.get("notes", []))]
-        if subject.launch is None and subject.files:
-            found += in_run(subject.files.tree)
-        samples: Samples = {}
+    def gather(self, sources: Sources) -> SampledRegimes:
+        model, context = reading_of(sources).model, sources.subject
+        found = [*in_record(context.fields, context.record), *in_notes(context.facts.get("notes", []))]
+        if context.launch is None and context.files:
+            found += in_run(context.files.tree)
+        samples: SampledRegimes = {}
         for reading in (each.reading for each in found if each.gated and each.reading.model == model):
             for axis, values in reading.regimes.items():
                 pairs = zip(values, reading.results, strict=True)
                 samples.setdefault(axis, []).extend(value for value, result in pairs if result is not None)
         return samples
 
-    def judge(self, request: Any, evidence: Samples) -> Outcome:
+    def judge(self, request: Any, evidence: SampledRegimes) -> Outcome:
         faults = []
         for axis, regimes in self.production.items():
             values = evidence.get(axis, [])
@@ -79,7 +88,7 @@ class Coverage(Check[Samples], frozen=True):
             return Outcome(False, f"no gate sampled {'; '.join(faults)}")
         return Outcome(True, f"gates sampled {counted(sum(map(len, self.production.values())), 'regime')}")
 
-    def failures(self, request: Any, evidence: Samples) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: SampledRegimes) -> Iterable[Failure]:
         yield Failure("gates that sample nothing", request, {})
 
 

@@ -15,6 +15,8 @@ _MISSPELT = "no such name"
 
 
 class Parameters(msgspec.Struct, frozen=True):
+    """The parameters of an installed callable."""
+
     of: str
     names: list[str]
     swallows: str | None
@@ -22,6 +24,8 @@ class Parameters(msgspec.Struct, frozen=True):
 
 
 class Members(msgspec.Struct, frozen=True):
+    """The attributes of an installed class."""
+
     of: str
     ancestry: list[str]
     provided: dict[str, int]

@@ -19,7 +19,7 @@ HEADROOM = 0.05
 
 
 def byte_count(size: Any) -> int:
-    """Bytes, or a text such as `80 GiB` or `24GB`. Raises `ValueError`."""
+    """Convert a number of bytes, or a text such as `80 GiB` or `24GB`, to bytes. Raises `ValueError`."""
     if isinstance(size, (int, float)) and not isinstance(size, bool) and 0 < size < 2**63:
         return int(size)
     if found := re.fullmatch(r"(\d+\.?\d*) ?([KMGT])(i?)B", str(size).strip(), re.IGNORECASE):
@@ -28,11 +28,14 @@ def byte_count(size: Any) -> int:
 
 
 def spelt(size: float) -> str:
+    """Write a number of bytes in the largest unit that fits it, up to GiB."""
     power = min(3, max(0, (int(size).bit_length() - 1) // 10))
     return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-class Use(msgspec.Struct, frozen=True, omit_defaults=True):
+class MemoryUse(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The memory that a recorded run took, and the settings that it ran with."""
+
     run: str = ""
     peak: int | None = None
     weights: int | None = None
@@ -41,7 +44,7 @@ class Use(msgspec.Struct, frozen=True, omit_defaults=True):
     settings: dict[str, Any] = {}
 
 
-class MemoryFit(EarlyCheck[Use], frozen=True):
+class MemoryFit(EarlyCheck[MemoryUse], frozen=True):
     """A recorded run's measured peak, plus `headroom`, is within the configured amount of memory.
 
     The weights' own size is only a guard: it can show that a run will not fit, and never that it will.
@@ -55,8 +58,8 @@ class MemoryFit(EarlyCheck[Use], frozen=True):
 
     headroom: float = HEADROOM
 
-    def gather(self, sources: Sources) -> Use:
-        use = self.taken(sources, Use)
+    def gather(self, sources: Sources) -> MemoryUse:
+        use = self.taken(sources, MemoryUse)
         try:
             byte_count(sources.request)
         except ValueError as error:
@@ -67,7 +70,7 @@ class MemoryFit(EarlyCheck[Use], frozen=True):
         sources.gap = use.doubt or (f"{use.run} ran with other settings: {changes}" if changes else None)
         return use
 
-    def judge(self, request: Any, evidence: Use) -> Outcome:
+    def judge(self, request: Any, evidence: MemoryUse) -> Outcome:
         limit, weights = byte_count(request), evidence.weights or 0
         if weights > limit or evidence.peak is None:
             return Outcome(weights <= limit, f"the weights alone take {spelt(weights)} of {spelt(limit)}")
@@ -79,13 +82,17 @@ class MemoryFit(EarlyCheck[Use], frozen=True):
         )
         return Outcome(needed <= limit, observed, figures={"peak": evidence.peak, "limit": limit})
 
-    def failures(self, request: Any, evidence: Use) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: MemoryUse) -> Iterable[Failure]:
         over = msgspec.structs.replace(evidence, peak=byte_count(request) + 1)
         yield Failure("a peak above the limit", request, over)
 
 
-def _changes(use: Use, sources: Sources) -> Iterator[str]:
-    """A path and its content, or a flag that one side leaves unset, cannot be compared."""
+def _changes(use: MemoryUse, sources: Sources) -> Iterator[str]:
+    """Describe each setting that may need more memory now than in the recorded run.
+
+    Values of two types are not compared, such as a path and its content, or a flag that one side leaves
+    unset.
+    """
     for setting, then in use.settings.items():
         now = sources.setting(setting)
         before, after = number(then), number(now)

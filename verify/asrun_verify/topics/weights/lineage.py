@@ -13,7 +13,7 @@ from asrun_verify.checks.early import EarlyCheck
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.settings.tuning_keys import starts_from_scratch
+from asrun_verify.settings.naming.tuning import starts_from_scratch
 from asrun_verify.tensors import model_identity
 from asrun_verify.tensors.model_identity import Checkpoint, Sameness, same_weights
 from asrun_verify.tensors.trained_model import is_later_stage

@@ -5,7 +5,7 @@ from typing import Any
 
 from asrun_verify.artifacts.lora import names_of
 from asrun_verify.settings.comparisons import canonical
-from asrun_verify.settings.row import Use, use
+from asrun_verify.settings.row import CheckUse, use
 
 _LORA = r"(q?lora|peft)"
 _SWITCH = re.compile(
@@ -41,45 +41,50 @@ def _plain(name: str) -> str:
 
 
 def lora_switch(name: str, value: Any) -> bool | None:
-    """Whether this key turns LoRA on or off. None for a key that does neither."""
-    name, word = _plain(name), canonical(value)
-    if _SWITCH.fullmatch(name) and word in (True, False, None):
-        return bool(word)
+    """Tell whether a key turns LoRA on or off. Returns None for a key that does neither."""
+    name, choice = _plain(name), canonical(value)
+    if _SWITCH.fullmatch(name) and choice in (True, False, None):
+        return bool(choice)
     if _OPPOSITE_SWITCH.fullmatch(name):
-        return False if word is True else None
-    if isinstance(word, str) and (_METHOD.fullmatch(name) or _ANY_CHOICE.fullmatch(name)):
-        if _WITH_LORA.fullmatch(word):
+        return False if choice is True else None
+    if isinstance(choice, str) and (_METHOD.fullmatch(name) or _ANY_CHOICE.fullmatch(name)):
+        if _WITH_LORA.fullmatch(choice):
             return True
-        return False if _METHOD.fullmatch(name) and _WITHOUT.fullmatch(word) else None
-    return False if word is None and re.fullmatch(r"(.*\.)?(adapter|peft)(_type|_method)?", name) else None
+        return False if _METHOD.fullmatch(name) and _WITHOUT.fullmatch(choice) else None
+    return False if choice is None and re.fullmatch(r"(.*\.)?(adapter|peft)(_type|_method)?", name) else None
 
 
 def may_choose_another_method(name: str, value: Any) -> bool:
-    """As `mode: full` or `peft_method: prefix` do, beside a section for each method."""
-    name, word = _plain(name), canonical(value)
-    if not isinstance(word, str) or _WITH_LORA.fullmatch(word):
+    """Tell whether a key may pick a method other than LoRA, as `mode: full` or `peft_method: prefix` do."""
+    name, choice = _plain(name), canonical(value)
+    if not isinstance(choice, str) or _WITH_LORA.fullmatch(choice):
         return False
-    other = _WITHOUT.fullmatch(word) or re.match(r"linear|head|prefix|prompt|p[-_]?tuning|ia3|bitfit", word)
+    other = _WITHOUT.fullmatch(choice) or re.match(
+        r"linear|head|prefix|prompt|p[-_]?tuning|ia3|bitfit", choice
+    )
     return bool(other and (_METHOD.fullmatch(name) or _ANY_CHOICE.fullmatch(name)) and "sched" not in name)
 
 
 def shapes_new_lora(name: str, value: Any) -> bool:
-    """Whether this key is an option that makes sense only if a LoRA adapter is trained."""
+    """Tell whether a key is an option that makes sense only if a LoRA adapter is trained."""
     name = _plain(name)
     is_loras = re.search(r"(^|\.)(lora_|(lora|peft)(_config|_args)?\.)", name)
     return bool(is_loras and canonical(value) and not _OF_A_FINISHED_ADAPTER.search(name.rpartition(".")[2]))
 
 
 def starts_from_scratch(name: str, value: Any) -> bool:
-    """Whether this key asks for new weights in the base model's architecture."""
-    key, word = _plain(name).rpartition(".")[2], canonical(value)
-    if isinstance(word, str):
-        return key.startswith("init") and bool(re.fullmatch(r"(from_)?scratch|random", word))
-    return isinstance(word, bool) and bool((_FROM_SCRATCH if word else _PRETRAINED).fullmatch(key))
+    """Tell whether a key asks for new weights in the base model's architecture."""
+    key, choice = _plain(name).rpartition(".")[2], canonical(value)
+    if isinstance(choice, str):
+        return key.startswith("init") and bool(re.fullmatch(r"(from_)?scratch|random", choice))
+    return isinstance(choice, bool) and bool((_FROM_SCRATCH if choice else _PRETRAINED).fullmatch(key))
 
 
 def _frozen_part(name: str, value: Any) -> str | None:
-    """Empty where the value names the parts, or nothing does."""
+    """Name the part of the model that a key freezes, or return None if it freezes nothing.
+
+    The name is empty where the value lists the parts, or nothing does.
+    """
     if _FROZEN_NAMES.fullmatch(name) and not isinstance(value, bool):
         names = names_of(value) if canonical(value) else None
         return "" if names and not any(each.isdigit() for each in names) else None
@@ -91,8 +96,8 @@ def _frozen_part(name: str, value: Any) -> str | None:
     return None if _NO_WEIGHTS.fullmatch(part[1] or part[2]) else part[1] or part[2]
 
 
-def tuning_check(name: str, value: Any) -> Use | None:
-    """For a key that is no known setting."""
+def tuning_check(name: str, value: Any) -> CheckUse | None:
+    """Choose the check for a key that freezes something or concerns LoRA, and is no known setting."""
     name = _plain(name)
     if type(value) is int and _FROZEN_LAYERS.fullmatch(name.rpartition(".")[2]):
         return use("frozen_layers")

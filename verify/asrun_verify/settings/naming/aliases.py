@@ -42,23 +42,23 @@ _ONE_VALUE = re.compile(r".*(_kwargs|_pattern|deepspeed|fsdp_config|accelerator_
 
 
 def is_one_value(name: str) -> bool:
-    """Whether a mapping under this key is a single setting's value rather than a section."""
+    """Tell whether a mapping under this key is a single setting's value rather than a section."""
     return bool(_ONE_VALUE.fullmatch(name)) and setting_of(name) is not None
 
 
 def asks_nothing(value: Any) -> bool:
-    """Null, `auto`, and OmegaConf's missing value and unresolved interpolations."""
+    """Tell whether a value is null, `auto`, or OmegaConf's missing value or an unresolved interpolation."""
     return value is None or (isinstance(value, str) and (value in ("auto", "???") or "${" in value))
 
 
 def _parts(name: str) -> tuple[list[str], str]:
-    """`optimizer.init_args.eps` is the optimizer's `eps`."""
+    """Split a name into its sections and its key. `optimizer.init_args.eps` is the optimizer's `eps`."""
     *sections, key = name.lower().replace("-", "_").split(".")
     return sections[:1] + [each for each in sections[1:] if each not in _ARGUMENTS_OF_A_CLASS], key
 
 
 def is_about_training(name: str) -> bool:
-    """Whether a key lies where a config keeps what it passes to the trainer."""
+    """Tell whether a key lies where a config keeps what it passes to the trainer."""
     sections, key = _parts(name)
     if _AMBIGUOUS.fullmatch(key) and sections and _PART_SECTION.fullmatch(sections[-1]):
         return False
@@ -68,6 +68,7 @@ def is_about_training(name: str) -> bool:
 
 
 def setting_of(name: str) -> str | None:
+    """Find the known setting that a key stands for, by its name and its section."""
     sections, key = _parts(name)
     if sections and _LORA_SECTION.fullmatch(sections[-1]):
         known = _SETTINGS.get(key, "")
@@ -84,7 +85,7 @@ def setting_of(name: str) -> str | None:
 
 
 def is_loose(name: str) -> bool:
-    """Whether a key means something else beside a more exact one. MoCo's `momentum` is its encoder's."""
+    """Tell whether a key means something else beside a more exact one, as MoCo's `momentum` does."""
     sections, key = _parts(name)
     if key == "momentum":
         return not (sections and _OPTIMIZER_SECTION.fullmatch(sections[-1]))
@@ -92,7 +93,7 @@ def is_loose(name: str) -> bool:
 
 
 def settings_of(values: Mapping[str, Any]) -> dict[str, str | None]:
-    """Each key's setting. Keys that claim one setting with different values are ambiguous, and get none."""
+    """Find each key's setting. Keys that claim one setting with different values get none."""
     settings = {name: setting_of(name) for name in values}
     stated = {name: setting for name, setting in settings.items() if not asks_nothing(values[name])}
     exact = {setting for name, setting in stated.items() if not is_loose(name)}
@@ -108,5 +109,9 @@ def settings_of(values: Mapping[str, Any]) -> dict[str, str | None]:
 
 
 def default_name(setting: str, keys: Container[str]) -> str:
-    """For what is checked in every run. A key such as `--loss focal` has that name, and another meaning."""
+    """Name the field of a setting that is checked in every run.
+
+    It goes by `run.<setting>` if the user has a key of that name, such as `--loss focal`, with another
+    meaning.
+    """
     return f"run.{setting}" if setting in keys else setting
