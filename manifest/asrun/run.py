@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
 
-from asrun.analysis import callsite
-from asrun.analysis.callsite import configuring, place_of
+from asrun.analysis.read_back import callsite
+from asrun.analysis.read_back.callsite import configuring, place_of
 from asrun.api import cache_key
 from asrun.api.verify import Failed
 from asrun.preflight.early_evidence import EarlyEvidence, evidence_for, report_of
+from asrun.probes import interruptions
 from asrun.publishing import publish, ranks, set_aside
 from asrun.publishing.destination import Destination
 from asrun.publishing.spooled_launches import launches_of
-from asrun.recorder import exits, imports, interruptions, journal, memory
+from asrun.recorder import exits, imports, journal, memory
 from asrun.recorder.configs import config_fields, pairing_from
 from asrun.recorder.content import recordable
 from asrun.recorder.identity import code_folders, new_launcher

@@ -12,5 +12,5 @@
 | `running/` | Starts and ends trials, and collects what they wrote |
 | `containment/` | Keeps a trial from the user's files and from the network |
 | `trial/` | Inside the training process: seeds, each step's stages, the stop |
-| `later/` | At the stop: whether what is kept of the value can still act |
+| `heap/` | At the stop: whether what is kept of the value can still act |
 """

@@ -78,7 +78,7 @@ def _site_by_caller(log: journal.Journal, key: object, name: str, frame: Any, ca
 
 
 def _new_site(log: journal.Journal, key: object, name: str, frame: Any) -> _Site:
-    from asrun.analysis.callsite import observing
+    from asrun.analysis.read_back.callsite import observing
 
     if not isinstance(name, str) or not name:
         raise TypeError("a field's name is a string that is not empty")

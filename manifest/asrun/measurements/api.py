@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from asrun.analysis.callsite import place_of
+from asrun.analysis.read_back.callsite import place_of
 from asrun.api.annotate import read_history, write_note
 from asrun.measurements.evaluate import Measurement, Method, read
 from asrun.preflight.early_evidence import EarlyEvidence, report_of

@@ -94,3 +94,13 @@ seen.append(repr(build()))
 """
     bare, recorded, _ = both_ways(source)
     assert bare == recorded
+
+
+def test_a_loading_function_can_be_pickled_for_a_worker(bench):
+    source = """
+import sys
+toml = __import__("tomllib" if sys.version_info >= (3, 11) else "tomli")
+seen.append(pickle.loads(pickle.dumps(toml.loads))("width = 1"))
+"""
+    bare, recorded, _ = both_ways(source)
+    assert bare == recorded == [{"width": 1}]

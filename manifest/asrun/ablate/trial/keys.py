@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from asrun.ablate.messages import Key
+from asrun.analysis.program import Program
+from asrun.analysis.syntax import called
 from asrun.capture import config_files, requests
-from asrun.capture.reads.static.program import Program, called
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.recorder.setting_request import SettingRequest

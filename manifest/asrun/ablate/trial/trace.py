@@ -12,7 +12,7 @@ import msgspec
 
 from asrun.ablate.messages import Mark, Order, Reference, Row, Start, Stop
 from asrun.ablate.trial import keys
-from asrun.capture.reads.static.program import loaded_files
+from asrun.analysis.program import loaded_files
 from asrun.recorder.stamps import is_worker, rank_and_world_size
 from asrun.recorder.user_code import is_users_file
 from asrun_schema.probe_evidence.experiments import Stage
@@ -99,7 +99,7 @@ class Trace:
         return Stop(self._steps, sorted(filter(is_users_file, self._read)), [*map(os.path.abspath, sources)])
 
     def _last_look(self) -> Stop:
-        from asrun.ablate.later import look
+        from asrun.ablate.heap.look import look
 
         _fall_silent()
         stop = self._inputs()

@@ -3,15 +3,14 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import FrameType, MethodType
 from typing import Any
 
-from asrun.capture.reads import classes, ledger, trails
-from asrun.capture.reads.callers import Callers, Site, module_of, spells
-from asrun.capture.reads.classes import Method, Watched, last_read, steps_done
-from asrun.capture.reads.held import Held, of_dict
-from asrun.capture.reads.trails import Trail
+from asrun.analysis.frames import Instruction
+from asrun.analysis.unread_keys.key_tree import KeyTree, Trail, keys_of_dict
+from asrun.capture.reads.callers import Callers, module_of, spells
+from asrun.capture.reads.watcher import config_reads, steps_done
 from asrun.recorder.user_code import is_users_file
 from asrun_schema.nesting import DEEPEST
 
@@ -20,10 +19,28 @@ _WHOLE = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__")
 _KEEPING_THE_CLASS = ("copy", "deepcopy", "replace", "_replace", "model_copy", "__copy__", "__deepcopy__")
 _CONSTRUCTORS = ("__post_init__", "model_post_init")
 HF_PARSERS = ("transformers.hf_argparser", "trl.scripts._hf_argparser")
+_last_read = config_reads().last_read
+"""The watcher's own dict, looked up once because every read of a watched attribute needs it."""
+
+
+class _WatchingMethod:
+    """Makes a function a method. A pickler that copies the class by value gets `object`'s own instead."""
+
+    def __init__(self, function: Callable[..., Any], kind: type) -> None:
+        self.function, self.kind = function, kind
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self.function if instance is None else MethodType(self.function, instance)
+
+    def __reduce__(self) -> Any:
+        reads = config_reads()
+        with reads.ledger.or_blind():
+            reads.classes[self.kind].lose()
+        return getattr, (object, "__getattribute__")
 
 
 def members(value: Any) -> dict[str, Any] | None:
-    """The keys of a config object, taken without a read being seen."""
+    """Return the keys and values of a config object without a read being seen, or None for another value."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return {field.name: _member(value, field.name) for field in dataclasses.fields(kind)}
@@ -39,33 +56,37 @@ def _member(value: Any, name: str) -> Any:
         return None
 
 
-def held_by(value: Any, depth: int = 0) -> Held | None:
+def keys_of(value: Any, depth: int = 0) -> KeyTree | None:
+    """Return the keys of a config object or a dict, with those nested in it."""
     if (own := members(value)) is None or depth > DEEPEST:
-        return of_dict(value)
-    return Held.of({name: held_by(item, depth + 1) for name, item in own.items()})
+        return keys_of_dict(value)
+    return KeyTree.of({name: keys_of(item, depth + 1) for name, item in own.items()})
 
 
 def watch(value: Any, origin: Trail, depth: int = 0) -> None:
     """Watch the object and those nested in it. The keys of any that cannot be watched escape."""
-    kind, own, held = type(value), members(value), held_by(value)
-    if held is None:
+    reads, kind, own, keys = config_reads(), type(value), members(value), keys_of(value)
+    if keys is None:
         return
     if own is None or depth > DEEPEST or not can_watch(kind):
-        ledger.use(held.names, "escaped")
+        reads.ledger.use(keys.names, "escaped")
         return
-    (classes.watched.get(kind) or Watched(kind, {"__getattribute__": Method(_getattribute, kind)})).add(
-        origin
-    )
+    if kind not in reads.classes:
+        reads.watch(kind, {"__getattribute__": _WatchingMethod(_getattribute, kind)})
+    reads.classes[kind].add(origin)
     # An InitVar is used without ever being an attribute.
-    ledger.use(getattr(kind, "__dataclass_fields__", {}).keys() - own.keys(), "escaped")
+    reads.ledger.use(getattr(kind, "__dataclass_fields__", {}).keys() - own.keys(), "escaped")
     for function in _constructors(kind):
-        trails.add(Trail(getattr(function, "__code__", None), held, "constructed"))
+        reads.trails.add(Trail(getattr(function, "__code__", None), keys, "constructed"))
     for item in own.values():
         watch(item, origin, depth + 1)
 
 
 def can_watch(kind: Any) -> bool:
-    """A library's class has readers that only the library knows, and so has one with lookups of its own."""
+    """Tell whether every read of the class can be seen.
+
+    A library's class has readers that only the library knows, and so has one with lookups of its own.
+    """
     if kind.__module__ == "argparse":
         return True
     is_users = is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
@@ -75,7 +96,7 @@ def can_watch(kind: Any) -> bool:
 
 
 def _constructors(kind: Any) -> Iterator[Any]:
-    """What ran on the object before it was handed over."""
+    """Yield the functions that ran on the object before it was handed over."""
     for name in _CONSTRUCTORS:
         function = getattr(kind, name, None)
         if function and not str(function.__module__).startswith("pydantic."):
@@ -85,38 +106,39 @@ def _constructors(kind: Any) -> Iterator[Any]:
 
 
 def _getattribute(self: Any, name: str) -> Any:
-    if name in last_read:
-        last_read[name] = steps_done()
+    if name in _last_read:
+        _last_read[name] = steps_done()
     elif name[:2] != "__" or name in _WHOLE:
-        with ledger.or_blind():
+        with config_reads().ledger.or_blind():
             _touched(self, name, sys._getframe(1))
     return _plain(self, name)
 
 
 def _touched(value: Any, name: str, frame: FrameType) -> None:
-    callers = Callers(frame)
+    """Note a read of one attribute, or a view or a pickle of the whole object."""
+    reads, callers = config_reads(), Callers(frame)
     if callers.is_no_use or _stays_watched(callers):
         return
     if name == "__dict__":
-        _viewed(value, callers.site)
+        _viewed(value, callers.instruction)
     elif name in _WHOLE:
-        if not trails.offered.isdisjoint(members(value) or ()):
+        if not reads.trails.offered.isdisjoint(members(value) or ()):
             for kind in type(value).__mro__:
-                if kind in classes.watched:
-                    classes.watched[kind].pickled(callers)
+                if kind in reads.classes:
+                    reads.classes[kind].pickled(callers)
     elif module_of(frame) == "dataclasses":
-        _viewed(value, callers.site)
+        _viewed(value, callers.instruction)
     elif spells(frame, name):
-        classes.note_read(name, frame)
+        reads.note_read(name, frame)
         if name not in (own := members(value) or {}) and not hasattr(type(value), name):
-            trails.lacked(own, [name])
+            reads.trails.lacked(own, [name])
     else:
-        held = Held.of({name: held_by(_member(value, name))})
-        trails.add(Trail(callers.site, held.mixed(), "view"))
+        keys = KeyTree.of({name: keys_of(_member(value, name))})
+        reads.trails.add(Trail(callers.instruction, keys.mixed(), "view"))
 
 
 def _stays_watched(callers: Callers) -> bool:
-    """Whether the object is only being filled, compared, or copied to another of its class."""
+    """Tell whether the object is only being filled, compared, or copied to another of its class."""
     if not callers.libraries:
         return False
     first = callers.libraries[0]
@@ -129,11 +151,9 @@ def _stays_watched(callers: Callers) -> bool:
     return module in HF_PARSERS
 
 
-_views: set[tuple[Site | None, type, tuple[str, ...]]] = set()
-
-
-def _viewed(value: Any, site: Site | None) -> None:
-    key = site, type(value), tuple(members(value) or ())
-    if key not in _views and (held := held_by(value)):
-        _views.add(key)
-        trails.add(Trail(site, held, "view"))
+def _viewed(value: Any, instruction: Instruction | None) -> None:
+    """Open a trail for the dict of an object's keys, whose reads are not seen."""
+    reads, view = config_reads(), (instruction, type(value), tuple(members(value) or ()))
+    if view not in reads.handled and (keys := keys_of(value)):
+        reads.handled.add(view)
+        reads.trails.add(Trail(instruction, keys, "view"))

@@ -1,40 +1,18 @@
-"""Who touched a config: the user's code, a library on its behalf, or asrun itself."""
+"""Tells who touched a config: the user's code, a library on its behalf, or asrun itself."""
 
 import dis
-import os
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import FrameType
 
+from asrun.analysis.frames import Instruction, is_users_code
 from asrun.instrument.patch import package_of
-from asrun.recorder.user_code import OWN_PACKAGES, is_users_file
-
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from asrun.recorder.user_code import OWN_PACKAGES
 
 _WRAPPERS = ("asrun.instrument.patch", "asrun.capture.reads.loaders", "asrun.capture.reads.omega")
-_PLUMBING = words(
-    "antlr4 argparse collections contextlib copy copyreg dataclasses json omegaconf pydantic "
-    "tomli tomllib toml yaml"
+_PLUMBING = frozenset(
+    """antlr4 argparse collections contextlib copy copyreg dataclasses json omegaconf pydantic
+    tomli tomllib toml yaml""".split()  # noqa: SIM905
 )
 _PRINTING = ("__repr__", "__str__", "__format__", "__rich_repr__")
-
-
-def place(path: str, line: int | None) -> str:
-    return f"{os.path.basename(path)}:{line}"
-
-
-class Site(NamedTuple):
-    """An instruction of the user's code."""
-
-    code: CodeType
-    offset: int
-    line: int
-
-    @property
-    def place(self) -> str:
-        return place(self.code.co_filename, self.line)
 
 
 class Callers:
@@ -44,28 +22,30 @@ class Callers:
         self.libraries: list[FrameType] = []
         self.user: FrameType | None = None
         while frame and not self.user:
-            if is_users_file(frame.f_code.co_filename):
+            if is_users_code(frame.f_code):
                 self.user = frame
             elif module_of(frame) not in _WRAPPERS:
                 self.libraries.append(frame)
             frame = frame.f_back
 
     @property
-    def site(self) -> Site | None:
-        return self.user and Site(self.user.f_code, self.user.f_lasti, self.user.f_lineno)
+    def instruction(self) -> Instruction | None:
+        """Where the user's code stands."""
+        return self.user and Instruction.of(self.user)
 
     @property
-    def asker(self) -> FrameType | None:
+    def initiator(self) -> FrameType | None:
         """The first frame that does more than load, copy or convert."""
         return next((frame for frame in self.libraries if not _is_plumbing(frame)), self.user)
 
     @property
     def is_direct(self) -> bool:
-        return self.user is not None and self.asker is self.user
+        """Whether the user's code is the initiator."""
+        return self.user is not None and self.initiator is self.user
 
-    def asked_by(self, *modules: str) -> bool:
-        """Whether the asker is one of these modules, or lies under one."""
-        name = f"{module_of(self.asker)}." if self.asker else ""
+    def called_by(self, *modules: str) -> bool:
+        """Tell whether the initiator is one of these modules, or lies under one."""
+        name = f"{module_of(self.initiator)}." if self.initiator else ""
         return name.startswith(tuple(f"{module}." for module in modules))
 
     def passes(self, package: str) -> bool:
@@ -78,7 +58,7 @@ class Callers:
     def is_no_use(self) -> bool:
         """Whether the config is only being shown, or recorded by asrun."""
         shows = self.is_in(*_PRINTING) or (self.user is not None and self.user.f_code.co_name in _PRINTING)
-        return shows or self.asked_by(*OWN_PACKAGES)
+        return shows or self.called_by(*OWN_PACKAGES)
 
 
 def module_of(frame: FrameType) -> str:
@@ -90,6 +70,6 @@ def _is_plumbing(frame: FrameType) -> bool:
 
 
 def spells(frame: FrameType, name: str) -> bool:
-    """Whether the code asks for this very name. If not, it may be going through all the keys."""
+    """Tell whether the code asks for this very name. If not, it may be going through all the keys."""
     code = frame.f_code
     return name in code.co_consts or dis.opname[code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD")

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
+from asrun.analysis.unread_keys.key_tree import Trail, keys_of_dict
 from asrun.capture import requests
-from asrun.capture.reads import ledger, trails
 from asrun.capture.reads.attributes import HF_PARSERS
 from asrun.capture.reads.callers import Callers
-from asrun.capture.reads.held import of_dict
-from asrun.capture.reads.trails import Trail
-from asrun.instrument.evidence import record_failure
+from asrun.capture.reads.watcher import config_reads
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.recorder.user_code import OWN_PACKAGES
@@ -24,31 +22,21 @@ _REFERENCE = re.compile(r"\{.*\}|%\(\w+\)")
 
 
 def is_config(document: Any) -> bool:
-    """Whether a document has a key that the user typed. Most of the JSON that a run loads is data."""
+    """Tell whether a document has a user-set key. Most of the JSON that a run loads is data."""
     if not isinstance(document, dict) or len(document) > _MOST_KEYS:
         return False
-    return any(
-        not names.isdisjoint(document) for names in (requests.typed_names(), trails.offered, _earlier())
+    reads = config_reads()
+    return not (
+        reads.inherited_keys().isdisjoint(document)
+        and reads.trails.offered.isdisjoint(document)
+        and requests.typed_names().isdisjoint(document)
     )
-
-
-@functools.cache
-def _earlier() -> set[str]:
-    """The keys of the process that started this one, which may have handed them over in a file."""
-    return {name for kind, *row in ledger.rows() if kind in ("flags", "keys") for name in row[0].values()}
 
 
 def note_references(document: Any) -> None:
-    """A key that another's text refers to, as in `${data.root}`, is used through that one."""
-    ledger.use(
-        {
-            word
-            for text in _texts(document)
-            for found in _REFERENCE.findall(text)
-            for word in re.findall(r"\w+", found)
-        },
-        "named",
-    )
+    """Count a key as named if the value of another refers to it, as in `${data.root}`."""
+    references = (found for text in _texts(document) for found in _REFERENCE.findall(text))
+    config_reads().ledger.use({name for each in references for name in re.findall(r"\w+", each)}, "named")
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -62,27 +50,24 @@ def _texts(value: Any) -> Iterator[str]:
             left += value.values() if isinstance(value, dict) else value
 
 
-_seen: set[object] = set()
-
-
 def _loaded(document: Any, frame: FrameType, hooked: bool = False) -> None:
-    """`hooked`: the caller's own functions saw each section while it was loaded."""
-    callers = Callers(frame)
-    if callers.passes("omegaconf") or callers.asked_by(*OWN_PACKAGES, *HF_PARSERS):
+    """Open a trail for a document. `hooked` says that the caller's functions saw it while it was loaded."""
+    reads, callers = config_reads(), Callers(frame)
+    if callers.passes("omegaconf") or callers.called_by(*OWN_PACKAGES, *HF_PARSERS):
         return
-    site = callers.site if callers.is_direct and not hooked else None
-    if (held := of_dict(document)) and (site, held) not in _seen:
-        if len(_seen) >= _MOST_KEYS:
+    start = callers.instruction if callers.is_direct and not hooked else None
+    if (keys := keys_of_dict(document)) and (trail := Trail(start, keys)) not in reads.documents:
+        if len(reads.documents) >= _MOST_KEYS:
             raise OverflowError("too many documents to follow")
-        _seen.add((site, held))
-        trails.add(Trail(site, held))
-        if site:
-            trails.offer("keys", held.paths())
+        reads.documents.add(trail)
+        reads.trails.add(trail)
+        if start:
+            reads.trails.offer("keys", keys.paths())
             note_references(document)
 
 
 def _watching(load: Callable[..., Any]) -> Callable[..., Any]:
-    """Leaner than `wrap`, since a dataset may load JSON for each of its rows."""
+    """Wrap a loading function more cheaply than `wrap` does, since a dataset may load JSON for each row."""
 
     @functools.wraps(load)
     def loading(*args: Any, **kwargs: Any) -> Any:
@@ -92,8 +77,7 @@ def _watching(load: Callable[..., Any]) -> Callable[..., Any]:
                 hooked = any(kwargs.get(name) for name in ("cls", "object_hook", "object_pairs_hook"))
                 _loaded(document, sys._getframe(1), hooked)
         except Exception as error:
-            record_failure([Reads], error)
-            ledger.go_blind()
+            config_reads().ledger.go_blind(error)
         return document
 
     return loading
@@ -103,13 +87,13 @@ def _constructing(_loader: Any, node: Any) -> Watch:
     shared = set(_anchored(node))
     document = yield
     if isinstance(document, dict) and len(document) <= _MOST_KEYS:
-        if not Callers(sys._getframe(1)).asked_by(*OWN_PACKAGES):
-            ledger.use(shared, "named")
+        if not Callers(sys._getframe(1)).called_by(*OWN_PACKAGES):
+            config_reads().ledger.use(shared, "named")
         _loaded(document, sys._getframe(1))
 
 
 def _anchored(root: Any) -> Iterator[str]:
-    """The keys whose value an alias repeats elsewhere, and all the keys under them."""
+    """Yield the keys whose value a YAML alias repeats elsewhere, and all the keys under them."""
     keys: dict[int, list[Any]] = {}
     repeated, left = [], [(None, root)]
     while left:
@@ -128,6 +112,7 @@ def _anchored(root: Any) -> Iterator[str]:
 
 
 def _under(node: Any) -> list[tuple[Any, Any]]:
+    """List the children of a YAML node, each with its key if it has one."""
     if node.id == "mapping":
         return [(key.value, value) for key, value in node.value]
     return [(None, item) for item in node.value] if node.id == "sequence" else []
@@ -136,7 +121,9 @@ def _under(node: Any) -> list[tuple[Any, Any]]:
 def _installer(*functions: str) -> Callable[[ModuleType], None]:
     def install(module: ModuleType) -> None:
         for name in functions:
-            setattr(module, name, _watching(getattr(module, name)))
+            loading = _watching(getattr(module, name))
+            loading.__module__ = module.__name__  # pickle looks for it there, and not in `tomllib._parser`.
+            setattr(module, name, loading)
 
     return install
 

@@ -1,21 +1,22 @@
 """Begins to watch what argparse, HfArgumentParser and tyro return."""
 
 import sys
-from types import ModuleType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import Any, Literal
 
-from asrun.capture.reads import attributes, ledger, trails
-from asrun.capture.reads.callers import Callers, words
-from asrun.capture.reads.held import Held
-from asrun.capture.reads.trails import Trail
+from asrun.analysis.unread_keys.key_tree import KeyTree, Trail
+from asrun.capture.reads import attributes
+from asrun.capture.reads.callers import Callers
+from asrun.capture.reads.ledger import ParserOptions
+from asrun.capture.reads.watcher import config_reads
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.recorder.user_code import OWN_PACKAGES
 from asrun_schema.probe_evidence.reads import Reads
 
-_STORING = words(
-    "_StoreAction _StoreTrueAction _StoreFalseAction _StoreConstAction _AppendAction _AppendConstAction "
-    "_CountAction _ExtendAction BooleanOptionalAction"
+_STORING = frozenset(
+    """_StoreAction _StoreTrueAction _StoreFalseAction _StoreConstAction _AppendAction _AppendConstAction
+    _CountAction _ExtendAction BooleanOptionalAction""".split()  # noqa: SIM905
 )
 
 
@@ -25,8 +26,8 @@ def _key(flag: str) -> str:
 
 def _parsing(parser: Any, args: Any = None, namespace: Any = None) -> Watch:
     parsed, leftovers = yield
-    callers = Callers(sys._getframe(1))
-    if callers.asked_by(*OWN_PACKAGES, *attributes.HF_PARSERS):
+    reads, callers = config_reads(), Callers(sys._getframe(1))
+    if callers.called_by(*OWN_PACKAGES, *attributes.HF_PARSERS):
         return
     spellings = {
         _key(flag): action.dest
@@ -34,21 +35,21 @@ def _parsing(parser: Any, args: Any = None, namespace: Any = None) -> Watch:
         for flag in (action.dest, *action.option_strings)
     }
     if not callers.is_direct or namespace is not None or type(parsed).__module__ != "argparse":
-        ledger.use({*spellings, *spellings.values()}, "escaped")
+        reads.ledger.use({*spellings, *spellings.values()}, "escaped")
         return
-    ledger.use({action.dest for action in parser._actions if _acts_itself(action, parsed)}, "escaped")
-    ledger.add("options", sorted(spellings))
-    trails.offer("flags", spellings.items())
-    held = attributes.held_by(parsed) or Held.of({})
+    reads.ledger.use({action.dest for action in parser._actions if _acts_itself(action, parsed)}, "escaped")
+    reads.ledger.add(ParserOptions(sorted(spellings)))
+    reads.trails.offer("flags", spellings.items())
+    keys = attributes.keys_of(parsed) or KeyTree.of({})
     is_pair = not callers.is_in("parse_args", "parse_intermixed_args")
-    attributes.watch(parsed, Trail(callers.site, Held.of({0: held}) if is_pair else held))
-    if is_pair and (unknown := {_key(word) for word in leftovers if word.startswith("--")}):
-        trails.add(Trail(callers.site, Held.of({1: Held(frozenset(unknown))}), "leftover"))
-        trails.lacked(unknown, spellings, "parser")
+    attributes.watch(parsed, Trail(callers.instruction, KeyTree.of({0: keys}) if is_pair else keys))
+    if is_pair and (unknown := {_key(each) for each in leftovers if each.startswith("--")}):
+        reads.trails.add(Trail(callers.instruction, KeyTree.of({1: KeyTree(frozenset(unknown))}), "leftover"))
+        reads.trails.lacked(unknown, spellings, "parser")
 
 
 def _acts_itself(action: Any, parsed: Any) -> bool:
-    """A flag can do its work while it is parsed: pick a subcommand, load a file, or open one."""
+    """Tell whether a flag may do its work while it is parsed, as a subcommand or a file to open does."""
     if type(action).__module__ != "argparse" or type(action).__name__ not in _STORING:
         return True
     converts = action.type is None or getattr(action.type, "__module__", "").startswith(
@@ -57,14 +58,15 @@ def _acts_itself(action: Any, parsed: Any) -> bool:
     return not converts and not isinstance((attributes.members(parsed) or {}).get(action.dest), (bool, list))
 
 
-def _watch_all(results: Any, kind: Any, frame: Any) -> Held:
+def _watch_all(results: Any, kind: Literal["flags", "keys"], frame: FrameType) -> KeyTree:
+    """Watch the config object that a parser returned, or each in a tuple of them, and return their keys."""
     parts = results if isinstance(results, tuple) else [results]
-    held = Held.of({index: attributes.held_by(part) for index, part in enumerate(parts)})
-    whole = held if isinstance(results, tuple) else held.children[0] or held
+    keys = KeyTree.of({index: attributes.keys_of(part) for index, part in enumerate(parts)})
+    whole = keys if isinstance(results, tuple) else keys.children[0] or keys
     for part in parts:
-        attributes.watch(part, Trail(Callers(frame).site, whole))
-    trails.offer(kind, held.paths())
-    return held
+        attributes.watch(part, Trail(Callers(frame).instruction, whole))
+    config_reads().trails.offer(kind, keys.paths())
+    return keys
 
 
 def _parsing_dataclasses(*_: Any, **__: Any) -> Watch:
@@ -73,12 +75,12 @@ def _parsing_dataclasses(*_: Any, **__: Any) -> Watch:
 
 def _parsing_dict(_parser: Any, args: Any, *_: Any, **__: Any) -> Watch:
     given = set(args)
-    held = _watch_all((yield), "keys", sys._getframe(1))
-    trails.lacked(given - held.names, held.names - given, "schema")
+    keys = _watch_all((yield), "keys", sys._getframe(1))
+    config_reads().trails.lacked(given - keys.names, keys.names - given, "schema")
 
 
 def _running_tyro(f: Any = None, *_: Any, **__: Any) -> Watch:
-    """Given a function, tyro calls it, and the program has ended by the time it returns."""
+    """Watch the config that tyro returns for a class. For a function, the program has ended by then."""
     result = yield
     if isinstance(f, type) and attributes.members(result) is not None:
         _watch_all(result, "flags", sys._getframe(1))

@@ -9,10 +9,10 @@ from asrun.instrument.evidence import emit, log
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION
+from asrun.probes import interruptions
 from asrun.probes.files import output_directory, saved_folders
 from asrun.probes.weights import state_dicts
 from asrun.publishing.output_files import place_of
-from asrun.recorder import interruptions
 from asrun_schema.probe_evidence.training import Ability
 from asrun_schema.probe_evidence.weights import SaveCall
 from asrun_verify.values.plain_data import publishable

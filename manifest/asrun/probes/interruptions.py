@@ -6,22 +6,27 @@ import sys
 
 import msgspec
 
+from asrun.analysis.source import source_of
+from asrun.analysis.syntax import spans
 from asrun.recorder import exits
 from asrun.recorder.journal import Journal
-from asrun.recorder.source_code import source_of, spans
 from asrun_schema.probe_evidence.deaths import Death
 
 _PLANNED_STOP = re.compile(r"GeneratorExit|\w*(Stop|Done|Finish|Complete|Converge)\w*(?<!Error)")
 
 
 def note_seal(log: Journal) -> None:
+    """Record a death if the run is being sealed while an exception is handled, or after a failure."""
     error = _in_flight(log)
     if cause := _saved_in(error) if error else exits.failure():
         _record(log, cause)
 
 
 def note_save(log: Journal) -> None:
-    """An exception that did not interrupt the steps, as when another way to save failed, is no death."""
+    """Record a death if a model is being saved because an exception interrupted the steps.
+
+    Any other exception is no death, as when the script tries a second way to save.
+    """
     if (error := _in_flight(log)) and _interrupted_steps(error, log):
         _record(log, _saved_in(error))
 
@@ -35,7 +40,10 @@ def _record(log: Journal, cause: str) -> None:
 
 
 def _in_flight(log: Journal) -> BaseException | None:
-    """Not one in whose handler the training went on, nor one that a script raises in order to stop early."""
+    """Return the exception that is being handled, if it may be a failure.
+
+    It is none if the training went on in its handler, or if the script raised it in order to stop early.
+    """
     error = sys.exc_info()[1]
     if error is None or (id(error), type(error)) == log.handling:
         return None
@@ -45,7 +53,7 @@ def _in_flight(log: Journal) -> BaseException | None:
 
 
 def _interrupted_steps(error: BaseException, log: Journal) -> bool:
-    """Whether the `try` that is handling the exception has the training in its body."""
+    """Tell whether the `try` that is handling the exception has the training in its body."""
     if (caught := error.__traceback__) is None or caught.tb_frame.f_code not in log.lines_at_step:
         return False
     frame = caught.tb_frame

@@ -1,4 +1,4 @@
-"""The branches that another typed key switches off for the rest of the run."""
+"""Finds the branches that the value of another user-set key switches off for the rest of the run."""
 
 import ast
 import operator
@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from asrun.ablate.later.code import Future, word_of
-from asrun.ablate.later.state import State
-from asrun.capture.reads.static.program import called
+from asrun.analysis.later_uses.remaining import RemainingCode
+from asrun.analysis.syntax import called, name_of
 
 _COMPARING: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
@@ -21,40 +20,46 @@ _COMPARING: dict[type, Callable[[Any, Any], Any]] = {
 _LEAVING = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 
 
-def switched_off(future: Future, state: State, typed: dict[str, Any]) -> set[ast.AST]:
-    """`typed` has the other keys' values, by their last parts."""
-    if any(isinstance(node, ast.Call) and called(node) in ("setattr", "update") for node in future.nodes):
-        return set()
-    rewritten = set(_written(future))
-    fixed = {name: v for name, v in typed.items() if name not in rewritten and state.always_has(name, v)}
+def drop_untaken_branches(code: RemainingCode, settings: dict[str, Any]) -> None:
+    """Remove from the remaining code what cannot run while these keys have these values.
+
+    `settings` goes by the last part of each key. A key that the remaining code may assign decides nothing.
+    """
+    if any(isinstance(node, ast.Call) and called(node) in ("setattr", "update") for node in code.nodes):
+        return
+    rewritten = set(_written(code))
+    fixed = {name: value for name, value in settings.items() if name not in rewritten}
     untaken: list[ast.AST] = []
-    for node in future.nodes:
+    for node in code.nodes:
         if isinstance(node, (ast.If, ast.IfExp)) and (holds := _decided(node.test, fixed)) is not None:
             taken, other = (node.body, node.orelse) if holds else (node.orelse, node.body)
             untaken += other if isinstance(other, list) else [other]
             if isinstance(taken, list) and taken and isinstance(taken[-1], _LEAVING):
-                block = getattr(future.program.parent(node), "body", [])
+                block = getattr(code.program.parent(node), "body", [])
                 untaken += block[block.index(node) + 1 :] if node in block else []
-    return {inner for node in untaken for inner in ast.walk(node)}
+    dropped = {inner for node in untaken for inner in ast.walk(node)}
+    code.nodes = [node for node in code.nodes if node not in dropped]
 
 
-def _written(future: Future) -> Iterator[str | None]:
-    for node in future.nodes:
+def _written(code: RemainingCode) -> Iterator[str | None]:
+    """Yield each name that is assigned, deleted, passed as a keyword or put in a dict."""
+    for node in code.nodes:
         if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
-            yield word_of(getattr(node, "slice", node))
+            yield name_of(getattr(node, "slice", node))
         elif isinstance(node, ast.keyword):
             yield node.arg
         elif isinstance(node, ast.Dict):
-            yield from (word_of(key) for key in node.keys if key)
+            yield from (name_of(key) for key in node.keys if key)
 
 
 def _member(node: ast.AST) -> str | None:
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        return word_of(node.slice)
+        return name_of(node.slice)
     return node.attr if isinstance(node, ast.Attribute) else None
 
 
 def _decided(test: ast.expr, fixed: dict[str, Any]) -> bool | None:
+    """Return the result of a condition, if the fixed keys decide it."""
     match test:
         case ast.UnaryOp(op=ast.Not(), operand=inner):
             return None if (holds := _decided(inner, fixed)) is None else not holds

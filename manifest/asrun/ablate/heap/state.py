@@ -1,4 +1,4 @@
-"""Every value that the stopped program can reach, each with a path and a digest."""
+"""Walks every value that the stopped program can reach, and gives each a path and a digest."""
 
 import gc
 import hashlib
@@ -15,15 +15,17 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from asrun.ablate.digests import measure
-from asrun.ablate.later.code import frames, is_own, is_users_code, users_modules
-from asrun.recorder.user_code import is_users_file
+from asrun.ablate.heap.callbacks import program_frames
+from asrun.analysis.frames import is_users_code
+from asrun.analysis.program import users_files
+from asrun.recorder.user_code import OWN_PACKAGES, is_users_file
 
 Kind = Literal["variables", "container", "instance", "library"]
 _MOST_VALUES = 500_000
@@ -48,6 +50,8 @@ class Node:
 
 
 class Place(NamedTuple):
+    """One member of a node."""
+
     node: Node
     label: str
     """A name, or `[0]` for a place that has none."""
@@ -58,6 +62,8 @@ class Place(NamedTuple):
 
 
 class State:
+    """The digest of every place that the user's modules, the stack and the process lead to."""
+
     def __init__(self, frame: FrameType) -> None:
         self.digests: dict[str, str] = {}
         self.tensors: set[str] = set()
@@ -66,10 +72,12 @@ class State:
         self._nodes: dict[int, Node] = {}
         self._by_path: dict[str, Node] = {}
         self._waiting: deque[tuple[Node, Iterable[tuple[Any, Any]]]] = deque()
-        for name, variables in users_modules().items():
+        for name, variables in {
+            str(file.globals["__name__"]): file.globals for file in users_files()
+        }.items():
             self._root(name, "variables", name, variables)
-        for depth, each in enumerate(reversed(list(frames(frame)))):
-            kind: Kind = "variables" if is_users_code(each.f_code) else "library"
+        for depth, each in enumerate(reversed(program_frames(frame))):
+            kind = _variables_of(each.f_code)
             if each.f_locals is not each.f_globals:
                 title = str(each.f_globals.get("__name__")).partition(".")[0]
                 self._root(f"{depth} {each.f_code.co_name}", kind, title, dict(each.f_locals))
@@ -79,14 +87,14 @@ class State:
         self._walk()
 
     def _out_of_sight(self) -> dict[str, Any]:
-        """The user's own objects and closures that only a library's globals, or native code, hold."""
+        """Find the user's objects and closures that only a library's globals, or native code, hold."""
         objects = [each for each in gc.get_objects() if id(each) not in self._nodes]
         kinds = set(filter(is_users_class, set(map(type, objects))))
         found = [
             each
             for each in objects
             if (type(each) in kinds or (type(each) is FunctionType and is_users_code(each.__code__)))
-            and not is_own(each)
+            and not _is_asruns(each)
         ]
         counts: Counter[str] = Counter()
         named = {}
@@ -112,6 +120,7 @@ class State:
                 return
 
     def _take(self, place: Place, value: Any) -> str:
+        """Return the digest of a value. One that holds others is queued, and stands for only its type."""
         if id(value) not in self._nodes:
             try:
                 if (digest := _leaf(value)) is not None:
@@ -128,13 +137,13 @@ class State:
         return getattr(value, "__qualname__", "") if type(value) is FunctionType else type(value).__name__
 
     def always_has(self, name: str, value: Any) -> bool:
-        """Whether all that goes by this name has this value, and is the user's to change."""
+        """Tell whether all that goes by this name has this value, and is the user's to change."""
         places = [Place(node, name) for node in self._by_path.values() if name in node.labels]
         is_own = all(place.node.kind != "library" for place in places)
         return is_own and {self.digests[place.path] for place in places} == {_leaf(value)}
 
     def changed(self, usual: dict[str, str]) -> Iterator[Place]:
-        """Places that are new, gone or different. Where unchanged runs disagree, nothing can be told."""
+        """Yield the places that are new, gone or different, but none on which unchanged runs disagree."""
         for node in self._by_path.values():
             if usual.get(node.path) != "":
                 places = (Place(node, label) for label in node.labels)
@@ -146,7 +155,7 @@ class State:
 
 
 def _of_the_process() -> dict[str, Any]:
-    """What libraries keep in globals that no walk would reach."""
+    """Return what libraries keep in globals that no walk would reach."""
     return {
         "random numbers": [random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()],  # type: ignore[index]
         "environment": {name: value for name, value in os.environ.items() if not name.startswith("ASRUN_")},
@@ -170,12 +179,12 @@ def _of_a_key(key: Any) -> str | None:
 
 
 def _is_an_address(value: Any) -> bool:
-    """As `id` gives one."""
+    """Tell whether the value looks like a result of `id`, which differs between runs."""
     return type(value) is int and 1 << 44 < value < 1 << 48
 
 
 def _leaf(value: Any) -> str | None:
-    """The digest of a value that holds no other with a name."""
+    """Return the digest of a value that holds no other with a name, or None for one that must be opened."""
     kind = type(value)
     if _is_an_address(value):
         return "-"
@@ -184,7 +193,7 @@ def _leaf(value: Any) -> str | None:
         return _hash(repr(text).encode(errors="replace"))
     if issubclass(kind, type) and is_users_class(value):
         return None
-    if issubclass(kind, _IGNORED) or is_own(value):
+    if issubclass(kind, _IGNORED) or _is_asruns(value):
         return str(value.__name__) if issubclass(kind, type) else "-"
     if issubclass(kind, torch.Tensor):
         return f"{measure([value])[0]} {value.requires_grad}"
@@ -209,7 +218,7 @@ def _of_rows(dataset: Any) -> str:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Taken without running any of the object's code."""
+    """Return an object's attributes, without running any of its code."""
     found: dict[str, Any] = {}
     with suppress(AttributeError):
         found |= object.__getattribute__(value, "__dict__")
@@ -220,6 +229,12 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
+def _is_asruns(value: Any) -> bool:
+    is_function = type(value) is FunctionType
+    module = value.__globals__.get("__name__") if is_function else type(value).__module__
+    return str(module).partition(".")[0] in OWN_PACKAGES
+
+
 def is_users_class(kind: type) -> bool:
     module = str(getattr(kind, "__module__", ""))
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
@@ -227,6 +242,7 @@ def is_users_class(kind: type) -> bool:
 
 
 def _open(value: Any) -> tuple[Kind, Iterable[tuple[Any, Any]]]:
+    """Return what kind of holder a value is, and its members with their keys."""
     kind = type(value)
     if kind.__module__.startswith("omegaconf.") and "_content" in vars(value):
         content = vars(value)["_content"]
@@ -258,11 +274,12 @@ def _open(value: Any) -> tuple[Kind, Iterable[tuple[Any, Any]]]:
     return "library", list(enumerate(inside or [pickle.dumps(value)]))
 
 
-def _variables_of(code: Any) -> Kind:
+def _variables_of(code: CodeType) -> Kind:
     return "variables" if is_users_code(code) else "library"
 
 
 def _of_a_function(function: FunctionType) -> list[tuple[Any, Any]]:
+    """List the variables of a closure, and the defaults of a function of the user's."""
     code, found = function.__code__, list[tuple[Any, Any]]()
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):

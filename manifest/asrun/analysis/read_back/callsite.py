@@ -1,14 +1,15 @@
-"""Where a call was made, and where the value that it passed came from, for the read-back rule."""
+"""Describes a call of `configure` or `observe`: its place, and where the value that it passed came from."""
 
 import ast
 import copy
-import os
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-from asrun.analysis import expressions
-from asrun.analysis.origins import Origin, Tracer, Variable
+from asrun.analysis.frames import Instruction
+from asrun.analysis.read_back import expressions
+from asrun.analysis.read_back.origins import Origin, Tracer, Variable
+from asrun.analysis.syntax import called
 from asrun_verify.context.self_comparison import reads_config
 from asrun_verify.values.plain_data import publishable
 
@@ -22,27 +23,34 @@ _CONFIG_TYPES = (
     "Config",
 )
 _configured: dict[str | None, list[tuple[Variable, str | None]]] = {}
-"""By field, the configured variables with the recorded expression. Whole configs are under None."""
+"""By field, the configured variables with the recorded expression. Whole configs are under None.
+
+It is not on the session, which lies above this module, and which a run from `asrun.start` does not use.
+"""
 
 
 class CallSite(NamedTuple):
+    """What the verifier needs to tell whether a call only reads the configured value back."""
+
     where: str
     expression: str | None = None
     config: str | None = None
+    """The type of the config that the value is read from, if it has no other source."""
     callers: int = 0
     """How many frames above the call supply its value, as those of a logging helper do."""
 
 
 def place_of(frame: FrameType) -> str:
-    return publishable(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
+    return publishable(Instruction.of(frame).place)
 
 
 def forget() -> None:
+    """Forget what an earlier run of this process configured."""
     _configured.clear()
 
 
 def configuring(frame: FrameType, function: str, position: int, field: str | None = None) -> CallSite:
-    """With no `field`, the argument is a whole config."""
+    """Describe a call that configures a field, or else a whole config, and remember its variables."""
     try:
         origin = Tracer(frame, field or "").argument(function, position, "value" if field else "config")
         expression = _expression(origin, field)
@@ -54,6 +62,7 @@ def configuring(frame: FrameType, function: str, position: int, field: str | Non
 
 
 def observing(frame: FrameType, field: str) -> CallSite:
+    """Describe a call of `observe`. A read-back gets the expression that was configured."""
     try:
         tracer = Tracer(frame, field)
         origin = tracer.argument("observe", 1, "value")
@@ -64,20 +73,21 @@ def observing(frame: FrameType, field: str) -> CallSite:
 
 
 def _read_back(origin: Origin, field: str) -> tuple[str | None, str | None] | None:
-    """The configured expression or the config that the value is read from, if it has no other source."""
+    """Return the expression and the config's type, if the value comes only from what was configured."""
     if variable := origin.variable:
         for configured, expression in _configured.get(field, []):
             if _lies_in(variable, configured) and expression:
                 return expression, None
         if variable.keys and (kind := _config_type(variable, field)):
             return _path(variable, field), kind
-    if isinstance(origin.node, ast.Call) and expressions.name_of(origin.node) == "parse_args":
+    if isinstance(origin.node, ast.Call) and called(origin.node) == "parse_args":
         return _spelt(origin.node), "Namespace"
     found = [_read_back(source, field) for source in origin.sources]
     return found[0] if found and all(found) else None
 
 
 def _lies_in(variable: Variable, other: Variable) -> bool:
+    """Tell whether the variable may be the other one, or a part of it."""
     is_bound_alike = variable.binding == other.binding or None in (variable.binding, other.binding)
     keys_agree = all(a == b or None in (a, b) for a, b in zip(variable.keys, other.keys, strict=False))
     return (
@@ -96,18 +106,21 @@ def _config_type(variable: Variable, field: str) -> str | None:
 
 
 def _copies(origin: Origin) -> Iterator[Origin]:
-    """The value under each name that it certainly had, back to where it was computed."""
+    """Yield the value under each name that it certainly had, back to where it was computed."""
     yield origin
     if origin.node is None and len(origin.sources) == 1:
         yield from _copies(origin.sources[0])
 
 
 def _expression(origin: Origin, field: str | None) -> str | None:
-    """A literal says nothing about where its value came from. What is computed stands in brackets."""
+    """Name the value by the first variable that had it, or else by its computation, in parentheses.
+
+    A literal has no expression, since it says nothing about where its value came from.
+    """
     *_, last = chain = list(_copies(origin))
     if variables := [each.variable for each in chain if each.variable]:
         first = variables[-1]
-        line = f" (line {first.binding[1][0]})" if field and first.binding and not first.keys else ""
+        line = f" (line {first.binding.lines[0]})" if field and first.binding and not first.keys else ""
         return _path(first, field or "") + line
     return f"({_spelt(last.node)})" if last.node and expressions.has_names(last.node) else None
 
@@ -119,7 +132,10 @@ def _path(variable: Variable, field: str) -> str:
 
 
 def _spelt(node: ast.expr) -> str:
-    """A literal may be a credential or data, so only short numbers, and texts that are keys, are kept."""
+    """Return the expression as text, without its literals, which may be credentials or data.
+
+    Short numbers, and short strings that are keys, are kept.
+    """
     node = copy.deepcopy(node)
     keys = [inner.slice for inner in ast.walk(node) if isinstance(inner, ast.Subscript)]
     for inner in ast.walk(node):
