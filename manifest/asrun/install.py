@@ -27,29 +27,30 @@ if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
 
 _WATCHERS: "list[ModuleType | type[Watcher]]" = [
-    command_line,
+    command_line.line.CommandLine,
+    *command_line.PARSER_WATCHERS,
     # ---
-    compiled,
+    compiled.CompiledRegions,
     # ---
-    data_sources,
+    data_sources.DatasetLoads,
     # ---
-    dataset_cache,
+    dataset_cache.DatasetCache,
     # ---
     file_events,
     # ---
-    graphs,
+    graphs.Recomputations,
     # ---
     listings,
     # ---
     loaders,
     # ---
-    meshes,
+    meshes.DeviceMeshes,
     # ---
     modules,
     # ---
     named_files,
     # ---
-    randomness,
+    randomness.Seeding,
     # ---
     saved_folders,
     # ---
@@ -57,7 +58,7 @@ _WATCHERS: "list[ModuleType | type[Watcher]]" = [
     # ---
     schedulers,
     # ---
-    state_dicts,
+    state_dicts.StateDicts,
     # ---
     touched_files,
     # ---

@@ -13,8 +13,8 @@ SCRIPT = """
 import argparse, json, multiprocessing, sys
 
 def report():
-    from asrun.capture.typed import typed_requests
-    print(json.dumps({each.name: each.value for each in typed_requests()}))
+    from asrun.capture.typed import user_set_requests
+    print(json.dumps({each.name: each.value for each in user_set_requests()}))
 
 if __name__ == "__main__":
     if "-r" in sys.argv:

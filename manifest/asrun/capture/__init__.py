@@ -1,1 +1,1 @@
-"""What was configured: flags, config files and the arguments of config objects."""
+"""Captures what was configured: flags, config files and the arguments of config objects."""

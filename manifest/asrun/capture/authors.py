@@ -1,4 +1,4 @@
-"""Whether a word or an argument comes from the user, or from a library that acts on the user's behalf."""
+"""Tells whether an argument comes from the user, or from a library that acts on the user's behalf."""
 
 import os
 import re
@@ -15,18 +15,18 @@ from asrun_schema.manifest import Origin
 _HOSTS = re.compile(
     r"(ipykernel\w*|IPython|colab_kernel_launcher|marimo|_?pytest|unittest|ray|distributed|submitit|joblib)(\..*)?"
 )
-"""Programs that run the user's code, on a command line that is all their own."""
+"""These programs run the user's code, on a command line that is all their own."""
 _LAUNCHERS = re.compile(
     r"(torch\.distributed|accelerate\.commands|deepspeed\.launcher|trl\.cli|lightning(\.|_)fabric\.cli"
     r"|cProfile|profile|pdb|ipdb|trace|coverage|debugpy|memray|scalene|traitlets)(\..*)?"
 )
-"""Programs that take some words, and hand the others to the script."""
+"""These programs take some arguments, and hand the others to the script."""
 _PARSERS = re.compile(r"(asrun|argparse|click|typer|absl|contextlib|gettext)(\..*)?")
 _PASS_ON = re.compile(
     r"(asrun|dataclasses|functools|contextlib|hydra|omegaconf|tyro|simple_parsing|pydantic|dacite|draccus"
     r"|transformers\.hf_argparser|trl\.scripts\.(utils|_hf_argparser)|.*\.utilities\.argparse)(\..*)?"
 )
-"""Modules that call a constructor with what their own caller gave them."""
+"""These modules call a constructor with what their own caller gave them."""
 
 
 def _frames() -> Iterator[FrameType]:
@@ -37,12 +37,13 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _module(frame: FrameType) -> str:
-    """`python -m a.b` runs `a.b`, whatever its `__name__` says."""
+    """Name the module of a frame. Under `python -m a.b` that is `a.b`, whatever its `__name__` says."""
     names = frame.f_globals
     return str(getattr(names.get("__spec__"), "name", None) or names.get("__name__"))
 
 
 def _first_outside(*modules: re.Pattern[str]) -> FrameType | None:
+    """Find the nearest calling frame whose module matches none of these patterns."""
     return next((f for f in _frames() if not any(each.fullmatch(_module(f)) for each in modules)), None)
 
 
@@ -51,11 +52,12 @@ def _is_a_librarys(frame: FrameType | None) -> bool:
 
 
 def origin_of_call() -> Origin:
-    """For the arguments of the call that is being watched: `default` if a library made it."""
+    """Return the origin of the watched call's arguments, which is `default` if a library made the call."""
     return "default" if _is_a_librarys(_first_outside(_PASS_ON)) else "captured"
 
 
 def is_hosted() -> bool:
+    """Tell whether this process is a notebook, a test runner or another host of the user's code."""
     main = sys.modules.get("__main__")
     name = getattr(getattr(main, "__spec__", None), "name", None)
     path = PurePath(getattr(main, "__file__", None) or "")
@@ -65,7 +67,7 @@ def is_hosted() -> bool:
 
 
 def parses_for_itself(given: Sequence[str]) -> bool:
-    """Whether the parser at work is a launcher's, or is a library's and reads words of its own making."""
+    """Tell whether the parser at work is a launcher's, or a library's that reads arguments it made up."""
     frame = _first_outside(_PARSERS)
     module = _module(frame) if frame else ""
     if _LAUNCHERS.fullmatch(module) or (_HOSTS.fullmatch(module) and _is_a_librarys(frame)):
@@ -76,7 +78,7 @@ def parses_for_itself(given: Sequence[str]) -> bool:
 
 
 def running() -> set[str]:
-    """The names of the functions that are running, and of their classes' and modules' parts."""
+    """Collect the names of the running functions, and the dotted parts of their classes and modules."""
     names: set[str] = set()
     for frame in _frames():
         if not _module(frame).startswith("asrun"):
@@ -91,10 +93,10 @@ def _outer_command() -> list[str]:
     return spool_folder.launcher.identity.command if spool_folder else []
 
 
-def outer_words() -> list[str]:
-    """What was typed for a library's command, such as `axolotl train`, if this is one of its own scripts.
+def outer_arguments() -> list[str]:
+    """Return the user's arguments to a library's command, if this process is one of that library's scripts.
 
-    The library starts that script with words of its own beside the user's.
+    A command such as `axolotl train` starts such a script with arguments of its own beside the user's.
     """
     if len(command := _outer_command()) < 2:
         return []

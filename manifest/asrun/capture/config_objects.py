@@ -1,11 +1,10 @@
-"""What the user passed to a config's constructor or set on it later, before the framework rewrote it.
+"""Captures what the user passed to a config's constructor or set on it, before the framework rewrote it.
 
 Nothing is stored on the object, so that `training_args.bin` stays byte for byte the same.
 """
 
 import copy
 import dataclasses
-import functools
 import inspect
 import sys
 import weakref
@@ -17,6 +16,7 @@ from typing import Any
 from asrun.capture.authors import origin_of_call
 from asrun.instrument.evidence import guarded
 from asrun.instrument.patch import arguments, is_inner_call
+from asrun.instrument.session import SESSION, Watcher
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.probe_evidence.base import ARGUMENTS
 from asrun_verify.settings.names import setting_of
@@ -24,22 +24,40 @@ from asrun_verify.values.compare import same
 from asrun_verify.values.plain_data import plain_data
 
 _EVERY_FIELD = 0.6
-"""A call that passes this share of the fields comes from a parser, a loader or a copy, not from typing."""
+"""A call that passes this share of the fields comes from a parser, a loader or a copy, not from a person."""
+_DERIVED = ("fsdp_config", "do_eval", "torch_compile_backend", "greater_is_better", "metric_for_best_model")
+"""The framework fills these in from other fields, so a finished object does not show who set them."""
 
 
-class _Typed:
-    def __init__(self, instance: Any, values: dict[str, Any]) -> None:
-        self.instance, self.values = weakref.ref(instance, functools.partial(_forget, id(instance))), values
-        self.by_library: set[str] = set()
-        """The values that a library passed on the user's behalf."""
+@dataclasses.dataclass
+class _GivenValues:
+    """Holds the values that one config object was given."""
+
+    instance: weakref.ref[Any]
+    values: dict[str, Any]
+    by_library: set[str]
+    """These are the names of the values that a library passed on the user's behalf."""
 
 
-_typed: dict[int, _Typed] = {}
+class ConfigObjects(Watcher):
+    """Keeps what each config object was given, for as long as the object lives."""
 
+    def __init__(self) -> None:
+        self._by_id: dict[int, _GivenValues] = {}
+        """A dataclass cannot be hashed, so it is kept by its id."""
 
-def _forget(key: int, _: object) -> None:
-    if _typed:
-        _typed.pop(key, None)
+    def given_to(self, instance: Any) -> _GivenValues | None:
+        """Return what the object was given, or None if it was unpickled or built before recording began."""
+        return self._by_id.get(id(instance))
+
+    def alive(self) -> list[_GivenValues]:
+        """List what each living object was given, the oldest first."""
+        return list(self._by_id.values())
+
+    def add(self, instance: Any, values: dict[str, Any], by_library: set[str]) -> None:
+        key = id(instance)
+        reference = weakref.ref(instance, lambda _: self._by_id.pop(key, None))
+        self._by_id[key] = _GivenValues(reference, values, by_library)
 
 
 def capture(
@@ -59,20 +77,21 @@ def capture(
                 passed = _passed(cls, arguments(instance.__init__.__func__, args, kwargs))
                 caller = sys._getframe(1)
                 passed = {name: value for name, value in passed.items() if not ignores_argument(name, caller)}
-                typed = _Typed(instance, passed)
-                typed.by_library = _by_library(passed)
-                _typed[id(instance)] = typed
+                SESSION.watcher(ConfigObjects).add(instance, passed, _by_library(passed))
         return instance
 
     def set_attribute(instance: Any, name: str, value: Any) -> None:
         assign(instance, name, value)
-        if name[0] != "_" and id(instance) in _typed and _by_hand(sys._getframe(1)):
-            typed = _typed[id(instance)]
-            if not ignores_assignment(name, value, typed.values.get(name)):
-                typed.values[name] = _kept(value)
-                typed.by_library.discard(name)
-                if not is_inner_call(sys._getframe(1)) and origin_of_call() == "default":
-                    typed.by_library.add(name)
+        given = None if name.startswith("_") else SESSION.watcher(ConfigObjects).given_to(instance)
+        if (
+            given
+            and _by_hand(sys._getframe(1))
+            and not ignores_assignment(name, value, given.values.get(name))
+        ):
+            given.values[name] = _kept(value)
+            given.by_library.discard(name)
+            if not is_inner_call(sys._getframe(1)) and origin_of_call() == "default":
+                given.by_library.add(name)
 
     assign = base.__setattr__
     new.__signature__ = inspect.signature(base.__init__)  # type: ignore[attr-defined]
@@ -80,20 +99,23 @@ def capture(
 
 
 def _by_library(passed: dict[str, Any]) -> set[str]:
-    """A library that copies the user's config passes on what the user typed for it."""
+    """Name the arguments that a library chose. Those copied from the user's config stay the user's."""
     if origin_of_call() == "captured":
         return set()
     copied = {
         name
-        for typed in list(_typed.values())
-        for name in (typed.values.keys() - typed.by_library) & passed.keys()
-        if _equal(typed.values[name], passed[name])
+        for given in SESSION.watcher(ConfigObjects).alive()
+        for name in (given.values.keys() - given.by_library) & passed.keys()
+        if _equal(given.values[name], passed[name])
     }
     return passed.keys() - copied
 
 
-def _by_hand(frame: Any) -> bool:
-    """`args.set_optimizer(...)` and a hyperparameter search set on the user's behalf."""
+def _by_hand(frame: FrameType) -> bool:
+    """Tell whether the assignment in this frame makes a setting, or is only the library's own rewriting.
+
+    `args.set_optimizer(...)` and a hyperparameter search set values on the user's behalf.
+    """
     code = frame.f_code
     if is_inner_call(frame):
         return bool(
@@ -104,7 +126,7 @@ def _by_hand(frame: Any) -> bool:
 
 
 def _kept(value: Any) -> Any:
-    """Frameworks extend lists in place."""
+    """Copy a collection, because frameworks extend lists in place."""
     return copy.copy(value) if isinstance(value, (list, set, dict)) else value
 
 
@@ -124,6 +146,7 @@ def _equal(first: Any, second: Any) -> bool:
 
 
 def _passed(cls: Any, passed: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that someone chose, which are all of them unless most fields are passed."""
     defaults = _defaults(cls)
     if len(passed) >= max(15, _EVERY_FIELD * len(defaults)):
         return _told_apart(passed, defaults)
@@ -131,10 +154,14 @@ def _passed(cls: Any, passed: dict[str, Any]) -> dict[str, Any]:
 
 
 def _told_apart(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """Of a value for every field, those that someone chose. A copy has what was typed for its original."""
+    """Pick out the values that someone chose, from a value for every field.
+
+    Those are the ones that differ from the defaults. A copy of another config gets what the user set on that
+    one.
+    """
     changed = {name: value for name, value in values.items() if not _equal(value, defaults.get(name))}
-    originals = [(typed, typed.instance()) for typed in list(_typed.values())]
-    for typed, original in reversed(originals):
+    originals = [(given, given.instance()) for given in SESSION.watcher(ConfigObjects).alive()]
+    for given, original in reversed(originals):
         copied = {
             name
             for name, value in changed.items()
@@ -142,16 +169,19 @@ def _told_apart(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
         }
         if len(copied) > max(3, len(changed) / 2):
             changed = {
-                name: typed.values.get(name, value)
+                name: given.values.get(name, value)
                 for name, value in changed.items()
-                if name not in copied or name in typed.values
+                if name not in copied or name in given.values
             }
             break
     return {name: _kept(value) for name, value in changed.items()}
 
 
 def _is_copy(name: str, value: Any, original: Any) -> bool:
-    """`to_dict()` blanks whatever is called a token, and drops what is None from nested configs."""
+    """Tell whether a value was copied from the original's field of this name.
+
+    `to_dict()` blanks whatever is called a token, and drops what is None from nested configs.
+    """
     own = getattr(original, name)
     return (
         _equal(value, own)
@@ -160,43 +190,38 @@ def _is_copy(name: str, value: Any, original: Any) -> bool:
     )
 
 
-def typed_for(instance: Any) -> dict[str, Any] | None:
-    """None for an object that was built before the recording began, or was unpickled."""
-    found = _typed.get(id(instance))
-    return found.values if found else None
-
-
 def requests_of(instance: Any, prefix: str = "", settings: str = "") -> list[SettingRequest]:
-    """Every field: what was typed first, and then the defaults. `settings` prefixes their conventional
-    names."""
+    """List every field of a config object: the user-set ones first, and then the defaults.
+
+    `prefix` goes before each field's name, and `settings` before the name by which its setting is looked up.
+    """
     where, defaults = type(instance).__name__, _defaults(type(instance))
-    typed = typed_for(instance)
-    if typed is None:
-        now = {name: getattr(instance, name, None) for name in defaults}
-        known = {
-            name: value
-            for name, value in now.items()
-            if setting_of(settings + name) and not dataclasses.is_dataclass(value)
-        }
-        typed = {
-            name: value
-            for name, value in _told_apart(known, defaults).items()
-            if value and name not in _DERIVED
-        }
+    given = SESSION.watcher(ConfigObjects).given_to(instance)
+    values = given.values if given else _chosen_by_value(instance, defaults, settings)
     requests = [
         request(prefix + name, value, where, "captured", setting_of(settings + name))
-        for name, value in typed.items()
+        for name, value in values.items()
     ]
-    by_library = _typed[id(instance)].by_library if id(instance) in _typed else ()
+    by_library = given.by_library if given else ()
     for each in requests:  # None leaves the choice to the framework.
         if each.value is None or each.name.removeprefix(prefix) in by_library:
             each.origin = "default"
     requests.sort(key=lambda each: each.origin == "default")
-    left = {name: value for name, value in defaults.items() if name not in typed}
+    left = {name: value for name, value in defaults.items() if name not in values}
     return requests + [
         request(prefix + name, value, f"{where}'s default", "default", setting_of(settings + name))
         for name, value in left.items()
     ]
 
 
-_DERIVED = ("fsdp_config", "do_eval", "torch_compile_backend", "greater_is_better", "metric_for_best_model")
+def _chosen_by_value(instance: Any, defaults: dict[str, Any], settings: str) -> dict[str, Any]:
+    """Work out the known settings that someone chose for an object whose construction was not seen."""
+    now = {name: getattr(instance, name, None) for name in defaults}
+    known = {
+        name: value
+        for name, value in now.items()
+        if setting_of(settings + name) and not dataclasses.is_dataclass(value)
+    }
+    return {
+        name: value for name, value in _told_apart(known, defaults).items() if value and name not in _DERIVED
+    }

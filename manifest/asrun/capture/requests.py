@@ -1,10 +1,10 @@
-"""What the user set, gathered from wherever it was set, and written when the training begins."""
+"""Gathers what the user set from wherever it was set, and writes it when the training begins."""
 
 from collections.abc import Container
-from typing import Any
+from typing import Any, NamedTuple
 
-from asrun.capture import config_files
-from asrun.capture.typed import typed_requests
+from asrun.capture.config_files import RunConfigs
+from asrun.capture.typed import user_set_requests
 from asrun.instrument.evidence import evidence_missing, guarded, log
 from asrun.instrument.session import SESSION
 from asrun.recorder.setting_request import UNNAMED, Meaning, SettingRequest, request
@@ -20,28 +20,44 @@ _BY_DEFAULT = ("base_model", "chat_template", "loss_mask", "train_data", "eval_d
 _NO_NAME = "asrun cannot tell which setting this word is; give it a name, as in --name=value"
 
 
+class _ResolvedRequest(NamedTuple):
+    """Pairs the name of a user-set value with the framework's argument that it became."""
+
+    name: str
+    became: SettingRequest
+
+
+class _MergedRequests(NamedTuple):
+    requests: list[SettingRequest]
+    resolved: list[_ResolvedRequest]
+
+
 def add_config(path: str) -> bool:
-    """Whether the file is a config. It is read now, before the script can rewrite it."""
-    return config_files.add(path)
+    """Take a file as a config, and tell whether it is one. It is read before the script can change it."""
+    return SESSION.watcher(RunConfigs).add(path)
 
 
 def typed_names() -> set[str]:
-    """Every dotted part of the flags and keys that were seen so far. The set is live."""
-    return config_files.NAMES
+    """Return the live set of every dotted part of the flags and keys that were seen so far."""
+    return SESSION.watcher(RunConfigs).names
 
 
 def by_default(setting: str, keys: Container[str] = ()) -> SettingRequest:
-    """A setting that is checked even if nobody configured it."""
+    """Make the request for a setting that is checked even if nobody configured it."""
     return request(default_name(setting, keys), None, "checked by default", "default", setting)
 
 
 def value_of(setting: str, others: list[SettingRequest]) -> Any:
-    stated = (each for each in _merged(others)[0] if each.value is not None)
+    """Return a setting's value from the command line or a config, or else from `others`."""
+    stated = (each for each in _merged(others).requests if each.value is not None)
     return next((each.meant for each in stated if each.setting == setting), None)
 
 
 def write(others: list[SettingRequest]) -> None:
-    """`others` were passed to a framework or left at its defaults, in the order of their precedence."""
+    """Write every setting to the journal.
+
+    `others` were passed to a framework or left at its defaults, and come in the order of their precedence.
+    """
     requests, resolved = _merged(others)
     settings = {each.setting for each in requests}
     keys = {each.name for each in requests}
@@ -56,7 +72,8 @@ def write(others: list[SettingRequest]) -> None:
 
 
 def typed() -> dict[str, SettingRequest]:
-    requests = {each.name: each for each in typed_requests()}
+    """Return the user-set flags and keys by name, each with the meaning that its framework gives it."""
+    requests = {each.name: each for each in user_set_requests()}
     values = {name: each.value for name, each in requests.items() if each.value is not None}
     for framework in SESSION.frameworks:
         with guarded(ARGUMENTS):
@@ -66,8 +83,12 @@ def typed() -> dict[str, SettingRequest]:
     return requests
 
 
-def _merged(others: list[SettingRequest]) -> tuple[list[SettingRequest], list[tuple[str, SettingRequest]]]:
-    """What a framework got under the name of a typed setting is a resolved value."""
+def _merged(others: list[SettingRequest]) -> _MergedRequests:
+    """Merge the user-set values with a framework's arguments and defaults.
+
+    What a framework got under the name of a user-set value is no setting of its own: it is what that value
+    was resolved to.
+    """
     requests = typed()
     by_setting = {each.setting: each for each in requests.values() if each.setting and each.value is not None}
     plain = [each for each in requests.values() if is_about_training(each.name) and not waiver_of(each.name)]
@@ -86,13 +107,13 @@ def _merged(others: list[SettingRequest]) -> tuple[list[SettingRequest], list[tu
         ):
             is_claim = first.origin != "default"
             if is_claim and (other.origin == "captured" or not row_of(other.setting).script_may_apply):
-                resolved.append((first.name, other))
+                resolved.append(_ResolvedRequest(first.name, other))
         elif not other.setting and (other.name, repr(plain_data(other.value))) in written:
             continue
         elif other.name not in requests and _adds_something(other, first, taken):
             requests[other.name] = other
             taken.add(other.setting or other.name)
-    return list(requests.values()), resolved
+    return _MergedRequests(list(requests.values()), resolved)
 
 
 def _without_unset(others: list[SettingRequest]) -> list[SettingRequest]:
@@ -105,7 +126,10 @@ def _without_unset(others: list[SettingRequest]) -> list[SettingRequest]:
 
 
 def _adds_something(other: SettingRequest, first: SettingRequest | None, taken: set[str]) -> bool:
-    """Under another name, a key may have been converted, as a global batch size is: both are then judged."""
+    """Tell whether a framework's argument needs a field beside those that are already taken.
+
+    A key may have been converted under another name, as a global batch size is. Both are then judged.
+    """
     if other.setting not in taken:
         return True
     return (

@@ -22,6 +22,8 @@ _ALWAYS_CHECKED = (
 
 
 class RequestWriter(Probe):
+    """Adds each adapter's settings of the model, and those that are always checked, and writes them all."""
+
     evidence = (REQUESTS,)
 
     def on_start(self, model: Any) -> None:

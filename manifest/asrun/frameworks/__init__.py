@@ -1,1 +1,1 @@
-"""One adapter for each library: a module or package here that defines `FRAMEWORK`."""
+"""Holds one adapter for each library: a module or a package that defines `FRAMEWORK`."""

@@ -1,20 +1,24 @@
-"""axolotl: its keys, the templates that it knows by name, and the data that it prepares."""
+"""Adapts axolotl: its keys, the templates that it knows by name, and the data that it prepares."""
 
 import copy
 import sys
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asrun.instrument.evidence import log
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
-from asrun.probes.data import data_sources
-from asrun.probes.tokens import templates
+from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.data.data_sources import DatasetLoads
+from asrun.probes.tokens.templates import TemplateRenderer
 from asrun.recorder.setting_request import Meaning, SettingRequest, rate_multiple, request
 from asrun_schema.probe_evidence.sources import DataSource, EncodedAgain
 from asrun_schema.probe_evidence.tokens import Template
 from asrun_verify.settings.row import use
+
+if TYPE_CHECKING:
+    from asrun.instrument.probe import TrainingState
 
 _ATTENTION = {
     "flash_attention": "flash_attention_2",
@@ -57,91 +61,103 @@ _OFF = Meaning(waiver="this value turns nothing on, so there is nothing to check
 _EVALUATED = ("datasets_loaded", "held_out", "named_sets")
 
 
-class _Job:
-    """What axolotl resolved for this process."""
+class Axolotl(Watcher):
+    """Holds the config and the chat template that axolotl resolved for this process."""
 
-    config: Any = None
-    template: str | None = None
+    def __init__(self) -> None:
+        self._config: Any = None
+        """This is None until axolotl loads a tokenizer, and so in any job that it does not run."""
+        self._template: str | None = None
 
+    def hooks(self) -> list[Hook]:
+        return [
+            Hook("axolotl.loaders.tokenizer", self._install_tokenizer, [Template]),
+            Hook("axolotl.utils.data.shared", _install_loading, [DataSource]),
+            Hook("axolotl.utils.data.sft", _install_preparing, [EncodedAgain]),
+        ]
 
-_JOB = _Job()
+    def meanings(self, configured: dict[str, Any]) -> dict[str, Meaning]:
+        """Say what axolotl's own keys mean, if it runs this job."""
+        if self._config is None:
+            return {}
+        meanings = {key: Meaning(setting) for key, setting in _SAME_VALUE.items()}
+        meanings |= {key: Meaning(waiver=reason) for key, reason in _WAIVED.items()}
+        meanings |= {key: Meaning(checks=[use("function_ran", named=name)]) for key, name in _KERNELS.items()}
+        for key, kernel in _ATTENTION.items():
+            meanings[key] = Meaning("attn_implementation", kernel) if configured.get(key) else _OFF
+        train, test = (
+            [each.get("path") for each in configured.get(key, ())] for key in ("datasets", "test_datasets")
+        )
+        meanings["datasets"] = Meaning("datasets", train)
+        meanings["test_datasets"] = Meaning("eval_data", test, checks=_EVALUATED)
+        if configured.get("lora_target_linear"):
+            alone = "lora_target_modules" not in configured
+            meanings["lora_target_linear"] = Meaning(
+                "lora.target_modules" if alone else None,
+                "all-linear",
+                checks=[] if alone else ["adapter_targets"],
+            )
+        model, tokenizer = str(configured.get("model_type")), str(configured.get("tokenizer_type"))
+        padded_length = self._config.sequence_len if configured.get("pad_to_sequence_len") else None
+        meanings |= self._of_the_template(configured)
+        return meanings | {
+            "model_type": _OFF if model.startswith("Auto") else Meaning("model_class", [model]),
+            "tokenizer_type": _OFF if tokenizer.startswith("Auto") else Meaning(),
+            "loraplus_lr_ratio": rate_multiple(configured, "loraplus_lr_ratio"),
+            "fsdp_version": Meaning(
+                value={"version": configured.get("fsdp_version")}, checks=[use("sharding", of="fsdp")]
+            ),
+            "evals_per_epoch": Meaning("eval_steps", self._config.eval_steps),
+            "pad_to_sequence_len": Meaning("pad_to_multiple_of", padded_length),
+        }
+
+    def requests(self, _training: "TrainingState", _model: Any) -> list[SettingRequest]:
+        """Return `roles_to_train`, which lies inside each dataset's entry, if all datasets agree on it."""
+        sources = (self._config.datasets or []) if self._config else []
+        roles = [each.get("roles_to_train") for each in sources]
+        by_turn = any(
+            each.get(f"message_field_training{kind}") for each in sources for kind in ("", "_detail")
+        )
+        if not roles or not roles[0] or by_turn or any(each != roles[0] for each in roles):
+            return []
+        return [
+            request(
+                "datasets.roles_to_train", list(roles[0]), "the config's datasets", setting="roles_to_train"
+            )
+        ]
+
+    def _of_the_template(self, configured: dict[str, Any]) -> dict[str, Meaning]:
+        """Give the keys that name a chat template that template's text as their meaning.
+
+        If the datasets have a format of their own, the template is only written into the saved tokenizer.
+        """
+        sources = self._config.datasets or []
+        renders = any(_is_chat(each) for each in sources)
+        meaning = Meaning("chat_template", self._template, checks=() if renders else ["template_rendered"])
+        keys = [key for key in ("chat_template_jinja", "chat_template") if key in configured]
+        return dict.fromkeys(keys, meaning) if self._template else {}
+
+    def _install_tokenizer(self, module: ModuleType) -> None:
+        wrap(module, "load_tokenizer", self._loading_tokenizer, Template)
+
+    def _loading_tokenizer(self, cfg: Any) -> Watch:
+        """Keep the config, and look up the chat templates that it names.
+
+        They are not read from the tokenizer, so that one which never got its template is noticed.
+        """
+        self._config = cfg
+        tokenizer = yield
+        look_up = sys.modules["axolotl.utils.chat_templates"].get_chat_template_from_config
+        if cfg.chat_template and not cfg.default_system_message and not cfg.tokenizer_use_mistral_common:
+            self._template = look_up(cfg=cfg, tokenizer=tokenizer)
+        for source in (*(cfg.datasets or ()), *(cfg.test_datasets or ())):
+            if source.get("chat_template") and _is_chat(source) and not cfg.tokenizer_use_mistral_common:
+                template = look_up(cfg=cfg, ds_cfg=source, tokenizer=tokenizer)
+                SESSION.watcher(TemplateRenderer).report(template, "of_a_dataset")
 
 
 def _is_chat(source: Any) -> bool:
     return str(source.get("type")).startswith("chat_template")
-
-
-def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
-    if _JOB.config is None:
-        return {}
-    meanings = {key: Meaning(setting) for key, setting in _SAME_VALUE.items()}
-    meanings |= {key: Meaning(waiver=reason) for key, reason in _WAIVED.items()}
-    meanings |= {key: Meaning(checks=[use("function_ran", named=name)]) for key, name in _KERNELS.items()}
-    for key, kernel in _ATTENTION.items():
-        meanings[key] = Meaning("attn_implementation", kernel) if typed.get(key) else _OFF
-    for key, setting, checks in (("datasets", "datasets", ()), ("test_datasets", "eval_data", _EVALUATED)):
-        meanings[key] = Meaning(setting, [each.get("path") for each in typed.get(key, ())], checks=checks)
-    if typed.get("lora_target_linear"):
-        alone = "lora_target_modules" not in typed
-        meanings["lora_target_linear"] = Meaning(
-            "lora.target_modules" if alone else None,
-            "all-linear",
-            checks=[] if alone else ["adapter_targets"],
-        )
-    model = str(typed.get("model_type"))
-    return (
-        meanings
-        | _of_the_template(typed)
-        | {
-            "model_type": _OFF if model.startswith("Auto") else Meaning("model_class", [model]),
-            "tokenizer_type": _OFF if str(typed.get("tokenizer_type")).startswith("Auto") else Meaning(),
-            "loraplus_lr_ratio": rate_multiple(typed, "loraplus_lr_ratio"),
-            "fsdp_version": Meaning(
-                value={"version": typed.get("fsdp_version")}, checks=[use("sharding", of="fsdp")]
-            ),
-            "evals_per_epoch": Meaning("eval_steps", _JOB.config.eval_steps),
-            "pad_to_sequence_len": Meaning(
-                "pad_to_multiple_of", _JOB.config.sequence_len if typed.get("pad_to_sequence_len") else None
-            ),
-        }
-    )
-
-
-def _of_the_template(typed: dict[str, Any]) -> dict[str, Meaning]:
-    """With datasets in a format of their own, the template is only written into the saved tokenizer."""
-    sources = _JOB.config.datasets or []
-    renders = any(_is_chat(each) for each in sources)
-    meaning = Meaning("chat_template", _JOB.template, checks=() if renders else ["template_rendered"])
-    keys = [key for key in ("chat_template_jinja", "chat_template") if key in typed]
-    return dict.fromkeys(keys, meaning) if _JOB.template else {}
-
-
-def _requests(_training: Any, _model: Any) -> list[SettingRequest]:
-    """`roles_to_train` lies inside a dataset's entry. It can be judged if all datasets agree on it."""
-    sources = (_JOB.config.datasets or []) if _JOB.config else []
-    roles = [each.get("roles_to_train") for each in sources]
-    by_turn = any(each.get(f"message_field_training{kind}") for each in sources for kind in ("", "_detail"))
-    if not roles or not roles[0] or by_turn or any(each != roles[0] for each in roles):
-        return []
-    return [
-        request("datasets.roles_to_train", list(roles[0]), "the config's datasets", setting="roles_to_train")
-    ]
-
-
-def _install_tokenizer(module: ModuleType) -> None:
-    wrap(module, "load_tokenizer", _loading_tokenizer, Template)
-
-
-def _loading_tokenizer(cfg: Any) -> Watch:
-    """The name is looked up again here, so that a tokenizer which never got its template is noticed."""
-    _JOB.config = cfg
-    tokenizer = yield
-    look_up = sys.modules["axolotl.utils.chat_templates"].get_chat_template_from_config
-    if cfg.chat_template and not cfg.default_system_message and not cfg.tokenizer_use_mistral_common:
-        _JOB.template = look_up(cfg=cfg, tokenizer=tokenizer)
-    for source in (*(cfg.datasets or ()), *(cfg.test_datasets or ())):
-        if source.get("chat_template") and _is_chat(source) and not cfg.tokenizer_use_mistral_common:
-            templates.report(look_up(cfg=cfg, ds_cfg=source, tokenizer=tokenizer), "of_a_dataset")
 
 
 def _install_loading(module: ModuleType) -> None:
@@ -149,7 +165,7 @@ def _install_loading(module: ModuleType) -> None:
 
 
 def _loading(dataset_config: Any, *_: Any, **__: Any) -> Watch:
-    data_sources.report_source([dataset_config.path], (yield))
+    SESSION.watcher(DatasetLoads).report_source([dataset_config.path], (yield))
 
 
 def _install_preparing(module: ModuleType) -> None:
@@ -157,6 +173,7 @@ def _install_preparing(module: ModuleType) -> None:
 
 
 def _preparing(module: ModuleType, tokenizer: Any, cfg: Any, split: str = "train", **options: Any) -> Watch:
+    """Compare the training data with its source files, if axolotl loaded it already prepared."""
     dataset, prompters = yield
     if prompters or split != "train" or log().stamp.rank or not hasattr(dataset, "data"):
         return
@@ -178,12 +195,17 @@ def _preparing(module: ModuleType, tokenizer: Any, cfg: Any, split: str = "train
 
 
 def _is_one_row_each(source: Any) -> bool:
-    """Plain text is cut into as many rows as it needs."""
+    """Tell whether each record becomes one row. Plain text is cut into as many rows as it needs."""
     return not str(source.type).startswith(("completion", "pretrain"))
 
 
-def _encode(module: ModuleType, tokenizer: Any, cfg: Any, processor: Any, source: Any, records: Any) -> Any:
-    """Without the examples that axolotl drops or cuts afterwards, for their length or for having no loss."""
+def _encode(
+    module: ModuleType, tokenizer: Any, cfg: Any, processor: Any, source: Any, records: Any
+) -> dict[str, list[Any]]:
+    """Encode records as axolotl would.
+
+    It leaves out the examples that axolotl later drops or cuts, for their length or for having no loss.
+    """
     kind, style = module._parse_dataset_type(source.type)
     rows = module.get_dataset_wrapper(source, tokenizer, cfg, kind, records, style, processor)[0].to_list()
     kept = [
@@ -197,11 +219,7 @@ def _encode(module: ModuleType, tokenizer: Any, cfg: Any, processor: Any, source
 FRAMEWORK = Framework(
     name="axolotl",
     versions={"axolotl": ">=0.19,<0.20"},
-    hooks=[
-        Hook("axolotl.loaders.tokenizer", _install_tokenizer, [Template]),
-        Hook("axolotl.utils.data.shared", _install_loading, [DataSource]),
-        Hook("axolotl.utils.data.sft", _install_preparing, [EncodedAgain]),
-    ],
-    model_requests=_requests,
-    meanings=_meanings,
+    hooks=SESSION.watcher(Axolotl).hooks(),
+    model_requests=SESSION.watcher(Axolotl).requests,
+    meanings=SESSION.watcher(Axolotl).meanings,
 )

@@ -1,7 +1,7 @@
-"""PEFT: the adapter's config as the user typed it."""
+"""Adapts PEFT: the adapter's config as the user set it, and what the adapted model shows of it."""
 
 from types import FrameType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asrun.capture import config_objects
 from asrun.instrument.evidence import record_effective
@@ -14,6 +14,9 @@ from asrun_schema.probe_evidence.base import ARGUMENTS
 from asrun_schema.probe_evidence.weights import SaveCall, Weights
 from asrun_verify.settings.names import setting_of
 
+if TYPE_CHECKING:
+    from asrun.instrument.probe import TrainingState
+
 # The other kinds of adapter share these settings with LoRA, and have their own besides.
 _SHARED = ("target_modules", "modules_to_save", "task_type", "inference_mode", "base_model_name_or_path")
 _OF_A_SAVED_ADAPTER = ("inference_mode", "base_model_name_or_path", "revision", "init_lora_weights")
@@ -24,12 +27,12 @@ def _install_config(module: ModuleType) -> None:
 
 
 def _describes_saved_adapter(name: str, caller: FrameType) -> bool:
-    """In a config that PEFT loads from a file, some keys tell how that adapter was made, and set nothing."""
+    """Tell whether an argument only says how a saved adapter was made, as PEFT loads its config file."""
     return name in _OF_A_SAVED_ADAPTER and caller.f_globals.get("__name__") == "peft.config"
 
 
 def _converts_pissa(name: str, value: Any, before: Any) -> bool:
-    """PEFT's recipe for converting a PiSSA adapter sets this to True once it has done its work."""
+    """Tell whether this is PEFT's recipe for converting PiSSA, which sets the key to True when it is done."""
     return name == "init_lora_weights" and value is True and isinstance(before, str)
 
 
@@ -42,17 +45,15 @@ def _install_tuners(module: ModuleType) -> None:
 
 
 def _merging(*_: Any, **__: Any) -> None:
-    """A plain loop has no end of its own, and a merge changes the frozen weights: look before it."""
+    """Report the weights before a merge changes the frozen ones, since a plain loop has no end of its own."""
     if training := SESSION.active():
         training.report_weights()
 
 
-def _requests(_training: Any, model: Any) -> list[SettingRequest]:
-    holders = (
-        [m for m in model.modules() if isinstance(_configs(m), dict) and _configs(m)]
-        if model is not None
-        else []
-    )
+def _requests(_training: "TrainingState", model: Any) -> list[SettingRequest]:
+    """List the fields of the adapter's config, if the model has exactly one adapter."""
+    modules = () if model is None else model.modules()
+    holders = [module for module in modules if isinstance(_configs(module), dict) and _configs(module)]
     if not holders or len(_configs(holders[0])) != 1:
         return []
     (config,) = _configs(holders[0]).values()
@@ -67,7 +68,7 @@ def _requests(_training: Any, model: Any) -> list[SettingRequest]:
 
 
 def _configs(module: Any) -> Any:
-    """Not by `getattr`, which wrappers pass on to the model inside them."""
+    """Return a module's own PEFT configs. `getattr` would not do: wrappers pass it on to the inner model."""
     return (
         module.peft_config
         if type(module).__name__.startswith("PeftModel")
@@ -86,6 +87,7 @@ _TASKS = {
 
 
 def _report_model(model: Any) -> None:
+    """Record the adapter's settings as the model's layers and parameters show them."""
     where = "the PEFT model"
     if task := _TASKS.get(type(model).__name__.removeprefix("PeftModelFor")):
         record_effective("lora.task_type", task, where)

@@ -1,4 +1,4 @@
-"""ms-swift: its keys, and its own templates."""
+"""Adapts ms-swift: its keys, and its own templates."""
 
 import copy
 import os
@@ -10,7 +10,8 @@ from typing import Any
 
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import ChatFormat, Framework, Hook
-from asrun.probes.data import data_sources
+from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.data.data_sources import DatasetLoads
 from asrun.recorder.setting_request import Meaning, rate_multiple
 from asrun_schema.probe_evidence.sources import DataSource
 from asrun_schema.probe_evidence.tokens import NamedTemplate
@@ -38,72 +39,83 @@ _MASKS = {
     "last_round": ("mask_history", True),
 }
 _EVALUATED = ("datasets_loaded", "held_out", "named_sets")
-_template: Any = None
 
 
 def _names(value: Any) -> list[str]:
-    """`name:subset#count`, as ms-swift parses it."""
+    """Return the dataset names in a value whose entries have the form `name:subset#count`."""
     syntax = sys.modules["swift.dataset.dataset_syntax"].DatasetSyntax
     return [
         syntax.parse(each).dataset for each in (value if isinstance(value, list) else [value] * bool(value))
     ]
 
 
-def _zero(value: Any) -> list[Any]:
-    """`zero2` and its kin name configs that come with ms-swift."""
-    named = re.fullmatch(r"zero(\d)(_offload)?", str(value))
-    offload = {"offload_optimizer": {"device": "cpu"}} if named and named[2] else {}
-    return [{"zero_optimization": {"stage": int(named[1]), **offload}}] if named else []
+def _deepspeed(value: Any) -> Meaning:
+    """Give a name such as `zero2` the meaning of the config that ms-swift has under it."""
+    if not (named := re.fullmatch(r"zero(\d)(_offload)?", str(value))):
+        return Meaning("deepspeed")
+    offload = {"offload_optimizer": {"device": "cpu"}} if named[2] else {}
+    return Meaning("deepspeed", {"zero_optimization": {"stage": int(named[1]), **offload}})
 
 
-def _meanings(typed: dict[str, Any]) -> dict[str, Meaning]:
-    if _template is None:
-        return {}
-    attention, system = str(typed.get("attn_impl")), str(typed.get("system"))
-    model = sys.modules["swift.model.model_meta"].MODEL_MAPPING.get(typed.get("model_type"))
-    meanings = {key: Meaning(setting) for key, setting in _SAME_VALUE.items()}
-    meanings |= {key: Meaning(waiver=reason) for key, reason in _WAIVED.items()}
-    return meanings | {
-        "dataset": Meaning("datasets", _names(typed.get("dataset"))),
-        "val_dataset": Meaning("eval_data", _names(typed.get("val_dataset")), checks=_EVALUATED),
-        "attn_impl": Meaning(
-            "attn_implementation", "flash_attention_2" if attention == "flash_attn" else attention
-        ),
-        "system": Meaning(
-            "system_prompt", Path(system).read_text("utf-8") if os.path.isfile(system) else system
-        ),
-        "loss_scale": Meaning(
-            *_MASKS.get(str(typed.get("loss_scale")).removesuffix("+ignore_empty_think"), ())
-        ),
-        "load_from_cache_file": Meaning(
-            "overwrite_cache", str(typed.get("load_from_cache_file")).lower() == "false"
-        ),
-        "lorap_lr_ratio": rate_multiple(typed, "lorap_lr_ratio"),
-        "deepspeed": Meaning("deepspeed", *_zero(typed.get("deepspeed"))),
-        "model_type": Meaning("model_class", model.architectures) if model else Meaning(),
-    }
+class Swift(Watcher):
+    """Keeps the template that ms-swift made for the trained model."""
 
+    def __init__(self) -> None:
+        self._template: Any = None
+        """This stays None in any job that ms-swift does not run."""
 
-def _install_template(module: ModuleType) -> None:
-    wrap(module.BaseArguments, "get_template", _getting_template, NamedTemplate)
+    def hooks(self) -> list[Hook]:
+        return [
+            Hook("swift.arguments.base_args.base_args", self._install_template, [NamedTemplate]),
+            Hook("swift.dataset.loader", _install_loading, [DataSource]),
+        ]
 
+    def meanings(self, configured: dict[str, Any]) -> dict[str, Meaning]:
+        """Say what ms-swift's own keys mean, if it runs this job."""
+        if self._template is None:
+            return {}
+        attention, system = str(configured.get("attn_impl")), str(configured.get("system"))
+        model = sys.modules["swift.model.model_meta"].MODEL_MAPPING.get(configured.get("model_type"))
+        meanings = {key: Meaning(setting) for key, setting in _SAME_VALUE.items()}
+        meanings |= {key: Meaning(waiver=reason) for key, reason in _WAIVED.items()}
+        return meanings | {
+            "dataset": Meaning("datasets", _names(configured.get("dataset"))),
+            "val_dataset": Meaning("eval_data", _names(configured.get("val_dataset")), checks=_EVALUATED),
+            "attn_impl": Meaning(
+                "attn_implementation", "flash_attention_2" if attention == "flash_attn" else attention
+            ),
+            "system": Meaning(
+                "system_prompt", Path(system).read_text("utf-8") if os.path.isfile(system) else system
+            ),
+            "loss_scale": Meaning(
+                *_MASKS.get(str(configured.get("loss_scale")).removesuffix("+ignore_empty_think"), ())
+            ),
+            "load_from_cache_file": Meaning(
+                "overwrite_cache", str(configured.get("load_from_cache_file")).lower() == "false"
+            ),
+            "lorap_lr_ratio": rate_multiple(configured, "lorap_lr_ratio"),
+            "deepspeed": _deepspeed(configured.get("deepspeed")),
+            "model_type": Meaning("model_class", model.architectures) if model else Meaning(),
+        }
 
-def _getting_template(*_: Any, **__: Any) -> Watch:
-    """The first is the trained model's. A reward model's comes later."""
-    global _template
-    template = yield
-    _template = _template or template
+    def chat_format(self) -> ChatFormat | None:
+        """Return a way to encode a conversation for training with a copy of the template."""
+        if self._template is None or not self._template.use_chat_template:
+            return None
+        template = copy.copy(self._template)
+        template.mode, template.task_type, template.max_length = "train", "causal_lm", None
+        return ChatFormat(
+            template.template_meta.template_type,
+            lambda messages: template.encode({"messages": copy.deepcopy(messages)})["input_ids"],
+        )
 
+    def _install_template(self, module: ModuleType) -> None:
+        wrap(module.BaseArguments, "get_template", self._getting_template, NamedTemplate)
 
-def _chat_format() -> ChatFormat | None:
-    if _template is None or not _template.use_chat_template:
-        return None
-    template = copy.copy(_template)
-    template.mode, template.task_type, template.max_length = "train", "causal_lm", None
-    return ChatFormat(
-        template.template_meta.template_type,
-        lambda messages: template.encode({"messages": copy.deepcopy(messages)})["input_ids"],
-    )
+    def _getting_template(self, *_: Any, **__: Any) -> Watch:
+        """Keep the first template, which is the trained model's. A reward model's comes later."""
+        template = yield
+        self._template = self._template or template
 
 
 def _install_loading(module: ModuleType) -> None:
@@ -111,18 +123,15 @@ def _install_loading(module: ModuleType) -> None:
 
 
 def _loading(_loader: Any, dataset_syntax: Any, dataset_meta: Any, **_: Any) -> Watch:
-    """A dataset may be named by its id on either hub, or by the name that it is registered under."""
+    """Record a dataset under all its names: its id on either hub, and the one that it is registered under."""
     names = [getattr(dataset_meta, key, None) for key in ("dataset_name", "ms_dataset_id", "hf_dataset_id")]
-    data_sources.report_source([dataset_syntax.dataset, *filter(None, names)], (yield))
+    SESSION.watcher(DatasetLoads).report_source([dataset_syntax.dataset, *filter(None, names)], (yield))
 
 
 FRAMEWORK = Framework(
     name="swift",
     versions={"swift": ">=4,<5"},
-    hooks=[
-        Hook("swift.arguments.base_args.base_args", _install_template, [NamedTemplate]),
-        Hook("swift.dataset.loader", _install_loading, [DataSource]),
-    ],
-    meanings=_meanings,
-    chat_format=_chat_format,
+    hooks=SESSION.watcher(Swift).hooks(),
+    meanings=SESSION.watcher(Swift).meanings,
+    chat_format=SESSION.watcher(Swift).chat_format,
 )

@@ -1,1 +1,1 @@
-"""What happened: each probe watches one thing at the lowest level that shows it, and judges nothing."""
+"""Records what happened. Each probe watches one thing where it shows most directly, and judges nothing."""

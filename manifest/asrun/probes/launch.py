@@ -1,4 +1,4 @@
-"""What holds for a whole launch: its seed, its chat template, its code and its peak memory."""
+"""Records what holds for a whole launch: its seed, its chat template, its code and its peak memory."""
 
 from typing import Any
 
@@ -8,9 +8,10 @@ from asrun.capture.requests import value_of
 from asrun.instrument.batches import Batch
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Probe, TrainingState
-from asrun.probes import randomness
+from asrun.instrument.session import SESSION
 from asrun.probes.data import loaders
-from asrun.probes.tokens import templates
+from asrun.probes.randomness import Seeding
+from asrun.probes.tokens.templates import TemplateRenderer
 from asrun.recorder import imports
 from asrun.recorder.memory import record_peak
 from asrun_schema.probe_evidence.base import Untyped
@@ -22,16 +23,16 @@ _FIRST_EXAMPLES = 16
 
 
 class SeedProbe(Probe):
+    """Records the seeds of torch and of the training sampler at the first step."""
+
     evidence = (Seed,)
     _reported = False
 
     def on_optimizer(self, optimizer: Any) -> None:
         if not self._reported:
             self._reported = True
-            emit(
-                Seed(torch.initial_seed(), randomness.drew_before_seeding(), loaders.sampler_seed()),
-                "the first step",
-            )
+            drew_before = SESSION.watcher(Seeding).drew_before_seeding
+            emit(Seed(torch.initial_seed(), drew_before, loaders.sampler_seed()), "the first step")
 
 
 class TemplateProbe(Probe):
@@ -42,7 +43,8 @@ class TemplateProbe(Probe):
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
         self._batches: list[Batch] = []
-        templates.set_paused(False)
+        self._renderer = SESSION.watcher(TemplateRenderer)
+        self._renderer.paused = False
 
     def on_batch(self, batch: Batch) -> None:
         if batch.has_tokens and len(self._batches) < _FIRST_EXAMPLES:
@@ -57,10 +59,10 @@ class TemplateProbe(Probe):
             for ids, kept in zip(batch.arrays["input_ids"][:_FIRST_EXAMPLES], batch.real, strict=False)
         ]
         configured = value_of("chat_template", self.training.requests)
-        templates.report_request(configured, self.training.tokenizer, examples[:_FIRST_EXAMPLES])
+        self._renderer.report_configured(configured, self.training.tokenizer, examples[:_FIRST_EXAMPLES])
 
     def on_end(self, ending: Ending | None) -> None:
-        templates.set_paused(True)
+        self._renderer.paused = True
 
 
 class CodeProbe(Probe):
@@ -77,6 +79,8 @@ class CodeProbe(Probe):
 
 
 class MemoryProbe(Probe):
+    """Records the peak memory when the training ends."""
+
     evidence = (PeakMemory,)
 
     def on_end(self, ending: Ending | None) -> None:

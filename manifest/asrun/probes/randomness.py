@@ -1,40 +1,54 @@
-"""Seeds, and a way to work without disturbing the run's random numbers."""
+"""Watches how torch is seeded, and lets asrun work without disturbing the run's random numbers."""
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Hook
+from asrun.instrument.session import SESSION, Watcher
 from asrun_schema.probe_evidence.training import Seed
 
-_drew_before_seeding: bool | None = None
 
+class Seeding(Watcher):
+    """Notes whether torch's generator was used before the script first seeded it."""
 
-def drew_before_seeding() -> bool:
-    return bool(_drew_before_seeding)
+    def __init__(self) -> None:
+        self.was_seeded = self.drew_before_seeding = False
+
+    def hooks(self) -> list[Hook]:
+        return [Hook("torch", _install, [Seed])]
 
 
 def _install(torch: ModuleType) -> None:
-    wrap(torch, "manual_seed", _seeding, Seed)
+    """Wrap `torch.manual_seed` so that pickling the wrapper does not reach the session.
+
+    dill pickles this wrapper by value, with the watcher of any method and the globals of any function that it
+    holds. It does not look into a `partial`, whose function it pickles by name.
+    """
+    wrap(torch, "manual_seed", partial(_seeding), Seed)
 
 
 def _seeding(*_: Any, **__: Any) -> None:
-    global _drew_before_seeding
-    if _drew_before_seeding is None:
+    """Compare the generator with a fresh one, before the first call of `torch.manual_seed`."""
+    seeding = SESSION.watcher(Seeding)
+    if not seeding.was_seeded:
         import torch
 
         fresh = torch.Generator().manual_seed(torch.initial_seed())
-        _drew_before_seeding = not torch.equal(fresh.get_state(), torch.get_rng_state())
+        seeding.drew_before_seeding = not torch.equal(fresh.get_state(), torch.get_rng_state())
+        seeding.was_seeded = True
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
+    """Restore the generators of Python, NumPy and torch when the block ends."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy.random")
-    restorers: list[tuple[Any, Any]] = [(random.setstate, random.getstate())]
+    restorers: list[tuple[Callable[[Any], None], Any]] = [(random.setstate, random.getstate())]
     if numpy:
         restorers.append((numpy.set_state, numpy.get_state()))
     if torch:
@@ -46,6 +60,3 @@ def undisturbed() -> Iterator[None]:
     finally:
         for restore, state in restorers:
             restore(state)
-
-
-HOOKS = [Hook("torch", _install, [Seed])]

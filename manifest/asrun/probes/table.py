@@ -1,4 +1,4 @@
-"""The probes of a training, in the order in which they get each event. Importing this imports torch."""
+"""Lists the probes of a training, in the order in which they get each event. Importing this imports torch."""
 
 from asrun.capture.writer import RequestWriter
 from asrun.instrument.probe import Probe

@@ -42,7 +42,7 @@ def test_a_healthy_run_has_none(bench):
     ("owner", "method", "lost"),
     [
         (CommandLine, "parsed", "settings from the command line or a config may be missing"),
-        (CommandLine, "typed", "your settings may be missing"),
+        (CommandLine, "user_set", "your settings may be missing"),
         (SettingRequest, "field", "your settings may be missing"),
     ],
 )

@@ -1,12 +1,13 @@
-"""The words of the training process's command line, whatever parses them.
+"""Captures the arguments of the training process's command line, whatever parses them.
 
-`words` reads any command line. Where a parser is hooked, it names and converts the words that it takes.
+`words` reads any command line. Where a parser is hooked, that parser names and converts what it takes.
 """
 
-from asrun.capture import composers
-from asrun.capture.command_line import line, parsers, spawning
-from asrun.instrument.registry import Hook
-from asrun_schema.probe_evidence.base import FLAGS
+from asrun.capture.command_line import line as line
+from asrun.capture.command_line import parsers, spawning
+from asrun.capture.composers import Composers
+from asrun.instrument.session import SESSION
 
-PARSERS = [*parsers.HOOKS, *spawning.HOOKS, *composers.HOOKS]
-HOOKS = [Hook("sys", lambda _sys: line.LINE.begin(), [FLAGS]), *PARSERS]
+PARSER_WATCHERS = (parsers.ArgumentParsers, spawning.Spawning, Composers)
+"""These may be attached before the command line is final, as in a trial. `line.CommandLine` may not."""
+PARSERS = [hook for kind in PARSER_WATCHERS for hook in SESSION.watcher(kind).hooks()]

@@ -1,15 +1,16 @@
-"""transformers: its Trainer, its arguments, `from_pretrained`, `generate` and chat templates."""
+"""Adapts transformers: its Trainer, its arguments, `from_pretrained`, `generate` and chat templates."""
 
 from types import ModuleType
 
 from asrun.capture import config_objects
-from asrun.frameworks.transformers import generation, pretrained, trainer
+from asrun.frameworks.transformers import generation
+from asrun.frameworks.transformers.pretrained import PretrainedLoads
+from asrun.frameworks.transformers.trainer import Trainers
 from asrun.instrument.registry import Framework, Hook
-from asrun.probes.tokens import templates
-from asrun_schema.probe_evidence.base import ARGUMENTS, STEPS
-from asrun_schema.probe_evidence.tokens import Template
+from asrun.instrument.session import SESSION
+from asrun.probes.tokens.templates import TemplateRenderer
+from asrun_schema.probe_evidence.base import ARGUMENTS
 from asrun_schema.probe_evidence.training import Ability
-from asrun_schema.probe_evidence.weights import BaseMatch
 
 
 def _install_arguments(module: ModuleType) -> None:
@@ -20,13 +21,11 @@ FRAMEWORK = Framework(
     name="transformers",
     versions={"transformers": ">=4.57,<6"},
     hooks=[
-        Hook("transformers.utils.chat_template_utils", templates.install, [Template]),
+        *SESSION.watcher(TemplateRenderer).hooks(),
         Hook("transformers.training_args", _install_arguments, [ARGUMENTS]),
-        Hook("transformers.modeling_utils", pretrained.install_models, [BaseMatch]),
-        Hook("transformers.models.auto.auto_factory", pretrained.install_auto, [BaseMatch]),
-        Hook("transformers.tokenization_utils_base", pretrained.install_tokenizers, [BaseMatch]),
+        *SESSION.watcher(PretrainedLoads).hooks(),
         Hook("transformers.generation.utils", generation.install, generation.EVIDENCE),
-        Hook("transformers.trainer", trainer.install, [STEPS]),
+        *SESSION.watcher(Trainers).hooks(),
     ],
     abilities=[
         Ability.COUNTS_STEPS,
@@ -38,5 +37,5 @@ FRAMEWORK = Framework(
         Ability.RESUMES_DATA,
         Ability.LOSS_FROM_LABELS,
     ],
-    model_requests=pretrained.requests_of,
+    model_requests=SESSION.watcher(PretrainedLoads).requests_of,
 )

@@ -1,9 +1,9 @@
-"""Trainer's evaluations: which examples each named set really was, and how they were handled."""
+"""Watches Trainer's evaluations: which examples each named set really held, and how they were handled."""
 
 from collections.abc import Sized
 from typing import TYPE_CHECKING, Any
 
-from asrun.frameworks.transformers.methods import watching
+from asrun.frameworks.transformers.methods import MethodProbe, watching
 from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import Watch, watched
 from asrun.probes.data import loaders
@@ -21,7 +21,10 @@ _OF_METRICS = effective("batch_eval_metrics", "eval_do_concat_batches", "include
 
 
 def _is_from(fed: Any, named: Any) -> bool:
-    """Trainer feeds a copy of a `datasets` table, without the columns that the model does not take."""
+    """Tell whether the dataset that was fed is the named one.
+
+    Trainer feeds a copy of a `datasets` table, without the columns that the model does not take.
+    """
     if fed is named or not all(
         hasattr(each, "_fingerprint") and isinstance(each, Sized) for each in (fed, named)
     ):
@@ -31,11 +34,14 @@ def _is_from(fed: Any, named: Any) -> bool:
 
 
 class Evaluations:
+    """Collects the batches of one Trainer's evaluations, and hands each evaluation to the training."""
+
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self._open: EvaluationBatches | None = None
 
     def feed(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Watch:
+        """Add the batch of a prediction step to the evaluation under way."""
         if self._open is not None:
             first = not self._open.examples
             self._open.add(inputs, loaders.drawn_sizes())
@@ -49,23 +55,29 @@ class Evaluations:
                 record_effective("fp16_full_eval", dtype == "torch.float16", _WHERE)
 
     def afterwards(self, training: "Training", label: str, loader: Any) -> Watch:
-        """After `train()`, a script may score any examples, its training set too, under any label."""
+        """Watch an evaluation that runs after `train()`.
+
+        It counts only if it is of the trainer's evaluation set, since a script may score any examples, its
+        training set too, under any label.
+        """
         from asrun.instrument.probe import Moment
 
         named = self._named(label)
         held_out = named is not None and _is_from(getattr(loader, "dataset", None), named)
-        with watching(self.trainer, {"prediction_step": (self.feed, [Evaluation])}):
+        with watching(self.trainer, {"prediction_step": MethodProbe(self.feed, [Evaluation])}):
             yield from self.loop(training, label, held_out)
         if held_out:
             training.report(Moment.LAST)
 
     def _named(self, label: str) -> Any:
+        """Return the trainer's evaluation set that has this label, if any."""
         named = self.trainer.eval_dataset
         if isinstance(named, dict):
             return named.get(label.removeprefix("eval_"))
         return named if label == "eval" else None
 
     def loop(self, training: "Training", label: str, held_out: bool = True) -> Watch:
+        """Watch one evaluation loop. The training is told of it only if its examples are `held_out`."""
         trainer, measure = self.trainer, self.trainer.compute_metrics
         evaluation = self._open = training.new_evaluation(label)
         if measure is not None:

@@ -1,4 +1,4 @@
-"""The steps at which a framework logged, evaluated or saved, kept as runs so that they take no room."""
+"""Records the steps at which a framework logged, evaluated or saved."""
 
 from asrun.instrument.evidence import emit
 from asrun_schema.probe_evidence.evaluation import Events
@@ -7,6 +7,8 @@ _MOST_RUNS = 2000
 
 
 class EventSteps:
+    """Keeps each kind's steps as runs of first step, stride and count, so that they take little room."""
+
     def __init__(self) -> None:
         self.runs: dict[str, list[tuple[int, int, int]]] = {}
 

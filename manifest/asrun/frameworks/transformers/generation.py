@@ -1,7 +1,7 @@
-"""transformers' `generate`: the options that its sampling and its stopping were really built with."""
+"""Records the options with which `generate` really built its sampling and its stopping."""
 
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import Watch, wrap
@@ -10,34 +10,47 @@ from asrun.recorder import journal
 from asrun_schema.probe_evidence.base import STEPS, effective
 
 _WHERE = "generate"
-# By the processor that applies it: the option, and the value that makes `generate` leave the processor out.
+
+
+class _SamplingOption(NamedTuple):
+    """Describes the option that one logits processor applies."""
+
+    setting: str
+    attribute: str
+    neutral: float
+    """With this value, `generate` leaves the processor out."""
+
+
 _SAMPLING = {
-    "TemperatureLogitsWarper": ("temperature", "temperature", 1.0),
-    "TopKLogitsWarper": ("top_k", "top_k", 0),
-    "TopPLogitsWarper": ("top_p", "top_p", 1.0),
-    "MinPLogitsWarper": ("min_p", "min_p", 0.0),
-    "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", "penalty", 1.0),
+    "TemperatureLogitsWarper": _SamplingOption("temperature", "temperature", 1.0),
+    "TopKLogitsWarper": _SamplingOption("top_k", "top_k", 0),
+    "TopPLogitsWarper": _SamplingOption("top_p", "top_p", 1.0),
+    "MinPLogitsWarper": _SamplingOption("min_p", "min_p", 0.0),
+    "RepetitionPenaltyLogitsProcessor": _SamplingOption("repetition_penalty", "penalty", 1.0),
 }
 EVIDENCE = effective(
-    *(setting for setting, _, _ in _SAMPLING.values()), "generation_max_length", "generation_num_beams"
+    *(option.setting for option in _SAMPLING.values()), "generation_max_length", "generation_num_beams"
 )
 
 
 def install(module: ModuleType) -> None:
     wrap(module.GenerationMixin, "_get_logits_processor", _sampling, *EVIDENCE)
     wrap(module.GenerationMixin, "_get_stopping_criteria", _stopping, *EVIDENCE)
-    wrap(module.GenerationMixin, "generate", untimed, STEPS)
+    wrap(module.GenerationMixin, "generate", _untimed, STEPS)
 
 
-def untimed(*_: Any, **__: Any) -> Watch:
-    """Only some steps generate, and how long that takes says nothing of a kernel that trains."""
+def _untimed(*_: Any, **__: Any) -> Watch:
+    """Leave generation out of the step's time.
+
+    Only some steps generate, and how long that takes says nothing of a kernel that trains.
+    """
     if training := SESSION.active():
         with training.untimed():
             yield
 
 
 def _sampling(*_: Any, **__: Any) -> Watch:
-    """Only what is sampled inside a step is trained on."""
+    """Record the sampling options inside a step, since only what is sampled there is trained on."""
     if (log := journal.opened()) and log.step:
         processors = {type(processor).__name__: processor for processor in (yield)}
         for kind, (setting, attribute, neutral) in _SAMPLING.items():

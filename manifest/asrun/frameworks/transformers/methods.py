@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun.instrument.patch import Watch, watched
 from asrun_schema.probe_evidence.base import EvidenceKind
 
-MethodProbe = tuple[Callable[..., Watch | None], Sequence[EvidenceKind]]
-"""What watches a method, and the evidence that is lost if it fails."""
+
+class MethodProbe(NamedTuple):
+    """Holds what watches a method, and the evidence that is lost if it fails."""
+
+    watch: Callable[..., Watch | None]
+    evidence: Sequence[EvidenceKind]
 
 
 @contextmanager
@@ -17,7 +21,10 @@ def watching(trainer: Any, probes: Mapping[str, MethodProbe]) -> Iterator[None]:
     own = vars(trainer)
     earlier = {name: own.get(name) for name in probes}
     own.update(
-        {name: watched(getattr(trainer, name), probe, *kinds) for name, (probe, kinds) in probes.items()}
+        {
+            name: watched(getattr(trainer, name), probe.watch, *probe.evidence)
+            for name, probe in probes.items()
+        }
     )
     try:
         yield

@@ -1,4 +1,4 @@
-"""The autograd graph of a backward pass: the kernels that really ran.
+"""Reads the autograd graph of a backward pass, which shows the kernels that really ran.
 
 Saved tensors are never read, because that would set off a checkpoint's recomputation.
 """
@@ -10,7 +10,8 @@ from typing import Any
 
 from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Hook
-from asrun.probes.compute import compiled
+from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.compute.compiled import CompiledRegions
 from asrun_schema.probe_evidence.compute import Graph, Region
 
 _HEAD_NODES = 40
@@ -28,20 +29,28 @@ RESCALING = (
     "ViewBackward",
     "CloneBackward",
 )
-_recomputations = 0
+"""The nodes that only scale, reduce, cast or reshape a loss have names that begin with one of these."""
 
 
-def _install(module: ModuleType) -> None:
-    """The hook is built each time that a region without re-entry is run again."""
-    wrap(module._recomputation_hook, "__init__", _recomputing, Graph)
+class Recomputations(Watcher):
+    """Counts how often non-reentrant checkpointing runs a region again."""
 
+    def __init__(self) -> None:
+        self.count = 0
 
-def _recomputing(*_: Any, **__: Any) -> None:
-    global _recomputations
-    _recomputations += 1
+    def hooks(self) -> list[Hook]:
+        return [Hook("torch.utils.checkpoint", self._install, [Graph])]
+
+    def _install(self, module: ModuleType) -> None:
+        """Wrap the constructor of a hook that torch builds once for each recomputation."""
+        wrap(module._recomputation_hook, "__init__", self._recomputing, Graph)
+
+    def _recomputing(self, *_: Any, **__: Any) -> None:
+        self.count += 1
 
 
 def _kind(node: Any, name: str) -> str | None:
+    """Name the kind of kernel that a node stands for, if it is one that checks look for."""
     if name.startswith("CompiledFunction"):
         return "compiled"
     if name.startswith("ScaledDotProduct"):
@@ -65,7 +74,7 @@ def name_of(node: Any) -> str:
 
 
 def nodes_under(roots: list[Any]) -> Iterator[Any]:
-    """Nearest to the loss first."""
+    """Yield each node of the graph once, those nearest to the loss first."""
     nodes, seen = list(roots), set(roots)
     for node in nodes:
         yield node
@@ -76,13 +85,13 @@ def nodes_under(roots: list[Any]) -> Iterator[Any]:
 
 
 def leaves_under(losses: list[Any]) -> Iterator[Any]:
-    """The tensors that will get a gradient."""
+    """Yield the tensors that will get a gradient from these losses."""
     nodes = nodes_under([loss.grad_fn for loss in losses if loss.grad_fn is not None])
     return (node.variable for node in nodes if name_of(node) == "AccumulateGrad")
 
 
 def follows(node: Any, *kinds: str) -> bool:
-    """Whether the node's one input is of the first kind, whose one input is of the second, and so on."""
+    """Tell whether the node's only input is of the first kind, that one's of the second, and so on."""
     for kind in kinds:
         inner = inputs_of(node)
         if len(inner) != 1 or not name_of(node := inner[0]).startswith(kind):
@@ -91,7 +100,7 @@ def follows(node: Any, *kinds: str) -> bool:
 
 
 class GraphWalk:
-    """One sampled backward pass, with those that reentrant checkpointing nests in it."""
+    """Counts the kernels of a sampled backward pass, and of the passes that checkpointing nests in it."""
 
     def __init__(self) -> None:
         self.kernels: Counter[str] = Counter()
@@ -99,44 +108,48 @@ class GraphWalk:
         self.head: list[str] = []
         self.functions: set[str] = set()
         self._regions: list[Region | None] = []
-        self._recomputed_before = _recomputations
+        self._recomputations = SESSION.watcher(Recomputations)
+        self._recomputed_before = self._recomputations.count
 
     def add_nested(self, roots: list[Any]) -> None:
-        """Whatever its function is called, a backward pass through layers that were run again is
-        checkpointing."""
+        """Count a backward pass that runs inside another.
+
+        If it goes through attention layers that were run again, it is reentrant checkpointing, whatever its
+        function is called.
+        """
         before = sum(self.kernels[kind] for kind in _ATTENTION)
         self.add(roots)
         if roots and not self.kernels["reentrant"]:
-            self.kernels[
-                "reentrant" if sum(self.kernels[kind] for kind in _ATTENTION) > before else "rerun"
-            ] += 1
+            has_attention = sum(self.kernels[kind] for kind in _ATTENTION) > before
+            self.kernels["reentrant" if has_attention else "rerun"] += 1
 
     def add(self, roots: list[Any]) -> None:
+        """Count the kernels under these nodes."""
         for node in nodes_under(roots):
             name = name_of(node)
             if name.startswith(_PRODUCTS):
                 self.matmuls[str(node._input_metadata[0].dtype).removeprefix("torch.")] += 1
             elif kind := _kind(node, name):
                 self.kernels[kind] += 1
-                self._regions += [compiled.region_of(node)] if kind == "compiled" else []
+                if kind == "compiled":
+                    self._regions.append(SESSION.watcher(CompiledRegions).region_of(node))
             if hasattr(node, "_forward_cls") and len(self.functions) < _HEAD_NODES:
                 self.functions.add(name.removesuffix("Backward"))
         self.head = self.head or sorted({*map(name_of, head_of(roots)), *_item_weights(roots)})
 
     def result(self) -> Graph:
-        if recomputed := _recomputations - self._recomputed_before:
+        if recomputed := self._recomputations.count - self._recomputed_before:
             self.kernels["recomputed"] = recomputed
         known, inside = list(filter(None, self._regions)), None
         if known and len(known) == len(self._regions):
             kernels = sum((Counter(each.kernels) for each in known), Counter[str]())
-            inside = Region(
-                dict(kernels), dict(sum((Counter(each.matmuls) for each in known), Counter[str]()))
-            )
+            matmuls = sum((Counter(each.matmuls) for each in known), Counter[str]())
+            inside = Region(dict(kernels), dict(matmuls))
         return Graph(dict(self.kernels), dict(self.matmuls), self.head, sorted(self.functions), inside)
 
 
 def head_of(roots: list[Any]) -> list[Any]:
-    """The nodes between the loss and the model's last layer."""
+    """List the nodes between the loss and the model's last layer."""
     nodes = list(roots)
     for node in nodes:
         if len(nodes) < _HEAD_NODES and not name_of(node).startswith(
@@ -147,7 +160,10 @@ def head_of(roots: list[Any]) -> list[Any]:
 
 
 def _item_weights(roots: list[Any]) -> list[str]:
-    """Whether negated log-probabilities are multiplied, item by item, on their way to the sum."""
+    """Say whether the loss weights its negated log-probabilities item by item before it sums them.
+
+    The result is one marker for the head of the graph, or none for a loss of another form.
+    """
     node: Any = roots[0] if roots else None
     weighted = False
     while name_of(node).startswith(RESCALING) and len(inputs_of(node)) == 1:
@@ -156,6 +172,3 @@ def _item_weights(roots: list[Any]) -> list[str]:
     return (
         ["WeightedItems" if weighted else "EvenItems"] if name_of(node).startswith(("Neg", "NllLoss")) else []
     )
-
-
-HOOKS = [Hook("torch.utils.checkpoint", _install, [Graph])]

@@ -1,4 +1,4 @@
-"""How the model is laid out over the ranks."""
+"""Records how the model is laid out over the ranks."""
 
 import math
 import re
@@ -6,20 +6,22 @@ from typing import Any
 
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Probe
+from asrun.instrument.session import SESSION
 from asrun.instrument.shards import is_distributed, pieces_of
 from asrun.instrument.tensors import EngineOptimizer
-from asrun.probes.compute.meshes import replica_on_the_mesh
+from asrun.probes.compute.meshes import DeviceMeshes, Replica
 from asrun_schema.probe_evidence.shards import Layout
 
 _OF_TENSORS = re.compile(r"tp|mp|(tensor|model)(_parallel)?")
 
 
 def _engine(kinds: set[str]) -> str:
+    """Name the version of FSDP that wraps the model, if any, from the names of its modules' classes."""
     return "fsdp1" if "FullyShardedDataParallel" in kinds else "fsdp2" if "FSDPModule" in kinds else ""
 
 
 class LayoutProbe(Probe):
-    """An engine's adapter reports the layout itself."""
+    """Records the layout at the first step. Under an engine such as DeepSpeed, its adapter does so."""
 
     evidence = (Layout,)
     _reported = False
@@ -30,26 +32,24 @@ class LayoutProbe(Probe):
             return
         self._reported = True
         kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-        layout = Layout(_engine(kinds), *(replica_on_the_mesh() or (stamp.rank, stamp.world_size)))
-        spread = [p for p in model.parameters() if is_distributed(p)]
-        layout.tensor_parallel = max((_tensor_cuts(p, layout.engine) for p in spread), default=1)
-        if not replica_on_the_mesh() and layout.tensor_parallel > 1:
-            layout.replica, layout.replicas = (
-                n // layout.tensor_parallel for n in (stamp.rank, stamp.world_size)
-            )
+        engine, spread = _engine(kinds), filter(is_distributed, model.parameters())
+        cuts = max((_tensor_cuts(p, engine) for p in spread), default=1)
+        replica = SESSION.watcher(DeviceMeshes).replica or Replica(
+            stamp.rank // cuts, stamp.world_size // cuts
+        )
+        layout = Layout(engine, replica.number, replica.total, tensor_parallel=cuts)
         if layout.engine and (pieces := pieces_of(model)):
             trained = [piece for piece in pieces.values() if piece.parameter.requires_grad]
             held = sum(math.prod(each.size) * _tensor_cuts(each.parameter, layout.engine) for each in trained)
-            layout.parameters = layout.optimizer_state = held / max(
-                1, sum(math.prod(p.shape) for p in trained)
-            )
+            whole = sum(math.prod(each.shape) for each in trained)
+            layout.parameters = layout.optimizer_state = held / max(1, whole)
             layout.gradients_sharded = layout.parameters < 1
         layout.checkpoints = bool(layout.engine) and "CheckpointWrapper" in kinds
         emit(layout, "the model's parameters")
 
 
 def _tensor_cuts(p: Any, engine: str) -> int:
-    """Without FSDP, every cut is tensor parallelism."""
+    """Count the parts into which tensor parallelism cuts a parameter. Without FSDP, every cut counts."""
     if not hasattr(p, "placements"):
         return 1
     names = p.device_mesh.mesh_dim_names or [""] * p.device_mesh.ndim

@@ -1,7 +1,6 @@
-"""The state of a model's modules while it trains: placement, wrappers, noise and packed inputs."""
+"""Records the state of a model's modules while it trains: placement, wrappers, noise and packed inputs."""
 
 from collections import Counter
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from asrun.instrument.probe import Probe
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import PackedInput
 
-_until_called: list[Any] = []
-
 
 def _allows_tf32() -> bool:
-    """From torch 2.9 there is a second way to set it, after which the first way to ask raises."""
+    """Tell whether matrix products may use TF32.
+
+    From torch 2.9 there is a second way to set it. Once that is used, reading the older flag raises.
+    """
     precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
     return bool(torch.backends.cuda.matmul.allow_tf32 if precision is None else precision == "tf32")
 
@@ -51,7 +51,7 @@ def _report_state(model: Any) -> None:
 
 
 def _is_compiled(model: Any) -> bool:
-    """A hook under compilation would break its graph."""
+    """Tell whether any part of the model is compiled, in which case a hook would break its graph."""
     return has_effective("torch_compile_backend") or any(
         vars(module).get("_compiled_call_impl") or hasattr(module.forward, "_torchdynamo_orig_callable")
         for module in model.modules()
@@ -59,7 +59,7 @@ def _is_compiled(model: Any) -> bool:
 
 
 def _watch_boundaries(model: Any) -> None:
-    """Look once at what the model is called with."""
+    """Record whether the model's next call is told where each packed example begins."""
     inner = next(
         (m for m in model.modules() if hasattr(m, "base_model_prefix") and "config" in vars(m)), None
     )
@@ -78,12 +78,14 @@ def _watch_boundaries(model: Any) -> None:
 
 
 def report_wrapper(wrapper: Any) -> None:
+    """Record the options of a DistributedDataParallel wrapper."""
     for name in ("find_unused_parameters", "broadcast_buffers", "static_graph"):
         if hasattr(wrapper, name):
             record_effective(f"ddp_{name}", getattr(wrapper, name), "DistributedDataParallel")
 
 
 def _noisy(model: Any) -> Any:
+    """Find the module that has NEFTune's hook, if there is one."""
     for module in () if model is None else model.modules():
         if any("neftune" in getattr(hook, "__name__", "") for hook in module._forward_hooks.values()):
             return module
@@ -105,6 +107,8 @@ class FirstStepProbe(Probe):
 
 
 class ModelStateProbe(FirstStepProbe):
+    """Records the model's device, class and dtype, and the global options of torch and of DDP."""
+
     evidence = (
         *effective(
             "trained", "accelerator", "tf32", "benchmark", "full_determinism", "deterministic", "dtype"
@@ -118,30 +122,42 @@ class ModelStateProbe(FirstStepProbe):
 
 
 class NoiseProbe(FirstStepProbe):
-    """NEFTune's hook adds nothing unless the embeddings are called as a module."""
+    """Records NEFTune's noise. Its hook adds none unless the embeddings are called as a module."""
 
     evidence = effective("neftune_noise_alpha")
 
     def on_start(self, model: Any) -> None:
         if self.training.runs_loop and (module := _noisy(model)) is not None and not _is_compiled(model):
-            _until_called.append(module.register_forward_pre_hook(_called))
+            module.register_forward_pre_hook(_until_called)
 
     def look(self, model: Any) -> None:
-        module, uncalled = _noisy(model), bool(_until_called)
-        _called()
-        adds_noise = module is not None and module.training and not uncalled
+        module = _noisy(model)
+        was_called = module is not None and not _remove_marker(module)
+        adds_noise = was_called and module.training
         alpha = float(module.neftune_noise_alpha) if adds_noise else 0.0
         record_effective("neftune_noise_alpha", alpha, "the model at its first step")
 
 
-def _called(*_: Any) -> None:
-    """Also called for a copy of the module, such as DataParallel makes."""
-    with suppress(IndexError):
-        _until_called.pop().remove()
+def _until_called(module: Any, _args: Any) -> None:
+    """Mark a module as not yet called: this hook removes itself in the first call.
+
+    It holds no state, so it can be copied and pickled with the model. The replicas that DataParallel makes
+    share the module's table of hooks, so their calls count too.
+    """
+    _remove_marker(module)
+
+
+def _remove_marker(module: Any) -> bool:
+    """Take `_until_called` off a module, and tell whether it was there."""
+    hooks = module._forward_pre_hooks
+    keys = [key for key, hook in list(hooks.items()) if hook is _until_called]
+    for key in keys:
+        hooks.pop(key, None)
+    return bool(keys)
 
 
 class PackingProbe(Probe):
-    """Whether the boundaries between packed examples reach the model."""
+    """Records whether the boundaries between packed examples reach the model."""
 
     evidence = (PackedInput,)
     _watching = False

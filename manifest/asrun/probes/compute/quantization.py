@@ -1,4 +1,4 @@
-"""The quantised layers of the model that trains."""
+"""Records the quantised layers of the model that trains."""
 
 from collections import Counter
 from typing import Any
@@ -14,7 +14,10 @@ _OPTIONS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_comput
 
 
 def _bits(layer: Any) -> int | None:
-    """By what the layer holds, since a bitsandbytes layer stays a float one until it reaches its device."""
+    """Return 4 or 8 for a layer that bitsandbytes has quantised, and otherwise None.
+
+    It goes by what the layer holds, since such a layer keeps floats until it reaches its device.
+    """
     weight = layer._parameters.get("weight")
     if _state(layer) is not None and hasattr(_state(layer), "quant_type"):
         return 4
@@ -26,7 +29,10 @@ def _state(layer: Any) -> Any:
 
 
 def _is_plain(model: Any) -> bool:
-    """GPTQ, AWQ, HQQ, torchao and their kin keep integers, 8-bit floats or tensors of their own class."""
+    """Tell whether no other library has quantised the model.
+
+    GPTQ, AWQ, HQQ, torchao and the like keep integers, 8-bit floats or tensors of their own class.
+    """
     tensors = [
         *model.parameters(),
         *(each for each in model.buffers() if each.ndim > 1 and each.numel() > 4096),
@@ -39,6 +45,8 @@ def _is_plain(model: Any) -> bool:
 
 
 class QuantizationProbe(FirstStepProbe):
+    """Records the options of bitsandbytes. It says nothing of a model that another library quantised."""
+
     evidence = effective("load_in_4bit", "load_in_8bit", "quantization_bit", "quantization_config", *_OPTIONS)
 
     def look(self, model: Any) -> None:

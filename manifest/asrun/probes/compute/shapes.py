@@ -1,4 +1,4 @@
-"""The shape of what a plain loop gave its model, read from the autograd graph.
+"""Reads the shape of what a plain loop gave its model from the autograd graph.
 
 No hook is put on the model: it would be pickled with it, and would break a compiled graph.
 """
@@ -23,7 +23,7 @@ def _shape(node: Any, output: int = 0) -> Shape:
 
 
 def _first_layers(nodes: list[Any]) -> list[Any]:
-    """The layers with no other layer between them and the data."""
+    """List the layers that have no other layer between them and the data."""
     users: dict[Any, list[Any]] = {}
     for node in nodes:
         for inner in inputs_of(node):
@@ -38,14 +38,17 @@ def _first_layers(nodes: list[Any]) -> list[Any]:
 
 
 def _unflattened(layer: Any, users: list[Any]) -> Any:
-    """A linear layer works on a flat view of a batch of sequences, and then restores its shape."""
+    """Return the node that has a layer's output in the shape of the batch.
+
+    A linear layer works on a flat view of a batch of sequences, and the next node restores the shape.
+    """
     is_linear = name_of(layer).startswith(("Addmm", "Mm"))
     viewed = is_linear and len(users) == 1 and name_of(users[0]).startswith(_VIEWS)
     return users[0] if viewed and _shape(users[0])[-1:] == _shape(layer)[-1:] else layer
 
 
 def _lengths(nodes: list[Any]) -> set[int]:
-    """The sequence lengths that attention and recurrent layers worked with."""
+    """Collect the sequence lengths that attention and recurrent layers worked with."""
     found = set()
     for node in nodes:
         name = name_of(node)
@@ -61,7 +64,7 @@ def _lengths(nodes: list[Any]) -> set[int]:
 
 
 def _classified(roots: list[Any]) -> int | None:
-    """How many predictions the loss scores, if it is one cross-entropy and nothing else."""
+    """Count the predictions that the loss scores, if it is one cross-entropy and nothing else."""
     node = roots[0]
     while name_of(node).startswith(RESCALING) and len(inputs_of(node)) == 1:
         node = inputs_of(node)[0]
@@ -72,6 +75,7 @@ def _classified(roots: list[Any]) -> int | None:
 
 
 def model_input(roots: list[Any]) -> ModelInput | None:
+    """Infer the batch size and the sequence length from the graph under a loss, if it shows them."""
     nodes = list(nodes_under(roots))
     if compiled := [node for node in nodes if name_of(node).startswith("CompiledFunction")]:
         results = [_shape(compiled[0], index) for index in range(len(compiled[0]._input_metadata))]
@@ -96,7 +100,7 @@ def model_input(roots: list[Any]) -> ModelInput | None:
 
 
 class ShapeProbe(Probe):
-    """Looks only where the batches themselves do not tell: with no DataLoader, or with no `input_ids`."""
+    """Records the model's input shapes where no batch tells them: with no DataLoader, or no `input_ids`."""
 
     evidence = (ModelInput,)
 

@@ -1,4 +1,4 @@
-"""`datasets.map`: who encodes, and whether examples from its cache are what encoding would give now."""
+"""Records who encodes in `datasets.map`, and whether cached examples are what encoding would give now."""
 
 import os
 import re
@@ -12,9 +12,10 @@ from asrun.capture import named_files
 from asrun.instrument.evidence import emit, evidence_missing, log
 from asrun.instrument.patch import Watch, arguments, wrap
 from asrun.instrument.registry import Hook
+from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.files import touched_files
 from asrun.probes.randomness import undisturbed
-from asrun.probes.tokens import templates
+from asrun.probes.tokens.templates import TemplateRenderer
 from asrun.recorder.stamps import is_worker
 from asrun_schema.probe_evidence.data import CacheHit, MapShard
 from asrun_schema.probe_evidence.inputs import FileOpened
@@ -22,7 +23,36 @@ from asrun_schema.probe_evidence.inputs import FileOpened
 _EXAMPLES_AGAIN = 8
 _LARGEST_BATCH_AGAIN = 10_000
 _TOKEN_COLUMN = re.compile(r"(\w+_)?(input_ids|ids|labels|masks?)")
-_again = False
+
+
+class DatasetCache(Watcher):
+    """Watches `datasets.map`, and the data files that `datasets` reads natively or finds in its cache."""
+
+    def __init__(self) -> None:
+        self.is_encoding_again = False
+        """This is true while asrun itself calls the script's encoding."""
+
+    def hooks(self) -> list[Hook]:
+        return [
+            Hook("datasets.arrow_dataset", _install, [CacheHit]),
+            Hook("datasets.builder", _install_builder, [FileOpened]),
+        ]
+
+    @contextmanager
+    def encoding_again(self) -> Iterator[None]:
+        """Let the block call the script's encoding without a trace in random numbers, record or terminal."""
+        import datasets
+
+        quiet = datasets.are_progress_bars_disabled()
+        self.is_encoding_again = True
+        datasets.disable_progress_bars()
+        try:
+            with undisturbed(), log().muting():
+                yield
+        finally:
+            self.is_encoding_again = False
+            if not quiet:
+                datasets.enable_progress_bars()
 
 
 def _install(module: ModuleType) -> None:
@@ -44,20 +74,21 @@ def _loading(builder: Any, *_: Any, **__: Any) -> None:
 
 
 def _mapping_a_shard(*args: Any, **kwargs: Any) -> None:
-    if not _again:
+    if not SESSION.watcher(DatasetCache).is_encoding_again:
         shard = kwargs.get("rank") if is_worker() else None
         emit(MapShard(shard, len(args[0] if args else kwargs["shard"])), "datasets.map")
 
 
 def _mapping(dataset: Any, *args: Any, **kwargs: Any) -> Watch:
+    """Watch a call of `map`. If its result is in files that are older than the call, check that cache."""
     began = time.time()
-    with templates.encoding():
+    with SESSION.watcher(TemplateRenderer).encoding():
         result = yield
         paths = [entry["filename"] for entry in result.cache_files]
         own = {entry["filename"] for entry in dataset.cache_files}
         # A file's time can lag the clock by a tick, and a fresh file that looks old only costs a second look.
         if (
-            not _again
+            not SESSION.watcher(DatasetCache).is_encoding_again
             and paths
             and not own & set(paths)
             and all(os.path.getmtime(path) < began for path in paths)
@@ -66,7 +97,10 @@ def _mapping(dataset: Any, *args: Any, **kwargs: Any) -> Watch:
 
 
 def _encode_again(dataset: Any, options: dict[str, Any], cached: Any, shards: int) -> None:
-    """A batched function gets its whole first batch again, because it may pad or join examples within it."""
+    """Encode the first examples again, and record how many of the cached ones differ.
+
+    A batched function gets its whole first batch again, because it may pad or join examples within it.
+    """
     columns = [name for name in cached.column_names if _TOKEN_COLUMN.fullmatch(name)]
     if not any("ids" in name for name in columns):
         return
@@ -84,8 +118,9 @@ def _encode_again(dataset: Any, options: dict[str, Any], cached: Any, shards: in
         "cache_file_name": None,
         "load_from_cache_file": False,
     }
-    renders = templates.render_count()
-    with aside():
+    renderer = SESSION.watcher(TemplateRenderer)
+    renders = renderer.renders
+    with SESSION.watcher(DatasetCache).encoding_again():
         head = dataset.select(range(size), keep_in_memory=True)
         first, second = (_head(head.map(**options | {"new_fingerprint": "again"}), columns) for _ in range(2))
     if first != second:
@@ -93,36 +128,10 @@ def _encode_again(dataset: Any, options: dict[str, Any], cached: Any, shards: in
         return
     kept, count = _head(cached, columns), len(first[columns[0]])
     differing = {name: sum(a != b for a, b in zip(first[name], kept[name], strict=False)) for name in columns}
-    emit(
-        CacheHit(count, {n: c for n, c in differing.items() if c}, templates.render_count() > renders),
-        "datasets.map",
-    )
+    stale = {name: rows for name, rows in differing.items() if rows}
+    emit(CacheHit(count, stale, renderer.renders > renders), "datasets.map")
 
 
 def _head(dataset: Any, columns: list[str]) -> dict[str, list[Any]]:
     rows = dataset.with_format(None)[:_EXAMPLES_AGAIN]
     return {name: rows[name] for name in columns}
-
-
-@contextmanager
-def aside() -> Iterator[None]:
-    """Leaves no trace in the run's random numbers, its own observations or its terminal."""
-    import datasets
-
-    global _again
-    quiet = datasets.are_progress_bars_disabled()
-    _again = True
-    datasets.disable_progress_bars()
-    try:
-        with undisturbed(), log().muting():
-            yield
-    finally:
-        _again = False
-        if not quiet:
-            datasets.enable_progress_bars()
-
-
-HOOKS = [
-    Hook("datasets.arrow_dataset", _install, [CacheHit]),
-    Hook("datasets.builder", _install_builder, [FileOpened]),
-]

@@ -1,4 +1,4 @@
-"""Rows that were loaded from disk with their text beside their ids: do the ids still say that text?"""
+"""Checks that rows loaded from disk, with their text beside their ids, still decode to that text."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from typing import Any
 
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Probe
-from asrun.probes.data import data_sources
+from asrun.instrument.session import SESSION
+from asrun.probes.data.data_sources import DatasetLoads
 from asrun_schema.probe_evidence.sources import OwnTexts
 
 _TEXT_COLUMN = re.compile(r"text|sentence\d?|messages|conversations?|prompt|completion|instruction|output")
@@ -28,14 +29,17 @@ def _word_pairs(text: str) -> set[tuple[str, str]]:
 
 
 class OwnTextProbe(Probe):
-    """Truncation, templates and normalisers all keep most pairs of words. Another vocabulary keeps none."""
+    """Compares the pairs of neighbouring words in the first rows' texts with those of their decoded ids.
+
+    Truncation, templates and normalisers all keep most pairs. Another vocabulary keeps none.
+    """
 
     evidence = (OwnTexts,)
 
     def on_step(self) -> None:
         training = self.training
         training.stop_sending(self.on_step)
-        if not data_sources.loads_from_disk() or training.tokenizer is None:
+        if not SESSION.watcher(DatasetLoads).from_disk or training.tokenizer is None:
             return
         dataset = training.dataset() or (training.loader and training.loader.dataset())
         columns = getattr(dataset, "column_names", None) or []

@@ -1,4 +1,4 @@
-"""Data that was encoded earlier and loaded from disk, held against what this run would encode."""
+"""Compares data that was encoded earlier and loaded from disk with what this run would encode."""
 
 import json
 import logging
@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asrun.instrument.batches import Array
 from asrun.instrument.evidence import emit, evidence_missing
-from asrun.probes.data.dataset_cache import aside
+from asrun.instrument.session import SESSION
+from asrun.probes.data.dataset_cache import DatasetCache
 from asrun_schema.probe_evidence.sources import EncodedAgain
 from asrun_verify.values.plain_data import publishable
 
@@ -20,35 +22,66 @@ _MOST_FILES = 16
 _LARGEST_READ_WHOLE = 64 << 20
 _FIRST_RECORDS = 2000
 _MOST_TOKENS_SEARCHED = 500_000_000
-Example = tuple[bytes, bytes]
-"""Its ids and its labels."""
 
 
 class DataFile(NamedTuple):
+    """Describes a file of examples that the run is configured to train on."""
+
     name: str
-    """As the user names it."""
+    """This is the name that the user gave it."""
     path: str
     encode: Callable[[Any], dict[str, list[Any]]]
-    """From a `Dataset` of its records to token columns, as this run is configured."""
+    """This turns a `Dataset` of its records into token columns, as this run is configured."""
     first: int | None = None
-    """How many of its records the run takes."""
+    """This is how many of its records the run takes, if not all."""
     whole: bool = True
-    """Whether the prepared data is meant to hold each of those once."""
+    """This tells whether the prepared data is meant to hold each of those records once."""
+
+
+class _EncodedExample(NamedTuple):
+    """Holds the token ids and the labels of one example, as the bytes of 32-bit integers."""
+
+    ids: bytes
+    labels: bytes
+
+
+class _EncodedFile(NamedTuple):
+    """Holds a sample of a data file, as this run would encode it."""
+
+    column: str
+    """This is the column of the ids, such as `input_ids` or `chosen_input_ids`."""
+    examples: list[_EncodedExample]
+    records: int | None
+    """This counts the records that the run takes from the file, if they were all read."""
+
+
+class _PreparedMatches(NamedTuple):
+    """Holds what a search of the prepared data found."""
+
+    labels_by_ids: dict[bytes, set[bytes]]
+    texts: int
+    """This counts the texts that were searched."""
+    searched_all: bool
 
 
 def compare(files: Sequence[DataFile], prepared: Sequence[Any]) -> None:
-    """`prepared` are the splits that were loaded."""
-    with aside(), _no_logging():
-        encoded = [(file, *_encoded(file)) for file in files[:_MOST_FILES]]
-    for file, column, examples, in_file in encoded:
-        if not examples:
-            evidence_missing([EncodedAgain], f"{publishable(file.name)} could not be encoded again")
+    """Encode a sample of each file again, and record how much of it the `prepared` splits hold."""
+    with SESSION.watcher(DatasetCache).encoding_again(), _no_logging():
+        samples = [(file, _encoded(file)) for file in files[:_MOST_FILES]]
+    for file, sample in samples:
+        name = publishable(file.name)
+        if sample is None or not sample.examples:
+            evidence_missing([EncodedAgain], f"{name} could not be encoded again")
             continue
-        found, texts, searched_all = _search({ids for ids, _ in examples}, column, prepared)
-        missing = sum(ids not in found for ids, _ in examples)
-        others = sum(ids in found and labels not in found[ids] for ids, labels in examples)
-        name, whole = publishable(file.name), file.whole and searched_all
-        emit(EncodedAgain(name, len(examples), missing, others, whole, in_file, texts), "the prepared data")
+        examples = sample.examples
+        matches = _search({each.ids for each in examples}, sample.column, prepared)
+        found, whole = matches.labels_by_ids, file.whole and matches.searched_all
+        missing = sum(each.ids not in found for each in examples)
+        relabelled = sum(each.ids in found and each.labels not in found[each.ids] for each in examples)
+        emit(
+            EncodedAgain(name, len(examples), missing, relabelled, whole, sample.records, matches.texts),
+            "the prepared data",
+        )
 
 
 @contextmanager
@@ -62,7 +95,7 @@ def _no_logging() -> Iterator[None]:
 
 
 def _records(path: str) -> tuple[list[dict[str, Any]], bool]:
-    """The records of a local file, or its first ones, and whether those are all."""
+    """Return the records of a local file, or its first ones, and whether those are all."""
     if not os.path.isfile(path) or not path.endswith((".json", ".jsonl", ".parquet")):
         return [], False
     is_small = os.path.getsize(path) <= _LARGEST_READ_WHOLE
@@ -79,8 +112,11 @@ def _records(path: str) -> tuple[list[dict[str, Any]], bool]:
         return list(map(json.loads, lines)), is_small
 
 
-def _encoded(file: DataFile) -> tuple[str, list[Example], int | None]:
-    """Twice, so that an encoding which is random is not taken for a stale one."""
+def _encoded(file: DataFile) -> _EncodedFile | None:
+    """Encode a sample of a file's records. Return None if they give no token ids, or random ones.
+
+    They are encoded twice, so that a random encoding is not taken for a stale one.
+    """
     from datasets import Dataset
 
     records, are_all = _records(file.path)
@@ -91,25 +127,23 @@ def _encoded(file: DataFile) -> tuple[str, list[Example], int | None]:
     column = next((name for name in first if name.endswith("input_ids")), "")
     labels = column.replace("input_ids", "labels")
     if not column or any(first.get(name) != second.get(name) for name in (column, labels)):
-        return "", [], None
+        return None
     pairs = zip(first[column], first.get(labels) or first[column], strict=True)
     in_file = len(records) if are_all or len(records) == file.first else None
-    return column, [(_bytes(ids), _bytes(kept)) for ids, kept in pairs], in_file
+    return _EncodedFile(column, [_EncodedExample(_bytes(ids), _bytes(kept)) for ids, kept in pairs], in_file)
 
 
 def _bytes(ids: Any) -> bytes:
     return np.asarray(ids, np.int32).tobytes()
 
 
-def _search(
-    wanted: set[bytes], column: str, splits: Sequence[Any]
-) -> tuple[dict[bytes, set[bytes]], int, bool]:
-    """The labels of each wanted text that is there, the number of texts, and whether all were searched."""
+def _search(wanted: set[bytes], column: str, splits: Sequence[Any]) -> _PreparedMatches:
+    """Search the prepared splits for the wanted token ids, and collect the labels that each has there."""
     found: dict[bytes, set[bytes]] = {}
     lengths, texts, tokens = [len(ids) // 4 for ids in wanted], 0, 0
     for rows in (rows for split in splits for rows in split.data.table.to_batches(1000)):
         if tokens > _MOST_TOKENS_SEARCHED:
-            return found, texts, False
+            return _PreparedMatches(found, texts, searched_all=False)
         if column not in rows.schema.names or not len(rows):
             continue
         ids, starts, ends = _texts(rows, column)
@@ -119,11 +153,14 @@ def _search(
         for index in np.flatnonzero(np.isin(ends - starts, lengths)):
             if (text := _bytes(ids[starts[index] : ends[index]])) in wanted:
                 found.setdefault(text, set()).add(_bytes(labels[starts[index] : ends[index]]))
-    return found, texts, True
+    return _PreparedMatches(found, texts, searched_all=True)
 
 
-def _texts(rows: Any, column: str) -> tuple[Any, Any, Any]:
-    """All the ids, and where each text starts and ends. In a packed row the position ids start again."""
+def _texts(rows: Any, column: str) -> tuple[Array, Array, Array]:
+    """Return all ids of the rows, and where each text starts and ends in them.
+
+    In a packed row, a text starts wherever the position ids start again.
+    """
     ids = rows[column].flatten().to_numpy()
     starts = np.cumsum([0, *rows[column].value_lengths().to_pylist()[:-1]])
     if column == "input_ids" and "position_ids" in rows.schema.names:

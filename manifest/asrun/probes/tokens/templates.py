@@ -1,17 +1,19 @@
-"""The chat template at its point of use, the renderer, in every process that encodes."""
+"""Watches the chat template where it is used: in transformers' renderer, in every process that encodes."""
 
 import hashlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun.instrument.evidence import emit, guarded, log
 from asrun.instrument.patch import watched
+from asrun.instrument.registry import Hook
+from asrun.instrument.session import Watcher
 from asrun.recorder.stamps import is_worker
 from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
 from asrun_schema.values import Content
@@ -24,140 +26,150 @@ _CONVERSATIONS = [
     (_EXCHANGE * 2, False),
     ([{"role": "system", "content": "Qzsystem"}, *_EXCHANGE], False),
 ]
+"""These are the trial conversations, each with whether it ends in a generation prompt."""
 _A_GLANCE = 2
-"""A script may print a sample or two under a template that it does not train with."""
+"""This many renderings do not count: a script may print samples in a template that it does not train with."""
+Conversation = list[dict[str, str]]
 
 
-class _State:
+class _TemplateUse(NamedTuple):
+    """Names a template in one launch of one process, so that a forked worker reports its own use."""
+
+    pid: int
+    launch: str
+    template: str
+
+
+class TemplateRenderer(Watcher):
+    """Records which chat templates encode training data, and renders trial conversations with them."""
+
     def __init__(self) -> None:
-        self.render: Any = None
-        self.mapping = 0
-        """The depth of `datasets.map` calls."""
-        self.paused = self.scoring = False
+        self.paused = False
+        """Set this while renderings are not training data: in TRL's trials, evaluation, or after training."""
         self.renders = 0
-        self.counts: Counter[tuple[int, str, str]] = Counter()
+        """This counts the calls of transformers' renderer, whatever they were for."""
+        self._render: Callable[..., Any] | None = None
+        self._encoding_depth = 0
+        self._is_scoring = False
+        self._uses: Counter[_TemplateUse] = Counter()
 
+    def hooks(self) -> list[Hook]:
+        return [Hook("transformers.utils.chat_template_utils", self._install, [Template])]
 
-_STATE = _State()
+    @contextmanager
+    def encoding(self) -> Iterator[None]:
+        """Count whatever the block renders as training data, even while paused."""
+        self._encoding_depth += 1
+        try:
+            yield
+        finally:
+            self._encoding_depth -= 1
 
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Count nothing that the block renders as training data: a reward model has its own template."""
+        before, self._is_scoring = self._is_scoring, True
+        try:
+            yield
+        finally:
+            self._is_scoring = before
 
-def set_paused(paused: bool) -> bool:
-    """Pause while renderings are not training data: TRL's own trials, evaluation, and after the training.
+    def was_rendered(self, template: object) -> bool:
+        """Tell whether this process has encoded examples with the template."""
+        return any(use.template == template and count > _A_GLANCE for use, count in self._uses.items())
 
-    Returns whether it was paused before.
-    """
-    before, _STATE.paused = _STATE.paused, paused
-    return before
+    def text_of(self, configured: Any) -> str | None:
+        """Return the text of a configured template or of its file, if it is one that can be rendered."""
+        is_file = isinstance(configured, (str, Path)) and os.path.isfile(configured)
+        template = Path(configured).read_text("utf-8-sig") if is_file else configured
+        return template if isinstance(template, str) and "{" in template and self._render else None
 
+    def render(self, template: str, tokenizer: Any, messages: Conversation) -> str | None:
+        """Render a conversation with the tokenizer's special tokens. Return None if the template refuses."""
+        return self._try(template, messages, False, tokenizer.special_tokens_map)
 
-@contextmanager
-def encoding() -> Iterator[None]:
-    """Whatever is rendered inside is training data, even while paused."""
-    _STATE.mapping += 1
-    try:
-        yield
-    finally:
-        _STATE.mapping -= 1
-
-
-@contextmanager
-def scoring() -> Iterator[None]:
-    """Nothing that is rendered inside is training data: a reward model has a template of its own."""
-    before, _STATE.scoring = _STATE.scoring, True
-    try:
-        yield
-    finally:
-        _STATE.scoring = before
-
-
-def was_rendered(template: Any) -> bool:
-    """Tell whether this process has encoded examples with the template."""
-    return any(key[2] == template and count > _A_GLANCE for key, count in _STATE.counts.items())
-
-
-def render_count() -> int:
-    return _STATE.renders
-
-
-def install(module: ModuleType) -> None:
-    _STATE.render = module.render_jinja_template
-    wrapper = watched(_STATE.render, _rendering, Template)
-    for name in ("utils.chat_template_utils", "tokenization_utils_base", "processing_utils"):
-        holder = module if name.startswith("utils") else sys.modules.get(f"transformers.{name}")
-        if holder and vars(holder).get("render_jinja_template") is _STATE.render:
-            vars(holder)["render_jinja_template"] = wrapper
-
-
-def _rendering(
-    conversations: Any,
-    tools: Any = None,
-    documents: Any = None,
-    chat_template: Any = None,
-    *_: Any,
-    **__: Any,
-) -> None:
-    _STATE.renders += 1
-    encoding = bool(_STATE.mapping) or is_worker()
-    if not _STATE.scoring and (encoding or not (_STATE.paused or log().step)):
-        key = os.getpid(), log().stamp.id, chat_template
-        before = _STATE.counts[key]
-        _STATE.counts[key] += _A_GLANCE + 1 if encoding else len(conversations)
-        if before <= _A_GLANCE < _STATE.counts[key]:
-            report(chat_template, "rendered")
-
-
-def report(template: str, role: str) -> None:
-    texts = [_render(template, messages, prompt) for messages, prompt in _CONVERSATIONS]
-    rendering = hashlib.sha256(repr(texts).encode()).hexdigest()[:16] if texts[0] else None
-    emit(
-        Template(Content.of_text(template).sha256, rendering, role),
-        "the template renderer" if role == "rendered" else role,
-    )
-
-
-def _render(template: str, messages: list[dict[str, str]], prompt: bool, **tokens: Any) -> str | None:
-    tokens = tokens or {"bos_token": "<bos>", "eos_token": "<eos>"}
-    try:
-        return str(
-            _STATE.render([messages], chat_template=template, add_generation_prompt=prompt, **tokens)[0][0]
+    def report(self, template: str, role: str) -> None:
+        """Record a digest of the template, and one of what it makes of some trial conversations."""
+        texts = [self._try(template, messages, prompt, {}) for messages, prompt in _CONVERSATIONS]
+        rendering = hashlib.sha256(repr(texts).encode()).hexdigest()[:16] if texts[0] else None
+        emit(
+            Template(Content.of_text(template).sha256, rendering, role),
+            "the template renderer" if role == "rendered" else role,
         )
-    except Exception:  # A template may refuse a system turn, or want content of another form.
-        return None
 
+    def report_swapped(self, trainer: Any) -> None:
+        """Record the template that a trainer of TRL uses in place of the tokenizer's, if it has one."""
+        if isinstance(swapped := vars(trainer).get("chat_template"), str):
+            self.report(swapped, "swapped")
 
-def text_of(value: Any) -> str | None:
-    """`value` is a configured template, or its file."""
-    is_file = isinstance(value, (str, Path)) and os.path.isfile(value)
-    template = Path(value).read_text("utf-8-sig") if is_file else value
-    return template if isinstance(template, str) and "{" in template and _STATE.render else None
+    def report_configured(self, configured: Any, tokenizer: Any, examples: list[list[int]]) -> None:
+        """Record the configured template, given as text or as a file, and look for it in the examples."""
+        with guarded(Template):
+            if template := self.text_of(configured):
+                self.report(template, "known")
+                if tokenizer is not None and examples:
+                    self._look_for_markers(template, tokenizer, examples)
 
+    def _install(self, module: ModuleType) -> None:
+        """Wrap the renderer where it is defined, and in the modules that have imported it by name."""
+        self._render = original = module.render_jinja_template
+        wrapper = watched(original, self._rendering, Template)
+        importers = ("transformers.tokenization_utils_base", "transformers.processing_utils")
+        for holder in (module, *map(sys.modules.get, importers)):
+            if holder and vars(holder).get("render_jinja_template") is original:
+                vars(holder)["render_jinja_template"] = wrapper
 
-def rendered(template: str, tokenizer: Any, messages: list[dict[str, str]]) -> str | None:
-    return _render(template, messages, False, **tokenizer.special_tokens_map)
+    def _rendering(
+        self,
+        conversations: Any,
+        tools: Any = None,
+        documents: Any = None,
+        chat_template: Any = None,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        """Count a use of the template, and report it once it is more than a glance."""
+        self.renders += 1
+        encoding = bool(self._encoding_depth) or is_worker()
+        if not self._is_scoring and (encoding or not (self.paused or log().step)):
+            use = _TemplateUse(os.getpid(), log().stamp.id, chat_template)
+            before = self._uses[use]
+            self._uses[use] += _A_GLANCE + 1 if encoding else len(conversations)
+            if before <= _A_GLANCE < self._uses[use]:
+                self.report(chat_template, "rendered")
 
-
-def report_request(value: Any, tokenizer: Any, examples: list[list[int]]) -> None:
-    """`value` is the configured template, or its file. `examples` are the first that were fed."""
-    with guarded(Template):
-        if template := text_of(value):
-            report(template, "known")
-            if tokenizer is not None and examples:
-                _look_for_markers(template, tokenizer, examples)
-
-
-def _look_for_markers(template: str, tokenizer: Any, examples: list[list[int]]) -> None:
-    """Examples encoded earlier show their template by the text between a question and its answer."""
-    with guarded(TemplateMarkers):
-        texts = [
-            _render(template, messages, prompt, **tokenizer.special_tokens_map)
-            for messages, prompt in _CONVERSATIONS[::2]
-        ]
-        between = [text.partition(_USER)[2].partition(_ANSWER)[0] for text in texts if text]
-        marker = os.path.commonprefix(between)  # noqa: RUF071 - these are texts, not paths
-        if marker.strip():
-            expected = "".join(marker.split()).lower()
-            found = sum(expected in "".join(tokenizer.decode(ids).split()).lower() for ids in examples)
-            emit(
-                TemplateMarkers(Content.of_text(template).sha256, len(examples), found),
-                "the first examples fed",
+    def _try(self, template: str, messages: Conversation, prompt: bool, tokens: dict[str, Any]) -> str | None:
+        """Render with these special tokens, or with stand-ins if there are none."""
+        if self._render is None:
+            return None
+        tokens = tokens or {"bos_token": "<bos>", "eos_token": "<eos>"}
+        try:
+            rendered = self._render(
+                [messages], chat_template=template, add_generation_prompt=prompt, **tokens
             )
+            return str(rendered[0][0])
+        except Exception:  # A template may refuse a system turn, or want content of another form.
+            return None
+
+    def _look_for_markers(self, template: str, tokenizer: Any, examples: list[list[int]]) -> None:
+        """Count the examples that have the text which the template puts between a question and its answer.
+
+        That shows the template even in examples that were encoded before this run.
+        """
+        with guarded(TemplateMarkers):
+            texts = [
+                self._try(template, messages, prompt, tokenizer.special_tokens_map)
+                for messages, prompt in _CONVERSATIONS[::2]
+            ]
+            between = [text.partition(_USER)[2].partition(_ANSWER)[0] for text in texts if text]
+            if marker := squeezed(os.path.commonprefix(between)):  # noqa: RUF071 - these are texts, not paths
+                found = sum(marker in squeezed(tokenizer.decode(ids)) for ids in examples)
+                emit(
+                    TemplateMarkers(Content.of_text(template).sha256, len(examples), found),
+                    "the first examples fed",
+                )
+
+
+def squeezed(text: str) -> str:
+    """Remove white space and case from a text, since tokenizers differ on both."""
+    return "".join(text.split()).lower()

@@ -17,7 +17,7 @@ _MOST_NAMED = 16
 
 
 def _labels(batch: dict[str, Array]) -> Array | None:
-    """Labels that line up with the ids, if the batch has any."""
+    """Return labels that line up with the ids, if the batch has any."""
     ids = batch["input_ids"]
     if "shift_labels" in batch and batch["shift_labels"].shape == ids.shape:
         return np.concatenate([np.full_like(ids[:, :1], IGNORED), batch["shift_labels"][:, :-1]], axis=1)
@@ -27,7 +27,7 @@ def _labels(batch: dict[str, Array]) -> Array | None:
 
 
 def _spans(batch: dict[str, Array], row: int, real: Array) -> Iterator[Array]:
-    """The positions of each text of a sequence. Packing restarts the position ids, or numbers the mask."""
+    """Yield the positions of each text in a row. Packing restarts the position ids, or numbers the mask."""
     places = np.flatnonzero(real)
     starts = np.zeros(len(places), bool)
     if batch.get("position_ids", real).shape == batch["input_ids"].shape:
@@ -39,7 +39,7 @@ def _spans(batch: dict[str, Array], row: int, real: Array) -> Iterator[Array]:
 
 
 def texts_of(part: Part) -> Iterator[tuple[Array, Array | None]]:
-    """The ids and the labels of each text, packed or not."""
+    """Yield the ids and the labels of each text, packed or not."""
     ids, labels = part.arrays["input_ids"], _labels(part.arrays)
     for row in range(len(ids)):
         for span in _spans(part.arrays, row, part.real[row]):
@@ -47,6 +47,7 @@ def texts_of(part: Part) -> Iterator[tuple[Array, Array | None]]:
 
 
 def _count(batch: dict[str, Array], real: Array, special: SpecialTokens, seq2seq: bool, into: Tokens) -> None:
+    """Add a batch's rows, padding and texts to the counts. `real` marks the tokens that are not padding."""
     ids, labels = batch["input_ids"], None if seq2seq else _labels(batch)
     into.rows += len(ids)
     into.tokens += int(real.sum())
@@ -73,6 +74,7 @@ def _count(batch: dict[str, Array], real: Array, special: SpecialTokens, seq2seq
 
 
 def _count_text(ids: Array, special: SpecialTokens, into: Tokens) -> None:
+    """Count how one text begins and ends, and keep its length if no text was longer."""
     into.texts += 1
     prefixed = int(ids[0]) in special.starts
     into.prefixed += prefixed
@@ -86,6 +88,7 @@ def _count_text(ids: Array, special: SpecialTokens, into: Tokens) -> None:
 
 
 def _count_loss(ids: Array, labels: Array, special: SpecialTokens, into: Tokens) -> None:
+    """Count the tokens of one text that carry loss, and whether its prompt and its end token do."""
     kept = labels != IGNORED
     own = bool((labels[kept] == ids[kept]).all())
     predicted = kept[1:] if own else kept
@@ -101,7 +104,7 @@ def _count_loss(ids: Array, labels: Array, special: SpecialTokens, into: Tokens)
 
 
 def _count_targets(labels: Array, special: SpecialTokens, into: Tokens) -> None:
-    """An encoder-decoder's labels are a sequence of their own."""
+    """Count the loss of an encoder-decoder, whose labels are a sequence of their own."""
     kept = labels != IGNORED
     padding = int((labels == special.pad).sum()) if special.pad != special.eos else 0
     into.eligible += int(kept.sum()) - padding
@@ -111,12 +114,14 @@ def _count_targets(labels: Array, special: SpecialTokens, into: Tokens) -> None:
 
 
 def _marks_boundaries(batch: Batch) -> bool:
-    """By something other than position ids or a numbered mask."""
+    """Tell whether a batch separates packed texts by other means than position ids or a numbered mask."""
     named = any(re.search("cu_seq|seq_idx|seq_?len|segment|block_mask", str(key)) for key in batch.keys)
     return named or any(part.mask_dimensions > 2 for part in batch.parts)
 
 
 class TokenProbe(Probe):
+    """Counts the tokens of every batch. It does so between steps, once the batch has reached the host."""
+
     evidence = (Tokens, *effective("boundary_marks", "padding_side", "widths"))
 
     def __init__(self, training: TrainingState) -> None:
@@ -153,7 +158,10 @@ class TokenProbe(Probe):
                 self._sides.add("right" if real[:, 0].all() else "left")
 
     def _note_parts(self, parts: list[Part]) -> None:
-        """Each part may have a limit, a padding side and a tokenizer of its own."""
+        """Note the longest text of each part, such as prompt and completion.
+
+        Each part may have a limit, a padding side and a tokenizer of its own.
+        """
         tokens = self._tokens
         tokens.beyond_vocabulary = 0
         for part in parts:
@@ -172,6 +180,8 @@ class TokenProbe(Probe):
 
 
 class VocabularyProbe(Probe):
+    """Records the vocabulary and the special tokens of the training's tokenizer."""
+
     evidence = (Vocabulary,)
 
     def on_start(self, model: Any) -> None:

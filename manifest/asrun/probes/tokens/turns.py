@@ -1,4 +1,4 @@
-"""The turns of the first texts that are fed: whether they are in the template, and which carry loss."""
+"""Finds the turns in the first texts that are fed: whether they follow the template, and which carry loss."""
 
 import copy
 import os
@@ -15,29 +15,24 @@ from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
 from asrun.probes.randomness import undisturbed
-from asrun.probes.tokens import templates
+from asrun.probes.tokens.templates import Conversation, TemplateRenderer, squeezed
 from asrun.probes.tokens.token_counts import texts_of
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import NamedTemplate, Turns
 from asrun_schema.values import Content
 from asrun_verify.values.numbers import count
 
-Render = Callable[[list[dict[str, str]]], str | None]
+Render = Callable[[Conversation], str | None]
 _IN_TEMPLATES = "system user human instruction assistant model response think"
-"""A word that is a part of one of these could run into the header before it."""
+"""Templates contain these words. A part of one of them could run into the header before it."""
 _MOST_ROWS = 64
 _MOST_TOKENS = 100_000
 _ANSWER_BEGINS_WITHIN = 8
-"""Tokens. A framework may keep an empty thought at the start of an answer out of the loss."""
-
-
-def squeezed(text: str) -> str:
-    """Tokenizers differ on white space and case."""
-    return "".join(text.split()).lower()
+"""An answer's loss begins within this many tokens: a framework may mask an empty thought at its start."""
 
 
 def _two_words(tokenizer: Any) -> list[str]:
-    """Contents that no template holds, and that even a tokenizer with a closed vocabulary keeps."""
+    """Make up a question and an answer that no template contains, and that even a closed vocabulary keeps."""
     size = len(tokenizer)
     words = (tokenizer.decode([each]).strip() for each in chain(range(size // 2, size), range(size // 2)))
     plain = (word for word in words if len(word) > 2 and word.isascii() and word.isalpha())
@@ -46,12 +41,12 @@ def _two_words(tokenizer: Any) -> list[str]:
 
 
 class _Marker:
-    """The text that a template puts between a question and its answer, whatever the conversation."""
+    """Finds the text that a template puts between a question and its answer, whatever the conversation."""
 
     def __init__(self, render: Render, question: str, answer: str) -> None:
-        asked, answered = ({"role": "user", "content": question}, {"role": "assistant", "content": answer})
-        thought = answered | {"content": f"<think>\n{answer}\n</think>\n\n{answer}"}
-        conversations = [[asked, answered] * 2, [asked, answered], [asked, thought]]
+        user, assistant = ({"role": "user", "content": question}, {"role": "assistant", "content": answer})
+        thought = assistant | {"content": f"<think>\n{answer}\n</think>\n\n{answer}"}
+        conversations = [[user, assistant] * 2, [user, assistant], [user, thought]]
         texts = [squeezed(render(messages) or "") for messages in conversations]
         rests = [text.partition(squeezed(question))[2].partition(squeezed(answer)) for text in texts]
         self.text = os.path.commonprefix([before for before, found, _ in rests if found])  # noqa: RUF071
@@ -59,6 +54,8 @@ class _Marker:
 
 
 class TurnProbe(Probe):
+    """Counts the questions and answers in the first examples, and those of them that carry loss."""
+
     evidence = (Turns, NamedTemplate, *effective("system_prompt"))
 
     def __init__(self, training: TrainingState) -> None:
@@ -89,14 +86,18 @@ class TurnProbe(Probe):
             emit(turns, "the first examples fed")
 
     def _find_marker(self) -> _Marker:
-        tokenizer = self.training.tokenizer
+        """Find the marker of the framework's own template, or else that of the configured one.
+
+        If the framework's template has a name, this also records whether the two agree.
+        """
+        tokenizer, renderer = self.training.tokenizer, SESSION.watcher(TemplateRenderer)
         formats = (each.chat_format() for each in SESSION.frameworks if each.chat_format)
         own = next(filter(None, formats), None)
-        template = templates.text_of(value_of("chat_template", self.training.requests))
+        template = renderer.text_of(value_of("chat_template", self.training.requests))
         if not own and not template:
             return _Marker(lambda _: None, "?", "!")
         words = _two_words(tokenizer)
-        render = partial(templates.rendered, template or "", tokenizer)
+        render = partial(renderer.render, template or "", tokenizer)
         if not own:
             return _Marker(render, *words)
         with undisturbed():
@@ -109,7 +110,10 @@ class TurnProbe(Probe):
         return marker
 
     def _through_tokenizer(self, render: Render) -> Render:
-        """Encoding resets a tokenizer's truncation and padding, which are saved with it: use a copy."""
+        """Return a renderer whose text has been encoded and decoded again.
+
+        It uses a copy, because encoding resets a tokenizer's truncation and padding, which are saved with it.
+        """
         tokenizer = copy.deepcopy(self.training.tokenizer)
         return lambda messages: "".join(
             map(self._piece, tokenizer.encode(render(messages) or "", add_special_tokens=False))
@@ -117,6 +121,7 @@ class TurnProbe(Probe):
 
 
 def _count(pieces: list[str], marker: _Marker, loss: Array | None, limit: int | None, into: Turns) -> None:
+    """Add the turns of one text, given as its decoded tokens, to the counts."""
     ends = list(accumulate(map(len, pieces)))
     found = list(re.finditer(re.escape(marker.text), "".join(pieces)))
     into.texts += 1

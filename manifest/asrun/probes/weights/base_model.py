@@ -1,4 +1,4 @@
-"""The model that trains, compared with the files of its configured base model."""
+"""Compares the model that trains with the files of its configured base model."""
 
 import os
 import sys
@@ -16,12 +16,12 @@ from asrun_verify.values.plain_data import plain_data
 
 
 class ModelFingerprint:
-    """A model's fingerprint at one moment. It does not keep the parameters alive."""
+    """Holds a model's fingerprint at one moment, without keeping its parameters alive."""
 
     def __init__(self, model: Any) -> None:
         named = {name: p for name, p in model.named_parameters() if is_whole(p) and p.numel()}
         self.spread = dict(zip(named, samples_of(named.values()), strict=True))
-        """The samples by which the training knows its weights."""
+        """These samples are taken as the training takes its own, so that the two can be compared."""
         windows = {name: part for name, p in named.items() if (part := fingerprint.window(p.numel()))}
         values = on_host(
             [named[n].detach().reshape(-1)[w.start : w.stop].float().clone() for n, w in windows.items()]
@@ -38,14 +38,17 @@ class ModelFingerprint:
 
 
 def report_loaded(name: str, loaded: ModelFingerprint) -> None:
-    """What a later merge is compared with."""
+    """Record the base model as it was loaded, so that a later merge can be compared with it."""
     emit(BaseModel(plain_data(name), loaded.tensors), "from_pretrained")
 
 
 def compare(
     name: str, options: dict[str, Any], model: ModelFingerprint, initial: dict[int, str] | None
 ) -> None:
-    """`initial` has the parameters' samples at the first step, unless the launch resumed."""
+    """Record which of the model's matrices come from the base's files, and which were replaced since.
+
+    `initial` has the parameters' samples at the first step, by id. It is None if the launch resumed.
+    """
     stored = {} if log().stamp.rank else _stored(name, options)
     if not stored:
         return
@@ -66,7 +69,7 @@ def compare(
 
 
 def _stored(name: str, options: dict[str, Any]) -> fingerprint.Fingerprint:
-    """From the base's folder, or the Hub's cache. Nothing is downloaded."""
+    """Read the base's fingerprint from its folder, or from the Hub's cache. Nothing is downloaded."""
     folder = name
     if not os.path.isdir(folder) and (hub := sys.modules.get("huggingface_hub")):
         with suppress(Exception):

@@ -1,4 +1,4 @@
-"""What `requires_grad_(False)` does not stop: buffers, such as batch norm's running statistics."""
+"""Watches buffers, such as batch norm's running statistics, which `requires_grad_(False)` does not freeze."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,25 +11,26 @@ from asrun_schema.probe_evidence.adapter import FrozenState
 
 _MOST_BUFFERS = 2000
 _FEW_FROZEN = 8
-"""As many as a model may fix itself, such as its position embeddings."""
+"""A model may freeze this many parameters by itself, such as its position embeddings."""
 _LARGEST = 1 << 20
-"""Larger ones are masks and queues, which the probe must not keep alive."""
+"""Buffers with more elements than this are masks and queues, which the probe must not keep alive."""
 
 
 class _Buffer(NamedTuple):
-    """Found through its module's table, which follows a replacement and does not hold the module."""
+    """Finds a buffer through its module's table, which follows a replacement and does not hold the module."""
 
     table: dict[str, Any]
     key: str
     dtype: Any
 
     def now(self) -> Any:
-        """None once it has been cast or removed."""
+        """Return the buffer's tensor, or None once it has been cast or removed."""
         tensor = self.table.get(self.key)
         return tensor if tensor is not None and is_whole(tensor) and tensor.dtype == self.dtype else None
 
 
 def _saved_buffers(model: Any) -> dict[str, _Buffer]:
+    """Find the buffers that go into the model's state dict, by name."""
     found = [
         (f"{name}.{key}".lstrip("."), _Buffer(module._buffers, key, tensor.dtype))
         for name, module in model.named_modules()
@@ -42,14 +43,17 @@ def _saved_buffers(model: Any) -> dict[str, _Buffer]:
 
 
 def _has_untrained_elsewhere(model: Any, optimizer: Any, modules: Iterable[Any]) -> bool:
-    """A frozen encoder or teacher is often a module of its own, beside the one that trains."""
+    """Tell whether the process holds parameters outside the model that the optimizer does not train.
+
+    A frozen encoder or teacher is often a module of its own, beside the one that trains.
+    """
     known = {*map(id, model.parameters()), *(id(p) for p in parameters_of(optimizer) if p.requires_grad)}
     tables = (vars(module).get("_parameters", {}) for module in modules)
     return any(p is not None and id(p) not in known for table in tables for p in table.values())
 
 
 class BufferProbe(Probe):
-    """A buffer is looked at only until it has moved, which those of a trained part do at once."""
+    """Records which buffers move. Each is sampled only until it does, which in a trained part is at once."""
 
     evidence = (FrozenState,)
 

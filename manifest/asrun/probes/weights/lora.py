@@ -1,4 +1,4 @@
-"""The LoRA layers of the model that trains."""
+"""Records the LoRA layers of the model that trains."""
 
 import sys
 from typing import Any
@@ -13,7 +13,7 @@ _MOST_LOOKS = 8
 
 
 class LoraProbe(Probe):
-    """Looks before the first update, and again when other parameters join, until it finds LoRA."""
+    """Looks for LoRA before the first update, and again when other parameters join, until it finds some."""
 
     evidence = (Adapter, NoPeftLora)
 
@@ -42,30 +42,33 @@ class LoraProbe(Probe):
             emit(others, "the model's layers")
 
 
-def _plain(name: str) -> str:
+def _layer_name(name: str) -> str:
+    """Remove from a module's name what the wrappers of PEFT and `torch.compile` add."""
     return name.rpartition("base_model.model.")[2].replace("_orig_mod.", "")
 
 
 def _is_pefts(module: Any) -> bool:
-    """Layers that are written by hand have a `lora_A` too."""
+    """Tell whether a module is one of PEFT's LoRA layers. A script's own may have a `lora_A` too."""
     return all(hasattr(module, name) for name in ("lora_A", "active_adapters", "lora_magnitude_vector"))
 
 
 def _adapter_of(model: Any) -> Adapter:
+    """Describe the LoRA layers, the modules that are trained whole, and the linear layers with no adapter."""
     modules, saved, candidates = {}, [], []
     for name, module in model.named_modules():
         if hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
-            saved.append(_plain(name))
+            saved.append(_layer_name(name))
         elif _is_pefts(module) and (active := [a for a in module.active_adapters if a in module.r]):
-            modules[_plain(name)] = _layer(module, active[0])
+            modules[_layer_name(name)] = _layer(module, active[0])
         elif type(module).__name__.startswith(("Linear", "Conv1D")) and not any(
             part in name for part in ("lora_", "base_layer", "modules_to_save", "original_module")
         ):
-            candidates.append(_plain(name))
+            candidates.append(_layer_name(name))
     return Adapter(modules, saved, candidates)
 
 
 def _layer(module: Any, adapter: str) -> dict[str, Any]:
+    """Describe one LoRA layer: its rank, its scaling, whether it is in use, and how it was initialised."""
     facts = {
         "r": module.r[adapter],
         "scaling": float(module.scaling[adapter]),
@@ -80,9 +83,8 @@ def _layer(module: Any, adapter: str) -> dict[str, Any]:
             "bias": module.lora_B[adapter].bias is not None,
             "trains": first.requires_grad or second.requires_grad,
         }
-        if is_whole(
-            first
-        ):  # A uniform draw stays within 1/√fan_in, and a Gaussian one has a deviation of 1/r.
+        if is_whole(first):
+            # A uniform draw stays within 1/√fan_in, and a Gaussian one has a deviation of 1/r.
             facts |= {
                 "b_zero": not bool(second.any()),
                 "a_uniform": float(first.detach().abs().max()) <= 1.01 / first[0].numel() ** 0.5,

@@ -1,4 +1,4 @@
-"""Adapters that are not PEFT's LoRA layers, told by their structure rather than by their names."""
+"""Finds adapters that are not PEFT's LoRA layers, by their structure rather than by their names."""
 
 import re
 from itertools import permutations
@@ -14,6 +14,7 @@ _MOST_IN_ONE_LAYER = 16
 
 
 def search(model: Any, optimized: list[Any]) -> NoPeftLora:
+    """Count a model's trained low-rank pairs. If there are none, say why it may still have an adapter."""
     named = dict(model.named_parameters())
     trained = {name: p for name, p in named.items() if p.requires_grad}
     pairs = _pairs(trained, {tuple(p.shape[:2]) for p in named.values() if not p.requires_grad})
@@ -21,6 +22,7 @@ def search(model: Any, optimized: list[Any]) -> NoPeftLora:
 
 
 def _doubt(model: Any, named: dict[str, Any], optimized: list[Any]) -> str | None:
+    """Explain why a model with no low-rank pair may have an adapter all the same, if there is a reason."""
     own = set(map(id, named.values()))
     for name, module in model.named_modules():
         is_tuner = type(module).__module__.startswith("peft.")
@@ -36,13 +38,12 @@ def _doubt(model: Any, named: dict[str, Any], optimized: list[Any]) -> str | Non
 
 
 def _pairs(trained: dict[str, Any], frozen: set[tuple[int, ...]]) -> int:
-    """The two matrices are parameters of one layer, or the weights of two of its children."""
+    """Count the layers that train a low-rank pair, as their own parameters or as two children's weights."""
     layers: dict[str, list[Any]] = {}
     for name, p in trained.items():
         if is_whole(p) and p.ndim > 1:
-            layers.setdefault(re.sub(r"\.?[^.]+(\.default)?$", "", name.removesuffix(".weight")), []).append(
-                p
-            )
+            layer = re.sub(r"\.?[^.]+(\.default)?$", "", name.removesuffix(".weight"))
+            layers.setdefault(layer, []).append(p)
     return sum(
         any(_is_pair(down, up, frozen) for down, up in permutations(matrices[:_MOST_IN_ONE_LAYER], 2))
         for matrices in layers.values()
@@ -50,6 +51,7 @@ def _pairs(trained: dict[str, Any], frozen: set[tuple[int, ...]]) -> int:
 
 
 def _is_pair(down: Any, up: Any, frozen: set[tuple[int, ...]]) -> bool:
+    """Tell whether two matrices are low-rank factors that have a frozen matrix's shape, or start at zero."""
     (rank, inputs), (outputs, same_rank) = down.shape[:2], up.shape[:2]
     if rank != same_rank or 2 * rank > min(inputs, outputs):
         return False

@@ -1,4 +1,4 @@
-"""Parameters, from before the first step to the last: which moved, and their final values."""
+"""Follows the parameters from before the first step to the last: which moved, and their final values."""
 
 import hashlib
 import weakref
@@ -19,7 +19,10 @@ _MOST_METRICS = 1000
 
 
 class WeightTracker:
-    """Holds the model's parameters only for as long as the script holds the model."""
+    """Samples a model's parameters, and notes whether each is trained, optimized and given a gradient.
+
+    It holds them only for as long as the script holds the model.
+    """
 
     def __init__(self, model: Any, step: Callable[[], int], is_sound: Callable[[], bool]) -> None:
         named = list(model.named_parameters())[:_MOST_TENSORS]
@@ -34,16 +37,19 @@ class WeightTracker:
         self._roles: dict[str, set[str]] = {name: set() for name in self.parameters}
         self._mark_frozen(model)
         self._frozen_at: dict[str, int] = {}
-        """The checksums of frozen parameters that an optimizer was seen to hold with a gradient."""
+        """These are the checksums of frozen parameters that an optimizer held with a gradient."""
         self._reported_at = -1
         self._own, self._has_others = set(map(id, model.parameters())), False
         self.on_release: list[Callable[[], None]] = []
-        """For other probes that hold some of the parameters."""
+        """Other probes that hold some of the parameters add a call here that lets go of them."""
         self.release = weakref.finalize(model, self._last_look)
         self.release.atexit = False
 
     def _mark_frozen(self, model: Any) -> None:
-        """`module.requires_grad = False` and a misspelt attribute are meant to freeze, and do nothing."""
+        """Mark the parameters that the script meant to freeze in a way that does nothing.
+
+        Those ways are `module.requires_grad = False`, and a typo in the attribute's name.
+        """
         marked = {
             id(p) for m in model.modules() if vars(m).get("requires_grad") is False for p in m.parameters()
         }
@@ -54,17 +60,20 @@ class WeightTracker:
                 self._roles[name].add("f")
 
     def rewind(self, initial: dict[int, tuple[Any, int]]) -> None:
+        """Start from these samples and checksums, for parameters that were already updated by hand."""
         for name, p in self.parameters.items():
             if id(p) in initial:
                 self._before[name], self._sums[name] = initial[id(p)]
 
     def initial(self) -> dict[int, str]:
+        """Return each parameter's sample from before the first step, by its id."""
         return {id(p): fingerprint.sample(self._before[name]) for name, p in self.parameters.items()}
 
     def note(self, optimized: list[Any], gradients: bool, by_engine: bool = False) -> None:
-        """Call it inside a step. Looking at the `gradients`' values waits for the device.
+        """Note which parameters are trainable, are optimized and have a gradient. Call it inside a step.
 
-        An engine takes the gradients away from the parameters that it holds.
+        With `gradients` it also looks at their values, which waits for the device. An engine takes the
+        gradients away from the parameters that it holds, so with `by_engine` those all count as having one.
         """
         members, unknown = set(map(id, optimized)), []
         self.sees_gradients = not (self.partial or by_engine)
@@ -86,18 +95,21 @@ class WeightTracker:
         return [p for name, p in self.parameters.items() if "t" in self._roles[name] and is_whole(p)]
 
     def has_gradients(self) -> Any:
-        """Whether the last few optimized parameters hold a gradient, as a tensor that can be read later."""
+        """Tell whether the last few optimized parameters hold a gradient, in a tensor to be read later."""
         held = [p for name, p in self.parameters.items() if {"o", "n"} <= self._roles[name]][-4:]
         found = [p.grad.detach().any().to(held[0].device) for p in held if p.grad is not None]
         return torch.stack(found).any() if found else False
 
     def digest(self) -> str:
-        return hashlib.sha256(b"".join(values.tobytes() for values in sampled(self.trained()))).hexdigest()[
-            :16
-        ]
+        """Return a short digest of the trained parameters' present values."""
+        samples = b"".join(values.tobytes() for values in sampled(self.trained()))
+        return hashlib.sha256(samples).hexdigest()[:16]
 
     def report(self) -> None:
-        """Once a step: what is done to the model after its last step is not training."""
+        """Record how each parameter has changed.
+
+        It does so at most once a step, because what is done to the model after its last step is not training.
+        """
         if not self.parameters or self._reported_at == self._step():
             return
         self._reported_at = self._step()
@@ -125,7 +137,7 @@ class WeightTracker:
         )
 
     def _last_look(self) -> None:
-        """The model is being freed. A probe that was dropped has missed steps, and reports nothing."""
+        """Report as the model is freed, unless the probe has failed, and so has missed steps."""
         with guarded(Weights):
             if self._is_sound():
                 self.report()
@@ -139,7 +151,10 @@ class WeightTracker:
 
 
 class WeightProbe(Probe):
-    """Also names the weights that each evaluation measured, so that the best model can be recognised."""
+    """Tracks the model's parameters.
+
+    It also names the weights that each evaluation measured, so that the best model can be recognised.
+    """
 
     evidence = (Weights, Metrics)
     tracker: WeightTracker | None = None

@@ -1,4 +1,4 @@
-"""A model whose parameters are spread over the ranks: this rank's part of their values and gradients."""
+"""Records this rank's part of the values and gradients of a model whose parameters are spread over ranks."""
 
 import math
 import weakref
@@ -24,7 +24,7 @@ def is_sharded(model: Any) -> bool:
 
 
 class ShardProbe(Probe):
-    """Holds the parameters only for as long as the script holds the model."""
+    """Samples this rank's shards. It holds the parameters only for as long as the script holds the model."""
 
     evidence = (Shards, GradientPart)
 
@@ -48,7 +48,7 @@ class ShardProbe(Probe):
         self._release.atexit = False
 
     def _now(self) -> dict[str, tuple[str, int]]:
-        """By name, the sampled values and a checksum of all."""
+        """Return each shard's sampled values and a checksum of all its values, by name."""
         local = {name: piece.local().detach() for name, piece in self._pieces.items()}
         picked = [t.reshape(-1)[self._places[name][1].tolist()].float() for name, t in local.items()]
         values = (each.astype("<f4").tobytes().hex() for each in on_host(picked))
@@ -64,7 +64,10 @@ class ShardProbe(Probe):
             self._report_gradient(members)
 
     def _report_gradient(self, members: set[int]) -> None:
-        """Several pieces may be parts of one flat parameter."""
+        """Record this rank's part of the gradient's norm.
+
+        Each parameter counts once, since several pieces may be parts of one flat parameter.
+        """
         holders = {
             id(piece.parameter): piece for piece in self._pieces.values() if id(piece.parameter) in members
         }
@@ -123,6 +126,7 @@ class GradientSum:
         self._low_precision = False
 
     def add(self, gradient: Any, holders: float, scale: float = 1.0) -> None:
+        """Add a gradient of which `holders` ranks have a copy, so that the ranks' sum counts it once."""
         if gradient.numel() and not gradient.is_sparse:
             norm, peak = (torch.linalg.vector_norm(gradient.detach(), order) for order in (2, math.inf))
             self._squares.append((norm.float() * scale).square().reshape(1) / holders)

@@ -1,4 +1,4 @@
-"""State dicts that are put aside without a copy, and so go on changing with the model."""
+"""Finds state dicts that are put aside without a copy, and so go on changing with the model."""
 
 from collections.abc import Iterable, Mapping
 from types import ModuleType
@@ -8,50 +8,55 @@ from weakref import WeakValueDictionary
 from asrun.instrument.evidence import emit
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
-from asrun.instrument.session import SESSION
+from asrun.instrument.session import SESSION, Watcher
 from asrun_schema.probe_evidence.weights import StaleStateDict
 
 _MOST_REPORTS = 20
-_taken: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
-"""One trained tensor of each state dict that is still in use, by its id and the step that it was taken at."""
-_reports = 0
 
 
-def _install(torch: ModuleType) -> None:
-    wrap(torch.nn.Module, "state_dict", _taking, StaleStateDict)
-    wrap(torch.nn.Module, "load_state_dict", _loading, StaleStateDict)
+class StateDicts(Watcher):
+    """Notes when each state dict is taken, and reports one that is loaded or saved after further steps."""
 
+    def __init__(self) -> None:
+        self._taken: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
+        """This has one trained tensor of each live state dict, by its id and the step of the taking."""
+        self._reports = 0
 
-def _step() -> int:
-    """0 before the first step."""
-    SESSION.settle()
-    current = SESSION.latest
-    return current.log.steps_done if current and current.steps else 0
+    def hooks(self) -> list[Hook]:
+        return [Hook("torch", self._install, [StaleStateDict])]
 
+    def _install(self, torch: ModuleType) -> None:
+        wrap(torch.nn.Module, "state_dict", self._taking, StaleStateDict)
+        wrap(torch.nn.Module, "load_state_dict", self._loading, StaleStateDict)
 
-def _taking(module: Any, *args: Any, **options: Any) -> Watch:
-    if args or options or not (step := _step()):  # A module passes its destination on to its children.
-        return
-    state = yield
-    name = next((name for name, p in module.named_parameters() if p.requires_grad and name in state), None)
-    if name:
-        _taken[id(state[name]), step] = state[name]
+    def _taking(self, module: Any, *args: Any, **options: Any) -> Watch:
+        if args or options or not (step := _step()):  # A module passes its destination on to its children.
+            return
+        state = yield
+        trained = (name for name, p in module.named_parameters() if p.requires_grad and name in state)
+        if name := next(trained, None):
+            self._taken[id(state[name]), step] = state[name]
 
+    def _loading(self, _module: Any, state_dict: Any, *_: Any, **__: Any) -> None:
+        SESSION.settle()
+        if self._taken and isinstance(state_dict, Mapping):
+            self.report_if_stale(state_dict.values())
 
-def _loading(_module: Any, state_dict: Any, *_: Any, **__: Any) -> None:
-    SESSION.settle()
-    if _taken and isinstance(state_dict, Mapping):
-        used(state_dict.values())
+    def report_if_stale(self, tensors: Iterable[Any]) -> None:
+        if self._taken and self._reports < _MOST_REPORTS:
+            given, now = set(map(id, tensors)), _step()
+            if steps := [step for key, step in list(self._taken) if key in given and step < now]:
+                self._reports += 1
+                emit(StaleStateDict(min(steps), now), "the state dict")
 
 
 def used(tensors: Iterable[Any]) -> None:
-    """Call it with the tensors that are being loaded or saved."""
-    global _reports
-    if _taken and _reports < _MOST_REPORTS:
-        given, now = set(map(id, tensors)), _step()
-        if steps := [step for key, step in list(_taken) if key in given and step < now]:
-            _reports += 1
-            emit(StaleStateDict(min(steps), now), "the state dict")
+    """Report tensors that are being loaded or saved, if their state dict was taken at an earlier step."""
+    SESSION.watcher(StateDicts).report_if_stale(tensors)
 
 
-HOOKS = [Hook("torch", _install, [StaleStateDict])]
+def _step() -> int:
+    """Return the number of the last step of the latest training, or 0 before its first."""
+    SESSION.settle()
+    current = SESSION.latest
+    return current.log.steps_done if current and current.steps else 0

@@ -1,4 +1,4 @@
-"""A few values of a few trained matrices along the way, by which a saved model is recognised."""
+"""Records a few values of a few trained matrices during training, by which a saved model is recognised."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,17 +18,17 @@ _MOST_MERGED_LAYERS = 48
 
 
 def _plain(values: Any) -> list[float]:
-    """Nine digits hold a float32."""
+    """Turn float32 values into Python floats of nine digits, which is enough to hold them exactly."""
     values = memoryview(values).cast("f") if type(values) is bytes else values
     return [float(f"{value:.9g}") for value in values.tolist()]
 
 
 class _Window:
-    """Every so-manyth value of a parameter.
+    """Reads a few evenly spaced values of a parameter.
 
-    On the host it keeps a view, since reading through that needs no call of torch. On a device it does
-    not, because a view would hold the memory of a model that is moved away. `Tensor.numpy` would forbid
-    resizing the parameter's storage from then on.
+    On the host it keeps a view, since reading through that needs no call of torch. On a device it does not,
+    because a view would hold the memory of a model that is moved away. It avoids `Tensor.numpy`, which would
+    forbid resizing the parameter's storage from then on.
     """
 
     __slots__ = ("_parameter", "_step", "address", "data_ptr", "read")
@@ -37,7 +37,7 @@ class _Window:
         self._parameter, self._step = parameter, few_positions(parameter.numel()).step
         self.address, self.data_ptr = -1, parameter.data_ptr
         self.read: Callable[[], bytes] = bytes
-        """Valid while the parameter's data is at `address`. Bytes cost far less to keep than floats."""
+        """This reads the view, while the data is at `address`. Bytes cost far less to keep than floats."""
 
     def copy(self) -> Any:
         p, step = self._parameter, self._step
@@ -86,7 +86,10 @@ class TrailProbe(Probe):
         self.training.send_again(self.on_update)
 
     def on_update(self, optimizer: Any) -> None:
-        """A script that edits its weights after ordinary steps too, as by clamping, does so by design."""
+        """Report weights that were overwritten between a save and the next update.
+
+        A script that edits its weights after ordinary steps too, as by clamping, does so by design.
+        """
         saved, self._saved, steps = self._saved, False, self.training.steps
         if steps >= FIRST_STEPS:
             self.training.stop_sending(self.on_update)
@@ -129,7 +132,10 @@ class TrailProbe(Probe):
 
 
 def _differ(now: Any, then: Any) -> bool:
-    """By more than rounding: a schedule-free optimizer moves the weights for a save, and back."""
+    """Tell whether two samples differ by more than rounding.
+
+    A schedule-free optimizer moves the weights for a save, and then moves them back.
+    """
     now, then = _tensor(now), _tensor(then)
     return bool((now.to(then) - then).float().norm() > 4 * torch.finfo(then.dtype).eps * then.float().norm())
 
@@ -153,7 +159,7 @@ class MergeProbe(Probe):
 
 
 def _is_plain_lora(module: Any) -> bool:
-    """A PEFT layer around a whole matrix, with one active adapter that is neither DoRA nor merged yet."""
+    """Tell whether this is a PEFT layer on a whole matrix, with one active adapter, unmerged and not DoRA."""
     if not {"lora_A", "base_layer"} <= module._modules.keys() or module.merged:
         return False
     weight, active = getattr(module.base_layer, "weight", None), module.active_adapters
@@ -168,6 +174,7 @@ def _is_plain_lora(module: Any) -> bool:
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def _merged(layer: Any) -> tuple[list[float], list[float]]:
+    """Return a few values of the layer's base weight, and the same values with the adapter added."""
     (adapter,), weight = layer.active_adapters, layer.base_layer.weight
     down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
     places = few_positions(weight.numel())
