@@ -7,9 +7,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from asrun import frameworks
-from asrun.capture import command_line, named_files, requests
+from asrun.capture import command_line, requests
 from asrun.capture.reads import account
-from asrun.instrument import early_verdict, file_events, modules
+from asrun.instrument import early_verdict, file_events, file_log, modules
 from asrun.instrument.evidence import guarded, write_failures
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION, Watcher
@@ -27,51 +27,49 @@ if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
 
 _WATCHERS: "list[ModuleType | type[Watcher]]" = [
-    command_line.line.CommandLine,
-    *command_line.PARSER_WATCHERS,
+    command_line,
     # ---
-    compiled.CompiledRegions,
+    compiled,
     # ---
-    data_sources.DatasetLoads,
+    data_sources,
     # ---
-    dataset_cache.DatasetCache,
+    dataset_cache,
     # ---
-    file_events,
+    file_events.FileEvents,
+    file_log.FileLog,
     # ---
-    graphs.Recomputations,
+    graphs,
     # ---
-    listings,
+    listings.Listings,
     # ---
     loaders,
     # ---
-    meshes.DeviceMeshes,
+    meshes,
     # ---
     modules,
     # ---
-    named_files,
+    randomness,
     # ---
-    randomness.Seeding,
+    saved_folders.SavedFolders,
     # ---
-    saved_folders,
-    # ---
-    saving,
+    saving.Saves,
     # ---
     schedulers,
     # ---
-    state_dicts.StateDicts,
+    state_dicts,
     # ---
-    touched_files,
+    touched_files.NativeOpens,
     # ---
-    spool_copies,
+    spool_copies.SpoolCopies,
     # ---
-    uploads,
+    uploads.Uploads,
     # ---
 ]
 """What watches the whole process, under any framework, in the order in which the hooks are attached."""
 
 
 def install(spool_folder: SpoolFolder) -> None:
-    """Begin to record this process. It imports none of the libraries itself."""
+    """Imports none of the libraries itself."""
     exits.watch()
     imports.watch(spool_folder.launcher)
     if spool_folder.launcher.config:

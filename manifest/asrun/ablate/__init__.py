@@ -1,16 +1,17 @@
-"""`manifest ablate`: change a key, run a few steps, and see whether the training changes.
+"""Carries out `manifest ablate`: it changes a key, runs a few steps, and sees whether the training changes.
 
 | Part | Job |
 |---|---|
-| `investigation.py` | Which keys to try, and where the results go |
-| `experiments.py` | Which trials to run for them |
-| `comparison.py`, `printed.py` | A trial against the unchanged runs: its tensors, and its text |
-| `digests.py` | Tensors as digests and sums |
-| `reporting.py` | The note, and the report |
-| `recorded.py` | The run that the command has already recorded, if there is one |
-| `changes/` | Other values, and the command line or file that holds one |
+| `investigation.py` | Chooses the keys to try, and puts the results in their place |
+| `experiments.py` | Chooses the trials to run for them |
+| `comparison.py`, `printed.py` | Compare a trial with the unchanged runs: its tensors, and its text |
+| `digests.py` | Reduces tensors to digests and sums |
+| `reporting.py` | Writes the note and the report |
+| `recorded.py` | Finds the run that the command has already recorded, if there is one |
+| `messages.py` | Defines what the processes tell each other |
+| `changes/` | Finds other values, and edits the command line or file that holds one |
 | `running/` | Starts and ends trials, and collects what they wrote |
 | `containment/` | Keeps a trial from the user's files and from the network |
-| `trial/` | Inside the training process: seeds, each step's stages, the stop |
-| `heap/` | At the stop: whether what is kept of the value can still act |
+| `trial/` | Runs inside the training process: it seeds, digests each step, and stops |
+| `later/` | Tells at the stop whether what is kept of the value can still act |
 """

@@ -1,4 +1,4 @@
-"""The unchanged runs, and a changed one held against them."""
+"""Compares a changed run with the unchanged ones."""
 
 import hashlib
 import os
@@ -8,8 +8,8 @@ from itertools import takewhile
 
 import msgspec
 
-from asrun.ablate.changes import Change
-from asrun.ablate.messages import Mark, Reference, Result
+from asrun.ablate.changes import ValueChange
+from asrun.ablate.messages import Mark, Reference, TrialResult
 from asrun.ablate.printed import Printed, lines_of, of_file
 from asrun_schema.probe_evidence.experiments import Reading, Stage, Trial
 from asrun_verify.topics.experiments.trials import UPSTREAM, differs, first_difference, plainest
@@ -18,26 +18,30 @@ from asrun_verify.values.compare import same
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?(?:[\w.]+\.)?(\w*(?:Error|Exception))\b", re.MULTILINE)
 
 
-def agree(runs: list[Result]) -> bool:
-    def course(run: Result) -> object:
+def agree(runs: list[TrialResult]) -> bool:
+    """Tell whether these runs had the same digests at every step, and saved the same tensors."""
+
+    def course(run: TrialResult) -> object:
         return [[mark.digests for mark in run.marks(rank)] for rank in sorted(run.traces)], _saved(run)
 
     return all(course(run) == course(runs[0]) for run in runs)
 
 
-def _saved(run: Result) -> str:
-    """Whatever the files are called."""
+def _saved(run: TrialResult) -> str:
+    """Digest the tensors that a finished run saved, whatever its files are called."""
     tensors = sorted(each.tensors for each in run.written if each.tensors and each.is_late and run.finished)
     return hashlib.sha256(" ".join(tensors).encode()).hexdigest()[:16]
 
 
-def _saves(run: Result) -> str:
-    """How many files it had saved when it was stopped. Their content may hold the config, and so differ."""
+def _saves(run: TrialResult) -> str:
+    """Count the files that a run had saved at its stop. Their content may hold the config, and so differ."""
     return str(sum(bool(each.tensors) and each.is_late for each in run.written))
 
 
 class Baseline:
-    def __init__(self, runs: list[Result], others: list[Result]) -> None:
+    """The unchanged runs, which each trial is compared with."""
+
+    def __init__(self, runs: list[TrialResult], others: list[TrialResult]) -> None:
         """`others` were started in another way, and only show what varies."""
         self.runs, self.is_noisy, self._others = runs, not agree(runs), others
         self.steps, self.finished = runs[0].steps, runs[0].finished
@@ -45,6 +49,7 @@ class Baseline:
         self._printed = Printed(map(lines_of, runs + others))
 
     def reference(self) -> Reference:
+        """Collect what the unchanged runs agree on, by which a trial can stop at its first difference."""
         found = Reference({}, {})
         for rank in self.runs[0].traces:
             rows = zip(*([mark.digests for mark in run.marks(rank)] for run in self.runs), strict=False)
@@ -61,8 +66,8 @@ class Baseline:
                 found.state[rank] |= {p: "" for p, d in found.state[rank].items() if state.get(p, d) != d}
         return found
 
-    def readings(self, changed: list[Result]) -> list[Reading]:
-        """At the first step that differs, or else at the last; and then of how the runs ended."""
+    def readings(self, changed: list[TrialResult]) -> list[Reading]:
+        """Read the runs at the first step that differs, or else at the last step and at their ends."""
         last: list[Reading] = []
         for rank in sorted(self.runs[0].traces):
             for marks in zip(*(run.marks(rank) for run in (*self.runs, *changed)), strict=False):
@@ -79,7 +84,7 @@ class Baseline:
             reading.unchanged_sums, reading.changed_sums = sums[:count], sums[count:]
         return reading
 
-    def _endings(self, changed: list[Result]) -> Iterator[Reading]:
+    def _endings(self, changed: list[TrialResult]) -> Iterator[Reading]:
         usual, steps = self.runs, self.steps
         if any(run.finished for run in (*usual, *changed)):
             counts = [[str(run.steps) for run in runs] for runs in (usual, changed)]
@@ -95,7 +100,8 @@ class Baseline:
                 known = [each.state.get(stop.shipped, "") for run in usual if (each := run.stop(rank))]
                 yield Reading("other tensors", steps, known, [stop.state[stop.shipped]], rank)
 
-    def trial(self, changes: list[Change], changed: list[Result]) -> Trial:
+    def trial(self, changes: list[ValueChange], changed: list[TrialResult]) -> Trial:
+        """Sum up the runs of one set of changes as the evidence that the verifier judges."""
         result, trial = changed[0], Trial(changes[0].title)
         if failed := next((run for run in changed if run.status), None):
             trial.failure, trial.refused = _failure(failed, changes)
@@ -114,8 +120,8 @@ class Baseline:
         trial.text = plainest([printed, *(stop.text for stop in stops)])
         return trial
 
-    def _in_a_file(self, changes: list[Change], result: Result) -> str | None:
-        """Data that was prepared differently may reach a later batch."""
+    def _in_a_file(self, changes: list[ValueChange], result: TrialResult) -> str | None:
+        """Name a file that the change made differ, since data that was prepared may reach a later batch."""
         usual = [{each.path: each for each in run.written} for run in self.runs]
         for file in [] if result.finished else result.written:
             known = [files[file.path] for files in usual if file.path in files]
@@ -126,16 +132,16 @@ class Baseline:
         return None
 
 
-def _has_arrived(change: Change, result: Result) -> bool:
-    """Another file or flag may outrank the one that was changed."""
+def _has_arrived(change: ValueChange, result: TrialResult) -> bool:
+    """Tell whether the program got the other value. Another file or flag may outrank the changed one."""
     keys = {key.name: key for key in result.start.keys} if result.start else {}
     if change.key.name in keys and same(keys[change.key.name].value, change.key.value):
         return False
     return not change.needs_proof or any(stop.has_key for stop in result.stops)
 
 
-def _failure(result: Result, changes: list[Change]) -> tuple[str, bool]:
-    """Words for it, which quote no data, and whether the program only refused the value."""
+def _failure(result: TrialResult, changes: list[ValueChange]) -> tuple[str, bool]:
+    """Say how a trial failed, quoting no data, and whether the program only refused the value."""
     if result.error:
         return result.error, False
     ending = result.output[-3000:]

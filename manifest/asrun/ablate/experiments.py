@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import msgspec
 
-from asrun.ablate.changes import Change, with_changes
+from asrun.ablate.changes import ValueChange, with_changes
 from asrun.ablate.comparison import Baseline, agree, without_digests
-from asrun.ablate.messages import Order, Result
+from asrun.ablate.messages import Order, TrialResult
 from asrun.ablate.running.hosts import Hosts
 from asrun_schema.probe_evidence.experiments import Experiment, Reading, Trial
 from asrun_verify.errors import CannotJudge
@@ -23,21 +23,21 @@ _BY_CHANCE = "the training differs, but not in the same way twice, so that may b
 
 
 @dataclass
-class Plan:
+class KeyPlan:
     """One key's experiment, as far as it has got."""
 
     experiment: Experiment
-    changes: list[list[Change]]
-    usable: list[tuple[Change, Trial]] = field(default_factory=list)
-    """Those that ran, and changed nothing."""
+    changes: list[list[ValueChange]]
+    usable: list[tuple[ValueChange, Trial]] = field(default_factory=list)
+    """The changes that ran and made no difference, each with its trial."""
 
     @property
     def may_act_later(self) -> bool:
         return any(trial.later or trial.read_later for _, trial in self.usable)
 
 
-def require_steps(result: Result) -> Result:
-    """Raises `CannotJudge` unless this unchanged run trained."""
+def require_steps(result: TrialResult) -> TrialResult:
+    """Return an unchanged run if it trained, and raise `CannotJudge` if not."""
     if result.status:
         lines = result.output.strip().splitlines()
         ending = [line for line in lines if re.search(r"\w(Error|Exception): ", line)][:1] + lines[-1:]
@@ -51,25 +51,28 @@ def require_steps(result: Result) -> Result:
 
 
 class Bench:
+    """Runs trials on the hosts, and compares each with the unchanged runs."""
+
     def __init__(self, hosts: Hosts, order: Order, jobs: int) -> None:
         self._hosts, self._unchanged, self._order, self._jobs = hosts, order, order, jobs
         self.whole_runs = 0
 
     def each(self, work: Callable[[Given], Got], items: Iterable[Given]) -> list[Got]:
+        """Do the work for every item, as many at once as there are jobs."""
         pool = ThreadPoolExecutor(self._jobs)
         try:
             return list(pool.map(work, items))
         finally:  # After an interrupt, the trials end when their hosts are closed.
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _repeat(self, count: int) -> list[Result]:
+    def _repeat(self, count: int) -> list[TrialResult]:
         self.whole_runs += count * (self._unchanged.steps is None)
         return self.each(self._hosts.run, [self._unchanged] * count)
 
-    def settle(self, first: Result) -> None:
-        """Finds how trials can be started, and how much unchanged ones differ."""
+    def settle(self, first: TrialResult) -> None:
+        """Find out how trials can be started, and how much unchanged ones differ."""
         assert first.start
-        runs: list[Result] = []
+        runs: list[TrialResult] = []
         if first.start.interpreter:
             self._hosts.warm_up(first.start)
             runs = self._repeat(2)
@@ -82,11 +85,12 @@ class Bench:
         self._use(runs or [first, *self._repeat(1)], [first] * bool(runs))
 
     def lengthen(self) -> None:
-        """From now on, trials run to the end."""
+        """Make the trials run to the end from now on."""
         self._unchanged = msgspec.structs.replace(self._unchanged, steps=None)
         self._use(self._repeat(2), [])
 
-    def _use(self, runs: list[Result], others: list[Result]) -> None:
+    def _use(self, runs: list[TrialResult], others: list[TrialResult]) -> None:
+        """Make these runs the baseline, with more of them if they differ."""
         runs += self._repeat(FEWEST_FOR_A_SPREAD - len(runs)) if not agree(runs) else []
         self.baseline = Baseline([*map(require_steps, runs)], others)
         path = self._hosts.scratch / f"reference-{self._unchanged.steps}.json"
@@ -94,8 +98,8 @@ class Bench:
         seconds = 120 + 10 * max(run.seconds for run in runs + others)
         self._order = msgspec.structs.replace(self._unchanged, reference=str(path), seconds=seconds)
 
-    def _try(self, changes: list[Change]) -> Trial:
-        """A difference that could be chance must come twice."""
+    def _try(self, changes: list[ValueChange]) -> Trial:
+        """Run one trial. A difference that could be chance must come twice."""
         order, baseline = with_changes(self._order, changes), self.baseline
         result = self._hosts.run(order)
         trial = baseline.trial(changes, [result] * (1 + baseline.is_noisy))
@@ -107,15 +111,19 @@ class Bench:
         self.whole_runs += (order.steps is None) * (1 + repeats)
         return baseline.trial(changes, [result, self._hosts.run(order)]) if repeats else trial
 
-    def _comes_again(self, first: Reading, changes: list[Change]) -> bool:
-        """A race between workers may spare the few steps of the unchanged runs. Any rank may stop a trial."""
+    def _comes_again(self, first: Reading, changes: list[ValueChange]) -> bool:
+        """Run a trial again, and tell whether it first differs in the same way.
+
+        A race between workers may spare the few steps of the unchanged runs. Any rank may stop a trial.
+        """
         result = self._hosts.run(with_changes(self._order, changes))
         again = first_difference(self.baseline.trial(changes, [result]).readings)
         if again is None or again.step != first.step:
             return False
         return again == first or again.rank != first.rank
 
-    def first_steps(self, plan: Plan) -> None:
+    def first_steps(self, plan: KeyPlan) -> None:
+        """Try a key's other values for a few steps each, until one of them acts."""
         experiment = plan.experiment
         for ways in plan.changes:
             if acting(experiment) or (ways[0].is_early and not plan.may_act_later):
@@ -127,8 +135,11 @@ class Bench:
                 experiment.trials.append(without_digests(trial))
                 plan.usable += [] if trial.failure else [(change, trial)]
 
-    def to_the_end(self, plans: list[Plan]) -> None:
-        """A key that may act later gets a run to itself. The others, and all further values, share runs."""
+    def to_the_end(self, plans: list[KeyPlan]) -> None:
+        """Try the keys in whole runs.
+
+        A key that may act later gets a run to itself. The others, and all further values, share runs.
+        """
         late = [plan for plan in plans if plan.may_act_later]
         idle = [plan for plan in plans if not plan.may_act_later]
         for plan in plans:
@@ -138,7 +149,8 @@ class Bench:
         while late := [plan for plan in late if plan.usable and not acting(plan.experiment)]:
             self._together(late)
 
-    def _together(self, plans: list[Plan]) -> None:
+    def _together(self, plans: list[KeyPlan]) -> None:
+        """Change all these keys in one run, and halve the group for as long as that run differs."""
         changes = [plan.usable[0][0]._replace(needs_proof=False) for plan in plans]
         trial = self._try(changes)
         if len(plans) > 1 and (trial.failure or first_difference(trial.readings) or trial.text == "differs"):
@@ -153,8 +165,8 @@ class Bench:
             )
 
 
-def is_open(plan: Plan) -> bool:
-    """Whether a whole run could say more."""
+def is_open(plan: KeyPlan) -> bool:
+    """Tell whether a whole run could say more about a key."""
     experiment = plan.experiment
     is_a_label = label_reason(experiment) and not plan.may_act_later
     return bool(ran(experiment)) and not acting(experiment) and not is_a_label

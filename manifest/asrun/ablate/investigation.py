@@ -1,4 +1,4 @@
-"""One `manifest ablate`: which keys it tries, what it says as it goes, and where the results are put."""
+"""Runs one `manifest ablate`: it chooses the keys, reports its progress, and stores the results."""
 
 import math
 import os
@@ -14,8 +14,8 @@ import msgspec
 from asrun.ablate import recorded, reporting
 from asrun.ablate.changes import changes_of
 from asrun.ablate.containment.copies import datasets_cache
-from asrun.ablate.experiments import Bench, Plan, is_open, require_steps
-from asrun.ablate.messages import Key, Order, Result, Start
+from asrun.ablate.experiments import Bench, KeyPlan, is_open, require_steps
+from asrun.ablate.messages import Key, Order, Start, TrialResult
 from asrun.ablate.running.hosts import Hosts, open_hosts
 from asrun.capture.command_line.words import literal
 from asrun.recorder import studies
@@ -35,11 +35,13 @@ _OF_THE_MACHINE = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/run/")
 
 @dataclass
 class Investigation:
+    """One call of `manifest ablate`, with its options."""
+
     command: list[str]
     directory: Path | None
     config: str | None
     keys: list[str]
-    """Each is a name, or `name=value`."""
+    """The arguments of `--key`. Each is a name, or `name=value`."""
     steps: int | None
     jobs: int
     options: Options
@@ -65,10 +67,10 @@ class Investigation:
         return reporting.before_the_run(study.fields, results, self._policy)
 
     def _wanted(self, fields: list[Field]) -> dict[str, tuple[str, list[Any]]]:
-        """The keys to try, each with the values that were given for it, by a name for that experiment."""
+        """Return each key to try, with the values that were given for it, by a name for that experiment."""
         given: dict[str, list[Any]] = {}
-        for word in self.keys:
-            name, equals, text = word.partition("=")
+        for argument in self.keys:
+            name, equals, text = argument.partition("=")
             given.setdefault(_named(name, fields), []).extend([literal(text)] * bool(equals))
         given = given or {name: [] for name in self._unconfirmed(fields)}
         return {f"{name} {self.steps} {values!r}": (name, values) for name, values in given.items()}
@@ -83,6 +85,7 @@ class Investigation:
         return [field.name for field in fields if field.name in self._gaps]
 
     def _experiment(self, study: studies.Study | None) -> studies.Study:
+        """Run the experiments that the earlier study lacks, or all of them if its inputs have changed."""
         named = self.directory or (self._recorded.directory if self._recorded else Path.cwd())
         roots = dict.fromkeys([os.getcwd(), str(named.resolve()), datasets_cache()])
         with open_hosts(list(roots)) as hosts:
@@ -105,8 +108,12 @@ class Investigation:
         studies.keep(study, self.command, self.config)
         return study
 
-    def _first_run(self, hosts: Hosts) -> tuple[Result, Order]:
-        """As the recorded run found things, if it is still of this code and config; else as they are now."""
+    def _first_run(self, hosts: Hosts) -> tuple[TrialResult, Order]:
+        """Run the unchanged command once.
+
+        It finds the files as the recorded run did, if that is still of this code and config, and else as they
+        are now.
+        """
         order = Order(self.command, self.steps or FIRST_STEPS, self.config, hidden=self._hidden)
         first = hosts.run_cold(order)
         if self._hidden and first.status:  # Something that it needs was made while the recorded run lasted.
@@ -122,15 +129,16 @@ class Investigation:
             return self._first_run(hosts) if order.hidden else (first, order)
         return first, order
 
-    def _inputs(self, first: Result, output: Path) -> Iterator[str]:
-        """What the command read, what its keys name, and the caches that it wrote since they were not
-        there."""
+    def _inputs(self, first: TrialResult, output: Path) -> Iterator[str]:
+        """Yield the files that the command read or names, and the caches that it had to write."""
         assert first.start
         texts = [key.value for key in first.start.keys if isinstance(key.value, str)]
         folders = [Path(text).resolve() for text in texts if text and os.path.isdir(text)]
         paths = [path for stop in first.stops for path in stop.read if os.path.isfile(path)]
         paths += [each.path for each in first.written if not each.is_late]
-        paths += [os.path.abspath(word) for word in (*self.command, *texts) if os.path.isfile(word)]
+        paths += [
+            os.path.abspath(argument) for argument in (*self.command, *texts) if os.path.isfile(argument)
+        ]
         paths += [
             str(path) for folder in folders for path in sorted(folder.iterdir())[:200] if path.is_file()
         ]
@@ -142,16 +150,16 @@ class Investigation:
         own += (f"{output.resolve()}/",) * (output != Path.cwd())
         return (path for path in paths if not path.startswith(own) and not path.endswith((".pyc", ".log")))
 
-    def _try(self, bench: Bench, plans: list[Plan]) -> None:
+    def _try(self, bench: Bench, plans: list[KeyPlan]) -> None:
         baseline, most = bench.baseline, sum(len(plan.changes) for plan in plans)
         each = baseline.seconds * (1 + baseline.is_noisy) / self.jobs
         cost = f"at most {counted(most, 'trial')}, or about {math.ceil(each * most):,} s"
         self.say(f"{counted(len(plans), 'key')} to try: {cost}")
         if baseline.is_noisy:
             self.say("unchanged runs differ among themselves, so a key must act beyond their spread")
-        done: list[Plan] = []
+        done: list[KeyPlan] = []
 
-        def try_one(plan: Plan) -> None:
+        def try_one(plan: KeyPlan) -> None:
             bench.first_steps(plan)
             done.append(plan)
             self.say(f"[{len(done)}/{len(plans)}] {reporting.progress(plan.experiment)}")
@@ -167,11 +175,12 @@ class Investigation:
             self.say(f"that took {counted(bench.whole_runs, 'whole run')}, each until its first difference")
 
 
-def _sources(result: Result) -> list[str]:
+def _sources(result: TrialResult) -> list[str]:
     return sorted({path for stop in result.stops for path in stop.sources})
 
 
 def _named(name: str, fields: list[Field]) -> str:
+    """Find the one key that `--key` means. Raises `CannotJudge` if there is none, or several."""
     wanted = name.lstrip("-").replace("-", "_")
     names = {field.name.replace("-", "_"): field.name for field in fields}
     found = (
@@ -185,7 +194,7 @@ def _named(name: str, fields: list[Field]) -> str:
     return found[0]
 
 
-def _plan(start: Start, name: str, given: list[Any], steps: int) -> Plan:
+def _plan(start: Start, name: str, given: list[Any], steps: int) -> KeyPlan:
     key: Key = next(key for key in start.keys if key.name == name)
     changes, others = changes_of(key, start, given)
     experiment = Experiment(name, key.field.value, steps, [], None, others.is_choice, others.is_made_up)
@@ -195,4 +204,4 @@ def _plan(start: Start, name: str, given: list[Any], steps: int) -> Plan:
         experiment.untried = "asrun could not find where to change it"
     elif not changes:
         experiment.untried = f"no other value is known; give one with --key {name}=VALUE"
-    return Plan(experiment, changes)
+    return KeyPlan(experiment, changes)

@@ -1,6 +1,6 @@
-"""What the command, the supervisor of a trial and the trial's processes tell each other, as JSON files."""
+"""Defines what the command, a trial's supervisor and its processes tell each other in JSON files."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -9,27 +9,36 @@ from asrun_schema.probe_evidence.experiments import Stage, Text
 
 HOST_VARIABLE = "ASRUN_TRIAL_HOST"
 GUARD_VARIABLE = "ASRUN_TRIAL_GUARD"
-"""Where trials work in copies: the folder that they may write into."""
+"""The variable that names the folder which a trial may write into, if it works in copies."""
 EXITING = "exiting"
 """The file that a trial's program leaves when it has ended. It is empty unless the program failed."""
-Method = Literal["view", "copy"]
+Containment = Literal["view", "copy"]
+"""How a trial is kept from the user's files: by a copy-on-write view of the machine, or by copies."""
 
 
-class Site(msgspec.Struct):
+class HostSite(msgspec.Struct):
     """Where and how one host runs its trials."""
 
     folder: str
-    method: Method
+    method: Containment
     cwd: str
     roots: list[str]
     """The user's folders that a trial is expected to write into."""
     imports: list[str] = []
+    """The libraries to import once, before any trial is forked."""
     environment: dict[str, str] = {}
-    """Libraries to import once, and what the script puts into the environment, which they may read."""
+    """The variables that the script sets, which those libraries may read."""
+
+
+class ArgumentEdit(NamedTuple):
+    """Arguments to find in a command line, and those to put in their place. With none to find, it adds."""
+
+    old: list[str]
+    new: list[str]
 
 
 class Order(msgspec.Struct):
-    """One trial."""
+    """What one trial is to run, and with which changes."""
 
     command: list[str]
     steps: int | None
@@ -37,10 +46,10 @@ class Order(msgspec.Struct):
     program: str = ""
     shares_memory: bool = False
     """Whether a trial that works in copies may write in /dev/shm, for named semaphores and shared memory."""
-    words: list[tuple[list[str], list[str]]] = []
-    """In the command line of that program: words to find, and others for them. With none to find, to add."""
+    edits: list[ArgumentEdit] = []
+    """The changes to the command line of `program`."""
     files: dict[str, bytes] = {}
-    """Other content, by absolute path."""
+    """The content that the trial is to find in these files, by absolute path."""
     hidden: list[str] = []
     """Files, and then their folders, that the trial must not find."""
     key: str | None = None
@@ -52,20 +61,27 @@ class Order(msgspec.Struct):
 
 
 class Reference(msgspec.Struct):
-    """By rank, what the unchanged runs agreed on."""
+    """What the unchanged runs agreed on, by rank."""
 
     digests: dict[int, list[dict[Stage, str]]]
-    """At each mark, for as long as the runs were the same."""
+    """The digests at each mark, for as long as the runs were the same."""
     state: dict[int, dict[str, str]]
     """The digest of each value that the program held at the stop. It is empty for one that varies."""
 
 
-class Row(msgspec.Struct, tag=True, omit_defaults=True):
+class StageDigest(NamedTuple):
+    """The tensors of one stage of a step. The digest sees any change, and the sums measure it."""
+
+    digest: str
+    sums: list[float]
+
+
+class TraceRow(msgspec.Struct, tag=True, omit_defaults=True):
     """A line of a rank's trace."""
 
 
-class Mark(Row):
-    """After an optimizer step."""
+class Mark(TraceRow):
+    """The digests and sums of one optimizer step."""
 
     step: int
     digests: dict[Stage, str]
@@ -73,7 +89,7 @@ class Mark(Row):
 
 
 class Key(msgspec.Struct, omit_defaults=True):
-    """A typed key, with its value as it was typed: a field holds only what is fit to publish."""
+    """A user-set key with its value as it was given, since a field holds only what is fit to publish."""
 
     field: Field
     value: Any
@@ -90,24 +106,26 @@ class Key(msgspec.Struct, omit_defaults=True):
         return self.field.name
 
 
-class Start(Row):
-    """At the first step."""
+class Start(TraceRow):
+    """What the process knows at its first step."""
 
     keys: list[Key]
     program: str = ""
-    words: list[str] = []
+    arguments: list[str] = []
     imports: list[str] = []
     environment: dict[str, str] = {}
     interpreter: list[str] = []
     """The command line of this process, if it is the whole command."""
 
 
-class Stop(Row):
-    """At the last step that was asked for, or at the process's end."""
+class Stop(TraceRow):
+    """What the process knows at the last step that was ordered, or at its end."""
 
     steps: int
     read: list[str] = []
+    """The user's files that it has read."""
     sources: list[str] = []
+    """The user's code that it has loaded."""
     state: dict[str, str] = {}
     later: str | None = None
     read_later: str | None = None
@@ -130,11 +148,11 @@ class Written(msgspec.Struct):
     text: str | None = None
 
 
-class Result(msgspec.Struct):
+class TrialResult(msgspec.Struct):
     """How a trial ended."""
 
     status: int | None
-    """None for one that was stopped as planned."""
+    """The exit status, or None for a trial that was stopped as planned."""
     seconds: float = 0.0
     traces: dict[int, list[Mark | Start | Stop]] = {}
     output: str = ""

@@ -1,4 +1,4 @@
-"""The run that a command has already recorded, and the files that it left."""
+"""Finds the run that a command has already recorded, and the files that it left."""
 
 import itertools
 import os
@@ -24,12 +24,14 @@ _CLOCK_TICK = 0.02
 
 
 class Recorded(NamedTuple):
+    """A sealed run of the command."""
+
     directory: Path
     manifest: Manifest
 
     @property
     def window(self) -> tuple[float, float]:
-        """From the start of the launch that the last one descends from, to the seal."""
+        """The times from the start of the launch that the last one descends from, to the seal."""
         launches = {launch.id: launch for launch in self.manifest.launches}
         launch = self.manifest.launches[-1]
         while launch.continues in launches:
@@ -38,7 +40,7 @@ class Recorded(NamedTuple):
         return launch.identity.started - _CLOCK_TICK, self.manifest.seal.sealed + _CLOCK_TICK
 
     def outputs(self) -> list[str]:
-        """The files that it wrote there, or in the working directory, and then the folders that it made.
+        """List the files that it wrote, there or in the working directory, and then the folders it made.
 
         A trial must not find them: a cache that this run built was not there to hide anything from it.
         """
@@ -58,7 +60,7 @@ class Recorded(NamedTuple):
         return [*sorted(set(files)), *sorted({*folders, str(self.directory)} - {os.getcwd()}, reverse=True)]
 
     def is_of(self, keys: list[Field], sources: list[str]) -> bool:
-        """Whether the keys, and the code, are still those that it ran with."""
+        """Tell whether the keys and the code are still those that it ran with."""
         last = self.manifest.launches[-1]
         fields = {field.name: field for field in self.manifest.fields if field.launch == last.id}
         if not all(key.name in fields and _same(key.value, fields[key.name].value) for key in keys):
@@ -68,20 +70,23 @@ class Recorded(NamedTuple):
         return not edited or (code.state == "clean" and git.are_as_committed(edited, code.commit))
 
     def _was_edited(self, path: str) -> bool:
-        """Since the run began. Code that it wrote into a cache, as `evaluate` does a metric's, was not."""
+        """Tell whether a source file was edited since the run began.
+
+        Code that the run wrote into a cache, as `evaluate` does a metric's, was not.
+        """
         if (written := os.path.getmtime(path)) <= self.manifest.launches[-1].identity.started:
             return False
         return written > self.window[1] or not is_scratch(Path(path).resolve())
 
 
 def _same(now: object, then: object) -> bool:
-    """A key that names a file stands for its content, if the file exists by then."""
+    """Compare a key's values. One that names a file stands for its content, if the file exists by then."""
     first, second = unpack(now), unpack(then)
     return same(first, second) or isinstance(first, str) != isinstance(second, str)
 
 
 def _is_command(recorded: list[str], given: list[str]) -> bool:
-    """A word that the record hides may be any word."""
+    """Compare two commands. An argument that the record hides may be any argument."""
     return len(recorded) == len(given) and all(
         a in (b, REDACTED) for a, b in zip(recorded, given, strict=True)
     )
@@ -100,10 +105,14 @@ def _open(directory: Path) -> Recorded | None:
 
 
 def find(command: list[str], directory: Path | None) -> Recorded | None:
-    """In the directory that is named, or else the latest run of this command that lies near."""
+    """Find the run in the directory that is named, or else the latest one of this command that lies near."""
     if directory:
         return _open(directory)
-    named = (Path(word.rpartition("=")[2]) for word in command[1:] if os.path.isdir(word.rpartition("=")[2]))
+    named = (
+        Path(argument.rpartition("=")[2])
+        for argument in command[1:]
+        if os.path.isdir(argument.rpartition("=")[2])
+    )
     near = (Path(folder).parent for folder, names in _walk(Path.cwd()) if "manifest.json" in names)
     found = []
     for folder in {*named, *near}:

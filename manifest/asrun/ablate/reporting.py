@@ -1,4 +1,4 @@
-"""The report of `manifest ablate`, before a launch or after one."""
+"""Makes the report of `manifest ablate`, before a launch or after one."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 def open_keys(report: Report) -> set[str]:
-    """From a strict report, in which no note confirms. A key that a note contradicts is open too."""
+    """Name the keys that a strict report leaves unconfirmed, and those that only a note contradicts.
+
+    No note confirms a key in a strict report.
+    """
     by_experiment = {
         field.name
         for field in report.fields
@@ -34,6 +37,7 @@ def open_keys(report: Report) -> set[str]:
 
 
 def progress(experiment: Experiment) -> str:
+    """Say in one line what a key's experiment has shown so far."""
     said = KeyActs().judge(None, experiment).observed
     if not acting(experiment):
         later = next((f"{said}, but {t.read_later}" for t in experiment.trials if t.read_later), None)
@@ -42,7 +46,7 @@ def progress(experiment: Experiment) -> str:
 
 
 def after_the_run(directory: Path, results: list[Any], options: Options) -> Report:
-    """Writes a note, unless one already says the same."""
+    """Verify a recorded run with these results as a note, which is written unless one says the same."""
     notes = read_history(directory, options.notes)[1].notes
     said = [entry.note.statement for entry in notes if entry.state == "standing"]
     known = [
@@ -59,7 +63,7 @@ def after_the_run(directory: Path, results: list[Any], options: Options) -> Repo
 
 
 def before_the_run(fields: list[Field], results: list[Any], policy: "Policy | None") -> Report:
-    """Of the keys that were tried. The others are for the launch's own checks."""
+    """Report on the keys that were tried. The others are for the launch's own checks."""
     experiments = typed_experiments(map(unpack, results))
     tried = [field for field in fields if any(each.key == field.name for each in experiments)]
     reports = [FieldReport(f.name, "unpaired", f.origin, f.value, f.source.where, f.setting) for f in tried]

@@ -1,39 +1,42 @@
-"""Finds a config by its opening, where the script puts its path together, as in `"configs/" + name`."""
+"""Finds a config when it is read, if the script puts its path together, as in `"configs/" + name`."""
 
 import os
 from collections.abc import Callable
-from functools import cache
-from types import FrameType
-from typing import Any
 
-from asrun.instrument import file_events
-from asrun.instrument.patch import package_of
+from asrun.instrument.file_log import Access, FileLog
+from asrun.instrument.session import SESSION, Watcher
 from asrun.recorder.user_code import is_users_file
 
 SUFFIXES = (".yaml", ".yml", ".toml", ".json")
-"""Not `.py`: an import opens the source only while it has no cached bytecode."""
+"""The suffixes of a config. `.py` is left out: an import opens the source only if it has no bytecode."""
 Pointer = tuple[str | None, str]
-"""A flag, if any, and the word that it was given."""
-_expected: dict[Pointer, Callable[[str], None]] = {}
+"""A flag, if there is one, and its argument."""
+
+
+class ConfigSearch(Watcher):
+    """Waits in the file log for the file that each argument points to."""
+
+    def __init__(self) -> None:
+        self._expected: dict[Pointer, Callable[[str], None]] = {}
+
+    def expect(self, pointer: Pointer, on_found: Callable[[str], None]) -> None:
+        self._expected.setdefault(pointer, on_found)
+        SESSION.watcher(FileLog).follow(self._on_read, "read")
+
+    def _on_read(self, access: Access) -> None:
+        if self._expected and not access.is_native and access.given.lower().endswith(SUFFIXES):
+            path = access.path
+            for pointer in list(self._expected):
+                if _ends_with(path, pointer[1]) and os.path.isfile(path) and is_users_file(path):
+                    self._expected.pop(pointer)(path)
 
 
 def expect(pointer: Pointer, on_found: Callable[[str], None]) -> None:
-    """`on_found` gets the first file to be read whose path ends with the word, or with it and a suffix."""
-    _expected.setdefault(pointer, on_found)
-    _listen()
+    """Give `on_found` the first config to be read whose path ends with the pointer's argument."""
+    SESSION.watcher(ConfigSearch).expect(pointer, on_found)
 
 
-@cache
-def _listen() -> None:
-    file_events.listen(_follow, "read")
-
-
-def _follow(_event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
-    if not _expected or not frame or package_of(frame).startswith("asrun"):
-        return
-    path = os.path.abspath(os.fsdecode(args[0]))
-    stem, suffix = os.path.splitext(path)
-    if suffix.lower() in SUFFIXES and os.path.isfile(path) and is_users_file(path):
-        for pointer in list(_expected):
-            if path.endswith(end := os.sep + os.path.normpath(pointer[1])) or stem.endswith(end):
-                _expected.pop(pointer)(path)
+def _ends_with(path: str, argument: str) -> bool:
+    """Tell whether a path ends with the argument, or with the argument and a suffix."""
+    end = os.sep + os.path.normpath(argument)
+    return path.endswith(end) or os.path.splitext(path)[0].endswith(end)

@@ -1,104 +1,103 @@
-"""Sees the run read and write the files that its config names."""
+"""Records that the run read or wrote the files and folders that its config names."""
 
 import os
 import re
 from functools import lru_cache
-from types import FrameType, ModuleType
-from typing import Any
 
-from asrun.instrument import file_events
 from asrun.instrument.evidence import emit, guarded
-from asrun.instrument.patch import Watch, package_of, wrap
-from asrun.instrument.registry import Hook
-from asrun.instrument.session import SESSION
+from asrun.instrument.file_log import Access, FileLog
+from asrun.instrument.session import SESSION, Watcher
 from asrun_schema.probe_evidence.inputs import FileOpened, FileWritten
 from asrun_verify.settings.naming.paths import is_data, is_folder, is_output
 
 _CODE = re.compile(r"\.py(c(\.\d+)?)?$")
-_named: dict[str, str] = {}
-"""The last component of each path as it was typed, by its real path."""
-_names: set[str] = set()
-_unread_folders: set[str] = set()
-_unwritten_folders: set[str] = set()
-_reported: set[tuple[str, bool]] = set()
+_MOST_LOADED = 100
+
+
+class _Awaited:
+    """The real paths that have not been read yet, or those that have not been written yet."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, set[str]] = {}
+        """By the last component of the path as it was configured."""
+        self.folders: set[str] = set()
+        """The folders for which any file inside counts."""
+        self._seen: set[str] = set()
+        self._real_folder = lru_cache(maxsize=4096)(os.path.realpath)
+
+    def add(self, real: str, name: str, takes_inner_files: bool) -> None:
+        if real not in self._seen:
+            self.by_name.setdefault(name, set()).add(real)
+            if takes_inner_files:
+                self.folders.add(real)
+
+    def take(self, access: Access) -> list[str]:
+        """Return the paths that this access is the first use of, and stop waiting for them."""
+        found = self._folders_around(access) if self.folders else []
+        if (paths := self.by_name.get(access.name)) and str(access.real) in paths:
+            found.insert(0, str(access.real))
+        if not found or (access.kind == "read" and not os.path.isfile(access.given)):
+            return []
+        self._seen.update(found)
+        self.folders.difference_update(found)
+        for paths in list(self.by_name.values()):
+            paths.difference_update(found)
+        return found
+
+    def _folders_around(self, access: Access) -> list[str]:
+        """List the awaited folders that hold the file, which may itself be a link to elsewhere."""
+        if _CODE.search(access.given):  # An import neither reads nor writes data.
+            return []
+        place = self._real_folder(os.path.dirname(access.path)) + os.sep
+        return [folder for folder in list(self.folders) if place.startswith(folder + os.sep)]
+
+
+class NamedFiles(Watcher):
+    """Waits in the file log for the first read and the first write of each configured path."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, str] = {}
+        """The last component of each path as it was configured, by its real path."""
+        self._unread, self._unwritten = _Awaited(), _Awaited()
+
+    def add(self, path: str, is_read: bool, is_filled: bool) -> None:
+        """Wait for a path. The flags say that it is a folder whose files are to be read, or written."""
+        name, real = os.path.basename(os.path.normpath(path)), os.path.realpath(path)
+        is_new = real not in self.names
+        self.names[real] = name
+        self._unread.add(real, name, is_read and is_new)
+        self._unwritten.add(real, name, is_filled and is_new)
+        SESSION.watcher(FileLog).follow(self._on_read, "read")
+        SESSION.watcher(FileLog).follow(self._on_write, "write", "rename")
+
+    def _on_read(self, access: Access) -> None:
+        for real in self._unread.take(access):
+            is_late = bool(SESSION.latest and SESSION.latest.steps)
+            emit(FileOpened(self.names[real], True, is_late), "files opened")
+
+    def _on_write(self, access: Access) -> None:
+        for real in self._unwritten.take(access):
+            emit(FileWritten(self.names[real]), "files opened")
 
 
 def watch(paths: list[str], key: str = "") -> None:
+    """Wait for the use of those of a key's values that name a file, or a folder of inputs or outputs."""
     for value in paths:
         is_file = os.path.isfile(value)
         is_read = os.path.isdir(value) and (is_data(key) or (is_folder(key) and not is_output(key)))
         is_filled = (is_folder(key) or is_output(key)) and not is_data(key) and not is_file
         if is_read or is_filled or is_file:
-            if not _named:
-                file_events.listen(_follow, "read", "write", "rename")
-            name, real = os.path.basename(os.path.normpath(value)), os.path.realpath(value)
-            _unread_folders.update([real] * (is_read and real not in _named))
-            _unwritten_folders.update([real] * (is_filled and real not in _named))
-            _named[real] = name
-            _names.add(name)
+            SESSION.watcher(NamedFiles).add(value, is_read, is_filled)
 
 
-def _follow(event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
-    if event == "rename":
-        writing(args[1])
-    elif frame and package_of(frame) != "asrun":
-        (writing if event == "write" else _reading)(args[0])
-
-
-def _reading(path: Any) -> None:
-    path = os.fsdecode(path)
-    if os.path.basename(path) in _names and os.path.isfile(path):
-        _report(os.path.realpath(path), written=False)
-    for folder in _holding(path, _unread_folders):
-        if os.path.isfile(path):
-            _report(folder, written=False)
-
-
-_real_folder = lru_cache(maxsize=4096)(os.path.realpath)
-
-
-def _holding(path: str, folders: set[str]) -> list[str]:
-    """The file itself may be a link to elsewhere. An import neither reads nor writes data."""
-    if not folders or _CODE.search(path):
-        return []
-    place = _real_folder(os.path.dirname(os.path.abspath(path))) + os.sep
-    return [folder for folder in folders if place.startswith(folder + os.sep)]
-
-
-def writing(path: Any) -> None:
-    """Also for a library that writes natively. Anything but a path is passed over."""
-    if isinstance(path, (str, bytes, os.PathLike)):
-        if os.path.basename(path := os.fsdecode(path)) in _names:
-            _report(os.path.realpath(path), written=True)
-        for folder in _holding(path, _unwritten_folders):
-            _report(folder, written=True)
-
-
-def _report(real: str, written: bool) -> None:
-    if real in _named and (real, written) not in _reported:
-        _reported.add((real, written))
-        (_unwritten_folders if written else _unread_folders).discard(real)
-        late = bool(SESSION.latest and SESSION.latest.steps)
-        emit(FileWritten(_named[real]) if written else FileOpened(_named[real], True, late), "files opened")
-
-
-def _install_h5py(module: ModuleType) -> None:
-    wrap(module.File, "__init__", _opening_hdf5, FileOpened)
-
-
-def _opening_hdf5(_file: Any, name: Any, mode: str = "r", *_: Any, **__: Any) -> Watch:
-    """HDF5 opens its files natively, so the audit hook does not see that."""
-    yield
-    if isinstance(name, (str, bytes, os.PathLike)):
-        (_reading if mode in ("r", "r+") else writing)(name)
+def writing(path: object) -> None:
+    """Log a file that a library writes natively. Anything but a path is passed over."""
+    SESSION.watcher(FileLog).add_native(path, written=True)
 
 
 def loaded(paths: list[str]) -> None:
-    """For data files that a library reads natively, or finds in its cache."""
+    """Record the data files that `datasets` loads, and whether the config names each."""
     with guarded(FileOpened):
-        for path in paths[:100]:
-            emit(FileOpened(os.path.basename(path), os.path.realpath(path) in _named), "datasets")
-            _reading(path)
-
-
-HOOKS = [Hook("h5py._hl.files", _install_h5py, [FileOpened])]
+        named = SESSION.watcher(NamedFiles).names
+        for path in paths[:_MOST_LOADED]:
+            emit(FileOpened(os.path.basename(path), os.path.realpath(path) in named), "datasets")

@@ -1,12 +1,14 @@
-"""When a command has ended: what it read, the records that it carries on, and the seal of a step.
+"""Works out what a command read once it has ended, carries those records on, and seals a step.
+
+A step is a command that took no optimizer step, such as a merge or the preparation of data.
 
 | Part | Job |
 |---|---|
-| `touched.py` | The paths that the command read, wrote or named |
-| `inputs.py` | Those as artifacts, by content |
+| `touched.py` | Lists the paths that the command read, wrote or named |
+| `inputs.py` | Turns those into artifacts, which are known by their content |
 | `carrying.py` | Verifies an input, and copies its record |
-| `prepared.py` | Whether prepared data's own inputs have changed |
-| `earlier_records.py` | What becomes of the records that the output directory has already |
-| `step.py` | The record of a command that took no optimizer step |
-| `pairs.py`, `comparing.py` | Its fields, and the evidence for them |
+| `prepared.py` | Tells whether prepared data's own inputs have changed |
+| `earlier_records.py` | Decides what becomes of the records that the output directory has already |
+| `step.py` | Writes and seals a step's record |
+| `pairs.py`, `comparing.py` | Make its fields, and take the evidence for them |
 """

@@ -25,7 +25,7 @@ from asrun_verify.verdicts import Finding
 from asrun_verify.verify import Options, verify
 
 _NOT_CARRIED = ("required-field", "gate-never-ran", "correction", "note-damaged")
-"""The policy and the notes are applied again by whoever verifies."""
+"""The findings of the policy and the notes, which are applied again by whoever verifies."""
 
 
 class Maker(NamedTuple):
@@ -37,10 +37,12 @@ class Maker(NamedTuple):
 
 
 class Carrier:
+    """Copies the records of a command's inputs into one `provenance/` folder."""
+
     def __init__(
         self, provenance: Path, output: Path, started: float, own_launches: Collection[str] = ()
     ) -> None:
-        """`own_launches` are those of the record that is being made. One that was resumed is no ancestor."""
+        """`own_launches` are those of the record that is being made: a resumed launch is no ancestor."""
         self._own_launches = own_launches
         self._provenance, self._output, self._started = provenance, output, started
         self.of_folder: dict[Path, Input] = {}
@@ -98,7 +100,7 @@ class Carrier:
                 yield own
 
     def audit(self, folder: Path, found: Input) -> None:
-        """An adapter that has no record is judged by its files."""
+        """Judge an adapter that has no record by its files, and add the verdict to its input."""
         report = verify(folder, Options(all=True))
         _add_verdict(found, report)
         self._copy_notes(LocalTree(folder), report)
@@ -140,6 +142,8 @@ def _add_verdict(found: Input, report: Report) -> None:
 
 
 def _errors(findings: list[Finding]) -> list[Error]:
+    """Keep the findings that a descendant inherits: errors, and acknowledged contradictions."""
+
     def said(text: str | None) -> str | None:
         return text and publishable(text.partition(" (acknowledged: ")[0])
 

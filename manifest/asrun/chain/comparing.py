@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun.chain.inputs import files_of
 from asrun_schema.probe_evidence.chain import Converted, Merge, MergeBase
@@ -20,6 +20,7 @@ from asrun_verify.topics.weights import tensor_diff
 
 
 def merge(merged: Files, base: Path, adapter_folder: Path) -> Merge:
+    """Compare a merged model with its base plus its adapter."""
     adapter, theirs = adapter_in(Directory(files_of(adapter_folder)), ""), files_of(base)
     ours = stored(merged, Directory(merged).home, "model")
     changes = tensor_diff.of_model(merged, ours, theirs, stored(theirs, "", "model"), adapter)
@@ -38,6 +39,7 @@ def merge(merged: Files, base: Path, adapter_folder: Path) -> Merge:
 
 
 def _head(files: Files, each: Stored, count: int = 1 << 18) -> Any:
+    """Read a tensor's first values, if it holds floats."""
     with files.tree.open(each.path) as file:
         return next(blocks(file, each.tensor, count), []) if each.tensor.dtype in EPSILON else []
 
@@ -47,13 +49,22 @@ def _alike(first: Any, second: Any) -> bool:
 
 
 def merge_base(base: Path, recorded_adapter: Path) -> MergeBase:
+    """Identify both the base that an adapter was trained on and the one that it was merged into."""
     trained_on = model_identity.base_of(files_of(recorded_adapter))
     target = model_identity.of_directory(files_of(base), trained_on)
     return MergeBase(trained_on.name, trained_on.tensors, target.name, target.tensors)
 
 
-def converted(source: Path, with_values: bool) -> tuple[Converted, str | None, int | None]:
-    """A model's tensors, chat template and end token, from its folder or from a GGUF file."""
+class SourceModel(NamedTuple):
+    """What a conversion should keep of the model that it starts from."""
+
+    tensors: Converted
+    chat_template: str | None
+    end_token: int | None
+
+
+def converted(source: Path, with_values: bool) -> SourceModel:
+    """Read a model's tensors, chat template and end token, from its folder or from a GGUF file."""
     files = files_of(source)
     if source.is_file():
         model = gguf_models.models_in(files)[0]
@@ -70,7 +81,7 @@ def converted(source: Path, with_values: bool) -> tuple[Converted, str | None, i
         name: (list(shape), [float(f"{v:.6g}") for v in values] if len(shape) == 2 and with_values else [])
         for name, (shape, values) in found.items()
     }
-    return Converted(kept), template, end
+    return SourceModel(Converted(kept), template, end)
 
 
 def _end_token(files: Files) -> int | None:

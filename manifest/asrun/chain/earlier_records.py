@@ -1,4 +1,4 @@
-"""What becomes of the records that a directory has, when another step writes into it."""
+"""Decides what becomes of the records that a directory has, when another step writes into it."""
 
 from pathlib import Path
 
@@ -54,7 +54,7 @@ class EarlierRecords:
         """
         others = [each for each in inputs if each.kind != "tokenizer" and not self._is_own(each)]
         has_a_model = any(each.kind in ("model", "adapter") or holds_a_model(each.path) for each in others)
-        named = {touched.path_of(value) for key, (value, _) in touched.typed.items() if not is_output(key)}
+        named = {touched.path_of(value) for key, (value, _) in touched.user_set.items() if not is_output(key)}
         named = {path.resolve() for path in named if path}
         found, program = [], program_of(touched.launcher.identity.command)
         for tree, manifest in [(self._tree, self._manifest), *((s.tree, s.manifest) for s in self._steps)]:

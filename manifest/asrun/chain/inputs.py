@@ -1,4 +1,4 @@
-"""What a command read, as artifacts that are known by their content."""
+"""Turns the files that a command read into artifacts, which are known by their content."""
 
 import hashlib
 import os
@@ -34,14 +34,20 @@ def files_of(path: Path) -> Files:
 
 
 def vocabulary(folder: Path, size: int | None = None) -> tuple[str, int]:
-    """The digest of a tokenizer's first `size` tokens, which tokens that are added later leave alone."""
+    """Digest a tokenizer's first `size` tokens, and return that with the size.
+
+    Tokens that are added later leave the digest alone.
+    """
     ids = token_ids(Files(LocalTree(folder / "tokenizer.json")))
     tokens = sorted((number, token) for token, number in ids.items() if size is None or number < size)
     return hashlib.sha256(repr(tokens).encode()).hexdigest(), tokens[-1][0] + 1 if tokens else 0
 
 
 def content_at(path: Path) -> Content:
-    """`datasets` keeps what it maps beside the dataset, which is no change to it. Raises `OSError`."""
+    """Digest a file or a folder. Raises `OSError`.
+
+    `datasets` keeps what it maps beside the dataset, which is no change to it.
+    """
     if not path.is_dir():
         return content_of(path)
     try:
@@ -61,13 +67,14 @@ def kind_of(path: Path) -> InputKind:
 
 
 class Inputs:
+    """The inputs of the command that made one output directory."""
+
     def __init__(self, touched: Touched, output: Path, carrier: Carrier) -> None:
         self.touched, self._output, self._carrier = touched, output, carrier
         self.by_path: dict[Path, Input] = {}
-        self.others: list[Input] = []
-        """The tokenizers."""
 
     def shown(self, path: Path) -> str:
+        """Spell a path for the record: from the output, if both lie in the working directory."""
         here = self.touched.here
         is_near = path.is_relative_to(here) and self._output.is_relative_to(here)
         return publishable(f"../{os.path.relpath(path, self._output.parent)}" if is_near else str(path))
@@ -120,13 +127,15 @@ class Inputs:
                 own = self._carrier.of_folder.get(path) or self._by_content(path)
                 own.kind, own.seen = kind_of(path), any(each.is_relative_to(path) for each in touched.read)
                 self.by_path[path] = own
+        tokenizers = []
         for folder in self.tokenizers:
             with suppress(Unobserved):
-                self.others.append(Input(self.shown(folder), "tokenizer", *vocabulary(folder)))
-                self.by_path.setdefault(folder, self.others[-1])
-        return list({id(each): each for each in (*self.by_path.values(), *records, *self.others)}.values())
+                tokenizers.append(Input(self.shown(folder), "tokenizer", *vocabulary(folder)))
+                self.by_path.setdefault(folder, tokenizers[-1])
+        return list({id(each): each for each in (*self.by_path.values(), *records, *tokenizers)}.values())
 
     def _records(self, paths: list[Path]) -> Iterator[Input]:
+        """Carry the record around each of these paths into the output, and yield it as an input."""
         here, read = self.touched.here, dict[Path, list[str]]()
         of_others = unpublished_directories(self._output, self.touched.spool_folder)
         unpublished = {each for each in of_others if not here.is_relative_to(each)}
@@ -148,7 +157,7 @@ class Inputs:
         return found
 
     def _artifact(self, path: Path) -> Path | None:
-        """The file, or the model or dataset that it is a part of."""
+        """Return the input that a file stands for: itself, or the model or dataset that it is a part of."""
         if self.touched.is_new(path) or not path.parent.is_dir():
             return None
         if path.name in _OF_A_FOLDER or (is_weights(path.name) and is_loaded(path.name)):
@@ -164,7 +173,7 @@ class Inputs:
         return path if is_data and path.is_file() else None
 
     def _may_be_read(self, path: Path) -> bool:
-        """A folder that is only named may be a cache of any size."""
+        """Tell whether a path that is only named counts as an input. A folder may be a cache of any size."""
         if path.is_file():
             return not self.touched.is_new(path)
         is_an_artifact = any(
@@ -175,6 +184,6 @@ class Inputs:
 
 
 def _makes_an_ancestor(path: Path) -> bool:
-    """To borrow a run's tokenizer, or to read its log, is not to descend from it."""
+    """Tell whether reading this file descends from its run. Borrowing a tokenizer or a log does not."""
     is_borrowed = is_loaded(path.name) and not is_weights(path.name) and path.name not in _OF_A_FOLDER
     return not is_borrowed and role_of(path.name) not in ("log", "card")

@@ -1,4 +1,4 @@
-"""A step's kind, its fields with their pairs, and the evidence for those."""
+"""Works out a step's kind, its fields with their checks, and the evidence for those."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,8 +18,8 @@ from asrun_verify.artifacts.weights import entry_of
 from asrun_verify.errors import NotApplicable, Unobserved, Unreadable
 from asrun_verify.fields.pairing import pairing_by
 from asrun_verify.record.file_roles import holds_a_model, is_weights
-from asrun_verify.settings.naming.aliases import setting_of
-from asrun_verify.settings.naming.waivers import waiver_of
+from asrun_verify.settings.names import setting_of
+from asrun_verify.settings.waivers import waiver_of
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.topics.exports.gguf_models import QUANTIZATION
 from asrun_verify.values.plain_data import plain_data
@@ -29,13 +29,15 @@ _WHERE_TO = "says where the files go, not what is in them"
 
 
 class Pairs:
+    """The fields of a step, each with its checks, and what those checks will need."""
+
     def __init__(self, made: Files, inputs: Inputs, output: Path) -> None:
         self._made, self._inputs, self._output = made, inputs, output
         self.evidence: list[ProbeEvidence] = []
         self.troubles: dict[str, str] = {}
         self.fields: dict[str, Field] = {}
         self._checks: dict[Path, str] = {}
-        """For a key that names this input."""
+        """The check for a key that names each of these inputs."""
         self.kind = self._kind()
         if self.kind == "merge":
             self._merge()
@@ -43,11 +45,11 @@ class Pairs:
             self._gguf()
         elif self.kind == "export":
             self._add("weights", None, pairing_by(["weights_copied"]), "weights")
-        for name, (value, source) in inputs.touched.typed.items():
-            self._typed(name, value, source)
+        for name, (value, source) in inputs.touched.user_set.items():
+            self._add_user_set(name, value, source)
 
     def _of_kind(self, kind: InputKind) -> list[Path]:
-        """Those that were seen to be read come first."""
+        """List the inputs of one kind. Those that were seen to be read come first."""
         found = {path: each for path, each in self._inputs.by_path.items() if each.kind == kind}
         loaded = {path.parent for path in self._inputs.touched.read if is_weights(path.name)}
         return sorted(found, key=lambda path: (path not in loaded, not found[path].seen))
@@ -73,6 +75,7 @@ class Pairs:
         self.fields[name] = Field(name, pack(own), origin, source, pairing, setting)
 
     def _take(self, kind: type[ProbeEvidence], look: Callable[[], ProbeEvidence]) -> None:
+        """Keep the evidence that `look` returns, or else the reason why there is none."""
         try:
             self.evidence.append(look())
         except (Unobserved, NotApplicable, Unreadable, OSError) as reason:
@@ -119,8 +122,8 @@ class Pairs:
 
         self._take(Converted, look)
 
-    def _typed(self, name: str, value: Any, source: Source) -> None:
-        touched, pairing = self._inputs.touched, self._unpaired(name, value)
+    def _add_user_set(self, name: str, value: Any, source: Source) -> None:
+        touched, pairing = self._inputs.touched, self._unpaired(name)
         path = touched.path_of(value)
         read = self._inputs.by_path.get(path) if path else None
         if path and path.is_relative_to(self._output) and (not read or path == self._output):
@@ -144,5 +147,5 @@ class Pairs:
         ):
             self._add(name, value, pairing, None, source)
 
-    def _unpaired(self, name: str, value: Any) -> Pairing:
-        return Waived(reason) if (reason := waiver_of(name, value)) else Unpaired()
+    def _unpaired(self, name: str) -> Pairing:
+        return Waived(reason) if (reason := waiver_of(name)) else Unpaired()

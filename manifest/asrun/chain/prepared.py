@@ -1,4 +1,4 @@
-"""Whether the inputs of prepared data that a training loaded have changed since."""
+"""Tells whether the inputs of the prepared data that a training loaded have changed since."""
 
 import os
 from contextlib import suppress
@@ -15,7 +15,7 @@ from asrun_verify.storage.tree import LocalTree
 
 
 def staleness(maker: Maker, inputs: Inputs) -> Staleness | None:
-    """Compare what a step read with what is there now. None unless that step prepared data."""
+    """Compare what a step read with what is there now. Returns None unless that step prepared data."""
     record = last_record(maker.manifest, maker.tree)
     steps = [typed(one.value, Step) for one in record.seen.get(Step.name, [])]
     if not steps or steps[0].kind not in ("data", "other"):
@@ -58,6 +58,7 @@ def _record_of(digest: str, maker: Maker) -> LaunchRecord | None:
 
 
 def _has_vocabulary(inputs: Inputs, source: Input) -> bool | None:
+    """Tell whether a tokenizer that the training read has the step's vocabulary. None means unknown."""
     digests = []
     for folder in inputs.tokenizers:
         with suppress(Unobserved):
@@ -66,7 +67,10 @@ def _has_vocabulary(inputs: Inputs, source: Input) -> bool | None:
 
 
 def _has_content(path: Path, source: Input, inputs: Inputs) -> bool | None:
-    """A file may be edited for the next run while this one lasts. Other line ends are no other data."""
+    """Tell whether a source still has its recorded content, whatever its line ends. None means unknown.
+
+    A file that was edited since the command began is unknown, since the edit may be for the next run.
+    """
     try:
         content = content_at(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""The record of a command that took no optimizer step, and what a training's record says of its inputs."""
+"""Writes the record of a command that took no optimizer step, and adds a training's inputs to its own."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,7 @@ from asrun.publishing.destination import Destination
 from asrun.publishing.launches import record_in
 from asrun.publishing.open_logs import open_logs
 from asrun.publishing.publish import make_room
+from asrun.publishing.publisher_rows import as_lines
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.content import content_of
 from asrun.recorder.scrubbing import scrubbed
@@ -39,7 +40,7 @@ from asrun_verify.storage.scan import Progress
 from asrun_verify.storage.tree import LocalTree
 
 _FIRST_SITE = 10
-"""Past those of the publisher's own rows."""
+"""The first site number that the publisher's own rows leave free."""
 
 
 def _rows_of(evidence: Iterable[ProbeEvidence]) -> Iterator[rows.Row]:
@@ -77,7 +78,7 @@ def _inputs_of_training(
 def seal_step(
     directory: Path, spool_folder: SpoolFolder, touched: Touched, progress: Progress | None
 ) -> bool:
-    """Seal what a command wrote into a directory. False if it wrote nothing there."""
+    """Seal what a command wrote into a directory. Returns False if it wrote nothing there."""
     if not (written := touched.new_files(directory)):
         return False
     make_room(directory)
@@ -141,9 +142,7 @@ def _describe(
     ]
     found += [rows.Trouble(*each) for each in pairs.troubles.items()]
     found += [rows.Trouble(*each, failed=True) for each in record.failures.items()]
-    write_whole(
-        staged / name / STEP_EVIDENCE, b"".join(scrubbed(msgspec.json.encode(row)) + b"\n" for row in found)
-    )
+    write_whole(staged / name / STEP_EVIDENCE, as_lines(found))
     launch = Launch(name, identity, [f"{PROVENANCE}/{name}/{STEP_EVIDENCE}"], exit_code=0)
     fields = [msgspec.structs.replace(field, launch=name) for field in pairs.fields.values()]
     manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", [launch], fields)
@@ -151,6 +150,7 @@ def _describe(
 
 
 def _templates(record: LaunchRecord) -> list[str]:
+    """List the digests of the chat templates that the command rendered."""
     seen = (one.value for one in record.seen.get(Template.name, []))
     return sorted({each["sha256"] for each in seen if each["role"] == "rendered"})
 

@@ -1,4 +1,4 @@
-"""The paths that a command read, wrote or named, and the folder that it made."""
+"""Lists the paths that a command read, wrote or named, and finds the folders that it made."""
 
 import os
 import shlex
@@ -11,6 +11,8 @@ from typing import Any
 
 from asrun.capture.command_line import words
 from asrun.capture.config_files import is_config
+from asrun.recorder import file_records
+from asrun.recorder.file_records import OpenedFile
 from asrun.recorder.spool import SpoolFolder
 from asrun_schema.manifest import COMMAND_LINE, MANIFEST_PATH, Source
 from asrun_verify.errors import CannotJudge
@@ -24,10 +26,12 @@ _SCRIPTS = (".py", ".sh")
 
 
 class Touched:
+    """The files of one command, from its file log and its arguments."""
+
     def __init__(self, spool_folder: SpoolFolder) -> None:
         self.spool_folder, self.launcher = spool_folder, spool_folder.launcher
         self.here = Path(self.launcher.working_directory or Path.cwd())
-        rows = spool_folder.touched()
+        rows = [(Path(each.path), each.written) for each in file_records.read(OpenedFile, spool_folder)]
         self.written = [path for path, written in rows if written]
         self.read = [path for path, written in rows if not written]
         order = {(path, written): at for at, (path, written) in enumerate(rows)}
@@ -40,63 +44,65 @@ class Touched:
         self.given = [Path(path) for path in self.launcher.inputs]
 
     def is_new(self, path: Path) -> bool:
-        """Whether it was written, or put here, since the command began."""
+        """Tell whether a file was written, or put here, since the command began."""
         with suppress(OSError):
             return path.stat().st_ctime >= self.launcher.identity.started - _CLOCK_TICK
         return False
 
     def new_files(self, folder: Path) -> list[str]:
+        """List the files under a folder that the command wrote, apart from asrun's own."""
         inside = LocalTree(folder).sizes if folder.is_dir() else {}
         return [path for path in inside if not path.startswith("provenance/") and self.is_new(folder / path)]
 
     @cached_property
-    def _own_words(self) -> list[str]:
-        """Those after the script, or after the program and its subcommand."""
+    def _own_arguments(self) -> list[str]:
+        """The arguments after the script, or after the program and its subcommand."""
         given = self.spool_folder.words
         if len(given) > 2 and given[1] == "-c" and given[0].endswith("sh"):
             with suppress(ValueError):
                 given = shlex.split(given[2])
-        first = next((at for at, word in enumerate(given) if word.endswith(_SCRIPTS)), 0)
+        first = next((at for at, argument in enumerate(given) if argument.endswith(_SCRIPTS)), 0)
         return given[3:] if not first and given[1:2] in (["-m"], ["-c"]) else given[first + 1 :]
 
     @cached_property
     def configs(self) -> list[Path]:
         found = [Path(self.launcher.config)] if self.launcher.config else []
-        for name, value, _ in words.read(self._own_words):
+        for name, value, _ in words.read(self._own_arguments):
             if str(value).endswith((".yaml", ".yml", ".toml")):
                 with suppress(CannotJudge):
                     found += [self.here / value] * is_config(name, value, ConfigFile.read(self.here / value))
         return list(dict.fromkeys(filter(os.path.isfile, found)))
 
     @cached_property
-    def typed(self) -> dict[str, tuple[Any, Source]]:
-        """Read here and not in the process, which need not be Python."""
+    def user_set(self) -> dict[str, tuple[Any, Source]]:
+        """The user-set values by key. They are read here, since the program need not be Python."""
         found: dict[str, tuple[Any, Source]] = {}
         for path in self.configs:
             with suppress(CannotJudge):
                 values, source = load_config(path)
                 found |= {name: (value, source) for name, value in values.items()}
-        for name, value, place in words.read(self._own_words):
+        for name, value, place in words.read(self._own_arguments):
             if self.path_of(value) not in self.configs:
                 found[name or f"argument {place + 1}"] = value, Source(COMMAND_LINE)
         return found
 
     def path_of(self, value: Any) -> Path | None:
+        """Return the existing path that a value names, if it names one."""
         if isinstance(value, str) and value and os.path.exists(path := self.here / os.path.expanduser(value)):
             return Path(os.path.abspath(path))
         return None
 
     @cached_property
     def named(self) -> list[Path]:
-        return [path for value, _ in self.typed.values() if (path := self.path_of(value))]
+        return [path for value, _ in self.user_set.values() if (path := self.path_of(value))]
 
     def holds_a_secret(self, path: Path) -> bool:
         """Tell by its name, or by the key that names it, that a file's digest may give a password away."""
-        keys = (name for name, (value, _) in self.typed.items() if self.path_of(value) == path)
+        keys = (name for name, (value, _) in self.user_set.items() if self.path_of(value) == path)
         return path.is_file() and (is_secret_name(path.stem) or any(map(is_about_a_secret, keys)))
 
     def outputs(self) -> list[Path]:
-        """The folders into which it put weights or a dataset, and the sealed ones that it added to."""
+        """List the folders into which it put weights or a dataset, and the sealed ones that it added to."""
         folders = {path if path.is_dir() else path.parent for path in self.named}
         folders = {path for path in folders if not self.here.is_relative_to(path)}
         folders |= {
@@ -108,6 +114,7 @@ class Touched:
         )
 
     def _adds_to_one(self, path: Path, found: set[Path]) -> bool:
+        """Tell whether a folder lies in another output that has no record yet, and so belongs to that."""
         return any(not (parent / MANIFEST_PATH).is_file() for parent in found.intersection(path.parents))
 
     def _made(self, folder: Path) -> Iterator[Path]:
@@ -133,6 +140,6 @@ class Touched:
 
 
 def record_around(path: Path, here: Path) -> Path | None:
-    """The nearest recorded directory. One that holds the working directory is no artifact that was read."""
+    """Find the nearest recorded directory around a path. One that holds the working directory is no input."""
     folders = (folder for folder in (path, *path.parents) if not here.is_relative_to(folder))
     return next((folder for folder in folders if os.path.isfile(folder / MANIFEST_PATH)), None)

@@ -1,1 +1,1 @@
-"""`manifest run`: starts the command, and seals its record afterwards."""
+"""Starts the command of `manifest run`, and seals its record afterwards."""

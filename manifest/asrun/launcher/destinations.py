@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
-from asrun.launcher.folder_contents import Contents, is_split, trained_models
+from asrun.launcher.folder_contents import FolderContents, is_split, trained_models
 from asrun.probes.files import saved_folders, uploads
 from asrun.publishing import ranks
 from asrun.publishing.destination import Destination
 from asrun.publishing.launches import LaunchGroup, group
+from asrun.recorder import file_records
+from asrun.recorder.file_records import GivenToProgram, OtherNetwork
 from asrun.recorder.journal import warn
 from asrun.recorder.scratch import holds_much_else, is_scratch
 from asrun.recorder.spool import Save, SpoolFolder
@@ -42,8 +42,11 @@ def oldest_first(by_home: dict[Path, list[LaunchGroup]]) -> list[LaunchGroup]:
 
 
 def folders_with_the_model(spool_folder: SpoolFolder, groups: list[LaunchGroup]) -> list[Path]:
+    """List the folders into which the command saved the whole of a trained model."""
     models, folders = list(trained_models(groups)), {Path(save.folder) for save in spool_folder.saves()}
-    return [folder for folder in folders if _may_be_sealed(folder) and Contents(folder, models).is_whole]
+    return [
+        folder for folder in folders if _may_be_sealed(folder) and FolderContents(folder, models).is_whole
+    ]
 
 
 def destinations_of(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> list[Destination]:
@@ -57,7 +60,7 @@ def destinations_of(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> li
     # `push_to_hub` saves into a temporary folder, which is gone by now.
     kept = [home for home in homes if given or home.is_dir() or not is_scratch(home / "file")]
     models = list(trained_models(ordered)) if folders else []
-    contents = {folder: Contents(folder, models) for folder in ([*folders, *kept] if folders else [])}
+    contents = {folder: FolderContents(folder, models) for folder in ([*folders, *kept] if folders else [])}
     # A folder that was only named may be another job's.
     folders = [folder for folder in folders if folder in seen or contents[folder].has_final_weights]
     folders = [f for f in folders if _stands_alone(contents[f], _is_inside(f, [*homes, *folders]))]
@@ -80,8 +83,11 @@ def destinations_of(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> li
     ]
 
 
-def _stands_alone(contents: Contents, is_inner: bool) -> bool:
-    """Checkpoints, and a part of the model as a pipeline has, are judged with the folder that they lie in."""
+def _stands_alone(contents: FolderContents, is_inner: bool) -> bool:
+    """Tell whether a folder gets a record of its own.
+
+    Checkpoints, and a part of the model as a pipeline has, are judged with the folder that they lie in.
+    """
     return (
         (contents.is_whole and not contents.holds_checkpoints)
         if is_inner
@@ -89,9 +95,9 @@ def _stands_alone(contents: Contents, is_inner: bool) -> bool:
     )
 
 
-def _of_other_networks(contents: dict[Path, Contents], spool_folder: SpoolFolder) -> list[Path]:
+def _of_other_networks(contents: dict[Path, FolderContents], spool_folder: SpoolFolder) -> list[Path]:
     """List the folders of a teacher or the like, if the trained model was saved as well."""
-    noted = {Path(msgspec.json.decode(line)) for line in spool_folder.lines(saved_folders.OF_OTHER_NETWORKS)}
+    noted = {Path(each.path) for each in file_records.read(OtherNetwork, spool_folder)}
     if all(each.is_unrelated for each in contents.values()):
         return []
     others = (folder for folder, each in contents.items() if each.is_unrelated and folder in noted)
@@ -100,7 +106,7 @@ def _of_other_networks(contents: dict[Path, Contents], spool_folder: SpoolFolder
 
 def _by_other_programs(spool_folder: SpoolFolder) -> Iterator[Save]:
     """Find the folders that the command names, or gave to another program, and that got weights meanwhile."""
-    named = {msgspec.json.decode(line) for line in spool_folder.lines(saved_folders.NAMED)}
+    named = {each.path for each in file_records.read(GivenToProgram, spool_folder)}
     began = min((path.stat().st_mtime for path in spool_folder.path.glob("*.trains")), default=math.inf)
     for folder in sorted(named | saved_folders.paths_in(spool_folder.words)):
         with suppress(OSError, ValueError), os.scandir(folder) as entries:
@@ -113,14 +119,17 @@ def _is_inside(folder: Path, others: Iterable[Path]) -> bool:
 
 
 def _may_be_sealed(folder: Path) -> bool:
-    """Leave out caches, trackers' stores, and folders such as the working directory that hold much else."""
+    """Tell whether a folder may get a record.
+
+    Caches, trackers' stores, and folders that hold much else, as the working directory does, may not.
+    """
     own = set(folder.parts) - set(Path.cwd().parts)
     is_private = any(part.startswith(".") or part in _OF_A_TRACKER for part in own)
     return folder.is_dir() and not is_private and not holds_much_else(folder)
 
 
 def _folders_of(saves: list[Save], trained: list[LaunchGroup], homes: list[Path]) -> list[Path]:
-    """Leave out checkpoints, and all but the last of a series such as `epoch_1`, `epoch_2`."""
+    """List the folders of these saves, less checkpoints and all but the last of `epoch_1`, `epoch_2`."""
     processes = [leader.process for each in trained for leader in each.leaders]
     last_step = {process.stamp.id: max(process.steps.numbers, default=0) for process in processes}
     found: dict[object, Path] = {}

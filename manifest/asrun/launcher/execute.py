@@ -1,4 +1,4 @@
-"""Runs a command under the recorder: its environment, its signals, its log, and the seal after it."""
+"""Runs a command under the recorder, passes its signals on, and copies its output to a log."""
 
 import os
 import shutil
@@ -25,6 +25,7 @@ _GRACE = 10.0
 
 
 def environment_of(spool_folder: SpoolFolder) -> dict[str, str]:
+    """Return the variables that make every Python process of a command record into this spool folder."""
     others = [
         entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry and entry != str(BOOT)
     ]
@@ -38,7 +39,7 @@ def require_program(command: Sequence[str]) -> None:
 
 
 def open_log(path: Path) -> IO[bytes]:
-    """One log describes one launch: an earlier one becomes FILE.1, then FILE.2, and none is deleted."""
+    """Open the log of one launch. An earlier one becomes FILE.1, then FILE.2, and none is deleted."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_file() and path.stat().st_size:
@@ -50,7 +51,7 @@ def open_log(path: Path) -> IO[bytes]:
 
 
 def execute(command: Sequence[str], spool_folder: SpoolFolder, log: IO[bytes] | None) -> int:
-    """The child shares this process's terminal and process group. Returns its status as a shell would."""
+    """Run the command and return its status as a shell would. It shares our terminal and process group."""
     line = marker(spool_folder.path.name) + "\n"
     sys.stderr.write(line)
     sys.stderr.flush()
@@ -75,9 +76,10 @@ def execute(command: Sequence[str], spool_folder: SpoolFolder, log: IO[bytes] | 
 
 
 def _copy(source: IO[bytes], shown: int, log: IO[bytes]) -> None:
-    """A full disk or a closed terminal must not block the child on its pipe.
+    """Copy one of the child's streams to our own and to the log.
 
-    The log gets whole lines, so that the two streams do not break into each other's.
+    A full disk or a closed terminal must not block the child on its pipe. The log gets whole lines, so that
+    the two streams do not break into each other's.
     """
     held = b""
     while data := os.read(source.fileno(), _BLOCK):
@@ -94,7 +96,10 @@ def _copy(source: IO[bytes], shown: int, log: IO[bytes]) -> None:
 
 
 def _wait(child: "subprocess.Popen[bytes]", spool_folder: SpoolFolder) -> int:
-    """A rank may be stuck in a collective with one that --fail-fast has stopped."""
+    """Wait for the child, and end it if it outlasts a stop by --fail-fast.
+
+    A rank may be stuck in a collective with one that has stopped.
+    """
     while spool_folder.launcher.fail_fast and not (spool_folder.path / STOP).exists():
         with suppress(subprocess.TimeoutExpired):
             return child.wait(0.5)
@@ -107,6 +112,8 @@ def _wait(child: "subprocess.Popen[bytes]", spool_folder: SpoolFolder) -> int:
 
 @contextmanager
 def _forwarding(child: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Pass the signals that this process gets on to the child."""
+
     def forward(number: int, _frame: Any) -> None:
         from_keys = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _has_the_terminal()
         if not from_keys:  # The terminal has sent that one to the child as well.

@@ -1,4 +1,4 @@
-"""What becomes of an automatic record when the command has ended."""
+"""Seals an automatic record when the command has ended, or says why it cannot."""
 
 import shlex
 import sys
@@ -73,7 +73,7 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
 
 
 def _finish_step(spool_folder: SpoolFolder) -> bool:
-    """For a command that took no optimizer step. False if its record must be kept."""
+    """Seal what a command that took no optimizer step made. Returns False if its spool must be kept."""
     launcher, sealed = spool_folder.launcher, []
     if launcher.exit_code == 0 and spool_folder.path.exists():
         touched = Touched(spool_folder)
@@ -96,7 +96,10 @@ def _finish_step(spool_folder: SpoolFolder) -> bool:
 
 
 def _how_to_publish(spool_folder: SpoolFolder) -> str:
-    """The working directory is not sealed unasked: it may hold the code, the data and other runs."""
+    """Say why no folder got the record, and how to publish it.
+
+    The working directory is not sealed unasked: it may hold the code, the data and other runs.
+    """
     saved_here = (spool_folder.path / SAVED_HERE).exists()
     why = "the model was saved into the working directory" if saved_here else "no output directory was seen"
     command = ["manifest", "recover", "." if saved_here else "DIR", "--from", _shown(spool_folder.path)]
@@ -108,7 +111,10 @@ def _shown(path: Path) -> str:
 
 
 def _leave_unsealed(destination: Destination, spool_folder: SpoolFolder) -> bool:
-    """The files may be half written, and a pre-empted job has no time to hash them."""
+    """Publish a failed command's record with no seal. Returns whether it could be written.
+
+    The files may be half written, and a pre-empted job has no time to hash them.
+    """
     shown, status = _shown(destination.directory), spool_folder.launcher.exit_code
     try:
         publish.publish(destination, spool_folder.launcher.policy)
@@ -153,6 +159,7 @@ def _clear(destination: Destination, own: SpoolFolder) -> None:
 
 
 def _why_nothing(spool_folder: SpoolFolder) -> str:
+    """Give the likeliest reason why no training was recorded."""
     if (spool_folder.path / "not-booted").exists() and not spool_folder.journals():
         reason = (spool_folder.path / "not-booted").read_text()
         return f"asrun must be installed where the training runs ({reason})"

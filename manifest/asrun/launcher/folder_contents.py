@@ -24,7 +24,7 @@ def trained_models(groups: list[LaunchGroup]) -> Iterator[TrainedModel]:
                 yield model
 
 
-class Contents:
+class FolderContents:
     """How much of a trained model a folder has a place for, whether or not the values there are right."""
 
     def __init__(self, folder: Path, models: list[TrainedModel]) -> None:
@@ -66,7 +66,10 @@ def _trained(model: TrainedModel) -> set[str]:
 
 
 def _without_a_place(model: TrainedModel, saved: list[SavedModel]) -> set[str]:
-    """Match by name, by content, or by all the shapes: saving may rename tensors, or merge an adapter."""
+    """Name the trained tensors that the saved files have no place for.
+
+    They are matched by name, by content, or by all the shapes: saving may rename them, or merge an adapter.
+    """
     tensors = [tensor for each in saved for tensor in each.tensors]
     named, samples = Counterparts(tensors), {sample for tensor in tensors for sample in tensor.samples}
     wanted = Counter(_merged_shapes(model))
@@ -86,7 +89,7 @@ def _merged_shapes(model: TrainedModel) -> Iterator[tuple[int, ...]]:
             yield tuple(sorted(shape))
 
 
-def is_split(folders: list[Contents]) -> bool:
+def is_split(folders: list[FolderContents]) -> bool:
     """Tell whether no folder holds the whole of a trained model, and all of them together do."""
     by_training = zip(*(each.missing for each in folders), strict=True)
     return not any(each.is_whole for each in folders) and any(not set.intersection(*m) for m in by_training)

@@ -1,4 +1,4 @@
-"""Whether a launch is still going, from the identity of its processes and the time of its last step."""
+"""Tells whether a launch is still going, from its processes and the time of its last step."""
 
 import os
 import time
@@ -23,6 +23,8 @@ PATIENCE, SLOW_STEPS = 600.0, 10
 
 
 class Status(msgspec.Struct):
+    """The answer of `manifest status`."""
+
     state: Literal["running", "stalled", "dead", "finished"]
     detail: str
     launch: str | None = None
@@ -32,6 +34,8 @@ class Status(msgspec.Struct):
 
 
 class _Launch(msgspec.Struct):
+    """A launch as far as its status goes, whether it is in a spool or published."""
+
     id: str
     started: float
     processes: list[Process]
@@ -44,11 +48,12 @@ class _Launch(msgspec.Struct):
 
     @property
     def active(self) -> float:
+        """The time of its last step, or else of its start."""
         return max([self.started, *(p.stamp.started + p.steps.last_at for p in self.processes)])
 
 
 def status_of(directory: str, stall: float | None = None) -> Status:
-    """Raises `CannotJudge` when no launch is known to write to the directory."""
+    """Give the status of the directory's latest launch. Raises `CannotJudge` if none is known."""
     found = read_manifest(LocalTree(directory)) if os.path.isdir(directory) else None
     manifest = found[0] if found else None
     launch = _spooled(Path(directory).resolve())
@@ -113,7 +118,10 @@ def _state(launch: _Launch, stall: float | None) -> Status:
 
 
 def _death(launch: _Launch) -> str:
-    """A rank that is gone while others go on has died, unless it said that it was done."""
+    """Say how the launch died, or return an empty text if it has not.
+
+    A rank that is gone while others go on has died, unless it said that it was done.
+    """
     gone = [process for process in launch.processes if is_alive(process.stamp) is False]
     if len(gone) < len(launch.processes):
         lost = [str(process.stamp.rank) for process in gone if process.ended is None]

@@ -9,8 +9,9 @@ from pathlib import Path
 import msgspec
 
 from asrun.chain.step import add_inputs
+from asrun.instrument.session import SESSION
 from asrun.launcher.destinations import folders_with_the_model, launches_by_home, oldest_first
-from asrun.probes.files.uploads import UPLOADS, Branch, Upload, clients, unsent
+from asrun.probes.files.uploads import UPLOADS, Branch, HubClient, Upload, Uploads, unsent
 from asrun.publishing import publish, ranks
 from asrun.publishing.destination import Destination
 from asrun.recorder import exits, journal
@@ -31,9 +32,9 @@ def send(spool_folder: SpoolFolder) -> None:
     A process that uploads for a training which is still running leaves this to the training's own.
     """
     log, failure = journal.opened(), exits.failure()
-    if "KeyboardInterrupt" in (failure or "") or not (
-        clients or (log and log.steps_done and not log.stamp.rank)
-    ):
+    has_uploaded = bool(SESSION.watcher(Uploads).clients)
+    has_trained_as_rank_zero = bool(log and log.steps_done and not log.stamp.rank)
+    if "KeyboardInterrupt" in (failure or "") or not (has_uploaded or has_trained_as_rank_zero):
         return
     for branch, uploads in unsent(spool_folder).items():
         try:
@@ -56,6 +57,7 @@ def _roots(uploads: list[Upload]) -> list[str]:
 
 
 def _files_under(root: str, uploads: list[Upload]) -> list[SealedFile]:
+    """List the files that the uploads have left under a folder of the repository."""
     files: dict[str, SealedFile] = {}
     for upload in uploads:
         files = {
@@ -69,6 +71,7 @@ def _files_under(root: str, uploads: list[Upload]) -> list[SealedFile]:
 def _send(
     spool_folder: SpoolFolder, branch: Branch, root: str, uploads: list[Upload], is_sealed: bool
 ) -> None:
+    """Make the record of one folder of the repository in a temporary folder, and upload it."""
     with tempfile.TemporaryDirectory() as temporary:
         staged = Path(temporary).resolve()
         source = Path(next((u.source for u in reversed(uploads) if root in u.roots and u.source), staged))
@@ -89,7 +92,9 @@ def _send(
 def _upload(branch: Branch, root: str, staged: Path) -> None:
     from huggingface_hub import HfApi
 
-    api, token = clients.get(branch) or (HfApi(endpoint=branch.endpoint), None)
+    api, token = SESSION.watcher(Uploads).clients.get(branch) or HubClient(
+        HfApi(endpoint=branch.endpoint), None
+    )
     # The client sends large files from a pool of threads, which Python has closed by the time that it exits.
     was_closed, vars(thread)["_shutdown"] = vars(thread).get("_shutdown"), False
     try:

@@ -1,4 +1,4 @@
-"""A folder that is to get a command's record."""
+"""Describes a folder that is to get a record."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +8,8 @@ from asrun.publishing.launches import LaunchGroup
 
 @dataclass
 class Destination:
+    """A folder that is to get a command's record."""
+
     directory: Path
     groups: list[LaunchGroup]
     """The spooled launches that its record is made of, oldest first."""

@@ -1,7 +1,7 @@
 """Sorts the processes of a spool into launches.
 
 Ranks share no id while they run: agreeing on one would take a lock or a collective. So each launcher
-keeps its own spool_folder, and the spool_folders are joined here, by the rendezvous that their ranks share.
+keeps its own spool folder, and the folders are joined here, by the rendezvous that their ranks share.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from asrun_verify.errors import Unreadable
 from asrun_verify.record.evidence import LaunchRecord, Process
 
 CLOCK_SKEW = 120.0
+"""Seconds by which the clocks of two nodes may differ."""
 
 
 @dataclass(eq=False)
@@ -57,6 +58,7 @@ class LaunchGroup:
         return self.first.spool_folder.directories().get(self.first.process.stamp.id)
 
     def admits(self, candidate: Spooled) -> bool:
+        """Tell whether a process that trained is another rank of this launch."""
         stamp, own = candidate.process.stamp, self.leaders[0].process.stamp
         if stamp.rendezvous is None or any(
             leader.process.stamp.rank == stamp.rank for leader in self.leaders
@@ -88,7 +90,10 @@ def _started(spooled: Spooled) -> float:
 
 
 def group(spool_folders: list[SpoolFolder]) -> list[LaunchGroup]:
-    """Oldest first. A rank that trains again, restarted or with a second trainer, begins a new launch."""
+    """Sort processes into launches, oldest first.
+
+    A rank that trains again, restarted or with a second trainer, begins a new launch.
+    """
     by_spool_folder = [read_spool_folder(spool_folder) for spool_folder in spool_folders]
     leaders = [leader for found in by_spool_folder for leader in _leaders(found)]
     groups: list[LaunchGroup] = []
@@ -111,6 +116,7 @@ def group(spool_folders: list[SpoolFolder]) -> list[LaunchGroup]:
 
 
 def _leaders(found: list[Spooled]) -> list[Spooled]:
+    """Pick the processes that trained, or failing that the first of each rank."""
     if trained := [spooled for spooled in found if spooled.process.steps]:
         return trained
     ranks = {

@@ -18,7 +18,10 @@ def open_logs(directory: Path, tree: Tree) -> set[str]:
 
 
 def _open_for_writing(directory: Path) -> Iterator[Path]:
-    """By any process in sight, such as a `tee`. A descriptor's link has the mode that it was opened with."""
+    """Yield the files that any process in sight, such as a `tee`, has open for writing.
+
+    A descriptor's link has the mode that it was opened with.
+    """
     yield from (Path(f"/dev/fd/{stream}").resolve() for stream in (1, 2))
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError), os.scandir(process / "fd") as links:
@@ -30,7 +33,7 @@ def _open_for_writing(directory: Path) -> Iterator[Path]:
 
 
 def _with_own_output(tree: Tree) -> Iterator[str]:
-    """For a writer that cannot be seen: on another node, or with no /proc."""
+    """Yield the files that hold the launcher's output, whose writer may be on another node or lack /proc."""
     for path in sorted(tree.sizes, key=lambda path: path.count("/"))[:_MOST_FILES]:
         with suppress(OSError), open(Path(tree.location, path), "rb") as file:
             if begins_a_launch(file.read(_HEAD)):

@@ -1,4 +1,4 @@
-"""Which weights files of the output directory a launch wrote, and which were there before its command."""
+"""Tells the weights files that a launch wrote from those that were there before its command."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,10 +14,11 @@ from asrun_verify.values.scrubbing import publishable
 
 _MOST_FILES = 1000
 _COARSEST_CLOCK = 2.0
-"""Seconds. Some file systems round a file's time."""
+"""Seconds by which some file systems round a file's time."""
 
 
 def place_of(path: Path) -> str:
+    """Name a path in a way that can be published, and compared later."""
     return opaque(str(path.resolve()))
 
 

@@ -23,7 +23,7 @@ def require_room(provenance: Path) -> None:
 
 
 def manifest_in(provenance: Path) -> Manifest | None:
-    """Read the manifest in this folder. None if there is none, or if it cannot be read."""
+    """Read the manifest in this folder. Returns None if there is none, or if it cannot be read."""
     with suppress(OSError, Malformed, TooNew):
         return decode_manifest((provenance / "manifest.json").read_bytes())
     return None

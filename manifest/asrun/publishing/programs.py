@@ -5,6 +5,6 @@ from pathlib import Path
 
 
 def program_of(command: Sequence[str]) -> list[str]:
-    """Give the words that say which program a command runs: its script, its module, or else its first."""
-    scripts = [Path(word).name for word in command if word.endswith((".py", ".sh"))]
+    """Give the arguments that say which program a command runs: its script, its module, or else its first."""
+    scripts = [Path(argument).name for argument in command if argument.endswith((".py", ".sh"))]
     return scripts[:1] or list(command[: 3 if "-m" in command[:2] else 1])

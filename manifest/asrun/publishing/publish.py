@@ -3,35 +3,28 @@
 import hashlib
 import io
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from asrun.publishing import set_aside
+from asrun.publishing import publisher_rows, set_aside
 from asrun.publishing.destination import Destination
 from asrun.publishing.example_keys import ExampleKey
 from asrun.publishing.launches import LaunchGroup
 from asrun.publishing.open_logs import open_logs
-from asrun.publishing.output_files import output_files
 from asrun.publishing.own_files import manifest_in, require_room
-from asrun.recorder import exits, git
 from asrun.recorder.atomic import replacing, write_whole
 from asrun.recorder.content import inode_of
-from asrun.recorder.journal import LOST
 from asrun.recorder.scrubbing import scrubbed
-from asrun.recorder.spool import EXPERIMENTS
-from asrun.recorder.user_code import as_pip_installed
 from asrun.version import __version__
-from asrun_schema import evidence as rows
 from asrun_schema.codec import Malformed, TooNew, decode_manifest, encode
 from asrun_schema.manifest import (
     ANCESTORS,
     COMMAND_LINE,
     MANIFEST_PATH,
     PROVENANCE,
-    VERSION,
     Field,
     Identity,
     Launch,
@@ -40,12 +33,7 @@ from asrun_schema.manifest import (
     Seal,
     Source,
 )
-from asrun_schema.probe_evidence.deaths import Death
-from asrun_schema.probe_evidence.experiments import Experiment
-from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
-from asrun_schema.probe_evidence.shards import Shards
-from asrun_schema.probe_evidence.weights import OutputFiles, WeightTrail
-from asrun_schema.values import Content, pack, unpack
+from asrun_schema.values import Content, unpack
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import CannotJudge, Unreadable
 from asrun_verify.judging.find_policy import find_policy
@@ -80,7 +68,7 @@ def publish(destination: Destination, policy_file: str | None = None, into: Path
         record = each.record
         launch = _launch(destination, root, each, record, launches)
         launches.append(launch)
-        fields += [_placed(asked, launch, directory) for asked in _requests(record, launch)]
+        fields += [_placed(field, launch, directory) for field in _requests(record, launch)]
     with suppress(CannotJudge):  # The verifier reports a bad policy, and the record is worth more.
         if policy := find_policy(policy_file, directory):
             fields = list(map(policy.apply, fields))
@@ -120,9 +108,9 @@ def _inside(directory: Path, paths: Iterable[Path]) -> list[str]:
 
 
 def unpublished_launch(each: LaunchGroup) -> LaunchContext:
-    """A launch that is still under way, to be judged by the same checks."""
+    """Present a launch that is still under way to the same checks as a published one."""
     record, first = each.record, each.first
-    own = b"".join(msgspec.json.encode(row) + b"\n" for row in _own_rows(each, record))
+    own = b"".join(msgspec.json.encode(row) + b"\n" for row in publisher_rows.so_far(each, record))
     record = LaunchRecord([*record.processes, Process(io.BytesIO(own))], record.world_size)
     first_step = first.process.resumed_from or 0
     launch = Launch(
@@ -132,6 +120,7 @@ def unpublished_launch(each: LaunchGroup) -> LaunchContext:
 
 
 def _published(directory: Path, replaced: set[str]) -> tuple[list[Launch], list[Field]]:
+    """Read the launches and fields of a directory's manifest that stay beside those that are replaced."""
     path = directory / MANIFEST_PATH
     try:
         manifest = decode_manifest(data := path.read_bytes())
@@ -180,6 +169,7 @@ def _take_over(
 def _launch(
     destination: Destination, root: Path, each: LaunchGroup, record: LaunchRecord, earlier: list[Launch]
 ) -> Launch:
+    """Copy a launch's evidence into `root`, and return its entry in the manifest."""
     first_step = each.first.process.resumed_from or 0
     continues = _continued(root, earlier, first_step) if first_step else None
     key, evidence = ExampleKey(_first_of(continues, earlier) or each.id), []
@@ -188,13 +178,8 @@ def _launch(
         with open(member.path, "rb") as source, replacing(root / evidence[-1]) as copy:
             copy.writelines(key.applied_to(source))
     evidence.append(f"{PROVENANCE}/{each.id}/publisher.jsonl")
-    own = [*_own_rows(each, record), *_deaths(each), *_experiments(each), *each.inputs]
-    if WeightTrail.name in record.seen or Shards.name in record.seen:
-        found = msgspec.to_builtins(output_files(destination, each, record))
-        own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
     write_whole(
-        root / evidence[-1],
-        b"".join(scrubbed(msgspec.json.encode(row)) + b"\n" for row in own),
+        root / evidence[-1], publisher_rows.as_lines(publisher_rows.at_the_end(destination, each, record))
     )
     for stale in (root / PROVENANCE / each.id).glob("*.jsonl"):
         if stale.relative_to(root).as_posix() not in evidence:
@@ -206,16 +191,16 @@ def _launch(
 
 
 def _without_unnamed_secrets(identity: Identity, record: LaunchRecord) -> Identity:
-    """Hide more of the command if the script's parser took a credential from a short flag or a bare word.
+    """Hide more of the command if the script's parser took a credential from a short flag or no flag.
 
-    Only the parser knew which word that was, so every word goes that is not the value of a published field.
+    Only the parser knew which argument that was, so each one goes that is not a published field's value.
     """
-    typed = {name: f.value for name, f in requests_of(record).items() if f.source.where == COMMAND_LINE}
-    flags = {word.lstrip("-").partition("=")[0].replace("-", "_") for word in identity.command}
-    if all(name in flags or not is_secret_name(name) for name in typed):
+    user_set = {name: f.value for name, f in requests_of(record).items() if f.source.where == COMMAND_LINE}
+    flags = {argument.lstrip("-").partition("=")[0].replace("-", "_") for argument in identity.command}
+    if all(name in flags or not is_secret_name(name) for name in user_set):
         return identity
     return msgspec.structs.replace(
-        identity, command=only_known_words(identity.command, {*map(str, typed.values())})
+        identity, command=only_known_words(identity.command, {*map(str, user_set.values())})
     )
 
 
@@ -227,51 +212,8 @@ def _first_of(launch: str | None, earlier: list[Launch]) -> str | None:
     return launch
 
 
-def _own_rows(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
-    """What the publisher itself observes: the commit's files, and which journals lost rows."""
-    launcher = each.first.spool_folder.launcher
-    stamp = rows.Stamp("publisher", 0, launcher.identity.started, each.first.process.stamp.rank, worker=True)
-    found: list[rows.Row] = [rows.Header(VERSION, stamp), rows.Site(0, CommittedCode.name, "probe", "git")]
-    if any(
-        path.name.endswith(LOST) for spool_folder in each.spool_folders for path in spool_folder.journals()
-    ):
-        found.append(rows.Trouble("", "a process could not write all of its evidence", failed=True))
-    if launcher.repository and (commit := launcher.identity.code.commit):
-        paths = {path for one in record.seen.get(IMPORTED_CODE, []) for path in one.value}
-        try:
-            blobs = git.committed(Path(launcher.repository), commit, sorted(paths))
-        except git.GitFailed as error:
-            return [*found, rows.Trouble(CommittedCode.name, str(error))]
-        untracked = {path for path, blob in blobs.items() if blob is None}
-        for path in as_pip_installed(Path(launcher.repository), untracked):
-            del blobs[path]
-        others = sorted(
-            {spool_folder.launcher.identity.code.commit or commit for spool_folder in each.spool_folders}
-            - {commit}
-        )
-        listings = [{"commit": commit, "blobs": blobs}, *({"commit": other, "blobs": {}} for other in others)]
-        found += [rows.Observation(0, pack(listing)) for listing in listings]
-    return found
-
-
-def _deaths(each: LaunchGroup) -> Iterator[rows.Row]:
-    """The first rank to stop is the likeliest cause of the others' end."""
-    for leader in sorted(each.leaders, key=lambda leader: leader.written):
-        if cause := exits.death_of(leader.process.stamp, leader.spool_folder):
-            yield rows.Site(2, Death.name, "probe", "the process's end")
-            yield rows.Observation(2, msgspec.to_builtins(Death(cause, leader.process.stamp.rank)))
-            return
-
-
-def _experiments(each: LaunchGroup) -> Iterator[rows.Row]:
-    with suppress(OSError, msgspec.DecodeError):
-        found = msgspec.json.decode((each.first.spool_folder.path / EXPERIMENTS).read_bytes())
-        yield rows.Site(3, Experiment.name, "probe", "manifest ablate")
-        yield from (rows.Observation(3, one) for one in found)
-
-
 def _continued(directory: Path, earlier: list[Launch], step: int) -> str | None:
-    """The latest launch that took the checkpoint's step, or that numbers no steps at all."""
+    """Find the latest launch that took the checkpoint's step, or that numbers no steps at all."""
     for launch in reversed(earlier):
         reached = max((_last_step(directory / path) for path in launch.evidence), default=0)
         if launch.first_step < step and (step <= reached or not reached):
@@ -288,6 +230,7 @@ def _last_step(path: Path) -> int:
 
 
 def _requests(record: LaunchRecord, launch: Launch) -> list[Field]:
+    """List a launch's configured fields, and its commit."""
     commit, paired = launch.identity.code.commit, Paired([ImportedCode().ref()])
     requests = requests_of(record)
     requests.setdefault(
@@ -296,11 +239,11 @@ def _requests(record: LaunchRecord, launch: Launch) -> list[Field]:
     return list(requests.values())
 
 
-def _placed(asked: Field, launch: Launch, directory: Path) -> Field:
+def _placed(field: Field, launch: Launch, directory: Path) -> Field:
     """Give the field its launch, and the artifact that is the requested file itself, if one is."""
-    value, source = unpack(asked.value), asked.source
+    value, source = unpack(field.value), field.source
     if isinstance(value, Content) and value.inode and directory.is_dir():
         alike = (path for path, size in LocalTree(directory).sizes.items() if size == value.size)
         if path := next((path for path in alike if inode_of(directory / path) == value.inode), None):
             source = msgspec.structs.replace(source, path=path)
-    return msgspec.structs.replace(asked, launch=launch.id, source=source)
+    return msgspec.structs.replace(field, launch=launch.id, source=source)

@@ -1,4 +1,4 @@
-"""How ranks meet at the end with no collective: through the spool, and never for long."""
+"""Lets ranks meet at the end with no collective: through the spool, and never for long."""
 
 import os
 import time
@@ -31,7 +31,7 @@ def _wait(done: Callable[[], bool], seconds: float) -> None:
 
 
 def gather(directory: Path, spool_folder: SpoolFolder) -> list[LaunchGroup]:
-    """The directory's launches, once every rank of the last one has caught up, or time has run out."""
+    """List the directory's launches, once every rank of the last one has caught up or time has run out."""
     groups: list[LaunchGroup] = []
 
     def caught_up() -> bool:
@@ -69,6 +69,8 @@ def wait_for_the_others(spool_folder: SpoolFolder) -> None:
 
 
 class _Shared(msgspec.Struct):
+    """The report of one save, as rank 0 leaves it for the other ranks."""
+
     report: Report
     steps: dict[str, int]
     """The last step of each process when the run was sealed."""
@@ -76,6 +78,7 @@ class _Shared(msgspec.Struct):
 
 
 def share(report: Report, launch: LaunchGroup) -> None:
+    """Leave the report of a save in the spool folder of every node."""
     steps = {each.process.stamp.id: max(each.process.steps.numbers, default=0) for each in launch.leaders}
     data = msgspec.json.encode(_Shared(report, steps, os.urandom(8).hex()))
     for spool_folder in launch.spool_folders:
@@ -90,7 +93,7 @@ class ReportsOfRankZero:
         self._returned: str | None = None
 
     def wait(self, log: Journal, since: float) -> Report:
-        """Wait for as long as hashing the directory could take. An earlier save's report does not count."""
+        """Wait for this save's report, for as long as hashing the directory could take."""
         size = sum(LocalTree(self._directory).sizes.values()) if self._directory.is_dir() else 0
         _wait(lambda: self._of_this_save(log, since) is not None, 3 * PATIENCE + size / 50e6)
         if (shared := self._of_this_save(log, since)) is None:
@@ -100,7 +103,10 @@ class ReportsOfRankZero:
         return shared.report
 
     def _of_this_save(self, log: Journal, since: float) -> _Shared | None:
-        """Rank 0 does not wait for a rank that has taken all of its steps, so it may have sealed already."""
+        """Return the shared report if it is of this save.
+
+        Rank 0 does not wait for a rank that has taken all of its steps, so it may have sealed already.
+        """
         if not self._path.exists():
             return None
         shared = msgspec.json.decode(self._path.read_bytes(), type=_Shared)

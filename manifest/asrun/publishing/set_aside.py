@@ -92,7 +92,7 @@ def place_of(directory: Path) -> Path | None:
 
 
 def put_back(directory: Path) -> bool:
-    """Return the directory's record to it. False if none is set aside, or if it has to stay there."""
+    """Give the directory its record back. Returns False if none is set aside, or if it has to stay there."""
     place = place_of(directory)
     if place is None or not directory.is_dir() or (_holds_a_manifest(place) and _holds_a_manifest(directory)):
         return False

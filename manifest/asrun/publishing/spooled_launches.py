@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from asrun.publishing.launches import LaunchGroup, group
+from asrun.recorder import file_records
+from asrun.recorder.file_records import OpenedFile
 from asrun.recorder.spool import SpoolFolder, spool_folders_for, within_reach
 from asrun.recorder.stamps import is_alive
 
@@ -24,9 +26,8 @@ def _with_the_resumed(groups: list[LaunchGroup], directory: Path) -> list[Launch
     """Add each stopped launch whose checkpoint one of these read and resumed from, wherever that lay."""
     for resumed in groups:  # The list grows, since such a launch may have resumed another.
         if resumed.first.process.resumed_from:
-            read = {
-                path.resolve().parent for path, written in resumed.first.spool_folder.touched() if not written
-            }
+            opened = file_records.read(OpenedFile, resumed.first.spool_folder)
+            read = {Path(each.path).resolve().parent for each in opened if not each.written}
             known = {folder.path for each in groups for folder in each.spool_folders}
             for other in within_reach(directory):
                 has_stopped = other.launcher.exit_code or not is_alive(other.launcher.stamp)
@@ -43,5 +44,5 @@ def _with_the_resumed(groups: list[LaunchGroup], directory: Path) -> list[Launch
 
 
 def _matters(each: LaunchGroup) -> bool:
-    """A wrapped command that took no step, as with --help or an evaluation, made no weights."""
+    """Tell whether a launch may have made weights. A wrapped one with no step, as for --help, made none."""
     return not each.first.spool_folder.launcher.wraps or bool(each.first.process.steps)

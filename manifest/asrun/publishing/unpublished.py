@@ -21,7 +21,10 @@ def has_unpublished_record(directory: Path) -> bool:
 
 
 def _wrote_there(spool_folder: SpoolFolder, directory: Path) -> bool:
-    """It did not if every file is newer than its last row, as after a wipe and an unrecorded run."""
+    """Tell whether the directory's files may be this command's.
+
+    They are not if every one is newer than its last row, as after a wipe and an unrecorded run.
+    """
     with suppress(OSError):
         ended = max(path.stat().st_mtime for path in spool_folder.path.iterdir()) + _COARSEST_CLOCK
         times = [(directory / path).stat().st_mtime for path in LocalTree(directory).sizes]

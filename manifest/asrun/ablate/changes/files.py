@@ -1,4 +1,4 @@
-"""Other content for a file that a key names, and a config with one value changed."""
+"""Makes other content for a file that a key names, and changes one value in a config."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _MOST_ENDS = 300
 
 
 def other_contents(path: Path) -> Iterator[tuple[str, bytes]]:
-    """Each with words for it. A binary file has none."""
+    """Yield other contents for a text file, each after the words that describe it. A binary file has none."""
     if path.stat().st_size > _LARGEST or b"\0" in (data := path.read_bytes()):
         return
     with suppress(Unreadable):
@@ -45,9 +45,10 @@ def _of_a_document(document: Any) -> Iterator[tuple[str, Any]]:
 
 
 def with_value(name: str, data: bytes, key: str, value: Any) -> bytes | None:
-    """Only the value's own text changes, so that anchors, tags and code stay as they are.
+    """Return a config with another value for one key, or None if that key's place is not found.
 
-    Each stretch that may be the value is replaced in turn, until the config reads as it should.
+    Only the value's own text changes, so that anchors, tags and code stay as they are. Each stretch that may
+    be the value is replaced in turn, until the config reads as it should.
     """
     before = values_of(name, data)[0]
     spelt = (ascii(value) if name.endswith(".py") else _as_json(value)).encode()
@@ -69,7 +70,7 @@ def with_value(name: str, data: bytes, key: str, value: Any) -> bytes | None:
 
 
 def _as_json(value: Any) -> str:
-    """YAML and TOML read it too, if a float with an exponent has a point."""
+    """Spell a value as JSON. YAML and TOML read that too, if a float with an exponent has a point."""
     if isinstance(value, list):
         return f"[{', '.join(map(_as_json, value))}]"
     text = json.dumps(value)

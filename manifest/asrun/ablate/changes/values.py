@@ -1,4 +1,4 @@
-"""Other values for a key."""
+"""Chooses other values for a key."""
 
 import os
 import re
@@ -14,12 +14,14 @@ _NUMBERS = re.compile(r"[\d.e-]+(,[\d.e-]+)+")
 
 
 class Others(NamedTuple):
-    """`values` must all change nothing before a key is blamed. `early` only try to make a late key act
-    now."""
+    """The other values to try for a key."""
 
     values: list[Any]
+    """These must all change nothing before the key is blamed."""
     early: list[Any] = []
+    """These only try to make a key act now that would act late."""
     is_choice: bool = False
+    """Whether they are among the choices that the program lists."""
     is_made_up: bool = False
     """Whether they are words that the program may not know."""
 
@@ -38,8 +40,8 @@ def others_of(key: Key) -> Others:
     return Others(values[:1]) if is_plumbing(key.name) else Others(values, early)
 
 
-def _distinct(values: Any, typed: Any) -> list[Any]:
-    return [each for each in {repr(each): each for each in values}.values() if each != typed]
+def _distinct(values: Any, configured: Any) -> list[Any]:
+    return [each for each in {repr(each): each for each in values}.values() if each != configured]
 
 
 def _of_text(text: str, known: list[Any]) -> Others:
@@ -54,7 +56,7 @@ def _of_text(text: str, known: list[Any]) -> Others:
 
 
 def varied(value: Any, choices: list[Any] | None = None) -> Iterator[Any]:
-    """A near value first. Far ones follow in both directions, since the value may be a threshold."""
+    """Yield a near value, and then far ones in both directions, since the value may be a threshold."""
     if isinstance(value, bool):
         yield not value
     elif isinstance(value, int):
@@ -72,7 +74,7 @@ def varied(value: Any, choices: list[Any] | None = None) -> Iterator[Any]:
 
 
 def _of_a_list(items: list[Any], choices: list[Any]) -> Iterator[list[Any]]:
-    """One item at a time: weights that are all halved may be normalised to the same."""
+    """Vary one item at a time, since weights that are all halved may be normalised to the same."""
     if all(isinstance(item, str) for item in items):
         yield from [items[:-1], items[1:]] if len(items) > 1 else []
         yield from [[other, *items[1:]] for other in choices if other not in items][:1]

@@ -1,5 +1,7 @@
-"""Where there are no namespaces: the trial works in a copy of the user's folders, and may write nowhere
-else."""
+"""Contains a trial where there are no namespaces.
+
+The trial works in a copy of the user's folders, and may write nowhere else.
+"""
 
 import os
 import re
@@ -9,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from asrun.ablate.containment import kernel, shared_memory
-from asrun.ablate.messages import Order, Site
+from asrun.ablate.messages import HostSite, Order
 
 LARGEST_COPY = 16 << 20
 """A larger file is linked, if the kernel can refuse a write through the link."""
@@ -34,9 +36,9 @@ def _devices() -> Iterator[str]:
 
 
 class Copies:
-    """The copies are at the same place in every trial of a host, so that paths do not differ between them."""
+    """One host's copies. They lie at the same place in every trial, so that paths do not differ."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: HostSite) -> None:
         self._site, self._prefix = site, f"{site.folder}/files"
         self._roots = [a for a in site.roots if not any(a.startswith(f"{b}/") for b in site.roots)]
         self._pattern = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, self._roots))})(?![\w.-])")
@@ -44,10 +46,11 @@ class Copies:
         self._may_link = kernel.can_restrict_writes()
 
     def path(self, real: str) -> str:
-        """A text, with the paths of the user's folders in it changed to those of the copies."""
+        """Change the paths of the user's folders in a text to those of the copies."""
         return self._pattern.sub(lambda found: self._prefix + found[1], real)
 
     def real(self, text: str) -> str:
+        """Change the paths of the copies in a text back to the user's."""
         return text.replace(self._prefix, "")
 
     def environment(self) -> dict[str, str]:
@@ -57,6 +60,7 @@ class Copies:
         return moved | own | {"HF_DATASETS_CACHE": self.path(datasets_cache())}
 
     def fill(self) -> None:
+        """Copy the user's folders afresh."""
         shutil.rmtree(self._prefix, ignore_errors=True)
         os.makedirs(f"{self._site.folder}/tmp", exist_ok=True)
         self._stamps, self._bytes = {}, 0
@@ -65,6 +69,7 @@ class Copies:
             self._copy(root)
 
     def enter(self, order: Order) -> None:
+        """Move this process into fresh copies, and let the kernel refuse other writes if it can."""
         self.fill()
         os.chdir(self.path(self._site.cwd))
         if self._may_link:

@@ -1,4 +1,4 @@
-"""In a trial that works in copies: refuses Python's own writes elsewhere, and its connections.
+"""Refuses Python's own writes elsewhere, and its connections, in a trial that works in copies.
 
 The kernel refuses such writes too where it has Landlock. This also gives a linked file a copy of its own
 before it is written, and a clear error.
@@ -34,6 +34,8 @@ _RANKS = ("torch", "accelerate", "deepspeed", "lightning", "lightning_fabric", "
 
 
 class Guard:
+    """Raises before a forbidden access. It has its own audit hook, as the recorder's lets no error out."""
+
     def __init__(self, folder: str) -> None:
         self._folders = (f"{folder}/", "/proc/")
 
@@ -86,7 +88,7 @@ class Guard:
         return watched
 
     def _watch_torch(self, module: ModuleType) -> None:
-        """These two open their files natively."""
+        """Guard torch's writer, which opens its file natively, as that of safetensors does."""
         vars(module)["_open_zipfile_writer"] = self._watching(module._open_zipfile_writer, 0)
 
     def _watch_safetensors(self, module: ModuleType) -> None:
@@ -94,7 +96,10 @@ class Guard:
 
 
 def _refuse_unless_a_rank() -> None:
-    """Launchers try a port to see whether it is free. A tracker's server may be on this machine too."""
+    """Refuse a connection unless a launcher or a rank makes it.
+
+    Launchers try a port to see whether it is free. A tracker's server may be on this machine too.
+    """
     frame = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") == "socket":
         frame = frame.f_back

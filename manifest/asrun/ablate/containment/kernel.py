@@ -1,4 +1,4 @@
-"""The Linux system calls that containment needs, and that Python does not wrap. None needs root."""
+"""Makes the Linux system calls that containment needs, and that Python does not wrap. None needs root."""
 
 import ctypes
 import fcntl
@@ -14,7 +14,7 @@ from typing import Any
 
 NEW_MOUNTS, _NEW_USER, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
 BIND, PRIVATE = 0x1000 | 0x4000, 0x40000 | 0x4000
-"""Both recursive."""
+"""The flags of a mount, both of them recursive."""
 _MOUNT_SETATTR, _LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 442, 444, 445, 446
 _ADOPT_ORPHANS, _NO_NEW_PRIVILEGES = 36, 38
 _SET_INTERFACE_FLAGS = 0x8914
@@ -27,8 +27,8 @@ _LIBC = ctypes.CDLL(None, use_errno=True)
 def _call(name: str, *arguments: Any) -> int:
     if sys.platform != "linux":
         raise OSError(0, "this is not Linux")
-    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    if (result := getattr(_LIBC, name)(*words)) < 0:
+    converted = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    if (result := getattr(_LIBC, name)(*converted)) < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return int(result)
 
@@ -68,7 +68,7 @@ def make_read_only(target: str) -> None:
 
 
 def give_up_privileges() -> None:
-    """A forked trial would keep those of the namespace's maker."""
+    """Drop the capabilities that a forked trial would keep from the namespace's maker."""
     if os.geteuid():
         _call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))
 
@@ -81,7 +81,7 @@ def can_restrict_writes() -> bool:
 
 
 def restrict_writes(paths: Iterable[str]) -> None:
-    """From now on, this process and its children can write only to these files, and under these folders."""
+    """Let this process and its children write only to these files, and under these folders, from now on."""
     rules = _call("syscall", _LANDLOCK_CREATE, struct.pack("Q", _WRITING), 8, 0)
     for path in paths:
         opened, rights = os.open(path, os.O_PATH), _WRITING if os.path.isdir(path) else _WRITING_A_FILE
@@ -98,7 +98,7 @@ def adopt_orphans() -> None:
 
 
 def end_descendants(leader: int) -> None:
-    """torchrun gives each rank a session of its own, so the leader's group is not enough."""
+    """Kill every process of a trial. Its group is not enough: torchrun gives each rank its own session."""
     with suppress(OSError):
         os.killpg(leader, signal.SIGKILL)
     with suppress(ChildProcessError):

@@ -59,7 +59,7 @@ def _replace_shared_tensors(module: ModuleType) -> None:
             return storage._new_shared_fd_cpu(file.fileno(), size)
 
     def shared(own: Any) -> Any:
-        """A loader's worker only hands its tensors over, so a copy serves as well."""
+        """Share a storage. A loader's worker only hands its tensors over, so there a copy serves as well."""
         if own.is_shared() or sys.modules["torch.utils.data"].get_worker_info() is None:
             return share(own)
         copies[:] = [new(own.nbytes()).copy_(own)]  # Kept until its descriptor has been sent.
@@ -74,7 +74,7 @@ def was_needed(output: str) -> bool:
 
 
 def may_be_let_in(command: list[str]) -> bool:
-    """Tell whether nothing of the job names /dev/shm: its words, environment, code, configs and links."""
+    """Tell whether nothing of the job names /dev/shm: its arguments, environment, code, configs and links."""
     texts = [*command, *os.environ.values()]
     return not any(FOLDER in text for text in texts) and not any(map(_names_it, [*command, *_files()]))
 

@@ -1,4 +1,7 @@
-"""A copy-on-write view of the whole machine: every path is as it was, and no write reaches the real file."""
+"""Contains a trial in a copy-on-write view of the whole machine.
+
+Every path is as it was, and no write reaches the real file.
+"""
 
 import os
 import re
@@ -10,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from asrun.ablate.containment import kernel
-from asrun.ablate.messages import Order, Site
+from asrun.ablate.messages import HostSite, Order
 
 _SHARED = ("/proc", "/sys", "/dev")
 _READ_ONLY = ("/run", "/snap", "/boot")
@@ -19,9 +22,9 @@ _LARGEST_COPY = 1 << 20
 
 
 class View:
-    """Made once in a host. Each `enter` starts from the real files again."""
+    """One host's view. Each `enter` starts from the real files again."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: HostSite) -> None:
         self._site = site
         kernel.leave_the_machine()
         self._real = os.open("/proc/self/ns/mnt", os.O_RDONLY)
@@ -36,7 +39,7 @@ class View:
         return text
 
     def enter(self, order: Order) -> None:
-        """The trial's own folder stays writable for real, and holds the layers."""
+        """Move this process into a fresh view. The trial's own folder stays real, and holds the layers."""
         folder = Path(order.folder)
         kernel.copy_of_mounts(self._real)
         self._layers, self._copies, self._mounts = [], {}, _mount_points()
@@ -54,7 +57,7 @@ class View:
         os.chdir(self._site.cwd)
 
     def _show(self, real: str, shown: str) -> None:
-        """The kernel overlays no folder that has another mount below it."""
+        """Put a real folder into the view. The kernel overlays no folder that has another mount below it."""
         if real in _SHARED:
             kernel.mount(real, shown, flags=kernel.BIND)
             return
@@ -73,6 +76,7 @@ class View:
         return any(f"{root}/".startswith(f"{real}/") for root in [*self._site.roots, self._site.folder])
 
     def _rebuild(self, real: str, shown: str) -> None:
+        """Put a folder into the view entry by entry."""
         self._layers.append((real, -1))
         for entry in os.scandir(real):
             target = os.path.join(shown, entry.name)
@@ -90,7 +94,10 @@ class View:
                     _bind_read_only(entry.path, target)
 
     def _overlay(self, real: str, shown: str, store: Path) -> bool:
-        """A disk that is itself an overlay, or is remote, cannot take the writes; memory can."""
+        """Overlay a folder so that its writes go to `store`, and return whether that worked.
+
+        A disk that is itself an overlay, or is remote, cannot take the writes. Memory can.
+        """
         upper, work = (store / f"{len(self._layers)}.{name}" for name in ("upper", "work"))
         try:
             for each in (upper, work):
@@ -106,14 +113,17 @@ class View:
         return True
 
     def _open_the_way(self, real: str, upper: Path) -> None:
-        """To write a file, the kernel copies the folders above it, which it cannot if another user's."""
+        """Make the folders above those that a trial writes into, in the upper layer.
+
+        To write a file, the kernel copies the folders above it, which it cannot if they are another user's.
+        """
         for root in map(Path, [*self._site.roots, str(Path.home()), self._site.folder]):
             if root.is_relative_to(real):
                 nearest = next(each for each in [root, *root.parents] if os.path.isdir(each))
                 (upper / nearest.relative_to(real)).mkdir(parents=True, exist_ok=True)
 
     def _name_the_loopback(self, hosts: str) -> None:
-        """Ranks look each other up by the machine's name."""
+        """Give the loopback the machine's name, by which ranks look each other up."""
         with suppress(OSError):
             own = self._memory / "hosts"
             own.write_text(f"127.0.0.1 localhost {socket.gethostname()}\n{Path('/etc/hosts').read_text()}")

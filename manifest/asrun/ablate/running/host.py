@@ -18,14 +18,13 @@ import msgspec
 
 from asrun.ablate.containment.copies import Copies
 from asrun.ablate.containment.view import View
-from asrun.ablate.messages import HOST_VARIABLE, Order, Site
+from asrun.ablate.messages import HOST_VARIABLE, HostSite, Order
 from asrun.ablate.running.supervisor import supervise
 
 
 def serve(prepare: Callable[[str], None]) -> None:
-    """Returns only in a warm trial's process. Orders come as lines on stdin, whose end is the signal to
-    go."""
-    site = msgspec.json.decode(Path(os.environ.pop(HOST_VARIABLE)).read_bytes(), type=Site)
+    """Run a trial for each line on stdin, and exit at its end. Returns only in a warm trial's process."""
+    site = msgspec.json.decode(Path(os.environ.pop(HOST_VARIABLE)).read_bytes(), type=HostSite)
     orders, answers = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -54,7 +53,8 @@ def _fork() -> int:
         return os.fork()
 
 
-def _import(site: Site, place: View | Copies, prepare: Callable[[str], None]) -> None:
+def _import(site: HostSite, place: View | Copies, prepare: Callable[[str], None]) -> None:
+    """Import the libraries once for all trials, under the variables that the script will set."""
     folder = Path(site.folder, "imports")
     folder.mkdir()
     if isinstance(place, View):
@@ -62,21 +62,21 @@ def _import(site: Site, place: View | Copies, prepare: Callable[[str], None]) ->
     prepare(str(folder))
     before = dict(os.environ)
     os.environ.update(site.environment)
-    words, sys.argv = sys.argv, sys.argv[:1]
+    arguments, sys.argv = sys.argv, sys.argv[:1]
     gc.disable()
     for name in site.imports:
         with suppress(Exception, SystemExit):
             importlib.import_module(name)
     gc.freeze()
     gc.enable()
-    sys.argv = words
+    sys.argv = arguments
     for name in site.environment.keys() - before.keys():
         os.environ.pop(name, None)
     os.environ.update({name: before[name] for name in site.environment.keys() & before.keys()})
 
 
-def _clear(site: Site, outside: int) -> None:
-    """The command does this too, unless it was killed."""
+def _clear(site: HostSite, outside: int) -> None:
+    """Remove this host's folder, and the command's if it was the last, in case the command was killed."""
     os.fchdir(outside)
     remove(os.path.basename(site.folder))
     with suppress(OSError):
@@ -87,7 +87,7 @@ def _clear(site: Site, outside: int) -> None:
 
 
 def remove(folder: str | Path) -> None:
-    """An overlay leaves a folder that nobody may enter."""
+    """Remove a trial's folder, including the one that an overlay leaves and nobody may enter."""
     for inner in Path(folder).glob("**/layers/*.work/work"):
         with suppress(OSError):
             inner.chmod(0o700)

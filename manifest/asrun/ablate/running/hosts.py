@@ -1,4 +1,4 @@
-"""The command's side of the hosts: starts them, and hands each one order at a time."""
+"""Starts the hosts from the command's side, and hands each one order at a time."""
 
 import itertools
 import os
@@ -14,7 +14,15 @@ import msgspec
 
 from asrun.ablate.containment import offline, shared_memory
 from asrun.ablate.containment.copies import Copies
-from asrun.ablate.messages import GUARD_VARIABLE, HOST_VARIABLE, Method, Order, Result, Site, Start
+from asrun.ablate.messages import (
+    GUARD_VARIABLE,
+    HOST_VARIABLE,
+    Containment,
+    HostSite,
+    Order,
+    Start,
+    TrialResult,
+)
 from asrun.ablate.running import host
 from asrun.launcher.execute import BOOT
 from asrun.recorder.spool import PART_VARIABLE
@@ -30,7 +38,9 @@ _UNLESS_SET = {
 
 
 class Host:
-    def __init__(self, site: Site, command: list[str] | None) -> None:
+    """One host process, which runs one trial at a time."""
+
+    def __init__(self, site: HostSite, command: list[str] | None) -> None:
         self._folder, self._numbers = Path(site.folder), itertools.count()
         self._folder.mkdir(parents=True)
         (self._folder / "site.json").write_bytes(msgspec.json.encode(site))
@@ -56,7 +66,7 @@ class Host:
                 start_new_session=True,
             )
 
-    def run(self, order: Order) -> Result:
+    def run(self, order: Order) -> TrialResult:
         assert self._process.stdin and self._process.stdout
         folder = self._folder / str(next(self._numbers))
         try:
@@ -65,9 +75,9 @@ class Host:
             (folder / "order.json").write_bytes(msgspec.json.encode(order))
             self._process.stdin.write(f"{folder.name}\n".encode())
             self._process.stdout.readline()
-            return msgspec.json.decode((folder / "result.json").read_bytes(), type=Result)
+            return msgspec.json.decode((folder / "result.json").read_bytes(), type=TrialResult)
         except (OSError, ValueError):
-            return Result(1, error=f"the trial could not be started: {self._last_words()}")
+            return TrialResult(1, error=f"the trial could not be started: {self._last_words()}")
         finally:
             host.remove(folder)
 
@@ -89,7 +99,7 @@ class Host:
 
 
 class Hosts:
-    """As many as there are trials at once."""
+    """A pool with as many hosts as there are trials at once."""
 
     def __init__(self, scratch: Path, roots: list[str]) -> None:
         self.scratch, self._roots = scratch, roots
@@ -98,20 +108,20 @@ class Hosts:
         self._numbers = itertools.count()
         self._warm: Start | None = None
         self._is_closed = self._shares_memory = False
-        self.method: Method = "copy" if os.environ.get(METHOD_VARIABLE) == "copy" else "view"
+        self.method: Containment = "copy" if os.environ.get(METHOD_VARIABLE) == "copy" else "view"
 
     def choose_method(self) -> None:
-        """A view needs user namespaces, which containers and some distributions switch off."""
+        """Fall back on copies if a view fails. It needs user namespaces, which containers may switch off."""
         if self.method == "view" and self.run_cold(Order(["touch", "asrun-trial"], None)).status != 0:
             self.method = "copy"
 
     def warm_up(self, start: Start | None) -> None:
-        """From now on, fork trials from the command itself; or, with no `start`, no longer."""
+        """Fork the trials from the command itself from now on, or with no `start`, stop doing so."""
         self._warm, self._idle = start, SimpleQueue()
         for each in self._all:
             each.dismiss()
 
-    def run(self, order: Order) -> Result:
+    def run(self, order: Order) -> TrialResult:
         try:
             chosen = self._idle.get_nowait()
         except Empty:
@@ -120,14 +130,16 @@ class Hosts:
         self._idle.put(chosen)
         return result
 
-    def run_cold(self, order: Order) -> Result:
+    def run_cold(self, order: Order) -> TrialResult:
+        """Run a trial that starts the command anew."""
         chosen = self._start(None)
         try:
             return self._run_on(chosen, order)
         finally:
             chosen.dismiss()
 
-    def _run_on(self, chosen: Host, order: Order) -> Result:
+    def _run_on(self, chosen: Host, order: Order) -> TrialResult:
+        """Run a trial, and again with named shared memory if it failed for want of that and may have it."""
         order = msgspec.structs.replace(order, shares_memory=self._shares_memory)
         result = chosen.run(order)
         if (
@@ -148,7 +160,7 @@ class Hosts:
     def _start(self, warm: Start | None) -> Host:
         if self._is_closed:
             raise CannotJudge("interrupted")
-        site = Site(
+        site = HostSite(
             str(self.scratch / f"host{next(self._numbers):03}"), self.method, os.getcwd(), self._roots
         )
         if warm:

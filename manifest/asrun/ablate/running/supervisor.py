@@ -11,7 +11,7 @@ import msgspec
 from asrun.ablate.containment import kernel
 from asrun.ablate.containment.copies import Copies
 from asrun.ablate.containment.view import View
-from asrun.ablate.messages import EXITING, Mark, Order, Result, Start, Stop
+from asrun.ablate.messages import EXITING, Mark, Order, Start, Stop, TrialResult
 from asrun.ablate.running.written import describe
 from asrun.recorder.spool import TRIAL_VARIABLE
 
@@ -22,7 +22,7 @@ _ROWS = msgspec.json.Decoder(Mark | Start | Stop)
 
 
 def supervise(place: View | Copies, folder: Path, lifeline: int, outside: int) -> Order:
-    """Returns only in the trial's process."""
+    """Fork a trial, see it to its end, and exit. Returns only in the trial's process."""
     try:
         order = msgspec.json.decode((folder / "order.json").read_bytes(), type=Order)
         os.close(outside)
@@ -35,20 +35,21 @@ def supervise(place: View | Copies, folder: Path, lifeline: int, outside: int) -
         result = _watch(trial, order, lifeline)
         _collect(result, place, order, began)
     except Exception as error:
-        result = Result(1, error=f"the trial could not be set up: {error}")
+        result = TrialResult(1, error=f"the trial could not be set up: {error}")
     with suppress(OSError):
         (folder / "result.json").write_bytes(msgspec.json.encode(result))
     os._exit(0)
 
 
 def _files_clock(folder: Path) -> int:
-    """A time that is not before that of any file so far. Their clock is coarser than Python's."""
+    """Return a time that is not before that of any file so far. Their clock is coarser than Python's."""
     (folder / "arranged").touch()
     time.sleep(_POLL)
     return (folder / "arranged").stat().st_mtime_ns
 
 
 def _arrange(order: Order, place: View | Copies) -> None:
+    """Hide and change the trial's own files as the order says."""
     for hidden in _inside(order.hidden, place):
         with suppress(OSError):
             (os.rmdir if os.path.isdir(hidden) else os.remove)(hidden)
@@ -68,15 +69,15 @@ def _arrange(order: Order, place: View | Copies) -> None:
 
 
 def _inside(paths: list[str], place: View | Copies) -> list[str]:
-    """The trial's own files of these names. A copy may be a link to the user's, or lie under one."""
+    """List the trial's own files of these names. A copy may be a link to the user's, or lie under one."""
     if isinstance(place, View):
         return paths
     folders = {path: os.path.realpath(os.path.dirname(place.path(path))) for path in paths}
     return [place.path(path) for path, folder in folders.items() if place.real(folder) != folder]
 
 
-def _is_a_config(word: str) -> bool:
-    return word.endswith((".yaml", ".yml", ".json", ".toml")) and os.path.isfile(word)
+def _is_a_config(argument: str) -> bool:
+    return argument.endswith((".yaml", ".yml", ".json", ".toml")) and os.path.isfile(argument)
 
 
 def _become_the_trial(place: View | Copies, order: Order, lifeline: int) -> Order:
@@ -96,8 +97,8 @@ def _become_the_trial(place: View | Copies, order: Order, lifeline: int) -> Orde
     return moved_order
 
 
-def _watch(trial: int, order: Order, lifeline: int) -> Result:
-    began, result = time.monotonic(), Result(None)
+def _watch(trial: int, order: Order, lifeline: int) -> TrialResult:
+    began, result = time.monotonic(), TrialResult(None)
     try:
         while not _has_stopped(Path(order.folder)):
             ended, status = os.waitpid(trial, os.WNOHANG)
@@ -119,7 +120,10 @@ def _watch(trial: int, order: Order, lifeline: int) -> Result:
 
 
 def _status_if_stuck(path: Path) -> int | None:
-    """Of a program that has ended, and whose process does not. One that succeeded may still be saving."""
+    """Return the status of a program that has ended while its process has not, once its grace is over.
+
+    One that succeeded gets longer, since it may still be saving.
+    """
     with suppress(OSError):
         found = path.stat()
         if time.time() - found.st_mtime > (_GRACE_AFTER_FAILURE if found.st_size else _GRACE):
@@ -128,12 +132,13 @@ def _status_if_stuck(path: Path) -> int | None:
 
 
 def _has_stopped(folder: Path) -> bool:
-    """Each rank that has stopped leaves a file, named after how many such files are enough."""
+    """Tell whether enough ranks have stopped. Each leaves a file, named after how many are enough."""
     names = [name for name in os.listdir(folder) if name.startswith("stopped.")]
     return any(int(name.split(".")[1]) <= len(names) for name in names)
 
 
-def _collect(result: Result, place: View | Copies, order: Order, began: int) -> None:
+def _collect(result: TrialResult, place: View | Copies, order: Order, began: int) -> None:
+    """Add the trial's traces, output and files to its result."""
     folder = Path(order.folder)
     for trace in folder.glob("trace.*"):
         lines = place.real(trace.read_text("utf-8")).split("\n")[:-1]

@@ -1,4 +1,4 @@
-"""What a file that a trial wrote holds: tensors, text, or both, as a checkpoint does."""
+"""Describes a file that a trial wrote: it holds tensors, text, or both, as a checkpoint does."""
 
 import hashlib
 import os
@@ -48,12 +48,12 @@ def _digest(file: BinaryIO, start: int) -> str:
 
 
 def _tokens(header: bytes) -> str:
-    """The metadata of a safetensors file comes in any order, and its length moves the padding."""
+    """Sort a safetensors header, whose metadata comes in any order and moves the padding."""
     return "\n".join(sorted(re.split(r"[{},]", header.decode("utf-8", "replace").strip())))
 
 
 def _read_archive(file: BinaryIO, written: Written) -> bool:
-    """torch's format and numpy's. The archive's own name and times are left out."""
+    """Describe an archive of torch or numpy, less its own name and times. Returns False for any other."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
         arrays = [each for each in entries if re.search(r"/data/\d+$|\.npy$", each.filename)]
@@ -67,7 +67,7 @@ def _read_archive(file: BinaryIO, written: Written) -> bool:
 
 
 def _values_in(pickled: bytes) -> str | None:
-    """The plain values, on one line. Nothing is unpickled."""
+    """List a pickle's plain values on one line, without unpickling it."""
     words = []
     with suppress(ValueError):
         for operation, value, _ in pickletools.genops(pickled):

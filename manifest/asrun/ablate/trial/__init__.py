@@ -1,1 +1,1 @@
-"""What runs inside a trial's processes."""
+"""Holds the code that runs inside a trial's processes."""

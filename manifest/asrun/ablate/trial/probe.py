@@ -1,25 +1,30 @@
-"""The one probe of a trial. It digests each stage of a step."""
+"""Digests what each step of a trial does."""
 
 import zlib
 from typing import Any
 
 from asrun.ablate.digests import measure
-from asrun.ablate.trial.trace import TRACE
+from asrun.ablate.messages import StageDigest
+from asrun.ablate.trial.trace import Trace
 from asrun.instrument.batches import Batch
 from asrun.instrument.probe import Probe, TrainingState
+from asrun.instrument.session import SESSION
 from asrun.instrument.tensors import parameters_of
 from asrun_schema.probe_evidence.experiments import Stage
 
 
 class TrialProbe(Probe):
+    """Digests each stage of a step, and gives the digests to the trace."""
+
     evidence = ()
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
-        self._stages: dict[Stage, tuple[str, list[float]]] = {}
+        self._trace = SESSION.watcher(Trace)
+        self._stages: dict[Stage, StageDigest] = {}
         self._trained: dict[int, Any] = {}
         self._losses: list[Any] = []
-        self._gradients: list[tuple[str, list[float]]] = []
+        self._gradients: list[StageDigest] = []
         self._batches = 0
         self._has_measured = False
 
@@ -36,7 +41,7 @@ class TrialProbe(Probe):
             self._stages["initial weights"] = measure([*self._trained.values(), *self._untrained(False)])
 
     def on_update(self, optimizer: Any) -> None:
-        """An optimizer that runs the backward pass in a closure has no gradients yet."""
+        """Measure the gradients, unless the optimizer has yet to run the backward pass in a closure."""
         self._has_measured = False
         self._measure_gradients(optimizer)
 
@@ -45,7 +50,7 @@ class TrialProbe(Probe):
             self._measure_gradients(optimizer)
 
     def _measure_gradients(self, optimizer: Any) -> None:
-        if self._losses and TRACE.marks_next_step:
+        if self._losses and self._trace.marks_next_step:
             self._gradients.append(measure(p.grad for p in parameters_of(optimizer) if p.grad is not None))
             self._has_measured = True
 
@@ -63,15 +68,15 @@ class TrialProbe(Probe):
 
     def on_step(self) -> None:
         stages = self._stages
-        if TRACE.marks_next_step:
-            stages["batches"] = str(self._batches), []
+        if self._trace.marks_next_step:
+            stages["batches"] = StageDigest(str(self._batches), [])
             stages["loss"] = measure(self._losses)
             digests, sums = "".join(d for d, _ in self._gradients), [n for _, s in self._gradients for n in s]
-            stages["gradients"] = digests, sums
+            stages["gradients"] = StageDigest(digests, sums)
             stages["weights"] = measure(self._trained.values())
             stages["other tensors"] = measure(self._untrained(True))
         self._losses, self._gradients = [], []
-        TRACE.step(stages)
+        self._trace.step(stages)
 
     def on_close(self) -> None:
         self._trained = {}

@@ -1,5 +1,7 @@
-"""Seeds every generator that the script leaves to chance. A seed of the script's own comes later, and
-wins."""
+"""Seeds every generator that the script leaves to chance.
+
+A seed of the script's own comes later, and wins.
+"""
 
 import os
 import random
@@ -9,9 +11,15 @@ from collections import Counter
 from types import ModuleType
 from typing import Any
 
+from asrun.instrument.session import SESSION, Watcher
 from asrun.recorder import imports
 
-_drawn: Counter[tuple[str, int]] = Counter()
+
+class _SeedsDrawn(Watcher):
+    """Counts the seeds that each place in the code has asked for."""
+
+    def __init__(self) -> None:
+        self.by_place: Counter[tuple[str, int]] = Counter()
 
 
 def _of_the_rank() -> int:
@@ -19,16 +27,17 @@ def _of_the_rank() -> int:
 
 
 def _of_the_caller(*_: Any) -> int:
-    """By the place that asks, so that one more generator elsewhere changes no other's seed."""
+    """Derive a seed from the place that asks, so that one more generator elsewhere does not change it."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__") in ("random", __name__):
         frame = frame.f_back
-    place = frame.f_code.co_name, frame.f_lineno
-    _drawn[place] += 1
-    return zlib.crc32(repr((place, _drawn[place])).encode(), _of_the_rank())
+    place, drawn = (frame.f_code.co_name, frame.f_lineno), SESSION.watcher(_SeedsDrawn).by_place
+    drawn[place] += 1
+    return zlib.crc32(repr((place, drawn[place])).encode(), _of_the_rank())
 
 
 def plant() -> None:
+    """Seed Python's generators now, and those of numpy and torch once they are imported."""
     seed = random.Random.seed
 
     def seeding(generator: random.Random, a: Any = None, version: int = 2) -> None:

@@ -1,4 +1,4 @@
-"""Sets a process of a trial up: its words, its seeds, and the hooks that count its steps."""
+"""Sets a process of a trial up: its arguments, its seeds, and the hooks that count its steps."""
 
 import atexit
 import os
@@ -14,7 +14,7 @@ from asrun.ablate.containment import offline
 from asrun.ablate.containment.guard import Guard
 from asrun.ablate.messages import EXITING, GUARD_VARIABLE, HOST_VARIABLE, Order
 from asrun.ablate.trial import keys, seeds
-from asrun.ablate.trial.trace import TRACE
+from asrun.ablate.trial.trace import Trace
 from asrun.capture import command_line, requests
 from asrun.capture.reads import account, ledger
 from asrun.instrument.registry import discover
@@ -30,7 +30,7 @@ _PROGRAM_VARIABLE = "ASRUN_TRIAL_PROGRAM"
 
 
 def boot() -> None:
-    """From `sitecustomize`. In a host, it returns only in the process of a trial."""
+    """Set this process up, from `sitecustomize`. In a host, it returns only in the process of a trial."""
     if HOST_VARIABLE in os.environ:
         from asrun.ablate.running.host import serve
 
@@ -41,13 +41,13 @@ def boot() -> None:
     prepare(folder)
     if allowed := os.environ.get(GUARD_VARIABLE):
         Guard(allowed).install()
-    _change_words(order)
+    _change_arguments(order)
     command_line.line.LINE.begin()
     if order.config:
         requests.add_config(order.config)
     seeds.plant()
-    program, words = msgspec.json.decode(os.environ[_PROGRAM_VARIABLE])
-    TRACE.begin(order, program, words, is_first=int(pid) == os.getpid())
+    program, arguments = msgspec.json.decode(os.environ[_PROGRAM_VARIABLE])
+    SESSION.watcher(Trace).begin(order, program, arguments, is_first=int(pid) == os.getpid())
     atexit.register(_finish, os.getpid())
     if int(pid) == os.getpid():
         exits.watch()
@@ -55,11 +55,11 @@ def boot() -> None:
 
 
 def prepare(folder: str) -> None:
-    """All that may come before the libraries are imported, and so before a host forks."""
+    """Attach the hooks, which comes before the libraries are imported, and so before a host forks."""
     if not SESSION.frameworks:
         imports.find_modules()
         SESSION.set_up(discover(frameworks), _probes)
-        for hook in (*command_line.PARSERS, *loaders.HOOKS, *keys.HOOKS):
+        for hook in (*command_line.PARSERS, *loaders.HOOKS, *SESSION.watcher(keys.ParserOptions).hooks()):
             hook.attach()
         account.begin(folder)
         offline.install()
@@ -74,23 +74,26 @@ def _probes() -> "list[type[Probe]]":
     return [TrialProbe]
 
 
-def _change_words(order: Order) -> None:
-    """Inside the process, so that it does not matter which launcher or shell script wrote them."""
+def _change_arguments(order: Order) -> None:
+    """Edit the command line inside the process, whichever launcher or shell script wrote it."""
     if "--multiprocessing-fork" in sys.argv and _PROGRAM_VARIABLE in os.environ:
         return
-    words = sys.argv[1:]
-    before = sys.orig_argv[: len(sys.orig_argv) - len(words)]
+    arguments = sys.argv[1:]
+    before = sys.orig_argv[: len(sys.orig_argv) - len(arguments)]
     program = os.path.basename(before[-1])
-    for old, new in order.words if program == order.program else ():
-        places = (at for at in range(len(words), -1, -1) if words[at : at + len(old)] == old)
+    for old, new in order.edits if program == order.program else ():
+        places = (at for at in range(len(arguments), -1, -1) if arguments[at : at + len(old)] == old)
         if (at := next(places, None)) is not None:
-            words[at : at + len(old)] = new
-    sys.argv[1:], sys.orig_argv[:] = words, [*before, *words]
-    os.environ[_PROGRAM_VARIABLE] = msgspec.json.encode([program, words]).decode()
+            arguments[at : at + len(old)] = new
+    sys.argv[1:], sys.orig_argv[:] = arguments, [*before, *arguments]
+    os.environ[_PROGRAM_VARIABLE] = msgspec.json.encode([program, arguments]).decode()
 
 
 def _leave_status(pid: int, path: Path) -> None:
-    """The exit hooks of MPI, or of a library that was imported before the fork, may wait for ever."""
+    """Tell the supervisor that the program has ended, and whether it failed.
+
+    The exit hooks of MPI, or of a library that was imported before the fork, may wait for ever.
+    """
     if os.getpid() == pid:
         with suppress(OSError):
             path.write_text("failed" if exits.failure() else "")
@@ -99,4 +102,4 @@ def _leave_status(pid: int, path: Path) -> None:
 def _finish(pid: int) -> None:
     if os.getpid() == pid and SESSION.latest:
         SESSION.settle()
-        TRACE.end()
+        SESSION.watcher(Trace).end()

@@ -1,4 +1,4 @@
-"""What one rank of a trial writes down, and its stop."""
+"""Writes down what one rank of a trial does, and stops it when it has shown enough."""
 
 import os
 import sys
@@ -6,48 +6,50 @@ import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import msgspec
 
-from asrun.ablate.messages import Mark, Order, Reference, Row, Start, Stop
+from asrun.ablate.messages import Mark, Order, Reference, StageDigest, Start, Stop, TraceRow
 from asrun.ablate.trial import keys
-from asrun.analysis.program import loaded_files
+from asrun.capture.reads.static.program import loaded_files
+from asrun.instrument import file_events
+from asrun.instrument.file_log import FileLog
+from asrun.instrument.session import SESSION, Watcher
 from asrun.recorder.stamps import is_worker, rank_and_world_size
 from asrun.recorder.user_code import is_users_file
 from asrun_schema.probe_evidence.experiments import Stage
 from asrun_verify.topics.experiments.trials import UPSTREAM
 
 _EVERY_STEP_TO, _THEN_EVERY = 200, 50
-_MOST_READ = 2000
 _SHELLS = ("sh", "bash", "zsh", "dash", "make", "just")
 
 
-class Trace:
-    def begin(self, order: Order, program: str, words: list[str], is_first: bool) -> None:
-        self._order, self._program, self._words = order, program, words
+class Trace(Watcher):
+    """Follows this process's steps, and appends their rows to the trace of its rank."""
+
+    def begin(self, order: Order, program: str, arguments: list[str], is_first: bool) -> None:
+        """Begin the trace. `is_first` says that the command started this process, and no launcher did."""
+        self._order, self._program, self._arguments = order, program, arguments
         self._steps = self._marks = 0
-        self._read: set[str] = set()
         self._environment: dict[str, str] = {}
         given = order.command[1:]
         extra = len(sys.orig_argv) - len(order.command)
-        is_all = is_first and extra in (0, 1) and (order.words or sys.orig_argv[1 + extra :] == given)
+        is_all = is_first and extra in (0, 1) and (order.edits or sys.orig_argv[1 + extra :] == given)
         self._interpreter = [sys.executable, *sys.orig_argv[1:]] if is_all else []
         if order.reference is None:
-            sys.addaudithook(self._audit)
+            SESSION.watcher(FileLog).begin_trial()
+            file_events.listen(self._note_variable, "set_variable")
 
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and len(self._read) < _MOST_READ and isinstance(args[0], (str, os.PathLike)):
-            if not args[2] & (os.O_WRONLY | os.O_RDWR):
-                self._read.add(os.path.abspath(args[0]))
-        elif event == "os.putenv":
-            frame = sys._getframe(1)
-            while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
-                frame = frame.f_back
-            self._note_variable(frame.f_code.co_filename, *map(os.fsdecode, args))
-
-    def _note_variable(self, file: str, name: str, value: str) -> None:
-        if is_users_file(file) and not name.startswith("ASRUN_"):
+    def _note_variable(
+        self, _event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None
+    ) -> None:
+        """Note a variable that the user's code sets, since libraries may read it as they are imported."""
+        while frame and frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            frame = frame.f_back
+        name, value = map(os.fsdecode, args)
+        if frame and is_users_file(frame.f_code.co_filename) and not name.startswith("ASRUN_"):
             self._environment[name] = value
 
     @cached_property
@@ -60,11 +62,12 @@ class Trace:
         step = self._steps + 1
         return step <= _EVERY_STEP_TO or step % _THEN_EVERY == 0 or step == self._order.steps
 
-    def _write(self, row: Row) -> None:
+    def _write(self, row: TraceRow) -> None:
         with open(Path(self._order.folder, f"trace.{rank_and_world_size()[0]}"), "ab") as file:
             file.write(msgspec.json.encode(row) + b"\n")
 
-    def step(self, stages: dict[Stage, tuple[str, list[float]]]) -> None:
+    def step(self, stages: dict[Stage, StageDigest]) -> None:
+        """Write a step down. Stop if it differs from the unchanged runs, or is the last that was ordered."""
         is_marked = self.marks_next_step
         self._steps += 1
         if self._steps == 1:
@@ -73,8 +76,8 @@ class Trace:
             self._keys = start.keys
             self._write(start)
         if is_marked:
-            digests = {stage: digest for stage, (digest, _) in stages.items()}
-            self._write(Mark(self._steps, digests, {stage: sums for stage, (_, sums) in stages.items()}))
+            digests = {stage: each.digest for stage, each in stages.items()}
+            self._write(Mark(self._steps, digests, {stage: each.sums for stage, each in stages.items()}))
             self._marks += 1
             if self._differs(digests):
                 self._stop(Stop(self._steps), waits_for=1)
@@ -83,9 +86,11 @@ class Trace:
 
     def _start(self) -> Start:
         if self._order.reference:
-            return Start(keys.typed_keys(with_choices=False))
-        found = keys.typed_keys(with_choices=True)
-        return Start(found, self._program, self._words, _libraries(), self._environment, self._interpreter)
+            return Start(keys.user_set_keys(with_choices=False))
+        found = keys.user_set_keys(with_choices=True)
+        return Start(
+            found, self._program, self._arguments, _libraries(), self._environment, self._interpreter
+        )
 
     def _differs(self, digests: dict[Stage, str]) -> bool:
         known = self._reference.digests.get(rank_and_world_size()[0], []) if self._reference else []
@@ -96,10 +101,11 @@ class Trace:
         sources = [
             path for package, path, _ in loaded_files() if package != "sitecustomize" and is_users_file(path)
         ]
-        return Stop(self._steps, sorted(filter(is_users_file, self._read)), [*map(os.path.abspath, sources)])
+        return Stop(self._steps, SESSION.watcher(FileLog).files_read(), [*map(os.path.abspath, sources)])
 
     def _last_look(self) -> Stop:
-        from asrun.ablate.heap.look import look
+        """Describe the stop, with whether the changed value could still act in the rest of the run."""
+        from asrun.ablate.later import look
 
         _fall_silent()
         stop = self._inputs()
@@ -113,13 +119,13 @@ class Trace:
         return stop
 
     def _may_go_on(self) -> bool:
-        """A launcher only waits for its ranks."""
+        """Tell whether the command may run more after this process. A launcher only waits for its ranks."""
         is_a_rank = "LOCAL_RANK" in os.environ and not is_worker()
         program = os.path.basename(self._order.command[0])
         return not self._interpreter and (not is_a_rank or program in _SHELLS or program.endswith(".sh"))
 
     def _stop(self, stop: Stop, waits_for: int) -> None:
-        """The supervisor ends every process at once, so that no handler or launcher sees a failure."""
+        """Wait for the supervisor to end all processes at once, so that none of them sees a failure."""
         self._write(stop)
         Path(self._order.folder, f"stopped.{waits_for}.{os.getpid()}").touch()
         while os.path.isdir(self._order.folder):
@@ -132,7 +138,7 @@ class Trace:
 
 
 def _fall_silent() -> None:
-    """A warning that the last look sets off is not the program's output."""
+    """Discard further output: a warning that the last look sets off is not the program's."""
     for number, stream in enumerate((sys.stdout, sys.stderr), 1):
         with suppress(Exception):
             stream.flush()
@@ -140,13 +146,10 @@ def _fall_silent() -> None:
 
 
 def _libraries() -> list[str]:
-    """In the order in which their imports ended."""
+    """List the loaded modules that are not the user's, in the order in which their imports ended."""
     found = []
     for name, module in list(sys.modules.items()):
         spec = getattr(module, "__dict__", {}).get("__spec__")
         if spec and spec.name == name and spec.origin and os.path.isabs(spec.origin):
             found += [name] * (not is_users_file(spec.origin))
     return found
-
-
-TRACE = Trace()

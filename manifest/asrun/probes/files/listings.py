@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -10,25 +11,39 @@ from asrun.capture.command_line import words
 from asrun.instrument import file_events
 from asrun.instrument.patch import package_of
 from asrun.instrument.registry import Hook
-from asrun.instrument.session import SESSION
+from asrun.instrument.session import SESSION, Watcher
 from asrun.publishing import set_aside
 from asrun.publishing.own_files import manifest_in
 from asrun.publishing.programs import program_of
 from asrun.recorder.spool import SpoolFolder
-from asrun.recorder.user_code import Owner, is_users_file, owner_of
+from asrun.recorder.user_code import OWN_PACKAGES, is_users_file
 from asrun_schema.manifest import MANIFEST_PATH, PROVENANCE
 from asrun_schema.probe_evidence.base import FILES
 
 _LISTING_FOR_OTHERS = ("os", "glob", "pathlib", "genericpath", "posixpath")
 
 
+class Listings(Watcher):
+    """Listens to file events, and not to the file log, because it must act before the script looks."""
+
+    def hooks(self) -> Sequence[Hook]:
+        return [Hook("sys", _install, [FILES])]
+
+
+def _install(_module: object) -> None:
+    file_events.listen(_before_listing, "list")
+    file_events.listen(_before_running, "run")
+    file_events.listen(_before_taking, "rename", "take_folder")
+
+
 def _before_listing(_event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
+    """Set a folder's record aside if the command trains into that folder, or makes it again."""
     if not os.path.isfile(os.path.join(os.fsdecode(args[0]), MANIFEST_PATH)):
         return
     callers = (each for each, _ in traceback.walk_stack(frame) if package_of(each) not in _LISTING_FOR_OTHERS)
     caller, spool_folder = next(callers, None), SpoolFolder.inherited()
     # What `shutil` copies, packs or deletes takes its record along.
-    if caller is None or spool_folder is None or package_of(caller).startswith(("asrun", "shutil")):
+    if caller is None or spool_folder is None or package_of(caller) in (*OWN_PACKAGES, "shutil"):
         return
     folder = Path(os.fsdecode(args[0])).resolve()
     is_users = is_users_file(caller.f_code.co_filename)
@@ -38,10 +53,10 @@ def _before_listing(_event: file_events.Event, args: tuple[Any, ...], frame: Fra
 
 
 def _before_running(_event: file_events.Event, _args: object, frame: FrameType | None) -> None:
-    """Set the record aside for a program of the script's. asrun starts git itself while it seals."""
-    owners = (owner_of(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame))
-    is_asruns = next((owner for owner in owners if owner is not Owner.PYTHON), None) is Owner.ASRUN
-    if not is_asruns and SESSION.active() and (spool_folder := SpoolFolder.inherited()):
+    """Set the outputs' records aside during a training, since what another program lists is not seen."""
+    if frame and package_of(frame) in OWN_PACKAGES:  # asrun runs git while it writes a record there.
+        return
+    if SESSION.active() and (spool_folder := SpoolFolder.inherited()):
         for folder in _outputs(spool_folder):
             _set_aside(folder, spool_folder)
 
@@ -53,7 +68,10 @@ def _outputs(spool_folder: SpoolFolder) -> list[Path]:
 
 
 def _set_aside(folder: Path, spool_folder: SpoolFolder) -> None:
-    """Leave a record that this command asked for, or has sealed and added nothing to, as in a notebook."""
+    """Set a folder's record aside, unless it is this command's own and still stands.
+
+    It stands if the command asked for it, or has sealed it and added nothing since, as in a notebook.
+    """
     if (manifest := manifest_in(folder / PROVENANCE)) is None:
         return
     is_own = any(launch.id.startswith(spool_folder.path.name) for launch in manifest.launches[-1:])
@@ -80,18 +98,9 @@ def _flags_naming(folder: Path, command: list[str]) -> set[str | None]:
 
 
 def _before_taking(_event: file_events.Event, args: tuple[Any, ...], frame: FrameType | None) -> None:
-    """A folder that is copied, moved or deleted gets its record back first."""
-    if frame and not package_of(frame).startswith("asrun") and os.path.isdir(args[0]):
+    """Give a folder its record back before it is copied, moved or deleted."""
+    if frame and package_of(frame) not in OWN_PACKAGES and os.path.isdir(args[0]):
         taken, spool_folder = Path(os.fsdecode(args[0])).resolve(), SpoolFolder.inherited()
         for directory in set_aside.directories_of(spool_folder) if spool_folder else ():
             if directory.is_relative_to(taken):
                 set_aside.put_back(directory)
-
-
-def _install(_module: object) -> None:
-    file_events.listen(_before_listing, "list")
-    file_events.listen(_before_running, "run")
-    file_events.listen(_before_taking, "rename", "take_folder")
-
-
-HOOKS = [Hook("sys", _install, [FILES])]

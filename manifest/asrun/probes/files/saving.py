@@ -1,18 +1,21 @@
-"""Calls that save weights: what they were given, and where the output goes."""
+"""Watches the calls that save weights, to record what they were given and where it goes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from asrun.instrument.evidence import emit, log
+from asrun.instrument.file_log import FileLog
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
-from asrun.instrument.session import SESSION
-from asrun.probes import interruptions
-from asrun.probes.files import output_directory, saved_folders
+from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.files.output_directory import OutputDirectory, path_of
+from asrun.probes.files.saved_folders import SavedFolders
 from asrun.probes.weights import state_dicts
 from asrun.publishing.output_files import place_of
+from asrun.recorder import interruptions
+from asrun.recorder.file_records import OtherNetwork
 from asrun_schema.probe_evidence.training import Ability
 from asrun_schema.probe_evidence.weights import SaveCall
 from asrun_verify.values.plain_data import publishable
@@ -22,77 +25,100 @@ if TYPE_CHECKING:
 
 _MOST_SAVES = 5000
 _MOST_SAMPLES = 16
-_saves = 0
-_depth = 0
+
+
+class Saves(Watcher):
+    """Records each save of weights, and tells the training, the output directory and the saved folders."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._depth = 0
+        """Above 0 while a save is under way, which may call another, as `save_pretrained` does."""
+
+    def hooks(self) -> Sequence[Hook]:
+        return [
+            Hook("torch", _install_torch, [SaveCall]),
+            Hook("safetensors.torch", _install_safetensors, [SaveCall]),
+        ]
+
+    def watch(self, payload: Any, path: Path | None, folder: Path | None) -> Watch:
+        """Watch one call that saves the payload as `path` in `folder`. Both are None for a buffer."""
+        SESSION.settle()
+        current = SESSION.latest
+        if current is None or not current.steps or current.log is not log():
+            if folder:  # Another process of the command may have trained.
+                SESSION.watcher(SavedFolders).note(folder)
+            return
+        weights = _weights_in(payload)
+        if not weights and (self._depth or path != folder or path is None):
+            return
+        self._count += 1
+        if current.ended or self._count <= _MOST_SAVES:
+            _record_call(current, weights, path)
+        if self._depth:
+            return
+        if folder:
+            SESSION.watcher(SavedFolders).note(folder)
+            if _is_another_network(weights, current):
+                SESSION.watcher(FileLog).spool(OtherNetwork(str(folder.resolve())))
+        interruptions.note_save(current.log)
+        state_dicts.used(weights)
+        current.saving()
+        if not current.runs_loop:
+            SESSION.watcher(OutputDirectory).saved(path, folder)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+        if not current.plan.can(Ability.REPORTS_EVENTS) and not current.ended:
+            current.checkpoint()
 
 
 def _install_torch(torch: ModuleType) -> None:
     wrap(torch, "save", _torch_save, SaveCall)
     if hasattr(torch.jit.RecursiveScriptModule, "save"):  # Not with PYTORCH_JIT=0.
         wrap(torch.jit.RecursiveScriptModule, "save", _script_save, SaveCall)
-    wrap(torch.optim.Optimizer, "__init__", lambda *_, **__: output_directory.watch(), SaveCall)
+    wrap(torch.optim.Optimizer, "__init__", _building_optimizer, SaveCall)
 
 
 def _install_safetensors(module: ModuleType) -> None:
     wrap(module, "save_file", _save_file, SaveCall)
-    wrap(module, "save", lambda tensors, *_, **__: saving(tensors, None, None), SaveCall)
+    wrap(module, "save", _save_to_bytes, SaveCall)
+
+
+def _building_optimizer(*_: Any, **__: Any) -> None:
+    SESSION.watcher(OutputDirectory).begin()
 
 
 def _torch_save(obj: Any, f: Any = None, *_: Any, **__: Any) -> Watch:
-    path = output_directory.path_of(f)
-    yield from saving(obj, path, path and path.parent)
+    path = path_of(f)
+    yield from SESSION.watcher(Saves).watch(obj, path, path and path.parent)
     if path:
-        output_directory.written(path)
+        SESSION.watcher(OutputDirectory).written(path.resolve())
 
 
 def _script_save(_model: Any, f: Any, **_: Any) -> None:
-    """TorchScript opens the file natively."""
-    if path := output_directory.path_of(f):
-        output_directory.written(path)
+    """Note the file that TorchScript saves, which it opens natively."""
+    if path := path_of(f):
+        SESSION.watcher(OutputDirectory).written(path.resolve())
 
 
 def _save_file(tensors: Any, filename: Any, *_: Any, **__: Any) -> Watch:
-    yield from saving(tensors, Path(filename), Path(filename).parent)
+    return SESSION.watcher(Saves).watch(tensors, Path(filename), Path(filename).parent)
+
+
+def _save_to_bytes(tensors: Any, *_: Any, **__: Any) -> Watch:
+    return SESSION.watcher(Saves).watch(tensors, None, None)
 
 
 def save_pretrained(model: Any, save_directory: Any, *_: Any, **__: Any) -> Watch:
-    yield from saving(model, Path(save_directory), Path(save_directory))
-
-
-def saving(payload: Any, path: Path | None, folder: Path | None) -> Watch:
-    global _depth
-    SESSION.settle()
-    current = SESSION.latest
-    if current is None or not current.steps or current.log is not log():
-        if folder:  # Another process of the command may have trained.
-            saved_folders.note(folder)
-        return
-    weights = _weights_in(payload)
-    if not weights and (_depth or path != folder or path is None):
-        return
-    _note(current, weights, path)
-    if _depth:
-        return
-    if folder:
-        saved_folders.note(folder)
-        if _is_another_network(weights, current):
-            saved_folders.note_another_network(folder)
-    interruptions.note_save(current.log)
-    state_dicts.used(weights)
-    current.saving()
-    if not current.runs_loop:
-        output_directory.saved(path, folder)
-    _depth += 1
-    try:
-        yield
-    finally:
-        _depth -= 1
-    if not current.plan.can(Ability.REPORTS_EVENTS) and not current.ended:
-        current.checkpoint()
+    """Watch a library's `save_pretrained`."""
+    return SESSION.watcher(Saves).watch(model, Path(save_directory), Path(save_directory))
 
 
 def _weights_in(payload: Any, depth: int = 0) -> list[Any]:
-    """The tensors of any state dict in the payload: an optimizer's or a sampler's state has none."""
+    """List the tensors of any state dict in the payload. An optimizer's or a sampler's state has none."""
     import torch
 
     from asrun.instrument.tensors import is_whole
@@ -123,22 +149,13 @@ def _is_another_network(weights: list[Any], current: "Training") -> bool:
     return any(is_saved(module._parameters.values()) for module in modules)
 
 
-def _note(current: "Training", weights: list[Any], path: Path | None) -> None:
-    """A few of the tensors that have a trained one's shape are enough to know the file by."""
-    global _saves
+def _record_call(current: "Training", weights: list[Any], path: Path | None) -> None:
+    """Record a save with samples of a few tensors of a trained one's shape, enough to know the file by."""
     from asrun.instrument.tensors import samples_of
 
-    _saves += 1
-    if current.ended or _saves <= _MOST_SAVES:
-        model = current.model()
-        shapes = set() if model is None else {p.shape for p in model.parameters() if p.requires_grad}
-        alike = [t for t in weights if t.ndim > 1 and t.shape in shapes] or [t for t in weights if t.numel()]
-        samples = samples_of(alike[:: -(len(alike) // _MOST_SAMPLES + 1)])
-        named = (publishable(str(path)), place_of(path)) if path else (None, None)
-        emit(SaveCall(current.log.steps_done, samples, *named), "the save")
-
-
-HOOKS = [
-    Hook("torch", _install_torch, [SaveCall]),
-    Hook("safetensors.torch", _install_safetensors, [SaveCall]),
-]
+    model = current.model()
+    shapes = set() if model is None else {p.shape for p in model.parameters() if p.requires_grad}
+    alike = [t for t in weights if t.ndim > 1 and t.shape in shapes] or [t for t in weights if t.numel()]
+    samples = samples_of(alike[:: -(len(alike) // _MOST_SAMPLES + 1)])
+    named = (publishable(str(path)), place_of(path)) if path else (None, None)
+    emit(SaveCall(current.log.steps_done, samples, *named), "the save")

@@ -3,13 +3,21 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 from asrun.instrument.registry import Hook
+from asrun.instrument.session import Watcher
 from asrun.recorder.spool import is_a_spool
 from asrun_schema.probe_evidence.base import FILES
+
+
+class SpoolCopies(Watcher):
+    """Makes `shutil.copytree` pass over the spool."""
+
+    def hooks(self) -> Sequence[Hook]:
+        return [Hook("shutil", _install, [FILES])]
 
 
 def _install(shutil: ModuleType) -> None:
@@ -39,6 +47,3 @@ def _also_ignoring_the_spool(
 
     vars(ignoring)["ignores_the_spool"] = True
     return ignoring
-
-
-HOOKS = [Hook("shutil", _install, [FILES])]

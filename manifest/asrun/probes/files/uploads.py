@@ -6,7 +6,7 @@ files are noted, and it goes up as it would have without asrun. `launcher/upload
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial, wraps
 from pathlib import Path, PurePosixPath
@@ -18,31 +18,34 @@ import msgspec
 from asrun.instrument.evidence import guarded
 from asrun.instrument.patch import Watch, watched
 from asrun.instrument.registry import Hook
+from asrun.instrument.session import SESSION, Watcher
 from asrun.recorder.spool import SpoolFolder
 from asrun_schema.manifest import PROVENANCE, SealedFile
 from asrun_schema.probe_evidence.base import HUB_UPLOADS
 from asrun_verify.record.file_roles import is_weights, role_of
 
 UPLOADS = "uploads"
-"""Begins the name of the files in a spool folder that list the uploads."""
+"""The start of the name of the files in a spool folder that list the uploads."""
 
 
 class Branch(NamedTuple):
+    """A branch of a repository on a hub. The revision is None for the main one."""
+
     endpoint: str
     repository: str
     revision: str | None
 
 
 class Upload(msgspec.Struct):
-    """One call that succeeded. Its paths are those in the repository."""
+    """One upload that succeeded. Its paths are those in the repository."""
 
     added: list[SealedFile] = []
     deleted: list[str] = []
-    """Patterns."""
+    """The patterns of the paths that it deleted."""
     roots: list[str] = []
     """The folders that it put trained weights under, each with a final slash. The top is the empty string."""
     source: str | None = None
-    """The local folder."""
+    """The local folder that was uploaded."""
     branch: Branch | None = None
     time: float = 0.0
     is_record: bool = False
@@ -54,9 +57,23 @@ class _Calls(threading.local):
     """Whether this thread is in an upload, which may make further calls."""
 
 
-_calls = _Calls()
-clients: dict[Branch, tuple[Any, Any]] = {}
-"""The client and the token of this process's uploads. They are never written down."""
+class HubClient(NamedTuple):
+    """The `HfApi` that made an upload, and the token that the call was given."""
+
+    api: Any
+    token: str | bool | None
+
+
+class Uploads(Watcher):
+    """Holds what this process needs to send the record after its uploads."""
+
+    def __init__(self) -> None:
+        self.calls = _Calls()
+        self.clients: dict[Branch, HubClient] = {}
+        """The client of each branch that was uploaded to. Clients and tokens are never written down."""
+
+    def hooks(self) -> Sequence[Hook]:
+        return [Hook("huggingface_hub.hf_api", _install, [HUB_UPLOADS])]
 
 
 def _install(module: ModuleType) -> None:
@@ -74,7 +91,7 @@ def _install(module: ModuleType) -> None:
 
 
 def _without_the_spool(upload_folder: Callable[..., Any]) -> Callable[..., Any]:
-    """A script may upload its whole working directory, and the spool is not fit to publish."""
+    """Make an upload of the whole working directory leave out the spool, which is not fit to publish."""
 
     @wraps(upload_folder)
     def uploading(*args: Any, **options: Any) -> Any:
@@ -103,14 +120,15 @@ def _uploading_folder(api: Any, *, repo_id: str, folder_path: Any, **options: An
 
 
 def _committing(api: Any, repo_id: str, operations: Any, **options: Any) -> Watch | None:
-    """Operations that come from a generator cannot be looked at without using them up."""
+    """Watch a commit, unless its operations come from a generator, which looking would use up."""
     is_listed = isinstance(operations, (list, tuple))
     return _uploading(api, repo_id, options, partial(_of_commit, operations)) if is_listed else None
 
 
 def _uploading(api: Any, repository: str, options: dict[str, Any], look: Callable[[bool], Upload]) -> Watch:
-    spool_folder = SpoolFolder.inherited()
-    if _calls.is_inside or spool_folder is None or options.get("repo_type") not in (None, "model"):
+    """Note an upload of a model once it has succeeded. `look` lists its files, before they can change."""
+    uploads, spool_folder = SESSION.watcher(Uploads), SpoolFolder.inherited()
+    if uploads.calls.is_inside or spool_folder is None or options.get("repo_type") not in (None, "model"):
         return
     # A background upload is hashed by the client's own thread, just before its turn.
     has_trained, in_background = spool_folder.has_trained(), options.get("run_as_future")
@@ -124,15 +142,15 @@ def _uploading(api: Any, repository: str, options: dict[str, Any], look: Callabl
             revision = getattr(commit, "pr_revision", None) or options.get("revision")
             upload.branch = Branch(str(api.endpoint), repository, None if revision == "main" else revision)
             upload.time = time.time()
-            clients[upload.branch] = api, options.get("token")
+            uploads.clients[upload.branch] = HubClient(api, options.get("token"))
             if upload.added or upload.deleted:
                 spool_folder.append(UPLOADS, upload)
 
-    _calls.is_inside = True
+    uploads.calls.is_inside = True
     try:
         result = yield
     finally:
-        _calls.is_inside = False
+        uploads.calls.is_inside = False
     if isinstance(result, Future):
         result.add_done_callback(note)
     else:
@@ -140,7 +158,7 @@ def _uploading(api: Any, repository: str, options: dict[str, Any], look: Callabl
 
 
 def _is_wanted(path: str, has_trained: bool) -> bool:
-    """Weights that go up before any training are not worth hashing: they get no record."""
+    """Tell whether a file is worth hashing. Weights that go up before any training get no record."""
     return PROVENANCE not in PurePosixPath(path).parts[:-1] and (has_trained or not is_weights(path))
 
 
@@ -210,4 +228,3 @@ _CALLS: dict[str, Callable[..., Watch | None]] = {
     "upload_folder": _uploading_folder,
     "create_commit": _committing,
 }
-HOOKS = [Hook("huggingface_hub.hf_api", _install, [HUB_UPLOADS])]

@@ -1,0 +1,85 @@
+"""Makes the evidence that the publisher adds to a launch, which none of its processes could record."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from asrun.publishing.destination import Destination
+from asrun.publishing.launches import LaunchGroup
+from asrun.publishing.output_files import output_files
+from asrun.recorder import exits, git
+from asrun.recorder.journal import LOST
+from asrun.recorder.scrubbing import scrubbed
+from asrun.recorder.spool import EXPERIMENTS
+from asrun.recorder.user_code import as_pip_installed
+from asrun_schema import evidence as rows
+from asrun_schema.manifest import (
+    VERSION,
+)
+from asrun_schema.probe_evidence.deaths import Death
+from asrun_schema.probe_evidence.experiments import Experiment
+from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
+from asrun_schema.probe_evidence.shards import Shards
+from asrun_schema.probe_evidence.weights import OutputFiles, WeightTrail
+from asrun_schema.values import pack
+from asrun_verify.record.evidence import LaunchRecord
+
+
+def at_the_end(destination: Destination, each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
+    """Return all of the publisher's rows for a launch that is published into this destination."""
+    own = [*so_far(each, record), *_deaths(each), *_experiments(each), *each.inputs]
+    if WeightTrail.name in record.seen or Shards.name in record.seen:
+        found = msgspec.to_builtins(output_files(destination, each, record))
+        own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
+    return own
+
+
+def so_far(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
+    """Return the rows that hold while a launch still runs: the commit's files, and any loss of rows."""
+    launcher = each.first.spool_folder.launcher
+    stamp = rows.Stamp("publisher", 0, launcher.identity.started, each.first.process.stamp.rank, worker=True)
+    found: list[rows.Row] = [rows.Header(VERSION, stamp), rows.Site(0, CommittedCode.name, "probe", "git")]
+    if any(
+        path.name.endswith(LOST) for spool_folder in each.spool_folders for path in spool_folder.journals()
+    ):
+        found.append(rows.Trouble("", "a process could not write all of its evidence", failed=True))
+    if launcher.repository and (commit := launcher.identity.code.commit):
+        paths = {path for one in record.seen.get(IMPORTED_CODE, []) for path in one.value}
+        try:
+            blobs = git.committed(Path(launcher.repository), commit, sorted(paths))
+        except git.GitFailed as error:
+            return [*found, rows.Trouble(CommittedCode.name, str(error))]
+        untracked = {path for path, blob in blobs.items() if blob is None}
+        for path in as_pip_installed(Path(launcher.repository), untracked):
+            del blobs[path]
+        others = sorted(
+            {spool_folder.launcher.identity.code.commit or commit for spool_folder in each.spool_folders}
+            - {commit}
+        )
+        listings = [{"commit": commit, "blobs": blobs}, *({"commit": other, "blobs": {}} for other in others)]
+        found += [rows.Observation(0, pack(listing)) for listing in listings]
+    return found
+
+
+def _deaths(each: LaunchGroup) -> Iterator[rows.Row]:
+    """Yield the death of the first rank to stop, which is the likeliest cause of the others' end."""
+    for leader in sorted(each.leaders, key=lambda leader: leader.written):
+        if cause := exits.death_of(leader.process.stamp, leader.spool_folder):
+            yield rows.Site(2, Death.name, "probe", "the process's end")
+            yield rows.Observation(2, msgspec.to_builtins(Death(cause, leader.process.stamp.rank)))
+            return
+
+
+def _experiments(each: LaunchGroup) -> Iterator[rows.Row]:
+    """Yield the results of `manifest ablate` that were handed to the launch."""
+    with suppress(OSError, msgspec.DecodeError):
+        found = msgspec.json.decode((each.first.spool_folder.path / EXPERIMENTS).read_bytes())
+        yield rows.Site(3, Experiment.name, "probe", "manifest ablate")
+        yield from (rows.Observation(3, one) for one in found)
+
+
+def as_lines(found: Iterable[rows.Row]) -> bytes:
+    """Encode rows as an evidence file that is fit to publish."""
+    return b"".join(scrubbed(msgspec.json.encode(row)) + b"\n" for row in found)
