@@ -27,28 +27,29 @@ if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
 
 _WATCHERS: "list[ModuleType | type[Watcher]]" = [
-    command_line,
+    command_line.line.CommandLine,
+    *command_line.PARSER_WATCHERS,
     # ---
-    compiled,
+    compiled.CompiledRegions,
     # ---
-    data_sources,
+    data_sources.DatasetLoads,
     # ---
-    dataset_cache,
+    dataset_cache.DatasetCache,
     # ---
     file_events.FileEvents,
     file_log.FileLog,
     # ---
-    graphs,
+    graphs.Recomputations,
     # ---
     listings.Listings,
     # ---
     loaders,
     # ---
-    meshes,
+    meshes.DeviceMeshes,
     # ---
     modules,
     # ---
-    randomness,
+    randomness.Seeding,
     # ---
     saved_folders.SavedFolders,
     # ---
@@ -56,7 +57,7 @@ _WATCHERS: "list[ModuleType | type[Watcher]]" = [
     # ---
     schedulers,
     # ---
-    state_dicts,
+    state_dicts.StateDicts,
     # ---
     touched_files.NativeOpens,
     # ---
@@ -69,7 +70,7 @@ _WATCHERS: "list[ModuleType | type[Watcher]]" = [
 
 
 def install(spool_folder: SpoolFolder) -> None:
-    """Imports none of the libraries itself."""
+    """Begin to record this process. It imports none of the libraries itself."""
     exits.watch()
     imports.watch(spool_folder.launcher)
     if spool_folder.launcher.config:

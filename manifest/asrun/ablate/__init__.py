@@ -13,5 +13,5 @@
 | `running/` | Starts and ends trials, and collects what they wrote |
 | `containment/` | Keeps a trial from the user's files and from the network |
 | `trial/` | Runs inside the training process: it seeds, digests each step, and stops |
-| `later/` | Tells at the stop whether what is kept of the value can still act |
+| `heap/` | Tells at the stop whether what is kept of the value can still act |
 """

@@ -1,7 +1,6 @@
 """Captures the run's configs: the files that the command line names, and what a library composes of them."""
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -16,20 +15,16 @@ from asrun_schema.manifest import Source
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import ConfigFile
 from asrun_verify.readers.documents import LARGEST_CONFIG
-from asrun_verify.settings.names import is_about_training, is_one_value, setting_of
+from asrun_verify.settings.naming.aliases import is_about_training, is_one_value, setting_of
+from asrun_verify.settings.naming.config_flags import (
+    ANOTHER_PART,
+    CONFIG_IN_A_PATH,
+    NAMES_A_CONFIG,
+    NAMES_DATA,
+    THE_WHOLE_RUN,
+)
 
 _SUFFIXES = (*config_search.SUFFIXES, ".py")
-_CONFIG = r"(cfg|conf|configs?|configuration|recipe|settings|hyp|h?params|args)"
-_NAMES_A_CONFIG = re.compile(rf"(?:(\w+?)_)??{_CONFIG}(_(file|path|ya?ml|json|toml))?s?", re.IGNORECASE)
-_IN_A_PATH = re.compile(rf"(?<![a-z]){_CONFIG}(?![a-z])", re.IGNORECASE)
-_NAMES_DATA = re.compile(
-    r"(.*[._])?(out(put)?|save|log|results?|metrics|report|vocab|labels?|ann(otations?)?|prompts?|tokenizer)(_.*)?"
-)
-_THE_WHOLE_RUN = re.compile(r"base|defaults?|exp|extra|main|overrides?|file|ya?ml|json|toml")
-_ANOTHER_PART = re.compile(
-    r"eval|test|val|infer|generat|sampl|teacher|pretrain|reward|ref|critic|disc|vae|coder|lora|peft|adapter"
-    r"|quant|resume|ckpt|checkpoint|init|aug|sweep|env"
-)
 _DESCRIBES_A_MODEL = {"transformers_version", "architectures", "_diffusers_version", "peft_type"}
 _MOST_KEYS = 1000
 _COMPOSED = ""
@@ -146,7 +141,7 @@ class RunConfigs(Watcher):
 
     def notice_default(self, flag: str, value: Any) -> None:
         """Take the config that the program reads when none is named: the user wrote that one too."""
-        if (named := _NAMES_A_CONFIG.fullmatch(flag)) and not named[1]:
+        if (named := NAMES_A_CONFIG.fullmatch(flag)) and not named[1]:
             self.notice(flag, value, is_default=True)
 
     @property
@@ -171,7 +166,7 @@ class RunConfigs(Watcher):
         has_main = any(not config.section for config in configs)
         found: dict[str, ConfigKey] = {}
         for config in configs:
-            apart = config.section and (has_main or _ANOTHER_PART.search(config.section))
+            apart = config.section and (has_main or ANOTHER_PART.search(config.section))
             prefix = f"{config.section}." if apart else ""
             found |= {prefix + name: ConfigKey(value, config.source) for name, value in config.values.items()}
         return found
@@ -251,25 +246,29 @@ def is_config(flag: str | None, path: str, file: ConfigFile) -> bool:
         return False
     if len(file.values) > _MOST_KEYS or _DESCRIBES_A_MODEL & file.values.keys():
         return False
-    if flag and _NAMES_A_CONFIG.fullmatch(flag):
+    if flag and NAMES_A_CONFIG.fullmatch(flag):
         return not flag.startswith(("ds_", "deepspeed", "accelerate"))
-    if (flag and _NAMES_DATA.fullmatch(flag)) or (holds_data(file.values) and not _IN_A_PATH.search(path)):
+    if (flag and NAMES_DATA.fullmatch(flag)) or (
+        holds_data(file.values) and not CONFIG_IN_A_PATH.search(path)
+    ):
         return False
     if path.endswith(".py"):
-        return not file.has_code or bool(_IN_A_PATH.search(path))
-    return not path.endswith(".json") or bool(_IN_A_PATH.search(path)) or any(map(setting_of, file.values))
+        return not file.has_code or bool(CONFIG_IN_A_PATH.search(path))
+    return (
+        not path.endswith(".json") or bool(CONFIG_IN_A_PATH.search(path)) or any(map(setting_of, file.values))
+    )
 
 
 def _section(flag: str | None) -> str:
     """Return the part of the run that a flag says its config is for, unless that is the training."""
-    named = _NAMES_A_CONFIG.fullmatch(flag or "")
+    named = NAMES_A_CONFIG.fullmatch(flag or "")
     part = (named[1] if named else flag) or ""
-    return "" if len(part) < 2 or _THE_WHOLE_RUN.fullmatch(part) or is_about_training(f"{part}.key") else part
+    return "" if len(part) < 2 or THE_WHOLE_RUN.fullmatch(part) or is_about_training(f"{part}.key") else part
 
 
 def _is_part_of_a_path(flag: str | None, argument: str) -> bool:
     """Tell whether an argument that is no file may be a piece of a config's path that the script builds."""
-    is_meant = argument.lower().endswith(config_search.SUFFIXES) or _NAMES_A_CONFIG.fullmatch(flag or "")
+    is_meant = argument.lower().endswith(config_search.SUFFIXES) or NAMES_A_CONFIG.fullmatch(flag or "")
     return bool(argument and is_meant) and not os.path.exists(argument)
 
 

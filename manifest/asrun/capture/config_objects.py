@@ -19,7 +19,7 @@ from asrun.instrument.patch import arguments, is_inner_call
 from asrun.instrument.session import SESSION, Watcher
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.probe_evidence.base import ARGUMENTS
-from asrun_verify.settings.names import setting_of
+from asrun_verify.settings.naming.aliases import setting_of
 from asrun_verify.values.compare import same
 from asrun_verify.values.plain_data import plain_data
 

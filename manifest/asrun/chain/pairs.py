@@ -18,8 +18,8 @@ from asrun_verify.artifacts.weights import entry_of
 from asrun_verify.errors import NotApplicable, Unobserved, Unreadable
 from asrun_verify.fields.pairing import pairing_by
 from asrun_verify.record.file_roles import holds_a_model, is_weights
-from asrun_verify.settings.names import setting_of
-from asrun_verify.settings.waivers import waiver_of
+from asrun_verify.settings.naming.aliases import setting_of
+from asrun_verify.settings.naming.waivers import waiver_of
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.topics.exports.gguf_models import QUANTIZATION
 from asrun_verify.values.plain_data import plain_data
@@ -123,7 +123,7 @@ class Pairs:
         self._take(Converted, look)
 
     def _add_user_set(self, name: str, value: Any, source: Source) -> None:
-        touched, pairing = self._inputs.touched, self._unpaired(name)
+        touched, pairing = self._inputs.touched, self._unpaired(name, value)
         path = touched.path_of(value)
         read = self._inputs.by_path.get(path) if path else None
         if path and path.is_relative_to(self._output) and (not read or path == self._output):
@@ -147,5 +147,5 @@ class Pairs:
         ):
             self._add(name, value, pairing, None, source)
 
-    def _unpaired(self, name: str) -> Pairing:
-        return Waived(reason) if (reason := waiver_of(name)) else Unpaired()
+    def _unpaired(self, name: str, value: Any) -> Pairing:
+        return Waived(reason) if (reason := waiver_of(name, value)) else Unpaired()

@@ -3,7 +3,6 @@
 ZeRO gives the optimizer flat float32 partitions in place of the parameters, and steps it once for each group.
 """
 
-import re
 import sys
 from dataclasses import dataclass
 from types import ModuleType
@@ -20,13 +19,13 @@ from asrun.recorder.setting_request import Meaning
 from asrun_schema.probe_evidence.base import STEPS
 from asrun_schema.probe_evidence.optimizer import Gradient
 from asrun_schema.probe_evidence.shards import EngineSchedule, GradientPart, Layout
+from asrun_verify.settings.naming.related import ZERO_STAGE
 from asrun_verify.settings.row import use
 from asrun_verify.values.numbers import count
 
 if TYPE_CHECKING:
     from asrun.instrument.tensors import EngineOptimizer
 
-_STAGE = re.compile(r"(.*\.)?((ds|deepspeed|zero|zero_optimization)[_.])*stage")
 _SCHEDULE_OPTIONS = ("warmup_type", "warmup_min_ratio", "cos_min_ratio")
 
 
@@ -50,7 +49,9 @@ class DeepSpeed(Watcher):
     def meanings(self, configured: dict[str, Any]) -> dict[str, Meaning]:
         """Find a script's own key for the ZeRO stage. A bare `stage` may also name a stage of training."""
         keys = [
-            key for key, value in configured.items() if _STAGE.fullmatch(key) and count(value) in (0, 1, 2, 3)
+            key
+            for key, value in configured.items()
+            if ZERO_STAGE.fullmatch(key) and count(value) in (0, 1, 2, 3)
         ]
         return {
             key: Meaning(

@@ -12,7 +12,7 @@ from asrun.probes.files import saving
 from asrun.recorder.setting_request import SettingRequest
 from asrun_schema.probe_evidence.base import ARGUMENTS
 from asrun_schema.probe_evidence.weights import SaveCall, Weights
-from asrun_verify.settings.names import setting_of
+from asrun_verify.settings.naming.aliases import setting_of
 
 if TYPE_CHECKING:
     from asrun.instrument.probe import TrainingState

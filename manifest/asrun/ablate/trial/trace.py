@@ -13,7 +13,7 @@ import msgspec
 
 from asrun.ablate.messages import Mark, Order, Reference, StageDigest, Start, Stop, TraceRow
 from asrun.ablate.trial import keys
-from asrun.capture.reads.static.program import loaded_files
+from asrun.analysis.program import loaded_files
 from asrun.instrument import file_events
 from asrun.instrument.file_log import FileLog
 from asrun.instrument.session import SESSION, Watcher
@@ -105,7 +105,7 @@ class Trace(Watcher):
 
     def _last_look(self) -> Stop:
         """Describe the stop, with whether the changed value could still act in the rest of the run."""
-        from asrun.ablate.later import look
+        from asrun.ablate.heap.look import look
 
         _fall_silent()
         stop = self._inputs()

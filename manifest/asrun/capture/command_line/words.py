@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from asrun_verify.errors import Unreadable
 from asrun_verify.readers.documents import read_yaml
+from asrun_verify.settings.naming.config_flags import HOLDS_OVERRIDES
 from asrun_verify.values.numbers import number
 
 _NAME = r"[^\W\d][\w./@-]{0,199}"
@@ -16,7 +17,6 @@ _FLAG = re.compile(rf"--?\+?({_NAME}|(?<=--)\d[\w.-]*)\+?(?:=(.*))?", re.DOTALL)
 _ASSIGNMENT = re.compile(rf"\+{{0,2}}({_NAME})=(.*)", re.DOTALL)
 _KEY = re.compile(r"[^\W\d]\w*(\.\w+)*")
 _SECTION_AND_KEY = re.compile(r"[A-Z][A-Z\d_]*(\.[A-Z\d_]+)+")
-_OVERRIDES = re.compile(r"(\w+_)?(opts|overrides?)|(cfg_|config_)?(options|set)")
 _KEY_OF_HYDRAS = re.compile(r"((?:^\{|(?<=[^$])\{|(?<=,))\s*[\w.-]+:)(?=[^\s/])(?=[^[\]]*(?:\}|\[))")
 """Hydra writes `{user:gus}`, where YAML wants a space after the colon."""
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
@@ -61,7 +61,7 @@ def read(arguments: Sequence[str]) -> Iterator[CommandArgument]:
 
 def holds_overrides(name: str) -> bool:
     """Tell whether an option of this name collects `key=value` or `key value` for the config."""
-    return bool(_OVERRIDES.fullmatch(name))
+    return bool(HOLDS_OVERRIDES.fullmatch(name))
 
 
 def are_assignments(arguments: Sequence[str]) -> bool:

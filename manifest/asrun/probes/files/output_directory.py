@@ -1,7 +1,6 @@
 """Learns the output directory from where the weights go, by whatever route."""
 
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,10 @@ from asrun.recorder.atomic import write_whole
 from asrun.recorder.scratch import holds_much_else, is_scratch
 from asrun.recorder.spool import SAVED_HERE, SpoolFolder
 from asrun_verify.artifacts.saved_models import may_hold_weights
+from asrun_verify.settings.naming.config_flags import NAMES_THE_OUTPUT
 
 _MODEL_FILES = (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".safetensors", ".pkl", ".pickle", ".joblib", ".npz")
 _EXPORTS = (".onnx", ".gguf", ".msgpack", ".h5", ".distcp")
-_OUTPUT_FLAG = re.compile(r"(?i)(?<![a-z])(o|out|output|save)(dir)?(?![a-z])")
 
 
 class OutputDirectory(Watcher):
@@ -133,7 +132,7 @@ def _spool_file() -> Path | None:
 
 def _is_named(folder: Path) -> bool:
     """Tell whether a flag such as `--save_dir` names this folder, or one around it."""
-    flags = (each for each in words.read(sys.argv[1:]) if _OUTPUT_FLAG.search(each.name or ""))
+    flags = (each for each in words.read(sys.argv[1:]) if NAMES_THE_OUTPUT.search(each.name or ""))
     named = {Path(os.path.realpath(each.value)) for each in flags if isinstance(each.value, str)}
     return any(folder.is_relative_to(each) and not Path.cwd().is_relative_to(each) for each in named)
 

@@ -10,11 +10,11 @@ from asrun.instrument.file_log import FileLog
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
+from asrun.probes import interruptions
 from asrun.probes.files.output_directory import OutputDirectory, path_of
 from asrun.probes.files.saved_folders import SavedFolders
 from asrun.probes.weights import state_dicts
 from asrun.publishing.output_files import place_of
-from asrun.recorder import interruptions
 from asrun.recorder.file_records import OtherNetwork
 from asrun_schema.probe_evidence.training import Ability
 from asrun_schema.probe_evidence.weights import SaveCall

@@ -1,6 +1,5 @@
 """Checks the batch size and the sequence length where only the autograd graph shows them."""
 
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -14,10 +13,9 @@ from asrun_verify.checks.requests import amount_of
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.settings.naming.related import PER_DEVICE, SPLITS_A_BATCH
 from asrun_verify.topics.length.progress import backward_passes_a_step
 from asrun_verify.values.wording import counted
-
-_SPLITS_A_BATCH = re.compile(r"mini_?batch|micro_?batch|chunk|rollout")
 
 
 def _inputs(sources: Sources) -> list[ModelInput]:
@@ -58,7 +56,7 @@ def _rows_are_the_batch(sources: Sources, inputs: list[ModelInput]) -> bool:
     """
     sizes = {one.rows for one in inputs}
     others = (name for name in sources.subject.by_name if name != sources.field.name)
-    if sources.field.origin == "default" or any(map(_SPLITS_A_BATCH.search, others)) or len(sizes) > 2:
+    if sources.field.origin == "default" or any(map(SPLITS_A_BATCH.search, others)) or len(sizes) > 2:
         return False
     return all(one.scored and (one.tokens or amount_of(sources.request) % max(sizes) == 0) for one in inputs)
 
@@ -87,7 +85,7 @@ class ModelBatch(Check[ModelBatches], frozen=True):
         rows_a_step = rows * ranks * backward_passes_a_step(sources)
         if setting == "total_train_batch_size":
             readings = [rows_a_step]
-        elif setting == "minibatch_size" or re.search("device|micro", sources.field.name):
+        elif setting == "minibatch_size" or PER_DEVICE.search(sources.field.name):
             readings = [rows]
         else:
             readings = [rows, rows * ranks, rows_a_step // ranks, rows_a_step]

@@ -9,13 +9,13 @@ from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.requests import amount_of, is_typed, unless_continued
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
+from asrun_verify.settings.naming.related import ABOUT_RATE_DROPS
 from asrun_verify.topics.learning_rate import reading
 from asrun_verify.topics.learning_rate.decay import is_round, waits_for_a_plateau
 from asrun_verify.topics.learning_rate.series import RateSeries, same_rate
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.wording import listed
 
-_ABOUT_THE_RATE = re.compile(r"(^|[._])(lr|sched)|milestones|decay_epochs")
 _NOT_YET_DUE = "the run ended before the learning rate was due to drop"
 
 
@@ -34,7 +34,7 @@ def _may_mean_another_thing(judged: Judged[Any]) -> None:
     """Excuse an ambiguous name: `gamma` is also a discount, and an attack or a solver has a `step_size`."""
     sources = judged.sources
     together = is_typed(sources, "lr_decay_factor") and is_typed(sources, "lr_decay_interval")
-    if not (together or _ABOUT_THE_RATE.search(sources.field.name)):
+    if not (together or ABOUT_RATE_DROPS.search(sources.field.name)):
         raise Unobserved(f"{judged.outcome.observed}, and the setting may mean another thing")
 
 

@@ -11,16 +11,15 @@ from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
 from asrun_verify.settings.comparisons import canonical
+from asrun_verify.settings.naming.related import (
+    REFERENCE_BATCH,
+    SCALES_BY_RANKS,
+    SCALES_THE_RATE,
+    SWITCHES_SCALING,
+)
 from asrun_verify.topics.length.progress import micro_batches_a_step
 from asrun_verify.values.numbers import finite
 
-_RATE = r"(lr|learning_rate)"
-_SCALING = re.compile(
-    rf"(\w+_)?(scaled?_(\w+_)?{_RATE}|{_RATE}_(\w+_)?(auto)?scal(e|ing))(_\w+|\.enabled?)?"
-    rf"|{_RATE}_mult(iplier)?|(use_)?(linear|sqrt)_scaling(_rule)?"
-)
-_REFERENCE = re.compile(r"(\w+_)?(base|ref(erence)?|nominal)_batch_?size|lr_base_size")
-_BY_RANKS = re.compile(r"world|gpu|device|rank|node|process")
 _USUAL_REFERENCES = (1, 256)
 
 
@@ -36,18 +35,24 @@ def _switched_on(sources: Sources, pattern: re.Pattern[str]) -> dict[str, Any]:
 
 def _is_switch(name: str, value: Any) -> bool:
     """Tell a switch, such as `--scale_lr 1`, from a factor, such as `--lr_scale 1`."""
-    return finite(value) is None or (finite(value) == 1 and bool(re.search(rf"scale_{_RATE}", name)))
+    return finite(value) is None or (finite(value) == 1 and bool(SWITCHES_SCALING.search(name)))
 
 
 def batch_scaling(sources: Sources) -> str | None:
     """Name the key that asks for a learning rate in proportion to the batch size or the ranks."""
-    switches = [name for name, value in _switched_on(sources, _SCALING).items() if _is_switch(name, value)]
-    return next(iter([*switches, *_switched_on(sources, _REFERENCE)]), None)
+    switches = [
+        name for name, value in _switched_on(sources, SCALES_THE_RATE).items() if _is_switch(name, value)
+    ]
+    return next(iter([*switches, *_switched_on(sources, REFERENCE_BATCH)]), None)
 
 
 def stated_factors(sources: Sources) -> list[float]:
     """List the factors that the settings give as numbers."""
-    return [finite(v) or 1 for name, v in _switched_on(sources, _SCALING).items() if not _is_switch(name, v)]
+    return [
+        finite(v) or 1
+        for name, v in _switched_on(sources, SCALES_THE_RATE).items()
+        if not _is_switch(name, v)
+    ]
 
 
 def is_scaled(sources: Sources) -> bool:
@@ -59,13 +64,13 @@ def batch_factors(sources: Sources) -> list[float]:
     """Compute the factors that the usual rules give for the batches seen. A script may have its own rule."""
     if not batch_scaling(sources):
         return []
-    switches, ranks = str(_switched_on(sources, _SCALING)).lower(), sources.subject.record.world_size
-    factors: list[float] = [ranks] if _BY_RANKS.search(switches) else []
+    switches, ranks = str(_switched_on(sources, SCALES_THE_RATE)).lower(), sources.subject.record.world_size
+    factors: list[float] = [ranks] if SCALES_BY_RANKS.search(switches) else []
     with suppress(Unobserved, ValueError):
         loader = probes.latest(sources, Loader)
         examples = max(loader.sizes or loader.fed_sizes) * ranks * micro_batches_a_step(sources)
         stated = [
-            size for size in map(finite, _switched_on(sources, _REFERENCE).values()) if size and size > 0
+            size for size in map(finite, _switched_on(sources, REFERENCE_BATCH).values()) if size and size > 0
         ]
         factors = factors or [examples / size for size in stated or _USUAL_REFERENCES]
     return list(map(math.sqrt, factors)) if "sqrt" in switches else factors

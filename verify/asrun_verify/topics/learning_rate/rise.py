@@ -1,7 +1,6 @@
 """Checks a warmup of any shape against the learning rates that the recorded steps used."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,13 +11,12 @@ from asrun_verify.context import probes
 from asrun_verify.context.directory import first_step
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
+from asrun_verify.settings.naming.related import ABOUT_THE_RATE
 from asrun_verify.topics.learning_rate import reading
 from asrun_verify.topics.learning_rate.rate_scaling import is_scaled
 from asrun_verify.topics.learning_rate.series import NEARLY, GroupRange, RateSeries
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.wording import counted
-
-_ABOUT_THE_RATE = re.compile(r"(^|[._])(lr|sched)")
 
 
 def _with_warmup(series: RateSeries, steps: int) -> RateSeries:
@@ -81,7 +79,7 @@ def _may_mean_another_thing(judged: Judged[Climb]) -> None:
 def _is_about_the_rate(sources: Sources) -> bool:
     """Tell whether the setting warms up the learning rate, and not a head or the weight of a loss."""
     beside = any(is_typed(sources, setting) for setting in ("warmup_lr", "lr_scheduler_type", "min_lr"))
-    return beside or bool(_ABOUT_THE_RATE.search(sources.field.name))
+    return beside or bool(ABOUT_THE_RATE.search(sources.field.name))
 
 
 class WarmupLength(Check[Climb], frozen=True):

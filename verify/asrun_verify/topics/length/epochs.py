@@ -1,7 +1,6 @@
 """Checks the number of epochs."""
 
 import math
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,12 +12,11 @@ from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.readers.logs import Log
+from asrun_verify.settings.naming.related import LENGTHENS_THE_RUN
 from asrun_verify.topics.length.limits import has_key_switched_on, log_may_be_partial, raise_if_stopped_early
 from asrun_verify.topics.length.progress import logged_progress, step_limit
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.wording import shown
-
-_LENGTHENS = re.compile(r"(cooldown|extra|pretrain|finetune)_epochs")
 
 
 def _log_ends_before_the_limit(judged: Judged[Log]) -> None:
@@ -93,7 +91,7 @@ def _another_setting_adds_epochs(judged: Judged[EpochsTaken]) -> None:
         return
     if steps == finite(sources.setting("max_steps")):
         raise NeverReached("the limit on steps overrides it")
-    if has_key_switched_on(sources, _LENGTHENS):
+    if has_key_switched_on(sources, LENGTHENS_THE_RUN):
         raise Unobserved(f"the run took {shown(epochs)} epochs, and another setting may add some")
 
 

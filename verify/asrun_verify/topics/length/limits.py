@@ -9,12 +9,9 @@ from asrun_verify.context import probes
 from asrun_verify.context.directory import first_step
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, Unobserved
+from asrun_verify.settings.naming.related import SHORTENS_THE_RUN
 from asrun_verify.topics.length.progress import logged_progress
 from asrun_verify.values.numbers import finite
-
-_SHORTENS = re.compile(
-    r"patience|early_stop|dry_run|fast_dev_run|start_(epoch|step|iter)|time_limit|max_time"
-)
 
 
 def log_may_be_partial(judged: Judged[Any]) -> None:
@@ -40,7 +37,7 @@ def raise_if_stopped_early(sources: Sources, other_limit: str, after: str) -> No
         certain = ending.stopped_early or (limit > 0 and not plan.can(Ability.STEPS_OVERRIDE_EPOCHS))
         possible = False
     else:
-        certain = 0 < limit <= done or has_key_switched_on(sources, _SHORTENS)
+        certain = 0 < limit <= done or has_key_switched_on(sources, SHORTENS_THE_RUN)
         # The trainings of one command may be the clients of a federated round, or trials that were pruned.
         several = bool(sources.subject.siblings) or ending.optimizers > 1
         possible = several or first_step(sources) > 0 or ending.evaluated or limit > 0

@@ -1,6 +1,5 @@
 """Checks that a named part of the model stayed frozen, or was left to train."""
 
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from asrun_verify.artifacts import lora
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.settings.naming.related import BATCH_NORM_PART, FREEZES
 from asrun_verify.tensors.trained_model import is_lora
 from asrun_verify.topics.weights.model_parts import held_tensors, is_body, is_in_head, modules_of, part_named
 from asrun_verify.topics.weights.movement import (
@@ -25,9 +25,6 @@ from asrun_verify.topics.weights.movement import (
 )
 from asrun_verify.topics.weights.trained import named_tensors
 from asrun_verify.values.wording import counted
-
-_BATCH_NORM = re.compile(r"(backbone_)?(bn|batch_?norm)(_\w+)?|(running|norm)_stat")
-_FREEZES = re.compile(r"freeze|frozen")
 
 
 class PartMovement(NamedTuple):
@@ -69,7 +66,7 @@ def _state_of_statistics(word: str, state: FrozenState, to_freeze: bool) -> _Par
 
 
 def _state_of_part_to_freeze(word: str, movement: Movement) -> _PartState:
-    if _BATCH_NORM.fullmatch(word):
+    if BATCH_NORM_PART.fullmatch(word):
         return _state_of_statistics(word, movement.state, to_freeze=True)
     own = movement.tensors if "lora" in word else movement.without_lora()
     part = part_named(word, own) if word else None
@@ -91,7 +88,7 @@ def _state_of_part_to_freeze(word: str, movement: Movement) -> _PartState:
 
 
 def _state_of_part_to_train(word: str, movement: Movement) -> _PartState:
-    if _BATCH_NORM.fullmatch(word):
+    if BATCH_NORM_PART.fullmatch(word):
         return _state_of_statistics(word, movement.state, to_freeze=False)
     if part := part_named(word, movement.tensors):
         return _state_of(part.tensors)
@@ -112,7 +109,7 @@ def _part_is_unclear(judged: Judged[PartMovement]) -> None:
     """Abstain if the part was not found. A key that is off then claims nothing about this model."""
     request = judged.sources.request
     if _deciding_state(request, judged.evidence).stayed is None:
-        claims_something = request or _BATCH_NORM.fullmatch(judged.evidence.part)
+        claims_something = request or BATCH_NORM_PART.fullmatch(judged.evidence.part)
         raise (Unobserved if claims_something else NotApplicable)(judged.outcome.observed)
 
 
@@ -124,7 +121,7 @@ def _part_may_have_been_thawed(judged: Judged[PartMovement]) -> None:
 def _word_may_mean_another_part(judged: Judged[PartMovement]) -> None:
     """Abstain if a part that was to train stayed, but was found only under another name than the key's."""
     movement, word = judged.evidence
-    if not judged.sources.request and not _BATCH_NORM.fullmatch(word):
+    if not judged.sources.request and not BATCH_NORM_PART.fullmatch(word):
         part = part_named(word, movement.tensors)
         if part and not part.by_name:
             raise Unobserved(f"{judged.outcome.observed}, but {word!r} may stand for another part")
@@ -133,7 +130,7 @@ def _word_may_mean_another_part(judged: Judged[PartMovement]) -> None:
 def _something_else_froze_the_part(judged: Judged[PartMovement]) -> None:
     if not judged.sources.request:
         has_lora = any(map(is_lora, judged.evidence.movement.tensors))
-        if cause := "LoRA" if has_lora else other_key(judged.sources, _FREEZES):
+        if cause := "LoRA" if has_lora else other_key(judged.sources, FREEZES):
             raise Unobserved(f"{judged.outcome.observed}, which {cause} may explain")
 
 
@@ -171,7 +168,7 @@ class Frozen(Check[PartMovement], frozen=True):
         tensors = trained_tensors(sources)
         # A part that is to train is judged by its parameters alone, whatever became of the buffers.
         needs_state = (
-            sources.request or _BATCH_NORM.fullmatch(self.part) or not part_named(self.part, tensors)
+            sources.request or BATCH_NORM_PART.fullmatch(self.part) or not part_named(self.part, tensors)
         )
         state = frozen_state(sources) if needs_state else FrozenState([], [])
         return PartMovement(Movement(tensors, state), self.part)

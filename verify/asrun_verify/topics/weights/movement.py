@@ -13,12 +13,11 @@ from asrun_verify.checks.base import Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
+from asrun_verify.settings.naming.related import THAWS
 from asrun_verify.tensors.trained_model import is_later_stage, is_lora
 from asrun_verify.topics.weights.model_parts import held_tensors, was_held
 from asrun_verify.topics.weights.trained import HALF_PRECISION, never_updated
 from asrun_verify.values.wording import counted, listed
-
-_THAWS = re.compile(r"unfreez|unfrozen|thaw|free?ze\w*_(epoch|step|iter|until|update)|trainable|unlocked")
 
 
 class Movement(NamedTuple):
@@ -79,7 +78,7 @@ def other_key(sources: Sources, pattern: re.Pattern[str]) -> str | None:
 
 def abstain_if_thawed(sources: Sources, observed: str) -> None:
     """Raise `Unobserved` if the freeze may have been meant for only a part of the training."""
-    if key := other_key(sources, _THAWS):
+    if key := other_key(sources, THAWS):
         raise Unobserved(f"{observed}, which {key} may allow")
     if is_later_stage(sources.subject.record, sources.subject.siblings):
         raise Unobserved(f"{observed}, but the freeze may be meant for an earlier stage")
