@@ -86,6 +86,8 @@ def test_only_code_that_can_still_run_counts(later, text, line):
     [
         (IN_A_CONFIG, "rate = cfg.decay", None),
         (IN_A_CONFIG, "rate = cfg.decay * 2\nscale(rate)", 3),
+        (IN_A_CONFIG, "if (rate := cfg.decay) > 1: scale()", 2),
+        (IN_A_CONFIG, "(rate := cfg.decay)", None),
         (IN_A_CONFIG, "model.rate = cfg.decay", 2),
         (IN_A_CONFIG, "cfg.decay = 1", None),
         (IN_A_CONFIG, "cfg.decay += 1", 2),

@@ -7,7 +7,8 @@ from types import ModuleType
 
 import lab
 
-from asrun.capture.command_line.line import LINE
+from asrun.capture.command_line.line import CommandLine
+from asrun.instrument.session import SESSION
 from runs import ROOT
 
 TRAINING = """
@@ -39,7 +40,7 @@ def as_main(words):
             del sys.modules[name]
     sys.path.insert(0, str(Path.cwd()))
     sys.argv = sys.orig_argv[1:] = ["train.py", *words.split()]
-    LINE.begin()
+    SESSION.watcher(CommandLine).begin()
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = str(Path("train.py").resolve())
     exec(compile(Path(main.__file__).read_text(), main.__file__, "exec"), vars(main))

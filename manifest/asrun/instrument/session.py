@@ -1,6 +1,6 @@
-"""What one process knows across its trainings: the adapters, the probes and the latest training."""
+"""Holds what one process knows across its trainings: the adapters, the probes and the latest training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,6 +25,10 @@ class Watcher:
         """Name what it wraps in each library."""
         return ()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle by kind. What it has seen would otherwise change the fingerprints that `datasets` takes."""
+        return _watcher, (type(self),)
+
 
 Kind = TypeVar("Kind", bound=Watcher)
 
@@ -41,8 +45,18 @@ class Session:
         self.settle: Callable[[], None] = lambda: None
         """Call it before reading the count of steps: an update by hand is only found afterwards."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle by name, as a watcher does."""
+        return _session, ()
+
+    def attach(self, kinds: Iterable[type[Watcher]]) -> None:
+        """Attach the hooks of these watchers, in order."""
+        for kind in kinds:
+            for hook in self.watcher(kind).hooks():
+                hook.attach()
+
     def set_up(self, frameworks: list[Framework], load_probes: "Callable[[], Sequence[type[Probe]]]") -> None:
-        """The probes import torch, so they are loaded when a training begins."""
+        """Take the adapters, and a way to load the probes when a training begins, since they import torch."""
         self._frameworks = {framework.name: framework for framework in frameworks}
         self._load_probes = load_probes
 
@@ -62,7 +76,7 @@ class Session:
         return list(self._frameworks.values())
 
     def active(self) -> "Training | None":
-        """The training under way. A forked worker inherits the object, and is no part of it."""
+        """Return the training under way. A forked worker inherits the object, and is no part of it."""
         latest = self.latest
         return latest if latest and not latest.ended and latest.log is journal.opened() else None
 
@@ -79,7 +93,7 @@ class Session:
         return self.latest
 
     def separate_launches(self) -> None:
-        """A second training in one process is a launch of its own, with its own journal."""
+        """Begin a new journal after a training that took steps, so that the next is a launch of its own."""
         if self.latest and self.latest.steps and self.latest.log is log():
             log().end()
             journal.forget()
@@ -87,3 +101,11 @@ class Session:
 
 
 SESSION = Session()
+
+
+def _session() -> Session:
+    return SESSION
+
+
+def _watcher(kind: type[Watcher]) -> Watcher:
+    return SESSION.watcher(kind)

@@ -115,10 +115,6 @@ class SpoolFolder:
     def saves(self) -> list[Save]:
         return [msgspec.json.decode(line, type=Save) for line in self.lines(SAVES)]
 
-    def touched(self) -> list[tuple[Path, bool]]:
-        """List the files that the command opened before it trained, and whether it wrote each."""
-        return [(Path(path), written) for path, written in map(msgspec.json.decode, self.lines(TOUCHED))]
-
     def has_trained(self) -> bool:
         """Tell whether any process of the command has taken an optimizer step."""
         return any(self.path.glob("*.trains"))

@@ -47,7 +47,10 @@ class Judged(Generic[Evidence]):
 
 
 Reason = Callable[[Judged[Any]], None]
-"""A reason to abstain. Where it holds, it raises `Unobserved`, `NeverReached` or `NotApplicable`."""
+"""A reason to abstain. Where it holds, it raises `Unobserved`, `NeverReached` or `NotApplicable`.
+
+A doubt may set `Sources.gap` instead, which also keeps the check from confirming, and keeps its warning.
+"""
 
 
 class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, forbid_unknown_fields=True):

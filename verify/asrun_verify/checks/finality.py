@@ -8,7 +8,7 @@ from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.optimizer import Rates
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check
-from asrun_verify.checks.fraction import CountsFlaws, Fraction
+from asrun_verify.checks.fraction import CountsFlaws
 from asrun_verify.context import probes
 from asrun_verify.context.examples import tokens_fed
 from asrun_verify.context.sources import Sources
@@ -49,10 +49,10 @@ def is_fair_sample(sources: Sources) -> bool:
 
 def if_all_flawed(check: Check[Any], sources: Sources) -> bool:
     """Tell whether everything that the check has counted so far is flawed."""
-    counted = check.gather(sources)
-    if isinstance(check, CountsFlaws):
-        counted = check.count(sources.request, counted)
-    return isinstance(counted, Fraction) and counted.flawed == counted.total
+    if not isinstance(check, CountsFlaws):
+        return False
+    counted = check.count(sources.request, check.gather(sources))
+    return counted.flawed == counted.total
 
 
 def if_fair_sample_all_flawed(check: Check[Any], sources: Sources) -> bool:

@@ -1,13 +1,15 @@
 """Defines the common form of a check that counts flawed things among those that were seen."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from asrun_verify.checks.base import Check, Evidence, Failure, Outcome
+from asrun_verify.checks.base import Check, Evidence, Outcome
 from asrun_verify.values.wording import listed
 
 
 class Fraction(NamedTuple):
+    """Holds how many of the things that were seen are flawed."""
+
     flawed: int
     total: int
     what: str
@@ -15,22 +17,6 @@ class Fraction(NamedTuple):
     excused: bool = False
     """Whether a healthy run could look like this too, so that it is only a warning."""
     examples: Sequence[str] = ()
-
-
-class FractionCheck(Check[Fraction], frozen=True):
-    """Disagrees when more than the `tolerated` share is flawed, and warns above the `noted` share."""
-
-    tolerated: ClassVar[float] = 0.5
-    noted: ClassVar[float] = 0.1
-
-    def judge(self, request: Any, evidence: Fraction) -> Outcome:
-        flawed, total, what, excused, examples = evidence
-        observed = f"{flawed:,} of {total:,} {what}" + (f": {listed(examples, 2)}" if examples else "")
-        agrees = excused or flawed <= self.tolerated * total
-        return Outcome(agrees, observed, observed if agrees and flawed > self.noted * total else None)
-
-    def failures(self, request: Any, evidence: Fraction) -> Iterable[Failure]:
-        yield Failure("a run in which all of them did", request, evidence._replace(flawed=evidence.total))
 
 
 class CountsFlaws(Check[Evidence], frozen=True):

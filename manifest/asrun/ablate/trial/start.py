@@ -42,7 +42,7 @@ def boot() -> None:
     if allowed := os.environ.get(GUARD_VARIABLE):
         Guard(allowed).install()
     _change_arguments(order)
-    command_line.line.LINE.begin()
+    SESSION.watcher(command_line.line.CommandLine).begin()
     if order.config:
         requests.add_config(order.config)
     seeds.plant()

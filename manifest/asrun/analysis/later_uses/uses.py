@@ -125,6 +125,8 @@ class _NameFlow(ForwardFlow[_Carried]):
                 yield from self.mentions(Handle("member", target.attr, carried.role))
             elif carried.role != "owner":
                 self._acts(carried)
+        if isinstance(assignment, ast.NamedExpr):  # It is an expression too, with the same value.
+            yield assignment, carried
 
     def passed(self, call: ast.Call, argument: ast.AST, carried: _Carried) -> Flows[_Carried]:
         if is_unpacked(argument, call):

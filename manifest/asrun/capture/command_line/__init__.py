@@ -10,4 +10,3 @@ from asrun.instrument.session import SESSION
 
 PARSER_WATCHERS = (parsers.ArgumentParsers, spawning.Spawning, Composers)
 """These may be attached before the command line is final, as in a trial. `line.CommandLine` may not."""
-PARSERS = [hook for kind in PARSER_WATCHERS for hook in SESSION.watcher(kind).hooks()]

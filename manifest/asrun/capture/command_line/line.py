@@ -107,6 +107,3 @@ def _is_lone_flag(given: Sequence[str], at: int, places: dict[int, int]) -> bool
 def _names_the_program(argument: Any) -> bool:
     """Tell whether the training runs inside a function or module of this name, as under `fit` or `sft`."""
     return isinstance(argument, str) and argument.replace("-", "_") in authors.running()
-
-
-LINE = SESSION.watcher(CommandLine)

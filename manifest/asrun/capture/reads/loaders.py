@@ -67,20 +67,29 @@ def _loaded(document: Any, frame: FrameType, hooked: bool = False) -> None:
 
 
 def _watching(load: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a loading function more cheaply than `wrap` does, since a dataset may load JSON for each row."""
+    """Wrap a loading function more cheaply than `wrap` does, since a dataset may load JSON for each row.
+
+    `datasets` fingerprints a mapped function by the global names of all that it calls, but does not look
+    into a `partial`. The wrapper names no global, so that a run finds the cache of an unrecorded one.
+    """
+    note = functools.partial(_note_document)
 
     @functools.wraps(load)
     def loading(*args: Any, **kwargs: Any) -> Any:
         document = load(*args, **kwargs)
-        try:
-            if is_config(document):
-                hooked = any(kwargs.get(name) for name in ("cls", "object_hook", "object_pairs_hook"))
-                _loaded(document, sys._getframe(1), hooked)
-        except Exception as error:
-            config_reads().ledger.go_blind(error)
+        note(document, kwargs)
         return document
 
     return loading
+
+
+def _note_document(document: Any, options: dict[str, Any]) -> None:
+    try:
+        if is_config(document):
+            hooked = any(options.get(name) for name in ("cls", "object_hook", "object_pairs_hook"))
+            _loaded(document, sys._getframe(2), hooked)
+    except Exception as error:
+        config_reads().ledger.go_blind(error)
 
 
 def _constructing(_loader: Any, node: Any) -> Watch:
