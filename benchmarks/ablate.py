@@ -1,4 +1,4 @@
-"""What `manifest ablate` costs: ten keys of a transformers script, against ten short launches of it.
+"""Times `manifest ablate` on ten keys of a transformers script, against ten short launches of it.
 
     python benchmarks/ablate.py    needs the `train` extra
 

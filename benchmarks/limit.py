@@ -1,4 +1,4 @@
-"""The lower bound: a process that does nothing but SHA-256 a folder's bytes, in pieces, on all cores."""
+"""Hashes a folder's bytes with SHA-256, in pieces and on all cores, as a lower bound for verifying it."""
 
 import hashlib
 import os

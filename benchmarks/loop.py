@@ -1,4 +1,4 @@
-"""What the recorder costs where steps are shortest: 4,000 steps of a two-layer network with a DataLoader.
+"""Measures what the recorder costs on the shortest steps: 4,000 of a two-layer network with a DataLoader.
 
     python benchmarks/loop.py    needs torch, on Linux
 
@@ -39,7 +39,7 @@ def train() -> None:
 
 
 def hand_over(began: float) -> float:
-    """Tells the time that this turn took, and waits for the next."""
+    """Print the time that this turn took, and wait for the next."""
     print(time.process_time() - began, flush=True)
     input()
     return time.process_time()
@@ -59,7 +59,7 @@ def turn(process: subprocess.Popen[str]) -> float:
 
 
 def finish(process: subprocess.Popen[str]) -> float:
-    """The time of the whole command."""
+    """Let the command end, and return its whole CPU time."""
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     process.communicate("\n")
     if process.returncode:
@@ -68,7 +68,7 @@ def finish(process: subprocess.Popen[str]) -> float:
 
 
 def one_round() -> tuple[float, float, float]:
-    """The plain loop, the recorded loop, and what the recorded command takes more outside its loop."""
+    """Time the plain loop, the recorded loop, and what recording adds outside the loop."""
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
         both = [start(one), start(other, sys.executable, "-m", "asrun", "run", "--")]
         for process in both:

@@ -1,4 +1,4 @@
-"""What `manifest run` costs a training run: time in each step, and evidence on disk.
+"""Measures what `manifest run` costs a training run: time in each step, and evidence on disk.
 
     python benchmarks/probes.py time    LoRA on SmolLM2-135M-Instruct, which it downloads
     python benchmarks/probes.py size    100,000 steps of a very small language model
@@ -19,12 +19,13 @@ STEPS, MANY_STEPS = 110, 100_000
 
 
 class Clock:
-    """Every probe runs inside `guarded` or is sent an event; only the outermost entry is counted."""
+    """Sums the time in the probes, which run inside `guarded` or are sent events by `Training`."""
 
     def __init__(self) -> None:
         self.seconds, self.depth = 0.0, 0
 
     def enter(self) -> None:
+        """Start the clock, unless this entry is inside another."""
         self.depth += 1
         self.seconds -= time.perf_counter() * (self.depth == 1)
 
@@ -36,7 +37,7 @@ class Clock:
         from asrun.instrument.evidence import guarded
         from asrun.instrument.training import Training
 
-        leave, send = guarded.__exit__, Training.send
+        leave = guarded.__exit__
 
         def left(*arguments: Any) -> Any:
             try:
@@ -44,15 +45,19 @@ class Clock:
             finally:
                 self.leave()
 
-        def sent(*arguments: Any) -> None:
+        guarded.__enter__, guarded.__exit__ = lambda _: self.enter(), left  # type: ignore[method-assign, assignment]
+        for name in ("send", "before_backward", "before_update", "after_update"):
+            setattr(Training, name, self.timed(getattr(Training, name)))
+
+    def timed(self, method: Any) -> Any:
+        def timed_method(*arguments: Any, **options: Any) -> None:
             self.enter()
             try:
-                send(*arguments)
+                method(*arguments, **options)
             finally:
                 self.leave()
 
-        guarded.__enter__, guarded.__exit__ = lambda _: self.enter(), left  # type: ignore[method-assign, assignment]
-        Training.send = sent  # type: ignore[method-assign, assignment]
+        return timed_method
 
 
 def train_with_lora() -> None:

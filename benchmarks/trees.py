@@ -1,4 +1,4 @@
-"""The directories that the benchmarks verify. Each is recorded and sealed by asrun itself."""
+"""Builds the directories that the benchmarks verify. Each is recorded and sealed by asrun itself."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def sealed(folder: Path, fill: Callable[[Path], None]) -> None:
 
 
 def weights(folder: Path, files: int, size: int, suffix: str = "safetensors") -> None:
-    """Shards of bfloat16 tensors of 16 MiB. Under another suffix they are hashed and not scanned."""
+    """Write shards of bfloat16 tensors of 16 MiB. Under another suffix they are hashed and not scanned."""
     each, generator, shards = 16 * MIB, np.random.default_rng(0), {}
     values = (generator.normal(0, 0.02, each // 2).astype("<f4").view("<u4") >> 16).astype("<u2")
     for index in range(files):
@@ -57,7 +57,7 @@ def small_files(folder: Path, count: int) -> None:
 
 
 def steps(folder: Path, total: int, ranks: int) -> None:
-    """This process writes the evidence file of each rank in turn. The step times are made up."""
+    """Write the evidence file of each rank in turn, from this one process. The step times are made up."""
     folder.mkdir(parents=True)
     os.environ |= {"RANK": "0", "WORLD_SIZE": str(ranks)}
     run = asrun.start(folder)

@@ -29,7 +29,10 @@ Command = list[str | Path]
 
 
 def timed(command: Command) -> tuple[float, float]:
-    """Seconds, and peak memory in MB. This process stays small, as a child starts from its parent's peak."""
+    """Run a command, and return its seconds and its peak memory in MB.
+
+    This process stays small, because a child starts from its parent's peak.
+    """
     began = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -39,7 +42,7 @@ def timed(command: Command) -> tuple[float, float]:
 
 
 def interleaved(commands: list[Command], rounds: int) -> list[tuple[float, float]]:
-    """Each command's median time and highest peak, after a round that fills the page cache."""
+    """Return each command's median time and highest peak, after a round that fills the page cache."""
     results = [[timed(command) for command in commands] for _ in range(rounds + 1)][1:]
     return [
         (statistics.median(seconds for seconds, _ in own), max(peak for _, peak in own))
@@ -57,7 +60,7 @@ def tree(work: Path, name: str) -> Path:
 
 
 def model_signing(folder: Path) -> Command:
-    """Signs the folder with a key of its own, and returns the command that verifies it."""
+    """Sign the folder with a key of its own, and return the command that verifies it."""
     private, public, signature = (folder.with_suffix(suffix) for suffix in (".key", ".pub", ".sig"))
     tool: Command = [sys.executable, "-m", "model_signing"]
     if not signature.exists():

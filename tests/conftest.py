@@ -40,8 +40,8 @@ def ledger(monkeypatch):
     """Writes down what each check concluded, for test_every_check.py to audit."""
     path, real = os.environ.get("CHECK_LEDGER"), judge.judge_pair
 
-    def judge_pair(check, asked, subject):
-        pair = real(check, asked, subject)
+    def judge_pair(check, asked, context):
+        pair = real(check, asked, context)
         if pair:
             with open(path, "a") as file:
                 print(pair.check, pair.verdict, file=file)

@@ -3,13 +3,12 @@
 import atexit
 import os
 from contextlib import suppress
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from asrun import frameworks
 from asrun.capture import command_line, requests
 from asrun.capture.reads import account
-from asrun.instrument import early_verdict, file_events, file_log, modules
+from asrun.instrument import early_verdict, file_events, file_log, held_rows, modules
 from asrun.instrument.evidence import guarded, write_failures
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION, Watcher
@@ -26,45 +25,27 @@ from asrun_schema.probe_evidence.training import Ending
 if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
 
-_WATCHERS: "list[ModuleType | type[Watcher]]" = [
+_WATCHERS: list[type[Watcher]] = [
     command_line.line.CommandLine,
     *command_line.PARSER_WATCHERS,
-    # ---
     compiled.CompiledRegions,
-    # ---
     data_sources.DatasetLoads,
-    # ---
     dataset_cache.DatasetCache,
-    # ---
     file_events.FileEvents,
     file_log.FileLog,
-    # ---
     graphs.Recomputations,
-    # ---
     listings.Listings,
-    # ---
-    loaders,
-    # ---
+    loaders.Loaders,
     meshes.DeviceMeshes,
-    # ---
-    modules,
-    # ---
+    held_rows.HeldRows,
     randomness.Seeding,
-    # ---
     saved_folders.SavedFolders,
-    # ---
     saving.Saves,
-    # ---
-    schedulers,
-    # ---
+    schedulers.Optimizers,
     state_dicts.StateDicts,
-    # ---
     touched_files.NativeOpens,
-    # ---
     spool_copies.SpoolCopies,
-    # ---
     uploads.Uploads,
-    # ---
 ]
 """What watches the whole process, under any framework, in the order in which the hooks are attached."""
 
@@ -78,9 +59,9 @@ def install(spool_folder: SpoolFolder) -> None:
     if SESSION.frameworks:
         return
     SESSION.set_up(discover(frameworks), _probes)
-    for each in _WATCHERS:
-        for hook in each.HOOKS if isinstance(each, ModuleType) else SESSION.watcher(each).hooks():
-            hook.attach()
+    for hook in modules.HOOKS:  # These lie below the session.
+        hook.attach()
+    SESSION.attach(_WATCHERS)
     account.begin(str(spool_folder.path))
     for framework in SESSION.frameworks:
         framework.attach()

@@ -13,7 +13,7 @@ from asrun.recorder.content import recordable
 from asrun_schema.manifest import Field, Paired, Source
 from asrun_schema.values import pack
 from asrun_verify.checks.base import Check
-from asrun_verify.context.measurements import Named, Reading
+from asrun_verify.context.measurements import MeasuredResults, Named
 from asrun_verify.context.sources import ExternalInputs, LaunchContext
 from asrun_verify.judging import judge
 from asrun_verify.judging.load import load_launches
@@ -71,7 +71,7 @@ def _of_gate(gate: Gate, instrument: Callable[[Any], Any] | None) -> Trial:
         results = results_of(instrument or (lambda result: result), inputs, "the inputs")
         if not results:
             return "unobserved", "there is no input"
-        reading = Reading(Named("the inputs", ""), Named("", ""), "mean", results)
+        reading = MeasuredResults(Named("the inputs", ""), Named("", ""), "mean", results)
         return "contradicted" if gate.trips(reading, results) else "confirmed", f"it read {reading}"
 
     return trial
@@ -98,6 +98,6 @@ def _observing(field: Field, value: Any) -> LaunchContext:
     """Make a launch in which a worker observed the value inside a step, which satisfies every boundary."""
     in_hand = EarlyEvidence()
     in_hand.observed = evidence_for(field) | {field.name: recordable(value, field.name)}
-    subject = in_hand.subject()
-    subject.record.seen[field.name] = [msgspec.structs.replace(subject.record.seen[field.name][0], step=1)]
-    return subject
+    context = in_hand.context()
+    context.record.seen[field.name] = [msgspec.structs.replace(context.record.seen[field.name][0], step=1)]
+    return context

@@ -84,9 +84,9 @@ def test_one_that_matches_nothing_is_told(short, here):
     assert severity == "note"
     two = ROWS.replace('"rows"', '"rows1"') + ROWS.replace('"rows"', '"rows2"')
     assert len(said(under(two), "acknowledgement-unused")) == 2
-    slip = under(ROWS.replace('"count"', '"counts"'))
-    [(severity, message)] = said(slip, "acknowledgement-unused")
-    assert (slip.status, severity) == ("fail", "warning")
+    typo = under(ROWS.replace('"count"', '"counts"'))
+    [(severity, message)] = said(typo, "acknowledgement-unused")
+    assert (typo.status, severity) == ("fail", "warning")
     assert message.endswith("it has count on rows")
     assert not said(under(ROWS + f'artifact_id = "{"0" * 64}"'), "acknowledgement-unused")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
-from asrun_schema.probe_evidence.chain import Input, Step
+from asrun_schema.probe_evidence.chain import ChainStep, Input
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_schema.probe_evidence.weights import OutputFiles
 from asrun_verify.context.sources import ExternalInputs, LaunchContext
@@ -126,10 +126,10 @@ def verify_files(files: Files, options: Options) -> Report:
     manifest, digest = read_manifest(tree) or (None, None)
     later, added = later_steps(tree, manifest.seal) if manifest and manifest.seal else ([], set())
     own = Files(Part.without(tree, added), files.scanner.progress) if added else files
-    report, subjects, stores, confirmed_by_notes = _judge_record(own, manifest, digest, options, policy)
+    report, contexts, stores, confirmed_by_notes = _judge_record(own, manifest, digest, options, policy)
     if signed:
         signed.check(report, files.scanner)
-    if later or any(each.record.seen.keys() & {Input.name, Step.name} for each in subjects):
+    if later or any(each.record.seen.keys() & {Input.name, ChainStep.name} for each in contexts):
         from asrun_verify.judging.chain import add_chain
 
         def judge_later(step: LaterStep) -> tuple[Report, list[LaunchContext]]:
@@ -137,7 +137,7 @@ def verify_files(files: Files, options: Options) -> Report:
             return _judge_record(Files(step.tree), step.manifest, step.digest, plain, policy)[:2]
 
         add_chain(
-            report, subjects, tree, [(each, *judge_later(each)) for each in later], stores, options.notes_key
+            report, contexts, tree, [(each, *judge_later(each)) for each in later], stores, options.notes_key
         )
     if tree.failure:
         raise tree.failure
@@ -150,10 +150,10 @@ def verify_files(files: Files, options: Options) -> Report:
         confirmed_by_notes  # Only now, so that they satisfy no requirement and cannot make the run pass.
     )
     report.coverage = Coverage.of(report.fields)
-    for seen in subjects[-1].record.seen.get(OutputFiles.name, [])[-1:]:
+    for seen in contexts[-1].record.seen.get(OutputFiles.name, [])[-1:]:
         with suppress(Unobserved):
             report.other_folders = typed(seen.value, OutputFiles).other_folders
-    report.not_checked = not_checked(report.fields, subjects[-1])
+    report.not_checked = not_checked(report.fields, contexts[-1])
     if not options.all:
         report.fields = [field for field in report.fields if _is_listed(field)]
     return report
@@ -171,54 +171,54 @@ def _judge_record(
     report.findings += _identity(manifest, digest, files, options)
     stores = _read_notes(report, manifest.seal if manifest else None, files, options, policy)
     elsewhere = _elsewhere(options)
-    subjects, found = load_launches(manifest, files, options.config, elsewhere)
+    contexts, found = load_launches(manifest, files, options.config, elsewhere)
     report.findings += found
-    for subject in subjects:
-        subject.facts |= {"notes": report.notes, "stores": stores}
-    confirmed_by_notes = _judge(report, subjects, options, policy)
+    for context in contexts:
+        context.facts |= {"notes": report.notes, "stores": stores}
+    confirmed_by_notes = _judge(report, contexts, options, policy)
     for source in filter(None, vars(elsewhere).values()):
         if source.tree.failure:
             raise source.tree.failure
     report.findings += _unreadable(files, report.findings)
-    return report, subjects, stores, confirmed_by_notes
+    return report, contexts, stores, confirmed_by_notes
 
 
 def _judge(
-    report: Report, subjects: list[LaunchContext], options: Options, policy: "Policy | None"
+    report: Report, contexts: list[LaunchContext], options: Options, policy: "Policy | None"
 ) -> list[FieldReport]:
     """Fill in the fields and their findings. Return the fields that only a note confirms."""
-    report.launches = [subject.launch for subject in subjects if subject.launch]
-    report.fields = judge_launches(subjects, policy)
-    if report.notes or Experiment.name in subjects[-1].record.seen:
+    report.launches = [context.launch for context in contexts if context.launch]
+    report.fields = judge_launches(contexts, policy)
+    if report.notes or Experiment.name in contexts[-1].record.seen:
         from asrun_verify.judging.experiments import apply_experiments
 
-        apply_experiments(report, subjects[-1], options.strict, policy.require if policy else ())
-    confirmed_by_notes = apply_notes(report, subjects[-1])
+        apply_experiments(report, contexts[-1], options.strict, policy.require if policy else ())
+    confirmed_by_notes = apply_notes(report, contexts[-1])
     report.findings[:0] = findings.of_fields([*report.fields, *confirmed_by_notes], options.strict)
-    report.findings += unread(subjects[-1], report.fields)
-    report.findings += findings.recorder_failures((each.record for each in subjects), options.strict)
+    report.findings += unread(contexts[-1], report.fields)
+    report.findings += findings.recorder_failures((each.record for each in contexts), options.strict)
     return confirmed_by_notes
 
 
-def judge_launches(subjects: list[LaunchContext], policy: "Policy | None" = None) -> list[FieldReport]:
+def judge_launches(contexts: list[LaunchContext], policy: "Policy | None" = None) -> list[FieldReport]:
     if policy:
-        for subject in subjects:
-            subject.fields[:] = map(policy.apply, subject.fields)
-    reports = (judge_field(asked, subject) for subject in subjects for asked in subject.fields)
+        for context in contexts:
+            context.fields[:] = map(policy.apply, context.fields)
+    reports = (judge_field(asked, context) for context in contexts for asked in context.fields)
     return merged([report for report in reports if report])
 
 
 def early_faults(
-    subject: LaunchContext, policy_file: Location | None, directory: Location | None, start: Location | None
+    context: LaunchContext, policy_file: Location | None, directory: Location | None, start: Location | None
 ) -> list[Finding]:
     """Return the errors of a launch that is still running. `start` is the folder in which it was started.
 
     The policy is read only when there is a fault, so a healthy run never imports what reads it.
     """
-    faults = _contradictions(judge_launches([subject]))
+    faults = _contradictions(judge_launches([context]))
     if not faults or not (policy := find_policy(policy_file, directory, start)):
         return faults
-    fields = judge_launches([subject], policy)
+    fields = judge_launches([context], policy)
     report = Report("error", "recorded", "", fields, _contradictions(fields))
     acknowledge(policy.acknowledge, report)
     remaining = {(each.code, each.field) for each in report.findings if each.severity == "error"}

@@ -90,11 +90,6 @@ def watch(paths: list[str], key: str = "") -> None:
             SESSION.watcher(NamedFiles).add(value, is_read, is_filled)
 
 
-def writing(path: object) -> None:
-    """Log a file that a library writes natively. Anything but a path is passed over."""
-    SESSION.watcher(FileLog).add_native(path, written=True)
-
-
 def loaded(paths: list[str]) -> None:
     """Record the data files that `datasets` loads, and whether the config names each."""
     with guarded(FileOpened):

@@ -7,7 +7,7 @@ from asrun.chain.touched import Touched
 from asrun.publishing import own_files
 from asrun.publishing.programs import program_of
 from asrun_schema.manifest import ANCESTORS, PROVENANCE, STEPS, Manifest
-from asrun_schema.probe_evidence.chain import Input, Step
+from asrun_schema.probe_evidence.chain import ChainStep, Input
 from asrun_verify.errors import CannotJudge
 from asrun_verify.record.evidence import LaunchRecord, typed
 from asrun_verify.record.file_roles import holds_a_model
@@ -26,7 +26,7 @@ class EarlierRecords:
         self._tree, self._manifest, self._digest, self._written = tree, manifest, digest, set(written)
         record = last_record(manifest, tree) if is_a_step(manifest) else LaunchRecord([])
         self._steps = [step for step in later_steps(tree, manifest.seal)[0] if not step.folder]
-        older = (typed(one.value, Step).older for one in record.seen.get(Step.name, []))
+        older = (typed(one.value, ChainStep).older for one in record.seen.get(ChainStep.name, []))
         self._made = _shipped(manifest).difference(*older)
 
     @property

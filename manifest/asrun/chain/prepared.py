@@ -6,7 +6,7 @@ from pathlib import Path
 
 from asrun.chain.carrying import Maker
 from asrun.chain.inputs import Inputs, content_at, vocabulary
-from asrun_schema.probe_evidence.chain import Input, Staleness, Step
+from asrun_schema.probe_evidence.chain import ChainStep, Input, Staleness
 from asrun_verify.errors import Unobserved
 from asrun_verify.record.evidence import LaunchRecord, typed
 from asrun_verify.record.later_steps import carried_record
@@ -17,7 +17,7 @@ from asrun_verify.storage.tree import LocalTree
 def staleness(maker: Maker, inputs: Inputs) -> Staleness | None:
     """Compare what a step read with what is there now. Returns None unless that step prepared data."""
     record = last_record(maker.manifest, maker.tree)
-    steps = [typed(one.value, Step) for one in record.seen.get(Step.name, [])]
+    steps = [typed(one.value, ChainStep) for one in record.seen.get(ChainStep.name, [])]
     if not steps or steps[0].kind not in ("data", "other"):
         return None
     found = Staleness(maker.folder.name, templates=steps[0].templates)

@@ -26,7 +26,7 @@ from asrun_schema import evidence as rows
 from asrun_schema.codec import encode
 from asrun_schema.manifest import PROVENANCE, STEP_EVIDENCE, STEPS, VERSION, Launch, Manifest
 from asrun_schema.probe_evidence.base import ProbeEvidence
-from asrun_schema.probe_evidence.chain import Input, Step
+from asrun_schema.probe_evidence.chain import ChainStep, Input
 from asrun_schema.probe_evidence.tokens import Template
 from asrun_schema.values import pack
 from asrun_verify.judging.crashes import raise_if_asked
@@ -130,7 +130,7 @@ def _describe(
     identity, name = spool_folder.launcher.identity, spool_folder.path.name
     pairs = Pairs(made, inputs, directory)
     record = record_in(spool_folder)
-    step = Step(
+    step = ChainStep(
         pairs.kind,
         _templates(record),
         _weights_read(inputs, directory) if pairs.kind == "export" else [],

@@ -54,10 +54,10 @@ def preflight(config: str, policy_file: str | None = None, strict: bool = False)
     audit = Paired([PairingAudit(policy.require).ref()])
     asked.insert(0, Field("code.commit", code.commit and code.commit[:12], "declared", Source("git"), clean))
     asked.append(Field(source.where, None, "captured", source, audit))
-    subject = in_hand.subject()
-    subject.fields, subject.launch = keys, Launch("preflight", Identity(0.0, code), [])
+    context = in_hand.context()
+    context.fields, context.launch = keys, Launch("preflight", Identity(0.0, code), [])
     asked += [_bare(key) for key in keys if not can_be_confirmed(key)]
-    fields = [found for each in asked if (found := judge_field(each, subject))]
+    fields = [found for each in asked if (found := judge_field(each, context))]
     report = report_of(config, fields, strict, policy.acknowledge)
     report.mode = "preflight"
     return report

@@ -1,1 +1,1 @@
-"""The machinery that probes and framework adapters share. It knows none of them."""
+"""Holds the machinery that probes and framework adapters share. It knows none of them."""

@@ -1,4 +1,4 @@
-"""A batch as the probes see it.
+"""Copies a batch into the form in which the probes see it.
 
 Feeding only copies a batch's ids on their own device. They are read later, many at a time, so no
 micro-batch waits for the device.
@@ -30,7 +30,7 @@ _MOST_EVALUATED = 2000
 
 
 class SpecialTokens:
-    """The ids that mark a text's edges."""
+    """Holds the ids of the tokens that begin, end and pad a text."""
 
     def __init__(self) -> None:
         self.read(None)
@@ -47,7 +47,7 @@ class SpecialTokens:
 
 
 def _real_positions(batch: dict[str, Array], special: SpecialTokens) -> Array:
-    """True for tokens and False for padding. With no attention mask, trailing pad ids are padding."""
+    """Mark tokens as True and padding as False. With no attention mask, trailing pad ids are padding."""
     ids, mask = batch["input_ids"], batch.get("attention_mask")
     if mask is not None and mask.shape == ids.shape:
         return np.asarray((mask != 0) & ~_packing_filler(batch, special))
@@ -64,7 +64,7 @@ def _trailing(marked: Array) -> Array:
 
 
 def _packing_filler(batch: dict[str, Array], special: SpecialTokens) -> Array:
-    """A packer may fill a sequence with pad ids under a mask of ones, each at position 0."""
+    """Mark the pad ids that a packer filled a sequence with. They have a mask of one, and position 0."""
     ids, positions = batch["input_ids"], batch.get("position_ids")
     if positions is None or positions.shape != ids.shape:
         return np.zeros(ids.shape, bool)
@@ -81,7 +81,7 @@ def _tensors_of(batch: Any, depth: int = 0) -> list[Any]:
 
 
 def _hides_inputs(batch: Any, depth: int = 0) -> bool:
-    """Whether it holds texts, or objects of its own such as graphs, which no digest covers."""
+    """Tell whether the batch holds texts, or objects of its own such as graphs, which no digest covers."""
     if isinstance(batch, (list, tuple, Mapping)) and depth < 2:
         items = batch.values() if isinstance(batch, Mapping) else batch
         return any(_hides_inputs(item, depth + 1) for item in islice(items, 16))
@@ -89,8 +89,11 @@ def _hides_inputs(batch: Any, depth: int = 0) -> bool:
 
 
 def _parts_of(batch: Any, depth: int = 0) -> dict[str, dict[str, Any]]:
-    """The token tensors of each part, under their plain keys. A part is named by what its keys have around
-    `input_ids`, as in `chosen_input_ids` and `input_ids_j`, or by the place of its own mapping."""
+    """Return the token tensors of each part of a batch, under their plain keys.
+
+    A part is named by what its keys have around `input_ids`, as in `chosen_input_ids` and `input_ids_j`, or
+    by the place of its own mapping.
+    """
     if not isinstance(batch, (Mapping, list, tuple)):
         return {}
     items = dict(islice(batch.items() if isinstance(batch, Mapping) else enumerate(batch), _MOST_KEYS))
@@ -110,7 +113,10 @@ def _is_tensor(value: Any) -> bool:
 
 
 def shape_if_flat(batch: Any) -> tuple[int, ...]:
-    """Of the first of a plain list of tensors. That is the commonest batch, and has no keys to search."""
+    """Return the first tensor's shape if the batch is a plain list of tensors, and otherwise an empty one.
+
+    That is the commonest batch, and it has no keys to search.
+    """
     if (type(batch) is not list and type(batch) is not tuple) or not batch:
         return ()
     for item in batch:
@@ -121,7 +127,7 @@ def shape_if_flat(batch: Any) -> tuple[int, ...]:
 
 
 def _sampled(tensors: list[Any], rows: int) -> list[Any]:
-    """A copy of some elements of each example."""
+    """Copy some elements of each example."""
     copies = []
     for tensor in tensors:
         if tensor.shape[0] == rows and (width := tensor.numel() // rows):
@@ -137,7 +143,7 @@ def _digests(copies: list[Any], rows: int) -> list[int]:
 
 
 def digests_of(batches: list["Batch"]) -> list[int]:
-    """Batches without tokens that are alike are read as one, which waits for the device once."""
+    """Digest each example. Alike batches without tokens are read as one, to wait for the device once."""
     digests = []
     for layout, alike in groupby(batches, Batch.layout):
         if layout:
@@ -148,8 +154,8 @@ def digests_of(batches: list["Batch"]) -> list[int]:
     return digests
 
 
-class Part:
-    """A copy of the token tensors of a batch, or of one of its parts."""
+class BatchPart:
+    """Holds a copy of the token tensors of a batch, or of one of its parts."""
 
     def __init__(self, name: str, tensors: dict[str, Any], special: SpecialTokens) -> None:
         self.name, self._special = name, special
@@ -165,12 +171,12 @@ class Part:
 
     @cached_property
     def real(self) -> Array:
-        """True for tokens and False for padding."""
+        """Mark tokens as True and padding as False."""
         return _real_positions(self.arrays, self._special)
 
 
 class Batch:
-    """A copy of one batch: its token tensors, or else a sample of each example in its first few tensors.
+    """Holds a copy of one batch: its token tensors, or else a sample of each example in its first tensors.
 
     Reading it waits for the device, once for all the probes.
     """
@@ -178,21 +184,21 @@ class Batch:
     def __init__(self, inputs: Any, epoch: int, special: SpecialTokens, samples: bool = True) -> None:
         self.epoch = epoch
         parts = () if shape_if_flat(inputs) else islice(_parts_of(inputs).items(), _MOST_PARTS)
-        self.parts = [Part(*each, special) for each in parts]
+        self.parts = [BatchPart(*each, special) for each in parts]
         self.has_tokens = bool(self.parts)
         others = _tensors_of(inputs)
         if self.parts:
             others = [tensor for tensor in others if tensor.ndim > 2 and tensor.is_floating_point()][:1]
         shapes = [part.shape for part in self.parts] or [tuple(t.shape) for t in others[:1] if t.shape[0]]
         self.shape: tuple[int, ...] = shapes[0] if shapes else ()
-        """Of its main tensor. Empty if it has none."""
+        """The shape of its main tensor, which is empty if it has none."""
         self.size = sum(map(math.prod, shapes))
         self.sampled = _sampled(others[:4], self.shape[0]) if samples and shapes and self.shape[0] else []
         self.keys = list(inputs) if isinstance(inputs, Mapping) else []
 
     @property
     def arrays(self) -> dict[str, Array]:
-        """Of its first part, as is `real`. Only for a batch that has tokens."""
+        """Return the arrays of the first part. Like `real`, it needs a batch that has tokens."""
         return self.parts[0].arrays
 
     @property
@@ -201,14 +207,15 @@ class Batch:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether so few values stand for an example that they may be only its labels."""
+        """Tell whether so few values stand for an example that they may be only its labels."""
         return sum(copy.numel() for copy in self.sampled) <= _MOST_LABELS * self.shape[0]
 
     def layout(self) -> list[Any]:
+        """Describe the sampled tensors, so that batches with equal layouts can be joined."""
         return [] if self.parts else [(copy.shape, copy.dtype, copy.device) for copy in self.sampled]
 
     def digests(self) -> list[int]:
-        """Padding is left out, so that an example has one digest in any batch."""
+        """Digest each example without its padding, so that it has one digest in any batch."""
         digests = _digests(self.sampled, self.shape[0]) if self.sampled else [0] * self.shape[0]
         for part in (part for part in self.parts if part.shape[0] == len(digests)):
             examples = zip(part.arrays["input_ids"].astype(np.int64), part.real, digests, strict=True)
@@ -217,7 +224,7 @@ class Batch:
 
 
 class EvaluationBatches:
-    """The first batches of one evaluation of one set."""
+    """Holds the first batches of one evaluation of one set."""
 
     def __init__(self, label: str, special: SpecialTokens) -> None:
         self.label, self._special = label, special
@@ -229,7 +236,7 @@ class EvaluationBatches:
         self.named_size: int | None = None
 
     def add(self, inputs: Any, drawn_sizes: Iterable[int]) -> None:
-        """`drawn_sizes` are the batch sizes that the loader's sampler drew, before any collator."""
+        """Copy a batch. `drawn_sizes` are the sizes that the loader's sampler drew, before any collator."""
         if self.examples < _MOST_EVALUATED and (batch := Batch(inputs, 0, self._special)).shape:
             self.batches.append(batch)
             self.shows_only_labels |= not batch.has_tokens and _hides_inputs(inputs) and batch.is_narrow

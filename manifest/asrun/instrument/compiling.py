@@ -1,4 +1,7 @@
-"""Keeps asrun out of Dynamo's sight. That costs every call of a hook, so it waits for a first compile."""
+"""Keeps Dynamo from tracing asrun's hooks. That costs every call of a hook, so it waits for a first compile.
+
+Its state is not on the session, which lies above it: `Training` imports it through `modules`.
+"""
 
 import sys
 from collections.abc import Callable
@@ -10,24 +13,24 @@ from asrun.instrument.registry import Hook
 from asrun_schema.probe_evidence.compute import Graph
 
 _has_begun = "torch._dynamo" in sys.modules
-"""What happened before asrun was loaded is not known."""
+"""Whether something may have been compiled. What happened before asrun was loaded is not known."""
 _waiting: list[Callable[[], None]] = []
 
 
 def before_first(call: Callable[[], None]) -> None:
-    """Call it before anything is compiled, and now if something may have been."""
+    """Make the call just before the first compile, or now if something may have been compiled already."""
     _waiting.append(call)
     if _has_begun:
         _begin()
 
 
 def hide(table: dict[Any, Callable[..., Any]], key: Any) -> None:
-    """Dynamo will not trace the function that the table has under this key."""
+    """Keep Dynamo from tracing the function that the table has under this key."""
     before_first(lambda: table.update({key: sys.modules["torch._dynamo"].disable(table[key])}))
 
 
 def _install(dynamo: ModuleType) -> None:
-    """Every way to compile builds one of these."""
+    """Wait for the first `OptimizeContext`, which every way to compile builds."""
     if hasattr(dynamo.eval_frame, "OptimizeContext"):
         wrap(dynamo.eval_frame.OptimizeContext, "__init__", _begin, Graph)
     else:

@@ -10,7 +10,7 @@ from asrun_verify.verify import early_faults
 
 
 def print_faults(spool_folder: SpoolFolder) -> bool:
-    """Whether there is one that no later step can clear."""
+    """Print the faults that no later step can clear, and return whether there are any."""
     launcher, launch = spool_folder.launcher, unpublished_launch(group([spool_folder])[-1])
     faults = early_faults(launch, launcher.policy, launcher.directory, launcher.working_directory)
     errors = [fault for fault in faults if is_final(fault, launch)]

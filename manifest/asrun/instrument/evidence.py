@@ -1,7 +1,10 @@
-"""How probes write what they saw, or why they could not see it."""
+"""Writes what a probe saw, or why it could not see it.
+
+The session itself writes through this module, so the two variables here cannot be on the session.
+"""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -9,17 +12,24 @@ from asrun.recorder import imports, journal
 from asrun_schema.probe_evidence.base import IN_FORCE, EvidenceKind, ProbeEvidence
 from asrun_verify.values.plain_data import plain_data
 
-_missing_before_journal: list[tuple[str, str, bool]] = []
-_caught_up: journal.Journal | None = None
+
+class _Missing(NamedTuple):
+    name: str
+    reason: str
+    failed: bool
+
+
+_missing_before_journal: list[_Missing] = []
+"""Evidence that was lost before a journal was open. Every journal of the process is told of it."""
 _effective_values: set[tuple[str, str, str]] = set()
+"""The journal's id, the setting and the value of all that `record_effective` has written."""
 
 
 def log() -> journal.Journal:
-    """Opens this process's journal on first use: launchers load the probes too, and record nothing."""
-    global _caught_up
+    """Return this process's journal. It opens on first use, as launchers load probes and record nothing."""
     current = journal.current() or journal.begin(None)
-    if current is not _caught_up:
-        _caught_up = current
+    if not current.has_earlier_rows:
+        current.has_earlier_rows = True
         if (sources := imports.sources()) and not current.stamp.worker:
             sources.report(current)
         for trouble in _missing_before_journal:
@@ -29,7 +39,7 @@ def log() -> journal.Journal:
 
 def write_failures() -> None:
     """Open the journal of a process that has observed nothing, if it has a failure to record."""
-    if any(failed for *_, failed in _missing_before_journal):
+    if any(missing.failed for missing in _missing_before_journal):
         log()
 
 
@@ -55,7 +65,7 @@ def evidence_missing(kinds: Iterable[EvidenceKind], reason: str, failed: bool = 
     for kind in kinds:
         if journal.opened():
             log().trouble(kind.name, reason, failed)
-        elif (trouble := (kind.name, reason, failed)) not in _missing_before_journal:
+        elif (trouble := _Missing(kind.name, reason, failed)) not in _missing_before_journal:
             _missing_before_journal.append(trouble)
 
 
@@ -69,7 +79,7 @@ def record_failure(kinds: Iterable[EvidenceKind], error: Exception) -> None:
 
 
 class guarded:
-    """An exception inside costs the named evidence, and never reaches the training.
+    """Catches an exception in its block, which then costs the named evidence and never reaches the training.
 
     What runs in every step writes `try` and `record_failure` out instead, which costs nothing.
     """

@@ -1,7 +1,9 @@
-"""The modules that the process holds, and which of them is the model.
+"""Finds the torch modules that the process holds, and which of them is the model.
 
 A search for them passes some 400,000 objects, in 50 ms or more. So they are noted as they are built, where
 asrun was there before torch, and until something is compiled: Dynamo would trace the noting.
+
+The notes are not on the session, which lies above this module: `Training` reads them as it starts.
 """
 
 import functools
@@ -16,8 +18,9 @@ from asrun.instrument.registry import Hook
 from asrun_schema.probe_evidence.adapter import FrozenState
 
 _built: dict[int, ref[Any]] = {}
-"""By address, so that a new module takes the place of a freed one."""
+"""The noted modules by address, so that a new one takes the place of a freed one."""
 _notes = False
+"""Whether modules are being noted, so that `_built` has them all."""
 
 
 def _install(module: ModuleType) -> None:
@@ -57,7 +60,7 @@ def modules_built_so_far() -> list[Any]:
 
 
 def model_among_modules(parameters: list[Any]) -> tuple[Any, list[Any]]:
-    """For a plain loop: the model that holds these parameters, if any, and all of the process's modules.
+    """Return the model that holds a plain loop's parameters, if any, and all of the process's modules.
 
     A class that restores itself in its own way is not noted. So the process is searched too, unless one of
     the noted modules holds them all.
@@ -73,7 +76,7 @@ def _noted() -> list[Any]:
 
 
 def _search() -> list[Any]:
-    """It runs no Python for each object."""
+    """Search all objects of the process for modules, without running any Python for each object."""
     import torch
 
     objects = gc.get_objects()
@@ -86,7 +89,7 @@ def _holds(model: Any, parameters: list[Any]) -> bool:
 
 
 def _owner_of(parameters: list[Any], modules: list[Any]) -> Any:
-    """The outermost of the modules that holds most of these parameters."""
+    """Return the outermost of the modules that holds most of these parameters."""
     wanted = set(map(id, parameters))
     inner = {id(child) for module in modules for child in module._modules.values()}
     roots = [(len(wanted & set(map(id, m.parameters()))), m) for m in modules if id(m) not in inner]

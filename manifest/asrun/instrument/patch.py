@@ -31,7 +31,7 @@ _WRAPPED_LIBRARIES = frozenset(
 def watched(
     original: Callable[..., Any], probe: Callable[..., Watch | None], *kinds: EvidenceKind
 ) -> Callable[..., Any]:
-    """A probe that is a plain function runs before the call."""
+    """Return `original` with the probe around it. A probe that is not a generator runs before the call."""
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -63,8 +63,10 @@ def _finish(watch: Watch, result: Any) -> None:
 
 
 def wrap(owner: Any, attribute: str, probe: Callable[..., Watch | None], *kinds: EvidenceKind) -> None:
-    """Replace a module's function or a class's method. If it is not there, the evidence is lost, with a
-    reason."""
+    """Put the probe around a module's function or a class's method.
+
+    If there is no such attribute, the evidence is recorded as missing.
+    """
     with guarded(*kinds):
         original = inspect.getattr_static(owner, attribute)
         if isinstance(original, (classmethod, staticmethod)):
@@ -74,7 +76,7 @@ def wrap(owner: Any, attribute: str, probe: Callable[..., Watch | None], *kinds:
 
 
 def caller() -> FrameType:
-    """The nearest frame that is not asrun's."""
+    """Return the nearest frame that is not asrun's."""
     frame = sys._getframe(1)
     while frame.f_back and package_of(frame) in ("asrun", "contextlib"):
         frame = frame.f_back
@@ -94,6 +96,6 @@ def is_inner_call(frame: FrameType) -> bool:
 
 
 def arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that a method's caller passed, by name, without `self`."""
+    """Return the arguments that a method's caller passed, by name, without `self`."""
     names = list(inspect.signature(function).parameters)[1:]
     return dict(zip(names, args, strict=False)) | kwargs

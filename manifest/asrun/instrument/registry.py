@@ -1,4 +1,4 @@
-"""The interface of a framework adapter, and how its hooks get attached to a library."""
+"""Defines the interface of a framework adapter, and attaches its hooks to a library."""
 
 import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -34,15 +34,15 @@ class Hook(NamedTuple):
 
 
 class ChatFormat(NamedTuple):
-    """A template that a framework encodes with by itself, and not through transformers' renderer."""
+    """Describes a chat template that a framework applies by itself, and not through transformers."""
 
     name: str | None
     encode: Callable[[list[dict[str, str]]], list[int]]
-    """From a conversation to its token ids."""
+    """Turns a conversation into its token ids."""
 
 
 class Framework(NamedTuple):
-    """An adapter. Every process of a command imports its file, which must import no training library."""
+    """Declares an adapter. Every process imports its file, which must import no training library."""
 
     name: str
     versions: Mapping[str, str]
@@ -50,9 +50,9 @@ class Framework(NamedTuple):
     hooks: Sequence[Hook]
     abilities: Collection[Ability] = ()
     model_requests: Callable[[Any, Any], list[SettingRequest]] | None = None
-    """Given the training and its model: what was configured through this library, whoever runs the loop."""
+    """Lists what was configured through this library for a training and its model, whoever runs the loop."""
     meanings: Callable[[dict[str, Any]], Mapping[str, Meaning]] | None = None
-    """Given the typed values by key: what the framework's own keys mean. Empty unless it runs this job."""
+    """Says what the framework's own keys mean, given the user-set values. Empty unless it runs this job."""
     chat_format: Callable[[], ChatFormat | None] | None = None
     at_exit: Callable[[], None] | None = None
 
@@ -64,7 +64,7 @@ class Framework(NamedTuple):
 
 
 def discover(package: ModuleType) -> list[Framework]:
-    """The `FRAMEWORK` of each module in the package, in the order of their names."""
+    """Return the `FRAMEWORK` of each module in the package, in the order of their names."""
     found = []
     for name in sorted(module.name for module in pkgutil.iter_modules(package.__path__)):
         try:
@@ -90,7 +90,7 @@ def _warn_if_unknown(known: str, package: ModuleType) -> None:
 
 
 def _warn_once(key: str, message: str) -> None:
-    """Once for the whole command: of its ranks and workers, only one can create the file."""
+    """Warn once for the whole command: of its ranks and workers, only one can create the file."""
     with suppress(OSError):
         if spool_folder := SpoolFolder.inherited():
             (spool_folder.path / f"warned-{key}").touch(exist_ok=False)

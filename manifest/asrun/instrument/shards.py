@@ -1,4 +1,4 @@
-"""The part of each parameter that this rank holds, under FSDP, ZeRO-3 or tensor parallelism.
+"""Finds the part of each parameter that this rank holds, under FSDP, ZeRO-3 or tensor parallelism.
 
 Nothing here talks to another rank.
 """
@@ -16,7 +16,7 @@ Array = np.ndarray[Any, Any]
 
 
 class Piece(NamedTuple):
-    """A box of the whole parameter. One that was cut after flattening is a box of its single axis."""
+    """Describes the box of a parameter that this rank holds. One cut after flattening has a single axis."""
 
     parameter: Any
     """What the optimizer holds, and the gradient goes to."""
@@ -30,8 +30,7 @@ class Piece(NamedTuple):
     """How many ranks hold this very box. None for all of them."""
 
     def locate(self, positions: range) -> tuple[Array, Array]:
-        """Which of these flat positions of the whole lie here, and their flat positions in the local
-        tensor."""
+        """Return which of the whole's flat positions lie here, and where they are in the local tensor."""
         inside = np.array(np.unravel_index(np.array(positions), self.cut)).T - self.start
         own = np.flatnonzero(((inside >= 0) & (inside < self.size)).all(axis=1))
         return own, np.asarray(np.ravel_multi_index(tuple(inside[own].T), self.size) if len(own) else own)
@@ -42,7 +41,7 @@ def is_distributed(tensor: Any) -> bool:
 
 
 def pieces_of(model: Any) -> dict[str, Piece] | None:
-    """None if a trained parameter is held in a way that asrun does not know."""
+    """Return this rank's piece of each parameter, or None if a trained one is held in an unknown way."""
     pieces = {
         name: piece for path, module in model.named_modules() for name, piece in _flattened(path, module)
     }
@@ -84,7 +83,7 @@ def _of_a_mesh(p: Any) -> Piece | None:
 
 
 def holders_of(tensor: Any) -> int:
-    """Of a distributed tensor's local part."""
+    """Count the ranks that hold the same local part of a distributed tensor."""
     cuts = (
         tensor.device_mesh.size(axis) for axis, how in enumerate(tensor.placements) if not how.is_replicate()
     )
@@ -92,7 +91,10 @@ def holders_of(tensor: Any) -> int:
 
 
 def _of_autotp(p: Any) -> Piece | None:
-    """DeepSpeed describes each cut for its checkpoints. Fused matrices are cut in several places."""
+    """Read the cut that DeepSpeed's tensor parallelism describes for its checkpoints.
+
+    A fused matrix is cut in several places, and so has no one piece.
+    """
     cut = getattr(p, "ds_autotp_universal_checkpoint_meta", None)
     if not cut or cut.get("sub_param_shape") or not cut.get("original_shape"):
         return None
@@ -105,7 +107,7 @@ def _of_autotp(p: Any) -> Piece | None:
 
 
 def _flattened(path: str, module: Any) -> Iterator[tuple[str, Piece]]:
-    """The first FSDP joins a module's parameters in one vector, and gives each rank a stretch of it."""
+    """Yield a module's pieces under FSDP 1, which gives each rank a stretch of its joined parameters."""
     handle: Any = vars(module).get("_handle")
     flat: Any = getattr(handle, "flat_param", None)
     if flat is None or not flat.is_floating_point():

@@ -13,14 +13,14 @@ _MARKS_OF_A_SHARD = frozenset(["ds_id", "ds_is_replaced_module", "_fsdp_flattene
 
 
 def is_whole(tensor: Any) -> bool:
-    """Whether this process holds all of the tensor, as plain floats."""
+    """Tell whether this process holds all of the tensor, as plain floats."""
     plain = type(tensor) in (torch.nn.Parameter, torch.Tensor) and tensor.layout is torch.strided
     sharded = plain and not _MARKS_OF_A_SHARD.isdisjoint(vars(tensor))
     return bool(plain and not sharded and tensor.is_floating_point() and tensor.device.type != "meta")
 
 
 def sampled(tensors: Iterable[Any]) -> list[Any]:
-    """Each tensor's values at the fingerprint's positions, in host memory, waiting once for each device."""
+    """Copy each tensor's values at the fingerprint's positions to the host, waiting once for each device."""
     with torch.no_grad():
         picked = [
             t.detach().reshape(-1)[:: fingerprint.positions(t.numel()).step].to(torch.float32, copy=True)
@@ -30,7 +30,7 @@ def sampled(tensors: Iterable[Any]) -> list[Any]:
 
 
 def on_host(picked: list[Any]) -> list[Any]:
-    """Flat float32 tensors as arrays, waiting once for each device."""
+    """Turn flat float32 tensors into arrays, waiting once for each device."""
     with torch.no_grad():
         values: list[Any] = [None] * len(picked)
         for device in {t.device for t in picked}:
@@ -48,13 +48,13 @@ def samples_of(tensors: Iterable[Any]) -> list[str]:
 
 
 def checksum(tensor: Any) -> int:
-    """Sees a change that the sample misses, as in the few rows of an embedding that were used."""
+    """Sum all of a tensor's bits, to see a change that a sample misses, as in a few rows of an embedding."""
     bits = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
     return int(sum(part.sum(dtype=torch.int64) for part in bits.split(_AT_ONCE)))
 
 
 def in_parts(tensor: Any) -> Iterator[Any]:
-    """Views that are small enough to be copied at no cost in memory."""
+    """Yield views that are small enough to be copied at no cost in memory."""
     if tensor.numel() <= _AT_ONCE:
         yield tensor
     elif len(tensor) == 1:
@@ -65,7 +65,7 @@ def in_parts(tensor: Any) -> Iterator[Any]:
 
 
 class EngineOptimizer:
-    """An optimizer as the user gave it to an engine, which steps flat copies of its parameters instead."""
+    """Shows an optimizer as the user gave it to an engine, which steps flat copies of its parameters."""
 
     def __init__(self, optimizer: Any, parameters: list[list[Any]]) -> None:
         self.optimizer, self._parameters = optimizer, parameters
@@ -86,5 +86,5 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def steps_in_state(optimizer: Any) -> int:
-    """The steps that a restored optimizer had taken."""
+    """Return the number of steps that a restored optimizer had taken."""
     return max((int(state["step"]) for state in optimizer.state.values() if "step" in state), default=0)

@@ -1,4 +1,8 @@
-"""One training, from its first batch to its end. It counts the steps, and sends events to the probes."""
+"""Counts the steps of one training, from its first batch to its end, and sends events to the probes.
+
+Every loop takes this one path, and `benchmarks/loop.py` measures what it costs. The events of every step are
+sent by loops that are written out, to save each step three calls of `send`.
+"""
 
 import math
 import weakref
@@ -8,9 +12,9 @@ from dataclasses import dataclass
 from time import monotonic, perf_counter
 from typing import Any
 
-from asrun.instrument import early_verdict
 from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches, shape_if_flat
-from asrun.instrument.evidence import emit, guarded, record_failure
+from asrun.instrument.early_verdict import WATCHED_STEPS, EarlyVerdict
+from asrun.instrument.evidence import emit, guarded, log, record_failure
 from asrun.instrument.modules import modules_built_so_far
 from asrun.instrument.probe import (
     EARLY_STEPS,
@@ -24,9 +28,10 @@ from asrun.instrument.probe import (
 from asrun_schema.evidence import Columns, Figure
 from asrun_schema.probe_evidence.base import EARLY_FAULTS
 from asrun_schema.probe_evidence.data import Loader
-from asrun_schema.probe_evidence.training import Ending, Plan
+from asrun_schema.probe_evidence.training import Ability, Ending, Plan
 
-REPORT_EVERY = 100
+SHORT_STEP = 0.002
+"""The row of a step of fewer seconds is held back. Writing it at once would cost about 1% or more."""
 _REPORT_AT_LEAST_EVERY = 1000
 _SECONDS_BETWEEN_REPORTS = 1.0
 _IDLE_STEPS = 20
@@ -34,7 +39,7 @@ _MOST_SHAPES = 256
 _EVENTS = [name for name in vars(Probe) if name.startswith(("on_", "after_"))]
 
 
-@dataclass
+@dataclass(slots=True)
 class _OptimizerUse:
     optimizer: Callable[[], Any]
     has_updated: bool = False
@@ -43,10 +48,10 @@ class _OptimizerUse:
 
 
 class Training(TrainingState):
-    """Its steps are those of its first optimizer, unless the framework counts them itself."""
+    """Follows one training. Its steps are those of its first optimizer, unless the framework counts them."""
 
     def __init__(self, plan: Plan, probes: Iterable[type[Probe]]) -> None:
-        super().__init__(plan)
+        super().__init__(plan, log(), plan.can(Ability.COUNTS_STEPS), plan.can(Ability.REPORTS_EARLY_STOP))
         self.log.restamp()
         for kind in probes:
             with guarded(*kind.evidence):
@@ -55,32 +60,45 @@ class Training(TrainingState):
             overriding = (p for p in self.probes if getattr(type(p), event) is not getattr(Probe, event))
             self.listeners[event] = [getattr(probe, event) for probe in overriding]
         self._optimizers: dict[int, _OptimizerUse] = {}
+        self._latest_use = _OptimizerUse(lambda: None)
+        self.has_several_optimizers = False
         self._columns = 0
         self._reported = -math.inf
-        self.shapes: set[tuple[int, ...]] = set()
-        self._has_new_shape = self._samples_this_pass = False
-        self.unread = self.step_size = 0
-        self.step_began, self.own_seconds = perf_counter(), 0.0
-        self.step_seconds = math.inf
-        """What the last step took, without the recorder's own time."""
+        self._shapes: set[tuple[int, ...]] = set()
+        self._has_new_shape = self.samples_this_pass = False
+        self._next_review = 1
+        """The next step after which a report is due, or the sampling changes."""
+        self._holds_below = -math.inf
+        """The row of the step under way is held back if it takes fewer seconds than this."""
+        self._unread = self._step_size = 0
+        self._step_began, self._own_seconds = perf_counter(), 0.0
+        self._early_verdict = EarlyVerdict()
         self.judged_early = True
+        self.may_stop = True
+        """Whether `between_steps` still has anything to do."""
 
     def send(self, event: str, *details: Any) -> None:
-        for method in self.listeners[event]:
+        for listener in self.listeners[event]:
             try:
-                method(*details)
+                listener(*details)
             except Exception as error:
-                self._drop(method, error)
+                self._drop(listener, error)
+
+    def _send_untimed(self, event: str, *details: Any) -> None:
+        """Send a costly event that only some steps have, and leave its time out of the step's."""
+        began = perf_counter()
+        self.send(event, *details)
+        self._own_seconds += perf_counter() - began
 
     def _drop(self, method: Any, error: Exception) -> None:
-        """A probe that missed an event has wrong counts from then on."""
+        """Send a probe that raised no more events. It missed one, so its counts would be wrong."""
         probe = method.__self__
         record_failure(probe.evidence, error)
         self.probes = [other for other in self.probes if other is not probe]
         self.stop_sending(*(getattr(probe, event) for event in _EVENTS))
 
     def start(self, model: Any, modules: Iterable[Any] = ()) -> None:
-        """Call it before the first update, once `plan` and `requests` are complete."""
+        """Show the probes the model. Call it before the first update, with `plan` and `requests` complete."""
         self.started, self.modules = True, [*map(weakref.ref, modules)]
         self.earlier_modules = self.modules or [*map(weakref.ref, modules_built_so_far())]
         emit(self.plan)
@@ -92,14 +110,15 @@ class Training(TrainingState):
         self.epoch, self.loader, self.wants_examples = self.epoch + 1, loader, True
 
     def begin_step(self, number: int) -> None:
-        """For a framework that counts the steps, as is `end_step`."""
-        self.log.step, self.log.steps_done, self.step_began = number, number - 1, perf_counter()
-        self.own_seconds = 0.0
+        """Begin a step of a framework that counts them, and that later calls `end_step`."""
+        self.log.step, self.log.steps_done = number, number - 1
+        self._step_began, self._own_seconds = perf_counter(), 0.0
 
     def feed(self, inputs: Any, fetched_at: float | None = None) -> None:
-        is_first = not self.step_size and not self.backward_passes and not self.counts_steps
-        if is_first and (began := fetched_at or perf_counter()) > self.step_began:
-            self.step_began, self.own_seconds = began, 0.0
+        """Count a micro-batch. A step begins with its first one, unless the framework counts the steps."""
+        is_first = not self._step_size and not self.backward_passes and not self.counts_steps
+        if is_first and (began := fetched_at or perf_counter()) > self._step_began:
+            self._step_began, self._own_seconds = began, 0.0
         batch = None
         try:
             if self.wants_examples or not (shape := shape_if_flat(inputs)):
@@ -112,75 +131,93 @@ class Training(TrainingState):
         if not shape:
             return
         # Old shapes stay compiled past the recompile limit, so each new shape is worth a look.
-        if shape not in self.shapes and len(self.shapes) < _MOST_SHAPES:
-            self.shapes.add(shape)
+        if shape not in self._shapes and len(self._shapes) < _MOST_SHAPES:
+            self._shapes.add(shape)
             self._has_new_shape = True
-        self.step_size += batch.size if batch else math.prod(shape)
+        self._step_size += batch.size if batch else math.prod(shape)
         self.batch_sizes[shape[0]] += 1
         self.examples[self.epoch] += shape[0]
         if batch:
-            self.unread += 1
+            self._unread += 1
             self.send("on_batch", batch)
 
     def before_backward(self, losses: list[Any]) -> None:
-        began = perf_counter()
-        self._samples_this_pass = self._has_new_shape or (self.samples_this_step and not self.backward_passes)
-        if self._samples_this_pass:
+        self.samples_this_pass = self._has_new_shape or (self.samples_this_step and not self.backward_passes)
+        if self.samples_this_pass:
             self._has_new_shape = False
-            self.send("on_sampled_backward", losses)
-        self.send("on_backward", losses)
+            self._send_untimed("on_sampled_backward", losses)
+        for listener in self.listeners["on_backward"]:
+            try:
+                listener(losses)
+            except Exception as error:
+                self._drop(listener, error)
         self.backward_passes += 1
         self.all_passes += 1
-        self.own_seconds += perf_counter() - began
 
     def nested_backward(self, losses: list[Any]) -> None:
-        if self._samples_this_pass:
+        if self.samples_this_pass:
             self.send("on_nested_backward", losses)
 
     def after_backward(self) -> None:
-        if self._samples_this_pass:
-            self._samples_this_pass = False
+        if self.samples_this_pass:
+            self.samples_this_pass = False
             self.send("after_backward")
 
     def before_update(self, optimizer: Any, has_gradients: bool) -> None:
-        began, use = perf_counter(), self._optimizers.get(key := id(optimizer))
-        if use is None or use.optimizer() is not optimizer:
-            use = self._optimizers[key] = _OptimizerUse(weakref.ref(optimizer))
-            self.send("on_optimizer", optimizer)
-        use.idle = 0
-        self.send("on_update", optimizer)
+        """Report an update. It has no gradients yet if its closure runs the backward pass."""
+        if (use := self._latest_use).optimizer() is not optimizer:
+            use = self._turn_to(optimizer)
+        for listener in self.listeners["on_update"]:
+            try:
+                listener(optimizer)
+            except Exception as error:
+                self._drop(listener, error)
         if has_gradients and (self.samples_gradients or not use.has_updated):
-            self.send("on_gradients", optimizer)
-        self.own_seconds += perf_counter() - began
+            self._send_untimed("on_gradients", optimizer)
+
+    def _turn_to(self, optimizer: Any) -> _OptimizerUse:
+        """Make this optimizer the latest, and show it to the probes if it is new."""
+        use = self._optimizers.get(id(optimizer))
+        if use is None or use.optimizer() is not optimizer:
+            use = self._optimizers[id(optimizer)] = _OptimizerUse(weakref.ref(optimizer))
+            self.has_several_optimizers = len(self._optimizers) > 1
+            self._send_untimed("on_optimizer", optimizer)
+        self._latest_use, use.idle = use, 0
+        return use
 
     def after_update(self, optimizer: Any, had_gradients: bool) -> None:
-        began, use = perf_counter(), self._optimizers[id(optimizer)]
+        if (use := self._latest_use).optimizer() is not optimizer:
+            use = self._optimizers[id(optimizer)]
         if not had_gradients and (self.samples_gradients or not use.has_updated):
-            self.send("on_gradients", optimizer)
-        self.send("after_update", optimizer)
+            self._send_untimed("on_gradients", optimizer)
+        for listener in self.listeners["after_update"]:
+            try:
+                listener(optimizer)
+            except Exception as error:
+                self._drop(listener, error)
         if self.samples_this_step or not use.has_updated:
             use.has_updated = True
-            self.send("after_sampled_update", optimizer)
-        self.own_seconds += perf_counter() - began
+            self._send_untimed("after_sampled_update", optimizer)
 
     def leave_out(self, seconds: float) -> None:
-        """Time that the recorder took, which is no part of the step's."""
-        self.own_seconds += seconds
+        """Leave time that the recorder took out of the step's."""
+        self._own_seconds += seconds
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
-        """For work that only some steps do, as generating is."""
-        began, before = perf_counter(), self.own_seconds
+        """Leave the block out of the step's time. It is for work that only some steps do, like generating."""
+        began, before = perf_counter(), self._own_seconds
         try:
             yield
         finally:
-            self.own_seconds = before + perf_counter() - max(began, self.step_began)
+            self._own_seconds = before + perf_counter() - max(began, self._step_began)
 
     def scaled_step(self, overflowed: Any) -> None:
+        """Count a step of a loss scaler. `overflowed` may be a tensor, which stays on its device."""
         self.skipped = overflowed + (0 if self.skipped is None else self.skipped)
 
     def is_first(self, optimizer: Any) -> bool:
-        """Whether no optimizer that stepped before this one is still in use."""
+        """Tell whether this optimizer's updates end the steps: no earlier one is still in use."""
         for use in self._optimizers.values():
             if use.optimizer() is optimizer:
                 return True
@@ -190,13 +227,26 @@ class Training(TrainingState):
         return False
 
     def end_step(self, timed_by_hand: bool = False) -> None:
+        """Count a step and write its row, unless the script times it with `run.step()`, which does that."""
         if not timed_by_hand:
-            self.log.step = None
-            self._write_step()
-        steps = self.steps = self.steps + 1
-        if steps <= EARLY_VERDICT or (steps % REPORT_EVERY == 0 and self._is_report_due()):
+            seconds = perf_counter() - self._step_began - self._own_seconds
+            figures: list[Figure] = [self.backward_passes, *self.learning_rates]
+            if len(figures) > self._columns:
+                self._name_columns(len(figures))
+            self.log.step, hold = None, seconds < self._holds_below
+            self.log.end_step(seconds if seconds > 0 else 0.0, self._step_size or None, figures, hold)
+        self.steps += 1
+        if self.steps >= self._next_review or self._unread >= MOST_WAITING or self.listeners["on_step"]:
+            self._review()
+        self.learning_rates, self.backward_passes, self._step_size = [], 0, 0
+        self._step_began, self._own_seconds = perf_counter(), 0.0
+
+    def _review(self) -> None:
+        """Give the probes what is due after this step, and decide how closely to look at the next."""
+        steps = self.steps
+        if steps <= EARLY_VERDICT or (steps % SAMPLE_EVERY == 0 and self._is_report_due()):
             self.report(Moment.STEP)
-        elif self.unread >= MOST_WAITING:
+        elif self._unread >= MOST_WAITING:
             self._read()
         self.send("on_step")
         self.samples_this_step = (
@@ -204,11 +254,18 @@ class Training(TrainingState):
         )
         # Gradients often grow to the clipping limit only as a warmup ends, so early ones are all measured.
         self.samples_gradients = self.samples_this_step or steps < 16
-        self.learning_rates, self.backward_passes, self.step_size = [], 0, 0
-        self.step_began, self.own_seconds = perf_counter(), 0.0
+        if steps < EARLY_STEPS or self.samples_this_step:
+            # A row that is not held is written with those that were, so fewer than SAMPLE_EVERY ever wait.
+            self._next_review, self._holds_below = steps + 1, -math.inf
+        else:
+            self._next_review, self._holds_below = steps - steps % SAMPLE_EVERY + SAMPLE_EVERY, SHORT_STEP
+
+    def _name_columns(self, count: int) -> None:
+        self._columns = count
+        self.log.write(Columns(["passes", *(f"lr.{index}" for index in range(count - 1))]))
 
     def _is_report_due(self) -> bool:
-        """A report waits for the device, and takes as long as several short steps."""
+        """Skip a report that soon follows another: it waits for the device, and costs several short steps."""
         is_recent = self.log.may_hold and monotonic() - self._reported < _SECONDS_BETWEEN_REPORTS
         if is_recent and self.steps % _REPORT_AT_LEAST_EVERY:
             return False
@@ -216,27 +273,24 @@ class Training(TrainingState):
         return True
 
     def _read(self) -> None:
-        self.unread = 0
+        self._unread = 0
         self.send("on_read")
 
-    def _write_step(self) -> None:
-        figures: list[Figure] = [self.backward_passes, *self.learning_rates]
-        if len(figures) > self._columns:
-            self._columns = len(figures)
-            self.log.write(Columns(["passes", *(f"lr.{index}" for index in range(len(figures) - 1))]))
-        self.step_seconds = max(0.0, perf_counter() - self.step_began - self.own_seconds)
-        self.log.end_step(self.step_seconds, self.step_size or None, figures)
-
     def between_steps(self) -> None:
-        """Call it outside any guard: it raises `SystemExit` when `--fail-fast` stops the run."""
+        """Give the early verdict when it is due, and raise `SystemExit` if `--fail-fast` stops the run.
+
+        Call it outside any guard.
+        """
+        verdict = self._early_verdict
         if self.steps == EARLY_VERDICT and self.judged_early:
             with guarded(EARLY_FAULTS):
-                early_verdict.judge(self.log)
-        if self.steps < early_verdict.WATCHED_STEPS:
-            early_verdict.stop_if_told()
+                verdict.judge(self.log)
+        if self.steps < WATCHED_STEPS:
+            verdict.stop_if_told()
+        self.may_stop = self.steps < (WATCHED_STEPS if verdict.fails_fast else EARLY_VERDICT)
 
     def new_evaluation(self, label: str) -> EvaluationBatches:
-        """Add the batches to it, and give it to `evaluated`."""
+        """Begin an evaluation of one set. Add the batches to the result, and give it to `evaluated`."""
         return EvaluationBatches(label, self.special_tokens)
 
     def evaluated(self, evaluation: EvaluationBatches) -> None:
@@ -246,7 +300,10 @@ class Training(TrainingState):
         self.send("on_metrics", step, values)
 
     def report(self, moment: Moment) -> None:
-        """The evidence is stamped with the last step, so that steps replayed after a resume count once."""
+        """Have the probes write what they have counted.
+
+        The evidence is stamped with the last step, so that steps replayed after a resume count once.
+        """
         inside, self.log.step = self.log.step, self.log.steps_done or None
         self._read()
         self.send("on_report", moment)
@@ -256,7 +313,7 @@ class Training(TrainingState):
         self.send("on_save")
 
     def optimizers(self) -> list[Any]:
-        """Those that have stepped, and that the script still holds."""
+        """List the optimizers that have stepped, and that the script still holds."""
         return [found for use in self._optimizers.values() if (found := use.optimizer()) is not None]
 
     def checkpoint(self) -> None:
@@ -266,12 +323,12 @@ class Training(TrainingState):
         self.send("on_final_weights")
 
     def pause(self) -> None:
-        """A notebook's loop may go on in the next cell."""
+        """Report as at the end, but stay open: a notebook's loop may go on in the next cell."""
         self.report(Moment.LAST)
         self.report_weights()
 
     def end(self, ending: Ending | None) -> None:
-        """`ending` is None when the training did not come to its end."""
+        """End the training, once. `ending` is None if it was cut short."""
         if self.ended:
             return
         self.ended, self.log.step = True, None

@@ -18,7 +18,7 @@ from asrun_schema.manifest import CheckRef, Field, Manifest, Paired, Source
 from asrun_schema.note import Measured
 from asrun_schema.values import pack
 from asrun_verify.checks.base import Check
-from asrun_verify.context.measurements import PREFIX, Cited, Reading, refs_of
+from asrun_verify.context.measurements import PREFIX, Cited, MeasuredResults, refs_of
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import CannotJudge
 from asrun_verify.judging.judge import judge_field
@@ -40,7 +40,9 @@ def field_name(name: str) -> str:
     return f"measured.{name}" if name in _ASKED_OF_EVERY_RUN else name
 
 
-def field_of(name: str, method: Method, reading: Reading, where: str, declared: list[CheckRef]) -> Field:
+def field_of(
+    name: str, method: Method, reading: MeasuredResults, where: str, declared: list[CheckRef]
+) -> Field:
     """Make a measurement's field, with its checks.
 
     `declared` are the gates that were configured ahead: a measurement can add to them, and drops none.
@@ -69,8 +71,8 @@ def _coverage(production: Any) -> Check[Any]:
         raise CannotJudge(f"production gives each axis a list of regimes, as in {example}: {error}") from None
 
 
-def _judged(asked: Field, reading: Reading | None, subject: LaunchContext) -> Measurement:
-    field = judge_field(asked, subject)
+def _judged(asked: Field, reading: MeasuredResults | None, context: LaunchContext) -> Measurement:
+    field = judge_field(asked, context)
     assert field is not None  # Every measurement has a check that applies to any launch.
     said = measurements(report := report_of("", [field]))
     said += [f.message for f in report.findings if f.field and not any(str(f.observed) in s for s in said)]
@@ -95,7 +97,7 @@ def in_run(
         asked = Field(name, None, "declared", Source(where), Paired([FigureCheck().ref(), *declared]))
         journal.warn(f"{name}: {observed['problem']}" + (f": {error.__cause__}" if error.__cause__ else ""))
     early_evidence.fields[name], early_evidence.observed[PREFIX + name] = asked, observed
-    return asked, observed, _judged(asked, reading, early_evidence.subject())
+    return asked, observed, _judged(asked, reading, early_evidence.context())
 
 
 def measure(
@@ -128,7 +130,7 @@ def measure(
     manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", [], [asked])
     statement = Measured(manifest, {key: [pack(value)] for key, value in early_evidence.observed.items()})
     note = write_note(directory, statement, notes, author, replaced, artifact.id, key=key)
-    subject = early_evidence.subject(Files(artifact.tree))
-    subject.facts["notes"] = read_history(directory, notes)[1].notes if replaced else history.notes
+    context = early_evidence.context(Files(artifact.tree))
+    context.facts["notes"] = read_history(directory, notes)[1].notes if replaced else history.notes
     source = Cited(name, reading, artifact.id, note, bool(refs_of(asked, "gate")))
-    return replace(_judged(asked, reading, subject), note=note, _source=source)
+    return replace(_judged(asked, reading, context), note=note, _source=source)

@@ -13,7 +13,7 @@ import msgspec
 from asrun.api.annotate import read_history
 from asrun.measurements import instruments
 from asrun_verify.context import measurements
-from asrun_verify.context.measurements import Cited, Named, Reading, Results, Statistic
+from asrun_verify.context.measurements import Cited, MeasuredResults, Named, Results, Statistic
 from asrun_verify.errors import CannotJudge, Unobserved
 from asrun_verify.notes.store import Location
 from asrun_verify.storage.locations import open_tree
@@ -65,7 +65,7 @@ class Method:
     calibrated_on: Location | None = None
 
 
-def read(name: str, method: Method, notes: Location | None = None) -> Reading:
+def read(name: str, method: Method, notes: Location | None = None) -> MeasuredResults:
     """Take a measurement. Raises `CannotJudge`, with a message that holds none of the corpus's text."""
     if (method.outputs is None) == (method.results is None):
         raise CannotJudge("give either outputs, for the instrument to read, or the results that it gave")
@@ -79,7 +79,7 @@ def read(name: str, method: Method, notes: Location | None = None) -> Reading:
         raise CannotJudge(f"{error.filename}: {error.strerror}") from None
 
 
-def _read(name: str, method: Method, notes: Location | None) -> Reading:
+def _read(name: str, method: Method, notes: Location | None) -> MeasuredResults:
     corpus, instrument = _corpus(method.corpus), instruments.identify(method.instrument)
     baseline = _baseline(name, method.baseline, notes)
     reader = method.instrument if method.results is None else lambda result: result
@@ -94,7 +94,7 @@ def _read(name: str, method: Method, notes: Location | None) -> Reading:
     good = results_of(method.instrument, method.good, "good")
     bad = results_of(method.instrument, method.bad, "bad")
     models = _model(method.model), _model(method.calibrated_on)
-    return Reading(
+    return MeasuredResults(
         corpus, instrument, method.statistic, results, good, bad, repeats, regimes, *models, baseline
     )
 

@@ -71,7 +71,7 @@ class EarlyEvidence:
         self.fields: dict[str, Field] = {}
         self.observed: dict[str, Any] = {}
 
-    def subject(self, files: Files | None = None) -> LaunchContext:
+    def context(self, files: Files | None = None) -> LaunchContext:
         record, stamp = LaunchRecord([], world_size=0), Stamp("here", os.getpid(), 0.0)
         for name, value in self.observed.items():
             record.seen[name] = [Seen(value, Site(0, name, "probe", "taken just now"), stamp, None, 1)]
@@ -80,8 +80,8 @@ class EarlyEvidence:
     def judge_early(self, fields: Iterable[Field]) -> list[FieldReport]:
         """Judge only the pairs that need no training."""
         early = [msgspec.structs.replace(a, pairing=Paired(refs)) for a in fields if (refs := early_refs(a))]
-        subject = self.subject() if early else LaunchContext([], None)
-        return [report for asked in early if (report := judge_field(asked, subject))]
+        context = self.context() if early else LaunchContext([], None)
+        return [report for asked in early if (report := judge_field(asked, context))]
 
 
 def report_of(

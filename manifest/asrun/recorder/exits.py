@@ -1,4 +1,4 @@
-"""How a process that trained came to its end, which a shell script or a wrapper hides from the launcher.
+"""Records how a process that trained came to its end, which a shell script may hide from the launcher.
 
 Such a process leaves small files in the spool, named after it: `.trains` at its first step, `.ended` as it
 exits, with the cause if it failed, and `.status`. One that is gone and left no `.ended` was killed.
@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -30,25 +31,41 @@ _TASK_LOOPS = (
     "distributed.worker",
     "ipykernel.",
 )
-"""These run a training as one of their tasks, and are killed as a matter of course when they are idle."""
-before_exit_at_once: list[Callable[[], None]] = []
-"""`os._exit` runs no exit hooks but these."""
-_asked: tuple[object, FrameType] | None = None
-"""The status that `sys.exit` was last given, and the outermost frame at the time."""
-_trainer: threading.Thread | None = None
-_thread_error: str | None = None
-_watching = False
-_earlier_error: object = None
-"""An error that a test runner or a debugger left in `sys.last_value` before the run began."""
+"""These modules run a training as a task, in a process that is routinely killed when it is idle."""
+
+
+@dataclass
+class _Process:
+    """Holds what this process has done that decides how it ends."""
+
+    is_watched: bool = False
+    earlier_error: object = None
+    """An error that a test runner or a debugger left in `sys.last_value` before the run began."""
+    exit_status: object = None
+    """The status that `sys.exit` was last given."""
+    exit_frame: FrameType | None = None
+    """The outermost frame at that call."""
+    training_thread: threading.Thread | None = None
+    thread_error: str | None = None
+    before_exit_at_once: list[Callable[[], None]] = field(default_factory=list)
+
+
+_PROCESS = _Process()
+"""It is not on the session, because a script that only calls `asrun.start` has its exit watched too."""
+
+
+def before_exit_at_once(call: Callable[[], None]) -> None:
+    """Make the call before `os._exit`, which runs no exit hooks."""
+    _PROCESS.before_exit_at_once.append(call)
 
 
 def watch() -> None:
-    global _watching, _earlier_error
-    _earlier_error = getattr(sys, "last_value", None)
+    """Watch how this process ends from now on. Exit hooks that were registered earlier run after this one."""
+    _PROCESS.earlier_error = getattr(sys, "last_value", None)
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
-    if not _watching:
-        _watching = True
+    if not _PROCESS.is_watched:
+        _PROCESS.is_watched = True
         _before(sys, "exit", _exiting)
         _before(os, "_exit", _exiting_at_once)
         _before(threading, "excepthook", _thread_failed)
@@ -75,21 +92,19 @@ def stack() -> Iterator[FrameType]:
 
 
 def _exiting(status: object = None) -> None:
-    global _asked
     if threading.current_thread() is threading.main_thread():
-        _asked = status, list(stack())[-1]
+        _PROCESS.exit_status, _PROCESS.exit_frame = status, list(stack())[-1]
 
 
 def _exiting_at_once(status: int) -> None:
-    for call in before_exit_at_once:
+    for call in _PROCESS.before_exit_at_once:
         call()
-    _leave_ending(_of_status(status) or _thread_error)
+    _leave_ending(_of_status(status) or _PROCESS.thread_error)
 
 
 def _thread_failed(arguments: Any) -> None:
-    global _thread_error
-    if arguments.thread is _trainer and arguments.exc_type is not SystemExit:
-        _thread_error = f"died of {arguments.exc_type.__name__} in the thread that trained"
+    if arguments.thread is _PROCESS.training_thread and arguments.exc_type is not SystemExit:
+        _PROCESS.thread_error = f"died of {arguments.exc_type.__name__} in the thread that trained"
 
 
 def _of_status(status: object) -> str | None:
@@ -97,19 +112,19 @@ def _of_status(status: object) -> str | None:
 
 
 def failure() -> str | None:
-    """Why this process is on its way out, if that is a failure. For its exit hooks."""
+    """Say why this process is ending, if that is a failure. It is for exit hooks to call."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell or hasattr(sys, "ps1"):  # An error in some cell long ago is no failure of the run.
         return None
-    if (error := getattr(sys, "last_value", None)) and error is not _earlier_error:
+    if (error := getattr(sys, "last_value", None)) and error is not _PROCESS.earlier_error:
         return _of_status(error.code) if isinstance(error, SystemExit) else f"died of {type(error).__name__}"
-    if _asked and _was_unwound(_asked[1]):
-        return _of_status(_asked[0]) or _thread_error
-    return _thread_error
+    if _PROCESS.exit_frame and _was_unwound(_PROCESS.exit_frame):
+        return _of_status(_PROCESS.exit_status) or _PROCESS.thread_error
+    return _PROCESS.thread_error
 
 
 def _was_unwound(outermost: FrameType) -> bool:
-    """False if the script caught the `SystemExit`, and so is still running or has run to its end."""
+    """Tell whether `SystemExit` ended the script. One that caught it is running, or has run to its end."""
     last = dis.opname[outermost.f_code.co_code[outermost.f_lasti]]
     return outermost not in stack() and not last.startswith("RETURN")
 
@@ -119,12 +134,11 @@ def _name(pid: int) -> str:
 
 
 def note_training(spool_folder: Path) -> bool:
-    """Returns whether the exit hooks will run, unless the process is killed.
+    """Leave the `.trains` file, and return whether the exit hooks will run unless the process is killed.
 
     In a pool's worker the file names the parent, to which a task's failure goes.
     """
-    global _trainer, _thread_error
-    _trainer, _thread_error = threading.current_thread(), None
+    _PROCESS.training_thread, _PROCESS.thread_error = threading.current_thread(), None
     watch()
     is_task = any(str(frame.f_globals.get("__name__")).startswith(_TASK_LOOPS) for frame in stack())
     with suppress(OSError):
@@ -149,7 +163,7 @@ def _at_exit() -> None:
 
 
 def _leave_status(path: Path) -> None:
-    """Python tells no hook of a `raise SystemExit(1)`. glibc does, by calling `fputc(status, file)`."""
+    """Have glibc write the exit status to the file. Python tells no hook of a `raise SystemExit(1)`."""
     import ctypes
 
     libc = ctypes.CDLL(None)
@@ -159,7 +173,7 @@ def _leave_status(path: Path) -> None:
 
 
 def death_of(stamp: Stamp, spool_folder: SpoolFolder) -> str | None:
-    """Completes "the process ...". None for one that ended well, or that may yet."""
+    """Say how a process died, in words that follow "the process". None if it ended well, or still may."""
     own = spool_folder.path / opaque(stamp.host, stamp.pid, stamp.ticks)
     parent = _read(own, ".trains")
     if parent is None:

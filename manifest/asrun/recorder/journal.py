@@ -1,7 +1,7 @@
-"""This process's evidence file.
+"""Writes this process's evidence file. Nothing here raises.
 
-Each row is one `os.write` on an append-only file: buffered lines are lost when a forked worker exits,
-and these survive even SIGKILL. Only the rows of very short steps wait, in `held`. Nothing here raises.
+Each row is one `os.write` on an append-only file. Buffered lines would be lost when a forked worker exits,
+and these survive even SIGKILL. Only the rows of very short steps are held back, and written together.
 """
 
 import atexit
@@ -31,8 +31,8 @@ LOST = ".lost.jsonl"
 """The end of the name of a file that could not be written to the end. Renaming needs no free space."""
 _ENCODER = msgspec.json.Encoder()
 _WITH_TEXTS = (rows.Request, rows.Resolved, rows.Site, rows.Trouble)
-HeldStep = tuple[int, float, float, int | None, list[rows.Figure]]
-"""A step's number, seconds, time of ending, tokens and figures."""
+_HeldStep = tuple[int, float, float, int | None, list[rows.Figure]]
+"""A step's number, seconds, time of ending, tokens and figures. A tuple costs a step less than a row."""
 
 
 def _scrubbed(data: bytes) -> bytes:
@@ -42,7 +42,7 @@ def _scrubbed(data: bytes) -> bytes:
 
 
 def warn(message: str) -> None:
-    """Not `warnings.warn`, which a script may have turned into an exception."""
+    """Print to stderr. A script may have turned `warnings.warn` into an exception."""
     with suppress(Exception):
         print(f"asrun: {message}", file=forgiving(sys.stderr), flush=True)
 
@@ -57,17 +57,19 @@ class Journal:
         """The number of the step that is under way."""
         self.steps_done = 0
         self.handling: tuple[int, type] | None = None
-        """Tells the exception, if any, that was being handled all through the last step."""
+        """Identifies the exception, if any, that was being handled all through the last step."""
         self.lines_at_step: dict[CodeType, int] = {}
         """Where each function on the stack was at the first step."""
         self.muted = False
+        self.has_earlier_rows = False
+        """Whether it has been given the imports and failures from before it was opened."""
         self.sites: dict[object, Any] = {}
         self._numbers = itertools.count()
         self._said: set[tuple[str, str]] = set()
         self._file: int | None = None
         self._is_lost = self.is_open = False
-        self.held: list[HeldStep] = []
-        """Steps whose rows are written before the next other row."""
+        self._held: list[_HeldStep] = []
+        """The steps whose rows are still to be written, which happens before any other row."""
         self.may_hold = False
         """Whether this process will write what is left as it ends. A pool's worker is simply killed."""
         self._writing_steps = threading.RLock()
@@ -86,7 +88,7 @@ class Journal:
             warn(f"this process is not recorded: {self.path}: {error.strerror}")
 
     def write(self, row: rows.Row) -> None:
-        if self.held:
+        if self._held:
             self.write_held()
         if self._file is not None:
             data = _ENCODER.encode(row)
@@ -95,9 +97,9 @@ class Journal:
             self._append(self._file, data + b"\n")
 
     def write_held(self) -> None:
-        """A step's row holds no text, and so needs no scrubbing. The lock keeps the steps in their order."""
+        """Write the rows of the steps that were held back, in their order. They have no text to scrub."""
         with self._writing_steps:
-            held, self.held, began = self.held, [], self.stamp.started
+            held, self._held, began = self._held, [], self.stamp.started
             steps = [
                 rows.Step(
                     number, floor(seconds * 1e7) / 1e7, floor((at - began) * 100) / 100, tokens, figures
@@ -119,14 +121,17 @@ class Journal:
             self.mark_loss()
 
     def mark_loss(self) -> None:
-        """Tried again before publishing, since what stopped the write may have stopped the rename too."""
+        """Rename the file to say that it is incomplete, if a write has failed.
+
+        Publishing tries this again, since what stopped the write may have stopped the rename too.
+        """
         if self._is_lost:
             with suppress(OSError):
                 self.path = self.path.rename(self.path.with_name(self.stamp.id + LOST))
 
     @contextmanager
     def muting(self) -> Iterator[None]:
-        """Leaves out the user's own observations, while asrun calls the user's code again."""
+        """Leave out the user's own observations, while asrun calls the user's code again."""
         self.muted = True
         try:
             yield
@@ -134,6 +139,7 @@ class Journal:
             self.muted = False
 
     def site(self, name: str, label: rows.Label, where: str, **details: Any) -> int:
+        """Record a place that makes observations, and return the number by which they refer to it."""
         number = next(self._numbers)
         self.write(rows.Site(number, name, label, where, **details))
         return number
@@ -153,18 +159,24 @@ class Journal:
             self._said.add((name, reason))
             self.write(rows.Trouble(name, publishable(reason)[:300], failed))
 
-    def end_step(self, seconds: float, tokens: int | None, figures: list[rows.Figure] | None = None) -> None:
-        self.note_progress()
+    def end_step(
+        self, seconds: float, tokens: int | None, figures: list[rows.Figure] | None = None, hold: bool = False
+    ) -> None:
+        """Count a step and write its row. With `hold`, the row waits for the next one if it safely can."""
+        if self.handling or sys.exc_info()[1] is not None:
+            self.note_progress()
         if not self.lines_at_step:
             self.lines_at_step = {frame.f_code: frame.f_lineno for frame in exits.stack()}
             if self.spool_folder:
                 self.may_hold = exits.note_training(self.spool_folder)
         self.steps_done += 1
         step = self.steps_done, seconds, time.time(), tokens, figures or []
-        self.held.append(step)
-        self.write_held()
+        self._held.append(step)
+        if not (hold and self.may_hold):
+            self.write_held()
 
     def note_progress(self) -> None:
+        """Remember the exception that is being handled, if any: the training goes on in spite of it."""
         error = sys.exc_info()[1]
         self.handling = None if error is None else (id(error), type(error))
 
@@ -173,7 +185,7 @@ class Journal:
         self.write(rows.Resume(step))
 
     def restamp(self) -> None:
-        """A process may learn its rank only after it has begun to record."""
+        """Write a new header if the process has learnt its rank since it began to record."""
         rank, world_size = rank_and_world_size()
         if world_size > self.stamp.world_size:
             now = take_stamp()
@@ -205,16 +217,18 @@ class Journal:
 
 
 _current: Journal | None = None
+"""It is not on the session, because a worker that only calls `observe` has a journal and no session."""
 
 
 def current() -> Journal | None:
-    """The journal of the run that the environment names, opened on first use in each process."""
+    """Return the journal of the run that the environment names. Each process opens its own on first use."""
     if _current is None and (spool_folder := os.environ.get(PART_VARIABLE)):
         return begin(Path(spool_folder))
     return _current
 
 
 def opened() -> Journal | None:
+    """Return this process's journal, without opening one."""
     return _current
 
 
@@ -225,23 +239,24 @@ def begin(spool_folder: Path | None) -> Journal:
 
 
 def write_held() -> None:
-    if _current is not None and _current.held:
+    if _current is not None:
         _current.write_held()
 
 
 def forget() -> None:
+    """Close the journal, so that the next row begins another."""
     write_held()
     _drop()
 
 
 def _drop() -> None:
-    """In a forked child, the rows that are held are the parent's to write."""
+    """Close the journal without writing the held rows. In a forked child they are the parent's to write."""
     global _current
     if _current is not None:
         _current.close()
     _current = None
 
 
-exits.before_exit_at_once.append(write_held)
+exits.before_exit_at_once(write_held)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_drop)

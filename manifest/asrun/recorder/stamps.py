@@ -1,4 +1,4 @@
-"""Who this process is: its rank, and an identity that a reused pid does not share."""
+"""Says who this process is: its rank, and an identity that a reused pid does not share."""
 
 import hashlib
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 from asrun_schema.evidence import Stamp
 
 _forked = False
+"""Whether this process is a fork. It is not on the session, because a fork may come before there is one."""
 
 
 def _note_fork() -> None:
@@ -18,7 +19,7 @@ def _note_fork() -> None:
 
 
 def forget_fork() -> None:
-    """For a forked process that goes on as a program of its own, and not as a worker."""
+    """Count this forked process as a program of its own from now on, and not as a worker."""
     global _forked
     _forked = False
 
@@ -28,6 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def opaque(*parts: object) -> str:
+    """Make a short id that is equal for equal parts, and does not show them."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
@@ -62,13 +64,14 @@ def is_worker() -> bool:
 
 
 def is_replaying_main() -> bool:
-    """Whether a spawned worker is importing the parent's script, and so repeating its top-level calls."""
+    """Tell whether a spawned worker is importing the parent's script, which repeats its top-level calls."""
     return any(
         getattr(getattr(module, "_current_process", None), "_inheriting", False) for module in _pool_modules()
     )
 
 
 def host_id() -> str:
+    """Make an id that processes share if they can see each other by pid."""
     try:
         return opaque(Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid"))
     except OSError:
@@ -78,7 +81,7 @@ def host_id() -> str:
 
 
 def start_ticks(pid: int) -> int | None:
-    """None where there is no /proc, or no such process."""
+    """Return when a process started, in clock ticks. None where there is no /proc, or no such process."""
     try:
         return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
     except (OSError, IndexError, ValueError):
@@ -86,7 +89,10 @@ def start_ticks(pid: int) -> int | None:
 
 
 def is_alive(stamp: Stamp) -> bool | None:
-    """None for a process that cannot be seen from here. A later process with the same id is not it."""
+    """Tell whether the stamped process still runs. None if it cannot be seen from here.
+
+    A later process with the same pid does not count.
+    """
     if stamp.host != host_id() or os.name != "posix":
         return None
     if stamp.ticks is not None:

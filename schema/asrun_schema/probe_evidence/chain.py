@@ -49,7 +49,7 @@ class Input(ProbeEvidence):
     """Whether only a checkpoint was read, so that it does not matter how the run went on."""
 
 
-class Step(ProbeEvidence):
+class ChainStep(ProbeEvidence):
     """A command that took no optimizer step."""
 
     name = "probe.step"

@@ -20,7 +20,7 @@ def unread(report):
     return {name for finding in found for name in finding.fields or [finding.field]}
 
 
-def slips(report):
+def typos(report):
     return {f.field: f.message.rpartition(" ")[2] for f in report.findings if f.code == "key_spelling"}
 
 
@@ -123,7 +123,7 @@ def test_a_crashed_run_has_no_unread_key(bench):
 
 def test_a_word_that_the_parser_left_is_held_against_its_options(bench):
     source = FLAGS.replace("args = parser.parse_args", "args, _ = parser.parse_known_args") + "train()"
-    assert slips(programs.record(source, "--width 3 --detph 2 --other 1")) == {"detph": "depth?"}
+    assert typos(programs.record(source, "--width 3 --detph 2 --other 1")) == {"detph": "depth?"}
 
 
 CONFIG = """
@@ -166,7 +166,7 @@ def test_a_dict_is_followed_through_the_source(bench, is_misspelt):
     text = CONFIG if is_misspelt else CONFIG.replace("hiden", "hidden")
     report = programs.record(source, "run.yaml", {"run.yaml": text, "parts.py": PARTS})
     assert unread(report) == {"stale", "task.swallowed"}
-    assert slips(report) == ({"net.hiden_dropout": "hidden_dropout?"} if is_misspelt else {})
+    assert typos(report) == ({"net.hiden_dropout": "hidden_dropout?"} if is_misspelt else {})
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def test_a_pydantic_model(bench):
     train(lambda: config.adapter.lora_dropout + config.width or config.heads)
     """
     report = programs.record(SCHEMA + source, "run.yaml", MISSPELT)
-    assert (unread(report), slips(report)) == ({"heads", "stale"}, {"adapter.lora_droput": "lora_dropout?"})
+    assert (unread(report), typos(report)) == ({"heads", "stale"}, {"adapter.lora_droput": "lora_dropout?"})
 
 
 def test_a_key_that_a_schema_drops_is_found_in_a_dict_that_escaped(bench):
@@ -255,7 +255,7 @@ def test_a_key_that_a_schema_drops_is_found_in_a_dict_that_escaped(bench):
     train()
     """
     report = programs.record(SCHEMA + source, "run.yaml", MISSPELT)
-    assert (unread(report), slips(report)) == (set(), {"adapter.lora_droput": "lora_dropout?"})
+    assert (unread(report), typos(report)) == (set(), {"adapter.lora_droput": "lora_dropout?"})
 
 
 def test_hydra(bench):
@@ -278,7 +278,7 @@ def test_hydra(bench):
         part: {_target_: builtins.dict, tone: 1}
     """
     report = programs.record(source, "net.heads=3 +net.widht=2", {"run.yaml": config})
-    assert (unread(report), slips(report)) == ({"net.heads"}, {"net.widht": "width?"})
+    assert (unread(report), typos(report)) == ({"net.heads"}, {"net.widht": "width?"})
 
 
 def test_a_key_beside_a_lookup_with_another_name_is_only_unread(bench):
@@ -288,5 +288,5 @@ def test_a_key_beside_a_lookup_with_another_name_is_only_unread(bench):
         train(lambda: cfg.get("top_p", 1) + cfg.get("gain2", 1) + cfg.get("shade", 1))
     """
     report = programs.record(source, "run.yaml", {"run.yaml": "{top_k: 1, gain1: 1, shad: 1}"})
-    assert (unread(report), slips(report)) == ({"top_k", "gain1"}, {"shad": "shade?"})
+    assert (unread(report), typos(report)) == ({"top_k", "gain1"}, {"shad": "shade?"})
     assert pairs(report, "top_k")["key_spelling"] == "confirmed"

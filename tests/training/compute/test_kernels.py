@@ -198,18 +198,18 @@ def test_nothing_is_read_once_the_loop_is_being_captured(bench):
 
         def capture_from_the_fourth(*_):
             if len(calls := net.__dict__.setdefault("calls", [])) == 3:
-                torch.cuda.is_initialized = torch.cuda.is_current_stream_capturing = lambda: True
+                torch.cuda._initialized, torch.cuda.is_current_stream_capturing = True, lambda: True
                 torch.Tensor.tolist = torch.Tensor.cpu = refuse
             calls.append(0)
 
         net.register_forward_pre_hook(capture_from_the_fourth)
-        kept = torch.cuda.is_initialized, torch.Tensor.tolist, torch.Tensor.cpu
+        kept = torch.cuda._initialized, torch.Tensor.tolist, torch.Tensor.cpu
         optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
         for _ in range(4):
             net(torch.randn(1, 1, 8, 16)).backward()
             optimizer.step()
             optimizer.zero_grad()
-        torch.cuda.is_initialized, torch.Tensor.tolist, torch.Tensor.cpu = kept
+        torch.cuda._initialized, torch.Tensor.tolist, torch.Tensor.cpu = kept
         lab.save(net)
 
     report = lab.record(script, {"max_steps": 100})

@@ -208,6 +208,7 @@ def test_no_micro_batch_waits_for_the_device(bench):
 
 FINGERPRINTS = """
 import sys
+from json import loads
 import datasets, transformers, trl
 import asrun
 
@@ -221,7 +222,8 @@ if __name__ == "__main__":
     args = trl.SFTConfig("out", use_cpu=True, bf16=False, report_to="none", dataset_num_proc=2, max_steps=1)
     trainer = trl.SFTTrainer(sys.argv[1], args, train_dataset=chats, processing_class=tok)
     own = chats.map(encode, fn_kwargs={"tok": tok})
-    print("fingerprints", own._fingerprint, trainer.train_dataset._fingerprint)
+    parsed = chats.map(lambda row: loads("{}"))
+    print("fingerprints", parsed._fingerprint, own._fingerprint, trainer.train_dataset._fingerprint)
 """
 
 

@@ -1,4 +1,4 @@
-"""A plain loop's short steps take a short cut through the hooks. It must change nothing in the record."""
+"""Every kind of loop has all its steps in the record, although the rows of short steps are held back."""
 
 import pytest
 
@@ -9,8 +9,8 @@ import math
 import multiprocessing
 import os
 import pickle
-import shutil
 import signal
+from collections import defaultdict
 from pathlib import Path
 
 import lab
@@ -21,18 +21,30 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import asrun
-from asrun.frameworks.plain import short_steps
 from asrun.instrument import training
-from asrun.publishing import publish
-from asrun.publishing.example_keys import ExampleKey
 from asrun.recorder import journal
+from asrun_schema.evidence import Step
 from runs import errors, verdicts
 
 STEPS, LATE = 260, 230
 
 
 class Loop:
-    """Each subclass departs from it in one way, most of them while the short cut is being taken."""
+    """Each subclass departs from it in one way, most of them late, between two sampled steps."""
+
+    numbers = range(1, STEPS + 1)
+    passes = (1,) * STEPS
+    """The backward passes of each step."""
+    rates = (0.01,) * STEPS
+    """The learning rate of each of the first steps."""
+    fed = 258 * 256 + 2 * 48
+    """The examples in all. An epoch has 117 batches of 256, and one of 48."""
+
+    @staticmethod
+    def check(seen):
+        """Assert what else the probes must have written. `seen` has their values by name."""
+        assert seen["loader"][-1]["fed_sizes"] == {"256": 258, "48": 2}
+        assert seen["ending"] == [{"stopped_early": True, "epochs": 3}]
 
     def __init__(self):
         torch.manual_seed(0)
@@ -72,23 +84,41 @@ class Loop:
 
 
 class Accumulates(Loop):
+    passes = (2,) * LATE + (3,) * (STEPS - LATE)
+    fed = 546 * 256 + 4 * 48
+
+    @staticmethod
+    def check(seen):
+        assert seen["loader"][-1]["fed_sizes"] == {"256": 546, "48": 4}
+
     def backward(self, batches):
         for _ in range(2 + self.step // LATE):
             super().backward(batches)
 
 
 class Schedules(Loop):
+    rates = tuple(0.01 * 0.99**step for step in range(STEPS))
+
     def between(self):
         self.optimizer.param_groups[0]["lr"] *= 0.99
 
 
 class AddsAGroup(Loop):
+    @staticmethod
+    def check(seen):
+        assert [group[1:] for group in seen["rates"][-1]["groups"]] == [[0.01, 0.01], [0.5, 0.5]]
+
     def between(self):
         if self.step == LATE:
             self.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(2))], "lr": 0.5})
 
 
 class Evaluates(Loop):
+    @staticmethod
+    def check(seen):
+        assert seen["ending"] == [{"stopped_early": True, "epochs": 3, "evaluated": True}]
+        assert seen["in_force.test_batch_size"] == [256]
+
     def between(self):
         if self.step % 23 == 0:
             with torch.no_grad():
@@ -103,6 +133,12 @@ class DrawsFromTwoLoaders(Loop):
 
 
 class ChangesItsLoader(Loop):
+    fed = 259 * 256 + 48
+
+    @staticmethod
+    def check(seen):
+        assert seen["loader"][-1]["sizes"] == {"256": STEPS - LATE - 1}
+
     def batches(self):
         first, second = super().batches(), super().batches()
         while True:
@@ -110,12 +146,24 @@ class ChangesItsLoader(Loop):
 
 
 class HasNoLoader(Loop):
+    fed = 0
+
+    @staticmethod
+    def check(seen):
+        assert (seen["loader"], seen["ending"]) == ([], [{}])
+
     def batches(self):
         while True:
             yield torch.randn(4, 6), torch.arange(4) % 3
 
 
 class HasTokens(Loop):
+    fed = 4 * STEPS
+
+    @staticmethod
+    def check(seen):
+        assert seen["ending"] == [{"stopped_early": True, "epochs": 6}]
+
     def loader(self):
         return DataLoader([{"input_ids": torch.arange(6) + row} for row in range(200)], 4)
 
@@ -124,16 +172,29 @@ class HasTokens(Loop):
 
 
 class StaysInEvalMode(Loop):
+    @staticmethod
+    def check(seen):
+        assert sum(each["active"] for each in seen["dropout"]) == LATE
+
     def between(self):
         self.net.train(self.step < LATE)
 
 
 class LosesItsLoss(Loop):
+    @staticmethod
+    def check(seen):
+        assert sum(each["not_finite"] for each in seen["losses"]) == 1
+
     def loss(self, batch):
         return super().loss(batch) + (math.nan if self.step == LATE else 0)
 
 
 class StepsASecondOptimizer(Loop):
+    @staticmethod
+    def check(seen):
+        assert [group[1:] for group in seen["rates"][-1]["groups"]] == [[0.01, 0.01], [0.3, 0.3]]
+        assert seen["ending"][0]["optimizers"] == 2
+
     def __init__(self):
         super().__init__()
         self.second = torch.optim.SGD(self.net[2].parameters(), 0.3)
@@ -145,6 +206,8 @@ class StepsASecondOptimizer(Loop):
 
 
 class PassesAClosure(Loop):
+    passes = (1,) * LATE + (2,) + (1,) * (STEPS - LATE - 1)
+
     def update(self):
         batch = torch.ones(4, 6), torch.arange(4) % 3
         self.optimizer.step(*[lambda: self.loss(batch).backward()] * (self.step == LATE))
@@ -163,6 +226,10 @@ class StepsInsideAStep(Loop):
 
 
 class FailsInAStep(Loop):
+    numbers = range(1, STEPS)
+    passes = (1,) * LATE + (2,) + (1,) * (STEPS - LATE - 2)
+    rates = (0.01,) * (STEPS - 1)
+
     def update(self):
         group = self.optimizer.param_groups[0]
         group["weight_decay"] = "none" if self.step == LATE else 0
@@ -171,6 +238,10 @@ class FailsInAStep(Loop):
 
 
 class Overflows(Loop):
+    @staticmethod
+    def check(seen):
+        assert seen["loss_scaler"][-1] == {"skipped": 1}
+
     def backward(self, batches):
         self.scaler = getattr(self, "scaler", None) or torch.amp.GradScaler("cpu")
         self.scaler.scale(self.loss(next(batches)) * (1e38 if self.step == LATE else 1)).backward()
@@ -186,6 +257,10 @@ class Recomputes(Loop):
 
 
 class OverwritesItsWeights(Loop):
+    @staticmethod
+    def check(seen):
+        assert seen["overwritten"] == [{"step": LATE}]
+
     def between(self):
         if self.step == LATE:
             small_loop.save(self.net)
@@ -199,6 +274,13 @@ class MovesItsWeights(Loop):
 
 
 class BeginsTheNextFold(Loop):
+    numbers = (*range(1, LATE + 1), *range(1, STEPS - LATE + 1))
+    rates = (0.01,) * LATE + (0.02,) * (STEPS - LATE)
+
+    @staticmethod
+    def check(seen):
+        assert len(seen["ending"]) == 2
+
     def between(self):
         if self.step == LATE:
             self.net = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3))
@@ -206,14 +288,11 @@ class BeginsTheNextFold(Loop):
 
 
 def taking(seconds, script):
-    """The script, with steps of under so many seconds as the short ones. It leaves the count of those."""
+    """Return the script, with steps of under so many seconds as the short ones."""
 
     def run():
-        short_steps.SHORT, training._SECONDS_BETWEEN_REPORTS = seconds, 0
-        end_step, taken = short_steps.ShortSteps.end_step, []
-        short_steps.ShortSteps.end_step = lambda *given: taken.append(end_step(*given)) or taken[-1]
+        training.SHORT_STEP, training._SECONDS_BETWEEN_REPORTS = seconds, 0
         script()
-        Path("taken").write_text(str(sum(taken)))
 
     return run
 
@@ -222,31 +301,33 @@ def rows_of(paths):
     return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
 
 
-def rows_without_times():
-    """Of each training: its steps, and all that the probes wrote, by name."""
-    found = []
+def recorded():
+    """Return the step rows of all trainings, and the values that the probes wrote, by name."""
+    steps, seen = [], defaultdict(list)
     for launch in json.loads(Path("out/provenance/manifest.json").read_text())["launches"]:
         rows = rows_of(Path("out", path) for path in launch["evidence"])
-        names = {row[1]: row[2] for row in rows if row[0] == "site"}
-        seen = [(names[row[1]], *row[2:]) for row in rows if row[0] == "o"]
-        found += [(row[1], *row[4:]) for row in rows if row[0] == "s"]
-        found += [row for row in rows if row[0] in ("columns", "trouble")]
-        found += [row for row in seen if row[0] not in ("probe.memory", "probe.reads")]
-    return found
+        assert not [row for row in rows if row[0] == "trouble"]
+        steps += [Step(*row[1:]) for row in rows if row[0] == "s"]
+        names = {row[1]: row[2].removeprefix("probe.") for row in rows if row[0] == "site"}
+        for row in (row for row in rows if row[0] == "o"):
+            seen[names[row[1]]].append(row[2])
+    return steps, seen
 
 
 @pytest.mark.parametrize("loop", [Loop, *Loop.__subclasses__()], ids=lambda loop: loop.__name__)
-def test_the_record_is_the_same_by_either_way(bench, loop, monkeypatch):
-    monkeypatch.setattr(publish, "ExampleKey", lambda _launch: ExampleKey("the same for both"))
-    records, taken = [], []
-    for seconds in (0, math.inf):
-        lab.record(taking(seconds, lambda: loop().run()))
-        records.append(rows_without_times())
-        taken.append(int(Path("taken").read_text()))
-        shutil.rmtree("out")
-    assert taken[0] == 0 and taken[1] > 100
-    assert records[0] == records[1]
-    assert not [row for row in records[0] if row[0] == "trouble"]
+def test_the_record_has_every_step_pass_and_example(bench, loop):
+    lab.record(taking(math.inf, lambda: loop().run()))
+    steps, seen = recorded()
+
+    assert [step.number for step in steps] == list(loop.numbers)
+    assert tuple(step.figures[0] for step in steps) == loop.passes
+    assert [step.figures[1] for step in steps] == pytest.approx(loop.rates)
+    assert sum(step.tokens or 0 for step in steps) == 6 * loop.fed
+    assert sum(each["count"] for each in seen["losses"]) == sum(loop.passes)
+    last, saved = seen["weight_trail"][-1], torch.load("out/model.pt")
+    assert last["step"] == loop.numbers[-1]
+    assert last["values"]["0.weight"][0] == pytest.approx(saved["0.weight"][0, 0].item())
+    loop.check(seen)
 
 
 def steps_in_the_spool():
@@ -288,6 +369,17 @@ def test_only_a_kill_loses_rows_and_only_of_short_steps_since_the_last_file(
     assert steps_in_the_spool() == list(range(1, kept + 1))
 
 
+def test_a_loop_with_two_optimizers_holds_its_rows_too(bench):
+    class Ends(StepsASecondOptimizer):
+        def between(self):
+            if self.step == STEPS:
+                killed()
+
+    assert lab.forked(lab.as_a_script, taking(math.inf, lambda: Ends().run()), {"directory": "out"}) == [-9]
+    # The second optimizer's first update is reported at once, and that writes the rows before it.
+    assert steps_in_the_spool() == list(range(1, LATE + 3))
+
+
 def test_a_forked_child_does_not_write_its_parents_steps(bench):
     def fork(_loop):
         if not (child := os.fork()):
@@ -296,7 +388,7 @@ def test_a_forked_child_does_not_write_its_parents_steps(bench):
         os.waitpid(child, 0)
 
     report = lab.record(taking(math.inf, ends_late(fork)), {"max_steps": STEPS})
-    assert [row[0] for row in rows_without_times() if type(row[0]) is int] == list(range(1, STEPS + 1))
+    assert [step.number for step in recorded()[0]] == list(range(1, STEPS + 1))
     assert (errors(report), verdicts(report)["max_steps"]) == ([], "confirmed")
 
 

@@ -8,7 +8,7 @@ from asrun_verify.values.numbers import finite
 
 
 def is_typed(sources: Sources, setting: str) -> bool:
-    asked = sources.subject.by_setting.get(setting)
+    asked = sources.context.by_setting.get(setting)
     return asked is not None and asked.origin != "default" and asked.value is not None
 
 
@@ -32,5 +32,5 @@ def is_switched_on(sources: Sources) -> bool:
 
 def unless_continued(sources: Sources) -> None:
     """Skip a launch that is under way or was continued: the next one may reach what this one did not."""
-    if sources.subject.files is None:
+    if sources.context.files is None:
         raise NotApplicable("the launch is under way, or a later one finished its training")

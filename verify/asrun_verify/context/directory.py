@@ -6,9 +6,9 @@ from asrun_verify.errors import Unobserved
 from asrun_verify.readers.logs import Log
 
 
-def _of_subject(subject: LaunchContext) -> Directory:
-    assert subject.files
-    return Directory(subject.files)
+def _of_context(context: LaunchContext) -> Directory:
+    assert context.files
+    return Directory(context.files)
 
 
 def directory_of(sources: Sources) -> Directory:
@@ -17,7 +17,7 @@ def directory_of(sources: Sources) -> Directory:
     Raises `NotApplicable` for a launch whose artifacts a later one replaced.
     """
     _ = sources.files
-    return sources.once(_of_subject)
+    return sources.once(_of_context)
 
 
 def log_of(sources: Sources) -> Log:
@@ -35,4 +35,4 @@ def first_step(sources: Sources) -> int:
     """Count the steps that earlier launches took, whose log entries and checkpoints are no evidence for this
     one.
     """
-    return sources.subject.launch.first_step if sources.subject.launch else 0
+    return sources.context.launch.first_step if sources.context.launch else 0

@@ -45,7 +45,7 @@ class Named(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.name} (sha256 {self.sha256[:8]})"
 
 
-class Reading(msgspec.Struct, frozen=True, omit_defaults=True):
+class MeasuredResults(msgspec.Struct, frozen=True, omit_defaults=True):
     """The raw results of one measurement. No figure is stored."""
 
     corpus: Named
@@ -93,7 +93,7 @@ class Cited(msgspec.Struct, frozen=True, omit_defaults=True):
     """A reading, and where it is recorded. One from the same launch has no artifact id yet."""
 
     name: str
-    reading: Reading
+    reading: MeasuredResults
     artifact_id: str | None = None
     note: str | None = None
     gated: bool = False
@@ -125,7 +125,7 @@ def in_record(
     """Yield the measurements of one launch that gave a result."""
     for field in fields:
         if PREFIX + field.name in record.seen and "problem" not in (value := last_of(record, field.name)):
-            reading = msgspec.convert(value, Reading)
+            reading = msgspec.convert(value, MeasuredResults)
             yield Cited(field.name, reading, artifact_id, gated=bool(refs_of(field, "gate")))
 
 
@@ -144,6 +144,6 @@ def in_notes(notes: Sequence[NoteReport]) -> Iterator[Cited]:
         if entry.state == "standing" and isinstance(statement, Measured):
             for field in statement.manifest.fields:
                 if values := statement.observations.get(PREFIX + field.name):
-                    reading = msgspec.convert(unpack(values[-1]), Reading)
+                    reading = msgspec.convert(unpack(values[-1]), MeasuredResults)
                     gated = bool(refs_of(field, "gate"))
                     yield Cited(field.name, reading, entry.note.artifact_id, entry.id, gated)

@@ -52,7 +52,7 @@ def _opened(graph: Graph) -> Graph:
 def by_rank(sources: Sources, kind: type[Kind]) -> dict[int, list[Kind]]:
     """Return the evidence of one kind from each rank. Raises `Unobserved` when there is none."""
     found: dict[int, list[Kind]] = {}
-    if kind in (Weights, Events, Evaluation) and kind.name not in sources.subject.record.seen:
+    if kind in (Weights, Events, Evaluation) and kind.name not in sources.context.record.seen:
         ending(sources)  # These are written at the end, which a launch that was continued may not have had.
     for one in sources.observations(kind.name):
         found.setdefault(one.stamp.rank, []).append(typed(one.value, kind))
@@ -65,7 +65,7 @@ def every(sources: Sources, kind: type[Kind]) -> list[Kind]:
 
 def maybe(sources: Sources, kind: type[Kind]) -> list[Kind]:
     """Return evidence that a check can do without. If its probe failed, the check cannot confirm."""
-    record = sources.subject.record
+    record = sources.context.record
     sources.gap = sources.gap or record.failures.get(kind.name)
     seen = record.seen.get(kind.name, [])
     return [typed(one.value, kind) for one in seen]
@@ -78,9 +78,9 @@ def latest(sources: Sources, kind: type[Kind]) -> Kind:
 
 def ending(sources: Sources) -> Ending:
     if not (found := maybe(sources, Ending)):
-        if sources.subject.files is None:
+        if sources.context.files is None:
             raise NotApplicable("the launch is under way, or a later one finished its training")
-        cause = sources.subject.record.failures.get(Ending.name)
+        cause = sources.context.record.failures.get(Ending.name)
         raise Unobserved(cause or "the launch did not reach the end of its training")
     return found[0]
 

@@ -80,8 +80,8 @@ class Sources:
     value.
     """
 
-    def __init__(self, subject: LaunchContext, asked: Field) -> None:
-        self.subject, self.field = subject, asked
+    def __init__(self, context: LaunchContext, asked: Field) -> None:
+        self.context, self.field = context, asked
         self.request = meant_by(asked)
         self.cited: list[str] = []
         self.echo: str | None = None
@@ -95,22 +95,22 @@ class Sources:
 
     def setting(self, name: str, default: Any = None) -> Any:
         """Return the value that the same launch configured for another setting, by its conventional name."""
-        asked = self.subject.by_setting.get(name)
+        asked = self.context.by_setting.get(name)
         return default if asked is None or asked.value is None else meant_by(asked)
 
     def once(self, derive: Callable[[LaunchContext], Fact]) -> Fact:
         """Share a derivation among the checks of one launch."""
-        if derive not in self.subject.facts:
-            self.subject.facts[derive] = derive(self.subject)
-        fact: Fact = self.subject.facts[derive]
+        if derive not in self.context.facts:
+            self.context.facts[derive] = derive(self.context)
+        fact: Fact = self.context.facts[derive]
         return fact
 
     @property
     def files(self) -> Files:
         """Return the run's directory. Say what you read from it with `cite`."""
-        if self.subject.files is None:
+        if self.context.files is None:
             raise NotApplicable("the saved files come from a later launch")
-        return self.subject.files
+        return self.context.files
 
     def document(self, path: str) -> Any:
         """Read an artifact that the user named as evidence, and that may be the configured value's own
@@ -119,14 +119,14 @@ class Sources:
         document = self.files.document(path)
         self.cite(f"file {path}")
         self.echo = self.echo or self_comparison.in_artifact(
-            self.field, path, document, self.files, self.subject.fields
+            self.field, path, document, self.files, self.context.fields
         )
         return document
 
     def observations(self, name: str | None = None, where: Where = "anywhere") -> list[Seen]:
         """Return all that was observed under a name (the field's own, by default), wherever it was taken."""
         name = name or self.field.name
-        record = self.subject.record
+        record = self.context.record
         seen, trouble = record.seen.get(name), record.trouble(name)
         if not seen:
             raise Unobserved(trouble or why_unseen(name))
@@ -137,11 +137,11 @@ class Sources:
 
     def steps(self) -> list[Steps]:
         """Return the optimizer steps of each process that took any, lowest rank first."""
-        steps = [process.steps for process in self.subject.record.processes if process.steps]
-        trouble = self.subject.record.trouble(STEPS.name)
+        steps = [process.steps for process in self.context.record.processes if process.steps]
+        trouble = self.context.record.trouble(STEPS.name)
         if not steps:
             raise Unobserved(trouble or "no optimizer step was recorded")
-        if Captured.name in self.subject.record.seen:
+        if Captured.name in self.context.record.seen:
             raise Unobserved("the loop ran as a CUDA graph, whose steps asrun cannot see")
         self.cite(
             "recorded optimizer steps" + (f" of {counted(len(steps), 'process')}" if len(steps) > 1 else "")
@@ -150,7 +150,7 @@ class Sources:
         return steps
 
     def _missing_ranks(self) -> str | None:
-        missing = self.subject.record.missing_ranks()
+        missing = self.context.record.missing_ranks()
         return f"no evidence from rank {listed(map(str, missing))}" if missing else None
 
     def _cite_sites(self, seen: list[Seen]) -> None:

@@ -8,7 +8,7 @@ import msgspec
 
 from asrun_schema.manifest import CARRIED_NOTES, Launch, Manifest
 from asrun_schema.note import Correction
-from asrun_schema.probe_evidence.chain import Input, Step
+from asrun_schema.probe_evidence.chain import ChainStep, Input
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.judging import findings
 from asrun_verify.judging.apply_notes import correct
@@ -25,14 +25,18 @@ from asrun_verify.storage.tree import Tree
 from asrun_verify.verdicts import Coverage, FieldReport, Finding, Results, StepReport
 
 
-def inputs_of(subjects: Sequence[LaunchContext]) -> list[Input]:
-    seen = (typed(one.value, Input) for each in subjects for one in each.record.seen.get(Input.name, []))
+def inputs_of(contexts: Sequence[LaunchContext]) -> list[Input]:
+    seen = (typed(one.value, Input) for each in contexts for one in each.record.seen.get(Input.name, []))
     return list({(each.path, each.sha256, each.record): each for each in seen}.values())
 
 
-def step_report(name: str, subjects: Sequence[LaunchContext], results: Results) -> StepReport:
-    steps = [typed(one.value, Step) for each in subjects[-1:] for one in each.record.seen.get(Step.name, [])]
-    inputs, launch = inputs_of(subjects), subjects[-1].launch if subjects else None
+def step_report(name: str, contexts: Sequence[LaunchContext], results: Results) -> StepReport:
+    steps = [
+        typed(one.value, ChainStep)
+        for each in contexts[-1:]
+        for one in each.record.seen.get(ChainStep.name, [])
+    ]
+    inputs, launch = inputs_of(contexts), contexts[-1].launch if contexts else None
     confirmed = (field for field in results.fields if field.verdict == "confirmed")
     return StepReport(
         name,
@@ -90,20 +94,20 @@ class Ancestry:
         )
         stores = [*self._stores, *(Part.under(tree, f"{CARRIED_NOTES}/") for tree in trees)]
         results.notes, results.findings = read_notes(stores, source.sha256, self._keys)
-        subjects = self._launches(source, trees, results) if source.record else []
-        self.follow(inputs_of(subjects), trees)
-        reports = (judge_field(asked, subject) for subject in subjects for asked in subject.fields)
+        contexts = self._launches(source, trees, results) if source.record else []
+        self.follow(inputs_of(contexts), trees)
+        reports = (judge_field(asked, context) for context in contexts for asked in context.fields)
         results.fields = merged([report for report in reports if report])
-        if subjects:
-            apply_experiments(results, subjects[-1], strict=False, required=())
+        if contexts:
+            apply_experiments(results, contexts[-1], strict=False, required=())
         fields = {field.name: field for field in results.fields}
         for entry in results.notes:
             if entry.state == "standing" and isinstance(entry.note.statement, Correction):
                 correct(fields, entry, entry.note.statement, source.sha256)
-        results.findings += _errors(source, list(fields.values()), subjects)
+        results.findings += _errors(source, list(fields.values()), contexts)
         results.fields = list(fields.values())
-        if subjects or results.findings:
-            step = step_report(name_of(source), subjects, results)
+        if contexts or results.findings:
+            step = step_report(name_of(source), contexts, results)
             step.not_recomputed = _not_recomputed(source, results.fields)
             self.steps.append(step)
             self.findings += of_step(step, results.findings)
@@ -115,12 +119,12 @@ class Ancestry:
         if found is None or found[1] != source.record:
             results.findings.append(Finding("evidence-unreadable", "error", "its record is gone, or altered"))
             return []
-        subjects: dict[str, LaunchContext] = {}
+        contexts: dict[str, LaunchContext] = {}
         for end in _ends(found[0], source):
             chain, problems = launches_up_to(found[0], end, part)
-            subjects |= {each.launch.id: each for each in chain if each.launch}
+            contexts |= {each.launch.id: each for each in chain if each.launch}
             results.findings += [] if source.is_checkpoint else [*problems, *deaths(chain)]
-        return list(subjects.values())
+        return list(contexts.values())
 
 
 def _ends(manifest: Manifest, source: Input) -> list[int]:
@@ -130,17 +134,17 @@ def _ends(manifest: Manifest, source: Input) -> list[int]:
     return [at for at, each in enumerate(manifest.launches) if each.id in source.launches and is_last(each)]
 
 
-def _errors(source: Input, fields: list[FieldReport], subjects: list[LaunchContext]) -> list[Finding]:
+def _errors(source: Input, fields: list[FieldReport], contexts: list[LaunchContext]) -> list[Finding]:
     """List an ancestor's errors: those that its evidence shows, and those that only its files showed.
 
     Of several trainings in one command, only the files could tell whose setting a key was.
     """
     contradicted = [field for field in fields if field.verdict == "contradicted"]
     found = [each for each in findings.of_fields(contradicted, strict=False) if each.severity == "error"]
-    if sum(each.earlier is None for each in subjects) > 1:
+    if sum(each.earlier is None for each in contexts) > 1:
         found = [each for each in found if each.code == "correction"]
     known = {(each.code, each.field) for each in found}
-    ended = {"launch-failed", "training-died", "rank-missing"} if subjects else set()
+    ended = {"launch-failed", "training-died", "rank-missing"} if contexts else set()
     for error in source.errors:
         if (error.code, error.field) not in known and error.code not in ended:
             parts: dict[str, Any] = msgspec.structs.asdict(error)

@@ -59,14 +59,14 @@ def _cited(entry: NoteReport) -> str:
 def _judged(entry: NoteReport, statement: Measured, run: LaunchContext) -> list[FieldReport]:
     asked = statement.manifest.fields
     names = {field.name for field in asked}
-    subject = LaunchContext(
+    context = LaunchContext(
         [*asked, *(field for field in run.fields if field.name not in names)],
         run.files,
         LaunchRecord([_process(entry, statement)]),
         elsewhere=run.elsewhere,
         facts={key: run.facts[key] for key in ("notes", "stores")},
     )
-    return [report for field in asked if (report := judge.judge_field(field, subject))]
+    return [report for field in asked if (report := judge.judge_field(field, context))]
 
 
 def _process(entry: NoteReport, statement: Measured) -> Process:

@@ -17,7 +17,7 @@ Judged = tuple[LaterStep, Results, list[LaunchContext]]
 
 def add_chain(
     report: Results,
-    subjects: list[LaunchContext],
+    contexts: list[LaunchContext],
     tree: Tree,
     later: list[Judged],
     stores: list[Tree],
@@ -25,8 +25,8 @@ def add_chain(
 ) -> None:
     known = {report.manifest_digest or "", *(step.digest for step, _, _ in later)}
     ancestry = Ancestry(stores, keys, known)
-    ancestry.follow(inputs_of(subjects), [tree])
-    own = step_report(os.path.basename(tree.location.rstrip("/")), subjects, report)
+    ancestry.follow(inputs_of(contexts), [tree])
+    own = step_report(os.path.basename(tree.location.rstrip("/")), contexts, report)
     own.place = "own"
     ancestry.steps.append(own)
     for step, results, launches in later:

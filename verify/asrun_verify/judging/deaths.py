@@ -12,17 +12,17 @@ from asrun_verify.tensors.trained_model import trained_model
 from asrun_verify.verdicts import Finding
 
 
-def deaths(subjects: list[LaunchContext]) -> Iterator[Finding]:
+def deaths(contexts: list[LaunchContext]) -> Iterator[Finding]:
     """Report each training that died, among the launches that made the saved weights. One that another took
     over from may die.
     """
-    for subject in subjects:
-        launch = subject.launch
-        if launch is None or launch.exit_code or not (death := _death_in(subject.record)):
+    for context in contexts:
+        launch = context.launch
+        if launch is None or launch.exit_code or not (death := _death_in(context.record)):
             continue
-        if not any(_takes_over(other, subject) for other in subjects if other is not subject):
+        if not any(_takes_over(other, context) for other in contexts if other is not context):
             who = f"rank {death.rank}" if launch.world_size > 1 else "the training process"
-            step = max((max(p.steps.numbers, default=0) for p in subject.record.processes), default=0)
+            step = max((max(p.steps.numbers, default=0) for p in context.record.processes), default=0)
             message = f"{who} of launch {launch.id} {death.cause}" + f", after step {step:,}" * bool(step)
             yield Finding("training-died", "error", message, path=MANIFEST_PATH)
 

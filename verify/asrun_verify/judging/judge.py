@@ -28,15 +28,15 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=WORST_FIRST.index)
 
 
-def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = ()) -> FieldReport | None:
+def judge_field(asked: Field, context: LaunchContext, chain: tuple[str, ...] = ()) -> FieldReport | None:
     """Judge a field by all of its pairs. Return None when none of them applies to this launch."""
     refs = [inner for ref in getattr(asked.pairing, "checks", []) for inner in _unfolded(ref)]
-    judged = [_judge_ref(ref, asked, subject, chain) for ref in refs]
+    judged = [_judge_ref(ref, asked, context, chain) for ref in refs]
     pairs = _in_order(judged)
     verdicts = [verdict for verdict, _ in judged if verdict]
     done = {pair.check for pair in pairs}
-    for check in [*_ON_EVERY_FIELD, *saved_checks(asked.setting if subject.files else None)]:
-        if check.id not in done and (pair := judge_pair(check, asked, subject)):
+    for check in [*_ON_EVERY_FIELD, *saved_checks(asked.setting if context.files else None)]:
+        if check.id not in done and (pair := judge_pair(check, asked, context)):
             pair.guard = True
             pairs.append(pair)
     if any(pair.verdict == "contradicted" for pair in pairs):
@@ -44,7 +44,7 @@ def judge_field(asked: Field, subject: LaunchContext, chain: tuple[str, ...] = (
     waiver = asked.pairing.reason if isinstance(asked.pairing, Waived) else None
     if not verdicts and refs:
         only_guards = all(reports for _, reports in judged)
-        if subject.files is None and not only_guards and not any(pair.crashed for pair in pairs):
+        if context.files is None and not only_guards and not any(pair.crashed for pair in pairs):
             return None
         if asked.origin != "declared" and _asks_nothing(meant_by(asked)):
             waiver = "this value turns nothing on, so there is nothing to check"
@@ -98,7 +98,7 @@ def _asks_nothing(value: Any) -> bool:
 
 
 def _judge_ref(
-    ref: CheckRef, asked: Field, subject: LaunchContext, chain: tuple[str, ...]
+    ref: CheckRef, asked: Field, context: LaunchContext, chain: tuple[str, ...]
 ) -> tuple[Verdict | None, list[PairReport]]:
     """Return the verdict that a pair counts with, if any, and the reports of the checks
     that it is made of.
@@ -108,15 +108,15 @@ def _judge_ref(
     except Unobserved as reason:
         return "unobserved", [PairReport(ref.id, "unobserved", str(reason), launch=asked.launch)]
     if isinstance(check, AnyOf):
-        judged = [_judge_ref(inner, asked, subject, chain) for inner in check.checks]
+        judged = [_judge_ref(inner, asked, context, chain) for inner in check.checks]
         verdicts = [verdict for verdict, _ in judged if verdict]
         pairs = [pair for _, reports in judged for pair in reports]
         return _best(verdicts, pairs), pairs
-    pair = judge_pair(check, asked, subject)
+    pair = judge_pair(check, asked, context)
     if pair is None:
         return None, []
     if isinstance(check, SameAs) and pair.verdict == "confirmed":
-        _follow(pair, subject.by_name[check.field], subject, (*chain, asked.name))
+        _follow(pair, context.by_name[check.field], context, (*chain, asked.name))
     return None if pair.guard else pair.verdict, [pair]
 
 
@@ -131,9 +131,9 @@ def _best(verdicts: list[Verdict], pairs: list[PairReport]) -> Verdict | None:
     return worst(verdicts) if verdicts else None
 
 
-def _follow(pair: PairReport, other: Field, subject: LaunchContext, chain: tuple[str, ...]) -> None:
+def _follow(pair: PairReport, other: Field, context: LaunchContext, chain: tuple[str, ...]) -> None:
     circular = other.name in chain or len(chain) > _LONGEST_CHAIN
-    report = None if circular else judge_field(other, subject, chain)
+    report = None if circular else judge_field(other, context, chain)
     if circular or (report and report.verdict in ("self-comparing", "unpaired", "waived")):
         pair.verdict, pair.observed = (
             "self-comparing",
@@ -145,10 +145,10 @@ def _follow(pair: PairReport, other: Field, subject: LaunchContext, chain: tuple
         pair.never_reached = report is not None and report.never_reached
 
 
-def judge_pair(check: Check[Any], asked: Field, subject: LaunchContext) -> PairReport | None:
+def judge_pair(check: Check[Any], asked: Field, context: LaunchContext) -> PairReport | None:
     """Gather and judge, then try the check's reasons to abstain and the faults that it is there for."""
-    sources = Sources(subject, asked)
-    guard = check.is_guard() and not (check.id == "step_time" and subject.elsewhere.baseline)
+    sources = Sources(context, asked)
+    guard = check.is_guard() and not (check.id == "step_time" and context.elsewhere.baseline)
     try:
         evidence = check.gather(sources)
         outcome = check.judge(sources.request, evidence)

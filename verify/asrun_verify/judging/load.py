@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from asrun_schema.manifest import COMMAND_LINE, Field, Launch, Manifest
-from asrun_schema.probe_evidence.chain import Step
+from asrun_schema.probe_evidence.chain import ChainStep
 from asrun_schema.probe_evidence.training import Plan
 from asrun_schema.values import Content, unpack
 from asrun_verify.context.shards import join_shards
@@ -34,38 +34,38 @@ def launch_context(
     join_shards(record)
     stated = {field.name for field in fields}
     fields = fields + [asked for name, asked in requests_of(record).items() if name not in stated]
-    subject = LaunchContext(fields, None, record, launch, earlier=earlier)
+    context = LaunchContext(fields, None, record, launch, earlier=earlier)
     for process in record.processes:
         for row in {(row.name, row.where): row for row in process.resolved}.values():
-            subject.resolved.setdefault(row.name, []).append((row.value, row.where))
-    return subject
+            context.resolved.setdefault(row.name, []).append((row.value, row.where))
+    return context
 
 
 def load_launches(
     manifest: Manifest | None, files: Files, config: str | os.PathLike[str] | None, elsewhere: ExternalInputs
 ) -> tuple[list[LaunchContext], list[Finding]]:
     """Build the context of each launch to judge, oldest first. The directory's logs belong to the last."""
-    subjects: list[LaunchContext] = []
+    contexts: list[LaunchContext] = []
     findings: list[Finding] = []
     if manifest:
-        subjects, findings = _recorded(manifest, files)
-        findings += deaths(subjects)
-    if manifest and manifest.seal and subjects:
-        findings += spanning(manifest.seal, files, _nodes(subjects[-1].record))
-        subjects[-1].pruned = [
+        contexts, findings = _recorded(manifest, files)
+        findings += deaths(contexts)
+    if manifest and manifest.seal and contexts:
+        findings += spanning(manifest.seal, files, _nodes(contexts[-1].record))
+        contexts[-1].pruned = [
             f.path for f in manifest.seal.files if f.role == "checkpoint" and f.path not in files
         ]
-    subjects = subjects or [LaunchContext([], None)]
-    last = subjects[-1]
+    contexts = contexts or [LaunchContext([], None)]
+    last = contexts[-1]
     last.files = files
     last.fields += [field for field in manifest.fields if field.launch is None] if manifest else []
     given = read_config(config) if config is not None else []
     if manifest:
         findings += _compare_config(last, given)
     findings += _add_directory(last, files, given)
-    for subject in subjects:
-        subject.elsewhere = elsewhere
-    return subjects, findings
+    for context in contexts:
+        context.elsewhere = elsewhere
+    return contexts, findings
 
 
 def launches_up_to(manifest: Manifest, end: int, tree: Tree) -> tuple[list[LaunchContext], list[Finding]]:
@@ -102,17 +102,17 @@ def _nodes(record: LaunchRecord) -> int:
     return max(1, len({process.stamp.host for process in record.processes if process.steps}))
 
 
-def _compare_config(subject: LaunchContext, given: list[Field]) -> list[Finding]:
+def _compare_config(context: LaunchContext, given: list[Field]) -> list[Finding]:
     """Add the auditor's copy of the config as one more value to compare with each recorded field."""
-    by_name = {field.name: field for field in subject.fields}
-    by_setting = {field.setting: field for field in subject.fields if field.setting}
+    by_name = {field.name: field for field in context.fields}
+    by_setting = {field.setting: field for field in context.fields if field.setting}
     left_out = []
     for key in given:
         recorded = by_name.get(key.name) or (by_setting.get(key.setting) if key.setting else None)
         if recorded is None:
             left_out.append(key.name)
         elif _states_a_value(key, recorded):
-            subject.resolved.setdefault(recorded.name, []).append((unpack(key.value), key.source.where))
+            context.resolved.setdefault(recorded.name, []).append((unpack(key.value), key.source.where))
     message = (
         f"the config has {counted(len(left_out), 'key')} that the run did not record: {listed(left_out)}"
     )
@@ -141,22 +141,22 @@ def _names_a_file(recorded: Any, value: Any) -> bool:
     )
 
 
-def _add_directory(subject: LaunchContext, files: Files, given: list[Field]) -> list[Finding]:
+def _add_directory(context: LaunchContext, files: Files, given: list[Field]) -> list[Finding]:
     """Add the directory's copies of the recorded values, and its fields that were not recorded. What was
     recorded stays the configured value.
     """
     found = reconstruct(files, given)
-    if Step.name in subject.record.seen:  # It configured none of what its files say.
+    if ChainStep.name in context.record.seen:  # It configured none of what its files say.
         return found.findings
-    names = {field.name for field in subject.fields} | {
-        field.setting for field in subject.fields if field.setting
+    names = {field.name for field in context.fields} | {
+        field.setting for field in context.fields if field.setting
     }
     unrecorded = [field for field in found.fields if field.name not in names and field.setting not in names]
     # Where the probes saw what the user set and what that became, the directory's copies add nothing.
-    if Plan.name in subject.record.seen:
+    if Plan.name in context.record.seen:
         unrecorded = [msgspec.structs.replace(field, origin="default") for field in unrecorded]
     else:
         for name, statements in found.resolved.items():
-            subject.resolved.setdefault(name, []).extend(statements)
-    subject.fields += unrecorded
+            context.resolved.setdefault(name, []).extend(statements)
+    context.fields += unrecorded
     return found.findings

@@ -93,7 +93,7 @@ class Memory(_Section):
     headroom: Annotated[float, pydantic.Field(ge=0)] = HEADROOM
 
 
-class Merge(_Section):
+class MergeRule(_Section):
     """Says that `adapter` is about to be merged into, or back toward, `base`."""
 
     adapter: Text
@@ -112,7 +112,7 @@ class Preflight(_Section):
     arguments: Annotated[list[ArgumentsRule], pydantic.BeforeValidator(_as_list)] = []
     capability: Annotated[list[CapabilityRule], pydantic.BeforeValidator(_as_list)] = []
     memory: Annotated[list[Memory], pydantic.BeforeValidator(_as_list)] = []
-    merge: Annotated[list[Merge], pydantic.BeforeValidator(_as_list)] = []
+    merge: Annotated[list[MergeRule], pydantic.BeforeValidator(_as_list)] = []
 
 
 def check_ref(spec: dict[str, Any]) -> CheckRef:

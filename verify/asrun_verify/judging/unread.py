@@ -5,15 +5,15 @@ from asrun_verify.topics.experiments.reads import reading
 from asrun_verify.verdicts import FieldReport, Finding
 
 
-def unread(subject: LaunchContext, fields: list[FieldReport]) -> list[Finding]:
+def unread(context: LaunchContext, fields: list[FieldReport]) -> list[Finding]:
     """Make a warning for each key that was never read, unless it is waived or contradicted.
 
     A waiver says that the key need not act, and a contradicted key has a finding of its own.
     """
-    seen = reading(subject)
+    seen = reading(context)
     open_names = {field.name for field in fields if field.verdict not in ("waived", "contradicted")}
     return [
         Finding("unread", "warning", f"{field.name}: never read by the program", field=field.name)
-        for field in subject.fields
+        for field in context.fields
         if field.name in open_names and seen.is_unread(field)
     ]

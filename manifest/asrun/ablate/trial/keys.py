@@ -29,7 +29,7 @@ class _ParserOption(NamedTuple):
     default: Any
 
 
-class ParserOptions(Watcher):
+class TrialOptions(Watcher):
     """Notes the options that argparse, click and typer are given."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ def _install_argparse(module: ModuleType) -> None:
 
 def _adding_action(_parser: Any, action: Any) -> None:
     found = _ParserOption(list(action.option_strings), action.choices, action.default)
-    SESSION.watcher(ParserOptions).by_name[action.dest] = found
+    SESSION.watcher(TrialOptions).by_name[action.dest] = found
 
 
 def _install_click(module: ModuleType) -> None:
@@ -60,7 +60,7 @@ def _making_option(option: Any, *_: Any, **__: Any) -> Watch:
     yield
     flags = [*option.opts, *option.secondary_opts]
     found = _ParserOption(flags, getattr(option.type, "choices", None), option.default)
-    SESSION.watcher(ParserOptions).by_name[option.name] = found
+    SESSION.watcher(TrialOptions).by_name[option.name] = found
 
 
 def _plain(value: Any) -> Any:
@@ -91,7 +91,7 @@ def _key(request: SettingRequest, program: Program | None) -> Key:
     key, leaf = Key(request.field(), _plain(request.value)), request.name.rpartition(".")[2]
     if request.source.where != COMMAND_LINE:
         key.file, key.override = config_files.home_of(request.name)
-    options = SESSION.watcher(ParserOptions).by_name
+    options = SESSION.watcher(TrialOptions).by_name
     key.flags, choices, default = options.get(request.name) or options.get(leaf) or ([], None, None)
     key.default = _plain(default)
     value_text = key.value[0] if isinstance(key.value, list) and key.value else key.value
@@ -150,8 +150,8 @@ def _in_source(program: Program, leaf: str, value_text: str) -> Iterator[str]:
             case ast.Compare(left=left, comparators=others):
                 own = compared.setdefault(leaf if _names(left, leaf) else ast.unparse(left), [])
                 own += _texts(others)
-            case ast.Match(subject=subject, cases=cases):
-                own = compared.setdefault(leaf if _names(subject, leaf) else ast.unparse(subject), [])
+            case ast.Match(subject=context, cases=cases):
+                own = compared.setdefault(leaf if _names(context, leaf) else ast.unparse(context), [])
                 own += _texts(
                     n for case in cases for n in ast.walk(case.pattern) if isinstance(n, ast.Constant)
                 )

@@ -59,8 +59,7 @@ def prepare(folder: str) -> None:
     if not SESSION.frameworks:
         imports.find_modules()
         SESSION.set_up(discover(frameworks), _probes)
-        for hook in (*command_line.PARSERS, *loaders.HOOKS, *SESSION.watcher(keys.ParserOptions).hooks()):
-            hook.attach()
+        SESSION.attach([*command_line.PARSER_WATCHERS, loaders.Loaders, keys.TrialOptions])
         account.begin(folder)
         offline.install()
         for framework in SESSION.frameworks:

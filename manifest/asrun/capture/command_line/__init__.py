@@ -6,7 +6,6 @@
 from asrun.capture.command_line import line as line
 from asrun.capture.command_line import parsers, spawning
 from asrun.capture.composers import Composers
-from asrun.instrument.session import SESSION
 
 PARSER_WATCHERS = (parsers.ArgumentParsers, spawning.Spawning, Composers)
 """These may be attached before the command line is final, as in a trial. `line.CommandLine` may not."""

@@ -6,7 +6,7 @@ from asrun.analysis.unread_keys.follow import follow_trail
 from asrun.capture.reads.ledger import Ledger, Mismatched, Offered, Used
 from asrun.capture.reads.trails import Dropper
 from asrun.capture.reads.watcher import ConfigReads
-from asrun_verify.values.slips import is_slip
+from asrun_verify.values.typos import is_typo
 
 
 def conclude(reads: ConfigReads) -> None:
@@ -54,7 +54,7 @@ def _note_mismatches(program: Program, reads: ConfigReads) -> None:
     for (keys, dropped_by), wanted in sections.items():
         candidates = sorted(keys if dropped_by else keys - used)
         unknown = [key for key in candidates if not mentions.first_mention(program, key, as_attribute=True)]
-        near = [key for key in unknown if any(is_slip(key, name) for name in wanted)]
+        near = [key for key in unknown if any(is_typo(key, name) for name in wanted)]
         if dropped_by == "parser":  # An argument that is handed on, or read by hand, is for another parser.
             dropped = [key for key in near if key not in used and not mentions.reads_argv(program)]
         else:  # The dict that a schema was filled from may have gone to a library too.

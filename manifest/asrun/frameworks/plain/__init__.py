@@ -1,22 +1,21 @@
-"""A loop with no framework, which is known only through torch."""
+"""The adapter for a loop with no framework, which asrun sees only through torch."""
 
 from types import ModuleType
 from typing import Any
 
-from asrun.capture import model_calls, named_files
+from asrun.capture import model_calls
 from asrun.capture.authors import origin_of_call
-from asrun.frameworks.plain import steps
+from asrun.frameworks.plain.steps import StepHooks
 from asrun.instrument import compiling
 from asrun.instrument.evidence import record_effective
 from asrun.instrument.patch import caller, is_inner_call, wrap
 from asrun.instrument.registry import Framework, Hook
+from asrun.instrument.session import SESSION
 from asrun.probes.files import touched_files
 from asrun.recorder import journal
 from asrun.recorder.setting_request import request
-from asrun_schema.probe_evidence.base import ARGUMENTS, STEPS
-from asrun_schema.probe_evidence.compute import Graph
+from asrun_schema.probe_evidence.base import ARGUMENTS
 from asrun_schema.probe_evidence.inputs import FileWritten
-from asrun_schema.probe_evidence.optimizer import LossScaler
 
 
 def _install(torch: ModuleType) -> None:
@@ -25,9 +24,8 @@ def _install(torch: ModuleType) -> None:
 
 
 def _saving(obj: Any, f: Any = None, *_: Any, **__: Any) -> None:
-    named_files.writing(f)
     touched_files.note(f, written=True)
-    journal.write_held()
+    journal.write_held()  # torch opens the file itself, so `HeldRows` does not hear of it.
 
 
 def _compiling(model: Any = None, *_: Any, **options: Any) -> None:
@@ -44,13 +42,7 @@ def _compiling(model: Any = None, *_: Any, **options: Any) -> None:
 FRAMEWORK = Framework(
     name="plain",
     versions={"torch": ">=2.4,<3"},
-    hooks=[
-        Hook("torch", _install, [ARGUMENTS]),
-        Hook("torch", steps.watch_backward, [Graph]),
-        Hook("torch.amp.grad_scaler", steps.watch_scaler, [LossScaler]),
-        *compiling.HOOKS,
-        Hook("torch.optim.optimizer", steps.install, [STEPS]),
-    ],
+    hooks=[Hook("torch", _install, [ARGUMENTS]), *compiling.HOOKS, *SESSION.watcher(StepHooks).hooks()],
     model_requests=lambda training, model: model_calls.requests_of(model),
-    at_exit=steps.end_at_exit,
+    at_exit=SESSION.watcher(StepHooks).end_at_exit,
 )

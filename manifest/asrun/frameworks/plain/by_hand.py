@@ -1,4 +1,4 @@
-"""Training with no optimizer: a step is a change of the parameters that follows a backward pass.
+"""Follows a training with no optimizer, where a step is a change of the parameters after a backward pass.
 
 The change is found afterwards, at the next backward pass, a save or the exit. Until there is one, no training
 begins, so that saliency maps and adversarial examples leave no trace.
@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from asrun.frameworks.plain import trainings
+from asrun.frameworks.plain.trainings import PlainTrainings, is_another_trial
 from asrun.instrument.evidence import guarded
 from asrun.instrument.modules import model_among_modules
 from asrun.instrument.probe import EARLY_STEPS, EARLY_VERDICT, FIRST_STEPS
-from asrun.instrument.session import SESSION
+from asrun.instrument.session import SESSION, Watcher
 from asrun.instrument.tensors import checksum, is_whole, sampled
 from asrun.instrument.training import Training
 from asrun.probes.compute.graphs import leaves_under
-from asrun.probes.data import loaders
+from asrun.probes.data.loaders import Loaders, LoaderUse
 from asrun.probes.optimizer import updates
 from asrun.probes.weights.parameters import tracker_of
 from asrun_schema.probe_evidence.base import STEPS
@@ -25,7 +25,7 @@ from asrun_schema.probe_evidence.optimizer import Gradient
 from asrun_schema.probe_evidence.updates import AppliedRates
 
 _MOST_CANDIDATES = 100
-"""Each costs a pass over the weights, and an attack makes a new one at every turn."""
+"""Each candidate costs a pass over the weights, and an adversarial attack makes one at every iteration."""
 
 
 class _Parameters:
@@ -46,7 +46,10 @@ class _Parameters:
         return [p for held in self._all.values() if (p := held()) is not None]
 
     def narrow_to(self, model: Any) -> None:
-        """The loss may also reach another network, and a later batch other branches of this one."""
+        """Take the model's parameters in place of those that the first loss reached.
+
+        That loss may also have reached another network, and a later batch may reach other branches.
+        """
         self._all = {id(p): weakref.ref(p) for p in model.parameters()}
         self.watched = [p for p in self.watched if id(p) in self._all]
 
@@ -54,31 +57,35 @@ class _Parameters:
         return any(id(leaf) in self._all and self._all[id(leaf)]() is leaf for leaf in leaves_under(losses))
 
     def moves(self) -> list[updates.Move]:
+        """Return how the watched parameters have moved since the last backward pass, once for each update."""
         moves = self.pending.moves() if self.pending else []
         self.pending = None if moves else self.pending
         return moves
 
 
 class _Candidate(_Parameters):
-    """Parameters that have had gradients, and have not yet moved."""
+    """Holds parameters that have had gradients, and begin a training if they move."""
 
     def __init__(self, parameters: list[Any]) -> None:
         super().__init__(parameters)
         values = zip(parameters, sampled(parameters), strict=True)
         self.initial = {id(p): (sample, checksum(p)) for p, sample in values}
         self.passes = 0
-        self.batch: loaders.Taken | None = None
+        self.loader: LoaderUse | None = None
+        self.batch: Any = None
+        """The batch of the last backward pass, if it came from `loader`."""
 
     def before_backward(self) -> None:
         self.passes += 1
-        self.batch = loaders.take()
+        self.loader = SESSION.watcher(Loaders).with_next_batch()
+        self.batch = self.loader.pending.popleft() if self.loader else None
 
     def after_backward(self) -> None:
         self.pending = updates.PendingUpdate(self.watched, [])
 
 
 class _Loop:
-    """A training whose first update has been seen."""
+    """Reports the passes and updates of a training whose first update has been seen."""
 
     def __init__(
         self,
@@ -91,19 +98,22 @@ class _Loop:
         self.training, self.parameters, self._rates = training, parameters, updates.RateMeter()
         self.alternates = False
         """Whether other parameters are trained in turn with these, as in a GAN."""
+        self._steps_judged = 0
         training.initial_values, parameters.initial = parameters.initial, {}
         training.start(model, modules)
         if model is not None:
             parameters.narrow_to(model)
-            weakref.finalize(model, settle).atexit = False
-        trainings.feed(training, parameters.batch)
-        training.backward_passes, parameters.batch = parameters.passes, None
+            weakref.finalize(model, SESSION.settle).atexit = False
+        if parameters.loader:
+            parameters.loader.feed(training, parameters.batch)
+        training.backward_passes, parameters.loader, parameters.batch = parameters.passes, None, None
         self._end_step(moves, None)
         training.before_update(parameters, has_gradients=False)
         self._updating = True
 
     def before_backward(self, losses: list[Any]) -> None:
-        trainings.feed(self.training, loaders.take())
+        if loader := SESSION.watcher(Loaders).with_next_batch():
+            loader.feed(self.training, loader.pending.popleft())
         self.training.before_backward(losses)
 
     def after_backward(self) -> None:
@@ -131,86 +141,90 @@ class _Loop:
                 self._rates.report()
         self.training.end_step(timed_by_hand=self.training.log.step is not None)
 
+    def between_steps(self) -> None:
+        if self._steps_judged != self.training.steps:
+            self._steps_judged = self.training.steps
+            if self._steps_judged >= EARLY_VERDICT:
+                self.training.between_steps()
+
     def report(self) -> None:
         self._rates.report()
 
 
-_candidate: _Candidate | None = None
-_loop: _Loop | None = None
-_steps_told = _candidates = 0
-
-
-def _under_way() -> _Loop | None:
-    return _loop if _loop and _loop.training is SESSION.active() else None
-
-
 def _trainable(losses: list[Any]) -> list[Any]:
-    """A model's parameters, or else bare tensors. One bare tensor alone is an input that is being changed."""
+    """List the parameters that the losses reach, or else the bare tensors.
+
+    One bare tensor alone is an input that is being changed, and not a model.
+    """
     leaves = [leaf for leaf in leaves_under(losses) if is_whole(leaf) and leaf.numel()]
     parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
     return parameters or (leaves if len(leaves) > 1 else [])
 
 
-def before_backward(losses: list[Any]) -> _Loop | _Candidate | None:
-    """Returns what to tell when the pass has succeeded."""
-    global _candidate, _candidates
-    settle()
-    if (loop := _under_way()) and loop.parameters.reached_by(losses):
-        _candidate = None
-        loop.before_backward(losses)
-        return loop
-    if loop:
-        loop.alternates |= loop.training.steps < FIRST_STEPS and loop.training.model() is not None
-    if (loop and loop.alternates) or (SESSION.latest and not loop):
-        return None
-    if not (_candidate and _candidate.reached_by(losses)):
-        found = _trainable(losses) if _candidates < _MOST_CANDIDATES else []
-        _candidate, _candidates = _Candidate(found) if found else None, _candidates + bool(found)
-    if _candidate:
-        _candidate.before_backward()
-    return _candidate
+class UpdatesByHand(Watcher):
+    """Watches the parameters that get gradients, and begins a training when they move along them."""
 
+    def __init__(self) -> None:
+        self._candidate: _Candidate | None = None
+        self._candidates = 0
+        self._loop: _Loop | None = None
 
-def settle() -> None:
-    """Count the update that has happened since the last backward pass, if one has."""
-    global _candidate
-    with guarded(STEPS):
-        if loop := _under_way():
-            loop.settle()
-        if _candidate and (moves := _candidate.moves()):
-            candidate, _candidate = _candidate, None
-            _begin_if_trained(candidate, [move for move in moves if move.change.any()])
+    def _under_way(self) -> _Loop | None:
+        return self._loop if self._loop and self._loop.training is SESSION.active() else None
 
+    def before_backward(self, losses: list[Any]) -> _Loop | _Candidate | None:
+        """Report a backward pass, and return what must be told if it succeeds."""
+        self.settle()
+        if (loop := self._under_way()) and loop.parameters.reached_by(losses):
+            self._candidate = None
+            loop.before_backward(losses)
+            return loop
+        if loop:
+            loop.alternates |= loop.training.steps < FIRST_STEPS and loop.training.model() is not None
+        if (loop and loop.alternates) or (SESSION.latest and not loop):
+            return None
+        if not (self._candidate and self._candidate.reached_by(losses)):
+            found = _trainable(losses) if self._candidates < _MOST_CANDIDATES else []
+            self._candidate = _Candidate(found) if found else None
+            self._candidates += bool(found)
+        if self._candidate:
+            self._candidate.before_backward()
+        return self._candidate
 
-def _begin_if_trained(candidate: _Candidate, moves: list[updates.Move]) -> None:
-    global _loop, _steps_told
-    following = [move.parameter for move in moves if move.follows_gradient()]
-    if not following or 2 * len(following) < len(moves):
-        return
-    model, modules = model_among_modules(following)
-    if model is None and len(following) < 2:
-        return
-    if earlier := _under_way():
-        if not trainings.is_another_trial(model, earlier.training):
+    def settle(self) -> None:
+        """Count the update that has happened since the last backward pass, if one has."""
+        with guarded(STEPS):
+            if loop := self._under_way():
+                loop.settle()
+            if self._candidate and (moves := self._candidate.moves()):
+                candidate, self._candidate = self._candidate, None
+                self._begin_if_trained(candidate, [move for move in moves if move.change.any()])
+
+    def _begin_if_trained(self, candidate: _Candidate, moves: list[updates.Move]) -> None:
+        following = [move.parameter for move in moves if move.follows_gradient()]
+        if not following or 2 * len(following) < len(moves):
             return
-        earlier.report()
-    if training := trainings.begin_next(earlier.training) if earlier else SESSION.begin("plain"):
-        _loop, _steps_told = _Loop(training, candidate, model, modules, moves), 0
+        model, modules = model_among_modules(following)
+        if model is None and len(following) < 2:
+            return
+        if earlier := self._under_way():
+            if not is_another_trial(model, earlier.training):
+                return
+            earlier.report()
+            training = SESSION.watcher(PlainTrainings).begin_next(earlier.training)
+        else:
+            training = SESSION.begin("plain")
+        if training:
+            self._loop = _Loop(training, candidate, model, modules, moves)
 
+    def between_steps(self) -> None:
+        """Give the early verdict if it is due. A save must not call this, as it may raise `SystemExit`."""
+        if loop := self._under_way():
+            loop.between_steps()
 
-def between_steps() -> None:
-    """It raises `SystemExit` under `--fail-fast`, so it is not called from a save."""
-    global _steps_told
-    if (loop := _under_way()) and _steps_told != loop.training.steps:
-        _steps_told = loop.training.steps
-        if _steps_told >= EARLY_VERDICT:
-            loop.training.between_steps()
-
-
-def finish() -> None:
-    """The process ends, or an optimizer takes over."""
-    global _candidate, _loop
-    settle()
-    if loop := _under_way():
-        loop.report()
-    _candidate = _loop = None
+    def finish(self) -> None:
+        """Count the last update and stop watching, because the process ends or an optimizer takes over."""
+        self.settle()
+        if loop := self._under_way():
+            loop.report()
+        self._candidate = self._loop = None

@@ -1,4 +1,4 @@
-"""The hooks in torch that every training goes through: backward, and the optimizer's step."""
+"""The hooks in torch that every training goes through: the backward pass and the optimizer's step."""
 
 import functools
 import sys
@@ -7,16 +7,17 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from asrun.capture import optimizer_arguments
-from asrun.frameworks.plain import trainings
+from asrun.frameworks.plain.trainings import PlainTrainings, ending_of
 from asrun.instrument import compiling
 from asrun.instrument.evidence import emit, record_failure
 from asrun.instrument.modules import model_among_modules
 from asrun.instrument.patch import Watch, wrap
-from asrun.instrument.session import SESSION
-from asrun.probes.data import loaders
+from asrun.instrument.registry import Hook
+from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.data.loaders import Loaders
 from asrun.probes.optimizer.schedulers import unwrapped
 from asrun_schema.probe_evidence.base import STEPS
 from asrun_schema.probe_evidence.compute import Graph
@@ -24,187 +25,261 @@ from asrun_schema.probe_evidence.optimizer import LossScaler
 from asrun_schema.probe_evidence.training import Captured
 
 if TYPE_CHECKING:
-    from asrun.frameworks.plain.short_steps import ShortSteps
+    from asrun.frameworks.plain.by_hand import UpdatesByHand
     from asrun.instrument.training import Training
 
-_hooked = False
-_backward_depth = 0
-_updating: list[tuple[Any, bool]] = []
-_updates = 0
-_inside_engine: list[Callable[[Any, dict[str, Any]], None]] = []
-_short_cut: "ShortSteps | None" = None
-_by_hand: Any = None
-"""The module, once a backward pass has come before any optimizer. It imports torch."""
+EngineListener = Callable[[Any, dict[str, Any]], None]
+"""Is given the optimizer and the keyword arguments of its `step`."""
 
 
-def install(module: ModuleType) -> None:
-    wrap(module.Optimizer, "__init__", _building, STEPS)
+class _AwaitsBackward(Protocol):
+    def after_backward(self) -> None: ...
 
 
-def watch_backward(torch: ModuleType) -> None:
-    """Written out, because `wrap` would build a generator and two guards in every step."""
-    original = torch.autograd.backward
+class StepHooks(Watcher):
+    """Tells the training under way of each backward pass and update, and begins a plain loop's training.
 
-    @functools.wraps(original)
-    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        global _backward_depth
-        watcher = None
-        try:
-            if _backward_depth or not (_short_cut and _short_cut.before_backward(tensors)):
-                watcher = _backward(tensors)
-        except Exception as error:
-            record_failure([Graph], error)
-        _backward_depth += 1
-        try:
-            result = original(tensors, *args, **kwargs)
-        finally:
-            _backward_depth -= 1
-        try:
-            if watcher:
-                watcher.after_backward()
-        except Exception as error:
-            record_failure([Graph], error)
-        return result
+    The shortest steps feel every Python call. So the hooks test for the rare cases in place, and call a
+    function only to handle one.
+    """
 
-    torch.autograd.backward = backward
-    compiling.hide(vars(torch.autograd), "backward")
+    def __init__(self) -> None:
+        self._loaders, self._trainings = SESSION.watcher(Loaders), SESSION.watcher(PlainTrainings)
+        self._cuda: Any = None
+        """`torch.cuda`. Until its `_initialized` is set, no CUDA graph can be under capture."""
+        self._watches_optimizers = False
+        self._by_hand: UpdatesByHand | None = None
+        """Set once a backward pass has come before any optimizer. Its module imports torch."""
+        self._backward_depth = 0
+        self._updating: list[tuple[Any, bool]] = []
+        """Each optimizer that is inside its `step`, outermost first, and whether it had gradients before."""
+        self._step_calls = 0
+        self.engine_listeners: list[EngineListener] = []
 
+    def hooks(self) -> list[Hook]:
+        return [
+            Hook("torch", self._wrap_backward, [Graph]),
+            Hook("torch.amp.grad_scaler", self._wrap_scaler, [LossScaler]),
+            Hook("torch.optim.optimizer", self._wrap_optimizer, [STEPS]),
+        ]
 
-def watch_scaler(module: ModuleType) -> None:
-    wrap(module.GradScaler, "step", _scaled_step, LossScaler)
+    def _wrap_backward(self, torch: ModuleType) -> None:
+        """Wrap `backward` without `wrap`, which would build a generator and two guards in every step."""
+        original, tensor_type, self._cuda = torch.autograd.backward, torch.Tensor, torch.cuda
 
+        @functools.wraps(original)
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            waiting = None
+            try:
+                waiting = self._before_backward(
+                    [tensors] if type(tensors) is tensor_type else _losses(tensors)
+                )
+            except Exception as error:
+                record_failure([Graph], error)
+            self._backward_depth += 1
+            try:
+                result = original(tensors, *args, **kwargs)
+            finally:
+                self._backward_depth -= 1
+            try:
+                if waiting:
+                    waiting.after_backward()
+            except Exception as error:
+                record_failure([Graph], error)
+            return result
 
-def _building(optimizer: Any, *_: Any, **__: Any) -> Watch:
-    global _short_cut
-    yield
-    _short_cut = None
-    hook()
-    optimizer_arguments.note_built(optimizer)
-    trainings.note_built(optimizer)
+        torch.autograd.backward = backward
+        compiling.hide(vars(torch.autograd), "backward")
 
+    def _wrap_scaler(self, module: ModuleType) -> None:
+        wrap(module.GradScaler, "step", self._scaled_step, LossScaler)
 
-def hook() -> None:
-    """Not before there is an optimizer. Until then, steps are looked for as updates by hand."""
-    global _hooked
-    if not _hooked:
+    def _wrap_optimizer(self, module: ModuleType) -> None:
+        wrap(module.Optimizer, "__init__", self._building, STEPS)
+
+    def _building(self, optimizer: Any, /, *_: Any, **__: Any) -> Watch:
+        yield
+        self.watch_optimizers()
+        optimizer_arguments.note_built(optimizer)
+        self._trainings.note_built(optimizer)
+
+    def watch_optimizers(self) -> None:
+        """Begin to take steps from optimizers. Until then, steps are looked for as updates by hand."""
+        if self._watches_optimizers:
+            return
         from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-        _hooked = True
-        _finish_by_hand()
+        self._watches_optimizers = True
+        if self._by_hand:
+            self._by_hand.finish()
         SESSION.load()
-        before = register_optimizer_step_pre_hook(_before_step)
-        for handle in before, register_optimizer_step_post_hook(_after_step):
+        before = register_optimizer_step_pre_hook(self.before_step)
+        for handle in before, register_optimizer_step_post_hook(self.after_step):
             compiling.hide(handle.hooks_dict_ref(), handle.id)
 
+    def _before_backward(self, losses: list[Any]) -> _AwaitsBackward | None:
+        """Report a backward pass, and return what must be told if it succeeds."""
+        if self._backward_depth:
+            if not _is_hidden() and (outer := SESSION.active()):
+                outer.nested_backward(losses)
+            return None
+        if not self._watches_optimizers and not ((active := SESSION.active()) and active.runs_loop):
+            return None if _is_hidden() else self._before_backward_by_hand(losses)
+        training = SESSION.latest
+        if training is None or training.ended or not training.log.is_open or self._cuda._initialized:
+            training = _followed_training()
+        if training is None:
+            return None
+        if self._trainings.candidate:
+            training = self._training_of(losses, training)
+        if not training.runs_loop and (loader := self._loaders.with_next_batch()):
+            loader.feed(training, loader.pending.popleft())
+        training.before_backward(losses)
+        return training if training.samples_this_pass else None
 
-def _finish_by_hand() -> None:
-    if _by_hand:
-        _by_hand.finish()
+    def _training_of(self, losses: list[Any], current: "Training") -> "Training":
+        """Return the next training if these losses train a new optimizer's model, or else the current."""
+        if (optimizer := self._trainings.replacing_optimizer(current, losses)) is None:
+            return current
+        training = self._trainings.begin_next(current) or current
+        if not training.started and self._is_updating(optimizer):  # This pass runs in its step's closure.
+            _start(training, optimizer)
+            training.before_update(optimizer, has_gradients=False)
+        return training
+
+    def _before_backward_by_hand(self, losses: list[Any]) -> _AwaitsBackward | None:
+        """Look for a step as a change of the weights between two backward passes.
+
+        Once there is an optimizer, such a change is not a step: SAM and MAML make them.
+        """
+        from asrun.frameworks.plain.by_hand import UpdatesByHand
+
+        by_hand = self._by_hand = SESSION.watcher(UpdatesByHand)
+        SESSION.settle = by_hand.settle
+        waiting = by_hand.before_backward(losses)
+        by_hand.between_steps()
+        return waiting
+
+    def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Report an update that is about to happen.
+
+        A subclass that calls `super().step()`, or a wrapper, fires the hooks again inside its own step.
+        """
+        try:
+            self._step_calls += 1
+            if self.engine_listeners:
+                self.engine_listeners[-1](optimizer, kwargs)
+                return
+            if self._updating and not _is_nested():
+                self._updating.clear()
+            training = SESSION.latest
+            if training is None or training.ended or not training.log.is_open or self._cuda._initialized:
+                training = _followed_training()
+            if training is None:
+                return
+            # Lightning and L-BFGS run the backward pass inside the step's closure.
+            has_gradients = not (
+                (kwargs or len(args) > 1) and any(map(callable, (*args[1:], *kwargs.values())))
+            )
+            is_repeated = self._is_updating(optimizer) if self._updating else False
+            self._updating.append((optimizer, has_gradients))
+            if not is_repeated:
+                if not training.started:
+                    _start(training, optimizer)
+                training.before_update(optimizer, has_gradients)
+        except Exception as error:
+            record_failure([STEPS], error)
+
+    def after_step(self, optimizer: Any, _args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
+        """Report the update, and end the step unless a framework or an earlier optimizer counts the steps."""
+        if self.engine_listeners or not self._updating:
+            return
+        try:
+            _, had_gradients = self._updating.pop()
+            training = SESSION.latest  # The step's closure may have begun another.
+            if training is None or training.ended or training.captured:
+                return
+            if self._updating and self._is_updating(optimizer):
+                return
+            training.after_update(optimizer, had_gradients)
+            if self._updating or training.counts_steps:
+                return
+            if training.has_several_optimizers and not training.is_first(optimizer):
+                return
+            training.end_step(timed_by_hand=training.log.step is not None)
+        except Exception as error:
+            record_failure([STEPS], error)
+            return
+        if training.may_stop:
+            training.between_steps()
+
+    def _is_updating(self, optimizer: Any) -> bool:
+        return any(outer is optimizer for outer, _ in self._updating)
+
+    def _scaled_step(self, scaler: Any, /, optimizer: Any, *_: Any, **__: Any) -> Watch:
+        """Count a loss scaler's overflows, and the step that it skips on one.
+
+        On an overflow it never calls an unfused optimizer, but the loop still counts that step.
+        """
+        step_calls = self._step_calls
+        yield
+        if not scaler.is_enabled() or self.engine_listeners or (training := _followed_training()) is None:
+            return
+        found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+        training.scaled_step(next(iter(found.values())) > 0)
+        if self._step_calls == step_calls:
+            with as_one_step(unwrapped(optimizer)):
+                pass
+
+    def end_at_exit(self) -> None:
+        """End a plain loop with its process. A framework's training that is still open was cut short."""
+        if self._by_hand:
+            self._by_hand.finish()
+        if training := SESSION.active():
+            is_whole = not training.runs_loop and not hasattr(sys, "last_value")
+            training.end(ending_of(training) if is_whole else None)
 
 
-def _is_hidden() -> bool:
-    """Once the loop is captured as a CUDA graph, the probes wait: they could only see it through the
-    device."""
-    global _short_cut
-    cuda, current = sys.modules["torch.cuda"], SESSION.latest
-    capturing = cuda.is_initialized() and cuda.is_current_stream_capturing()
-    if not capturing:
-        return current is not None and current.captured and not current.ended
-    if (current := SESSION.active()) and not current.captured:
-        current.captured, _short_cut = True, None
-        emit(Captured(current.log.steps_done))
-    return True
+def _followed_training() -> "Training | None":
+    """Return the training that a backward pass or an update belongs to. The first one begins it.
 
-
-def _training() -> "Training | None":
-    """Steps after a framework's training has ended, as of a calibration, are not the run's."""
+    Steps after a framework's training has ended, as in a calibration, belong to none.
+    """
+    if _is_hidden():
+        return None
     return SESSION.active() if SESSION.latest else SESSION.begin("plain")
 
 
-def _backward(tensors: Any) -> Any:
-    """Returns what to tell when the pass has succeeded."""
-    if _is_hidden():
-        return None
-    if hasattr(tensors, "grad_fn"):
-        losses = [tensors]
-    else:
-        losses = [t for t in tensors if hasattr(t, "grad_fn")] if isinstance(tensors, (list, tuple)) else []
-    if not _backward_depth:
-        return _before_backward(losses) if _hooked else _before_backward_by_hand(losses)
-    if outer := SESSION.active():
-        outer.nested_backward(losses)
-    return None
+def _is_hidden() -> bool:
+    """Tell whether the loop is captured as a CUDA graph, and record when that begins.
+
+    The probes get no more of its events, because they could only see it by waiting for the device.
+    """
+    cuda, latest = sys.modules["torch.cuda"], SESSION.latest
+    if not (cuda.is_initialized() and cuda.is_current_stream_capturing()):
+        return latest is not None and latest.captured and not latest.ended
+    if (training := SESSION.active()) and not training.captured:
+        training.captured = True
+        emit(Captured(training.log.steps_done))
+    return True
 
 
-def _before_backward(losses: list[Any]) -> "Training | None":
-    if current := _training():
-        if (optimizer := trainings.beginning_anew(current, losses)) is not None:
-            current = trainings.begin_next(current) or current
-            if not current.started and _is_updating(optimizer):  # This pass runs in its step's closure.
-                _start(current, optimizer)
-                current.before_update(optimizer, has_gradients=False)
-        if not current.runs_loop:
-            trainings.feed(current, loaders.take())
-        current.before_backward(losses)
-    return current
+def _losses(tensors: Any) -> list[Any]:
+    """List the tensors in the first argument of `backward`, which is one of them or a sequence."""
+    given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+    return [tensor for tensor in given if hasattr(tensor, "grad_fn")]
 
 
-def _before_backward_by_hand(losses: list[Any]) -> Any:
-    """Beside an optimizer, a change between two backward passes is no step: SAM and MAML make such."""
-    global _by_hand
-    from asrun.frameworks.plain import by_hand
-
-    if (current := SESSION.active()) and current.runs_loop:
-        return _before_backward(losses)
-    _by_hand, SESSION.settle = by_hand, by_hand.settle
-    watcher = by_hand.before_backward(losses)
-    by_hand.between_steps()
-    return watcher
-
-
-def _start(current: "Training", optimizer: Any) -> None:
-    """The first optimizer to step reveals the model, the settings and whether the run has resumed."""
+def _start(training: "Training", optimizer: Any) -> None:
+    """Start a plain loop, whose first optimizer reveals the model, the settings and whether it resumed."""
     from asrun.instrument.tensors import parameters_of, steps_in_state
 
     began = time.perf_counter()
-    current.requests += optimizer_arguments.constructor_requests(getattr(optimizer, "optimizer", optimizer))
+    training.requests += optimizer_arguments.constructor_requests(getattr(optimizer, "optimizer", optimizer))
     if restored := steps_in_state(optimizer):
-        current.log.resume(restored)
-    current.start(*model_among_modules(parameters_of(optimizer)))
-    current.leave_out(time.perf_counter() - began)
-
-
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    """A subclass that calls `super().step()`, or a wrapper, fires the hooks again inside its own."""
-    global _updates, _short_cut
-    try:
-        _updates += 1
-        if _inside_engine:
-            _inside_engine[-1](optimizer, kwargs)
-            return
-        is_plain = len(args) == 1 and not kwargs and not _updating
-        if _short_cut and is_plain and _short_cut.before_update(optimizer):
-            _updating.append((optimizer, True))
-            return
-        _short_cut = None
-        if _is_hidden():
-            return
-        if _updating and not _is_nested():
-            _updating.clear()
-        # Lightning and L-BFGS run backward inside the step's closure.
-        has_gradients = not ((kwargs or len(args) > 1) and any(map(callable, (*args[1:], *kwargs.values()))))
-        is_repeated = bool(_updating) and _is_updating(optimizer)
-        _updating.append((optimizer, has_gradients))
-        if not is_repeated and (current := _training()):
-            if not current.started:
-                _start(current, optimizer)
-            current.before_update(optimizer, has_gradients)
-    except Exception as error:
-        record_failure([STEPS], error)
-
-
-def _is_updating(optimizer: Any) -> bool:
-    return any(outer is optimizer for outer, _ in _updating)
+        training.log.resume(restored)
+    training.start(*model_among_modules(parameters_of(optimizer)))
+    training.leave_out(time.perf_counter() - began)
 
 
 def _is_nested() -> bool:
@@ -216,71 +291,26 @@ def _is_nested() -> bool:
     return sum(steps) > 1
 
 
-def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
-    global _short_cut
-    current = None
-    try:
-        if _inside_engine:
-            return
-        if _short_cut and _short_cut.end_step(optimizer):
-            _updating.clear()
-            return
-        _short_cut = None
-        if _is_hidden():
-            return
-        _, had_gradients = _updating.pop()
-        if not (_updating and _is_updating(optimizer)) and (found := _training()):
-            found.after_update(optimizer, had_gradients)
-            if not _updating and not found.counts_steps and found.is_first(optimizer):
-                current = found
-                found.end_step(timed_by_hand=found.log.step is not None)
-                _short_cut = _short_cut_after(found, optimizer)
-    except Exception as error:
-        record_failure([STEPS], error)
-    if current:
-        current.between_steps()
-
-
-def _short_cut_after(current: "Training", optimizer: Any) -> "ShortSteps | None":
-    from asrun.frameworks.plain.short_steps import after_step  # It imports torch.
-
-    return after_step(current, optimizer)
+def hook() -> None:
+    """Watch the optimizers from now on. An adapter calls this as its framework begins to train."""
+    SESSION.watcher(StepHooks).watch_optimizers()
 
 
 @contextmanager
-def inside_engine(on_step: Callable[[Any, dict[str, Any]], None]) -> Iterator[None]:
-    """An engine steps its optimizer in parts. Each goes to `on_step`, and is no step of the training."""
-    _inside_engine.append(on_step)
+def inside_engine(on_step: EngineListener) -> Iterator[None]:
+    """Give `on_step` each part of an engine's update, and count none of them as a step of the training."""
+    listeners = SESSION.watcher(StepHooks).engine_listeners
+    listeners.append(on_step)
     try:
         yield
     finally:
-        _inside_engine.pop()
+        listeners.pop()
 
 
 @contextmanager
 def as_one_step(optimizer: Any) -> Iterator[None]:
-    """For an update that torch's hooks do not see as one."""
-    _before_step(optimizer, (optimizer,), {})
+    """Count the block as one update of the optimizer, where torch's hooks do not see it as one."""
+    hooks = SESSION.watcher(StepHooks)
+    hooks.before_step(optimizer, (optimizer,), {})
     yield
-    _after_step(optimizer, (), {})
-
-
-def _scaled_step(scaler: Any, optimizer: Any, *_: Any, **__: Any) -> Watch:
-    """On an overflow the scaler never calls an unfused optimizer. The loop still counts that step."""
-    updates = _updates
-    yield
-    if not scaler.is_enabled() or _inside_engine or _is_hidden() or (current := _training()) is None:
-        return
-    found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
-    current.scaled_step(next(iter(found.values())) > 0)
-    if _updates == updates:
-        with as_one_step(unwrapped(optimizer)):
-            pass
-
-
-def end_at_exit() -> None:
-    """A plain loop ends with its process. A framework's training that is still open was cut short."""
-    _finish_by_hand()
-    if current := SESSION.active():
-        whole = not current.runs_loop and not hasattr(sys, "last_value")
-        current.end(trainings.ending_of(current) if whole else None)
+    hooks.after_step(optimizer, (), {})

@@ -1,4 +1,4 @@
-"""Which examples were trained on and evaluated, as digests, and in what batches they came."""
+"""Records which examples were trained on and evaluated, as digests, and in what batches they came."""
 
 import hashlib
 from collections import Counter
@@ -7,7 +7,8 @@ from itertools import groupby
 from asrun.instrument.batches import Batch, EvaluationBatches, digests_of
 from asrun.instrument.evidence import emit, evidence_missing, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
-from asrun.probes.data import loaders
+from asrun.instrument.session import SESSION
+from asrun.probes.data.loaders import Loaders
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.data import Loader, Samples
 from asrun_schema.probe_evidence.evaluation import Evaluation
@@ -17,11 +18,13 @@ _MOST_EPOCHS = 200
 
 
 def _kept_of(epoch: int) -> int:
-    """Later epochs keep fewer digests, so that the evidence is bounded."""
+    """Return how many digests an epoch keeps. Later ones keep fewer, so that the evidence is bounded."""
     return 2048 if epoch <= 3 else 64
 
 
 class ExampleProbe(Probe):
+    """Digests each epoch's first examples, and counts the evaluated examples that were trained on."""
+
     evidence = (Samples, Evaluation)
 
     def __init__(self, training: TrainingState) -> None:
@@ -33,7 +36,7 @@ class ExampleProbe(Probe):
         self._evaluations: dict[str, tuple[Evaluation, list[int]]] = {}
 
     def on_batch(self, batch: Batch) -> None:
-        """Past an epoch's first examples, digests serve only to find them in a framework's evaluations."""
+        """Keep the batch to digest. Past an epoch's first, that serves only a framework's evaluations."""
         training = self.training
         if training.wants_examples:
             self._waiting.append(batch)
@@ -55,7 +58,7 @@ class ExampleProbe(Probe):
             self._trained_on.update(digests)
 
     def _report_samples(self) -> None:
-        """Each report holds only the digests that the last one did not."""
+        """Write the digests that the last report did not have."""
         samples = self._samples
         if samples.rows and samples.epoch <= _MOST_EPOCHS:
             count = self.training.examples[samples.epoch]
@@ -63,7 +66,7 @@ class ExampleProbe(Probe):
             self._reported = len(samples.rows)
 
     def on_evaluation(self, evaluation: EvaluationBatches) -> None:
-        """Sets are reported at the end, when all the training examples are known."""
+        """Digest an evaluated set. It is reported at the end, when all the training examples are known."""
         if evaluation.shows_only_labels:
             evidence_missing([Evaluation], "the batches keep their inputs in a form that asrun cannot read")
             return
@@ -83,6 +86,8 @@ class ExampleProbe(Probe):
 
 
 class LoaderProbe(Probe):
+    """Records how the training loader batched and ordered the examples."""
+
     evidence = (
         Loader,
         *effective("dataloader_persistent_workers", "dataloader_in_order"),
@@ -90,7 +95,7 @@ class LoaderProbe(Probe):
     )
 
     def on_report(self, moment: Moment) -> None:
-        for size in () if self.training.runs_loop else loaders.evaluated_sizes():
+        for size in () if self.training.runs_loop else sorted(SESSION.watcher(Loaders).evaluated_sizes):
             record_effective("test_batch_size", size, "a loader that was not trained on")
         if (loader := self.training.loader) is None:
             return

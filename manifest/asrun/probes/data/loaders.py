@@ -1,4 +1,4 @@
-"""Data loaders: what their samplers draw, and which of them feeds the training."""
+"""Watches the data loaders: what their samplers draw, and which of them feeds the training."""
 
 import functools
 import weakref
@@ -7,15 +7,18 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from time import perf_counter
 from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from asrun.instrument.evidence import guarded, record_effective, record_failure
 from asrun.instrument.patch import caller, package_of, wrap
 from asrun.instrument.registry import Hook
-from asrun.instrument.session import SESSION
+from asrun.instrument.session import SESSION, Watcher
 from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.training import Seed
+
+if TYPE_CHECKING:
+    from asrun.instrument.training import Training
 
 _SAMPLER_KINDS = {
     "RandomSampler": "random",
@@ -31,7 +34,7 @@ _MOST_ORDERS = 8
 
 
 class LoaderUse:
-    """What one loader has done."""
+    """Holds what one loader has done."""
 
     def __init__(self, loader: Any) -> None:
         from torch.utils.data import IterableDataset
@@ -54,10 +57,22 @@ class LoaderUse:
         self.trained_epoch: int | None = None
         """The last epoch that a plain loop trained on."""
         self.pending: deque[Any] = deque(maxlen=1)
+        """The batches that no backward pass has taken yet."""
         self.fetched_at = 0.0
+        self.is_mixed = False
+        """Whether another loader's batch was waiting beside the one that is fed next."""
         self.options = {"dataloader_persistent_workers": loader.persistent_workers}
         if loader.num_workers:
             self.options["dataloader_in_order"] = getattr(loader, "in_order", True)
+
+    def feed(self, training: "Training", batch: Any) -> None:
+        """Give a plain loop's training one of this loader's batches, which may begin an epoch."""
+        if self.is_mixed:
+            training.mixed_batches += 1
+        if self is not training.loader or self.trained_epoch != self.epochs:
+            self.trained_epoch = self.epochs
+            training.begin_epoch(self)
+        training.feed(batch, self.fetched_at)
 
     def note_order(self, indices: Any) -> None:
         drawn = self._drawn.setdefault(self.epochs, [])
@@ -66,7 +81,7 @@ class LoaderUse:
         self.notes_order = len(drawn) < _ORDER_INDICES
 
     def orders(self) -> list[int]:
-        """Unlike the examples, the indices are the same under random augmentation."""
+        """Digest each epoch's first indices. Unlike the examples, random augmentation leaves them alone."""
         drawn = [indices for indices in self._drawn.values() if len(indices) == _ORDER_INDICES]
         return [zlib.crc32(repr(indices).encode()) for indices in drawn]
 
@@ -79,8 +94,10 @@ class LoaderUse:
 
 
 def _order(loader: Any) -> str | None:
-    """The kind of the innermost sampler, under whatever shards or batches it. None for one of the user's
-    own."""
+    """Name the kind of the innermost sampler, under whatever shards or batches it.
+
+    The result is None for a sampler that the user wrote.
+    """
     sampler = loader.batch_sampler or loader.sampler
     for _ in range(8):
         if getattr(sampler, "shuffle", False) is True and hasattr(sampler, "num_replicas"):
@@ -101,77 +118,125 @@ def _order(loader: Any) -> str | None:
     return None
 
 
-_by_loader: WeakKeyDictionary[Any, LoaderUse] = WeakKeyDictionary()
-_latest: LoaderUse | None = None
-_earlier: deque[weakref.ref[LoaderUse]] = deque(maxlen=16)
-"""The other loaders that may hold a batch that no backward pass has taken, the most recent last."""
-only: "LoaderUse | Literal[False] | None" = None
-"""The latest loader, if any, unless another may hold such a batch. Then it is False."""
-_sampler_seed: int | None = None
-_evaluated = False
-_evaluated_sizes: set[int] = set()
+class Loaders(Watcher):
+    """Watches every `DataLoader` of the process."""
 
+    def __init__(self) -> None:
+        self._uses: WeakKeyDictionary[Any, LoaderUse] = WeakKeyDictionary()
+        self.latest: LoaderUse | None = None
+        """The loader that gave the latest batch."""
+        self._earlier: deque[weakref.ref[LoaderUse]] = deque(maxlen=16)
+        """The other loaders that may hold a batch that no backward pass has taken, the most recent last."""
+        self.sampler_seed: int | None = None
+        """The seed of the first generator that was given to a random sampler."""
+        self.has_evaluated = False
+        """Whether a loader was drawn to its end without being trained on."""
+        self.evaluated_sizes: set[int] = set()
+        """The batch sizes of such loaders."""
 
-def latest() -> LoaderUse | None:
-    """The loader that gave the latest batch."""
-    return _latest
+    def hooks(self) -> list[Hook]:
+        return [Hook("torch.utils.data.dataloader", self._install, [Loader])]
 
+    def _install(self, module: ModuleType) -> None:
+        iterator = module._BaseDataLoaderIter
+        iterator.__new__ = staticmethod(_new_iterator)
+        wrap(module.DataLoader, "__iter__", _beginning_epoch, Loader)
+        wrap(module.RandomSampler, "__iter__", _shuffling, Seed)
+        iterator.__next__ = self._fetching(iterator.__next__)
+        iterator._next_index = _drawing(iterator._next_index)  # Last, as a later torch may well rename it.
 
-def drawn_sizes() -> Iterable[int]:
-    return _latest.sizes if _latest else ()
+    def use_of(self, loader: Any) -> LoaderUse:
+        if loader not in self._uses:
+            self._uses[loader] = LoaderUse(loader)
+        return self._uses[loader]
 
+    def _fetching(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Wrap the fetching of a batch without `wrap`, which would build a generator for each."""
 
-def sampler_seed() -> int | None:
-    """The seed of the first generator that was given to a random sampler."""
-    return _sampler_seed
+        @functools.wraps(original)
+        def fetch(iterator: Any) -> Any:
+            try:
+                batch = original(iterator)
+            except BaseException:
+                with guarded(Loader):
+                    self._ran_out(iterator._asrun_use)
+                raise
+            try:
+                use, training = iterator._asrun_use, SESSION.latest
+                if use is not self.latest:
+                    self._turn_to(use)
+                use.fetched_at = perf_counter()
+                if training is None or training.ended or not training.runs_loop:
+                    use.pending.append(batch)
+            except Exception as error:
+                record_failure([Loader], error)
+            return batch
 
+        return fetch
 
-def has_evaluated() -> bool:
-    """Whether a loader was drawn to its end without being trained on."""
-    return _evaluated
+    def _ran_out(self, use: LoaderUse) -> None:
+        use.exhausted = use.epochs
+        if use.trained_epoch is None:
+            self.has_evaluated = True
+            self.evaluated_sizes.update([max(use.sizes)] if use.sizes else [])
+        if use.pending.maxlen == 1 or use.trained_epoch is None:
+            use.pending.clear()
 
+    def _turn_to(self, use: LoaderUse) -> None:
+        if self.latest:
+            self._earlier.append(weakref.ref(self.latest))
+        self.latest = use
 
-def evaluated_sizes() -> list[int]:
-    """The batch sizes of those loaders."""
-    return sorted(_evaluated_sizes)
+    def with_next_batch(self) -> LoaderUse | None:
+        """Return the loader whose pending batch a plain loop's next backward pass belongs to.
 
+        That is the one which fetched last, of those that have a batch pending.
+        """
+        if self._earlier:
+            return self._choose()
+        if (use := self.latest) is None or not use.pending:
+            return None
+        use.is_mixed = False
+        return use
 
-def _install(module: ModuleType) -> None:
-    iterator = module._BaseDataLoaderIter
-    iterator.__new__ = staticmethod(_new_iterator)
-    wrap(module.DataLoader, "__iter__", _beginning_epoch, Loader)
-    wrap(module.RandomSampler, "__iter__", _shuffling, Seed)
-    iterator.__next__ = _fetching(iterator.__next__)
-    iterator._next_index = _drawing(iterator._next_index)  # Last, as a later torch may well rename it.
-
-
-def _feed_of(loader: Any) -> LoaderUse:
-    if loader not in _by_loader:
-        _by_loader[loader] = LoaderUse(loader)
-    return _by_loader[loader]
+    def _choose(self) -> LoaderUse | None:
+        """Choose among several loaders that have fetched, and drop the batches of the others."""
+        uses = [*(held() for held in self._earlier), self.latest]
+        waiting = [*dict.fromkeys(use for use in reversed(uses) if use and use.pending)]
+        self._earlier.clear()
+        if not waiting:
+            return None
+        chosen, *others = waiting
+        for other in others:
+            other.pending.clear()
+        if chosen is not self.latest:
+            self._earlier.append(weakref.ref(chosen))
+        chosen.is_mixed = bool(others)
+        return chosen
 
 
 def _new_iterator(kind: type, *args: Any, **kwargs: Any) -> Any:
-    """Not a wrapper of `__init__`, whose warnings name their caller.
+    """Tie a new iterator to its loader's `LoaderUse`, since it may outlive the loader.
 
-    An iterator may outlive its loader. It cannot be pickled or copied, so the attribute goes nowhere.
+    A wrapper of `__init__` would change the caller that torch's warnings name. An iterator cannot be pickled
+    or copied, so the attribute goes nowhere else.
     """
     iterator: Any = object.__new__(kind)
     with guarded(Loader):
-        iterator._asrun_use = _feed_of(args[0] if args else kwargs["loader"])
+        iterator._asrun_use = SESSION.watcher(Loaders).use_of(args[0] if args else kwargs["loader"])
     return iterator
 
 
 def _beginning_epoch(loader: Any) -> None:
-    feed = _feed_of(loader)
-    feed.epochs += 1
-    feed.notes_order = feed.epochs <= _MOST_ORDERS and not feed.streams
+    use = SESSION.watcher(Loaders).use_of(loader)
+    use.epochs += 1
+    use.notes_order = use.epochs <= _MOST_ORDERS and not use.streams
     # accelerate fetches one batch ahead of the one that it hands over.
-    feed.pending = deque(maxlen=2 if package_of(caller()) == "accelerate" else 1)
+    use.pending = deque(maxlen=2 if package_of(caller()) == "accelerate" else 1)
 
 
 def _drawing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """This and `_fetching` are written out, because `wrap` would build a generator for every batch."""
+    """Wrap the drawing of a batch's indices without `wrap`, which would build a generator for each."""
 
     @functools.wraps(original)
     def draw(iterator: Any) -> Any:
@@ -189,72 +254,21 @@ def _drawing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return draw
 
 
-def _fetching(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    @functools.wraps(original)
-    def fetch(iterator: Any) -> Any:
-        try:
-            batch = original(iterator)
-        except BaseException:
-            with guarded(Loader):
-                _ran_out(iterator)
-            raise
-        try:
-            use, training = iterator._asrun_use, SESSION.latest
-            if use is not _latest:
-                _turn_to(use)
-            use.fetched_at = perf_counter()
-            if training is None or training.ended or not training.runs_loop:
-                use.pending.append(batch)
-        except Exception as error:
-            record_failure([Loader], error)
-        return batch
-
-    return fetch
-
-
 def _shuffling(sampler: Any) -> None:
-    global _sampler_seed
-    if sampler.generator is not None and _sampler_seed is None:
-        _sampler_seed = sampler.generator.initial_seed() - getattr(sampler, "epoch", 0)
+    loaders = SESSION.watcher(Loaders)
+    if sampler.generator is not None and loaders.sampler_seed is None:
+        loaders.sampler_seed = sampler.generator.initial_seed() - getattr(sampler, "epoch", 0)
 
 
-def _ran_out(iterator: Any) -> None:
-    global _evaluated
-    feed = iterator._asrun_use
-    feed.exhausted = feed.epochs
-    if feed.trained_epoch is None:
-        _evaluated = True
-        _evaluated_sizes.update([max(feed.sizes)] if feed.sizes else [])
-    if feed.pending.maxlen == 1 or feed.trained_epoch is None:
-        feed.pending.clear()
+def latest() -> LoaderUse | None:
+    """Return the loader that gave the latest batch."""
+    return SESSION.watcher(Loaders).latest
 
 
-def _turn_to(use: LoaderUse) -> None:
-    global _latest, only
-    if _latest:
-        _earlier.append(weakref.ref(_latest))
-    _latest, only = use, not _earlier and use
+def drawn_sizes() -> Iterable[int]:
+    """Return the batch sizes that the latest loader's sampler has drawn."""
+    return use.sizes if (use := latest()) else ()
 
 
-Taken = tuple[LoaderUse, Any, bool]
-
-
-def take() -> Taken | None:
-    """For a plain loop: the loader and the batch that a backward pass belongs to, and whether it was
-    alone."""
-    global only
-    if not _earlier:
-        only = _latest
-        return (_latest, _latest.pending.popleft(), True) if _latest and _latest.pending else None
-    feeds = [*(held() for held in _earlier), _latest]
-    waiting = [*dict.fromkeys(feed for feed in reversed(feeds) if feed and feed.pending)]
-    _earlier.clear()
-    if not waiting:
-        return None
-    for other in waiting[1:]:
-        other.pending.clear()
-    _earlier.extend([] if waiting[0] is _latest else [weakref.ref(waiting[0])])
-    return waiting[0], waiting[0].pending.popleft(), len(waiting) == 1
-
-
-HOOKS = [Hook("torch.utils.data.dataloader", _install, [Loader])]
+def sampler_seed() -> int | None:
+    return SESSION.watcher(Loaders).sampler_seed

@@ -1,4 +1,4 @@
-"""The weight that a step gave its loss, learnt from hooks that see the gradients go by."""
+"""Measures the weight that a step gave its loss, with hooks that see the gradients go by."""
 
 from typing import Any
 
@@ -16,14 +16,14 @@ _MOST_COMPARED = 1 << 16
 
 
 def _size(gradient: Any, like: Any) -> Any:
-    """To compare two large gradients of one shape, a few columns of every row are enough."""
+    """Sum a gradient's magnitudes. To compare two large ones of one shape, a few columns are enough."""
     if gradient.shape == like.shape and gradient.numel() > _MOST_COMPARED:
         gradient = gradient[..., :: gradient.numel() // _MOST_COMPARED | 1]
     return sum(part.float().abs().sum() for part in in_parts(gradient.detach()))
 
 
 def _is_divergence(scaling: Any) -> bool:
-    """A number times exp(d) − d − 1, the estimate of the KL divergence, which may be weighted or clamped."""
+    """Tell whether a node scales exp(d) − d − 1, the KL estimate, which may be weighted or clamped."""
     nodes = inputs_of(scaling)
     if len(nodes) == 1 and len(inputs_of(nodes[0])) == 2 and name_of(nodes[0]).startswith("MulBackward"):
         nodes = inputs_of(nodes[0])[:1]
@@ -39,7 +39,7 @@ def _is_divergence(scaling: Any) -> bool:
 
 
 class _LossHooks:
-    """Hooks near the loss of one backward pass. Their tensors are read after the step."""
+    """Hooks the nodes near the loss of one backward pass. Their tensors are read after the step."""
 
     def __init__(self, roots: list[Any]) -> None:
         head = head_of(roots)
@@ -52,7 +52,7 @@ class _LossHooks:
             self._hook_factor(node, head)
 
     def _hook_criterion(self, node: Any) -> None:
-        """Only a loss that is one criterion, rescaled, has a weight that can be told."""
+        """Hook the criterion, if the loss is just one, rescaled. No other loss's weight can be told."""
         while name_of(node).startswith(RESCALING) and len(inputs_of(node)) == 1:
             node = inputs_of(node)[0]
         if name_of(node).startswith("NllLoss"):
@@ -69,8 +69,11 @@ class _LossHooks:
             self.total = outputs[0].detach().clone()
 
     def _hook_factor(self, node: Any, head: list[Any]) -> None:
-        """Cross-entropy's smoothing multiplies the NLL by 1 − ε, and DPO's β multiplies the margin. A
-        temperature divides the logits, and the centring of rewards multiplies a mean of squares."""
+        """Hook this node if it applies a setting as a factor.
+
+        Cross-entropy's smoothing multiplies the NLL by 1 − ε, and DPO's β multiplies the margin. A
+        temperature divides the logits, and the centring of rewards multiplies a mean of squares.
+        """
         inner = inputs_of(node)
         if name_of(node).startswith("LogSoftmax") and follows(node, "DivBackward"):
             if len(inputs_of(inner[0])) == 1:
@@ -121,6 +124,8 @@ class _LossHooks:
 
 
 class LossScaleProbe(Probe):
+    """Records the weight of each loss in the first steps, and the factors inside it."""
+
     evidence = (
         LossScale,
         *effective("beta", "center_rewards_coefficient", "temperature", "label_smoothing_factor"),

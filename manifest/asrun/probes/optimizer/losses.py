@@ -1,4 +1,4 @@
-"""A training's backward passes: their losses, and the graphs of a sample of them."""
+"""Watches a training's backward passes: their losses, and the graphs of a sample of them."""
 
 import math
 from collections import Counter
@@ -17,13 +17,18 @@ _MOST_GRAPHS = 256
 
 
 def _from_ln2(loss: float, most_passes: int) -> float:
-    """Accumulation divides each loss by up to the number of a step's backward passes. It stops at 1."""
+    """Measure how far a loss is from ln 2. One that is not between 0 and 1 counts as 1 away.
+
+    Accumulation may have divided the loss by any number up to that of a step's backward passes.
+    """
     if not 0 < loss < 1:
         return 1.0
     return abs(loss * max(1, round(min(most_passes, math.log(2) / loss))) - math.log(2))
 
 
 class LossProbe(Probe):
+    """Counts the losses, and those that are zero or not finite."""
+
     evidence = (Losses,)
 
     def __init__(self, training: TrainingState) -> None:
@@ -58,6 +63,8 @@ class LossProbe(Probe):
 
 
 class GraphProbe(Probe):
+    """Describes the autograd graph of each sampled backward pass."""
+
     evidence = (Graph, *effective("dtype"))
 
     def __init__(self, training: TrainingState) -> None:
@@ -70,7 +77,7 @@ class GraphProbe(Probe):
         self._walk.add([loss.grad_fn for loss in losses if loss.grad_fn is not None])
 
     def on_nested_backward(self, losses: list[Any]) -> None:
-        """Under reentrant checkpointing, the inner backward passes hold the attention nodes."""
+        """Add an inner pass's graph, which holds the attention nodes under reentrant checkpointing."""
         if self._walk:
             self._walk.add_nested([loss.grad_fn for loss in losses if loss.grad_fn is not None])
 

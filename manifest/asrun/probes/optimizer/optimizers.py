@@ -1,4 +1,4 @@
-"""Optimizers at the moment that they step: their groups, learning rates, gradients and schedulers."""
+"""Watches optimizers as they step: their groups, learning rates, gradients and schedulers."""
 
 import math
 import re
@@ -11,9 +11,10 @@ import torch
 from asrun.capture.requests import value_of
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import EARLY_VERDICT, Moment, Probe, TrainingState
+from asrun.instrument.session import SESSION
 from asrun.instrument.tensors import EngineOptimizer, is_whole, parameters_of
-from asrun.probes.data import loaders
-from asrun.probes.optimizer import schedulers
+from asrun.probes.data.loaders import Loaders
+from asrun.probes.optimizer.schedulers import Optimizers, Schedulers
 from asrun_schema.probe_evidence.base import STEPS
 from asrun_schema.probe_evidence.optimizer import Gradient, LossScaler, Optimizer, ParameterGroup, Rates
 from asrun_schema.probe_evidence.training import Ending
@@ -28,7 +29,7 @@ _OPTIONS = (bool, int, float, tuple)
 
 @dataclass(slots=True, eq=False)
 class _Group:
-    """A parameter group's learning rates."""
+    """Holds a parameter group's latest, lowest and highest learning rate."""
 
     index: int
     now: float | None = None
@@ -37,13 +38,14 @@ class _Group:
 
 
 class _LearningRates:
-    """One optimizer's."""
+    """Follows the learning rates of one optimizer's groups."""
 
     def __init__(self, optimizer: Any, configured: float | None) -> None:
         self.optimizer, self._configured = weakref.ref(optimizer), configured
         self.count = 0
-        """Of the optimizer's groups, when `live` was chosen."""
+        """The number of the optimizer's groups when `live` was chosen."""
         self.live: list[_Group] = []
+        """The groups whose rate is read in every step."""
         self.now: list[float | None] = []
         """The learning rates of at most three representative groups."""
         self._seen: dict[int, _Group] = {}
@@ -58,6 +60,7 @@ class _LearningRates:
             self.now = [each.now for each in self._tracked]
 
     def choose(self, groups: list[dict[str, Any]]) -> None:
+        """Choose the groups to read, and the first time also the representative ones."""
         self.count = len(groups)
         names = ("max_lr", "initial_lr")
         self._bases = {i: [_rate(g[name]) for name in names if name in g] for i, g in enumerate(groups)}
@@ -76,27 +79,32 @@ class _LearningRates:
             self.now = [group.now for group in self._tracked]
 
     def spans(self) -> list[tuple[list[float], float, float]]:
+        """List each group's base rates, with the lowest and the highest rate that it ran at."""
         known = [group for group in self._seen.values() if group.low <= group.high]
         return [(self._bases[group.index] or [self._defaults], group.low, group.high) for group in known]
 
 
 def _rate(value: Any) -> float:
-    """A learning rate on an accelerator is not read, because that would wait for the device."""
+    """Read a learning rate. One on an accelerator gives NaN, because reading it would wait for the device."""
     if value is None or getattr(getattr(value, "device", None), "type", "cpu") != "cpu":
         return math.nan
     return float(value)
 
 
 class LearningRateProbe(Probe):
+    """Reads the learning rates before every update."""
+
     evidence = (Rates, STEPS)  # Each step's learning rates are columns of its record.
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
         self._by_optimizer: dict[int, _LearningRates] = {}
+        self._first: _LearningRates | None = None
 
     def on_optimizer(self, optimizer: Any) -> None:
         configured = number(value_of("learning_rate", self.training.requests))
         self._latest = self._by_optimizer[id(optimizer)] = _LearningRates(optimizer, configured)
+        self._first = self._first or self._latest
 
     def on_update(self, optimizer: Any) -> None:
         if (own := self._latest).optimizer() is not optimizer:
@@ -107,7 +115,9 @@ class LearningRateProbe(Probe):
         for group in own.live:
             if type(rate := groups[group.index].get("lr")) is not float or rate != group.now:
                 own.note(group, _rate(rate))
-        self.training.learning_rates = self.training.learning_rates or own.now
+        # A second optimizer, as in a GAN, may update after the step has ended, and so before the next one.
+        if own is self._first or not self.training.learning_rates:
+            self.training.learning_rates = own.now
 
     def on_report(self, moment: Moment) -> None:
         steps = self.training.steps
@@ -118,7 +128,7 @@ class LearningRateProbe(Probe):
                 emit(Rates(list(distinct.values()), complete), "optimizer.step")
 
     def _trains_everything(self) -> bool:
-        optimizers, model = schedulers.built_optimizers(), self.training.model()
+        optimizers, model = list(SESSION.watcher(Optimizers).built), self.training.model()
         held = {id(p) for optimizer in optimizers for p in parameters_of(optimizer) if p.requires_grad}
         all_stepped = all(id(optimizer) in self._by_optimizer for optimizer in optimizers)
         return all_stepped and (model is None or held.issuperset(map(id, model.parameters())))
@@ -162,7 +172,10 @@ class OptimizerProbe(Probe):
 
 
 def _state_form(optimizer: Any) -> tuple[int | None, bool | None]:
-    """The width of its state, and whether that is paged. bitsandbytes does neither to small parameters."""
+    """Return the width in bits of an optimizer's state, and whether that state is paged.
+
+    bitsandbytes neither quantises nor pages the state of small parameters, so they tell nothing.
+    """
     states = [t for state in optimizer.state.values() for t in state.values() if torch.is_tensor(t)]
     large = [t for t in states if t.numel() >= _SMALLEST_QUANTISED]
     named = (re.search(r"(\d+)bit|Fp(8)", type(t).__name__) for t in large)
@@ -172,6 +185,8 @@ def _state_form(optimizer: Any) -> tuple[int | None, bool | None]:
 
 
 class GradientProbe(Probe):
+    """Records the size of the gradients that a sampled update applies."""
+
     evidence = (Gradient,)
 
     def __init__(self, training: TrainingState) -> None:
@@ -180,7 +195,7 @@ class GradientProbe(Probe):
         self._read_in_closure: set[int] = set()
 
     def after_closure(self, optimizer: Any) -> None:
-        """An adapter may call this before the update, which can change the gradients in place."""
+        """Read the gradients now. An adapter calls this before an update that may change them in place."""
         if self.training.samples_gradients:
             self._read(optimizer)
             self._read_in_closure.add(id(optimizer))
@@ -214,6 +229,8 @@ def _largest(values: list[float]) -> float:
 
 
 class LossScalerProbe(Probe):
+    """Records how many steps a loss scaler skipped."""
+
     evidence = (LossScaler,)
 
     def on_report(self, moment: Moment) -> None:
@@ -222,16 +239,16 @@ class LossScalerProbe(Probe):
 
 
 class EndingProbe(Probe):
-    """Whether, by the end, each scheduler had been stepped and anything had been evaluated."""
+    """Records whether, by the end, each scheduler had been stepped and anything had been evaluated."""
 
     evidence = (Ending,)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
-        self._by_optimizer: dict[int, schedulers.Schedulers] = {}
+        self._by_optimizer: dict[int, Schedulers] = {}
 
     def on_optimizer(self, optimizer: Any) -> None:
-        self._by_optimizer[id(optimizer)] = schedulers.of(optimizer)
+        self._by_optimizer[id(optimizer)] = SESSION.watcher(Optimizers).schedulers_of(optimizer)
 
     def after_sampled_update(self, optimizer: Any) -> None:
         self._by_optimizer[id(optimizer)].look()
@@ -242,4 +259,4 @@ class EndingProbe(Probe):
             for each in found:
                 each.look()
             ending.schedulers_stepped = [each.stepped for each in found if each.stepped is not None]
-            ending.evaluated = loaders.has_evaluated()
+            ending.evaluated = SESSION.watcher(Loaders).has_evaluated

@@ -1,67 +1,73 @@
-"""Which optimizers there are, which of them have a scheduler, and whether it was ever stepped."""
+"""Watches which optimizers there are, which of them have a scheduler, and whether it was ever stepped."""
 
+import sys
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
+from asrun.instrument.session import Watcher
 from asrun_schema.probe_evidence.optimizer import Rates
 from asrun_schema.probe_evidence.training import Ending
 
 
 class Schedulers:
-    """One optimizer's. It keeps none of them alive, because they hold the optimizer and its state."""
+    """Holds one optimizer's schedulers. It holds them weakly, because they keep its state alive."""
 
     def __init__(self) -> None:
         self.live: WeakSet[Any] = WeakSet()
         self.stepped: bool | None = None
-        """None for an optimizer that had no scheduler whenever it was looked at."""
+        """Whether one of them was stepped. None if there was no scheduler at any look."""
 
     def look(self) -> None:
         if not self.stepped and self.live and (live := list(self.live)):
             self.stepped = any(map(_was_stepped, live))
 
 
-_by_optimizer: WeakKeyDictionary[Any, Schedulers] = WeakKeyDictionary()
-_built: WeakSet[Any] = WeakSet()
-_by_scheduler: dict[int, Schedulers] = {}
+class Optimizers(Watcher):
+    """Watches the optimizers and schedulers of the process as they are built."""
 
+    def __init__(self) -> None:
+        self.built: WeakSet[Any] = WeakSet()
+        """The optimizers that the script still holds."""
+        self._by_optimizer: WeakKeyDictionary[Any, Schedulers] = WeakKeyDictionary()
+        self._by_scheduler: dict[int, Schedulers] = {}
 
-def _install(module: ModuleType) -> None:
-    wrap(module.LRScheduler, "__init__", _scheduling, Ending)
-    if not hasattr(module.LRScheduler, "__del__"):
-        module.LRScheduler.__del__ = _last_look
+    def hooks(self) -> list[Hook]:
+        return [
+            Hook("torch.optim.optimizer", self._wrap_optimizer, [Rates]),
+            Hook("torch.optim.lr_scheduler", self._wrap_scheduler, [Ending]),
+        ]
 
+    def schedulers_of(self, optimizer: Any) -> Schedulers:
+        return self._by_optimizer.setdefault(unwrapped(optimizer), Schedulers())
 
-def _watch_optimizers(module: ModuleType) -> None:
-    wrap(module.Optimizer, "__init__", _building, Rates)
+    def _wrap_optimizer(self, module: ModuleType) -> None:
+        wrap(module.Optimizer, "__init__", self._building, Rates)
 
+    def _building(self, optimizer: Any, /, *_: Any, **__: Any) -> Watch:
+        yield
+        self.built.add(optimizer)
 
-def _building(optimizer: Any, *_: Any, **__: Any) -> Watch:
-    yield
-    _built.add(optimizer)
+    def _wrap_scheduler(self, module: ModuleType) -> None:
+        is_finalizing = sys.is_finalizing  # By then, Python may have cleared this module's names.
 
+        def last_look(scheduler: Any) -> None:
+            """Look as it is freed: a loop may step its scheduler after the last update, and then drop it."""
+            if is_finalizing():
+                return
+            if (found := self._by_scheduler.pop(id(scheduler), None)) and _was_stepped(scheduler):
+                found.stepped = True
 
-def built_optimizers() -> list[Any]:
-    """Those that the script still holds."""
-    return list(_built)
+        wrap(module.LRScheduler, "__init__", self._scheduling, Ending)
+        if not hasattr(module.LRScheduler, "__del__"):
+            module.LRScheduler.__del__ = last_look
 
-
-def of(optimizer: Any) -> Schedulers:
-    return _by_optimizer.setdefault(unwrapped(optimizer), Schedulers())
-
-
-def _scheduling(scheduler: Any, optimizer: Any, *_: Any, **__: Any) -> Watch:
-    yield
-    schedulers = _by_scheduler[id(scheduler)] = of(optimizer)
-    schedulers.live.add(scheduler)
-
-
-def _last_look(scheduler: Any) -> None:
-    """A loop inside a function may step its scheduler after the last update, and then drop it."""
-    if _by_scheduler and (found := _by_scheduler.pop(id(scheduler), None)) and _was_stepped(scheduler):
-        found.stepped = True
+    def _scheduling(self, scheduler: Any, /, optimizer: Any, *_: Any, **__: Any) -> Watch:
+        yield
+        schedulers = self._by_scheduler[id(scheduler)] = self.schedulers_of(optimizer)
+        schedulers.live.add(scheduler)
 
 
 def _was_stepped(scheduler: Any) -> bool:
@@ -69,12 +75,7 @@ def _was_stepped(scheduler: Any) -> bool:
 
 
 def unwrapped(optimizer: Any) -> Any:
+    """Return the optimizer inside the wrappers of accelerate, Lightning and the like."""
     for _ in range(4):
         optimizer = vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer", optimizer))
     return optimizer
-
-
-HOOKS = [
-    Hook("torch.optim.optimizer", _watch_optimizers, [Rates]),
-    Hook("torch.optim.lr_scheduler", _install, [Ending]),
-]

@@ -1,4 +1,4 @@
-"""What an update by hand did to a few parameters: whether they moved, and at what rate."""
+"""Measures what an update by hand did to a few parameters: whether they moved, and at what rate."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,51 +14,53 @@ from asrun_schema.probe_evidence.updates import AppliedRates
 
 _MOST_WATCHED = 8
 _SMALL = 1 << 20
-"""Elements. A watched parameter's gradient stays in memory until the next backward pass."""
+"""Parameters of at most so many elements are watched, as their gradients are kept until the next pass."""
 _FEWEST_TO_FIT = 8
 _SAME_RATE = 0.002
 _ADAM_EPSILON = 1e-8
 
 
 def few_of(parameters: list[Any]) -> list[Any]:
+    """Choose a few small parameters to watch, spread over the model."""
     small = [p for p in parameters if p.numel() <= _SMALL] or parameters[:1]
     places = np.linspace(0, len(small) - 1, min(len(small), _MOST_WATCHED))
     return [small[round(place)] for place in places]
 
 
 class Move(NamedTuple):
-    """One parameter's sampled elements."""
+    """Holds how one parameter's sampled elements moved in an update."""
 
     parameter: Any
     values: Array
     change: Array
     gradient: Array
-    """As the update found it, after any clipping in place."""
+    """The gradient as the update found it, after any clipping in place."""
     unedited: Array
+    """The gradient as the backward pass left it."""
 
     @property
     def rounding(self) -> float:
         return _precision(self.parameter) * _size(self.values)
 
     def follows_gradient(self) -> bool:
-        """More closely than chance would, which a pruning or a loaded checkpoint does not."""
+        """Tell whether the change follows the gradient beyond chance. A pruning or a loading does not."""
         by_chance = min(0.99, max(0.3, 4 / math.sqrt(len(self.change))))
         return bool(abs(self.change @ self.gradient) > by_chance * _size(self.change) * _size(self.gradient))
 
     def rate_along(self, *directions: Array) -> float | None:
-        """The factor of the first direction, if the change is made of these and nothing else."""
+        """Return the factor of the first direction, if the change is made of these and nothing else."""
         columns = np.stack([direction / (_size(direction) or 1) for direction in directions], axis=1)
         factors = np.linalg.lstsq(columns, self.change, rcond=None)[0]
         fits = _size(columns @ factors - self.change) <= self.rounding + 1e-3 * abs(factors[0])
         return abs(float(factors[0])) / _size(directions[0]) if fits else None
 
     def rate(self, gradient: Array) -> float | None:
-        """Of gradient descent, with or without weight decay."""
+        """Return the learning rate if the change is gradient descent, with or without weight decay."""
         may_decay = len(gradient) >= _FEWEST_TO_FIT
         return self.rate_along(gradient) or (self.rate_along(gradient, self.values) if may_decay else None)
 
     def first_rate(self) -> float | None:
-        """Adam's first step moves each element by the rate."""
+        """Return the rate of a first step, which may be Adam's: that moves each element by the rate."""
         signs = self.gradient / (abs(self.gradient) + _ADAM_EPSILON)
         return self.rate(self.gradient) or (self.rate(signs) if len(signs) >= _FEWEST_TO_FIT else None)
 
@@ -72,10 +74,10 @@ def _doubles(tensors: list[Any]) -> list[Array]:
 
 
 class PendingUpdate:
-    """The state after a backward pass, to compare with later."""
+    """Holds the watched parameters as a backward pass left them, to compare with later."""
 
     def __init__(self, watched: list[Any], measured: list[Any]) -> None:
-        """`measured` are the parameters whose whole gradient is to be sized, if any."""
+        """Sample the `watched` parameters, and size the whole gradient of the `measured` ones, if any."""
         self._watched = [p for p in watched if p.grad is not None]
         self._gradients = [p.grad for p in self._watched]
         self._values, self._unedited = _doubles(self._watched), _doubles(self._dense())
@@ -85,7 +87,7 @@ class PendingUpdate:
         return [gradient.to_dense() for gradient in self._gradients]
 
     def moves(self) -> list[Move]:
-        """Empty while nothing has moved. A gradient that was cleared in place counts as it was before."""
+        """List the moves, if anything has moved. A gradient that was cleared in place counts as it was."""
         now = _doubles(self._watched)
         if all(a.tobytes() == b.tobytes() for a, b in zip(now, self._values, strict=True)):
             return []
@@ -117,7 +119,10 @@ class _Step(NamedTuple):
     gradient_size: float
 
     def keeps_rate_of(self, other: "_Step | None") -> bool:
-        """Clipping that is folded into the update would change the rate with the gradient's size."""
+        """Tell whether the rate stayed while the gradient's size changed.
+
+        Clipping that is folded into the update would have changed the rate too.
+        """
         return (
             other is not None
             and math.isclose(self.rates[-1], other.rates[-1], rel_tol=_SAME_RATE)
@@ -177,7 +182,10 @@ class RateMeter:
 
 
 def _report_applied(gradient: Gradient, moves: list[Move]) -> None:
-    """The whole gradient was sized before any clipping. By norm, that scales every element alike."""
+    """Record the size of the gradient that was applied, if it is the one from before clipping, scaled.
+
+    The whole gradient was sized before any clipping, and clipping by norm scales every element alike.
+    """
     applied, unedited = (
         np.concatenate(each) for each in zip(*((m.gradient, m.unedited) for m in moves), strict=True)
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asrun.instrument.batches import IGNORED, Array, Batch, Part, SpecialTokens
+from asrun.instrument.batches import IGNORED, Array, Batch, BatchPart, SpecialTokens
 from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun_schema.probe_evidence.base import effective
@@ -38,7 +38,7 @@ def _spans(batch: dict[str, Array], row: int, real: Array) -> Iterator[Array]:
     yield from (span for span in np.split(places, np.flatnonzero(starts)) if len(span))
 
 
-def texts_of(part: Part) -> Iterator[tuple[Array, Array | None]]:
+def texts_of(part: BatchPart) -> Iterator[tuple[Array, Array | None]]:
     """Yield the ids and the labels of each text, packed or not."""
     ids, labels = part.arrays["input_ids"], _labels(part.arrays)
     for row in range(len(ids)):
@@ -157,7 +157,7 @@ class TokenProbe(Probe):
             elif (real := batch.real).size and real[:, 0].all() != real[:, -1].all():
                 self._sides.add("right" if real[:, 0].all() else "left")
 
-    def _note_parts(self, parts: list[Part]) -> None:
+    def _note_parts(self, parts: list[BatchPart]) -> None:
         """Note the longest text of each part, such as prompt and completion.
 
         Each part may have a limit, a padding side and a tokenizer of its own.

@@ -41,7 +41,7 @@ _TYPES = {
 }
 
 
-class Tensor(NamedTuple):
+class GgufTensor(NamedTuple):
     shape: tuple[int, ...]
     """In torch's order."""
     type: str
@@ -50,10 +50,10 @@ class Tensor(NamedTuple):
     block_bytes: int
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     values: dict[str, Any]
     """Without the arrays, such as the vocabulary."""
-    tensors: dict[str, Tensor]
+    tensors: dict[str, GgufTensor]
 
 
 class _Reader:
@@ -88,7 +88,7 @@ class _Reader:
         return None
 
 
-def read_header(file: BinaryIO, size: int) -> Header:
+def read_header(file: BinaryIO, size: int) -> GgufHeader:
     reader = _Reader(file)
     if reader.take(4) != b"GGUF":
         raise Damaged("it does not begin as a GGUF file does")
@@ -103,16 +103,16 @@ def read_header(file: BinaryIO, size: int) -> Header:
         rows.append((name, shape, reader.number("I"), reader.number("Q")))
     alignment = values.get("general.alignment")
     start = file.tell() + -file.tell() % (alignment if type(alignment) is int and alignment > 0 else 32)
-    header = Header(values, {})
+    header = GgufHeader(values, {})
     for name, shape, kind, offset in rows:
         title, block, block_bytes = _TYPES.get(kind, (f"type {kind}", 1, 0))
-        header.tensors[name] = Tensor(shape, title, start + offset, block, block_bytes)
+        header.tensors[name] = GgufTensor(shape, title, start + offset, block, block_bytes)
         if start + offset + math.prod(shape) // block * block_bytes > size:
             raise Damaged(f"it is cut short, before the end of {name}")
     return header
 
 
-def head_of(file: BinaryIO, tensor: Tensor) -> list[float]:
+def head_of(file: BinaryIO, tensor: GgufTensor) -> list[float]:
     """Return a tensor's first values. There are none for a quantised type, unless llama.cpp's `gguf` package
     is installed to decode it.
     """

@@ -45,7 +45,7 @@ class AppliedRate(Check[AppliedRates], frozen=True):
     excuses = (_is_not_plain_descent, _may_be_scaled_or_clipped)
 
     def gather(self, sources: Sources) -> AppliedRates:
-        if AppliedRates.name not in sources.subject.record.seen:
+        if AppliedRates.name not in sources.context.record.seen:
             raise NotApplicable("no update was made by hand")
         amount_of(sources.request)
         return probes.latest(sources, AppliedRates)
@@ -74,7 +74,7 @@ def _may_be_scaled(sources: Sources, request: float, rate: float) -> bool:
     ratio = max(request / rate, rate / request)
     if len(sizes) == 1:
         return rate < request and math.isclose(ratio, round(ratio), rel_tol=_TOLERANCE)
-    passes, ranks = backward_passes_a_step(sources), sources.subject.record.world_size
+    passes, ranks = backward_passes_a_step(sources), sources.context.record.world_size
     return any(
         math.isclose(ratio, size * factor, rel_tol=_TOLERANCE)
         for size in sizes

@@ -35,7 +35,7 @@ class BackwardPasses(NamedTuple):
 
 def _passes(sources: Sources, graphs: list[Graph]) -> BackwardPasses:
     optimizers = len(probes.maybe(sources, Optimizer))
-    return BackwardPasses(graphs, optimizers / max(1, sources.subject.record.world_size))
+    return BackwardPasses(graphs, optimizers / max(1, sources.context.record.world_size))
 
 
 def _without(graph: Graph, kinds: Iterable[str]) -> Graph:
@@ -93,7 +93,7 @@ def _may_be_of_another_model(judged: Judged[BackwardPasses]) -> None:
 
 
 def _given_to_compile(sources: Sources, option: str) -> list[str]:
-    return [one.value for one in sources.subject.record.seen.get(f"{IN_FORCE}torch_compile_{option}", [])]
+    return [one.value for one in sources.context.record.seen.get(f"{IN_FORCE}torch_compile_{option}", [])]
 
 
 def _only_operations_were_compiled(judged: Judged[BackwardPasses]) -> None:

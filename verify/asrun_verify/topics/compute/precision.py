@@ -60,7 +60,7 @@ def _only_chooses_the_kind(judged: Judged[MatrixProducts]) -> None:
 
 def _weights_have_another_dtype(judged: Judged[MatrixProducts]) -> None:
     """Abstain on a value such as Lightning's `bf16-true`, which is about the weights too, if they differ."""
-    request, seen = judged.sources.request, judged.sources.subject.record.seen
+    request, seen = judged.sources.request, judged.sources.context.record.seen
     weights = [one.value for one in seen.get(IN_FORCE + "dtype", [])]
     if str(request).endswith("-true") and weights and judged.evidence.precision(request) not in weights:
         raise Unobserved(f"{judged.outcome.observed}, but the weights are {weights[0]}")

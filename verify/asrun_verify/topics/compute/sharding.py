@@ -92,7 +92,7 @@ class Sharding(Check[Spread], frozen=True):
         if not canonical(sources.request) or (self.of == "fsdp" and sources.field.origin == "default"):
             raise NotApplicable("nothing is configured")
         configured, layouts = _READERS[self.of](sources.request), probes.every(sources, Layout)
-        first, ranks = layouts[0], sources.subject.record.world_size
+        first, ranks = layouts[0], sources.context.record.world_size
         if ranks == 1 and (first.engine or self.of != "deepspeed"):
             raise NeverReached("the run had one rank, so there was nothing to shard")
         if self.of == "fsdp" and not first.engine and sources.setting("fsdp", True) in (False, ""):

@@ -74,7 +74,7 @@ class StepTime(Check[StepTimes], frozen=True):
         buckets = sources.once(_buckets)
         if not buckets:
             raise Unobserved("the launch took only one step, and the first is left out")
-        given = sources.subject.elsewhere.baseline
+        given = sources.context.elsewhere.baseline
         baseline = baseline_of(given) if given else self.baseline
         if baseline and self.p50_below is None and not baseline.keys() & step_times.medians(buckets).keys():
             sources.gap = "the baseline has no steps of the same widths"

@@ -65,7 +65,7 @@ class RanksDisjoint(CountsFlaws[RankExamples], frozen=True):
     excuses = doubts = (_overlap_means_nothing,)
 
     def gather(self, sources: Sources) -> RankExamples:
-        record = sources.subject.record
+        record = sources.context.record
         replicas, by_rank = replicas_of(record), examples_by_epoch(sources)
         by_replica = {replicas.get(rank, rank): epochs[0].rows for rank, epochs in by_rank.items()}
         if data_streams(record) == 1 or (sources.setting("parallelism_config") and not replicas):

@@ -39,7 +39,7 @@ def _nothing_was_encoded_again(judged: Judged[PreparedData]) -> None:
     """Abstain on older data that could not be compared: its age alone is no fault."""
     data = judged.evidence
     if not (data.files or data.decodes_wrongly() or data.was_written_first()):
-        trouble = judged.sources.subject.record.trouble(EncodedAgain.name)
+        trouble = judged.sources.context.record.trouble(EncodedAgain.name)
         raise Unobserved(trouble or "the data was prepared earlier, and asrun cannot encode it again")
 
 

@@ -59,7 +59,7 @@ class ResumeContinues(Check[InterruptedEpoch], frozen=True):
     )
 
     def gather(self, sources: Sources) -> InterruptedEpoch:
-        earlier = sources.subject.earlier
+        earlier = sources.context.earlier
         if earlier is None or (sources.field.setting == "resume_from_checkpoint" and not sources.request):
             raise NotApplicable("the launch did not resume from a checkpoint")
         if sources.setting("ignore_data_skip") and sources.field.setting != "ignore_data_skip":

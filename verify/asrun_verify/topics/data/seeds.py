@@ -28,7 +28,7 @@ def _generator_was_restored(judged: Judged[list[RankSeed]]) -> None:
 def _seed_may_count_trainings(judged: Judged[list[RankSeed]]) -> None:
     """Abstain if the script may have added the number of a fold or a trial to the seed."""
     seed = judged.evidence[0].seed.torch
-    if 0 < seed - amount_of(judged.sources.request) <= len(judged.sources.subject.siblings):
+    if 0 < seed - amount_of(judged.sources.request) <= len(judged.sources.context.siblings):
         raise Unobserved(f"the seed was {seed}, which may count the command's trainings")
 
 
@@ -63,7 +63,7 @@ class SeedInForce(Check[list[RankSeed]], frozen=True):
 
 
 def _generator_may_be_unseen(judged: Judged[Seed]) -> None:
-    if judged.evidence.sampler is None and judged.sources.subject.record.world_size > 1:
+    if judged.evidence.sampler is None and judged.sources.context.record.world_size > 1:
         raise Unobserved("the sampler's generator was not seen")
 
 
@@ -80,7 +80,7 @@ class DataSeed(Check[Seed], frozen=True):
     def gather(self, sources: Sources) -> Seed:
         amount_of(sources.request)
         seed = probes.latest(sources, Seed)
-        strategies = sources.subject.record.seen.get(IN_FORCE + "train_sampling_strategy", [])
+        strategies = sources.context.record.seen.get(IN_FORCE + "train_sampling_strategy", [])
         if seed.sampler is None and not any(one.value in ("random", "group_by_length") for one in strategies):
             raise Unobserved("no sampler that asrun knows shuffled the data")
         return seed

@@ -19,7 +19,7 @@ from asrun_verify.values.wording import counted
 
 
 def _inputs(sources: Sources) -> list[ModelInput]:
-    if ModelInput.name not in sources.subject.record.seen:
+    if ModelInput.name not in sources.context.record.seen:
         raise NotApplicable("the batches themselves were seen, or the graph shows no shape")
     return probes.every(sources, ModelInput)
 
@@ -55,7 +55,7 @@ def _rows_are_the_batch(sources: Sources, inputs: list[ModelInput]) -> bool:
     Rows of features may be a whole small set, or be joined by replayed or augmented ones.
     """
     sizes = {one.rows for one in inputs}
-    others = (name for name in sources.subject.by_name if name != sources.field.name)
+    others = (name for name in sources.context.by_name if name != sources.field.name)
     if sources.field.origin == "default" or any(map(SPLITS_A_BATCH.search, others)) or len(sizes) > 2:
         return False
     return all(one.scored and (one.tokens or amount_of(sources.request) % max(sizes) == 0) for one in inputs)
@@ -77,11 +77,11 @@ class ModelBatch(Check[ModelBatches], frozen=True):
     def gather(self, sources: Sources) -> ModelBatches:
         amount_of(sources.request)
         setting = sources.field.setting
-        has_loader = probes.maybe(sources, Loader) or sources.subject.record.trouble(Loader.name)
+        has_loader = probes.maybe(sources, Loader) or sources.context.record.trouble(Loader.name)
         if has_loader and setting != "minibatch_size":
             raise NotApplicable("the DataLoader shows the batch size")
         inputs = _inputs(sources)
-        rows, ranks = max(one.rows for one in inputs), sources.subject.record.world_size
+        rows, ranks = max(one.rows for one in inputs), sources.context.record.world_size
         rows_a_step = rows * ranks * backward_passes_a_step(sources)
         if setting == "total_train_batch_size":
             readings = [rows_a_step]

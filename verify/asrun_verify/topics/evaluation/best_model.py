@@ -201,7 +201,7 @@ def _scored_weights(sources: Sources) -> ScoredWeights:
 
 def _other_weights_saved(sources: Sources) -> str | None:
     """Say which saved model holds another step's weights, as when the best are loaded after the only save."""
-    context = sources.subject
+    context = sources.context
     trained = trained_model(context.record, context.siblings)
     if trained is None or context.files is None:
         return None

@@ -48,7 +48,7 @@ class KeyActs(Check[Experiment], frozen=True):
     excuses = (_trials_prove_nothing, _key_was_read_later)
 
     def gather(self, sources: Sources) -> Experiment:
-        by_key: dict[str, tuple[Experiment, str]] = sources.subject.facts.get(BY_KEY, {})
+        by_key: dict[str, tuple[Experiment, str]] = sources.context.facts.get(BY_KEY, {})
         experiment, source = by_key.get(sources.field.name, (None, ""))
         if experiment is None or not same(experiment.asked, sources.request):
             raise NotApplicable("no experiment was run with this value")

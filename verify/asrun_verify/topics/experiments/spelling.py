@@ -6,7 +6,7 @@ from asrun_verify.checks.base import Check, Outcome
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable
 from asrun_verify.topics.experiments.reads import reading
-from asrun_verify.values.slips import is_slip
+from asrun_verify.values.typos import is_typo
 
 
 class UnreadKey(NamedTuple):
@@ -33,12 +33,12 @@ class KeySpelling(Check[UnreadKey], frozen=True):
         if not wanted:
             raise NotApplicable("the program took the key, or looked for no other")
         sources.cite("the keys that the program looked up")
-        beside = (sources.subject.by_name.get(section + dot + name) for name in wanted)
+        beside = (sources.context.by_name.get(section + dot + name) for name in wanted)
         given = {each.name for each in beside if each and each.source.where == sources.field.source.where}
         return UnreadKey(key, [name for name in wanted if section + dot + name not in given])
 
     def judge(self, request: Any, evidence: UnreadKey) -> Outcome:
         key, wanted = evidence
-        if meant := next((name for name in wanted if is_slip(key, name)), None):
+        if meant := next((name for name in wanted if is_typo(key, name)), None):
             return Outcome(False, f"that the program never read it; did you mean {meant}?")
         return Outcome(True, "the program looked for no key with a similar name")

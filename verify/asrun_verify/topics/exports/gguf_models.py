@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
-from asrun_verify.readers.tensors.gguf import Tensor, head_of, read_header
+from asrun_verify.readers.tensors.gguf import GgufTensor, head_of, read_header
 from asrun_verify.storage.parsed_files import Files
 
 QUANTIZATION = re.compile(r"b?f16|f32|[it]?q\d(_[a-z0-9]+){1,2}", re.IGNORECASE)
@@ -25,7 +25,7 @@ class GgufEntry(NamedTuple):
     """A tensor's header, and the file that holds it."""
 
     path: str
-    tensor: Tensor
+    tensor: GgufTensor
 
 
 class GgufModel(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from asrun_schema.probe_evidence.chain import Input, Staleness, Step
+from asrun_schema.probe_evidence.chain import ChainStep, Input, Staleness
 from asrun_schema.values import Content
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
@@ -40,7 +40,7 @@ class InputRead(Check[list[str]], frozen=True):
         return Outcome(was_read, "read by the command" if was_read else "not read by the command")
 
 
-class PreparedData(NamedTuple):
+class PreparedInputs(NamedTuple):
     """What became of the inputs of each prepared dataset, and the chat template that the training names."""
 
     stamps: list[Staleness]
@@ -49,7 +49,7 @@ class PreparedData(NamedTuple):
 
 def _user_set_template(sources: Sources) -> Content | None:
     """Return the chat template that the user set, unless it is only a template's name."""
-    field = sources.subject.by_setting.get("chat_template")
+    field = sources.context.by_setting.get("chat_template")
     template = sources.setting("chat_template") if field and field.origin != "default" else None
     is_text = isinstance(template, Content) or "{%" in str(template) or "{{" in str(template)
     return as_content(template) if is_text else None
@@ -64,7 +64,7 @@ def _with_template(stamp: Staleness, template: Content | None) -> Staleness:
     return replace(stamp, same=[*stamp.same, "the chat template"])
 
 
-class PreparedStamp(Check[PreparedData], frozen=True):
+class PreparedStamp(Check[PreparedInputs], frozen=True):
     """Data that `manifest run` saw being prepared is loaded while its inputs are still the same: the files
     that it was made from, the tokenizer's vocabulary, and a chat template that the training names."""
 
@@ -76,15 +76,15 @@ class PreparedStamp(Check[PreparedData], frozen=True):
     )
     next_step = "Prepare the data again."
 
-    def gather(self, sources: Sources) -> PreparedData:
+    def gather(self, sources: Sources) -> PreparedInputs:
         if not probes.maybe(sources, Staleness):
             raise NotApplicable("no recorded data was loaded")
         stamps, template = probes.every(sources, Staleness), _user_set_template(sources)
         if not any(each.same or each.changed or (each.templates and template) for each in stamps):
             raise Unobserved("nothing that the data was prepared from is at hand")
-        return PreparedData(stamps, template)
+        return PreparedInputs(stamps, template)
 
-    def judge(self, request: Any, evidence: PreparedData) -> Outcome:
+    def judge(self, request: Any, evidence: PreparedInputs) -> Outcome:
         stamps = [_with_template(stamp, evidence.template) for stamp in evidence.stamps]
         if stale := next((each for each in stamps if each.changed), None):
             return Outcome(False, f"that {listed(stale.changed)} changed after {stale.data} was prepared")
@@ -117,7 +117,7 @@ class WeightsCopied(Check[WeightDigests], frozen=True):
     excuses = (_may_be_a_sound_export,)
 
     def gather(self, sources: Sources) -> WeightDigests:
-        files, read = sources.files, probes.latest(sources, Step).copied
+        files, read = sources.files, probes.latest(sources, ChainStep).copied
         scans = files.scanner.scan(filter(is_weights, files.tree.sizes), whole=True)
         if not scans:
             raise Unobserved(_UNCHECKED_EXPORT)

@@ -25,9 +25,9 @@ class CleanTree(Check[Code], frozen=True):
     is_final = finality.always
 
     def gather(self, sources: Sources) -> Code:
-        if sources.subject.launch is None:
+        if sources.context.launch is None:
             raise Unobserved("the state of the git checkout was not recorded")
-        code = sources.subject.launch.identity.code
+        code = sources.context.launch.identity.code
         if code.state == "unknown":
             raise Unobserved(f"the state of the checkout is unknown: {code.reason}")
         sources.cite("git")
@@ -68,7 +68,7 @@ class ImportedCode(Check[CodeVersions], frozen=True):
     is_final = finality.always
 
     def gather(self, sources: Sources) -> CodeVersions:
-        launch = sources.subject.launch
+        launch = sources.context.launch
         if launch is None:
             raise Unobserved("the directory has no record of the code that ran")
         code = launch.identity.code
@@ -78,7 +78,7 @@ class ImportedCode(Check[CodeVersions], frozen=True):
             sources.gap = (
                 "the commit and the files were sampled at save time, and may have changed since launch"
             )
-        if IMPORTED_CODE not in sources.subject.record.seen:
+        if IMPORTED_CODE not in sources.context.record.seen:
             raise Unobserved("the run imported no file of its checkout")
         imported = [
             (path, blobs)

@@ -64,11 +64,11 @@ class SameAs(Check[Any], frozen=True):
     field: str
 
     def gather(self, sources: Sources) -> Any:
-        other = sources.subject.by_name.get(self.field)
+        other = sources.context.by_name.get(self.field)
         if other is None:
             raise Unobserved(f"the launch has no field {self.field!r}")
         sources.cite(f"field {self.field}")
-        return Sources(sources.subject, other).request
+        return Sources(sources.context, other).request
 
     def judge(self, request: Any, evidence: Any) -> Outcome:
         return Outcome(same(request, evidence), f"{self.field} is {shown(evidence)}")

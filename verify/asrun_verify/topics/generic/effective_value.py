@@ -47,9 +47,9 @@ class InForce(Check[ValuesInUse], frozen=True):
         if request in (None, "auto", row_of(setting).in_use.left_to_choose):
             raise NotApplicable("the choice is left to the framework")
         name = IN_FORCE + (self.of or setting)
-        if name not in sources.subject.record.seen:
-            trouble, unneeded = sources.subject.record.trouble(name), row_of(setting).in_use.unneeded
-            if unneeded and not trouble and IN_FORCE + "trained" in sources.subject.record.seen:
+        if name not in sources.context.record.seen:
+            trouble, unneeded = sources.context.record.trouble(name), row_of(setting).in_use.unneeded
+            if unneeded and not trouble and IN_FORCE + "trained" in sources.context.record.seen:
                 raise NeverReached(unneeded)
             raise Unobserved(trouble or "the run was not seen to use this setting")
         return ValuesInUse(setting, [one.value for one in sources.observations(name)])

@@ -54,7 +54,7 @@ class Equal(Check[list[Seen]], frozen=True):
         if is_hidden(sources.request):
             raise Unobserved("a credential is not recorded, so it cannot be compared")
         seen = sources.observations(where=self.where)
-        home = sources.subject.record.configured_by.get(sources.field.name, set())
+        home = sources.context.record.configured_by.get(sources.field.name, set())
         count = len({one.stamp.id for one in seen} - (home if self.where == "worker" else set()))
         if count < self.processes and not any(one.site.relayed for one in seen):
             sources.gap = f"only {count} of {counted(self.processes, 'process')} observed it"

@@ -54,7 +54,7 @@ class ResolvedValue(Check[Statements], frozen=True):
     is_final = finality.always
 
     def gather(self, sources: Sources) -> Statements:
-        field, resolved = sources.field, sources.subject.resolved
+        field, resolved = sources.field, sources.context.resolved
         names = dict.fromkeys([field.name, field.setting or field.name])
         found = [statement for name in names for statement in resolved.get(name, [])]
         if not found:
@@ -89,7 +89,7 @@ class RanksAsked(Check[Statements], frozen=True):
 
     def gather(self, sources: Sources) -> Statements:
         name, setting = sources.field.name, sources.field.setting
-        ranks = [p for p in sources.subject.record.processes if name in p.requests and not p.stamp.worker]
+        ranks = [p for p in sources.context.record.processes if name in p.requests and not p.stamp.worker]
         if len(ranks) < 2 or may_differ_by_rank(setting or name):
             raise NotApplicable("only one process configured it")
         sources.cite("each rank's configuration")

@@ -85,7 +85,7 @@ class RateFloor(Check[Descent], frozen=True):
     def gather(self, sources: Sources) -> Descent:
         if amount_of(sources.request) <= 0:
             raise NotApplicable("no minimum learning rate is configured")
-        return _descent(reading.recorded_series(sources), has_ended=bool(sources.subject.files))
+        return _descent(reading.recorded_series(sources), has_ended=bool(sources.context.files))
 
     def judge(self, request: Any, evidence: Descent) -> Outcome:
         agrees = 0.999 * float(request) <= evidence.lowest < _NEAR_THE_FLOOR * float(request)

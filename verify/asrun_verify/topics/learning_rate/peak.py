@@ -69,7 +69,7 @@ def _may_be_built_on(sources: Sources, rate: float, group: GroupRange) -> bool:
     if lowest == highest:
         is_as_built = any(math.isclose(base, highest, rel_tol=1e-5) for base in bases)
         return not is_as_built and is_typed(sources, "warmup_epochs")
-    is_a_part = sources.subject.files is None or first_step(sources) > 0
+    is_a_part = sources.context.files is None or first_step(sources) > 0
     return is_a_part or reading.recorded_series(sources).is_rising or highest >= _MISSED_BETWEEN_STEPS * rate
 
 
@@ -158,7 +158,7 @@ def _peak_was_missed(judged: Judged[Any]) -> None:
         went_past = first_step(sources) and not reading.recorded_series(sources).is_rising
         if not (went_past or any(group.reaches(peak) for group in series.groups)):
             raise _why_not_reached(sources)
-    elif sources.subject.files and (log := directory_of(sources).log):
+    elif sources.context.files and (log := directory_of(sources).log):
         last, warmup = log.fact.step, _unfinished_warmup(sources, peak)
         if last <= NEARLY * warmup:
             raise NeverReached(f"the log ends at step {last:,}, inside a warmup of {warmup:,.0f} steps")
@@ -167,7 +167,7 @@ def _peak_was_missed(judged: Judged[Any]) -> None:
 def _unfinished_warmup(sources: Sources, peak: float) -> float:
     """Return the steps of the warmup, or 0 if the log shows that the learning rate came to its peak."""
     try:
-        fit = fitted(sources, reading.logged_series(Sources(sources.subject, sources.field)))
+        fit = fitted(sources, reading.logged_series(Sources(sources.context, sources.field)))
     except Unobserved:
         has_warmup = sources.setting("lr_scheduler_type") not in WITHOUT_WARMUP
         return (finite(sources.setting("warmup_steps")) or 0) if has_warmup else 0

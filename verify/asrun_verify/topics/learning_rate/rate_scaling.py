@@ -26,7 +26,7 @@ _USUAL_REFERENCES = (1, 256)
 def _switched_on(sources: Sources, pattern: re.Pattern[str]) -> dict[str, Any]:
     """Find the user-set keys of this form that are switched on, in whatever section."""
     found = {}
-    for field in sources.subject.fields:
+    for field in sources.context.fields:
         parts = field.name.lower().replace("-", "_").split(".")
         if field.origin != "default" and any(pattern.fullmatch(".".join(parts[-n:])) for n in (1, 2)):
             found[field.name] = canonical(unpack(field.value))
@@ -64,7 +64,7 @@ def batch_factors(sources: Sources) -> list[float]:
     """Compute the factors that the usual rules give for the batches seen. A script may have its own rule."""
     if not batch_scaling(sources):
         return []
-    switches, ranks = str(_switched_on(sources, SCALES_THE_RATE)).lower(), sources.subject.record.world_size
+    switches, ranks = str(_switched_on(sources, SCALES_THE_RATE)).lower(), sources.context.record.world_size
     factors: list[float] = [ranks] if SCALES_BY_RANKS.search(switches) else []
     with suppress(Unobserved, ValueError):
         loader = probes.latest(sources, Loader)

@@ -220,7 +220,7 @@ def _saved_bases(directory: Directory) -> list[float]:
 
 def other_scheduler(sources: Sources) -> str | None:
     """Name what schedules the learning rate in place of transformers, if the arguments ask for anything."""
-    if sources.subject.files is None:
+    if sources.context.files is None:
         return None
     directory = directory_of(sources)
     if directory.arguments is None:

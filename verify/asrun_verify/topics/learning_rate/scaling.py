@@ -36,7 +36,7 @@ def _scaling_changes_nothing(judged: Judged[ScaledPeaks]) -> None:
 def _script_has_its_own_rule(judged: Judged[ScaledPeaks]) -> None:
     """Excuse every learning rate but one that stayed as it was configured, on several ranks."""
     peaks = judged.evidence
-    if not (peaks.is_unscaled and peaks.factors and judged.sources.subject.record.world_size > 1):
+    if not (peaks.is_unscaled and peaks.factors and judged.sources.context.record.world_size > 1):
         raise Unobserved(f"{judged.outcome.observed}, which may follow a rule of the script's own")
 
 

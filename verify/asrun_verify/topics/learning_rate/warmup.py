@@ -40,7 +40,7 @@ def _schedule_has_no_warmup(judged: Judged[FittedWarmup]) -> None:
     """Leave a warmup that Trainer's schedule ignores to `warmup_possible`."""
     sources, name = judged.sources, judged.evidence.fit.configured.name
     is_ignored = name in WITHOUT_WARMUP and judged.evidence.ran.name == name
-    if float(sources.request) and is_ignored and sources.subject.files and _has_known_schedules(sources):
+    if float(sources.request) and is_ignored and sources.context.files and _has_known_schedules(sources):
         raise Unobserved(f"the {name} schedule has no warmup")
 
 

@@ -42,7 +42,7 @@ class StepMakeup(NamedTuple):
 
 def _number_may_count_all_ranks(judged: Judged[StepMakeup]) -> None:
     sources, step = judged.sources, judged.evidence
-    on_all_ranks = step.batches * sources.subject.record.world_size
+    on_all_ranks = step.batches * sources.context.record.world_size
     if not step.framework_runs_loop and on_all_ranks == amount_of(sources.request):
         raise Unobserved(f"steps had {step.describe()} on each rank, and it may count those of all")
 
@@ -145,7 +145,7 @@ class LossWeight(Check[LossWeights], frozen=True):
         micro_batches = _weighed_micro_batches(sources, steps)
         totals = [sum(step.totals) for step in steps if len(step.totals) == micro_batches]
         had_gradients = [step.had_gradients for step in steps if step.had_gradients]
-        if not had_gradients or len(probes.maybe(sources, Optimizer)) > sources.subject.record.world_size:
+        if not had_gradients or len(probes.maybe(sources, Optimizer)) > sources.context.record.world_size:
             return LossWeights(totals, micro_batches, [], gradients_arrived=False)
         arrived = any(gradient.norm for gradient in probes.maybe(sources, Gradient))
         return LossWeights(totals, micro_batches, had_gradients, arrived)
@@ -206,7 +206,7 @@ class TokenWeight(Check[TokenWeights], frozen=True):
     excuses = (_ranks_may_have_equal_tokens,)
 
     def gather(self, sources: Sources) -> TokenWeights:
-        if sources.subject.record.world_size == 1 or sources.field.origin == "default":
+        if sources.context.record.world_size == 1 or sources.field.origin == "default":
             raise NotApplicable("there is one rank, or nothing is configured")
         by_rank = [
             [step.per_item[0] for step in steps if step.per_item]

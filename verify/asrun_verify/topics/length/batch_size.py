@@ -195,7 +195,7 @@ class BatchSize(Check[BatchRows], frozen=True):
         if not (sizes := loader.sizes or loader.fed_sizes):
             raise Unobserved("the batches hold no tensors to count")
         drawn = max(sizes)
-        on_all_ranks = drawn * data_streams(sources.subject.record)
+        on_all_ranks = drawn * data_streams(sources.context.record)
         readings = [] if self.total else [drawn / (plan.batch_scale or 1)]
         if self.total:
             readings.append(on_all_ranks * micro_batches_a_step(sources))
@@ -231,7 +231,7 @@ class LastBatch(Check[Loader], frozen=True):
         rows, size = loader.rows or 0, max(loader.sizes, default=0)
         if rows and size and not rows % size:
             raise NeverReached("the data divides into whole batches")
-        if not 0 < size < rows or loader.passes < 2 or sources.subject.record.world_size > 1:
+        if not 0 < size < rows or loader.passes < 2 or sources.context.record.world_size > 1:
             raise Unobserved("no epoch of one rank was seen to end in a short batch, or to drop one")
         return loader
 

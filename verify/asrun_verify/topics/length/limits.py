@@ -21,7 +21,7 @@ def log_may_be_partial(judged: Judged[Any]) -> None:
 
 def has_key_switched_on(sources: Sources, pattern: re.Pattern[str]) -> bool:
     return any(
-        field.value and pattern.search(field.name.replace("-", "_")) for field in sources.subject.fields
+        field.value and pattern.search(field.name.replace("-", "_")) for field in sources.context.fields
     )
 
 
@@ -39,7 +39,7 @@ def raise_if_stopped_early(sources: Sources, other_limit: str, after: str) -> No
     else:
         certain = 0 < limit <= done or has_key_switched_on(sources, SHORTENS_THE_RUN)
         # The trainings of one command may be the clients of a federated round, or trials that were pruned.
-        several = bool(sources.subject.siblings) or ending.optimizers > 1
+        several = bool(sources.context.siblings) or ending.optimizers > 1
         possible = several or first_step(sources) > 0 or ending.evaluated or limit > 0
     if certain:
         raise NeverReached(f"another limit, or early stopping, ended the run after {after}")

@@ -14,7 +14,7 @@ from asrun_verify.values.plain_data import dig
 
 def aside(sources: Sources) -> Sources:
     """Return access to the launch for evidence that a count can do without, even if its probe failed."""
-    return Sources(sources.subject, sources.field)
+    return Sources(sources.context, sources.field)
 
 
 def logged_progress(sources: Sources) -> Log:
@@ -53,7 +53,7 @@ def passes_a_batch(sources: Sources) -> float:
 
     It is above 1 for a loop with several losses, or a loss that caches its gradients in chunks.
     """
-    if not (reports := sources.subject.record.seen.get(Loader.name)):
+    if not (reports := sources.context.record.seen.get(Loader.name)):
         return 1.0
     # In a launch that was cut short, the batches were last counted some steps before its end.
     last = [one for one in reports if one.stamp.rank == reports[0].stamp.rank][-1]

@@ -173,7 +173,7 @@ def live_adapter(sources: Sources) -> Adapter:
 
 def base_tensors(sources: Sources) -> dict[str, Stored] | None:
     """Return the tensors of the model that `--base` names, or None if it was not given."""
-    base = sources.subject.elsewhere.base
+    base = sources.context.elsewhere.base
     if base is None:
         return None
     tensors = stored(base, Directory(base).home, "model")

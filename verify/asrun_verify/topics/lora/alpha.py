@@ -45,7 +45,7 @@ def _converted_as_it_was_saved(judged: Judged[list[StatedAlphas]]) -> None:
 
 def _matrices_may_be_rescaled(judged: Judged[list[StatedAlphas]]) -> None:
     """Abstain unless the file holds the LoRA matrices exactly as they were trained."""
-    trained = trained_model(judged.sources.subject.record)
+    trained = trained_model(judged.sources.context.record)
     samples = _closest(judged.sources.request, judged.evidence).samples
     if trained is None or any(each.after not in samples for each in trained.changed if is_lora(each)):
         raise Unobserved(
@@ -66,7 +66,7 @@ class AlphaSaved(Check[list[StatedAlphas]], frozen=True):
 
     def gather(self, sources: Sources) -> list[StatedAlphas]:
         amount_of(sources.request)
-        launch = sources.subject
+        launch = sources.context
         files = launch.shared_files or sources.files
         saved = launch.own_models or exported_models(files)
         saved = saved if any(model.tensors for model in saved) else newest_checkpoints(files)[::-1]
@@ -110,7 +110,7 @@ class AlphaInFile(AlphaSaved, frozen=True):
 
     def gather(self, sources: Sources) -> list[StatedAlphas]:
         amount_of(sources.request)
-        if Plan.name in sources.subject.record.seen:
+        if Plan.name in sources.context.record.seen:
             raise NotApplicable("the record tells more")
         adapter = adapter_of(sources, bare=True)
         if not adapter.is_bare:

@@ -205,7 +205,7 @@ class AdapterLayers(CountsFlaws[LiveLayers], frozen=True):
     doubts = (_applies_to_no_layer,)
 
     def gather(self, sources: Sources) -> LiveLayers:
-        setting, context = sources.field.setting or "", sources.subject
+        setting, context = sources.field.setting or "", sources.context
         if sources.request in (None, {}, []) or setting not in _RULES:
             raise NotApplicable("nothing is configured")
         adapter = live_adapter(sources)

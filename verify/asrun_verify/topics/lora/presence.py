@@ -55,18 +55,18 @@ def _user_set(sources: Sources) -> list[Field]:
 
     PEFT's own config is left out: it describes an adapter which exists, perhaps only to be used frozen.
     """
-    fields = sources.subject.fields
+    fields = sources.context.fields
     return [each for each in fields if each.origin != "default" and each.source.where != "LoraConfig"]
 
 
 def _trained_layers(sources: Sources) -> TrainedLayers:
     """Return what trained, once the launch has ended: a training may add its adapter after some steps."""
-    if sources.subject.files is None:
+    if sources.context.files is None:
         probes.ending(sources)
     if probes.maybe(sources, Adapter):
         return TrainedLayers(sources.field.name, list(probes.latest(sources, Adapter).modules.values()))
     if not probes.maybe(sources, NoPeftLora):
-        trouble = sources.subject.record.trouble(NoPeftLora.name)
+        trouble = sources.context.record.trouble(NoPeftLora.name)
         raise Unobserved(trouble or "the trained model's layers were not seen")
     looks = probes.every(sources, NoPeftLora)
     pairs = max(each.pairs for each in looks)
@@ -78,7 +78,7 @@ def _trained_layers(sources: Sources) -> TrainedLayers:
 def _shows_the_rest_of(sources: Sources, method: Any) -> bool:
     """Tell whether the run shows what QLoRA or `freeze` means besides the presence or absence of LoRA."""
     if method == "qlora":
-        return any(one.value for one in sources.subject.record.seen.get(IN_FORCE + "quantization_bit", []))
+        return any(one.value for one in sources.context.record.seen.get(IN_FORCE + "quantization_bit", []))
     reports = probes.maybe(sources, Weights) if method == "freeze" else []
     return any("t" not in each.role and not each.moved for report in reports for each in report.tensors)
 
@@ -86,7 +86,7 @@ def _shows_the_rest_of(sources: Sources, method: Any) -> bool:
 def _another_training_had_the_adapter(judged: Judged[TrainedLayers]) -> None:
     if judged.evidence.lora_in_training():
         return
-    for other in judged.sources.subject.siblings:
+    for other in judged.sources.context.siblings:
         by_hand = any(one.value.get("pairs") for one in other.seen.get(NoPeftLora.name, []))
         if Adapter.name in other.seen or by_hand:
             raise Unobserved("another training of the same command had the adapter")

@@ -83,7 +83,7 @@ class LoraTargets(Check[Targets], frozen=True):
         ]
         model = directory.mapping(directory.home + "config.json")
         layers = count(model.get("num_hidden_layers")) if model.get("model_type") in _SAME_LAYERS else None
-        every = sources.subject.by_name.get("lora_target_linear")
+        every = sources.context.by_name.get("lora_target_linear")
         return Targets(adapter.facts, adapter.config, matrices, layers, bool(every and every.value))
 
     def judge(self, request: Any, evidence: Targets) -> Outcome:

@@ -36,7 +36,7 @@ class ReferenceDistance(NamedTuple):
 def _optional_log(sources: Sources) -> Log | None:
     """Return the launch's log, if it has one, without citing it."""
     try:
-        return log_of(Sources(sources.subject, sources.field))
+        return log_of(Sources(sources.context, sources.field))
     except (NotApplicable, Unobserved):
         return None
 
@@ -53,7 +53,7 @@ def _farthest(column: dict[int, float], centre: float) -> float | None:
 def distance_from_reference(sources: Sources) -> ReferenceDistance:
     losses, margins = _logged(sources, "loss"), _logged(sources, "rewards/margins")
     live = [one.from_ln2 for one in probes.maybe(sources, Losses) if one.from_ln2 is not None]
-    taken = [len(process.steps) for process in sources.subject.record.processes]
+    taken = [len(process.steps) for process in sources.context.record.processes]
     return ReferenceDistance(
         max([max(losses, default=0) - first_step(sources), *taken]),
         max(live, default=None),

@@ -34,7 +34,7 @@ class RewardsVary(Check[Rewards], frozen=True):
             raise NotApplicable("no reward function is configured")
         probes.ending(sources)
         if not probes.maybe(sources, Rewards):
-            trouble = sources.subject.record.trouble(Rewards.name)
+            trouble = sources.context.record.trouble(Rewards.name)
             raise Unobserved(trouble or "no trainer that asrun knows scored any completions")
         rewards = probes.latest(sources, Rewards)
         if flat := flat_rewards(sources):
@@ -66,7 +66,7 @@ class RewardWeights(Check[list[Advantages]], frozen=True):
         if not isinstance(sources.request, list) or len(sources.request) < 2:
             raise NotApplicable("there is nothing to weigh")
         if not probes.maybe(sources, Advantages):
-            trouble = sources.subject.record.trouble(Advantages.name)
+            trouble = sources.context.record.trouble(Advantages.name)
             raise Unobserved(trouble or "no two rewards both differed between the completions of a prompt")
         groups = probes.every(sources, Advantages)
         if len(groups[0].rewards[0]) != len(sources.request):

@@ -143,7 +143,7 @@ def _warning(signal: LoggedSignal) -> str | None:
 def _later_steps_may_outweigh_them(judged: Judged[Losses]) -> None:
     """Wait for the end of a launch in which only some losses were not finite."""
     losses = judged.evidence
-    if 0 < losses.not_finite < losses.count and judged.sources.subject.files is None:
+    if 0 < losses.not_finite < losses.count and judged.sources.context.files is None:
         probes.ending(judged.sources)
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from asrun_verify.checks import resolve
 from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.context.measurements import Reading, Results, refs_of
+from asrun_verify.context.measurements import MeasuredResults, Results, refs_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
 from asrun_verify.topics.measurements.measurement import reading_of
@@ -17,7 +17,7 @@ from asrun_verify.values.wording import counted, listed
 Threshold = float | list[float] | None
 
 
-class Gate(Check[Reading], frozen=True):
+class Gate(Check[MeasuredResults], frozen=True):
     """The figure is `at_least` and `at_most` these values, by a gate that accepts known-good input.
 
     A list gives each item a threshold of its own, which every item must meet; the known-answer inputs
@@ -47,18 +47,18 @@ class Gate(Check[Reading], frozen=True):
         )
         return -math.inf if low is None else low, math.inf if high is None else high
 
-    def held(self, reading: Reading, results: Results) -> list[float]:
+    def held(self, reading: MeasuredResults, results: Results) -> list[float]:
         """Return what is compared with the thresholds: each item, or the one figure."""
         if self.per_item:
             return [math.nan if result is None else float(result) for result in results]
         return [reading.figure_of(results)]
 
-    def trips(self, reading: Reading, results: Results) -> list[int]:
+    def trips(self, reading: MeasuredResults, results: Results) -> list[int]:
         """List the places, among the values of `held`, that are beyond their thresholds."""
         held = enumerate(self.held(reading, results))
         return [index for index, value in held if not _within(value, *self.bounds(index))]
 
-    def gather(self, sources: Sources) -> Reading:
+    def gather(self, sources: Sources) -> MeasuredResults:
         reading = reading_of(sources)
         lists = {"thresholds": self.at_least, "upper thresholds": self.at_most}
         lists |= {"known-good inputs": reading.good, "known-bad inputs": reading.bad}  # type: ignore[dict-item]
@@ -69,7 +69,7 @@ class Gate(Check[Reading], frozen=True):
             sources.gap = "the gate was never shown to accept known-good input"
         return reading
 
-    def judge(self, request: Any, evidence: Reading) -> Outcome:
+    def judge(self, request: Any, evidence: MeasuredResults) -> Outcome:
         tripped = self.trips(evidence, evidence.results)
         observed = f"{evidence} {'fails' if tripped else 'passes'} the gate ({self._spelt(tripped)})"
         figures = {"measurement": evidence.figure, "passes": not tripped}
@@ -90,7 +90,7 @@ class Gate(Check[Reading], frozen=True):
         sides = {"at least": self.at_least, "at most": self.at_most}
         return " and ".join(f"{side} {value:.6g}" for side, value in sides.items() if value is not None)
 
-    def failures(self, request: Any, evidence: Reading) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: MeasuredResults) -> Iterable[Failure]:
         count = len(evidence.results)
         if evidence.bad:
             name, results = "the known-bad input", evidence.bad

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from asrun_verify.checks.base import Check, Failure, Outcome
-from asrun_verify.context.measurements import PREFIX, Named, Reading, is_rounding, last_of
+from asrun_verify.context.measurements import PREFIX, MeasuredResults, Named, is_rounding, last_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
 from asrun_verify.record.evidence import typed
@@ -15,18 +15,18 @@ from asrun_verify.topics.measurements.quoted import SourceStatus, status_of
 from asrun_verify.values.wording import counted
 
 
-def reading_of(sources: Sources) -> Reading:
+def reading_of(sources: Sources) -> MeasuredResults:
     """Return the results of the field's measurement. Raises `Unobserved` if it gave none."""
-    name, record = sources.field.name, sources.subject.record
+    name, record = sources.field.name, sources.context.record
     if PREFIX + name not in record.seen and not record.trouble(PREFIX + name):
         raise Unobserved(f"{name} was declared, and the measurement never ran")
     sources.observations(PREFIX + name)
     if "problem" in (value := last_of(record, name)):
         raise Unobserved(value["problem"])
-    return typed(value, Reading)
+    return typed(value, MeasuredResults)
 
 
-class FigureCheck(Check[Reading], frozen=True):
+class FigureCheck(Check[MeasuredResults], frozen=True):
     """The stated figure follows from the per-item results, and the instrument is shown to be alive.
 
     Results that are all zero are what a dead instrument gives too, so they are inert until a known-answer
@@ -38,10 +38,10 @@ class FigureCheck(Check[Reading], frozen=True):
     cannot_see = "Whether the instrument measures what its name says, or the outputs came from this corpus."
     next_step = "State the figure that the items give; if the controls read alike, fix the instrument."
 
-    def gather(self, sources: Sources) -> Reading:
+    def gather(self, sources: Sources) -> MeasuredResults:
         return reading_of(sources)
 
-    def judge(self, request: Any, evidence: Reading) -> Outcome:
+    def judge(self, request: Any, evidence: MeasuredResults) -> Outcome:
         observed = f"{evidence}, by {evidence.instrument}"
         figures = {
             "measurement": evidence.figure,
@@ -60,7 +60,7 @@ class FigureCheck(Check[Reading], frozen=True):
         )
         return Outcome(is_rounding(request, evidence.figure), observed, warning, figures)
 
-    def failures(self, request: Any, evidence: Reading) -> Iterable[Failure]:
+    def failures(self, request: Any, evidence: MeasuredResults) -> Iterable[Failure]:
         if not any(evidence.results + evidence.good + evidence.bad):
             # A dead instrument would have left these very results.
             yield Failure(
@@ -72,8 +72,8 @@ class FigureCheck(Check[Reading], frozen=True):
 class Arms(NamedTuple):
     """A measurement and its baseline."""
 
-    now: Reading
-    before: Reading
+    now: MeasuredResults
+    before: MeasuredResults
     standing: SourceStatus
 
     def only_value(self) -> float | None:
@@ -109,7 +109,7 @@ class Comparison(Check[Arms], frozen=True):
         reading = reading_of(sources)
         if reading.baseline is None:
             raise Unobserved("the measurement names no baseline")
-        return Arms(reading, reading.baseline.reading, status_of(reading.baseline, sources.subject))
+        return Arms(reading, reading.baseline.reading, status_of(reading.baseline, sources.context))
 
     def judge(self, request: Any, evidence: Arms) -> Outcome:
         now, before, standing = evidence
@@ -137,7 +137,7 @@ class Comparison(Check[Arms], frozen=True):
         yield Failure("a baseline from another instrument", request, evidence._replace(before=other))
 
 
-def _mismatch(now: Reading, before: Reading) -> str | None:
+def _mismatch(now: MeasuredResults, before: MeasuredResults) -> str | None:
     for kind in ("instrument", "corpus"):
         ours, theirs = getattr(now, kind), getattr(before, kind)
         if not ours.matches(theirs):

@@ -101,7 +101,7 @@ class Quoted(EarlyCheck[Quotation], frozen=True):
 
     def gather(self, sources: Sources) -> Quotation:
         source = self.taken(sources, Cited)
-        return Quotation(source, status_of(source, sources.subject))
+        return Quotation(source, status_of(source, sources.context))
 
     def judge(self, request: Any, evidence: Quotation) -> Outcome:
         source, (superseded, warning) = evidence

@@ -67,7 +67,7 @@ class RegimeCoverage(Check[SampledRegimes], frozen=True):
             raise ValueError("production needs at least one axis, and a regime on each")
 
     def gather(self, sources: Sources) -> SampledRegimes:
-        model, context = reading_of(sources).model, sources.subject
+        model, context = reading_of(sources).model, sources.context
         found = [*in_record(context.fields, context.record), *in_notes(context.facts.get("notes", []))]
         if context.launch is None and context.files:
             found += in_run(context.files.tree)

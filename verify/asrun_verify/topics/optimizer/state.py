@@ -170,7 +170,7 @@ class StateKept(Check[OptimizerAtStart], frozen=True):
     is_final = finality.always
 
     def gather(self, sources: Sources) -> OptimizerAtStart:
-        launch = sources.subject.launch
+        launch = sources.context.launch
         if not sources.request or launch is None:
             raise NotApplicable("no resume is configured")
         optimizer = probes.every(sources, Optimizer)[0]

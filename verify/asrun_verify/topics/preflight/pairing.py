@@ -41,7 +41,7 @@ class PairingAudit(Check[list[Field]], frozen=True):
 
     def gather(self, sources: Sources) -> list[Field]:
         own = sources.field
-        return [key for key in sources.subject.fields if key.name != own.name and key.source == own.source]
+        return [key for key in sources.context.fields if key.name != own.name and key.source == own.source]
 
     def unmet(self, keys: list[Field]) -> list[str]:
         """Name the required keys that no check could confirm, those with a waiver last."""

@@ -95,7 +95,7 @@ class TemplateRendered(Check[Renderings], frozen=True):
         _digests(sources.request)
         rendered = [one for one in probes.maybe(sources, Template) if one.role == "rendered"]
         if not rendered:
-            trouble = sources.subject.record.trouble(Template.name)
+            trouble = sources.context.record.trouble(Template.name)
             raise Unobserved(trouble or "no process applied a chat template")
         known = [one for one in probes.every(sources, Template) if one.role != "rendered"]
         return Renderings(rendered, known)

@@ -59,13 +59,13 @@ class LossTokenDelta(Check[MaskCounts], frozen=True):
 
     def gather(self, sources: Sources) -> MaskCounts:
         recounted = self._recount(sources)
-        if recounted and sources.field.name not in sources.subject.record.seen:
+        if recounted and sources.field.name not in sources.context.record.seen:
             return MaskCounts(None, recounted)
         seen = sources.observations()
         return MaskCounts(_reported(seen), recounted, any(one.step for one in seen))
 
     def _recount(self, sources: Sources) -> TokenCounts | None:
-        given, own = sources.subject.elsewhere.data, sources.subject.files
+        given, own = sources.context.elsewhere.data, sources.context.files
         if own is None:
             return None
         files, is_named = given or own, bool(given or self.data)

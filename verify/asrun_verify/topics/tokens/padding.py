@@ -131,7 +131,7 @@ class BoundariesFed(CountsFlaws[Tokens], frozen=True):
         if sources.request is not True:
             raise NotApplicable("nothing is configured")
         tokens = tokens_fed(sources)
-        if not _joins_examples(sources) or IN_FORCE + "boundary_marks" in sources.subject.record.seen:
+        if not _joins_examples(sources) or IN_FORCE + "boundary_marks" in sources.context.record.seen:
             raise NotApplicable("the examples were not joined, or their boundaries are marked in another way")
         return tokens
 
@@ -208,7 +208,7 @@ class Packing(Check[PackedSequences], frozen=True):
             prepared_packed=any(one.packed for one in sets),
             tokens=tokens_fed(sources) if for_training else Tokens(),
             boundaries_forwarded=all(one.boundaries for one in probes.maybe(sources, PackedInput)),
-            is_meant_to_isolate=IN_FORCE + "packing_isolates" not in sources.subject.record.seen,
+            is_meant_to_isolate=IN_FORCE + "packing_isolates" not in sources.context.record.seen,
         )
 
     def judge(self, request: Any, evidence: PackedSequences) -> Outcome:

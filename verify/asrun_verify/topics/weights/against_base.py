@@ -149,7 +149,7 @@ class MergedAdapter(Check[Differences], frozen=True):
 
     def gather(self, sources: Sources) -> Differences:
         directory = directory_of(sources)
-        if sources.subject.elsewhere.adapter is None or not entry_of(
+        if sources.context.elsewhere.adapter is None or not entry_of(
             directory.files, directory.home, "model"
         ):
             raise NotApplicable("no merge is claimed")

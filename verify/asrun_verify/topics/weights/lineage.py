@@ -68,7 +68,7 @@ class BaseOf(EarlyCheck[Bases], ComparesBases, frozen=True):
 
     def gather(self, sources: Sources) -> Bases:
         trained_on = self.taken(sources, Checkpoint)
-        target = model_identity.of_field(sources.field, sources.subject.record)
+        target = model_identity.of_field(sources.field, sources.context.record)
         if target is None:
             raise Unobserved(
                 "the configured value is not a local folder, and a name does not identify weights"
@@ -86,7 +86,7 @@ class GivenBase(ComparesBases, frozen=True):
     next_step = "Merge into, and verify against, the very weights that the training loaded."
 
     def gather(self, sources: Sources) -> Bases:
-        elsewhere = sources.subject.elsewhere
+        elsewhere = sources.context.elsewhere
         if elsewhere.base is None:
             raise NotApplicable("no base was given")
         trained_on = model_identity.base_of(elsewhere.adapter or sources.files)
@@ -118,7 +118,7 @@ class Borrowed(EarlyCheck[BorrowedSetting], frozen=True):
     same: list[Axis] = []
 
     def gather(self, sources: Sources) -> BorrowedSetting:
-        written_for, context = self.taken(sources, Checkpoint), sources.subject
+        written_for, context = self.taken(sources, Checkpoint), sources.context
         base = model_identity.base_in(context.fields, context.record)
         if base is None and context.elsewhere.base:
             base = model_identity.of_directory(context.elsewhere.base)
@@ -164,7 +164,7 @@ def _size(recipe: Checkpoint, base: Checkpoint) -> Sameness:
 
 def _key_for_new_weights(sources: Sources) -> str | None:
     """Name a user-set key, such as `random_init`, that takes only the architecture from the base model."""
-    user_set = (each for each in sources.subject.fields if each.origin != "default")
+    user_set = (each for each in sources.context.fields if each.origin != "default")
     return next((each.name for each in user_set if starts_from_scratch(each.name, unpack(each.value))), None)
 
 
@@ -193,7 +193,7 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
         loaded = probes.latest(sources, BaseMatch)
         if not loaded.matrices:
             raise Unobserved("the base is quantised or sharded")
-        context = sources.subject
+        context = sources.context
         if is_later_stage(context.record, context.siblings) and not _key_for_new_weights(sources):
             return msgspec.structs.replace(loaded, replaced=[])  # The earlier stage changed them.
         return loaded

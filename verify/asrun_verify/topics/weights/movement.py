@@ -62,7 +62,7 @@ def trained_tensors(sources: Sources) -> list[Parameter]:
 
 def frozen_state(sources: Sources) -> FrozenState:
     """Return what was seen of the buffers. It is empty for a record from before there was such a probe."""
-    sources.gap = sources.gap or sources.subject.record.trouble(FrozenState.name)
+    sources.gap = sources.gap or sources.context.record.trouble(FrozenState.name)
     return (probes.maybe(sources, FrozenState) or [FrozenState([], [])])[-1]
 
 
@@ -72,7 +72,7 @@ def stayed(tensors: list[Parameter]) -> bool:
 
 def other_key(sources: Sources, pattern: re.Pattern[str]) -> str | None:
     """Name another key that is switched on and whose name matches."""
-    others = (f for f in sources.subject.fields if f.name != sources.field.name and unpack(f.value))
+    others = (f for f in sources.context.fields if f.name != sources.field.name and unpack(f.value))
     return next((each.name for each in others if pattern.search(each.name.lower())), None)
 
 
@@ -80,7 +80,7 @@ def abstain_if_thawed(sources: Sources, observed: str) -> None:
     """Raise `Unobserved` if the freeze may have been meant for only a part of the training."""
     if key := other_key(sources, THAWS):
         raise Unobserved(f"{observed}, which {key} may allow")
-    if is_later_stage(sources.subject.record, sources.subject.siblings):
+    if is_later_stage(sources.context.record, sources.context.siblings):
         raise Unobserved(f"{observed}, but the freeze may be meant for an earlier stage")
 
 

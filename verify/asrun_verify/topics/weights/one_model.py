@@ -101,7 +101,7 @@ def _adapter_beside_model(sources: Sources) -> AdapterBesideModel | None:
         tensors_in(files, shipped_paths(files, home))
     except Unobserved:
         return AdapterBesideModel(has_weights=True, may_be_the_runs_own=True)
-    rank = sources.subject.by_setting.get("lora.r")
+    rank = sources.context.by_setting.get("lora.r")
     configures_lora = rank is not None and "adapter_config.json" not in rank.source.where
     in_checkpoints = any(entry_of(files, folder, "adapter") for folder in directory.checkpoints())
     return AdapterBesideModel(has_weights=True, may_be_the_runs_own=configures_lora or in_checkpoints)

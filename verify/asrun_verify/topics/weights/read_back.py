@@ -145,7 +145,7 @@ class SavedIsTrained(Check[ReadBack], frozen=True):
     doubts = (_weights_were_not_seen, _comparison_is_inconclusive)
 
     def gather(self, sources: Sources) -> ReadBack:
-        launch = sources.subject
+        launch = sources.context
         files = launch.files or launch.shared_files
         if files is None:
             raise NotApplicable("a later launch went on from this one")

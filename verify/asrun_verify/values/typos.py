@@ -6,7 +6,7 @@ _SHORTEST_WORD = 4
 """A letter's difference in a shorter word makes another word: `top_k` and `top_p`."""
 
 
-def is_slip(typed_name: str, known: str) -> bool:
+def is_typo(typed_name: str, known: str) -> bool:
     """Tell whether two names differ only in case and separators, or in one letter added, changed or moved."""
     first, second = (re.split(r"[-_]", name.lower()) for name in (typed_name, known))
     if "".join(first) == "".join(second):

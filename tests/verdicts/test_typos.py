@@ -1,13 +1,13 @@
 import pytest
 
-from asrun_verify.values.slips import is_slip
+from asrun_verify.values.typos import is_typo
 
 
 @pytest.mark.parametrize(
     "typed", ["lora_droput", "lora_dropuot", "lora_drapout", "lora_dropouts", "LoraDropout"]
 )
 def test_a_slip(typed):
-    assert is_slip(typed, "lora_dropout")
+    assert is_typo(typed, "lora_dropout")
 
 
 @pytest.mark.parametrize(
@@ -15,4 +15,4 @@ def test_a_slip(typed):
     ["beta1 beta2", "top_k top_p", "min_lr max_lr", "fp16 bf16", "layer layer2", "encoder decoder", "lr lr"],
 )
 def test_two_words(names):
-    assert not is_slip(*names.split())
+    assert not is_typo(*names.split())
