@@ -45,7 +45,7 @@ def test_every_worker_is_heard(here, method, state, expected):
 RANKS = """
 import sys
 import asrun
-from asrun.recorder import ranks
+from asrun.publishing import ranks
 
 ranks.PATIENCE = float(sys.argv[3])
 run = asrun.start("out")
@@ -189,7 +189,7 @@ def test_a_probe_that_fails_leaves_its_field_unobserved_with_the_reason(run, her
 
 TWO_SAVES = """
 import os, pathlib, time, asrun
-from asrun.recorder import ranks
+from asrun.publishing import ranks
 
 ranks.PATIENCE = 2
 run = asrun.start("out")

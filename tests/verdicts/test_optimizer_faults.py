@@ -27,9 +27,11 @@ def test_the_kind_of_clipping_shows_only_where_the_two_differ(kind, norm, elemen
     assert verdict(ClippingKind(), settings, Gradient(norm, element)) == expected
 
 
-@pytest.mark.parametrize(("norm", "expected"), [(3, "confirmed"), (2, "inert")])
-def test_elements_at_the_limit_whose_norm_is_at_twice_the_limit(norm, expected):
-    assert verdict(Clipping(), {"max_grad_norm": 1}, Gradient(norm, 1)) == expected
+@pytest.mark.parametrize(
+    ("norm", "element", "expected"), [(2, 1, "confirmed"), (1, 0.3, "confirmed"), (1, 0.5, "inert")]
+)
+def test_a_norm_at_the_limit_must_differ_from_elements_at_half_of_it(norm, element, expected):
+    assert verdict(Clipping(), {"max_grad_norm": 1}, Gradient(norm, element)) == expected
 
 
 @pytest.mark.parametrize(("other", "expected"), [([0.9, 0.999], "confirmed"), ([0.8, 0.9], "inert")])

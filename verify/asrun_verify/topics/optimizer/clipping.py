@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from asrun_schema.probe_evidence.optimizer import Gradient
 from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
@@ -162,6 +164,15 @@ class Clipping(Check[AppliedGradients], frozen=True):
             agrees,
             f"the optimizer applied gradients of size up to {max(sizes):.4g}, in "
             f"{counted(len(sizes), 'sampled step')}",
+        )
+
+    def failures(self, request: Any, evidence: AppliedGradients) -> Iterable[Failure]:
+        doubled = [
+            replace(one, norm=2 * one.norm, largest=2 * one.largest, largest_norm=2 * (one.largest_norm or 0))
+            for one in evidence.gradients
+        ]
+        yield Failure(
+            "gradients that were clipped at twice the limit", request, evidence._replace(gradients=doubled)
         )
 
     def is_final(self, sources: Sources) -> bool:
