@@ -35,6 +35,13 @@ LENGTHENS_THE_RUN = re.compile(r"(cooldown|extra|pretrain|finetune)_epochs")
 SPLITS_A_BATCH = re.compile(r"mini_?batch|micro_?batch|chunk|rollout")
 PER_DEVICE = re.compile(r"device|micro")
 """A batch size that is that of one forward pass on one device."""
+NAMES_A_DEVICE = re.compile(r"device")
+"""A batch size that says outright that it is one device's."""
+
+OF_THE_LOADER = re.compile(r"loader")
+"""A number of workers that is the DataLoader's, and not that of the encoding."""
+
+SWITCHES_QLORA = re.compile(r"qlora")
 
 ZERO_STAGE = re.compile(r"(.*\.)?((ds|deepspeed|zero|zero_optimization)[_.])*stage")
 """A script's own key for the ZeRO stage."""

@@ -14,6 +14,7 @@ from asrun_verify.context import probes
 from asrun_verify.context.examples import epochs_fed
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
+from asrun_verify.settings.naming.related import OF_THE_LOADER
 from asrun_verify.values.numbers import number
 from asrun_verify.values.wording import counted
 
@@ -85,7 +86,7 @@ def _number_may_be_adapted(judged: Judged[WorkerOutput]) -> None:
     sources, workers = judged.sources, judged.evidence.workers
     if judged.evidence.describe_repeats():
         return
-    if "loader" not in sources.field.name:
+    if not OF_THE_LOADER.search(sources.field.name):
         encoders = {1 + (shard.shard or 0) for shard in probes.maybe(sources, MapShard)} - {1}
         if 0 < workers < float(sources.request) or sources.request in encoders:
             raise Unobserved(f"the loader had {counted(workers, 'worker')}, which may have another cause")

@@ -14,6 +14,7 @@ from asrun_verify.context.directory import directory_of, log_of
 from asrun_verify.context.shards import data_streams
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
+from asrun_verify.settings.naming.related import NAMES_A_DEVICE, PER_DEVICE
 from asrun_verify.topics.length.progress import micro_batches_a_step, step_limit
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
@@ -127,7 +128,7 @@ class TrainersBatch(Check[LoggedBatch], frozen=True):
     def gather(self, sources: Sources) -> LoggedBatch:
         directory, name = directory_of(sources), sources.field.name
         batch = directory.log.fact.batch if directory.log else None
-        for_a_device = "device" in name or "micro" in name
+        for_a_device = bool(PER_DEVICE.search(name))
         if directory.arguments or not batch or not for_a_device or amount_of(sources.request) < 1:
             raise NotApplicable(
                 "the saved arguments give the batch size, or the key may mean the total batch size"
@@ -199,7 +200,7 @@ class BatchSize(Check[BatchRows], frozen=True):
         readings = [] if self.total else [drawn / (plan.batch_scale or 1)]
         if self.total:
             readings.append(on_all_ranks * micro_batches_a_step(sources))
-        elif "device" not in sources.field.name:
+        elif not NAMES_A_DEVICE.search(sources.field.name):
             readings += [on_all_ranks * micro_batches_a_step(sources), on_all_ranks]
         return BatchRows(loader, drawn, readings, self.total)
 

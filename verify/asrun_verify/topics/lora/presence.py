@@ -14,6 +14,7 @@ from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.settings.comparisons import canonical
+from asrun_verify.settings.naming.related import SWITCHES_QLORA
 from asrun_verify.settings.naming.tuning import lora_switch, may_choose_another_method, shapes_new_lora
 from asrun_verify.values.wording import counted
 
@@ -127,7 +128,7 @@ class LoraSwitch(Check[TrainedLayers], frozen=True):
         if lora_switch(sources.field.name, sources.request) is None or sources.field.origin == "default":
             raise NotApplicable("nothing is configured")
         found = _trained_layers(sources)
-        method = "qlora" if "qlora" in sources.field.name else canonical(sources.request)
+        method = "qlora" if SWITCHES_QLORA.search(sources.field.name) else canonical(sources.request)
         if method not in (True, False, None, "lora", "full") and not _shows_the_rest_of(sources, method):
             sources.gap = "this method is more than the presence or absence of LoRA"
         return found
