@@ -55,3 +55,13 @@ def test_an_edit_to_an_instruments_helper_changes_its_digest_in_any_folder_of_th
         (here / folder / "metric.py").write_text(f"def part(): return {body}\ndef score(x): return part()\n")
         seen.add(python(here / folder, "-B", "-c", ask).stdout)
     assert len(seen) == 2
+
+
+def test_a_library_that_pip_put_beside_the_script_is_not_the_users_code(here):
+    for name in ("stack/fit.py", "stacked/own.py", "stack-1.dist-info/METADATA"):
+        (here / name).parent.mkdir()
+        (here / name).touch()
+    (here / "stack-1.dist-info/RECORD").write_text("stack/fit.py,,\n")
+    ask = "import os; from asrun.recorder.user_code import is_users_file as f; "
+    ask += "print([f(os.path.abspath(name)) for name in ('stack/fit.py', 'stacked/own.py', 'train.py')])"
+    assert python(here, "-c", ask).stdout.strip() == "[False, True, True]"

@@ -53,7 +53,7 @@ def command(directory: str, style: str, key: str | None, builder: str | None, **
 
 
 def _refuse_other_files(report: Report, has_files: bool) -> None:
-    """The record would vouch for files that its run did not make."""
+    """Refuse a directory that has changed: the record would vouch for files that its run did not make."""
     if not has_files:
         raise CannotJudge(f"{report.path} holds no file")
     earlier = {step.id for step in report.chain if step.place == "earlier"}

@@ -99,7 +99,7 @@ class SpoolFolder:
         return sorted(self.path.glob("*.jsonl"))
 
     def directories(self) -> dict[str, str]:
-        """The output directory that each process learnt, by the process's id."""
+        """Return the output directory that each process learnt, by the process's id."""
         return {path.stem: os.fsdecode(path.read_bytes()) for path in sorted(self.path.glob("*.directory"))}
 
     def append(self, kind: str, row: object) -> None:

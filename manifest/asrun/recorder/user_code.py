@@ -1,5 +1,6 @@
 """Decides whose code a file is: the user's, Python's, a library's or asrun's own."""
 
+import csv
 import hashlib
 import os
 import sys
@@ -53,7 +54,7 @@ def owner_of(path: str) -> Owner:
         return Owner.SITE_PACKAGES
     if path.startswith(_STANDARD):
         return Owner.PYTHON
-    if path.startswith(_install_folders()):
+    if path.startswith(_installed_by_target()):
         return Owner.PIP_TARGET
     return Owner.LIBRARY_CHECKOUT if _top_package(folders) in _TRAINING_LIBRARIES else Owner.USER
 
@@ -71,12 +72,35 @@ def _top_package(folders: list[str]) -> str | None:
 
 
 @cache
-def _install_folders() -> tuple[str, ...]:
-    """List the folders of PYTHONPATH that `pip install --target` filled, but for that of the job itself."""
-    folders = (os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    filled = (os.path.join(each, "") for each in folders if glob("*.dist-info", root_dir=each))
-    own = [os.path.join(os.getcwd(), ""), *map(os.path.abspath, sys.argv[:1])]
-    return tuple(each for each in filled if not any(path.startswith(each) for path in own))
+def _installed_by_target() -> tuple[str, ...]:
+    """List the beginnings of the paths that `pip install --target` filled.
+
+    That is a whole folder of PYTHONPATH. In the job's own folder, it is only what each package lists.
+    """
+    script = os.path.abspath(next(iter(sys.argv), ""))
+    here = os.path.join(os.getcwd(), "")
+    found: list[str] = []
+    for each in {*os.environ.get("PYTHONPATH", "").split(os.pathsep), here, os.path.dirname(script)}:
+        folder = os.path.join(os.path.abspath(each), "")
+        packages = glob("*.dist-info", root_dir=folder)
+        if packages and not (here.startswith(folder) or script.startswith(folder)):
+            found.append(folder)
+            continue
+        for package in packages:
+            tops = tuple(folder + name for name in _top_names(Path(folder, package)))
+            found += () if script.startswith(tops) else tops
+    return tuple(found)
+
+
+def _top_names(package: Path) -> set[str]:
+    """List the modules and the folders, each with its final slash, that a package put beside its metadata.
+
+    It opens the list of files itself: the file log asks whose a file is at each open but for asrun's own.
+    """
+    with suppress(OSError, ValueError), open(package / "RECORD", encoding="utf-8", newline="") as record:
+        paths = (row[0].partition("/") for row in csv.reader(record) if row and row[0].endswith(".py"))
+        return {top + os.sep * bool(slash) for top, slash, _ in paths}
+    return set()
 
 
 def as_pip_installed(root: Path, paths: Collection[str]) -> set[str]:

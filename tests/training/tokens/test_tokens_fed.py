@@ -3,6 +3,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import json
+import random
+import sys
 from pathlib import Path
 
 import datasets
@@ -10,6 +12,7 @@ import lab
 import transformers
 from twins import after, twin
 
+import asrun
 from runs import pairs, verdicts
 
 OTHER = (
@@ -285,3 +288,25 @@ def test_an_end_of_turn_is_missed_only_where_it_is_known(bench, has_tokenizer):
 
     warned = [finding.code for finding in lab.record(script).findings]
     assert ("end_supervised" in warned) == has_tokenizer
+
+
+def test_encoding_a_cached_set_again_leaves_the_scripts_own_state_alone(bench):
+    lab.forked(lambda: lab.chats().to_json("chats.jsonl"))
+    Path("own_encoding.py").write_text(
+        "import random\ngenerator = random.Random(0)\n"
+        "def encode(row):\n    generator.random()\n    return {'input_ids': [3, 4, 5], 'labels': [3, 4, 5]}\n"
+    )
+
+    def script():
+        sys.path.insert(0, ".")
+        import own_encoding
+
+        rows = datasets.Dataset.from_json("chats.jsonl").map(own_encoding.encode, remove_columns="messages")
+        Path("drawn").write_text(str(own_encoding.generator.random()))
+        lab.loop(batches=lab.loader(rows))
+
+    lab.forked(script)
+    report = lab.record(script)
+    assert Path("drawn").read_text() == str(random.Random(0).random())
+    assert pairs(asrun.verify("out", all=True), "loss_mask")["cache_fresh"] == "confirmed"
+    assert report.ok

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from asrun.capture import named_files
 from asrun.instrument.evidence import emit, evidence_missing, log
@@ -14,6 +14,7 @@ from asrun.instrument.patch import Watch, arguments, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.files import touched_files
+from asrun.probes.forked import in_a_fork
 from asrun.probes.randomness import undisturbed
 from asrun.probes.tokens.templates import TemplateRenderer
 from asrun.recorder.stamps import is_worker
@@ -96,10 +97,20 @@ def _mapping(dataset: Any, *args: Any, **kwargs: Any) -> Watch:
             _encode_again(dataset, arguments(type(dataset).map, args, kwargs), result, len(paths))
 
 
+class _Encodings(NamedTuple):
+    """Holds the token columns of the first examples from two calls of the function, and what it rendered."""
+
+    first: dict[str, list[Any]]
+    second: dict[str, list[Any]]
+    is_templated: bool
+    templates: list[str]
+
+
 def _encode_again(dataset: Any, options: dict[str, Any], cached: Any, shards: int) -> None:
     """Encode the first examples again, and record how many of the cached ones differ.
 
     A batched function gets its whole first batch again, because it may pad or join examples within it.
+    The function runs in a fork, since it may draw from a generator of the script's, or count its calls.
     """
     columns = [name for name in cached.column_names if _TOKEN_COLUMN.fullmatch(name)]
     if not any("ids" in name for name in columns):
@@ -119,17 +130,27 @@ def _encode_again(dataset: Any, options: dict[str, Any], cached: Any, shards: in
         "load_from_cache_file": False,
     }
     renderer = SESSION.watcher(TemplateRenderer)
-    renders = renderer.renders
-    with SESSION.watcher(DatasetCache).encoding_again():
-        head = dataset.select(range(size), keep_in_memory=True)
-        first, second = (_head(head.map(**options | {"new_fingerprint": "again"}), columns) for _ in range(2))
+
+    def encode_twice() -> _Encodings:
+        renders = renderer.renders
+        with SESSION.watcher(DatasetCache).encoding_again():
+            head = dataset.select(range(size), keep_in_memory=True)
+            both = [_head(head.map(**options | {"new_fingerprint": "again"}), columns) for _ in range(2)]
+        return _Encodings(both[0], both[1], renderer.renders > renders, renderer.rendered())
+
+    if (encodings := in_a_fork(encode_twice)) is None:
+        reason = "cached examples were reused, and the function that made them did not run in a fork"
+        evidence_missing([CacheHit], reason)
+        return
+    first, second, is_templated, templates = encodings
+    renderer.add_rendered(templates)
     if first != second:
         evidence_missing([CacheHit], "cached examples were reused, and the function that made them is random")
         return
     kept, count = _head(cached, columns), len(first[columns[0]])
     differing = {name: sum(a != b for a, b in zip(first[name], kept[name], strict=False)) for name in columns}
     stale = {name: rows for name, rows in differing.items() if rows}
-    emit(CacheHit(count, stale, renderer.renders > renders), "datasets.map")
+    emit(CacheHit(count, stale, is_templated), "datasets.map")
 
 
 def _head(dataset: Any, columns: list[str]) -> dict[str, list[Any]]:

@@ -74,9 +74,18 @@ class TemplateRenderer(Watcher):
         finally:
             self._is_scoring = before
 
+    def rendered(self) -> list[str]:
+        """List the templates that this process has encoded examples with."""
+        return [use.template for use, count in self._uses.items() if count > _A_GLANCE]
+
+    def add_rendered(self, templates: list[str]) -> None:
+        """Count the templates that a fork has rendered, and reported, on this process's behalf."""
+        for template in templates:
+            self._uses[_TemplateUse(os.getpid(), log().stamp.id, template)] += _A_GLANCE + 1
+
     def was_rendered(self, template: object) -> bool:
         """Tell whether this process has encoded examples with the template."""
-        return any(use.template == template and count > _A_GLANCE for use, count in self._uses.items())
+        return template in self.rendered()
 
     def text_of(self, configured: Any) -> str | None:
         """Return the text of a configured template or of its file, if it is one that can be rendered."""

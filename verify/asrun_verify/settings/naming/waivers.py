@@ -96,9 +96,12 @@ _HINTS = {
     "a label or a destination of logs; the training never reads it": [
         Hint(r"run_name|(tracker_)?project_name|exp(eriment)?_name|expname", _identifier),
         Hint(r"_?notes|_comments?|description", _texts),
-        Hint(r"logging_dir|log_?dir", _text),
-        Hint(r"project|experiment", _text, is_ambiguous=True),
-        Hint(r"tags", _texts, is_ambiguous=True),
+        Hint(r"logging_dir|log_?(dir|file)", _text),
+        Hint(r"project", _text, is_ambiguous=True),
+        # Outside a section about logging, these may just as well choose the examples.
+        Hint(
+            r"(log(s|ging|ger)?|track(ing|er)|meta(data)?|hub)\.(tags|experiment)", _texts, is_ambiguous=True
+        ),
         # Hydra's templates name the phase so. In GLUE's scripts and their kin, it picks the data.
         Hint(r"task_name", _spelt("train|eval|debug|default"), is_ambiguous=True),
         Hint(r"report_to", _any_of(_texts, _off)),
@@ -128,6 +131,7 @@ _HINTS = {
         Hint(r"output_dir|out_?dir|outf|save_dir|default_root_dir|cache_dir|work_dir", _text),
         # In a section about the model or the data, such a folder is an input.
         Hint(r"(checkpoint|ckpt|results?)_dir|dirpath", _text, is_ambiguous=True),
+        Hint(r"((model_)?checkpoint|ckpt)\.filename", _text, is_ambiguous=True),
         Hint(r"output", looks_like_a_path, is_ambiguous=True),
         Hint(r"overwrite_output_dir|save_on_each_node|save_safetensors|local_files_only", _switch),
         Hint(r"push_to_hub|hub_(private(_repo)?|always_push)", _switch),
