@@ -1,7 +1,6 @@
 """What a measurement records, where readings are found, and the figure that follows from one."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, Literal
@@ -21,9 +20,17 @@ PREFIX = "probe.measurement."
 Results = list[bool | float | None]
 """One number an item, and never its text. None where the instrument gave no result."""
 Statistic = Literal["mean", "median", "min", "max", "sum"]
+
+
+def _median(values: Sequence[float]) -> float:
+    import statistics  # It is slow to import, and every verification imports this module.
+
+    return statistics.median(values)
+
+
 STATISTICS: dict[str, Callable[[list[float]], float]] = {
     "mean": lambda values: sum(values) / len(values),
-    "median": statistics.median,
+    "median": _median,
     "min": min,
     "max": max,
     "sum": sum,

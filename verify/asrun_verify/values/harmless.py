@@ -4,25 +4,26 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from asrun_verify.values.patterns import Pattern
 from asrun_verify.values.plain_words import is_a_path, is_plain
 from asrun_verify.values.secret_names import is_secret, is_secret_name
 from asrun_verify.values.secrets import REDACTED
 
-_OF_A_LABEL = re.compile(
+_OF_A_LABEL = Pattern(
     r"(?i)(.*[._-])?(name|tags?|label|project|group|experiment|exp|description|notes?|comments?|version|revision"
     r"|rev|ref|branch|commit|sha\d*|md5|hash|digest|checksum|fingerprint|(run|job|sweep|trial|model|wandb|repo)_id"
     r"|model|dataset|data|tokenizer|path|file|dir|class|cls|type|dtype|arch(itecture)?|implementation|target_)s?"
 )
 """The value of such a key names something, and may have a short id in it."""
-_OF_A_COMMAND = re.compile(r"(?i)(.*[._-])?(cmds?|commands?|hooks?|shell|setup)")
-_OF_EXAMPLES = re.compile(
+_OF_A_COMMAND = Pattern(r"(?i)(.*[._-])?(cmds?|commands?|hooks?|shell|setup)")
+_OF_EXAMPLES = Pattern(
     r"(?i)(.*[._-])?(examples|samples|(few_?)?shots|demos|demonstrations|messages|conversations|dialog(ue)?s"
     r"|utterances|rows|records)(\..*)?"
 )
-_IN_A_COMMAND = re.compile(r"(^|\s)(--?[A-Za-z]|&&|login\s)")
-_FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
-_ASSIGNMENT = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*=)(.+)")
-_URL = re.compile(r"""["']?https?://""")
+_IN_A_COMMAND = Pattern(r"(^|\s)(--?[A-Za-z]|&&|login\s)")
+_FLAG = Pattern(r"--?[A-Za-z][\w.-]*")
+_ASSIGNMENT = Pattern(r"([-+]{0,2}[A-Za-z_][\w.-]*=)(.+)")
+_URL = Pattern(r"""["']?https?://""")
 """`publishable` has judged such a word already."""
 _BEFORE_A_PROGRAM = ("&&", "||", "|", ";")
 _SHORTEST_PASSWORD = 6

@@ -6,26 +6,28 @@ Generated keys are not, and neither are most passwords. Nothing here knows any p
 
 import re
 
-_RUN = re.compile(r"[A-Za-z0-9]+")
-_PIECE = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
-_UNPRONOUNCEABLE = re.compile(
+from asrun_verify.values.patterns import Pattern
+
+_RUN = Pattern(r"[A-Za-z0-9]+")
+_PIECE = Pattern(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_UNPRONOUNCEABLE = Pattern(
     r"^[^aeiouy]*$|[^aeiouy]{6}|q[^uwal_]|j[^aeiou]|[^aeioubdn]j|z[^aeiouyzl]|[^aeiouyn]x|x[^aeiouyptcl]|v[^aeiouyl]"
 )
-_ABBREVIATION = re.compile(r"[A-Z]{2,8}|[A-Z]?[a-z]{1,5}")
+_ABBREVIATION = Pattern(r"[A-Z]{2,8}|[A-Z]?[a-z]{1,5}")
 _SHORT, _LONG = 8, 20
 """A shorter run of letters and digits than the first is no key. One as long as the second is no mere id."""
 _LONGER_THAN_A_WORD = 16
 _MOST_ABBREVIATED = 3
-_HEX = re.compile(r"(?i)(?=.*\d)[0-9a-f]{8,}")
-_UUID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_SERIAL = re.compile(r"\w{4}(-\w{4}){3,}|\w{5}(-\w{5}){3,}|\w{6}(-\w{6}){2,}")
-_DIGEST = re.compile(r"[0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}")
-_FILE = re.compile(r".*\.[a-z][a-z0-9]{1,10}")
-_START_OF_A_PATH = re.compile(r"(\.{0,2}|~|[A-Z]:|\w{2,10}:/)[/\\]+\.?|")
-_WITH_A_PASSWORDS_SIGNS = re.compile(
+_HEX = Pattern(r"(?i)(?=.*\d)[0-9a-f]{8,}")
+_UUID = Pattern(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_SERIAL = Pattern(r"\w{4}(-\w{4}){3,}|\w{5}(-\w{5}){3,}|\w{6}(-\w{6}){2,}")
+_DIGEST = Pattern(r"[0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}")
+_FILE = Pattern(r".*\.[a-z][a-z0-9]{1,10}")
+_START_OF_A_PATH = Pattern(r"(\.{0,2}|~|[A-Z]:|\w{2,10}:/)[/\\]+\.?|")
+_WITH_A_PASSWORDS_SIGNS = Pattern(
     r"(?!\$[a-z_]+\d?$)(?=.*[A-Za-z])(?=.*\d)[^\\([{<]*(?<![.*])([!$%^&*?@]|#(?!\d+$))[^\\([{<]*"
 )
-_WORD_AND_YEAR = re.compile(r"(?=.*[a-z])(?=.*[A-Z]).*[A-Za-z]\d{4}.*")
+_WORD_AND_YEAR = Pattern(r"(?=.*[a-z])(?=.*[A-Z]).*[A-Za-z]\d{4}.*")
 
 
 def is_plain(word: str, is_a_label: bool = False) -> bool:

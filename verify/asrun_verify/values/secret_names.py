@@ -5,6 +5,8 @@ decide.
 import re
 from functools import lru_cache
 
+from asrun_verify.values.patterns import Pattern
+
 
 def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
@@ -33,11 +35,9 @@ _OF_THE_DATA = _set(
 )
 _OF_A_PASS = _set("first second third last one two single multi forward backward low high band per each by")
 _KEYS = _set("key keys token tokens pat")
-_GLUED = re.compile(rf"({'|'.join(sorted(_OF_A_SERVICE))})(key|token|secret|pass|pw)|.*(password|passwd).*")
-_WORD = re.compile(r"[Ss]3|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PLAIN_WORDS = re.compile(
-    r"_?[A-Za-z][a-z]{0,19}(?:(?:[_./ -]|(?=[A-Z]))[A-Za-z][a-z]{0,19}){0,5}[_.]?\d{0,2}"
-)
+_GLUED = Pattern(rf"({'|'.join(sorted(_OF_A_SERVICE))})(key|token|secret|pass|pw)|.*(password|passwd).*")
+_WORD = Pattern(r"[Ss]3|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_PLAIN_WORDS = Pattern(r"_?[A-Za-z][a-z]{0,19}(?:(?:[_./ -]|(?=[A-Z]))[A-Za-z][a-z]{0,19}){0,5}[_.]?\d{0,2}")
 
 
 def is_secret_name(name: str) -> bool:

@@ -1,12 +1,12 @@
 """Which setting a config's key stands for."""
 
-import re
 from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Any
 
 from asrun_verify.settings.table import SETTINGS
 from asrun_verify.values.numbers import number
+from asrun_verify.values.patterns import Pattern
 
 _SETTINGS = {
     name: row.name
@@ -16,29 +16,29 @@ _SETTINGS = {
 }
 _LOOSE = {name for row in SETTINGS.values() for name in row.loose_aliases.split()}
 _IN_LORA = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "targets": "target_modules"}
-_LORA_SECTION = re.compile(r"(lora|peft|adapter)(_config|_args)?")
+_LORA_SECTION = Pattern(r"(lora|peft|adapter)(_config|_args)?")
 # A key in any other section may mean anything: `eval.batch_size`, `discriminator.lr`, `augment.eps`.
-_TRAINING_SECTION = re.compile(
+_TRAINING_SECTION = Pattern(
     r"(train(ing|er)?|sft|dpo|fit|run|finetune|optim(izer|ization)?|(lr_)?scheduler|data(set|module|loader)?|loader"
     r"|train_(data_?)?loader"
     r"|solver|optim_wrapper|model|module|tokenizer|hyper_?param(eter)?s|h?params|config|args|init|general|common|experiment|logging)"
     r"(_?(args|arguments|config|params|kwargs))?"
 )
 # These keys are ambiguous under data.* and model.*: `data.seed`, `model.steps`.
-_PART_SECTION = re.compile(r"((train_)?(data(set|module|loader)?|loader)|tokenizer|model)(_\w+)?")
-_AMBIGUOUS = re.compile(
+_PART_SECTION = Pattern(r"((train_)?(data(set|module|loader)?|loader)|tokenizer|model)(_\w+)?")
+_AMBIGUOUS = Pattern(
     r"(random_)?seed|steps|weights|loss|schedule|beta[12s]|top_k|max_norm"
     r"|momentum|gamma|step_size|decay_rate|b[12]"
 )
-_OPTIMIZER_SECTION = re.compile(r"(optim(izer|ization)?|solver)(_\w+)?")
-_SCHEDULER_SECTION = re.compile(r"(lr_)?scheduler(_\w+)?")
+_OPTIMIZER_SECTION = Pattern(r"(optim(izer|ization)?|solver)(_\w+)?")
+_SCHEDULER_SECTION = Pattern(r"(lr_)?scheduler(_\w+)?")
 _IN_SCHEDULER = {"factor": "lr_decay_factor", "steps": None, "epochs": None}
 _ARGUMENTS_OF_A_CLASS = ("init_args", "params", "args", "kwargs")
 _NAMED_BY_SECTION = {
     **dict.fromkeys(["optim", "optimizer"], "optim"),
     **dict.fromkeys(["scheduler", "lr_scheduler"], "lr_scheduler_type"),
 }
-_ONE_VALUE = re.compile(r".*(_kwargs|_pattern|deepspeed|fsdp_config|accelerator_config)")
+_ONE_VALUE = Pattern(r".*(_kwargs|_pattern|deepspeed|fsdp_config|accelerator_config)")
 
 
 def is_one_value(name: str) -> bool:

@@ -2,12 +2,14 @@
 
 import re
 
+from asrun_verify.values.patterns import Pattern
+
 _AMOUNT = r"batch|accum|ranks|world|epoch|max_steps|num_steps|\bsteps|data|rows|samples|pack|length|seq_len"
 _PRECISION = r"dtype|bf16|fp16|tf32|precision|quant|[48]bit"
 _TRAINED = r"model|lora|peft|adapter|target_modules|modules_to_save|freez|frozen|trainable|layers|hidden"
 _RATE = r"learning_rate|(?<![a-z])lr(?![a-z])|sched|warmup"
 CAUSES = {
-    kind: re.compile(pattern, re.IGNORECASE)
+    kind: Pattern(pattern, re.IGNORECASE)
     for kind, pattern in {
         "step times": "attn|attention|compile|checkpointing|accum|ranks|world|device|use_cpu|liger|deepspeed"
         rf"|fsdp|offload|threads|optim(izer)?(?![.\w])|{_PRECISION}|{_TRAINED}",

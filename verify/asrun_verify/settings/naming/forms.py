@@ -1,6 +1,5 @@
 """The check that suits a key which is no known setting, by the form of its name and the type of its value."""
 
-import re
 from typing import Any
 
 from asrun_schema.values import Content
@@ -8,13 +7,14 @@ from asrun_verify.settings.naming.paths import is_folder
 from asrun_verify.settings.naming.tuning import tuning_check
 from asrun_verify.settings.row import CheckUse, use
 from asrun_verify.values.numbers import number
+from asrun_verify.values.patterns import Pattern
 
 _PART = (
     r"(head|classifier|backbone|encoder|decoder|embed(ding)?s?|lora|adapter|projector|vision|text|bert"
     r"|critic|actor|generator|discriminator|d|g|muon|adamw?|sparse|dense)"
 )
-_RATE_OF_A_PART = re.compile(rf"{_PART}_(lr|learning_rate)|(lr|learning_rate)_{_PART}")
-_DROPOUT = re.compile(r"\w*(dropout(_prob|_rate)?|pdrop)")
+_RATE_OF_A_PART = Pattern(rf"{_PART}_(lr|learning_rate)|(lr|learning_rate)_{_PART}")
+_DROPOUT = Pattern(r"\w*(dropout(_prob|_rate)?|pdrop)")
 _OPTIMIZER_OPTIONS = ("history_size", "max_iter", "ns_steps", "rho")
 
 

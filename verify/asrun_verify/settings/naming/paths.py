@@ -1,13 +1,13 @@
 """What a key that names a path means to be done with it."""
 
-import re
 from typing import Any
 
 from asrun_verify.settings.naming.aliases import setting_of
+from asrun_verify.values.patterns import Pattern
 
 DATA = ("train_data", "eval_data", "data_dir")
-_OUTPUT = re.compile(r"(.*_)?(save|out|output|export|dest|dst|write|dump)(_.*|file|path)?")
-_PATH = re.compile(
+_OUTPUT = Pattern(r"(.*_)?(save|out|output|export|dest|dst|write|dump)(_.*|file|path)?")
+_PATH = Pattern(
     r".*[/\\].*|\.\.?|.+\.(pth?|ckpt|bin|safetensors|gguf|onnx|pkl|np[yz]|jsonl?|csv|txt|parquet|zip)"
     r"|out|outputs?|results?|runs?|checkpoints?"
 )

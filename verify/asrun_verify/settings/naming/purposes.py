@@ -2,6 +2,8 @@
 
 import re
 
+from asrun_verify.values.patterns import Pattern
+
 _LABEL = r"tags?|notes?|comments?|title|owner|author|description|desc|memo|experiment|(run|job)_(name|id)"
 _MAY_BE_A_LABEL = rf"{_LABEL}|name|id|label|group|project|prefix|suffix|version|run|trial|nickname|team"
 _NUMBERS_A_RUN = r"(run|job|trial|exp(eriment)?)(_(name|id))?"
@@ -10,12 +12,12 @@ _PLUMBING = (
     r"|timeout|backend|port|deterministic|checkpointing|offload|overwrite|trust|resume|fused|mmap|download"
     r"|(eval|val|valid|test|predict|inference)_(batch_size|bs)|chunk_size|(use|no)_cache"
 )
-_FILLED_IN = re.compile(
+_FILLED_IN = Pattern(
     r"logging_dir|run_name|report_to|debug|disable_tqdm|local_rank|hub_model_id|ref_model_init_kwargs"
     r"|half_precision_backend"
     r"|lora\.(peft_type|peft_version|base_model_name_or_path|revision|auto_mapping|\w+_config|use_bdlora)"
 )
-_OF_ONE_RANK = re.compile(r"((local|node|machine|global)_)?rank|device|gpu(_id)?|argument \d+")
+_OF_ONE_RANK = Pattern(r"((local|node|machine|global)_)?rank|device|gpu(_id)?|argument \d+")
 _BY_RANK = ("seed", "device_map", "_dir", "run_name")
 
 

@@ -6,34 +6,35 @@ from typing import Any
 from asrun_verify.artifacts.lora import names_of
 from asrun_verify.settings.comparisons import canonical
 from asrun_verify.settings.row import CheckUse, use
+from asrun_verify.values.patterns import Pattern
 
 _LORA = r"(q?lora|peft)"
-_SWITCH = re.compile(
+_SWITCH = Pattern(
     rf"(.*\.)?((use|enable|apply|with|do|is|add)_)?{_LORA}(_enabled?)?"
     rf"|(.*\.)?{_LORA}(_config|_args)?\.(enabled?|use|apply|active|on)"
 )
-_OPPOSITE_SWITCH = re.compile(rf"(.*\.)?((no|disable)_{_LORA}|(use_|do_)?full_(ft|(fine_?)?tun(e|ing)))")
-_METHOD = re.compile(
+_OPPOSITE_SWITCH = Pattern(rf"(.*\.)?((no|disable)_{_LORA}|(use_|do_)?full_(ft|(fine_?)?tun(e|ing)))")
+_METHOD = Pattern(
     r"(.*\.)?(adapter|peft|((fine_?)?tun(e|er|ing)|train(ing)?|sft|ft|peft|adapter)(_(type|method|mode|strategy))?)"
 )
-_ANY_CHOICE = re.compile(r"(.*[._])?(type|method|mode|strategy)")
-_WITH_LORA = re.compile(r"(q|rs|long|ada)?lora\+?|q?dora")
-_WITHOUT = re.compile(r"full([-_ ]?(ft|model|param\w*|(fine[-_]?)?tun(e|ing)))?|fft|freeze")
+_ANY_CHOICE = Pattern(r"(.*[._])?(type|method|mode|strategy)")
+_WITH_LORA = Pattern(r"(q|rs|long|ada)?lora\+?|q?dora")
+_WITHOUT = Pattern(r"full([-_ ]?(ft|model|param\w*|(fine[-_]?)?tun(e|ing)))?|fft|freeze")
 # A finished adapter may be loaded and merged, and the whole model trained afterwards.
-_OF_A_FINISHED_ADAPTER = re.compile(r"path|dir|file|ckpt|checkpoint|weights?$|scales?$|strength|merge")
-_FROZEN_LAYERS = re.compile(r"freeze_(n_|first_|bottom_)?layers|(num|n)_(frozen|freeze)_layers")
+_OF_A_FINISHED_ADAPTER = Pattern(r"path|dir|file|ckpt|checkpoint|weights?$|scales?$|strength|merge")
+_FROZEN_LAYERS = Pattern(r"freeze_(n_|first_|bottom_)?layers|(num|n)_(frozen|freeze)_layers")
 _FREEZE = r"(?:freeze|frozen)"
-_FROZEN_PART = re.compile(rf"(?:.*\.)?(?:{_FREEZE}_(\w+?)(?:dings?|s)?|(\w+)[._]{_FREEZE})")
-_FROZEN_NAMES = re.compile(rf"(.*\.)?{_FREEZE}(_(modules|parts|prefixes|param(eter)?s|layers))?")
-_WHOLE = re.compile(r"model|train(ing|er)?|(fine_?)?tun(e|ing)|config|args")
-_NO_WEIGHTS = re.compile(
+_FROZEN_PART = Pattern(rf"(?:.*\.)?(?:{_FREEZE}_(\w+?)(?:dings?|s)?|(\w+)[._]{_FREEZE})")
+_FROZEN_NAMES = Pattern(rf"(.*\.)?{_FREEZE}(_(modules|parts|prefixes|param(eter)?s|layers))?")
+_WHOLE = Pattern(r"model|train(ing|er)?|(fine_?)?tun(e|ing)|config|args")
+_NO_WEIGHTS = Pattern(
     r"seed|config|cfg|graph|data\w*|split|rng|random\w*|noise|mask|cache|env|dep|requirement"
 )
-_FROM_SCRATCH = re.compile(
+_FROM_SCRATCH = Pattern(
     r"(\w+_)?(from_)?scratch|(use_)?rand(om)?_(init\w*|weights)|re_?init(iali[sz]e)?(_(weights|model))?"
     r"|no_pretrain(ed)?|config_only"
 )
-_PRETRAINED = re.compile(r"((use|load|from|is)_)?pretrained(_weights)?|load_weights")
+_PRETRAINED = Pattern(r"((use|load|from|is)_)?pretrained(_weights)?|load_weights")
 
 
 def _plain(name: str) -> str:

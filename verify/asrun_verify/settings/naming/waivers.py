@@ -13,18 +13,19 @@ from asrun_schema.values import Content
 from asrun_verify.settings.comparisons import canonical, never
 from asrun_verify.settings.naming.paths import looks_like_a_path
 from asrun_verify.values.numbers import count, number
+from asrun_verify.values.patterns import Pattern
 from asrun_verify.values.plain_data import plain_data
 
 Kind = Callable[[Any], bool]
 """A test of whether a value is of the kind that a waiver's reason speaks of."""
 
-_RUN_SECTION = re.compile(
+_RUN_SECTION = Pattern(
     r"(train(ing|er)?|sft|dpo|fit|finetune|run(time|ner)?|job|exp(eriment)?|project|meta(data)?|log(s|ging|ger)?"
     r"|track(ing|er)|monitor(ing)?|report(ing)?|paths?|dirs?|io|outputs?|sav(e|ing)|(model_)?checkpoint(s|ing)?"
     r"|ckpt|callbacks|hub|hf|huggingface|dist(ributed)?|ddp|env|system|setup|general|common|misc|base|defaults?"
     r"|config|cfg|args|h?params|hyper_?param(eter)?s|lightning)(_?(args|arguments|config|params|kwargs))?"
 )
-_PART_SECTION = re.compile(r"(\w+_)?(model|net(work)?|data(set|module)?|tokenizer|head|loss|teacher)")
+_PART_SECTION = Pattern(r"(\w+_)?(model|net(work)?|data(set|module)?|tokenizer|head|loss|teacher)")
 
 
 def _text(value: Any) -> bool:
@@ -183,7 +184,7 @@ _HINTS = {
     ],
 }
 _PATTERNS = [
-    (re.compile(rf"(?:.*\.)?(?:{hint.names})"), hint, reason)
+    (Pattern(rf"(?:.*\.)?(?:{hint.names})"), hint, reason)
     for reason, hints in _HINTS.items()
     for hint in hints
 ]

@@ -1,7 +1,6 @@
 """Finds the settings that ask the script to multiply the learning rate, and their factors."""
 
 import math
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -19,11 +18,12 @@ from asrun_verify.settings.naming.related import (
 )
 from asrun_verify.topics.length.progress import micro_batches_a_step
 from asrun_verify.values.numbers import finite
+from asrun_verify.values.patterns import Pattern
 
 _USUAL_REFERENCES = (1, 256)
 
 
-def _switched_on(sources: Sources, pattern: re.Pattern[str]) -> dict[str, Any]:
+def _switched_on(sources: Sources, pattern: Pattern) -> dict[str, Any]:
     """Find the user-set keys of this form that are switched on, in whatever section."""
     found = {}
     for field in sources.context.fields:

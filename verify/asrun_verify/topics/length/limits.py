@@ -1,6 +1,5 @@
 """Gives the reasons why a run may correctly end before its limit on steps or on epochs."""
 
-import re
 from typing import Any
 
 from asrun_schema.probe_evidence.training import Ability
@@ -12,6 +11,7 @@ from asrun_verify.errors import NeverReached, Unobserved
 from asrun_verify.settings.naming.related import SHORTENS_THE_RUN
 from asrun_verify.topics.length.progress import logged_progress
 from asrun_verify.values.numbers import finite
+from asrun_verify.values.patterns import Pattern
 
 
 def log_may_be_partial(judged: Judged[Any]) -> None:
@@ -19,7 +19,7 @@ def log_may_be_partial(judged: Judged[Any]) -> None:
         raise Unobserved("the model card's table may stop before the last step")
 
 
-def has_key_switched_on(sources: Sources, pattern: re.Pattern[str]) -> bool:
+def has_key_switched_on(sources: Sources, pattern: Pattern) -> bool:
     return any(
         field.value and pattern.search(field.name.replace("-", "_")) for field in sources.context.fields
     )

@@ -1,6 +1,5 @@
 """The evidence and the reasons to abstain that the checks of a freeze share."""
 
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from asrun_verify.settings.naming.related import THAWS
 from asrun_verify.tensors.trained_model import is_later_stage, is_lora
 from asrun_verify.topics.weights.model_parts import held_tensors, was_held
 from asrun_verify.topics.weights.trained import HALF_PRECISION, never_updated
+from asrun_verify.values.patterns import Pattern
 from asrun_verify.values.wording import counted, listed
 
 
@@ -70,7 +70,7 @@ def stayed(tensors: list[Parameter]) -> bool:
     return not any(tensor.moved for tensor in tensors)
 
 
-def other_key(sources: Sources, pattern: re.Pattern[str]) -> str | None:
+def other_key(sources: Sources, pattern: Pattern) -> str | None:
     """Name another key that is switched on and whose name matches."""
     others = (f for f in sources.context.fields if f.name != sources.field.name and unpack(f.value))
     return next((each.name for each in others if pattern.search(each.name.lower())), None)
