@@ -4,6 +4,8 @@ import pytest
 
 pytest.importorskip("trl")
 
+from importlib.metadata import version
+
 import lab
 import torch
 import trainers
@@ -13,6 +15,11 @@ from runs import errors, verdicts
 
 OWN_TEMPLATE = lab.tiny.TEMPLATE.replace("<start> {{ m.role }}", "<start> {{ m.role }} :")
 every_trainer = pytest.mark.parametrize("train", trainers.ALL, ids=lambda train: train.__name__)
+
+
+def shows_a_mask(train):
+    """A reward model's loss is on a score. Before TRL 1, DPO makes its mask inside the loss."""
+    return train is not trainers.reward and not (train is trainers.dpo and version("trl").startswith("0."))
 
 
 def model_for(train):
@@ -32,8 +39,8 @@ def tokenizer():
 def test_a_healthy_run_has_all_three(bench, train):
     report = lab.record(lambda: train(model_for(train), tokenizer()))
     wanted = {"chat_template": "confirmed", "attn_implementation": "confirmed", "loss_mask": "confirmed"}
-    if train is trainers.reward:
-        wanted["loss_mask"] = "unobserved"  # Its loss is on a score, and on no token.
+    if not shows_a_mask(train):
+        wanted["loss_mask"] = "unobserved"
     assert errors(report) == []
     assert {name: verdicts(report).get(name) for name in wanted} == wanted
 
@@ -52,9 +59,7 @@ def test_another_template_ships_and_attention_falls_back(bench, train):
     ]
 
 
-@pytest.mark.parametrize(
-    "train", [t for t in trainers.ALL if t is not trainers.reward], ids=lambda t: t.__name__
-)
+@pytest.mark.parametrize("train", list(filter(shows_a_mask, trainers.ALL)), ids=lambda t: t.__name__)
 def test_a_mask_that_leaves_nothing_to_learn(bench, train, monkeypatch):
     def emptied(collate):
         def empty(*args, **options):
