@@ -21,11 +21,6 @@ def always(check: Check[Any], sources: Sources) -> bool:
     return True
 
 
-def never(check: Check[Any], sources: Sources) -> bool:
-    """Leave every contradiction to the end of the launch."""
-    return False
-
-
 def if_built_once(check: Check[Any], sources: Sources) -> bool:
     """Tell whether the framework keeps the optimizer and the loader that it began with, as Trainer does."""
     return probes.plan(sources).can(Ability.APPLIES_DEFAULTS)

@@ -89,6 +89,10 @@ class Sources:
         self.gap: str | None = None
         """Why the evidence is incomplete: it can still contradict, but cannot confirm."""
 
+    def aside(self) -> "Sources":
+        """Return access to the launch that cites nothing and sets no gap, for optional evidence."""
+        return Sources(self.context, self.field)
+
     def cite(self, where: str) -> None:
         if where not in self.cited:
             self.cited.append(where)

@@ -1,6 +1,6 @@
 """Compiles a regular expression when it is first used.
 
-A verification uses few of the patterns in the tables, and compiling them all would be a tenth of its time.
+A verification uses few of the patterns in the tables, and compiling them all would slow its start.
 """
 
 import re

@@ -167,7 +167,7 @@ def _peak_was_missed(judged: Judged[Any]) -> None:
 def _unfinished_warmup(sources: Sources, peak: float) -> float:
     """Return the steps of the warmup, or 0 if the log shows that the learning rate came to its peak."""
     try:
-        fit = fitted(sources, reading.logged_series(Sources(sources.context, sources.field)))
+        fit = fitted(sources, reading.logged_series(sources.aside()))
     except Unobserved:
         has_warmup = sources.setting("lr_scheduler_type") not in WITHOUT_WARMUP
         return (finite(sources.setting("warmup_steps")) or 0) if has_warmup else 0

@@ -15,7 +15,6 @@ from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.topics.length.progress import (
-    aside,
     backward_passes_a_step,
     micro_batches_a_step,
     passes_a_batch,
@@ -88,7 +87,7 @@ class Accumulation(Check[StepMakeup], frozen=True):
 
     def gather(self, sources: Sources) -> StepMakeup:
         amount_of(sources.request)
-        loaders = probes.maybe(aside(sources), Loader)
+        loaders = probes.maybe(sources.aside(), Loader)
         return StepMakeup(
             micro_batches_a_step(sources),
             backward_passes_a_step(sources),

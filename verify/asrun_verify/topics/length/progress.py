@@ -12,11 +12,6 @@ from asrun_verify.values.numbers import count, finite
 from asrun_verify.values.plain_data import dig
 
 
-def aside(sources: Sources) -> Sources:
-    """Return access to the launch for evidence that a count can do without, even if its probe failed."""
-    return Sources(sources.context, sources.field)
-
-
 def logged_progress(sources: Sources) -> Log:
     """Return the log, or a stand-in with the last step and epoch of Lightning's checkpoint.
 

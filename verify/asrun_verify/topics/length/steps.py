@@ -13,7 +13,6 @@ from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.topics.length.limits import log_may_be_partial, raise_if_stopped_early
 from asrun_verify.topics.length.progress import (
-    aside,
     backward_passes_a_step,
     logged_progress,
     micro_batches_a_step,
@@ -120,7 +119,7 @@ class StepCount(_StepLimit, frozen=True):
             raise NotApplicable("the number of epochs sets the run's length")
         probes.ending(sources)
         steps = sources.steps()[0].numbers[-1]
-        scalers = probes.maybe(aside(sources), LossScaler)
+        scalers = probes.maybe(sources.aside(), LossScaler)
         return StepsTaken(
             steps,
             "optimizer step",

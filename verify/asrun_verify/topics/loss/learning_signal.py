@@ -36,7 +36,7 @@ class ReferenceDistance(NamedTuple):
 def _optional_log(sources: Sources) -> Log | None:
     """Return the launch's log, if it has one, without citing it."""
     try:
-        return log_of(Sources(sources.context, sources.field))
+        return log_of(sources.aside())
     except (NotApplicable, Unobserved):
         return None
 
