@@ -10,5 +10,7 @@ A step is a command that took no optimizer step, such as a merge or the preparat
 | `prepared.py` | Tells whether prepared data's own inputs have changed |
 | `earlier_records.py` | Decides what becomes of the records that the output directory has already |
 | `step.py` | Writes and seals a step's record |
-| `pairs.py`, `comparing.py` | Make its fields, and take the evidence for them |
+| `pairs.py`, `step_fields.py` | Work out its kind, and collect its fields and their evidence |
+| `merges.py`, `comparing.py` | Do that for a merge or an export |
+| `conversions.py` | Does that for a GGUF file |
 """

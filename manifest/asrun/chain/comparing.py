@@ -1,20 +1,15 @@
 """Takes a step's evidence, while its inputs are at hand."""
 
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from asrun.chain.inputs import files_of
-from asrun_schema.probe_evidence.chain import Converted, Merge, MergeBase
+from asrun_schema.probe_evidence.chain import Merge, MergeBase
 from asrun_verify.artifacts.run_directory import Directory
-from asrun_verify.artifacts.tokenizer import saved_templates, token_ids, tokenizer_config
 from asrun_verify.artifacts.weights import Stored, stored
-from asrun_verify.errors import Unobserved
 from asrun_verify.readers.tensors.elements import EPSILON, blocks
-from asrun_verify.readers.tensors.gguf import HEAD
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.tensors import model_identity
-from asrun_verify.topics.exports import gguf_models
 from asrun_verify.topics.lora.adapter import adapter_in
 from asrun_verify.topics.weights import tensor_diff
 
@@ -53,39 +48,3 @@ def merge_base(base: Path, recorded_adapter: Path) -> MergeBase:
     trained_on = model_identity.base_of(files_of(recorded_adapter))
     target = model_identity.of_directory(files_of(base), trained_on)
     return MergeBase(trained_on.name, trained_on.tensors, target.name, target.tensors)
-
-
-class SourceModel(NamedTuple):
-    """What a conversion should keep of the model that it starts from."""
-
-    tensors: Converted
-    chat_template: str | None
-    end_token: int | None
-
-
-def converted(source: Path, with_values: bool) -> SourceModel:
-    """Read a model's tensors, chat template and end token, from its folder or from a GGUF file."""
-    files = files_of(source)
-    if source.is_file():
-        model = gguf_models.models_in(files)[0]
-        found = {name: (t.shape, model.head(files, name)) for name, (_, t) in model.tensors.items()}
-        template, end = (
-            model.values.get(f"tokenizer.{key}") for key in ("chat_template", "ggml.eos_token_id")
-        )
-    else:
-        tensors = stored(files, "", "model")
-        found = {name: (each.tensor.shape, _head(files, each, HEAD)) for name, each in tensors.items()}
-        saved = saved_templates(files).get("default")
-        template, end = saved.text if saved else None, _end_token(files)
-    kept = {
-        name: (list(shape), [float(f"{v:.6g}") for v in values] if len(shape) == 2 and with_values else [])
-        for name, (shape, values) in found.items()
-    }
-    return SourceModel(Converted(kept), template, end)
-
-
-def _end_token(files: Files) -> int | None:
-    with suppress(Unobserved):
-        token = tokenizer_config(files).get("eos_token")
-        return token_ids(files).get(str(token.get("content") if isinstance(token, dict) else token))
-    return None
