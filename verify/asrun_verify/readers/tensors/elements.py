@@ -21,6 +21,11 @@ EPSILON = {
     "F8_E5M2": 0.25,
 }
 """The spacing of values just above 1, for each dtype that can be read. F64 is read as F32."""
+_SMALLEST_NORMAL = {"F16": 2.0**-14, "F8_E4M3": 2.0**-6, "F8_E5M2": 2.0**-14}
+_INTEGERS = {
+    "BOOL": "u1",
+    **{f"{sign.upper()}{8 * size}": f"<{sign}{size}" for sign in "iu" for size in (1, 2, 4, 8)},
+}
 
 
 def blocks(file: BinaryIO, tensor: Tensor, elements: int = ELEMENTS) -> Iterator[Values]:
@@ -30,16 +35,26 @@ def blocks(file: BinaryIO, tensor: Tensor, elements: int = ELEMENTS) -> Iterator
         data = file.read(min(size, tensor.end - start))
         if len(data) != min(size, tensor.end - start):
             raise Unreadable("it changed while it was being read")
-        yield _decoded(data, tensor.dtype)
+        yield decoded(data, tensor.dtype)
 
 
 def whole(file: BinaryIO, tensor: Tensor) -> Values:
     return np.concatenate([np.zeros(0, np.float32), *blocks(file, tensor)]).reshape(tensor.shape)
 
 
-def _decoded(data: bytes, dtype: str) -> Values:
+def is_numeric(dtype: str) -> bool:
+    """Tell whether elements of this dtype can be read as numbers."""
+    return dtype in EPSILON or dtype in _INTEGERS
+
+
+def decoded(data: bytes, dtype: str) -> Values:
+    """Return stored elements as float32."""
     if dtype == "BF16":
-        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+        bits = np.frombuffer(data, "<u2").astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+    if dtype in _INTEGERS:
+        return np.frombuffer(data, _INTEGERS[dtype]).astype(np.float32)
     if dtype.startswith("F8"):
         return _byte_values(dtype)[np.frombuffer(data, np.uint8)]
     return np.frombuffer(data, f"<f{ITEM_BYTES[dtype]}").astype(np.float32, copy=False)
@@ -61,3 +76,14 @@ def rounded(values: Values, dtype: str) -> Values:
         bits = values.view(np.uint32)
         return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16 << 16).astype(np.uint32).view(np.float32)
     return values.astype(np.float16).astype(np.float32) if dtype == "F16" else values
+
+
+def half_step(values: Values, dtype: str) -> Values:
+    """Return the most by which rounding to a dtype can have moved each value: half the spacing there."""
+    if dtype not in EPSILON:
+        return np.zeros_like(values)
+    powers = (values.view(np.uint32) & 0x7F800000).view(np.float32)
+    if dtype in _SMALLEST_NORMAL:
+        np.maximum(powers, np.float32(_SMALLEST_NORMAL[dtype]), out=powers)
+    powers *= np.float32(EPSILON[dtype] / 2)
+    return powers

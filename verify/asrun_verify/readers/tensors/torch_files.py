@@ -90,15 +90,30 @@ def _read_unzipped(file: BinaryIO, size: int, head: bytes) -> tuple[Any, int]:
 
 
 def read_state(file: BinaryIO, size: int) -> list[Tensor]:
-    """Return the named tensors of a saved state dict."""
-    saved = read_saved(file, size).value
+    """Return the named tensors of a saved state dict that lie in row-major order."""
+    named = _state_in(read_saved(file, size).value).items()
+    return [msgspec.structs.replace(each, name=str(name)) for name, each in named if isinstance(each, Tensor)]
+
+
+def read_whole_state(file: BinaryIO, size: int) -> dict[str, Tensor | float | None]:
+    """Return every tensor of a saved state dict, in whatever order its elements lie.
+
+    One with no axes is given as its number, and one that cannot be read in place as None.
+    """
+    found: dict[str, Tensor | float | None] = {}
+    for name, each in _state_in(read_saved(file, size, strided=True).value).items():
+        if isinstance(each, (Tensor, int, float)) or each == "<tensor>":
+            found[str(name)] = None if isinstance(each, str) else each
+    return found
+
+
+def _state_in(saved: Any) -> dict[Any, Any]:
     state = saved.get("state_dict", _nested_states(saved) or saved) if isinstance(saved, dict) else None
     if not isinstance(state, dict):
         raise Unreadable("it holds no state dict")
     if "<tensor>" in state.values() and not any(isinstance(value, Tensor) for value in state.values()):
         raise Unreadable("its tensors are compressed, or in the format of torch before 1.6")
-    named = ((str(name), value) for name, value in state.items() if isinstance(value, Tensor))
-    return [msgspec.structs.replace(tensor, name=name) for name, tensor in named]
+    return state
 
 
 def _nested_states(saved: dict[Any, Any]) -> dict[str, Any]:
