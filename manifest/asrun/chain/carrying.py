@@ -4,8 +4,8 @@ import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
+from asrun.chain.lineage import Maker
 from asrun.publishing import publish, set_aside
 from asrun.publishing.destination import Destination
 from asrun.publishing.spooled_launches import launches_of
@@ -26,14 +26,6 @@ from asrun_verify.verify import Options, verify
 
 _NOT_CARRIED = ("required-field", "gate-never-ran", "correction", "note-damaged")
 """The findings of the policy and the notes, which are applied again by whoever verifies."""
-
-
-class Maker(NamedTuple):
-    """The record of a command that made a file which was read."""
-
-    folder: Path
-    tree: Tree
-    manifest: Manifest
 
 
 class Carrier:
@@ -76,12 +68,12 @@ class Carrier:
             if not step.folder and (made := (step.tree.places - step.rewritten).intersection(read)):
                 of_later_steps |= made
                 copy_record(step.tree, step.manifest, step.digest, self._provenance)
-                self.makers.append(Maker(folder, step.tree, step.manifest))
+                self.makers.append(Maker(folder, step.tree, step.manifest, step.digest))
                 later = _as_input(shown, step.manifest, step.digest, sorted(made))
                 later.errors = _errors([each for each in findings if each.step == step.digest])
                 yield later
         if not of_later_steps.issuperset(read):
-            self.makers.append(Maker(folder, tree, manifest))
+            self.makers.append(Maker(folder, tree, manifest, digest))
 
     def carry_unpublished(self, folder: Path, shown: str, read: list[str]) -> Iterator[Input]:
         """Carry the record of a training that is still running, or was killed, from its spool."""

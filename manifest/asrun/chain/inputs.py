@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from asrun.chain.carrying import Carrier
+from asrun.chain.lineage import Maker, lineage
 from asrun.chain.touched import Touched, record_around
 from asrun.publishing.unpublished import unpublished_directories
 from asrun.recorder.content import content_of
@@ -83,6 +84,11 @@ class Inputs:
     def tokenizers(self) -> list[Path]:
         folders = (path.parent for path in self.touched.read if path.name == "tokenizer_config.json")
         return [folder for folder in dict.fromkeys(folders) if (folder / "tokenizer.json").is_file()]
+
+    def lineage_of(self, path: Path) -> Iterator[Maker]:
+        """Yield the records of the commands that led to one of the inputs, the nearest first."""
+        makers = [maker for maker in self._carrier.makers if path.is_relative_to(maker.folder)]
+        return lineage(makers, self.touched.here)
 
     def of_a_training(self, outputs: list[Path]) -> list[Input]:
         """Return the inputs that have a record. The training's own checks cover its base model and data."""

@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from asrun.chain.carrying import Maker
 from asrun.chain.inputs import Inputs, content_at, vocabulary
+from asrun.chain.lineage import Maker
 from asrun_schema.probe_evidence.chain import ChainStep, Input, Staleness
 from asrun_verify.errors import Unobserved
 from asrun_verify.record.evidence import LaunchRecord, typed

@@ -47,6 +47,13 @@ class Input(ProbeEvidence):
     """Of a text file, with no BOM and LF line ends."""
     is_checkpoint: bool = False
     """Whether only a checkpoint was read, so that it does not matter how the run went on."""
+    kept: dict[str, str] = {}
+    """The digests, by path, of the models that its command made and that are still in this directory. With
+    any, the command did not read it: it saved beside it."""
+    unjudged: str | None = None
+    """Why it could not be judged when it was read."""
+    weights_gap: str | None = None
+    """Why its weights were not confirmed when it was read."""
 
 
 class ChainStep(ProbeEvidence):
