@@ -21,6 +21,7 @@ from asrun.probes.weights import state_dicts
 from asrun.recorder import exits, imports, journal
 from asrun.recorder.spool import SpoolFolder
 from asrun_schema.probe_evidence.training import Ending
+from asrun_verify.values.scrubbing import keep_working_directory
 
 if TYPE_CHECKING:
     from asrun.instrument.probe import Probe
@@ -52,6 +53,8 @@ _WATCHERS: list[type[Watcher]] = [
 
 def install(spool_folder: SpoolFolder) -> None:
     """Begin to record this process. It imports none of the libraries itself."""
+    if spool_folder.launcher.working_directory:
+        keep_working_directory(spool_folder.launcher.working_directory)
     exits.watch()
     imports.watch(spool_folder.launcher)
     if spool_folder.launcher.config:

@@ -26,6 +26,21 @@ def test_a_command_that_reports_nothing_is_told_why(here, words, why):
     assert list(here.iterdir()) == []
 
 
+def test_a_script_that_moves_to_another_folder_is_not_accused_of_tampering(here):
+    script = """
+import os, asrun
+out = os.path.abspath("out")
+run = asrun.start(out)
+os.makedirs(out), os.mkdir("work"), os.chdir("work")
+run.configure("target", out, asrun.checks.equal(where="step"))
+os.chdir("..")
+with run.step():
+    asrun.observe("target", out)
+print([each.code for each in run.save().findings if each.code == "manifest-altered"])
+"""
+    assert call(here, sys.executable, "-c", script).stdout == "[]\n"
+
+
 def test_an_interpreter_without_asrun_is_named(here):
     call(here, sys.executable, "-m", "venv", "--without-pip", "bare")
     unset = ["sh", "-c", 'PYTHONPATH="${PYTHONPATH%%:*}" bare/bin/python -c "print(1)"']

@@ -72,10 +72,25 @@ def publish(destination: Destination, policy_file: str | None = None, into: Path
     with suppress(CannotJudge):  # The verifier reports a bad policy, and the record is worth more.
         if policy := find_policy(policy_file, directory):
             fields = list(map(policy.apply, fields))
-    manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", launches, fields)
-    manifest = msgspec.json.decode(scrubbed(msgspec.json.encode(manifest)), type=Manifest)
+    manifest = _fit_to_publish(Manifest("asrun-manifest", 1, f"asrun {__version__}", launches, fields))
     write_whole(root / MANIFEST_PATH, encode(manifest))
     return manifest
+
+
+def _fit_to_publish(manifest: Manifest) -> Manifest:
+    """Scrub a manifest, except for what it repeats of the evidence.
+
+    The evidence was scrubbed as it was written, perhaps in another working directory. A second scrubbing
+    could spell a path differently, and the verifier would take that for tampering.
+    """
+    clean = msgspec.json.decode(scrubbed(msgspec.json.encode(manifest)), type=Manifest)
+    fields = [
+        msgspec.structs.replace(
+            new, value=old.value, pairing=old.pairing if old.origin == "declared" else new.pairing
+        )
+        for old, new in zip(manifest.fields, clean.fields, strict=True)
+    ]
+    return msgspec.structs.replace(clean, fields=fields)
 
 
 def make_room(directory: Path) -> None:

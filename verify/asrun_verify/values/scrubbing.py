@@ -15,6 +15,7 @@ _HOME = re.compile(rf"(?:{_PATH_START})(?:{_HOMES})(?![\w.-])")
 _ESCAPED_HOME = re.compile(r"(?i:%2F)(?:home|Users)(?i:%2F)[\w.-]+")
 _URL = re.compile(r"""(https?://[^/?#\s]*[/?#])([^\s"']+)""")
 _SHORTEST_KNOWN = 12
+_launched_in: list[str] = []
 
 
 def publishable(text: str) -> str:
@@ -49,8 +50,16 @@ def _in_the_environment(_variables: int) -> list[str]:
     ]
 
 
+def keep_working_directory(folder: str) -> None:
+    """Let `.` stand for this folder from now on, even if the process moves to another.
+
+    All the processes of a command then spell one path in the same way.
+    """
+    _launched_in[:] = [folder]
+
+
 def _working_directory() -> str:
     try:
-        return os.getcwd()
+        return _launched_in[0] if _launched_in else os.getcwd()
     except OSError:
         return ""
