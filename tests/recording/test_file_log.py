@@ -4,11 +4,9 @@ import json
 import sys
 from pathlib import Path
 
-import pytest
-
-from asrun.instrument.file_log import MOST_FILES, MOST_IN_A_FOLDER
+from asrun.instrument.file_log import LATE_FILES_BY_NAME
 from asrun.recorder import file_records
-from asrun.recorder.file_records import GivenToProgram, OpenedFile, OtherNetwork
+from asrun.recorder.file_records import GivenToProgram, MaybeAnInput, OpenedFile, OtherNetwork
 from asrun.recorder.spool import SpoolFolder
 from runs import MANIFEST, call
 
@@ -84,14 +82,43 @@ Path("seen.txt").write_text(seen[0])
     assert Path("seen.txt").read_text() == "first.txt"
 
 
-@pytest.mark.parametrize("folders", [1, 30])
-def test_a_dataset_of_many_files_fills_only_so_much_of_the_spool(here, folders):
-    for number in range(3000):
-        Path(f"data/{number % folders}").mkdir(parents=True, exist_ok=True)
-        Path(f"data/{number % folders}/{number}.txt").touch()
-    spool_folder = spool_of(here, "[path.read_text() for path in Path('data').glob('*/*')]")
-    count = len(opened_under(here / "data", spool_folder))
-    assert count == MOST_IN_A_FOLDER if folders == 1 else MOST_IN_A_FOLDER < count <= MOST_FILES
+def dataset(name, files):
+    Path(name).mkdir()
+    for number in range(files):
+        Path(name, f"{number}.txt").touch()
+
+
+def test_every_file_that_is_read_before_a_training_is_logged(here):
+    dataset("data", 2500)
+    spool_folder = spool_of(here, "[path.read_text() for path in Path('data').iterdir()]")
+    assert len(opened_under(here / "data", spool_folder)) == 2500
+
+
+def test_once_a_training_has_begun_the_log_does_not_grow_with_a_dataset(here):
+    dataset("data", 1000)
+    dataset("prepared", 1000)
+    Path("prepared/provenance").mkdir()
+    Path("prepared/provenance/manifest.json").touch()
+    source = """
+Path(spool, "process.trains").touch()
+[path.read_text() for folder in ("data", "prepared") for path in Path(folder).glob("*.txt")]
+"""
+    spool_folder = spool_of(here, source)
+    late = [Path(each.path) for each in file_records.read(MaybeAnInput, spool_folder)]
+    assert len(opened_under(here / "data", spool_folder)) < 300
+    assert (len(late), late[-1]) == (LATE_FILES_BY_NAME + 1, here / "prepared")
+
+
+def test_safe_open_is_logged_and_behaves_as_before(here):
+    source = """
+import inspect, numpy, safetensors, safetensors.numpy
+os.mkdir("data")
+safetensors.numpy.save_file({"rows": numpy.ones(2)}, "data/rows.safetensors")
+with safetensors.safe_open(filename="data/rows.safetensors", framework="np") as file:
+    assert isinstance(file, safetensors.safe_open) and file.get_tensor("rows").sum() == 2
+assert safetensors.safe_open | None and "framework" in inspect.signature(safetensors.safe_open).parameters
+"""
+    assert ("rows.safetensors", False) in opened_under(here / "data", spool_of(here, source))
 
 
 def test_a_program_that_is_run_on_each_file_of_a_dataset_adds_no_row_for_each(here):

@@ -12,7 +12,6 @@ from asrun_verify.record.evidence import LaunchRecord
 from asrun_verify.storage.tree import LocalTree
 from asrun_verify.values.scrubbing import publishable
 
-_MOST_FILES = 1000
 _COARSEST_CLOCK = 2.0
 """Seconds by which some file systems round a file's time."""
 
@@ -29,7 +28,7 @@ def output_files(destination: Destination, launch: LaunchGroup, record: LaunchRe
     others = [publishable(str(folder)).removeprefix("./") for folder in destination.others]
     found = OutputFiles(other_folders=others, is_a_part=destination.is_a_part)
     paths = LocalTree(directory).sizes if directory.is_dir() else ()
-    for path in list(filter(may_hold_weights, paths))[:_MOST_FILES]:
+    for path in filter(may_hold_weights, paths):
         with suppress(OSError):  # A checkpoint may be rotated away meanwhile.
             if place_of(directory / path) in places:
                 found.written.append(path)

@@ -4,6 +4,8 @@ All the processes of one machine append to one file. It holds paths, and is neve
 """
 
 import os
+import re
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -34,7 +36,28 @@ class OtherNetwork(msgspec.Struct, frozen=True, tag="other network"):
     path: str
 
 
-FileRecord = OpenedFile | GivenToProgram | OtherNetwork
+class MaybeAnInput(msgspec.Struct, frozen=True, tag="maybe"):
+    """A file that was read once training had begun, or a path that another program was given."""
+
+    path: str
+    was_read: bool
+    """If so, a folder stands for all of its files."""
+
+
+class NewWhenRead(msgspec.Struct, frozen=True, tag="new"):
+    """A weights file that was absent when it was first opened to be read, or that the command had written."""
+
+    path: str
+
+
+class WatchedFile(msgspec.Struct, frozen=True, tag="watched"):
+    """A file that the kernel watched while the command ran, and whether any program read it as it was."""
+
+    path: str
+    was_read: bool
+
+
+FileRecord = OpenedFile | GivenToProgram | OtherNetwork | MaybeAnInput | NewWhenRead | WatchedFile
 Record = TypeVar("Record", bound=FileRecord)
 
 
@@ -51,5 +74,15 @@ def append(file: str, record: FileRecord) -> None:
 
 def read(kind: type[Record], spool_folder: SpoolFolder) -> list[Record]:
     """List the command's rows of one kind without repeats, in the order in which each machine wrote them."""
-    records = map(msgspec.json.Decoder(FileRecord).decode, spool_folder.lines(TOUCHED))
-    return [record for record in records if isinstance(record, kind)]
+    return [record for record in read_all(spool_folder) if isinstance(record, kind)]
+
+
+def read_all(spool_folder: SpoolFolder) -> list[FileRecord]:
+    return list(map(msgspec.json.Decoder(FileRecord).decode, spool_folder.lines(TOUCHED)))
+
+
+def paths_among(command: Sequence[str], start: str = "") -> list[str]:
+    """Take each argument of a command or a shell line for a path, which need not exist."""
+    arguments = (each for text in command for each in (text, *re.findall(r"[^\s=;&|<>'\"]+", text)))
+    paths = (os.path.join(start, each) for each in arguments if each and not each.startswith("-"))
+    return list(dict.fromkeys(map(os.path.abspath, paths)))

@@ -1,7 +1,6 @@
 """Notes every folder into which any process of the command puts weights, once a training has begun."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,12 +8,10 @@ from asrun.instrument.file_log import Access, FileLog
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
 from asrun.recorder import journal
-from asrun.recorder.file_records import GivenToProgram
+from asrun.recorder.file_records import GivenToProgram, paths_among
 from asrun.recorder.spool import SAVES, Save, SpoolFolder
 from asrun_schema.probe_evidence.weights import SaveCall
 from asrun_verify.record.file_roles import is_weights
-
-_MOST_FOLDERS, _MOST_ARGUMENTS = 10_000, 200
 
 
 class SavedFolders(Watcher):
@@ -30,8 +27,7 @@ class SavedFolders(Watcher):
         """Note a save into this folder. One before the first step is of a base model or a cache."""
         log, folder = journal.opened(), folder.resolve()
         save = Save(str(folder), log.stamp.id, log.steps_done) if log else Save(str(folder), "", 0)
-        has_room = folder in self._latest or len(self._latest) < _MOST_FOLDERS
-        if has_room and self._latest.get(folder) != save and (spool_folder := _spool_once_trained()):
+        if self._latest.get(folder) != save and (spool_folder := _spool_once_trained()):
             self._latest[folder] = save
             spool_folder.append(SAVES, save)
 
@@ -64,6 +60,5 @@ def _spool_once_trained() -> SpoolFolder | None:
 
 def paths_in(command: Sequence[str], start: str = "") -> set[str]:
     """Take each argument of a command or a shell line for the path of a folder, or of weights in one."""
-    arguments = (each for text in command for each in re.findall(r"[^\s=;&|'\"]+", text)[:_MOST_ARGUMENTS])
-    paths = (os.path.abspath(os.path.join(start, each)) for each in arguments if not each.startswith("-"))
+    paths = paths_among(command, start)
     return {os.path.dirname(path) if is_weights(path) else path for path in paths}
