@@ -39,6 +39,16 @@ def _parsed(name: str) -> _Name:
     return _Name(_INDEX.sub("#", plain), tuple(map(int, _INDEX.findall(plain))))
 
 
+def indices_of(name: str) -> Indices:
+    """Return the numbers in a name, such as those of the layer and of the expert."""
+    return _parsed(name).indices
+
+
+def pattern_of(name: str) -> str:
+    """Return what a name has in common with those of the same tensor in other layers."""
+    return _parsed(name).pattern
+
+
 @lru_cache(maxsize=1 << 16)
 def _likeness(first: str, second: str) -> tuple[float, int]:
     """Return the share of words that two patterns have in common, and how many words both end with."""
@@ -86,10 +96,14 @@ class Names:
             name, [each for each in self._by_shape.get(key, []) if _parsed(each).indices != indices]
         )
 
+    def in_layer(self, name: str, shape: Sequence[int] | None = None) -> list[str]:
+        """List the names with the same indices, of this shape if one is given, the likeliest first."""
+        key = None if shape is None else tuple(shape)
+        return _best_first(name, self._by_indices.get((key, indices_of(name)), []))
+
     def likeliest(self, name: str, shape: Sequence[int] | None = None) -> str | None:
         """Return the one name with the same indices that fits best, or None if none does, or two tie."""
-        key = None if shape is None else tuple(shape)
-        best = _best_first(name, self._by_indices.get((key, _parsed(name).indices), []))[:2]
+        best = self.in_layer(name, shape)[:2]
         if not best or (len(best) == 2 and _fit(name, best[0]) == _fit(name, best[1])):
             return None
         return best[0]
