@@ -78,3 +78,21 @@ class Dropout(ProbeEvidence):
     """Its probabilities, in the adapter ("lora") and in the rest of what trains ("model")."""
     passes: int
     active: int
+
+
+class DropoutApplied(ProbeEvidence):
+    """The dropout that ran in one watched step, by its probabilities."""
+
+    name = "probe.dropout_applied"
+    model: list[float] = []
+    """Those whose result reached the loss, outside LoRA's layers."""
+    lora: list[float] = []
+    """Those whose result reached the loss, in LoRA's layers."""
+    discarded: list[float] = []
+    """Those that ran, and through whose result no gradient came back."""
+    unsure: list[float] = []
+    """Those that may have acted: they ran with no gradient to follow, or chanced to drop nothing."""
+    by_hand: list[float] = []
+    """Those that a module keeps as a number, while other code than torch's dropout drew random numbers."""
+    hidden: bool = False
+    """Whether a compiled region or a custom autograd function may hold more."""

@@ -360,10 +360,14 @@ def test_augmentation_is_not_taken_for_shuffling(bench, shuffle):
     assert judged(script, {"shuffle": shuffle})["shuffle"] == "unobserved"
 
 
-class DropPath(nn.Identity):
+class DropPath(nn.Module):
     def __init__(self, drop_prob):
         super().__init__()
         self.drop_prob = drop_prob
+
+    def forward(self, rows):
+        kept = 1 - self.drop_prob
+        return rows * rows.new_empty(len(rows), 1).bernoulli_(kept).div_(kept)
 
 
 SPELLINGS = {"amp": True, "amp_dtype": "bfloat16", "mixed_precision": True, "drop": 0.2, "drop_path": 0.1}

@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("torch")
 
+import functools
 import os
 from pathlib import Path
 
@@ -64,6 +65,7 @@ def healthy(base, tmp_path_factory):
 
 def break_probe(kind, from_step):
     def failing(event):
+        @functools.wraps(event)
         def handle(probe, *details):
             if probe.training.steps >= from_step:
                 Path("raised").touch()

@@ -1,4 +1,4 @@
-"""Records the dropout probabilities, and whether dropout was switched on in each backward pass."""
+"""Records the model's dropout probabilities, whether dropout was switched on, and whether it acted."""
 
 import re
 import weakref
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from asrun.instrument.evidence import emit
-from asrun.instrument.probe import Moment, Probe
-from asrun_schema.probe_evidence.compute import Dropout
+from asrun.instrument.probe import FIRST_STEPS, Moment, Probe
+from asrun.probes.compute.dropout_calls import DropoutCalls
+from asrun.probes.compute.dropout_nodes import DropoutNodes
+from asrun_schema.probe_evidence.compute import Dropout, DropoutApplied
 
 _LAYER = torch.nn.modules.dropout._DropoutNd
 _RATE_ATTRIBUTES = ("attention_dropout", "dropout", "dropout_prob", "dropout_p", "dropout_rate", "drop_rate")
@@ -36,6 +38,16 @@ class _Dropouts:
         self.rates = {part: sorted(set(rates.values())) for part, rates in found.items() if rates}
         used = [weakref.ref(m) for rates in found.values() for m, rate in rates.items() if rate]
         self.watched = used[:: max(1, len(used) // 4)]
+        """The mode of these is read at every backward pass."""
+        self.of_lora = set(map(id, found["lora"]))
+        self.unseen = {(part == "lora", rate) for part, rates in self.rates.items() for rate in rates if rate}
+        """The rates that have not been seen to act yet, each with whether it is LoRA's."""
+        self.numbers = {rate for rates in found.values() for m, rate in rates.items() if not _is_torchs(m)}
+        """The rates that other code than torch's layers may apply in its own way."""
+
+
+def _is_torchs(module: Any) -> bool:
+    return isinstance(module, _LAYER) and type(module).forward.__module__ == _LAYER.__module__
 
 
 def _of_adapters(layer: Any) -> list[Any]:
@@ -66,11 +78,53 @@ def _dropout_of(module: Any) -> _DropoutRate | None:
     return _DropoutRate("path" if drops_paths else "stated" if has_layer else "model", float(rate))
 
 
-class DropoutProbe(Probe):
-    """Counts the backward passes in which a sample of the dropout modules was in training mode."""
+class _WatchedStep:
+    """Follows the dropout of one step: the calls of torch's own, and what the backward passes show."""
 
-    evidence = (Dropout,)
+    def __init__(self, dropouts: _Dropouts, steps_before: int) -> None:
+        self.steps_before, self._dropouts = steps_before, dropouts
+        self._sought = {rate for _, rate in dropouts.unseen}
+        self._nodes, self._passes = DropoutNodes(), 0
+        self.calls = DropoutCalls(watches_draws=bool(self._sought & dropouts.numbers))
+
+    def before_backward(self, losses: list[Any]) -> None:
+        self._passes += 1
+        self.calls.before_backward()
+        # The generators of other devices are not watched.
+        self.calls.drew_elsewhere |= any(loss.device.type not in ("cpu", "cuda") for loss in losses)
+        called = {rate for rate, _ in self.calls.differentiable}
+        self._nodes.add(losses, looks_for_masks=bool(self._sought - called))
+
+    def result(self) -> DropoutApplied | None:
+        """Say what became of each rate, if a backward pass ran, and stop seeking those that acted."""
+        if not self._passes:
+            return None
+        calls, dropouts = self.calls, self._dropouts
+        masked, only_scaled = self._nodes.masks(self._sought)
+        called = {rate for rate, _ in calls.differentiable}
+        lora = {rate for rate, layer in calls.reached_loss if layer in dropouts.of_lora}
+        model = {rate for rate, layer in calls.reached_loss if layer not in dropouts.of_lora}
+        model |= (masked | self._nodes.fused) - (lora - model)
+        dropouts.unseen -= {(True, rate) for rate in lora} | {(False, rate) for rate in model}
+        return DropoutApplied(
+            sorted(model),
+            sorted(lora),
+            discarded=sorted(called - model - lora),
+            unsure=sorted(({rate for rate, _ in calls.untraced} | only_scaled) - model - lora),
+            by_hand=sorted(self._sought & dropouts.numbers) if calls.drew_elsewhere else [],
+            hidden=self._nodes.hidden,
+        )
+
+
+class DropoutProbe(Probe):
+    """Counts the backward passes in which dropout was switched on, and follows it through some steps.
+
+    Those are the first steps, and later the step after each report, until every rate has been seen to act.
+    """
+
+    evidence = (Dropout, DropoutApplied)
     _dropouts: _Dropouts | None = None
+    _step: _WatchedStep | None = None
     _reported = _active = 0
 
     def on_optimizer(self, optimizer: Any) -> None:
@@ -78,16 +132,45 @@ class DropoutProbe(Probe):
         if self._dropouts is None and (model := self.training.model()) is not None:
             self._dropouts, self._reported = _Dropouts(model), self.training.all_passes - 1
             self.on_backward([])
-            if not self._dropouts.watched:
-                self.training.stop_sending(self.on_backward)
 
     def on_backward(self, losses: list[Any]) -> None:
+        if self._step:
+            self.on_nested_backward(losses)
         for module in self._dropouts.watched if self._dropouts else ():
             if getattr(module(), "training", True):
                 self._active += 1
                 break
 
+    def on_nested_backward(self, losses: list[Any]) -> None:
+        if self._step:
+            with self.training.untimed():
+                self._step.before_backward(losses)
+
+    def on_step(self) -> None:
+        if self._step and self._step.steps_before < self.training.steps:
+            self._stop_watching()
+        if not self._step:
+            self.training.stop_sending(self.on_step)
+            if self._dropouts and not self._dropouts.watched:
+                self.training.stop_sending(self.on_backward)
+
     def on_report(self, moment: Moment) -> None:
-        if self._dropouts and (passes := self.training.all_passes - self._reported):
-            emit(Dropout(self._dropouts.rates, passes, self._active), "the modules at each backward pass")
-            self._reported, self._active = self.training.all_passes, 0
+        training, dropouts = self.training, self._dropouts
+        if dropouts is None:
+            return
+        if passes := training.all_passes - self._reported:
+            emit(Dropout(dropouts.rates, passes, self._active), "the modules at each backward pass")
+            self._reported, self._active = training.all_passes, 0
+        if moment is not Moment.CHECKPOINT:
+            self._stop_watching()
+        if moment is Moment.STEP and (dropouts.unseen or training.steps < FIRST_STEPS):
+            self._step = _WatchedStep(dropouts, training.steps)
+            training.send_again(self.on_step)
+            training.send_again(self.on_backward)
+
+    def _stop_watching(self) -> None:
+        step, self._step = self._step, None
+        if step:
+            step.calls.close()
+            if applied := step.result():
+                emit(applied, "the dropout of the watched steps")

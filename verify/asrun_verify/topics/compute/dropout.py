@@ -1,9 +1,9 @@
-"""Whether dropout was on, and with which probability."""
+"""Whether dropout was on, with which probability, and whether it acted on the loss."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence.compute import Dropout
+from asrun_schema.probe_evidence.compute import Dropout, DropoutApplied
 from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.requests import is_switched_on
@@ -13,7 +13,7 @@ from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.values.compare import same
 from asrun_verify.values.numbers import number
-from asrun_verify.values.wording import listed, shown
+from asrun_verify.values.wording import counted, listed, shown
 
 _PARTS = {"lora.lora_dropout": "lora", "drop_path": "path"}
 _MOSTLY = 0.75
@@ -27,6 +27,10 @@ class DropoutInUse(NamedTuple):
     active: int
     """The number of backward passes in which dropout was switched on."""
     passes: int
+    applied: list[float] | None = None
+    """The rates whose result reached the loss. The first version of the check does not look at them."""
+    watched: Sequence[DropoutApplied] = ()
+    """The steps in which dropout was followed."""
 
 
 def _has(rates: list[float], configured: Any) -> bool:
@@ -70,7 +74,7 @@ class DropoutActive(Check[DropoutInUse], frozen=True):
 
     def gather(self, sources: Sources) -> DropoutInUse:
         reports, part = probes.every(sources, Dropout), _PARTS.get(sources.field.setting or "", "model")
-        rates, configured = reports[0].rates.get(part, []), number(sources.request)
+        rates, configured = self._rates(sources, reports[0], part), number(sources.request)
         seen = DropoutInUse(rates, sum(one.active for one in reports), sum(one.passes for one in reports))
         if sources.request is not None and (configured is None or not 0 <= configured < 1):
             raise Unobserved("the configured value is not one probability")
@@ -82,8 +86,11 @@ class DropoutActive(Check[DropoutInUse], frozen=True):
             raise Unobserved("asrun cannot tell which dropout layers this setting controls")
         return seen
 
+    def _rates(self, sources: Sources, report: Dropout, part: str) -> list[float]:
+        return report.rates.get(part, [])
+
     def judge(self, request: Any, evidence: DropoutInUse) -> Outcome:
-        rates, active, passes = evidence
+        rates, active, passes, *_ = evidence
         observed = f"dropout of {listed(map(shown, rates))}"
         if _is_off_as_configured(request, rates):
             return Outcome(True, observed)
@@ -99,6 +106,98 @@ class DropoutActive(Check[DropoutInUse], frozen=True):
         if (configured := number(request)) is not None:
             other = DropoutInUse([configured / 2 or _USUAL_RATE], evidence.passes, evidence.passes)
             yield Failure("layers with another rate", request, other)
+
+
+def _applied(watched: Sequence[DropoutApplied], part: str) -> list[float]:
+    return sorted({rate for step in watched for rate in (step.lora if part == "lora" else step.model)})
+
+
+def _was_switched_on_as_configured(judged: Judged[DropoutInUse]) -> bool:
+    return DropoutActive().judge(judged.sources.request, judged.evidence).agrees
+
+
+def _may_have_acted_unseen(judged: Judged[DropoutInUse]) -> None:
+    """Abstain on dropout that was switched on and not seen to act, unless nothing could have hidden it."""
+    if not _was_switched_on_as_configured(judged):
+        return
+    sources, watched = judged.sources, judged.evidence.watched
+    rate, observed = number(sources.request), judged.outcome.observed
+    if not watched:
+        trouble = sources.context.record.trouble(DropoutApplied.name)
+        raise Unobserved(trouble or "the training ended before asrun could follow its dropout through a step")
+    if rate is None or sources.field.origin == "default":
+        raise Unobserved(f"{observed}; no dropout was configured")
+    if any(step.hidden for step in watched):
+        raise Unobserved(f"{observed}, but a compiled region or a custom autograd function may apply it")
+    if any(_has(step.unsure, rate) for step in watched):
+        raise Unobserved(f"dropout of {shown(rate)} may have run, but could not be followed to the loss")
+    if all(_has(step.by_hand, rate) and not _has(step.discarded, rate) for step in watched):
+        raise Unobserved(f"{observed}, but other code drew random numbers, and may drop in its own way")
+    if sources.gap:
+        raise Unobserved(f"{observed}, but {sources.gap}")
+
+
+class DropoutActs(DropoutActive, frozen=True):
+    """Dropout at the configured rate ran, its result reached the loss, and it was switched on at most
+    backward passes.
+
+    Some steps are watched. Layers, torch's functions, the dropout inside attention and recurrent layers, and
+    a mask that is written by hand all count.
+    """
+
+    version = 2
+    rules_out = (
+        "A model that trains in eval mode, a rate that never reached it, and dropout that the forward pass "
+        "goes around or whose result it throws away."
+    )
+    cannot_see = (
+        "Dropout inside a compiled region or a custom autograd function, and which of two places with the "
+        "same rate applied it."
+    )
+    next_step = (
+        "See that the forward pass uses the dropout's result, and call `model.train()` before each epoch: "
+        "`from_pretrained` and evaluation leave the model in eval mode."
+    )
+    excuses = (_may_act_elsewhere, _may_have_acted_unseen)
+
+    def gather(self, sources: Sources) -> DropoutInUse:
+        seen, part = super().gather(sources), _PARTS.get(sources.field.setting or "", "model")
+        watched = probes.maybe(sources, DropoutApplied)
+        if not any(rate for rates in probes.latest(sources, Dropout).rates.values() for rate in rates):
+            # No module keeps the rate, so there was no mode to read: the watched steps stand for the passes.
+            active = sum(bool(_applied([step], part)) for step in watched)
+            seen = seen._replace(active=active, passes=len(watched) if active else seen.passes)
+        return seen._replace(applied=_applied(watched, part), watched=watched)
+
+    def _rates(self, sources: Sources, report: Dropout, part: str) -> list[float]:
+        """Add the configured rate if it acted, or if a module keeps it beside layers that have another."""
+        rates, configured = report.rates.get(part, []), number(sources.request)
+        if part != "model" or not configured or _has(rates, configured):
+            return rates
+        others = _applied(probes.maybe(sources, DropoutApplied), part) + report.rates.get("stated", [])
+        return sorted([*rates, configured]) if _has(others, configured) else rates
+
+    def judge(self, request: Any, evidence: DropoutInUse) -> Outcome:
+        outcome, rate = super().judge(request, evidence), number(request)
+        if not outcome.agrees or _is_off_as_configured(request, evidence.rates):
+            return outcome
+        applied, watched = evidence.applied or [], evidence.watched
+        if any(_has(applied, each) for each in ([rate] if rate else evidence.rates)):
+            return Outcome(True, f"{outcome.observed}, and its result reached the loss")
+        ran = any(_has(step.discarded, rate) for step in watched)
+        fate = "ran, but whose result never reached the loss" if ran else "never ran"
+        named = listed(map(shown, [rate] if rate else evidence.rates))
+        return Outcome(False, f"dropout of {named} that {fate} in {counted(len(watched), 'watched step')}")
+
+    def failures(self, request: Any, evidence: DropoutInUse) -> Iterable[Failure]:
+        yield from super().failures(request, evidence)
+        if not _is_off_as_configured(request, evidence.rates):
+            yield Failure("dropout that never ran", request, evidence._replace(applied=[]))
+
+    def is_final(self, sources: Sources) -> bool:
+        """Call only a wrong mode or rate final: a later step may still come by the dropout."""
+        is_set_wrongly = not super().judge(sources.request, self.gather(sources)).agrees
+        return is_set_wrongly and finality.if_no_later_phase(self, sources)
 
 
 def _may_not_be_a_module(judged: Judged[list[float]]) -> None:
