@@ -13,7 +13,7 @@ from asrun.instrument.evidence import guarded, write_failures
 from asrun.instrument.registry import discover
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes import randomness
-from asrun.probes.compute import compiled, graphs, meshes
+from asrun.probes.compute import compiled, graphs, meshes, offloading
 from asrun.probes.data import data_sources, dataset_cache, loaders
 from asrun.probes.files import listings, saved_folders, saving, spool_copies, touched_files, uploads
 from asrun.probes.optimizer import schedulers
@@ -38,6 +38,7 @@ _WATCHERS: list[type[Watcher]] = [
     listings.Listings,
     loaders.Loaders,
     meshes.DeviceMeshes,
+    offloading.SavedOnHost,
     held_rows.HeldRows,
     randomness.Seeding,
     saved_folders.SavedFolders,

@@ -15,10 +15,11 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.compute.meshes import DeviceMeshes, Replica
+from asrun.probes.compute.offloading import activations, placed
 from asrun.recorder.setting_request import Meaning
 from asrun_schema.probe_evidence.base import STEPS
 from asrun_schema.probe_evidence.optimizer import Gradient
-from asrun_schema.probe_evidence.shards import EngineSchedule, GradientPart, Layout
+from asrun_schema.probe_evidence.shards import EngineSchedule, GradientPart, Layout, Offload
 from asrun_verify.settings.naming.related import ZERO_STAGE
 from asrun_verify.settings.row import use
 from asrun_verify.values.numbers import count
@@ -159,7 +160,6 @@ def _layout(engine: Any, view: "EngineOptimizer", stepped: list[Any]) -> Layout:
     whole = sum(getattr(p, "ds_numel", p.numel()) for p in trained)
     held = sum(p.ds_tensor.ds_numel if hasattr(p, "ds_id") else p.numel() for p in trained)
     is_cut = any(hasattr(p, "ds_is_replaced_module") for p in engine.module.parameters())
-    on_host = all(p.device.type == "cpu" for p in stepped)
     of_groups = Replica(groups._get_data_parallel_rank(), groups._get_data_parallel_world_size())
     replica = SESSION.watcher(DeviceMeshes).replica or of_groups
     return Layout(
@@ -170,8 +170,25 @@ def _layout(engine: Any, view: "EngineOptimizer", stepped: list[Any]) -> Layout:
         optimizer_state=sum(p.numel() for p in stepped) / whole,
         gradients_sharded=held < whole or bool(getattr(engine.optimizer, "partition_gradients", False)),
         tensor_parallel=engine.mp_world_size if is_cut else 1,
-        offloaded=None if engine.device.type == "cpu" else on_host,
+        offloads=_offloads(engine, stepped),
     )
+
+
+def _offloads(engine: Any, stepped: list[Any]) -> dict[str, Offload]:
+    """Say where the engine keeps the parameters, the partitions that it steps, and the activations."""
+    zero, device = vars(engine.optimizer), engine.device
+    # ZeRO-3 keeps small frozen parameters on the device on purpose.
+    movable = (
+        p for p in engine.module.parameters() if p.requires_grad or not getattr(p, "ds_persist", False)
+    )
+    held = [getattr(p, "ds_tensor", p) for p in movable]
+    checkpointing = sys.modules.get("deepspeed.runtime.activation_checkpointing.checkpointing")
+    found = {
+        "parameters": placed(held, device, bool(zero.get("offload_param"))),
+        "optimizer": placed(stepped, device, bool(zero.get("offload_optimizer") or zero.get("cpu_offload"))),
+        "activations": None if getattr(checkpointing, "CPU_CHECKPOINT", False) else activations(device),
+    }
+    return {part: offload for part, offload in found.items() if offload}
 
 
 FRAMEWORK = Framework(

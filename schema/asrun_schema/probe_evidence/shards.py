@@ -44,6 +44,13 @@ class GradientPart(ProbeEvidence):
     low_precision: bool = False
 
 
+class Offload(msgspec.Struct, array_like=True):
+    """How many of the pieces of one thing, such as the parameters, are kept off the device that computes."""
+
+    off_device: int
+    pieces: int
+
+
 class Layout(ProbeEvidence):
     """What a rank holds at its first step, and which ranks are meant to share its examples."""
 
@@ -59,9 +66,11 @@ class Layout(ProbeEvidence):
     gradients_sharded: bool = False
     tensor_parallel: int = 1
     offloaded: bool | None = None
-    """Whether the optimizer works in host memory. None if the model is there too."""
+    """In records without `offloads`: whether all of the optimizer works in host memory, if that was told."""
     checkpoints: bool = False
     """Whether the engine has wrapped layers for checkpointing of its own."""
+    offloads: dict[str, Offload] = {}
+    """Where the `parameters`, the `optimizer` and the `activations` are, if that could be told."""
 
 
 class EngineSchedule(ProbeEvidence):

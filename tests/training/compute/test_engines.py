@@ -205,3 +205,11 @@ def test_the_width_of_an_optimizers_state(broken):
         optimizer.step()
         optimizer.zero_grad()
     lab.save(net)
+
+
+@pytest.mark.parametrize(("dropped", "verdict"), [(False, "unobserved"), (True, "contradicted")])
+def test_offloading_is_never_confirmed_on_a_cpu(bench, dropped, verdict):
+    config = zero(3)
+    config["zero_optimization"]["offload_param"] = {"device": "cpu"}
+    override = {"zero_optimization": zero(3)["zero_optimization"]} if dropped else None
+    assert verdicts(lab.record(under_trainer(config, override, max_steps=2), ranks=2))["deepspeed"] == verdict

@@ -9,9 +9,9 @@ from pathlib import Path
 import lab
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -151,3 +151,20 @@ def test_fsdp_may_checkpoint_the_layers_itself(bench):
     keys = {"gradient_checkpointing": False, "fsdp_config": {"version": 2, "activation_checkpointing": True}}
     report = lab.record(training(checkpointed), CONFIG | keys, ranks=2)
     assert (errors(report), verdicts(report)["fsdp_config"]) == ([], "confirmed")
+
+
+def offloading(net):
+    net[0] = offload_wrapper(net[0])
+    fully_shard(net, mesh=init_device_mesh("cpu", (2,)), offload_policy=CPUOffloadPolicy(pin_memory=False))
+    return net
+
+
+@pytest.mark.parametrize(
+    ("spread", "verdict"),
+    [(offloading, "unobserved"), (second_fsdp, "contradicted"), (first_fsdp(), "contradicted")],
+    ids=["set up", "left out", "left out of FSDP 1"],
+)
+def test_offloading_is_never_confirmed_on_a_cpu(bench, spread, verdict):
+    keys = {"fsdp": True, "fsdp_config": {"cpu_offload": True, "activation_checkpointing_offload": True}}
+    found = verdicts(lab.record(training(spread), CONFIG | keys, ranks=2))
+    assert (found["fsdp"], found["fsdp_config"]) == ("unobserved", verdict)

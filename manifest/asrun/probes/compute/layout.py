@@ -7,10 +7,11 @@ from typing import Any
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Probe
 from asrun.instrument.session import SESSION
-from asrun.instrument.shards import is_distributed, pieces_of
-from asrun.instrument.tensors import EngineOptimizer
+from asrun.instrument.shards import Piece, is_distributed, pieces_of
+from asrun.instrument.tensors import EngineOptimizer, parameters_of
 from asrun.probes.compute.meshes import DeviceMeshes, Replica
-from asrun_schema.probe_evidence.shards import Layout
+from asrun.probes.compute.offloading import activations, placed
+from asrun_schema.probe_evidence.shards import Layout, Offload
 
 _OF_TENSORS = re.compile(r"tp|mp|(tensor|model)(_parallel)?")
 
@@ -44,8 +45,48 @@ class LayoutProbe(Probe):
             whole = sum(math.prod(each.shape) for each in trained)
             layout.parameters = layout.optimizer_state = held / max(1, whole)
             layout.gradients_sharded = layout.parameters < 1
+            layout.offloads = _offloads(model, list(pieces.values()), optimizer)
         layout.checkpoints = bool(layout.engine) and "CheckpointWrapper" in kinds
         emit(layout, "the model's parameters")
+
+
+def _offloads(model: Any, pieces: list[Piece], optimizer: Any) -> dict[str, Offload]:
+    """Say where FSDP keeps the parameters that it manages, their optimizer's state and the activations."""
+    units = [state for module in model.modules() if (state := _state_of(module)) is not None]
+    if not units:
+        return {}
+    first = units[0]
+    device = getattr(first, "compute_device", None) or first._device
+    is_set_up = any(
+        getattr(getattr(unit, "cpu_offload", None), "offload_params", False)
+        or any(each.offload_to_cpu for group in _groups_of(unit) for each in group.fsdp_params)
+        for unit in units
+    )
+    managed = [each for each in pieces if is_distributed(each.parameter) or _is_flattened(each.parameter)]
+    optimized = set(map(id, parameters_of(optimizer)))
+    stepped = [each.local() for each in managed if id(each.parameter) in optimized]
+    found = {
+        "parameters": placed([each.local() for each in managed], device, is_set_up),
+        "optimizer": placed(stepped, device, is_set_up),
+        "activations": activations(device),
+    }
+    return {part: offload for part, offload in found.items() if offload}
+
+
+def _state_of(module: Any) -> Any:
+    """Return what holds the options of a unit of FSDP 1 or 2, or None if the module is not one."""
+    engine = _engine({kind.__name__ for kind in type(module).__mro__})
+    return module._get_fsdp_state() if engine == "fsdp2" else module if engine else None
+
+
+def _groups_of(unit: Any) -> list[Any]:
+    """List the groups of parameters of a unit of FSDP 2. Older versions of torch have at most one."""
+    own = vars(unit)
+    return list(filter(None, own.get("_fsdp_param_groups") or [own.get("_fsdp_param_group")]))
+
+
+def _is_flattened(p: Any) -> bool:
+    return hasattr(p, "_fsdp_flattened") or hasattr(p, "_is_flat_param")
 
 
 def _tensor_cuts(p: Any, engine: str) -> int:
