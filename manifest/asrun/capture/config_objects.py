@@ -8,12 +8,13 @@ import dataclasses
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from asrun.capture.authors import origin_of_call
+from asrun.capture import authors
+from asrun.capture.users_call import acts_on, positional
 from asrun.instrument.evidence import guarded
 from asrun.instrument.patch import arguments, is_inner_call
 from asrun.instrument.session import SESSION, Watcher
@@ -37,6 +38,17 @@ class _GivenValues:
     values: dict[str, Any]
     by_library: set[str]
     """These are the names of the values that a library passed on the user's behalf."""
+    unassigned: dict[str, Any]
+    """These are the fields that the constructor has yet to assign, with the defaults of their class."""
+
+    def note(self, name: str, value: Any, is_users: bool) -> None:
+        """Keep a value. A library's never takes the place of the user's, which the run is still held to."""
+        if is_users:
+            self.values[name] = _kept(value)
+            self.by_library.discard(name)
+        elif name in self.by_library or self.values.get(name) is None:
+            self.values[name] = _kept(value)
+            self.by_library.add(name)
 
 
 class ConfigObjects(Watcher):
@@ -54,19 +66,21 @@ class ConfigObjects(Watcher):
         """List what each living object was given, the oldest first."""
         return list(self._by_id.values())
 
-    def add(self, instance: Any, values: dict[str, Any], by_library: set[str]) -> None:
+    def add(self, instance: Any, values: dict[str, Any], unassigned: dict[str, Any]) -> None:
         key = id(instance)
         reference = weakref.ref(instance, lambda _: self._by_id.pop(key, None))
-        self._by_id[key] = _GivenValues(reference, values, by_library)
+        self._by_id[key] = _GivenValues(reference, values, _by_library(values), unassigned)
 
 
 def capture(
     base: Any,
     ignores_argument: Callable[[str, FrameType], bool] = lambda name, caller: False,
     ignores_assignment: Callable[[str, Any, Any], bool] = lambda name, value, before: False,
+    searches: Container[str] = (),
 ) -> None:
     """Note what is given to `base` and its subclasses, except what the library's adapter says to ignore.
 
+    `searches` names the library's functions that assign the values of the user's hyperparameter search.
     A dataclass subclass never calls its parent's `__init__`, but `__new__` sees it.
     """
 
@@ -74,24 +88,25 @@ def capture(
         instance: Any = object.__new__(cls)
         if args or kwargs or sys._getframe(1).f_code.co_name not in ("__newobj__", "_reconstruct", "load"):
             with guarded(ARGUMENTS):
-                passed = _passed(cls, arguments(instance.__init__.__func__, args, kwargs))
+                passed, defaults = arguments(instance.__init__.__func__, args, kwargs), _defaults(cls)
                 caller = sys._getframe(1)
-                passed = {name: value for name, value in passed.items() if not ignores_argument(name, caller)}
-                SESSION.watcher(ConfigObjects).add(instance, passed, _by_library(passed))
+                ignored = {name for name in passed if ignores_argument(name, caller)}
+                chosen = {n: value for n, value in _chosen(passed, defaults).items() if n not in ignored}
+                unassigned = {n: value for n, value in defaults.items() if n not in ignored}
+                SESSION.watcher(ConfigObjects).add(instance, chosen, unassigned)
         return instance
 
     def set_attribute(instance: Any, name: str, value: Any) -> None:
         assign(instance, name, value)
         given = None if name.startswith("_") else SESSION.watcher(ConfigObjects).given_to(instance)
-        if (
-            given
-            and _by_hand(sys._getframe(1))
-            and not ignores_assignment(name, value, given.values.get(name))
-        ):
-            given.values[name] = _kept(value)
-            given.by_library.discard(name)
-            if not is_inner_call(sys._getframe(1)) and origin_of_call() == "default":
-                given.by_library.add(name)
+        if given:
+            with guarded(ARGUMENTS):
+                if name in given.unassigned:
+                    _note_first_value(given, name, value, _assigner(sys._getframe(1), instance, name))
+                elif not ignores_assignment(name, value, given.values.get(name)):
+                    frame = _assigner(sys._getframe(1), instance, name)
+                    if (is_users := _is_by_the_user(frame, instance, name, value, searches)) is not None:
+                        given.note(name, value, is_users)
 
     assign = base.__setattr__
     new.__signature__ = inspect.signature(base.__init__)  # type: ignore[attr-defined]
@@ -100,7 +115,7 @@ def capture(
 
 def _by_library(passed: dict[str, Any]) -> set[str]:
     """Name the arguments that a library chose. Those copied from the user's config stay the user's."""
-    if origin_of_call() == "captured":
+    if not (chosen := {name for name, origin in authors.origins(passed).items() if origin == "default"}):
         return set()
     copied = {
         name
@@ -108,21 +123,52 @@ def _by_library(passed: dict[str, Any]) -> set[str]:
         for name in (given.values.keys() - given.by_library) & passed.keys()
         if _equal(given.values[name], passed[name])
     }
-    return passed.keys() - copied
+    return chosen - copied
 
 
-def _by_hand(frame: FrameType) -> bool:
-    """Tell whether the assignment in this frame makes a setting, or is only the library's own rewriting.
+def _assigner(frame: FrameType, instance: Any, name: str) -> FrameType:
+    """Find the frame that assigns the attribute, outside whatever a library has put around `__setattr__`."""
+    while frame.f_back and frame.f_code.co_argcount <= 3 and not authors.is_users(frame):
+        first, second = [*positional(frame), None, None][:2]
+        if first is not instance or not isinstance(second, str) or second != name:
+            break
+        frame = frame.f_back
+    return frame
 
-    `args.set_optimizer(...)` and a hyperparameter search set values on the user's behalf.
+
+def _note_first_value(given: _GivenValues, name: str, value: Any, frame: FrameType) -> None:
+    """Keep what the constructor gave a field that its caller left out, if that is not the class's default.
+
+    A subclass may have a constructor of its own, with other defaults.
+    """
+    default = given.unassigned.pop(name)
+    if name not in given.values and value is not default and not _equal(value, default):
+        call = authors.users_call(frame)
+        # The user's own subclass may pass a value on to its parent's constructor.
+        is_users = bool(call and call.caller.f_code.co_name == "__init__" and name in call.passed())
+        given.note(name, value, is_users)
+
+
+def _is_by_the_user(
+    frame: FrameType, instance: Any, name: str, value: Any, searches: Container[str]
+) -> bool | None:
+    """Tell whether the user made this frame's assignment, or a library did.
+
+    Return None if it makes no setting, because the object or its trainer only works out what it was given.
     """
     code = frame.f_code
-    if is_inner_call(frame):
-        return bool(
-            code.co_name == "_hp_search_setup"
-            or (code.co_name.startswith("set_") and "training_args" in code.co_filename)
-        )
-    return code.co_name != "__post_init__" and not code.co_filename.startswith("<string")
+    if authors.is_users(frame):
+        is_generated = code.co_filename == "<string>" and _builds(frame, instance)
+        return None if is_generated or code.co_name == "__post_init__" else True
+    if any(_builds(each, instance) for each in authors.frames_from(frame)):
+        return None
+    if code.co_name in searches or ((call := authors.users_call(frame)) and call.is_method_of(instance)):
+        return True
+    return None if is_inner_call(frame) else authors.origins({name: value}, frame)[name] == "captured"
+
+
+def _builds(frame: FrameType, instance: Any) -> bool:
+    return frame.f_code.co_name in ("__init__", "__post_init__") and acts_on(frame, instance)
 
 
 def _kept(value: Any) -> Any:
@@ -145,9 +191,8 @@ def _equal(first: Any, second: Any) -> bool:
     return same(plain_data(first), plain_data(second))
 
 
-def _passed(cls: Any, passed: dict[str, Any]) -> dict[str, Any]:
+def _chosen(passed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments that someone chose, which are all of them unless most fields are passed."""
-    defaults = _defaults(cls)
     if len(passed) >= max(15, _EVERY_FIELD * len(defaults)):
         return _told_apart(passed, defaults)
     return {name: _kept(value) for name, value in passed.items()}
@@ -172,6 +217,11 @@ def _told_apart(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
                 name: given.values.get(name, value)
                 for name, value in changed.items()
                 if name not in copied or name in given.values
+            }
+            changed |= {
+                name: value
+                for name, value in given.values.items()
+                if name in values and name not in changed and _equal(values[name], value)
             }
             break
     return {name: _kept(value) for name, value in changed.items()}

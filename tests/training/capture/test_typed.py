@@ -262,13 +262,13 @@ def test_the_config_that_omegaconf_merges_with_the_command_line(bench):
 
 
 def test_what_a_library_passes_is_not_typed(bench):
-    library = "import transformers\ndef build(**options): return transformers.TrainingArguments(**options)"
+    library = "import transformers\ndef build(): return transformers.TrainingArguments(**OPTIONS)"
 
     def script():
-        module = {"__name__": "stack"}
+        options = lab.QUICK | {"max_steps": 2, "learning_rate": 0.01, "adam_beta2": 0.9}
+        module = {"__name__": "stack", "OPTIONS": options}
         exec(compile(library, "/env/site-packages/stack.py", "exec"), module)
-        arguments = module["build"](**lab.QUICK | {"max_steps": 2, "learning_rate": 0.01, "adam_beta2": 0.9})
-        lab.finish(transformers.Trainer(lab.model(), arguments, lab.loader().collate_fn, lab.rows()))
+        lab.finish(transformers.Trainer(lab.model(), module["build"](), lab.loader().collate_fn, lab.rows()))
 
     assert typed("--lr 0.01", script) == {"lr": (0.01, "confirmed")}
 

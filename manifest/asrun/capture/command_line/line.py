@@ -32,12 +32,17 @@ class CommandLine(Watcher):
 
     def __init__(self) -> None:
         self.known = ParsedLine([], set(), {})
+        self._of_the_host: list[str] = []
+        """These are the arguments of a notebook's kernel or of a worker, which the script may parse too."""
 
     def hooks(self) -> list[Hook]:
         return [Hook("sys", lambda _sys: self.begin(), [FLAGS])]
 
     def begin(self) -> None:
-        """Take the arguments from `sys.argv`, and the configs that they name."""
+        """Take the arguments from `sys.argv`, and the configs that they name. A host's are left alone."""
+        if authors.is_hosted():
+            self._of_the_host = sys.argv[1:]
+            return
         arguments = self.known.arguments
         arguments[:] = sys.argv[1:]
         SESSION.watcher(RunConfigs).keep_as_they_are([*arguments, *authors.outer_arguments()])
@@ -49,6 +54,8 @@ class CommandLine(Watcher):
 
     def parsed(self, given: Sequence[str], left: Sequence[str], values: dict[str, Any]) -> None:
         """Note that a parser was given these arguments, and made `values` of all but those that it left."""
+        if given and list(given) == self._of_the_host:
+            return
         left_places = set(_places(left, given).values())
         places = _places(given, self.known.arguments)
         if len(places) < min(len(given), len(self.known.arguments)):

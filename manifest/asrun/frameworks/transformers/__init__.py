@@ -14,7 +14,7 @@ from asrun_schema.probe_evidence.training import Ability
 
 
 def _install_arguments(module: ModuleType) -> None:
-    config_objects.capture(module.TrainingArguments)
+    config_objects.capture(module.TrainingArguments, searches=["_hp_search_setup"])
 
 
 FRAMEWORK = Framework(
