@@ -9,7 +9,7 @@ import pytest
 import asrun
 from asrun import checks
 from asrun.recorder.user_code import Owner, owner_of
-from runs import python
+from runs import git, python, repository
 
 
 @pytest.mark.parametrize(
@@ -65,3 +65,53 @@ def test_a_library_that_pip_put_beside_the_script_is_not_the_users_code(here):
     ask = "import os; from asrun.recorder.user_code import is_users_file as f; "
     ask += "print([f(os.path.abspath(name)) for name in ('stack/fit.py', 'stacked/own.py', 'train.py')])"
     assert python(here, "-c", ask).stdout.strip() == "[False, True, True]"
+
+
+SIGNED = "# Stack auto generated code\nVALUE = 1\n"
+
+
+@pytest.fixture
+def cache(here, monkeypatch):
+    """The installed library `stack` has written a module, a copy of its own and a lock into a checkout."""
+    files = {
+        "env/site-packages/stack/__init__.py": "",
+        "env/site-packages/stack/parts/copied.py": "VALUE = 2\n",
+        "job/compiled/trainer.py": SIGNED,
+        "job/compiled/copied.py": "VALUE = 2\n",
+        "job/compiled/.locks/trainer": "",
+    }
+    (here / "job").mkdir()
+    (here / "job/train.py").write_text("")
+    repository(here / "job")
+    for name, text in files.items():
+        (here / name).parent.mkdir(parents=True, exist_ok=True)
+        (here / name).write_text(text)
+    monkeypatch.setenv("PYTHONPATH", str(here / "env/site-packages"), prepend=os.pathsep)
+    return here / "job/compiled"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "uncommitted"),
+    [
+        ("trainer.py", SIGNED, []),
+        ("copied.py", "VALUE = 3\n", ["compiled/copied.py"]),
+        ("own.py", "VALUE = 2\n", ["compiled/own.py"]),
+        ("own.py", SIGNED.replace("Stack", "Nobody"), ["compiled/own.py"]),
+    ],
+)
+def test_what_a_library_generated_is_not_uncommitted_code(cache, name, text, uncommitted):
+    (cache / name).write_text(text)
+    script = f"""
+import sys, asrun
+run = asrun.start("../out")
+sys.path.append("compiled")
+import trainer, copied, {name.removesuffix(".py")}
+run.save()
+"""
+    (cache.parent / "train.py").write_text(script)
+    git(cache.parent, "commit", "-qam", "train")
+    python(cache.parent, "-B", "train.py")
+    report = asrun.verify("out")
+    about_code = [finding.message for finding in report.findings if finding.field == "code.commit"]
+    assert len(about_code) == len(uncommitted)
+    assert all(f"commit: {path} (untracked)" in about_code[0] for path in uncommitted)

@@ -6,13 +6,15 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
+from asrun.recorder.user_code import Owner, owner_of
 from asrun_schema.manifest import Code
 from asrun_verify.values.plain_data import publishable
 
 TIMEOUT = 20.0
 MOST_CHANGED = 200
 _LARGEST_UNTRACKED = 1 << 20
-_MOST_UNTRACKED = 5000
+_MOST_READ = 5000
+"""Beyond this many untracked files, those that are not Python source count by their names and sizes."""
 
 
 class GitFailed(Exception):
@@ -61,22 +63,36 @@ def _state(root: Path, commit: str, outputs: list[Path]) -> Code:
     diff = ["diff", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", commit]
     modified = _paths(_git(root, *diff, "--name-only", "-z", *scope))
     listing = _paths(_git(root, "ls-files", "--others", "--exclude-standard", "-z", *scope))
-    untracked = [path for path in listing if "__pycache__/" not in path]
+    untracked = _without_caches(root, listing)
     if not modified and not untracked:
         return Code("clean", commit)
     digest = hashlib.sha256(_git(root, *diff, "--binary", "--full-index", *scope))
-    for path in untracked[:_MOST_UNTRACKED]:
-        digest.update(os.fsencode(path) + b"\0" + _summary(root / path) + b"\0")
+    for place, path in enumerate(untracked):
+        summary = _summary(root / path, place < _MOST_READ or path.endswith(".py"))
+        digest.update(os.fsencode(path) + b"\0" + summary + b"\0")
     return Code(
         "dirty", commit, digest.hexdigest(), [publishable(p) for p in (modified + untracked)[:MOST_CHANGED]]
     )
 
 
-def _summary(path: Path) -> bytes:
+def _without_caches(root: Path, paths: list[str]) -> list[str]:
+    """Leave out bytecode, the modules that a library generated, and the empty lock files beside those."""
+    generated = {p for p in paths if p.endswith(".py") and owner_of(str(root / p)) is Owner.GENERATED}
+    caches = tuple({path.rpartition("/")[0] + "/" for path in generated})
+    return [
+        path
+        for path in paths
+        if "__pycache__/" not in path
+        and path not in generated
+        and not (path.startswith(caches) and "lock" in path and _summary(root / path, False) == b"0")
+    ]
+
+
+def _summary(path: Path, may_read: bool) -> bytes:
     """Digest a changed file. A large untracked file is data or output, and counts by its size."""
     try:
         size = path.stat().st_size
-        small = path.is_file() and size <= _LARGEST_UNTRACKED
+        small = may_read and path.is_file() and size <= _LARGEST_UNTRACKED
         return hashlib.sha256(path.read_bytes()).digest() if small else str(size).encode()
     except OSError:
         return b"unreadable"

@@ -13,7 +13,7 @@ from asrun.recorder.spool import Launcher
 from asrun.recorder.user_code import Owner, owner_of
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE
 
-_NEVER_COMMITTED = (Owner.ASRUN, Owner.SITE_PACKAGES)
+_NEVER_COMMITTED = (Owner.ASRUN, Owner.SITE_PACKAGES, Owner.GENERATED)
 """A library's checkout, or one that pip put in the repository, can be a part of the commit."""
 
 

@@ -3,13 +3,14 @@
 import csv
 import hashlib
 import os
+import re
 import sys
 from base64 import urlsafe_b64encode
 from collections.abc import Collection
 from contextlib import suppress
 from enum import Enum
 from functools import cache
-from glob import glob
+from glob import escape, glob
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
@@ -25,6 +26,9 @@ _TRAINING_LIBRARIES = frozenset(
     """transformers trl peft accelerate lightning pytorch_lightning jsonargparse llamafactory axolotl swift
     unsloth unsloth_zoo""".split()  # noqa: SIM905
 )
+_SIGNED = re.compile(rb"^# *(\w+) auto[- ]?generated\b", re.MULTILINE | re.IGNORECASE)
+"""A library that writes modules says so at their top, in a comment that begins with its name."""
+_HEAD = 1024
 
 
 class Owner(Enum):
@@ -37,14 +41,15 @@ class Owner(Enum):
     PYTHON = "a part of Python"
     PIP_TARGET = "installed by `pip install --target`"
     LIBRARY_CHECKOUT = "a training library that runs from a checkout"
+    GENERATED = "written by an installed library, into a cache of its own"
 
 
-LIBRARIES = (Owner.SITE_PACKAGES, Owner.PIP_TARGET, Owner.LIBRARY_CHECKOUT)
+LIBRARIES = (Owner.SITE_PACKAGES, Owner.PIP_TARGET, Owner.LIBRARY_CHECKOUT, Owner.GENERATED)
 
 
 @cache
 def owner_of(path: str) -> Owner:
-    """Tell whose a file is, by where it lies."""
+    """Tell whose a file is, by where it lies and who wrote it."""
     if path.startswith("<"):
         return Owner.NO_FILE
     if path.startswith(_OWN_FOLDERS):
@@ -56,11 +61,51 @@ def owner_of(path: str) -> Owner:
         return Owner.PYTHON
     if path.startswith(_installed_by_target()):
         return Owner.PIP_TARGET
-    return Owner.LIBRARY_CHECKOUT if _top_package(folders) in _TRAINING_LIBRARIES else Owner.USER
+    if _top_package(folders) in _TRAINING_LIBRARIES:
+        return Owner.LIBRARY_CHECKOUT
+    return Owner.GENERATED if path.endswith(".py") and _is_generated(path) else Owner.USER
 
 
 def is_users_file(path: str) -> bool:
     return owner_of(path) is Owner.USER
+
+
+def _is_generated(path: str) -> bool:
+    """Tell whether a library wrote this module: it signed it, or copied it from its own files.
+
+    A copy is looked for only in a folder that has signed modules.
+    """
+    if _signer(path):
+        return True
+    folder, name = os.path.split(path)
+    with suppress(OSError):
+        for package in _signers_in(folder, os.stat(folder or ".").st_mtime_ns):
+            originals = glob(os.path.join(f"{escape(package)}*", "**", escape(name)), recursive=True)
+            if _content(path) in map(_content, originals):
+                return True
+    return False
+
+
+def _content(path: str, size: int = -1) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(size)
+
+
+def _signer(path: str) -> str | None:
+    """Return the folder of the installed library that says, at the top of this file, that it wrote it."""
+    with suppress(OSError, ValueError, ImportError):
+        signed = _SIGNED.search(_content(path, _HEAD))
+        spec = find_spec(signed[1].decode().lower()) if signed else None
+        if spec and spec.origin and spec.submodule_search_locations:
+            folder = os.path.dirname(spec.origin)
+            return folder if owner_of(os.path.join(folder, "")) in LIBRARIES else None
+    return None
+
+
+@cache
+def _signers_in(folder: str, _changed: int) -> set[str]:
+    modules = [os.path.join(folder, name) for name in os.listdir(folder or ".") if name.endswith(".py")]
+    return set(filter(None, map(_signer, modules)))
 
 
 def _top_package(folders: list[str]) -> str | None:
