@@ -132,9 +132,10 @@ def _without_unset(others: list[SettingRequest]) -> list[SettingRequest]:
 def _adds_something(other: SettingRequest, first: SettingRequest | None, taken: set[str]) -> bool:
     """Tell whether a framework's argument needs a field beside those that are already taken.
 
-    A key may have been converted under another name, as a global batch size is. Both are then judged.
+    A key may have been converted under another name, as a global batch size is. Both are then judged. So
+    is each argument that an adapter gave a meaning, as when two calls of the user's each set a length limit.
     """
-    if other.setting not in taken:
+    if other.setting not in taken or (first is None and other.meaning != Meaning()):
         return True
     return (
         first is not None

@@ -61,6 +61,7 @@ ROWS = [
         in_use=InUse(
             matches=lambda configured, seen: configured == seen or (configured, seen) == ("all", "lora_only"),
             may_differ=lambda configured: configured != "none",
+            unneeded="the model has no biases",
         ),
         defaults=["none"],
     ),
