@@ -49,13 +49,25 @@ def pattern_of(name: str) -> str:
     return _parsed(name).pattern
 
 
+def is_in_order(whole: str, parts: Sequence[str]) -> bool:
+    """Tell whether the parts of a fused tensor come in the order that its name gives, if it gives one.
+
+    `gate_up_proj` has `gate_proj` before `up_proj`, and `qkv_proj` has `q_proj` first.
+    """
+    words = [set(_words(pattern_of(part))) for part in parts]
+    own = "".join(_words(pattern_of(whole).removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]))
+    places = [max((own.find(word) for word in each - set.intersection(*words)), default=-1) for each in words]
+    return -1 in places or places == sorted(places)
+
+
+def _words(pattern: str) -> list[str]:
+    return [_SAME_WORD.get(word, word) for word in re.split(r"[._]+", pattern.lower())]
+
+
 @lru_cache(maxsize=1 << 16)
 def _likeness(first: str, second: str) -> tuple[float, int]:
     """Return the share of words that two patterns have in common, and how many words both end with."""
-    left, right = (
-        [_SAME_WORD.get(word, word) for word in re.split(r"[._]+", pattern.lower())]
-        for pattern in (first, second)
-    )
+    left, right = _words(first), _words(second)
     ending = next(
         (n for n, (a, b) in enumerate(zip(left[::-1], right[::-1], strict=False)) if a != b),
         min(len(left), len(right)),
@@ -118,6 +130,11 @@ class Names:
             if _ends_with(each, name) or _ends_with(name, each)
         ]
 
+    def counterpart(self, name: str, shape: Sequence[int]) -> str | None:
+        """Return the name for which a tensor stands: the very same one, or else the likeliest."""
+        same = self.same(name, shape)
+        return same[0] if len(same) == 1 else self.likeliest(name, shape)
+
     def misplaced(self, pairs: Iterable[tuple[str, str]]) -> list[Pair]:
         """List the matches by content that no consistent renaming explains.
 
@@ -138,12 +155,14 @@ class Names:
         for source, found_as in pairs:
             found[source].append(found_as)
         for source, found_as in pairs:
-            if _parsed(source) == _parsed(found_as):
+            if _parsed(source) == _parsed(found_as) or not pattern_of(found_as).strip("#."):
                 continue
             own = _fit(source, found_as)
             for rival in self._by_indices.get((self._shapes[source], _parsed(found_as).indices), []):
                 if (fit := _fit(rival, found_as)) <= own:
                     continue
+                if rival in found and _are_in_one_sequence(rival, source):
+                    continue  # An export may leave out dropout layers, which renumbers the others in order.
                 if rival in found:
                     has_no_better = fit >= min(_fit(rival, name) for name in found[rival])
                 else:  # The state dict of one module has the ends of its tensors' names.
@@ -151,6 +170,13 @@ class Names:
                 if has_no_better:
                     yield Pair(source, found_as)
                     break
+
+
+def _are_in_one_sequence(first: str, second: str) -> bool:
+    """Tell whether two tensors belong to plain layers of one `Sequential`."""
+    left, right = _parsed(first), _parsed(second)
+    is_plain = left.pattern.rpartition(".")[0].endswith("#")
+    return is_plain and left.pattern == right.pattern and left.indices[:-1] == right.indices[:-1]
 
 
 def _best_first(name: str, names: Iterable[str]) -> list[str]:
