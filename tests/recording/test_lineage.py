@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -9,9 +10,11 @@ from safetensors.numpy import save_file
 import asrun
 from asrun import checks
 from asrun.recorder import journal
+from asrun_schema.probe_evidence.merges import BaseChecksums
 from asrun_verify.artifacts import fingerprint
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.tensors.base_checksums import checksums_of
 from asrun_verify.topics.weights.lineage import GivenBase
 from small_runs import field_of, model, pairs, said, start, tensors
 
@@ -35,6 +38,8 @@ def adapter(request):
         weights = tensors(dtype="float16" if "16" in request.param else "float32")
         weights["score.weight"] = np.ones((2, 40), "float32")
         journal.current().probe("probe.base", {"name": "org/model-7b", "tensors": as_loaded(weights)})
+        checksums = msgspec.to_builtins(BaseChecksums(checksums_of(Files(open_tree(base)))))
+        journal.current().probe(BaseChecksums.name, checksums)
     else:
         run.configure("base_model", base if request.param == "a path" else str(base), KNOWN)
     run.save()
@@ -55,6 +60,21 @@ def test_a_merge_into_other_weights_under_the_same_name(adapter):
 
 def test_a_merge_into_the_base_renamed_and_sharded_anew(adapter):
     assert merge(adapter, model("quite-another-name", shards=2)).ok
+
+
+def test_a_merge_into_a_base_that_differs_only_between_the_samples(adapter):
+    weights = tensors()
+    max(weights.values(), key=np.size).ravel()[1] += 1
+    save_file(weights, model("edited") / "model.safetensors")
+    assert pairs(merge(adapter, Path("edited")), "merge_into") == {"base_of": "contradicted"}
+
+
+def test_a_base_of_which_only_samples_were_recorded_confirms_nothing():
+    run = start("adapter")
+    journal.current().probe("probe.base", {"name": "org/model-7b", "tensors": as_loaded(tensors())})
+    run.save()
+    report = merge("adapter", model("base"))
+    assert (pairs(report, "merge_into"), "were sampled" in said(report)) == ({"base_of": "unobserved"}, True)
 
 
 def test_a_merge_back_toward_the_base_follows_the_merge_to_it(adapter):

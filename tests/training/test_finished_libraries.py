@@ -120,8 +120,7 @@ def test_real_adapters_and_merges_raise_no_alarm(tmp_path, dtype, settings):
     assert verdicts(audit(tmp_path / "adapter", base=RUNS / "base"))["lora.target_modules"] == "confirmed"
     report = audit(tmp_path / "merged", base=RUNS / "base", adapter=tmp_path / "adapter")
     assert report.ok
-    expected = "unobserved" if settings.get("use_dora") else "confirmed"
-    assert pair(report, "weights", "merged_adapter").verdict == expected
+    assert pair(report, "weights", "merged_adapter").verdict == "confirmed"
 
 
 @pytest.mark.parametrize("kind", [transformers.TrainingArguments, trl.SFTConfig, trl.DPOConfig])

@@ -22,7 +22,7 @@ from asrun_verify.topics.exports.gguf_tensors import (
     GgufTensors,
     SourceTensor,
 )
-from asrun_verify.topics.exports.merge import MergeEqual
+from asrun_verify.topics.exports.merge import SampledMergeEqual
 from asrun_verify.topics.lora.live_layers import AdapterLayers
 from asrun_verify.topics.lora.live_targets import AdapterTargets
 from asrun_verify.topics.lora.options import LoraRank, Ranks
@@ -143,9 +143,9 @@ def test_a_bare_file_whose_convolutions_have_half_the_rank():
 
 
 def test_a_skipped_merge_shows_only_if_the_adapter_changes_something():
-    assert passed_faults(MergeEqual(), None, Merge(9, 2, 2, [])) == []
-    assert passed_faults(MergeEqual(), None, Merge(9, 2, 0, [])) == ["a merge that was skipped"]
-    assert judged(MergeEqual(), {"weights": None}, Merge(9, 2, 0, [])).verdict == "unobserved"
+    assert passed_faults(SampledMergeEqual(), None, Merge(9, 2, 2, [])) == []
+    assert passed_faults(SampledMergeEqual(), None, Merge(9, 2, 0, [])) == ["a merge that was skipped"]
+    assert judged(SampledMergeEqual(), {"weights": None}, Merge(9, 2, 0, [])).verdict == "unobserved"
 
 
 @pytest.mark.parametrize(

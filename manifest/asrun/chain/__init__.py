@@ -11,6 +11,6 @@ A step is a command that took no optimizer step, such as a merge or the preparat
 | `earlier_records.py` | Decides what becomes of the records that the output directory has already |
 | `step.py` | Writes and seals a step's record |
 | `pairs.py`, `step_fields.py` | Work out its kind, and collect its fields and their evidence |
-| `merges.py`, `comparing.py` | Do that for a merge or an export |
+| `merges.py`, `exports.py`, `bases.py` | Do that for a merge or a new save, and find a fine-tune's base |
 | `conversions.py` | Does that for a GGUF file |
 """

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from asrun.chain.conversions import describe_conversion
+from asrun.chain.exports import describe_export
 from asrun.chain.inputs import Inputs
-from asrun.chain.merges import describe_export, describe_merge
+from asrun.chain.merges import describe_merge
 from asrun.chain.step_fields import StepFields
 from asrun_schema.manifest import Pairing, Source, Unpaired, Waived
 from asrun_schema.probe_evidence.chain import StepKind

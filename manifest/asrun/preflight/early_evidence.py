@@ -59,7 +59,7 @@ def evidence_for(asked: Field, value: Any = None) -> dict[str, Any]:
     value = unpack(asked.value) if value is None else value
     names_a_base = asked.setting == "base_model" or refs_of(asked, "base_of")
     if names_a_base and isinstance(value, (str, os.PathLike)) and os.path.isdir(os.path.expanduser(value)):
-        model = model_identity.of_directory(Files(open_tree(Path(value).expanduser())))
+        model = model_identity.of_directory(Files(open_tree(Path(value).expanduser())), whole=True)
         found[model_identity.PREFIX + asked.name] = msgspec.to_builtins(model)
     return found
 

@@ -7,7 +7,7 @@ from asrun.probes.compute import device_times, dropout, layout, model_state, qua
 from asrun.probes.data import examples, own_texts
 from asrun.probes.optimizer import loss_scale, losses, optimizers
 from asrun.probes.tokens import token_counts, turns
-from asrun.probes.weights import buffers, lora, other_networks, parameters, shards, weight_trail
+from asrun.probes.weights import buffers, kept_adapter, lora, other_networks, parameters, shards, weight_trail
 
 PROBES: list[type[Probe]] = [
     parameters.WeightProbe,
@@ -16,6 +16,7 @@ PROBES: list[type[Probe]] = [
     layout.LayoutProbe,
     weight_trail.TrailProbe,
     weight_trail.MergeProbe,
+    kept_adapter.KeptAdapterProbe,
     other_networks.OtherNetworksProbe,
     token_counts.VocabularyProbe,
     token_counts.TokenProbe,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from asrun.publishing import kept_models
 from asrun.publishing.destination import Destination
 from asrun.publishing.launches import LaunchGroup
 from asrun.publishing.output_files import output_files
@@ -30,6 +31,7 @@ from asrun_verify.record.evidence import LaunchRecord
 def at_the_end(destination: Destination, each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
     """Return all of the publisher's rows for a launch that is published into this destination."""
     own = [*so_far(each, record), *_deaths(each), *_experiments(each), *each.inputs]
+    own += kept_models.rows_of(destination.directory, each)
     if WeightTrail.name in record.seen or Shards.name in record.seen:
         found = msgspec.to_builtins(output_files(destination, each, record))
         own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]

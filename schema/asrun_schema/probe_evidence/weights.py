@@ -120,6 +120,8 @@ class BaseMatch(ProbeEvidence):
     """Not from the base, which has an unused tensor of their shape."""
     replaced: list[str]
     """Changed between loading and the first step."""
+    edited: list[str] = []
+    """Like the base's in their samples, and not in every element."""
 
 
 class BaseModel(ProbeEvidence):

@@ -95,11 +95,12 @@ def merge_verdict(out, adapter=RUNS / "lora"):
     return pair(audit(out, base=BASE, adapter=adapter), "weights", "merged_adapter").verdict
 
 
-@pytest.mark.parametrize(("scale", "verdict"), [(1.02, "confirmed"), (1.15, "contradicted")])
+@pytest.mark.parametrize(("scale", "verdict"), [(1.001, "confirmed"), (1.02, "contradicted")])
 def test_a_merge_at_a_slightly_wrong_scale(tmp_path, scale, verdict):
     out, base = copy("merged", tmp_path), load_file(BASE / "model.safetensors")
     edit_tensors(
-        out / "model.safetensors", lambda t: {k: base[k] + scale * (v - base[k]) for k, v in t.items()}
+        out / "model.safetensors",
+        lambda t: t | {k: base[k] + scale * (v - base[k]) for k, v in t.items() if "proj" in k},
     )
     assert merge_verdict(out) == verdict
 

@@ -38,6 +38,8 @@ class Difference:
     """The dot product of found minus base with the update."""
     moved: int = 0
     """The number of elements that differ from the base's."""
+    not_finite: int = 0
+    """The number of wrong elements that are, or should be, NaN or infinite. The norms leave them out."""
     through: str | None = None
     """The 16-bit type that the values went through, if only that explains them."""
 
@@ -73,21 +75,32 @@ def compare(found: TensorSource, expected: TensorSource, base: TensorSource | No
         raise Unobserved(f"{found.name} has the shape {list(found.shape)}, not {list(expected.shape)}")
     with np.errstate(all="ignore"):
         direct = _measure(found, expected, base, None)
-        for dtype in LOADING_TYPES if direct.wrong and found.dtype in EPSILON else ():
-            if not (loaded := _measure(found, expected.loaded_as(dtype), base, dtype, stop_early=True)).wrong:
-                return loaded
-    return direct
+        return (_after_loading(found, expected, base) if direct.wrong else None) or direct
 
 
 def is_equal(found: TensorSource, expected: TensorSource) -> bool:
     """Tell whether rounding explains every element. This stops at the first block in which it does not."""
-    if found.size != expected.size:
-        return False
+    return found.size == expected.size and not wrong_at_first(found, expected)
+
+
+def wrong_at_first(found: TensorSource, expected: TensorSource) -> int:
+    """Count the elements that rounding does not explain, in the first block that has any."""
     with np.errstate(all="ignore"):
-        return any(
-            not _measure(found, expected.loaded_as(dtype) if dtype else expected, None, dtype, True).wrong
-            for dtype in (None, *(LOADING_TYPES if found.dtype in EPSILON else ()))
-        )
+        wrong = _measure(found, expected, None, None, stop_early=True).wrong
+        return 0 if wrong and _after_loading(found, expected, None) else wrong
+
+
+def _after_loading(
+    found: TensorSource, expected: TensorSource, base: TensorSource | None
+) -> Difference | None:
+    """Measure against the expected values as a 16-bit type leaves them, if one explains every element."""
+    for dtype in LOADING_TYPES if found.dtype in EPSILON else ():
+        loaded = _measure(found, expected.loaded_as(dtype), base, dtype, stop_early=True)
+        # Where loading cast nothing, coarser arithmetic may blur an update, and does not excuse its absence.
+        is_the_base = loaded.update and not loaded.moved and dtype == expected.dtype
+        if not loaded.wrong and not is_the_base:
+            return loaded
+    return None
 
 
 def _measure(
@@ -112,7 +125,7 @@ def _measure(
                 continue
         block = expected.block(start, stop)
         if base is not None:
-            before = base.values(start, stop)
+            before = block.values if base is expected else base.values(start, stop)
             block = block._replace(base=rounded(before, through) if through else before)
         _add_block(result, found, start, np.ascontiguousarray(found.values(start, stop)), block)
         if stop_early and result.wrong:
@@ -144,7 +157,9 @@ def _without_non_finite(result: Difference, values: Values, block: Block) -> tup
     """
     odd = ~(np.isfinite(values) & np.isfinite(block.values))
     kept = (values == block.values) | (np.isnan(values) & np.isnan(block.values))
-    result.wrong += int(np.count_nonzero(odd & ~kept))
+    unexpected = int(np.count_nonzero(odd & ~kept))
+    result.wrong += unexpected
+    result.not_finite += unexpected
     zero = np.float32(0)
     base = None if block.base is None else np.where(odd | ~np.isfinite(block.base), zero, block.base)
     return np.where(odd, zero, values), block._replace(values=np.where(odd, zero, block.values), base=base)
@@ -155,21 +170,19 @@ def _count_wrong(
 ) -> int:
     allowed = found.rounding(start, values)
     if through:
-        # Values that went through a coarser type are still on its grid. Others get no allowance for it.
-        on_its_grid = np.abs(values - rounded(values, through)) <= allowed
-        allowed += half_step(values, through) * (on_its_grid & (block.operands is not None))
+        # Values that went through a coarser type still lie on its grid, so no other value is explained by it.
+        distance[np.abs(values - rounded(values, through)) > allowed] = np.inf
+        if block.operands and through != found.dtype:
+            allowed += half_step(values, through)
     beyond = np.flatnonzero(distance > allowed)
     if not len(beyond):
         return 0
-    slack: Values | np.float32 = _TINY
+    allowed = allowed[beyond] + _TINY
     if block.operands:
-        epsilon = max(
-            _LEAST_EPSILON, EPSILON.get(through or "", 0), min(EPSILON.get(found.dtype, 0), 2.0**-7)
-        )
-        slack = (
-            block.operands(beyond) * np.float32(2 * epsilon) + half_step(values[beyond], "F32") * 4 + _TINY
-        )
-    return int(np.count_nonzero(~(distance[beyond] <= allowed[beyond] + slack)))
+        types = (dtype for dtype in (through, found.dtype) if dtype in LOADING_TYPES)
+        epsilon = max(_LEAST_EPSILON, block.epsilon, *(EPSILON[str(dtype)] for dtype in types))
+        allowed += block.operands(beyond) * np.float32(2 * epsilon) + 4 * half_step(values[beyond], "F32")
+    return int(np.count_nonzero(~(distance[beyond] <= allowed)))
 
 
 def _dot(left: Values, right: Values) -> float:

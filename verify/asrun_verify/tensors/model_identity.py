@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from asrun_schema.manifest import Field
+from asrun_schema.probe_evidence.merges import BaseChecksums, TensorChecksum
 from asrun_schema.probe_evidence.weights import BaseModel
 from asrun_schema.values import Content, unpack
 from asrun_verify.artifacts import fingerprint
@@ -19,6 +20,7 @@ from asrun_verify.notes.lookup import identify
 from asrun_verify.record.evidence import LaunchRecord, typed
 from asrun_verify.record.launches import read_launches, read_manifest
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.tensors.base_checksums import Agreement, agreement, checksums_of
 from asrun_verify.values.wording import counted, listed, shown
 
 PREFIX = "probe.checkpoint."
@@ -26,7 +28,7 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_n
 
 
 class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What identifies a model: samples of its weights, and its architecture. What is not known is None."""
+    """What identifies a model: samples and checksums of its weights, and its architecture, where known."""
 
     name: str
     tensors: fingerprint.Fingerprint = {}
@@ -35,6 +37,8 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     mixture: bool | None = None
     parameters: int | None = None
     layers_by_width: tuple[int, int] | None = None
+    checksums: dict[str, TensorChecksum] = {}
+    """Of all of each tensor in its files."""
 
 
 class Sameness(NamedTuple):
@@ -43,15 +47,29 @@ class Sameness(NamedTuple):
     same: bool | None
     """None if there is nothing to tell by."""
     why: str
+    is_sampled: bool = False
+    """Whether they are only known to be the same in some of their elements."""
 
 
-def of_directory(files: Files, like: Checkpoint | None = None) -> Checkpoint:
-    """Identify the model in a directory, with the same kind of samples as `like`, to compare it with that."""
+def of_directory(files: Files, like: Checkpoint | None = None, whole: bool = False) -> Checkpoint:
+    """Identify the model in a directory, in the same way as `like`, to compare it with that.
+
+    With `whole`, or if `like` has checksums, all of it is read. Otherwise it is only sampled.
+    """
     name = os.path.basename(files.tree.location.rstrip("/"))
     spread = like is not None and fingerprint.has_spread_samples(like.tensors)
-    return described(
-        Checkpoint(name, (fingerprint.of_directory if spread else fingerprint.of_base)(files)), files
-    )
+    model = Checkpoint(name, (fingerprint.of_directory if spread else fingerprint.of_base)(files))
+    if whole or (like and like.checksums):
+        with suppress(Unobserved):
+            model = msgspec.structs.replace(
+                model, checksums=checksums_of(files, like.checksums if like else None)
+            )
+    return described(model, files)
+
+
+def has_samples_of(files: Files, model: Checkpoint) -> bool:
+    """Tell, from a short read of each tensor, whether a directory looks like this model."""
+    return bool(same_weights(model, of_directory(files, _sampled(model))).same)
 
 
 def described(model: Checkpoint, files: Files | None) -> Checkpoint:
@@ -109,7 +127,11 @@ def base_in(fields: list[Field], record: LaunchRecord) -> Checkpoint | None:
         return named
     seen = typed(record.seen[BaseModel.name][0].value, BaseModel)
     loaded = described(Checkpoint(shown(seen.source, 200), seen.tensors), None)
-    return named if named and named.tensors and same_weights(loaded, named).same else loaded
+    for one in record.seen.get(BaseChecksums.name, []):
+        loaded = msgspec.structs.replace(loaded, checksums=typed(one.value, BaseChecksums).tensors)
+    if named and named.tensors and same_weights(loaded, named).same:
+        return msgspec.structs.replace(named, checksums=loaded.checksums or named.checksums)
+    return loaded
 
 
 def base_of(files: Files) -> Checkpoint:
@@ -122,20 +144,38 @@ def base_of(files: Files) -> Checkpoint:
     raise Unobserved(f"{name} has no record of its base's content, and a name does not identify weights")
 
 
+def compare_weights(first: Checkpoint, second: Checkpoint) -> Agreement:
+    """Sort the first model's tensors by how the second's compare. A sample can only show a difference."""
+    alike, different = fingerprint.compare(first.tensors, second.tensors)
+    if different or not (first.checksums and second.checksums):
+        is_foreign = (
+            first.tensors
+            and second.tensors
+            and not alike
+            and not first.tensors.keys() & second.tensors.keys()
+        )
+        return Agreement([], different or (list(first.tensors) if is_foreign else []), alike)
+    exact = agreement(first.checksums, second.checksums)
+    return exact if exact.same or exact.different or alike else compare_weights(_sampled(first), second)
+
+
+def _sampled(model: Checkpoint) -> Checkpoint:
+    return msgspec.structs.replace(model, checksums={})
+
+
 def same_weights(first: Checkpoint, second: Checkpoint) -> Sameness:
-    """Compare two models' weights by their files' identity, or else by samples of their tensors."""
+    """Compare two models' weights by their files' identity, their checksums, or else their samples."""
     if first.artifact_id and first.artifact_id == second.artifact_id:
         return Sameness(True, "the same files")
-    if first.tensors and second.tensors:
-        same, different = fingerprint.compare(first.tensors, second.tensors)
-        compared = counted(len(same) + len(different), "tensor")
-        if different:
-            return Sameness(False, f"{len(different):,} of {compared} differ: {listed(different, 2)}")
-        if same:
-            return Sameness(True, f"the same samples of {compared}")
-        if not first.tensors.keys() & second.tensors.keys():
-            return Sameness(False, "no tensor in common")
-    elif first.artifact_id and second.artifact_id:
+    same, different, unknown = compare_weights(first, second)
+    compared = counted(len(same) + len(different) + len(unknown), "tensor")
+    if different:
+        return Sameness(False, f"{len(different):,} of {compared} differ: {listed(different, 2)}")
+    if unknown:
+        return Sameness(True, f"the same wherever {compared} were sampled", is_sampled=True)
+    if same:
+        return Sameness(True, f"the same in every element of {compared}")
+    if first.artifact_id and second.artifact_id and not (first.tensors and second.tensors):
         return Sameness(False, f"artifact {first.artifact_id[:12]} against {second.artifact_id[:12]}")
     return Sameness(None, "their weights cannot be compared")
 

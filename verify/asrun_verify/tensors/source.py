@@ -29,6 +29,8 @@ class Block(NamedTuple):
     operands: Callable[[Positions], Values] | None = None
     """Gives, for some places in the block, the size of the numbers that were rounded on the way to those
     values. Another program that does the same sum may differ by a few roundings of numbers of this size."""
+    epsilon: float = 0.0
+    """The spacing just above 1 of the coarsest type among those numbers."""
 
 
 class TensorSource(ABC):

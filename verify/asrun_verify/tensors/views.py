@@ -1,7 +1,7 @@
 """Presents tensors in another arrangement, without reading them: cut, joined, reordered or transposed."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -58,13 +58,34 @@ class Joined(TensorSource):
         self._parts, self._starts = parts, [0, *accumulate(part.size for part in parts)]
 
     def rows(self, first: int, stop: int) -> Values:
-        start, end, pieces = first * self.width, stop * self.width, [np.zeros(0, np.float32)]
-        while start < end:
+        pieces = [part.values(*span) for part, span in self._spans(first * self.width, stop * self.width)]
+        return np.concatenate([np.zeros(0, np.float32), *pieces]).reshape(stop - first, self.width)
+
+    def block(self, start: int, stop: int) -> Block:
+        blocks = [part.block(*span) for part, span in self._spans(start, stop)]
+        if len(blocks) == 1:
+            return blocks[0]
+        values = np.concatenate([each.values for each in blocks])
+        if all(each.base is None for each in blocks):
+            return Block(values)
+
+        def operands(places: Positions) -> Values:
+            sizes = (
+                each.operands(np.arange(len(each.values))) if each.operands else np.zeros_like(each.values)
+                for each in blocks
+            )
+            return np.concatenate(list(sizes))[places]
+
+        base = np.concatenate([each.values if each.base is None else each.base for each in blocks])
+        return Block(values, base, operands, max(each.epsilon for each in blocks))
+
+    def _spans(self, start: int, stop: int) -> Iterator[tuple[TensorSource, tuple[int, int]]]:
+        """Yield the parts that a range of elements runs through, each with its own range."""
+        while start < stop:
             index = bisect_right(self._starts, start) - 1
-            offset, until = self._starts[index], min(end, self._starts[index + 1])
-            pieces.append(self._parts[index].values(start - offset, until - offset))
+            offset, until = self._starts[index], min(stop, self._starts[index + 1])
+            yield self._parts[index], (start - offset, until - offset)
             start = until
-        return np.concatenate(pieces).reshape(stop - first, self.width)
 
     def loaded_as(self, dtype: str) -> TensorSource:
         return Joined(self.name, [part.loaded_as(dtype) for part in self._parts], self.shape)

@@ -90,7 +90,7 @@ class PretrainedLoads(Watcher):
             if os.path.isdir(name):
                 touched_files.note(os.path.join(name, options.get("subfolder") or "", "model.safetensors"))
             self._models[model] = _ModelLoad(
-                name, _settings(options), ModelFingerprint(model), attention, origin
+                name, _settings(options), ModelFingerprint(model.named_parameters()), attention, origin
             )
 
     def loading_tokenizer(self, options: dict[str, Any]) -> Watch:
@@ -163,7 +163,7 @@ class PretrainedLoads(Watcher):
         named = value_of("base_model", [])
         if not loaded and initial and isinstance(named, str):
             with guarded(BaseMatch):
-                base_model.compare(named, {}, base_model.ModelFingerprint(model), initial)
+                base_model.compare(named, {}, base_model.ModelFingerprint(model.named_parameters()), initial)
         if len(loaded) != 1:
             return []
         base, load = loaded[0], self._models[loaded[0]]
@@ -175,7 +175,7 @@ class PretrainedLoads(Watcher):
         with guarded(BaseMatch):
             _report_options(base, load)
             if not log().stamp.rank:
-                base_model.report_loaded(load.name, load.snapshot)
+                base_model.report_loaded(load.name, load.options, load.snapshot)
                 source = named if initial and isinstance(named, str) else load.name
                 base_model.compare(source, load.options, load.snapshot, initial)
         return requests

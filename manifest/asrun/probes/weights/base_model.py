@@ -3,23 +3,31 @@
 import os
 import sys
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from asrun.instrument.evidence import emit, log
 from asrun.instrument.tensors import is_whole, on_host, samples_of
+from asrun.probes.weights.live_source import LiveSource
+from asrun.recorder.kept_models import Kept
 from asrun_schema.probe_evidence.weights import BaseMatch, BaseModel
 from asrun_verify.artifacts import fingerprint
+from asrun_verify.errors import Unobserved
+from asrun_verify.readers.tensors.safetensors import read_header
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.tree import LocalTree
+from asrun_verify.tensors.difference import is_equal
+from asrun_verify.tensors.source import StoredTensor
 from asrun_verify.values.plain_data import plain_data
 
 
 class ModelFingerprint:
     """Holds a model's fingerprint at one moment, without keeping its parameters alive."""
 
-    def __init__(self, model: Any) -> None:
-        named = {name: p for name, p in model.named_parameters() if is_whole(p) and p.numel()}
+    def __init__(self, parameters: Iterable[tuple[str, Any]]) -> None:
+        named = {name: p for name, p in parameters if is_whole(p) and p.numel()}
         self.spread = dict(zip(named, samples_of(named.values()), strict=True))
         """These samples are taken as the training takes its own, so that the two can be compared."""
         windows = {name: part for name, p in named.items() if (part := fingerprint.window(p.numel()))}
@@ -37,9 +45,14 @@ class ModelFingerprint:
         self.parameters = {name: weakref.ref(p) for name, p in named.items()}
 
 
-def report_loaded(name: str, loaded: ModelFingerprint) -> None:
-    """Record the base model as it was loaded, so that a later merge can be compared with it."""
+def report_loaded(name: str, options: dict[str, Any], loaded: ModelFingerprint) -> None:
+    """Record the base model as it was loaded, and note where its files lie, to compare a merge with them."""
     emit(BaseModel(plain_data(name), loaded.tensors), "from_pretrained")
+    with suppress(Unobserved, OSError):
+        if log().spool_folder and (files := _files_of(name, options)):
+            same, different = fingerprint.compare(loaded.tensors, fingerprint.of_base(files))
+            if len(same) >= len(different):  # Otherwise these are not the files that were loaded.
+                Kept(Path(log().path)).keep_base(files)
 
 
 def compare(
@@ -49,8 +62,8 @@ def compare(
 
     `initial` has the parameters' samples at the first step, by id. It is None if the launch resumed.
     """
-    stored = {} if log().stamp.rank else _stored(name, options)
-    if not stored:
+    files = None if log().stamp.rank else _files_of(name, options)
+    if not (files and (stored := fingerprint.of_base(files))):
         return
     matrices = {key: row for key, row in model.tensors.items() if len(row[1]) > 1}
     known, used = (
@@ -65,11 +78,33 @@ def compare(
         if (initial or {}).get(id(model.parameters[key]()), sample) != sample
     ]
     misplaced = [key for key, row in matrices.items() if key not in own and row[1] in unused]
-    emit(BaseMatch(len(matrices), len(own), misplaced, replaced), "the base's files")
+    unchanged = [key for key in own if key not in replaced] if initial and not _was_loaded_from(files) else []
+    edited = [key for key in unchanged if not _is_in_files(key, model, files, stored)]
+    emit(BaseMatch(len(matrices), len(own), misplaced, replaced, edited), "the base's files")
 
 
-def _stored(name: str, options: dict[str, Any]) -> fingerprint.Fingerprint:
-    """Read the base's fingerprint from its folder, or from the Hub's cache. Nothing is downloaded."""
+def _was_loaded_from(files: Files) -> bool:
+    """Tell whether `from_pretrained` was seen to load this very folder, and not one that resembles it."""
+    loaded = Kept(Path(log().path)).base() if log().spool_folder else None
+    return loaded is not None and os.path.samefile(loaded.tree.location, files.tree.location)
+
+
+def _is_in_files(key: str, model: ModelFingerprint, files: Files, stored: fingerprint.Fingerprint) -> bool:
+    """Compare every element of a live matrix with the stored tensors that have its sample."""
+    if (parameter := model.parameters[key]()) is None or not is_whole(parameter):
+        return True  # It has been quantised or sharded since it was sampled.
+    paths, sample = fingerprint.weight_files(files), model.tensors[key][2]
+    alike = (
+        StoredTensor(files, path, tensor)
+        for path in paths
+        for tensor in files.stream(path, read_header)
+        if sample in stored[tensor.name][2:]
+    )
+    return any(is_equal(LiveSource(key, parameter), each) for each in alike)
+
+
+def _files_of(name: str, options: dict[str, Any]) -> Files | None:
+    """Open the base's folder, which may be in the Hub's cache. Nothing is downloaded."""
     folder = name
     if not os.path.isdir(folder) and (hub := sys.modules.get("huggingface_hub")):
         with suppress(Exception):
@@ -77,4 +112,4 @@ def _stored(name: str, options: dict[str, Any]) -> fingerprint.Fingerprint:
             folder = os.path.dirname(hub.try_to_load_from_cache(name, "config.json", **place))
     files = Files(LocalTree(folder)) if os.path.isdir(folder) else None
     # An adapter's folder names its base, and holds none of it.
-    return fingerprint.of_base(files) if files and "adapter_config.json" not in files else {}
+    return files if files and "adapter_config.json" not in files else None

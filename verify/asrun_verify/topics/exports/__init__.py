@@ -2,6 +2,7 @@
 
 IDS = {
     "inputs": "input_read prepared_stamp weights_copied",
+    "casts": "weights_kept",
     "merge": "merge_equal merge_base",
     "gguf_tensors": "gguf_tensors",
     "gguf": "gguf_quantization gguf_template gguf_end_tokens",

@@ -108,11 +108,12 @@ def _may_be_a_sound_export(judged: Judged[WeightDigests]) -> None:
 
 
 class WeightsCopied(Check[WeightDigests], frozen=True):
-    """The weights files that a step wrote are, byte for byte, files that it read."""
+    """The weights files that a step wrote are, byte for byte, files that it read. This judges the files
+    whose tensors cannot be compared with a source's."""
 
     id = "weights_copied"
     rules_out = "Nothing: weights that differ were changed in a way that asrun has no check for."
-    cannot_see = "Any other export, such as a quantisation or a cast."
+    cannot_see = "Any other export, such as a conversion to ONNX."
     next_step = "Compare the exported model's outputs with its source's, with `asrun.measure`."
     excuses = (_may_be_a_sound_export,)
 

@@ -1,19 +1,22 @@
 """Compares the saved weights with the base model that `--base` names."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from asrun_schema.probe_evidence.merges import Comparison
 from asrun_verify.artifacts.run_directory import Directory
-from asrun_verify.artifacts.weights import entry_of, stored
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.artifacts.weights import entry_of
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context.directory import directory_of
 from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.topics.lora.adapter import SavedAdapter, adapter_in, base_tensors, shipped_adapter
-from asrun_verify.values.wording import counted, listed
+from asrun_verify.tensors import comparison_verdicts as verdicts
+from asrun_verify.topics.lora.adapter import base_tensors
+from asrun_verify.values.wording import counted
 
 if TYPE_CHECKING:
+    from asrun_verify.tensors.model_comparison import Model
     from asrun_verify.topics.weights.tensor_diff import TensorChange
 Differences = dict[str, "TensorChange"]
 LEAST_MOVED = 0.05
@@ -21,31 +24,35 @@ UNRELATED = 0.9
 """The relative distance from which a matrix is unrelated. Independent ones of one scale are √2 apart."""
 
 
-def _given_adapter(context: LaunchContext) -> SavedAdapter | None:
-    files = context.elsewhere.adapter
-    directory = files and Directory(files)
-    return adapter_in(directory, directory.home) if directory else None
+def _base(context: LaunchContext) -> "Model":
+    from asrun_verify.tensors.model_comparison import model_in
+
+    assert context.elsewhere.base
+    return model_in(context.elsewhere.base, Directory(context.elsewhere.base).home)
 
 
 def _differences(context: LaunchContext) -> Differences:
+    from asrun_verify.tensors.model_comparison import adapter_in, model_in
     from asrun_verify.topics.weights import tensor_diff
 
     sources = Sources(context, context.fields[0])
-    directory, base, theirs = directory_of(sources), context.elsewhere.base, base_tensors(sources)
-    assert base and theirs
+    directory = directory_of(sources)
     if entry_of(directory.files, directory.home, "model"):
-        ours = stored(directory.files, directory.home, "model")
-        return tensor_diff.of_model(directory.files, ours, base, theirs, _given_adapter(context))
+        return tensor_diff.of_model(model_in(directory.files, directory.home), _base(context))
     if entry_of(directory.files, directory.home, "adapter"):
-        return tensor_diff.of_adapter(shipped_adapter(sources), base, theirs)
+        return tensor_diff.of_adapter(adapter_in(directory.files, directory.home), _base(context))
     raise directory.absence("model.safetensors")
+
+
+def _require_base(sources: Sources) -> None:
+    if base_tensors(sources) is None:
+        raise Unobserved("only the base model can show it: name its folder with --base")
 
 
 def differences_of(sources: Sources) -> Differences:
     """Measure the saved tensors against the base model's, once for all the checks of a launch."""
     directory_of(sources)
-    if base_tensors(sources) is None:
-        raise Unobserved("only the base model can show it: name its folder with --base")
+    _require_base(sources)
     if not (found := sources.once(_differences)):
         raise Unobserved("no saved tensor has the name and shape of one in the base model")
     return found
@@ -127,37 +134,61 @@ class NearBase(Check[list[float]], frozen=True):
         yield Failure("an unrelated model", request, distances)
 
 
-def merge_outcome(compared: int, unmerged: Sequence[str]) -> Outcome:
-    """Judge a merge by the names of the compared tensors that are not base plus adapter."""
-    tensors = counted(compared, "tensor")
-    if unmerged:
-        return Outcome(
-            False, f"not base plus adapter in {len(unmerged):,} of {tensors}: {listed(unmerged, 2)}"
-        )
-    return Outcome(True, f"base plus adapter in all {tensors}")
+def is_quantised(judged: Judged[Comparison]) -> None:
+    if reason := judged.evidence.quantised:
+        raise Unobserved(f"{reason}, so its values may differ by more than rounding")
 
 
-class MergedAdapter(Check[Differences], frozen=True):
-    """With `--base` and `--adapter`: each saved tensor is the base model's plus the adapter's scaled
-    product, to within the rounding of its dtype."""
+def has_gaps(judged: Judged[Comparison]) -> None:
+    if gap := verdicts.gap_in(judged.evidence):
+        judged.sources.gap = gap
+
+
+def _base_would_pass(judged: Judged[Comparison]) -> None:
+    """Abstain if the adapter was not merged in, or if nothing of it stands out from rounding."""
+    comparison = judged.evidence
+    if not any(group.is_adapted and group.wrong_in_base for group in comparison.groups):
+        if gap := verdicts.gap_in(comparison):
+            raise Unobserved(gap)
+        if verdicts.share_kept(comparison) is None:
+            raise Unobserved(f"{judged.outcome.observed}, but the adapter changes no value of the base")
+
+
+class ComparesMerge(Check[Comparison], frozen=True):
+    """Agrees if a model is base plus adapter in every element. A subclass gathers the comparison."""
+
+    next_step = "Merge once, onto the base model that the adapter was trained on, loaded unquantized."
+    excuses = (is_quantised,)
+    doubts = (_base_would_pass, has_gaps)
+
+    def judge(self, request: Any, evidence: Comparison) -> Outcome:
+        if fault := verdicts.fault_in(evidence, "base plus adapter"):
+            return Outcome(False, fault)
+        kept, warning = verdicts.survival_in(evidence)
+        observed = f"base plus adapter in every element of {verdicts.tensors_compared(evidence)}{kept}"
+        return Outcome(True, observed, warning, {"update_kept": verdicts.share_kept(evidence)})
+
+    def failures(self, request: Any, evidence: Comparison) -> Iterable[Failure]:
+        yield Failure("a merge that was skipped", request, verdicts.with_merge_skipped(evidence))
+        yield from (Failure(name, request, damaged) for name, damaged in verdicts.with_damage(evidence))
+
+
+class MergedAdapter(ComparesMerge, frozen=True):
+    """With `--base` and `--adapter`: every element of the saved model is the base model's plus the
+    adapter's, to within rounding, and no tensor is lost or added."""
 
     id = "merged_adapter"
     guard = True
-    rules_out = "A merge that was skipped, done twice, scaled otherwise, or made onto another base."
-    cannot_see = "DoRA, convolutions, and a merge onto a quantized copy of the base."
-    next_step = "Merge once, onto the base model that the adapter was trained on, loaded unquantized."
+    rules_out = "A merge that was skipped, done twice, scaled otherwise, damaged, or made onto another base."
+    cannot_see = "Quantised weights, and PEFT's methods other than LoRA, DoRA, IA3 and trainable tokens."
 
-    def gather(self, sources: Sources) -> Differences:
-        directory = directory_of(sources)
-        if sources.context.elsewhere.adapter is None or not entry_of(
-            directory.files, directory.home, "model"
-        ):
+    def gather(self, sources: Sources) -> Comparison:
+        directory, adapter = directory_of(sources), sources.context.elsewhere.adapter
+        if adapter is None or not entry_of(directory.files, directory.home, "model"):
             raise NotApplicable("no merge is claimed")
-        found = {name: one for name, one in differences_of(sources).items() if one.merge_error is not None}
-        if not any(one.adapted for one in found.values()):
-            raise Unobserved("none of the adapter's modules is of a kind that asrun can merge")
-        sources.cite("the adapter")
-        return found
+        from asrun_verify.tensors.model_comparison import adapter_in, compare_merge, model_in
 
-    def judge(self, request: Any, evidence: Differences) -> Outcome:
-        return merge_outcome(len(evidence), [name for name, one in evidence.items() if one.unmerged])
+        _require_base(sources)
+        sources.cite("the adapter")
+        found, base = model_in(directory.files, directory.home), _base(sources.context)
+        return compare_merge(found, base, adapter_in(adapter, Directory(adapter).home)).evidence

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from asrun_schema.probe_evidence.weights import BaseMatch
 from asrun_schema.values import unpack
@@ -32,7 +33,7 @@ class Bases(NamedTuple):
 
 def _weights_cannot_be_compared(judged: Judged[Bases]) -> None:
     trained_on, target = judged.evidence
-    same, why = same_weights(trained_on, target)
+    same, why, _ = same_weights(trained_on, target)
     if same is None:
         raise Unobserved(f"it was trained on {trained_on.name} and is applied to {target.name}: {why}")
 
@@ -43,23 +44,28 @@ class ComparesBases(Check[Bases], frozen=True):
     excuses = (_weights_cannot_be_compared,)
 
     def judge(self, request: Any, evidence: Bases) -> Outcome:
-        same, why = same_weights(evidence.trained_on, evidence.target)
+        same, why, _ = same_weights(evidence.trained_on, evidence.target)
         relation = "has the weights" if same else "does not have the weights"
         trained = f"that the training began from, recorded as {evidence.trained_on.name}"
         return Outcome(bool(same), f"{evidence.target.name} {relation} {trained} ({why})")
 
     def failures(self, request: Any, evidence: Bases) -> Iterable[Failure]:
         tensors = {name: [*row[:2], f"{row[2][:1]}-moved"] for name, row in evidence.target.tensors.items()}
-        sibling = msgspec.structs.replace(evidence.target, tensors=tensors, artifact_id="0" * 64)
+        checksums = {
+            name: replace(each, checksum="-", rounded="-") for name, each in evidence.target.checksums.items()
+        }
+        sibling = replace(evidence.target, tensors=tensors, checksums=checksums, artifact_id="0" * 64)
         yield Failure("other weights under the same names", request, evidence._replace(target=sibling))
 
 
-class BaseOf(EarlyCheck[Bases], ComparesBases, frozen=True):
-    """The configured folder holds the weights that an adapter or a fine-tune was trained from.
+def _only_samples_agree(judged: Judged[Bases]) -> None:
+    if same_weights(*judged.evidence).is_sampled:
+        judged.sources.gap = "the training has no checksum of some tensors that can be compared with these"
 
-    Use it for a merge, and for a merge back toward the base. The base is taken from the record of the
-    training, and compared by samples of each tensor, so names, sharding and a cast at load do not count.
-    """
+
+class SampledBaseOf(EarlyCheck[Bases], ComparesBases, frozen=True):
+    """The configured folder holds, in a sample of each tensor, the weights that an adapter or a fine-tune
+    was trained from."""
 
     id = "base_of"
     rules_out = "A merge into a sibling of the base, such as its instruction-tuned release."
@@ -74,6 +80,29 @@ class BaseOf(EarlyCheck[Bases], ComparesBases, frozen=True):
                 "the configured value is not a local folder, and a name does not identify weights"
             )
         return Bases(trained_on, target)
+
+
+class BaseOf(SampledBaseOf, frozen=True):
+    """The configured folder holds the weights that an adapter or a fine-tune was trained from.
+
+    Use it for a merge, and for a merge back toward the base. The record of the training has a checksum of all
+    of each tensor of its base, so names, sharding and a cast to bfloat16 do not count, and any edit does.
+    """
+
+    version = 2
+    rules_out = (
+        "A merge into a sibling of the base, such as its instruction-tuned release, or an edited copy."
+    )
+    cannot_see = "Whether the merge was computed correctly, and a base of which only samples were recorded."
+    doubts = (_only_samples_agree,)
+
+    def failures(self, request: Any, evidence: Bases) -> Iterable[Failure]:
+        yield from super().failures(request, evidence)
+        if same := model_identity.compare_weights(*evidence).same:
+            checksums = evidence.trained_on.checksums
+            edited = checksums | {name: replace(checksums[name], checksum="-", rounded="-") for name in same}
+            other = replace(evidence.trained_on, checksums=edited, artifact_id=None)
+            yield Failure("an edit between the samples", request, evidence._replace(trained_on=other))
 
 
 class GivenBase(ComparesBases, frozen=True):
@@ -129,8 +158,8 @@ class Borrowed(EarlyCheck[BorrowedSetting], frozen=True):
     def judge(self, request: Any, evidence: BorrowedSetting) -> Outcome:
         setting, recipe, base = evidence
         axes = _axes(recipe, base)
-        differ = {axis: how for axis, (same, how) in axes.items() if same is False}
-        unknown = [axis for axis, (same, _) in axes.items() if same is None]
+        differ = {axis: how for axis, (same, how, _) in axes.items() if same is False}
+        unknown = [axis for axis, (same, *_) in axes.items() if same is None]
         parts = [f"{axis} ({how})" for axis, how in differ.items()]
         observed = f"{setting} was written for {recipe.name}; {base.name} differs in "
         observed += ", ".join(parts) or "nothing that is known"
@@ -173,8 +202,16 @@ def _new_weights_were_configured(judged: Judged[BaseMatch]) -> None:
         raise Unobserved(f"the model did not begin with the base model's weights, as {key} asks")
 
 
+def _differs_between_the_samples(judged: Judged[BaseMatch]) -> None:
+    if edited := judged.evidence.edited:
+        judged.sources.gap = f"some elements of {listed(edited, 2)} are not the base model's"
+
+
 class BaseLoaded(Check[BaseMatch], frozen=True):
     """The model that trained began as the named base, by the content of the base's own files.
+
+    A sample of each matrix shows what `from_pretrained` took from that folder. A model that was loaded from
+    elsewhere, or by other means, is compared with the folder in every element.
 
     A new head is expected. Matrices that were changed between loading and the first step are a warning,
     unless all of them were. Beside a key such as `random_init`, the base only gives the architecture.
@@ -185,6 +222,7 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
     cannot_see = "A base with no safetensors on this machine, or a quantised one."
     next_step = "Read the warning that `from_pretrained` prints about newly initialised weights."
     excuses = (_new_weights_were_configured,)
+    doubts = (_differs_between_the_samples,)
     is_final = finality.always
 
     def gather(self, sources: Sources) -> BaseMatch:
