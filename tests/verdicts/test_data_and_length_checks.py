@@ -88,12 +88,13 @@ def test_the_order_of_a_second_epoch(shuffle, second, verdict):
     [
         (TRAINER, SECOND, "confirmed"),
         (TRAINER, [], "inert"),
-        (PLAIN, SECOND, "inert"),
+        (PLAIN, SECOND, "confirmed"),
+        (PLAIN, FIRST[::-1], "contradicted"),
         (TRAINER, FIRST[::-1], "contradicted"),
         (PLAIN, FIRST, "contradicted"),
     ],
 )
-def test_a_resume_counts_only_where_a_new_order_would_be_a_fault(plan, after, verdict):
+def test_an_interrupted_epoch_may_not_begin_again_in_any_order(plan, after, verdict):
     context = launch([plan, epoch(after)], earlier=launch([epoch(FIRST), loader(rows=64, once=True)]))
     assert judged("resume_continues", "resume_from_checkpoint", True, context).verdict == verdict
 

@@ -12,6 +12,7 @@ from asrun.probes.files import saved_folders, uploads
 from asrun.publishing import ranks
 from asrun.publishing.destination import Destination
 from asrun.publishing.launches import LaunchGroup, group
+from asrun.publishing.resumes import folders_resumed_from
 from asrun.recorder import file_records
 from asrun.recorder.file_records import GivenToProgram, OtherNetwork
 from asrun.recorder.journal import warn
@@ -71,13 +72,14 @@ def destinations_of(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> li
         kept = [home for home in kept if _needs_a_record(home, folders, spool_folder)]
     everywhere = [*sorted(folders, key=lambda folder: len(folder.parts))[::-1], *kept]
     in_parts = bool(folders) and is_split([contents[folder] for folder in everywhere])
+    resumed = folders_resumed_from(ordered)
     return [
         Destination(
             folder,
             groups[folder] if folder in kept else ordered,
             [other for other in everywhere if other != folder] if folders else [],
             in_parts,
-            [] if folder in kept else homes,
+            [*([] if folder in kept else homes), *(each for each in resumed if each != folder)],
         )
         for folder in everywhere
     ]

@@ -2,7 +2,7 @@
 
 from asrun.capture.writer import RequestWriter
 from asrun.instrument.probe import Probe
-from asrun.probes import launch
+from asrun.probes import launch, resuming
 from asrun.probes.compute import device_times, dropout, layout, model_state, quantization, shapes
 from asrun.probes.data import examples, own_texts
 from asrun.probes.optimizer import loss_scale, losses, optimizers
@@ -33,6 +33,7 @@ PROBES: list[type[Probe]] = [
     optimizers.GradientProbe,
     optimizers.LossScalerProbe,
     optimizers.EndingProbe,
+    resuming.ResumeProbe,
     device_times.DeviceTimeProbe,
     dropout.DropoutProbe,
     lora.LoraProbe,

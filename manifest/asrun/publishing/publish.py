@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from asrun.publishing import publisher_rows, set_aside
+from asrun.publishing import publisher_rows, resumes, set_aside
 from asrun.publishing.destination import Destination
 from asrun.publishing.example_keys import ExampleKey
 from asrun.publishing.launches import LaunchGroup
@@ -35,7 +35,7 @@ from asrun_schema.manifest import (
 )
 from asrun_schema.values import Content, unpack
 from asrun_verify.context.sources import LaunchContext
-from asrun_verify.errors import CannotJudge, Unreadable
+from asrun_verify.errors import CannotJudge
 from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.judging.load import launch_context
 from asrun_verify.record.evidence import LaunchRecord, Process
@@ -61,12 +61,14 @@ def publish(destination: Destination, policy_file: str | None = None, into: Path
     if into is None:
         make_room(directory)
     launches, fields = _published(root, {each.id for each in groups})
-    if any(each.first.process.resumed_from for each in groups):
-        for source in destination.resumes_from:
+    counts_on = any(each.first.process.resumed_from for each in groups)
+    for source in destination.resumes_from:
+        if counts_on or resumes.is_continued_from(set_aside.place_of(source) or source, groups):
             _take_over(source, root, launches, fields, {each.id for each in groups})
+    earlier: list[LaunchContext] = []
     for each in groups:
-        record = each.record
-        launch = _launch(destination, root, each, record, launches)
+        record, earlier = each.record, resumes.published(root, launches, earlier)
+        launch = _launch(destination, root, each, resumes.link_of(each, earlier), launches)
         launches.append(launch)
         fields += [_placed(field, launch, directory) for field in _requests(record, launch)]
     with suppress(CannotJudge):  # The verifier reports a bad policy, and the record is worth more.
@@ -182,11 +184,10 @@ def _take_over(
 
 
 def _launch(
-    destination: Destination, root: Path, each: LaunchGroup, record: LaunchRecord, earlier: list[Launch]
+    destination: Destination, root: Path, each: LaunchGroup, link: resumes.Link, earlier: list[Launch]
 ) -> Launch:
     """Copy a launch's evidence into `root`, and return its entry in the manifest."""
-    first_step = each.first.process.resumed_from or 0
-    continues = _continued(root, earlier, first_step) if first_step else None
+    record, (continues, first_step) = each.record, link
     key, evidence = ExampleKey(_first_of(continues, earlier) or each.id), []
     for member in each.members:
         evidence.append(f"{PROVENANCE}/{each.id}/{member.process.stamp.id}.jsonl")
@@ -225,23 +226,6 @@ def _first_of(launch: str | None, earlier: list[Launch]) -> str | None:
         if each.id == launch and each.continues:
             launch = each.continues
     return launch
-
-
-def _continued(directory: Path, earlier: list[Launch], step: int) -> str | None:
-    """Find the latest launch that took the checkpoint's step, or that numbers no steps at all."""
-    for launch in reversed(earlier):
-        reached = max((_last_step(directory / path) for path in launch.evidence), default=0)
-        if launch.first_step < step and (step <= reached or not reached):
-            return launch.id
-    return None
-
-
-def _last_step(path: Path) -> int:
-    try:
-        with open(path, "rb") as file:
-            return max(Process(file).steps.numbers, default=0)
-    except (Unreadable, OSError):
-        return 0
 
 
 def _requests(record: LaunchRecord, launch: Launch) -> list[Field]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from asrun.publishing.launches import LaunchGroup, group
+from asrun.publishing.resumes import may_continue
 from asrun.recorder import file_records
 from asrun.recorder.file_records import OpenedFile
 from asrun.recorder.spool import SpoolFolder, spool_folders_for, within_reach
@@ -25,21 +26,18 @@ def launches_of(directory: Path, spool_folder: SpoolFolder | None) -> list[Launc
 def _with_the_resumed(groups: list[LaunchGroup], directory: Path) -> list[LaunchGroup]:
     """Add each stopped launch whose checkpoint one of these read and resumed from, wherever that lay."""
     for resumed in groups:  # The list grows, since such a launch may have resumed another.
-        if resumed.first.process.resumed_from:
-            opened = file_records.read(OpenedFile, resumed.first.spool_folder)
-            read = {Path(each.path).resolve().parent for each in opened if not each.written}
-            known = {folder.path for each in groups for folder in each.spool_folders}
-            for other in within_reach(directory):
-                has_stopped = other.launcher.exit_code or not is_alive(other.launcher.stamp)
-                is_read = not read.isdisjoint(Path(save.folder) for save in other.saves())
-                is_earlier = other.launcher.identity.started < resumed.first.process.stamp.started
-                if other.path not in known and has_stopped and is_read and is_earlier:
-                    nodes = spool_folders_for(
-                        Path(next(iter(other.directories().values()), directory)), other
-                    )
-                    groups += (
-                        each for each in group(nodes) if other in each.spool_folders and _matters(each)
-                    )
+        opened = file_records.read(OpenedFile, resumed.first.spool_folder)
+        read = {Path(each.path).resolve().parent for each in opened if not each.written}
+        known = {folder.path for each in groups for folder in each.spool_folders}
+        for other in within_reach(directory) if read else ():
+            is_earlier = other.launcher.identity.started < resumed.first.process.stamp.started
+            if other.path in known or not is_earlier:
+                continue
+            has_stopped = other.launcher.exit_code or not is_alive(other.launcher.stamp)
+            if has_stopped and not read.isdisjoint(Path(save.folder) for save in other.saves()):
+                nodes = spool_folders_for(Path(next(iter(other.directories().values()), directory)), other)
+                own = [each for each in group(nodes) if other in each.spool_folders and _matters(each)]
+                groups += own if any(may_continue(resumed, each) for each in own) else []
     return sorted(groups, key=lambda each: each.first.process.stamp.started)
 
 

@@ -28,7 +28,8 @@ sampler = torch.utils.data.DistributedSampler(data) if ranks > 1 else None
 optimizer = torch.optim.Adam(net.parameters(), 0.01)
 done = 5 * os.path.exists("state.pt")
 if done:
-    optimizer.load_state_dict(torch.load("state.pt"))
+    net.load_state_dict(torch.load("state.pt")["model"])
+    optimizer.load_state_dict(torch.load("state.pt")["optimizer"])
 shutil.rmtree("runs", ignore_errors=True)
 for step, (batch,) in enumerate(torch.utils.data.DataLoader(data, 4, sampler=sampler), 1):
     if step <= done:
@@ -38,7 +39,7 @@ for step, (batch,) in enumerate(torch.utils.data.DataLoader(data, 4, sampler=sam
     optimizer.zero_grad()
     print("step", step, flush=True)
     if step == 5 and "wait" in sys.argv:
-        torch.save(optimizer.state_dict(), "state.pt")
+        torch.save({"model": net.state_dict(), "optimizer": optimizer.state_dict()}, "state.pt")
         open("pid", "w").write(str(os.getpid()))
         time.sleep(600)
 if int(os.environ.get("RANK", 0)) == 0:

@@ -15,7 +15,7 @@ from asrun_verify.errors import Unobserved
 
 ENTRY_POINTS = "asrun.checks"
 _TOPICS = """generic learning_rate optimizer length evaluation data tokens loss compute lora weights exports
-    experiments preflight measurements"""
+    resuming experiments preflight measurements"""
 
 
 def _import(name: str) -> ModuleType:

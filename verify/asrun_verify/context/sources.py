@@ -54,6 +54,8 @@ class LaunchContext:
     """What frameworks say that each field or setting became, and where they say it."""
     earlier: "LaunchContext | None" = None
     """The launch that this one continues."""
+    later: "LaunchContext | None" = field(default=None, repr=False, compare=False)
+    """The launch that continues this one."""
     facts: dict[object, Any] = field(default_factory=dict)
     siblings: list[LaunchRecord] = field(default_factory=list)
     """The other trainings of the same command, such as folds, trials or stages."""

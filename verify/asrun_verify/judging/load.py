@@ -5,14 +5,16 @@ from typing import Any
 
 import msgspec
 
-from asrun_schema.manifest import COMMAND_LINE, Field, Launch, Manifest
+from asrun_schema.manifest import COMMAND_LINE, Field, Launch, Manifest, Source
 from asrun_schema.probe_evidence.chain import ChainStep
+from asrun_schema.probe_evidence.resuming import StartingState
 from asrun_schema.probe_evidence.training import Plan
 from asrun_schema.values import Content, unpack
 from asrun_verify.context.shards import join_shards
 from asrun_verify.context.sources import ExternalInputs, LaunchContext
 from asrun_verify.fields.from_config import read_config
 from asrun_verify.fields.from_directory import reconstruct
+from asrun_verify.fields.pairing import pairing_by
 from asrun_verify.judging.deaths import deaths
 from asrun_verify.judging.trainings import choose, siblings_of_last
 from asrun_verify.record.evidence import LaunchRecord
@@ -34,11 +36,31 @@ def launch_context(
     join_shards(record)
     stated = {field.name for field in fields}
     fields = fields + [asked for name, asked in requests_of(record).items() if name not in stated]
+    if earlier and StartingState.name in record.seen:
+        fields += _of_a_resume(launch, fields)
     context = LaunchContext(fields, None, record, launch, earlier=earlier)
+    if earlier:
+        earlier.later = context
     for process in record.processes:
         for row in {(row.name, row.where): row for row in process.resolved}.values():
             context.resolved.setdefault(row.name, []).append((row.value, row.where))
     return context
+
+
+def _of_a_resume(launch: Launch, fields: list[Field]) -> list[Field]:
+    """Make the fields of what every resume asks without saying, whatever brought it about."""
+    checks = {"weights": "weights_loaded", "schedule": "rate_continues"}
+    if not any(field.setting == "resume_from_checkpoint" and field.value for field in fields):
+        checks |= {"optimizer": "state_kept", "data": "resume_continues"}
+    value, source = (
+        f"to go on after step {launch.first_step:,}",
+        Source(f"a resume of launch {launch.continues}"),
+    )
+    return [
+        Field(f"resume.{part}", value, "default", source, pairing_by([check]), launch=launch.id)
+        for part, check in checks.items()
+        if all(field.name != f"resume.{part}" for field in fields)
+    ]
 
 
 def load_launches(

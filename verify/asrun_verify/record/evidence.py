@@ -83,9 +83,11 @@ def typed(value: Any, kind: type[Kind]) -> Kind:
 
 
 class Process:
-    """Holds what one process wrote. Rows after step `last_step` were replayed by a later launch."""
+    """Holds what one process wrote. If a later launch went on after the first `kept` of its steps, the rows
+    of the others were replayed, and its own end is not that of the training.
+    """
 
-    def __init__(self, file: BinaryIO, last_step: int | None = None) -> None:
+    def __init__(self, file: BinaryIO, kept: int | None = None) -> None:
         self.requests: dict[str, Field] = {}
         self.resolved: list[rows.Resolved] = []
         self.seen: dict[str, list[Seen]] = {}
@@ -96,8 +98,7 @@ class Process:
         self.resumed_from: int | None = None
         self.ended: float | None = None
         self.torn = False
-        self._last_step = math.inf if last_step is None else last_step
-        self._was_replayed = False
+        self._last_step = self._kept = math.inf if kept is None else kept
         self._sites: dict[int, rows.Site] = {}
         self._latest: dict[int, Seen] = {}
         self._columns: list[str] = []
@@ -139,8 +140,6 @@ class Process:
             if type(row) is rows.Step:
                 if row.number <= self._last_step:
                     steps.append(row)
-                else:
-                    self._was_replayed = True
             elif type(row) is rows.Columns:
                 self.steps.extend(steps, self._columns)
                 steps, self._columns = [], row.names
@@ -155,7 +154,7 @@ class Process:
             case rows.Observation():
                 site = self._sites[row.site]
                 seen = self._latest[row.site] = Seen(unpack(row.value), site, self.stamp, row.step, row.times)
-                ended_later = self._was_replayed and site.name == Ending.name
+                ended_later = self._kept < math.inf and site.name == Ending.name
                 if (row.step or 0) <= self._last_step and not ended_later:
                     self.seen.setdefault(site.name, []).append(seen)
             case rows.Site():
@@ -172,7 +171,7 @@ class Process:
                 if row.failed:
                     self.failures.setdefault(row.name, row.reason)
             case rows.Resume():
-                self.resumed_from = row.step
+                self.resumed_from, self._last_step = row.step, row.step + self._kept
             case rows.Header():
                 self.stamp = _stamp(row)
             case rows.End():

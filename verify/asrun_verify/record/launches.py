@@ -46,8 +46,8 @@ def read_launches(manifest: Manifest, tree: Tree) -> RecordedLaunches:
     launches, lineage = resume_chain(manifest), RecordedLaunches([], [])
     sealed = {file.path for file in manifest.seal.files if file.role == "evidence"} if manifest.seal else None
     for launch, following in zip(launches, [*launches[1:], None], strict=False):
-        last_step = following.first_step if following else None
-        found = [_read(tree, path, last_step, lineage.findings) for path in launch.evidence]
+        kept = following.first_step - launch.first_step if following else None
+        found = [_read(tree, path, kept, lineage.findings) for path in launch.evidence]
         record = LaunchRecord([process for process in found if process], launch.world_size)
         lineage.records.append((launch, record))
         lineage.findings.extend(_incomplete(launch, record, manifest, sealed, following is None))
@@ -60,10 +60,10 @@ def last_record(manifest: Manifest, tree: Tree) -> LaunchRecord:
     return records[-1][1] if records else LaunchRecord([])
 
 
-def _read(tree: Tree, path: str, last_step: int | None, findings: list[Finding]) -> Process | None:
+def _read(tree: Tree, path: str, kept: int | None, findings: list[Finding]) -> Process | None:
     try:
         with tree.open(path) as file:
-            process = Process(file, last_step)
+            process = Process(file, kept)
     except (Unreadable, OSError) as error:
         findings.append(Finding("evidence-unreadable", "error", f"{path} cannot be read: {error}", path=path))
         return None

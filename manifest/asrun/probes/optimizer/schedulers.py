@@ -1,4 +1,4 @@
-"""Watches which optimizers there are, which of them have a scheduler, and whether it was ever stepped."""
+"""Watches which optimizers there are, when their state is saved, and whether their schedulers step."""
 
 import sys
 from types import ModuleType
@@ -7,9 +7,10 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
-from asrun.instrument.session import Watcher
+from asrun.instrument.session import SESSION, Watcher
 from asrun_schema.probe_evidence.optimizer import Rates
-from asrun_schema.probe_evidence.training import Ending
+from asrun_schema.probe_evidence.resuming import SavedState
+from asrun_schema.probe_evidence.training import Ability, Ending
 
 
 class Schedulers:
@@ -24,6 +25,10 @@ class Schedulers:
         if not self.stepped and self.live and (live := list(self.live)):
             self.stepped = any(map(_was_stepped, live))
 
+    def count(self) -> int | None:
+        """Return the most steps that one of them has counted, or None if there is no scheduler."""
+        return max((int(getattr(each, "last_epoch", 0)) for each in list(self.live)), default=None)
+
 
 class Optimizers(Watcher):
     """Watches the optimizers and schedulers of the process as they are built."""
@@ -33,6 +38,8 @@ class Optimizers(Watcher):
         """The optimizers that the script still holds."""
         self._by_optimizer: WeakKeyDictionary[Any, Schedulers] = WeakKeyDictionary()
         self._by_scheduler: dict[int, Schedulers] = {}
+        self._asked_at = -1
+        """The step at which an optimizer was last asked for its state."""
 
     def hooks(self) -> list[Hook]:
         return [
@@ -45,6 +52,24 @@ class Optimizers(Watcher):
 
     def _wrap_optimizer(self, module: ModuleType) -> None:
         wrap(module.Optimizer, "__init__", self._building, Rates)
+        wrap(module.Optimizer, "state_dict", self._giving_state, SavedState)
+
+    def _giving_state(self, _optimizer: Any, /, *_: Any, **__: Any) -> None:
+        """Take the request for an optimizer's state as a checkpoint, however that is then written.
+
+        A loop that asks after every step keeps a copy to fall back on, and must not pay for a look each time.
+        """
+        training = SESSION.active()
+        if (
+            not training
+            or not training.steps
+            or training.plan.can(Ability.REPORTS_EVENTS)
+            or training.captured
+        ):
+            return
+        asked_at, self._asked_at = self._asked_at, training.steps
+        if training.steps not in (asked_at, asked_at + 1):
+            training.checkpoint()
 
     def _building(self, optimizer: Any, /, *_: Any, **__: Any) -> Watch:
         yield

@@ -30,6 +30,11 @@ SHORTENS_THE_RUN = Pattern(
     r"patience|early_stop|dry_run|fast_dev_run|start_(epoch|step|iter)|time_limit|max_time"
 )
 
+STARTS_AFRESH = Pattern(
+    r"(reset|fresh|new|reinit|no_(load|resume|restore))_opt|(^|[._])fine_?tune(_from\w*)?$"
+)
+"""A key that asks for trained weights with a new optimizer."""
+
 LENGTHENS_THE_RUN = Pattern(r"(cooldown|extra|pretrain|finetune)_epochs")
 
 SPLITS_A_BATCH = Pattern(r"mini_?batch|micro_?batch|chunk|rollout")

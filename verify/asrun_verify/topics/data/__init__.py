@@ -6,7 +6,6 @@ IDS = {
     "loading": "encode_workers loader_workers",
     "order": "ranks_disjoint reshuffled",
     "prepared": "prepared_fresh",
-    "resume": "resume_continues data_skip",
     "seeds": "seed_in_force data_seed",
     "shapes": "model_batch model_length",
     "sources": "datasets_loaded sample_limit held_out_share",

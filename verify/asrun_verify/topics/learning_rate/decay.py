@@ -10,7 +10,7 @@ from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.fraction import CountsFlaws, Fraction
 from asrun_verify.checks.requests import amount_of, unless_continued
-from asrun_verify.context import probes
+from asrun_verify.context import probes, resumes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.topics.learning_rate import reading
@@ -154,7 +154,7 @@ class DecayShape(Check[WholeRun], frozen=True):
 
     id = "decay_shape"
     rules_out = "A scheduler of another kind, as one of timm's or torch's, or one written by hand."
-    cannot_see = "Restarts, a resumed run, and a run with too few learning rates to show a curve."
+    cannot_see = "Restarts, and a run with too few learning rates to show a curve."
     next_step = "Check which scheduler the script builds for this name."
     excuses = (_run_ended_inside_warmup, _no_plateau_came, _one_drop_fits_every_curve, _curve_is_unclear)
     doubts = (_line_ends_high,)
@@ -162,7 +162,7 @@ class DecayShape(Check[WholeRun], frozen=True):
     def gather(self, sources: Sources) -> WholeRun:
         if not _shape_named(sources.request) or probes.plan(sources).can(Ability.OWNS_SCHEDULE):
             raise NotApplicable("the name is not that of a curve, or Trainer's formula for it is checked")
-        return WholeRun(reading.whole_series(sources), probes.ending(sources).epochs)
+        return WholeRun(reading.whole_series(sources), reading.all_epochs(sources))
 
     def judge(self, request: Any, evidence: WholeRun) -> Outcome:
         shape, drops = _shape_of(evidence), counted(len(evidence.series.decay) - 1, "drop")
@@ -252,6 +252,8 @@ class RateLasts(CountsFlaws[WholeRun], frozen=True):
 
     def gather(self, sources: Sources) -> WholeRun:
         epochs, series = probes.ending(sources).epochs, reading.series_with_steps(sources)
+        if sources.context.earlier and resumes.is_recorded_whole(sources.context) and not series.other_rates:
+            epochs, series = reading.all_epochs(sources), sources.once(reading.joined_series)
         if not any(map(any, (series.rates, *series.other_rates))):
             raise NotApplicable("no learning rate was seen")
         return WholeRun(series, epochs)

@@ -120,7 +120,7 @@ class DecayInterval(Check[TimedDrops], frozen=True):
 
     id = "decay_interval"
     rules_out = "Another interval, or one in epochs whose scheduler is stepped after every batch."
-    cannot_see = "A resumed run, and a mistaken unit where the name gives none."
+    cannot_see = "A mistaken unit where the name gives none."
     next_step = "Check what the scheduler is built with, and how often it is stepped."
     excuses = (_no_drop_was_due, _no_step_schedule_ran, _may_mean_another_thing, _may_be_a_share)
     doubts = (_no_step_schedule_ran,)

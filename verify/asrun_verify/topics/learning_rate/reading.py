@@ -2,18 +2,20 @@
 
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from asrun_schema.probe_evidence.optimizer import LossScaler, Optimizer, Rates
 from asrun_schema.probe_evidence.shards import Layout
 from asrun_schema.probe_evidence.training import Ability, Ending
 from asrun_verify.artifacts.run_directory import Directory
-from asrun_verify.context import probes
+from asrun_verify.context import probes, resumes
 from asrun_verify.context.directory import directory_of, first_step, log_of
 from asrun_verify.context.sources import LaunchContext, Sources
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.readers.logs import Log
 from asrun_verify.record.evidence import Steps
+from asrun_verify.settings.table import learning_rate
 from asrun_verify.topics.learning_rate.series import GroupRange, RateSeries, SchedulerFacts, same_rate
 from asrun_verify.topics.optimizer.saved import is_detached, saved_optimizer, saved_scheduler
 from asrun_verify.values.numbers import finite
@@ -24,6 +26,7 @@ OTHER_GROUPS = "Groups other than the one whose learning rate is nearest to the 
 """This is what a check cannot see in the recorded steps."""
 _UNREAD = "the optimizer's learning rate could not be read at its steps"
 _EVERY_STEP_UP_TO = 2000
+_OF_THE_PLAN = ("max_steps", "num_train_epochs", *(row.name for row in learning_rate.ROWS))
 _RATE_COLUMN = re.compile(
     r"lr[-_ ](?!.*(momentum|weight_decay)$).*|(.*/)?(lr|learning[_ ]rate)(_step)?", re.DOTALL
 )
@@ -42,7 +45,10 @@ def _recorded(context: LaunchContext) -> RateSeries:
     with suppress(Unobserved):
         groups = _ranges(probes.latest(sources, Rates))
     columns = {name: rates for name, rates in steps.figures.items() if name.startswith("lr.")}
-    return RateSeries(steps.numbers, columns.pop("lr.0", ()), list(columns.values()), groups)
+    numbers: Sequence[int] = steps.numbers
+    if uncounted := resumes.uncounted_steps(context):
+        numbers = [number + uncounted for number in numbers]
+    return RateSeries(numbers, columns.pop("lr.0", ()), list(columns.values()), groups)
 
 
 def _ranges(report: Rates) -> list[GroupRange]:
@@ -71,9 +77,29 @@ def recorded_series(sources: Sources) -> RateSeries:
 def whole_series(sources: Sources) -> RateSeries:
     """Return the recorded series for a check that needs the run from its first step to its last."""
     probes.ending(sources)
-    if first_step(sources):
-        raise Unobserved("the launch resumed, so it holds only a part of the schedule")
-    return recorded_series(sources)
+    own = recorded_series(sources)
+    if not first_step(sources):
+        return own
+    if not resumes.is_recorded_whole(sources.context):
+        raise Unobserved("the launch resumed, and the earlier part of the schedule has no record")
+    if not has_one_plan(sources.context):
+        raise NeverReached("an earlier launch had another schedule or length, so this one ran only in part")
+    return sources.once(joined_series)
+
+
+def joined_series(context: LaunchContext) -> RateSeries:
+    """Join the steps of a launch and of those that it continues. Steps that were replayed count once."""
+    parts = [Sources(each, context.fields[0]).once(_recorded) for each in resumes.launches(context)]
+    steps, rates = (
+        [step for part in parts for step in part.steps],
+        [rate for part in parts for rate in part.rates],
+    )
+    return RateSeries(steps, rates, groups=[group for part in parts for group in part.groups])
+
+
+def has_one_plan(context: LaunchContext) -> bool:
+    """Tell whether every launch of a training configured the same schedule and the same length."""
+    return all(resumes.has_same(context, each, *_OF_THE_PLAN) for each in resumes.launches(context))
 
 
 def reported_ranges(sources: Sources) -> list[GroupRange]:
@@ -85,17 +111,32 @@ def sampled_series(sources: Sources) -> RateSeries:
     """Return few enough of the recorded steps to fit a schedule to, with what is known of their scheduler."""
     if sources.request is None:
         raise NotApplicable("nothing is configured")
-    whole, resumed = series_with_steps(sources), first_step(sources) > 0
+    whole, launches = series_with_steps(sources), [sources.context]
+    if _is_fitted_as_one(sources):
+        if sources.context.later:
+            raise NotApplicable("the schedule is checked over all launches, with the last")
+        whole, launches = sources.once(joined_series), resumes.launches(sources.context)
     stride = whole.length // _EVERY_STEP_UP_TO + 1
     chosen = sorted({*range(min(whole.length, _EVERY_STEP_UP_TO)), *range(0, whole.length, stride)})
     # The first step after a resume runs at the learning rate that the checkpoint restored.
-    points = {whole.steps[i]: whole.rates[i] for i in chosen[resumed:] if not math.isnan(whole.rates[i])}
+    restored = {done + 1 for done in map(resumes.steps_before, launches) if done}
+    found = ((whole.steps[index], whole.rates[index]) for index in chosen)
+    points = {step: rate for step, rate in found if step not in restored and not math.isnan(rate)}
     if not points:
         raise Unobserved(_UNREAD)
     scheduler = _recorded_scheduler(sources, whole)
     if not scheduler.is_exact and len(set(points.values())) == 1 and _may_move_later(sources):
         raise Unobserved("a schedule that moves once an epoch would not have moved yet")
     return RateSeries(list(points), list(points.values()), scheduler=scheduler)
+
+
+def _is_fitted_as_one(sources: Sources) -> bool:
+    """Tell whether several launches ran one schedule of the script's own, of which each shows little."""
+    last = sources.context
+    while last.later:
+        last = last.later
+    is_trainers = probes.plan(sources).can(Ability.OWNS_SCHEDULE)
+    return bool(last.earlier) and not is_trainers and resumes.is_recorded_whole(last) and has_one_plan(last)
 
 
 def _recorded_scheduler(sources: Sources, series: RateSeries) -> SchedulerFacts:
@@ -127,7 +168,9 @@ def _may_move_later(sources: Sources) -> bool:
     if str(sources.setting("lr_scheduler_type")).lower() == "constant":
         return False
     by_epochs = has_scheduler(sources) or sources.setting("warmup_epochs")
-    return not endings or ((endings[0].epochs or 2) <= 1 and bool(endings[0].schedulers_stepped or by_epochs))
+    return not endings or (
+        (all_epochs(sources) or 2) <= 1 and bool(endings[0].schedulers_stepped or by_epochs)
+    )
 
 
 def has_scheduler(sources: Sources) -> bool:
@@ -136,12 +179,18 @@ def has_scheduler(sources: Sources) -> bool:
     return any("initial_lr" in group.options for group in groups)
 
 
+def all_epochs(sources: Sources) -> float | None:
+    """Count the epochs of the whole training, or return None if they were not all seen."""
+    own, before = probes.ending(sources).epochs, resumes.epochs_before(sources.context)
+    return None if own is None or before is None else own + before
+
+
 def steps_an_epoch(sources: Sources) -> float:
-    ending, steps = probes.ending(sources), len(sources.steps()[0])
+    epochs, steps = all_epochs(sources), first_step(sources) + len(sources.steps()[0])
     in_fractions = probes.plan(sources).can(Ability.COUNTS_STEPS)
-    if not ending.epochs or (ending.stopped_early and not in_fractions):
+    if not epochs or (probes.ending(sources).stopped_early and not in_fractions):
         raise Unobserved("the number of steps in an epoch was not seen")
-    return steps / ending.epochs
+    return steps / epochs
 
 
 def logged_series(sources: Sources) -> RateSeries:

@@ -89,7 +89,7 @@ class WarmupLength(Check[Climb], frozen=True):
 
     id = "warmup_length"
     rules_out = "A warmup that was dropped, or one in epochs that was counted in steps."
-    cannot_see = "An error of one epoch where the learning rate changes once an epoch, and a resumed run."
+    cannot_see = "An error of one epoch where the learning rate changes once an epoch."
     next_step = "Convert the warmup to the unit in which the scheduler is stepped."
     excuses = (_run_ended_inside_warmup, _warmup_may_go_on, _may_mean_another_thing)
     doubts = (_run_ended_inside_warmup, _run_had_one_step)

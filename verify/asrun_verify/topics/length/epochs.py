@@ -8,13 +8,18 @@ from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.excuses import default_was_replaced
 from asrun_verify.checks.requests import amount_of
-from asrun_verify.context import probes
+from asrun_verify.context import probes, resumes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.readers.logs import Log
 from asrun_verify.settings.naming.related import LENGTHENS_THE_RUN
-from asrun_verify.topics.length.limits import has_key_switched_on, log_may_be_partial, raise_if_stopped_early
-from asrun_verify.topics.length.progress import logged_progress, step_limit
+from asrun_verify.topics.length.limits import (
+    has_key_switched_on,
+    log_may_be_partial,
+    may_count_own_launch,
+    raise_if_stopped_early,
+)
+from asrun_verify.topics.length.progress import all_steps, logged_progress, step_limit
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.wording import shown
 
@@ -78,6 +83,10 @@ class EpochsTaken(NamedTuple):
     steps: int
     in_fractions: bool
     """Whether the framework counts epochs in fractions, so that each may be off by a step."""
+    earlier: int = 0
+    """Those of the epochs that earlier launches completed, and that the last one's count lacks."""
+    may_count_own: bool = False
+    """Whether the limit may mean the epochs of the last launch alone."""
 
 
 def _run_may_have_stopped_early(judged: Judged[EpochsTaken]) -> None:
@@ -86,7 +95,7 @@ def _run_may_have_stopped_early(judged: Judged[EpochsTaken]) -> None:
 
 
 def _another_setting_adds_epochs(judged: Judged[EpochsTaken]) -> None:
-    sources, (epochs, steps, _) = judged.sources, judged.evidence
+    sources, (epochs, steps, *_) = judged.sources, judged.evidence
     if epochs < amount_of(sources.request):
         return
     if steps == finite(sources.setting("max_steps")):
@@ -102,7 +111,7 @@ def _run_may_have_phases(judged: Judged[EpochsTaken]) -> None:
 
 
 class EpochCount(Check[EpochsTaken], frozen=True):
-    """The run completed the configured number of epochs, to within one step."""
+    """The run completed the configured number of epochs over all its launches, to within one step."""
 
     id = "epoch_count"
     rules_out = "A loop that runs more or fewer epochs, or a loader that is empty after the first."
@@ -119,13 +128,22 @@ class EpochCount(Check[EpochsTaken], frozen=True):
             raise NotApplicable("max_steps sets the run's length")
         if overridden:
             raise NeverReached("max_steps overrides it")
-        ending, steps = probes.ending(sources), sources.steps()[0]
+        ending, steps = probes.ending(sources), all_steps(sources)
         if not ending.epochs:
             raise Unobserved("the loop draws from no DataLoader, so its epochs cannot be counted")
-        return EpochsTaken(ending.epochs, steps.numbers[-1], plan.can(Ability.COUNTS_STEPS))
+        if (earlier := resumes.epochs_before(sources.context)) is None:
+            raise Unobserved("the launch resumed, and the epochs before its checkpoint were not seen")
+        in_fractions, may_count_own = plan.can(Ability.COUNTS_STEPS), may_count_own_launch(sources)
+        return EpochsTaken(earlier + ending.epochs, steps, in_fractions, earlier, may_count_own)
 
     def judge(self, request: Any, evidence: EpochsTaken) -> Outcome:
-        configured, (epochs, steps, in_fractions) = float(request), evidence
+        configured, (epochs, steps, in_fractions, earlier, may_count_own) = float(request), evidence
         a_step_each = 1.01 * epochs / steps * math.ceil(configured)
         slack = min(0.99, a_step_each) if in_fractions else 0.0
-        return Outcome(abs(configured - epochs) <= slack, f"{epochs:.4g} epochs")
+        agrees = abs(configured - epochs) <= slack or (may_count_own and configured == epochs - earlier)
+        return Outcome(
+            agrees, f"{epochs:.4g} epochs" + f", {earlier:,} of them before the resume" * bool(earlier)
+        )
+
+    def failures(self, request: Any, evidence: EpochsTaken) -> Iterable[Failure]:
+        yield Failure("a limit of twice the epochs that were done", 2 * evidence.epochs, evidence)

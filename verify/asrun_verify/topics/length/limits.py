@@ -4,12 +4,11 @@ from typing import Any
 
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Judged
-from asrun_verify.context import probes
-from asrun_verify.context.directory import first_step
+from asrun_verify.context import probes, resumes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, Unobserved
 from asrun_verify.settings.naming.related import SHORTENS_THE_RUN
-from asrun_verify.topics.length.progress import logged_progress
+from asrun_verify.topics.length.progress import all_steps, logged_progress
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.patterns import Pattern
 
@@ -17,6 +16,15 @@ from asrun_verify.values.patterns import Pattern
 def log_may_be_partial(judged: Judged[Any]) -> None:
     if logged_progress(judged.sources).format.may_end_early:
         raise Unobserved("the model card's table may stop before the last step")
+
+
+def may_count_own_launch(sources: Sources) -> bool:
+    """Tell whether a limit may mean what this launch is to add: it is new, or the earlier one was reached."""
+    context = sources.context
+    if context.earlier is None or probes.plan(sources).can(Ability.REPORTS_EARLY_STOP):
+        return False
+    is_new = not resumes.has_same(context, context.earlier, sources.field.setting or "")
+    return is_new or resumes.extends_a_finished_run(context)
 
 
 def has_key_switched_on(sources: Sources, pattern: Pattern) -> bool:
@@ -32,7 +40,8 @@ def raise_if_stopped_early(sources: Sources, other_limit: str, after: str) -> No
     """
     ending, plan = probes.ending(sources), probes.plan(sources)
     limit = finite(sources.setting(other_limit)) or 0
-    done = sources.steps()[0].numbers[-1] if other_limit == "max_steps" else ending.epochs or 0
+    before = resumes.epochs_before(sources.context)
+    done = all_steps(sources) if other_limit == "max_steps" else (ending.epochs or 0) + (before or 0)
     if plan.can(Ability.REPORTS_EARLY_STOP):
         certain = ending.stopped_early or (limit > 0 and not plan.can(Ability.STEPS_OVERRIDE_EPOCHS))
         possible = False
@@ -40,7 +49,7 @@ def raise_if_stopped_early(sources: Sources, other_limit: str, after: str) -> No
         certain = 0 < limit <= done or has_key_switched_on(sources, SHORTENS_THE_RUN)
         # The trainings of one command may be the clients of a federated round, or trials that were pruned.
         several = bool(sources.context.siblings) or ending.optimizers > 1
-        possible = several or first_step(sources) > 0 or ending.evaluated or limit > 0
+        possible = several or not resumes.is_recorded_whole(sources.context) or ending.evaluated or limit > 0
     if certain:
         raise NeverReached(f"another limit, or early stopping, ended the run after {after}")
     if possible:

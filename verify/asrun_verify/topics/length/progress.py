@@ -3,6 +3,7 @@
 from collections import Counter
 
 from asrun_schema.probe_evidence.data import Loader
+from asrun_verify.context import resumes
 from asrun_verify.context.directory import directory_of, log_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
@@ -27,6 +28,11 @@ def logged_progress(sources: Sources) -> Log:
             logged = directory.log.fact.epoch if directory.log else None
             return Log(METRICS_TABLE, [], step, epoch=max(count(epochs) or 0, logged or 0))
     return log_of(sources)
+
+
+def all_steps(sources: Sources) -> int:
+    """Count the optimizer steps of the whole training, with those of the launches that this one continues."""
+    return sources.steps()[0].numbers[-1] + resumes.uncounted_steps(sources.context)
 
 
 def step_limit(sources: Sources) -> float:

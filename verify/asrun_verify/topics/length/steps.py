@@ -11,8 +11,9 @@ from asrun_verify.checks.requests import amount_of
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
-from asrun_verify.topics.length.limits import log_may_be_partial, raise_if_stopped_early
+from asrun_verify.topics.length.limits import log_may_be_partial, may_count_own_launch, raise_if_stopped_early
 from asrun_verify.topics.length.progress import (
+    all_steps,
     backward_passes_a_step,
     logged_progress,
     micro_batches_a_step,
@@ -31,13 +32,17 @@ class StepsTaken(NamedTuple):
     """Whether the script's own loop counts them. It may start from 0, or leave out the skipped ones."""
     skipped: int = 0
     """The steps that a loss scaler skipped."""
+    added: int | None = None
+    """The steps of the last launch alone, where the limit may mean those."""
 
 
 class _StepLimit(Check[StepsTaken], frozen=True):
     """Compares the steps that were taken with the limit, wherever they were counted."""
 
     def judge(self, request: Any, evidence: StepsTaken) -> Outcome:
-        limit, (steps, noun, planned, counted_by_script, skipped) = float(request), evidence
+        limit, (steps, noun, planned, counted_by_script, skipped, added) = float(request), evidence
+        if added == limit:
+            return Outcome(True, f"{counted(added, noun)} more, and {steps:,} in all")
         if counted_by_script and steps - 1 == limit:
             return Outcome(True, f"{counted(steps, noun)}, numbered 0 to {steps - 1:,}")
         if counted_by_script and steps - skipped == limit:
@@ -104,8 +109,8 @@ def _most_backward_passes(sources: Sources) -> float:
 
 
 class StepCount(_StepLimit, frozen=True):
-    """The run took the configured number of optimizer steps. One that a callback or a limit ended is
-    unobserved. A plain loop may number its steps from 0, up to and including the limit.
+    """The run took the configured number of optimizer steps, over all its launches. One that a callback or a
+    limit ended is unobserved. A plain loop may number its steps from 0, up to and including the limit.
     """
 
     id = "step_count"
@@ -118,11 +123,11 @@ class StepCount(_StepLimit, frozen=True):
         if amount_of(sources.request) <= 0:
             raise NotApplicable("the number of epochs sets the run's length")
         probes.ending(sources)
-        steps = sources.steps()[0].numbers[-1]
         scalers = probes.maybe(sources.aside(), LossScaler)
         return StepsTaken(
-            steps,
+            all_steps(sources),
             "optimizer step",
             counted_by_script=not probes.plan(sources).can(Ability.COUNTS_STEPS),
             skipped=scalers[-1].skipped if scalers else 0,
+            added=len(sources.steps()[0]) if may_count_own_launch(sources) else None,
         )

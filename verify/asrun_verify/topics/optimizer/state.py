@@ -1,17 +1,12 @@
-"""Checks that gradients reached the optimizer's state, and that a resume kept it."""
+"""Checks that gradients reached the optimizer's state."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence.optimizer import Optimizer
-from asrun_schema.probe_evidence.training import Ability
-from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Judged, Outcome
-from asrun_verify.context import probes
+from asrun_verify.checks.base import Check, Judged, Outcome
 from asrun_verify.context.directory import directory_of, first_step, log_of
 from asrun_verify.context.sources import Sources
-from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.errors import NotApplicable
 from asrun_verify.topics.optimizer.saved import (
     MOST_MOMENT_BYTES,
     SavedOptimizer,
@@ -149,41 +144,3 @@ class GradientsFlowed(Check[LoggedNorms], frozen=True):
     def judge(self, request: Any, evidence: LoggedNorms) -> Outcome:
         zero = f"{evidence.norms.count(0):,} of {counted(len(evidence.norms), 'logged step')}"
         return Outcome(any(evidence.norms), f"a gradient norm of 0 in {zero}")
-
-
-class OptimizerAtStart(NamedTuple):
-    """The step after which a launch began, and whether its optimizer had state then."""
-
-    step: int
-    had_state: bool
-    keeps_state: bool
-    """Whether the optimizer is of a kind that has any state, which plain SGD is not."""
-
-
-class StateKept(Check[OptimizerAtStart], frozen=True):
-    """A launch that was configured to resume began after step 0, with the optimizer's state restored."""
-
-    id = "state_kept"
-    rules_out = "A resume that started over, or that lost the optimizer's moments."
-    cannot_see = "Whether the state is that of the same checkpoint as the weights."
-    next_step = "Pass the checkpoint to `train(resume_from_checkpoint=...)`, and save it with the optimizer."
-    is_final = finality.always
-
-    def gather(self, sources: Sources) -> OptimizerAtStart:
-        launch = sources.context.launch
-        if not sources.request or launch is None:
-            raise NotApplicable("no resume is configured")
-        optimizer = probes.every(sources, Optimizer)[0]
-        if not launch.first_step and not probes.plan(sources).can(Ability.COUNTS_STEPS):
-            raise Unobserved("the loop does not number its steps, and its optimizer has none in its state")
-        return OptimizerAtStart(launch.first_step, optimizer.has_state, optimizer.keeps_state)
-
-    def judge(self, request: Any, evidence: OptimizerAtStart) -> Outcome:
-        step, kept = evidence.step, evidence.had_state or not evidence.keeps_state
-        state = "" if not step else " with the optimizer's state" if kept else " with a fresh optimizer"
-        return Outcome(bool(step) and kept, f"a start after step {step:,}{state}")
-
-    def failures(self, request: Any, evidence: OptimizerAtStart) -> Iterable[Failure]:
-        yield Failure("a start from step 0", request, evidence._replace(step=0, had_state=False))
-        if evidence.keeps_state:
-            yield Failure("a fresh optimizer", request, evidence._replace(had_state=False))

@@ -1,0 +1,38 @@
+"""Defines the evidence by which one launch is known to go on from where another was saved."""
+
+import msgspec
+
+from asrun_schema.probe_evidence.base import ProbeEvidence
+
+
+class Snapshot(msgspec.Struct, omit_defaults=True):
+    """One optimizer, its scheduler and its weights at one moment. The first one's include the whole model."""
+
+    form: str
+    """The optimizer's class and its number of parameters, by which it is recognised in another launch."""
+    weights: dict[int, str] = {}
+    """The digest of a sample of each parameter, by its place. Sharded parameters are left out."""
+    state: str | None = None
+    """A digest of samples of the optimizer's state. It is absent with no state, and empty if sharded."""
+    scheduled: int | None = None
+    """The steps that its scheduler has counted, if it has one of torch's."""
+
+
+class StartingState(ProbeEvidence):
+    """An optimizer, just before its first update in the launch."""
+
+    name = "probe.starting_state"
+    optimizer: Snapshot
+
+
+class SavedState(ProbeEvidence):
+    """The training as it was when weights were saved, or when it ended."""
+
+    name = "probe.saved_state"
+    step: int
+    optimizers: list[Snapshot]
+    """In the order of their first updates. They list only the weights that have changed in the launch."""
+    epochs: int = 0
+    """The passes over the data that the launch had begun."""
+    examples: int = 0
+    """The examples that the last of those had fed to this rank."""

@@ -1,0 +1,92 @@
+"""Checks that a resumed launch began with the weights of its checkpoint."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from asrun_schema.probe_evidence.resuming import StartingState
+from asrun_schema.probe_evidence.weights import WeightTrail
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
+from asrun_verify.context import probes, resumes
+from asrun_verify.context.sources import LaunchContext, Sources
+from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.record.states import of_lowest_rank, saved_weights, starting_state
+from asrun_verify.values.wording import counted
+
+_FEWEST_VALUES = 16
+_LEAST_CORRELATION = 0.6
+
+
+class LoadedWeights(NamedTuple):
+    """The parameters that had been trained by the checkpoint, and what the next launch had in their place."""
+
+    step: int
+    trained: int
+    loaded: int
+    untrained: int
+    """Those that have the very values with which the training once began."""
+    are_unrelated: bool = False
+    """Whether the weights resemble none that the earlier launch had, as after a new random start."""
+
+
+def _may_be_another_form(judged: Judged[LoadedWeights]) -> None:
+    """Abstain on weights that are only not the same, such as an average or an earlier copy that was saved."""
+    if not (judged.evidence.untrained or judged.evidence.are_unrelated):
+        raise Unobserved(f"{judged.outcome.observed}, and they may have been saved in another form")
+
+
+class WeightsLoaded(Check[LoadedWeights], frozen=True):
+    """A resumed launch began with every parameter that had been trained, as it was at the checkpoint."""
+
+    id = "weights_loaded"
+    rules_out = "A resume that restores the optimizer or the step, and leaves out the model or a part of it."
+    cannot_see = "Buffers, sharded parameters, and a checkpoint whose saving was not seen."
+    next_step = "Load the checkpoint's weights into the model that is trained, with `strict=True`."
+    excuses = (_may_be_another_form,)
+
+    def gather(self, sources: Sources) -> LoadedWeights:
+        context = sources.context
+        if context.earlier is None:
+            raise NotApplicable("the launch did not resume from a checkpoint")
+        probes.every(sources, StartingState)
+        start, saved = starting_state(context.record), resumes.checkpoint_of(context)
+        found = list(saved_weights(saved, start)) if saved else []
+        if not found:
+            raise Unobserved("the weights are sharded, or the earlier launch was not seen to save them")
+        began_with = {sample for each in start for sample in each.weights.values()}
+        earlier_starts = [starting_state(each.record) for each in resumes.launches(context.earlier)]
+        untrained = sum(
+            any(
+                each.optimizer < len(first) and first[each.optimizer].weights.get(each.place) in began_with
+                for first in earlier_starts
+            )
+            for each in found
+            if not each.is_loaded
+        )
+        loaded, step = sum(each.is_loaded for each in found), resumes.steps_before(context)
+        return LoadedWeights(step, len(found), loaded, untrained, _are_unrelated(context, context.earlier))
+
+    def judge(self, request: Any, evidence: LoadedWeights) -> Outcome:
+        step, trained, loaded, *_ = evidence
+        observed = (
+            f"a start with {loaded:,} of {counted(trained, 'trained tensor')} as saved after step {step:,}"
+        )
+        return Outcome(loaded == trained, observed)
+
+    def failures(self, request: Any, evidence: LoadedWeights) -> Iterable[Failure]:
+        yield Failure("a tensor that was not loaded", request, evidence._replace(loaded=evidence.trained - 1))
+
+
+def _are_unrelated(context: LaunchContext, earlier: LaunchContext) -> bool:
+    """Tell whether one of the watched matrices began with values that resemble none that it had earlier."""
+    own, before = (of_lowest_rank(each.record, WeightTrail) for each in (context, earlier))
+    return any(
+        all(_correlation(values, point.values[name]) < _LEAST_CORRELATION for point in before)
+        for name, values in (own[0].values.items() if own and before else ())
+        if len(values) >= _FEWEST_VALUES and all(name in point.values for point in before)
+    )
+
+
+def _correlation(left: list[float], right: list[float]) -> float:
+    length = math.hypot(*left) * math.hypot(*right)
+    return sum(a * b for a, b in zip(left, right, strict=False)) / length if length else 0.0
