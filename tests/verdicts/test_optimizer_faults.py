@@ -5,7 +5,7 @@ import pytest
 from asrun_schema.probe_evidence.optimizer import Gradient, Optimizer, ParameterGroup
 from asrun_verify.topics.optimizer.clipping import Clipping, ClippingKind
 from asrun_verify.topics.optimizer.options import StepOption
-from asrun_verify.topics.optimizer.state import StateKept
+from asrun_verify.topics.resuming.optimizer import StateKept
 from verdicts.probed_launch import verdict
 
 pytestmark = pytest.mark.usefixtures("here")

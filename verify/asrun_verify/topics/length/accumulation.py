@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.compute import LossScale
-from asrun_schema.probe_evidence.data import Loader
+from asrun_schema.probe_evidence.data import Loader, ModelInput
 from asrun_schema.probe_evidence.optimizer import Gradient, Optimizer
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks import finality
@@ -34,6 +34,8 @@ class StepMakeup(NamedTuple):
     framework_runs_loop: bool
     is_whole_epoch: bool
     """Whether the run took no more than one step in each epoch."""
+    is_split: bool | None = None
+    """Whether a backward pass had only a part of its batch. None if that was not seen."""
 
     def describe(self) -> str:
         return counted(self.batches, "backward pass" if self.batches == self.passes else "batch")
@@ -65,9 +67,21 @@ def _may_be_miscounted(sources: Sources, step: StepMakeup) -> bool:
         drawn = sum(loader.sizes.values()) if loader else 0
         return step.passes == 1 and drawn >= max(1.5, 0.9 * configured) * len(sources.steps()[0])
     if loader and loader.fed_sizes:
-        return step.batches < step.passes
+        return step.batches < step.passes and (step.is_split is not False or step.passes != configured)
     # With no batches to count, only passes that each start from a whole loss are surely micro-batches.
     return not any(len(scale.totals) == step.passes for scale in probes.maybe(sources, LossScale))
+
+
+def _is_split(sources: Sources, loader: Loader) -> bool | None:
+    """Tell from the shapes that reached the model whether the loop cuts its batches into micro-batches."""
+    inputs, size = probes.maybe(sources.aside(), ModelInput), max(loader.fed_sizes, default=0)
+    if not inputs or not size:
+        return None
+    if max(each.rows for each in inputs) < size:
+        return True
+    # A sequence may be cut along its length, and a batch may hold several views or crops of each example.
+    is_whole = all(each.length is None for each in inputs) and max(each.rows for each in inputs) == size
+    return False if is_whole else None
 
 
 class Accumulation(Check[StepMakeup], frozen=True):
@@ -81,7 +95,7 @@ class Accumulation(Check[StepMakeup], frozen=True):
         "An optimizer that steps after every micro-batch or after another number of them, as when an epoch "
         "is shorter than a step."
     )
-    cannot_see = "A loop of the script's own that splits its batches, or joins them in one backward pass."
+    cannot_see = "A loop of the script's own that cuts its sequences, or joins batches in one backward pass."
     next_step = "Check the condition under which the loop calls the optimizer, and the batches in an epoch."
     excuses = (_number_may_count_all_ranks, _passes_may_not_be_micro_batches)
 
@@ -93,15 +107,18 @@ class Accumulation(Check[StepMakeup], frozen=True):
             backward_passes_a_step(sources),
             framework_runs_loop=probes.plan(sources).can(Ability.REPORTS_EARLY_STOP),
             is_whole_epoch=bool(loaders) and len(sources.steps()[0]) <= loaders[-1].passes,
+            is_split=_is_split(sources, loaders[-1]) if loaders else None,
         )
 
     def judge(self, request: Any, evidence: StepMakeup) -> Outcome:
         configured = float(request)
-        if evidence.passes == configured and not evidence.framework_runs_loop:
-            # The script's own loop may split each batch into its micro-batches.
+        are_micro_batches = evidence.batches == evidence.passes or evidence.is_split
+        if evidence.passes == configured and are_micro_batches and not evidence.framework_runs_loop:
             return Outcome(True, f"{counted(evidence.passes, 'backward pass')} per step")
         cut_short = evidence.is_whole_epoch and evidence.batches < configured
         cause = ", which is all that an epoch has" if cut_short else ""
+        if evidence.batches < evidence.passes and evidence.is_split is False:
+            cause += f", in {evidence.passes} backward passes that each had a whole batch"
         return Outcome(evidence.batches == configured, f"{evidence.describe()} per step{cause}")
 
     def failures(self, request: Any, evidence: StepMakeup) -> Iterable[Failure]:
