@@ -64,8 +64,8 @@ class Template(ProbeEvidence):
     sha256: str
     rendering: str | None
     role: str
-    """`rendered` at the point of use, `known` when it was only read, `swapped` in by TRL, or `of_a_dataset`
-    that names its own."""
+    """`rendered` at the point of use, `known` when it was only read, `swapped` in by TRL, `of_a_dataset`
+    that names its own, or `named` as one of the tokenizer's several."""
 
 
 class Vocabulary(ProbeEvidence):
@@ -102,7 +102,7 @@ class TemplateMarkers(ProbeEvidence):
 
 
 class Turns(ProbeEvidence):
-    """The first texts that were fed, cut into turns at the text that the template puts before an answer."""
+    """Texts that were fed, cut into turns at the text that the template puts before an answer."""
 
     name = "probe.turns"
     texts: int = 0
@@ -116,6 +116,15 @@ class Turns(ProbeEvidence):
     earlier: int = 0
     """Turns that another follows in their text."""
     earlier_with_loss: int = 0
+
+
+class OtherRoles(ProbeEvidence):
+    """The turns of the `user`, the `system` and each `tool` that were fed since the last such observation."""
+
+    name = "probe.other_roles"
+    turns: dict[str, int]
+    with_loss: dict[str, int]
+    """The turns in which most of what is said carries loss."""
 
 
 class NamedTemplate(ProbeEvidence):

@@ -10,6 +10,7 @@ from asrun_schema.probe_evidence.shards import Layout
 from asrun_schema.probe_evidence.sources import DataSource, PreparedFolder, SetSizes
 from asrun_schema.probe_evidence.tokens import (
     NamedTemplate,
+    OtherRoles,
     Template,
     TemplateMarkers,
     Tokens,
@@ -39,6 +40,7 @@ _UNSEEN = {
     Metrics.name: "no evaluation reported a metric",
     NamedTemplate.name: "the framework's template was not seen",
     Optimizer.name: "no optimizer step had a gradient",
+    OtherRoles.name: "the batches held no labelled token ids, or no tokenizer with a chat template was seen",
     PreparedFolder.name: "no dataset was saved to disk, or loaded from there",
     Rates.name: "the learning rate could not be read at the optimizer's steps",
     Samples.name: "the examples in the batches could not be told apart",

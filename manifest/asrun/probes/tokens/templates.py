@@ -5,7 +5,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ _CONVERSATIONS = [
 """These are the trial conversations, each with whether it ends in a generation prompt."""
 _A_GLANCE = 2
 """This many renderings do not count: a script may print samples in a template that it does not train with."""
-Conversation = list[dict[str, str]]
+Conversation = list[dict[str, Any]]
 
 
 class _TemplateUse(NamedTuple):
@@ -148,17 +148,20 @@ class TemplateRenderer(Watcher):
                 self.report(chat_template, "rendered")
 
     def _try(self, template: str, messages: Conversation, prompt: bool, tokens: dict[str, Any]) -> str | None:
-        """Render with these special tokens, or with stand-ins if there are none."""
-        if self._render is None:
-            return None
+        """Render with these special tokens, or with stand-ins if there are none.
+
+        A processor's template may show a turn's words only if they come as a list of parts.
+        """
         tokens = tokens or {"bos_token": "<bos>", "eos_token": "<eos>"}
-        try:
-            rendered = self._render(
-                [messages], chat_template=template, add_generation_prompt=prompt, **tokens
-            )
-            return str(rendered[0][0])
-        except Exception:  # A template may refuse a system turn, or want content of another form.
-            return None
+        in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        texts = []
+        for conversation in (messages, in_parts) if self._render else ():
+            with suppress(Exception):  # A template may refuse a system turn, or content of that form.
+                options = {"chat_template": template, "add_generation_prompt": prompt, **tokens}
+                texts.append(str(self._render([conversation], **options)[0][0]))  # type: ignore[misc]
+                if any(each["content"] and each["content"] in texts[-1] for each in messages):
+                    return texts[-1]
+        return texts[0] if texts else None
 
     def _look_for_markers(self, template: str, tokenizer: Any, examples: list[list[int]]) -> None:
         """Count the examples that have the text which the template puts between a question and its answer.

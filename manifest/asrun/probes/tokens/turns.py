@@ -1,32 +1,32 @@
-"""Finds the turns in the first texts that are fed: whether they follow the template, and which carry loss."""
+"""Finds the turns in the texts that are fed: whether they follow the template, and which carry loss."""
 
 import copy
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Callable
-from functools import cache, partial
+from collections import Counter
+from functools import cache, cached_property, partial
 from itertools import accumulate, chain, islice
 from typing import Any
 
 from asrun.capture.requests import value_of
-from asrun.instrument.batches import Array, Batch
+from asrun.instrument.batches import IGNORED, Array, Batch
 from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
 from asrun.probes.randomness import undisturbed
-from asrun.probes.tokens.templates import Conversation, TemplateRenderer, squeezed
+from asrun.probes.tokens.roles import Render, RoleFinder
+from asrun.probes.tokens.templates import TemplateRenderer, squeezed
 from asrun.probes.tokens.token_counts import texts_of
 from asrun_schema.probe_evidence.base import effective
-from asrun_schema.probe_evidence.tokens import NamedTemplate, Turns
+from asrun_schema.probe_evidence.tokens import NamedTemplate, OtherRoles, Turns
 from asrun_schema.values import Content
 from asrun_verify.values.numbers import count
 
-Render = Callable[[Conversation], str | None]
 _IN_TEMPLATES = "system user human instruction assistant model response think"
 """Templates contain these words. A part of one of them could run into the header before it."""
-_MOST_ROWS = 64
-_MOST_TOKENS = 100_000
+_ABOUT_TURNS = ("mask_history", "roles_to_train", "train_on_inputs", "system_prompt")
+"""These settings are judged turn by turn. Without one, or a framework's own template, no turn is counted."""
 _ANSWER_BEGINS_WITHIN = 8
 """An answer's loss begins within this many tokens: a framework may mask an empty thought at its start."""
 
@@ -54,36 +54,80 @@ class _Marker:
 
 
 class TurnProbe(Probe):
-    """Counts the questions and answers in the first examples, and those of them that carry loss."""
+    """Counts the turns of every text, and those of them that carry loss, if a setting is about that."""
 
-    evidence = (Turns, NamedTemplate, *effective("system_prompt"))
+    evidence = (Turns, OtherRoles, NamedTemplate, *effective("system_prompt"))
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
         self._waiting: list[Batch] = []
-        self._rows = self._size = 0
+        self._has_looked = False
         self._marker: _Marker | None = None
+        self._roles: RoleFinder | None = None
+        self._limit: int | None = None
+        self._system: Any = None
+        """The configured system prompt, until it has been found."""
+        self._turns = Turns()
+        self._others, self._others_with_loss = Counter[str](), Counter[str]()
         self._piece = cache(lambda token: squeezed(training.tokenizer.decode([token])))
 
     def on_batch(self, batch: Batch) -> None:
-        if batch.has_tokens and self._rows < _MOST_ROWS and self._size < _MOST_TOKENS:
+        if batch.has_tokens:
             self._waiting.append(batch)
-            self._rows, self._size = self._rows + batch.shape[0], self._size + batch.size
+
+    def on_read(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if waiting and not self._has_looked:
+            self._look_at_settings()
+        for batch in waiting if self._marker or self._roles else ():
+            for ids, labels in texts_of(batch.parts[0]):
+                self._add(ids, labels)
 
     def on_report(self, moment: Moment) -> None:
-        waiting, self._waiting = self._waiting, []
-        if not waiting or self.training.tokenizer is None or self.training.log.stamp.rank:
-            return
-        marker = self._marker = self._marker or self._find_marker()
-        if marker.text:
-            requests, turns = self.training.requests, Turns()
-            limit, system = count(value_of("max_length", requests)), value_of("system_prompt", requests)
-            for ids, labels in (text for batch in waiting for text in texts_of(batch.parts[0])):
-                pieces = [self._piece(token) for token in ids.tolist()]
-                _count(pieces, marker, None if labels is None else labels == ids, limit, turns)
-                if isinstance(system, str) and squeezed(system) in "".join(pieces):
-                    record_effective("system_prompt", system, "the first examples fed")
-            emit(turns, "the first examples fed")
+        if self._turns.texts:
+            emit(self._turns, "the examples fed")
+        if self._roles and (self._others or moment is Moment.LAST):
+            emit(OtherRoles(dict(self._others), dict(+self._others_with_loss)), "the examples fed")
+        self._turns, self._others, self._others_with_loss = Turns(), Counter(), Counter()
+
+    def _look_at_settings(self) -> None:
+        """Work out from the settings and the templates what is to be found in the texts."""
+        self._has_looked, requests = True, self.training.requests
+        if self.training.tokenizer is not None:
+            has_own = any(each.chat_format and each.chat_format() for each in SESSION.frameworks)
+            if has_own or any(value_of(setting, requests) is not None for setting in _ABOUT_TURNS):
+                self._marker = marker if (marker := self._find_marker()).text else None
+                self._limit = count(value_of("max_length", requests))
+                self._system = value_of("system_prompt", requests)
+            if value_of("assistant_only_loss", requests) is True:
+                self._roles = self._find_roles()
+            vars(self).pop("_encoder", None)
+        if not self._marker and not self._roles:
+            self.training.stop_sending(self.on_batch, self.on_read)
+
+    def _add(self, ids: Array, labels: Array | None) -> None:
+        pieces = list(map(self._piece, ids.tolist()))
+        text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+        if self._marker:
+            _count(
+                text, ends, self._marker, None if labels is None else labels == ids, self._limit, self._turns
+            )
+        if isinstance(self._system, str) and squeezed(self._system) in text:
+            record_effective("system_prompt", self._system, "the examples fed")
+            self._system = None
+        if self._roles and labels is not None:
+            for role, start, end in self._roles.turns(text):
+                said = labels[bisect_right(ends, start) : bisect_right(ends, end - 1) + 1]
+                self._others[role] += 1
+                self._others_with_loss[role] += 2 * int((said != IGNORED).sum()) > len(said)
+
+    def _find_roles(self) -> RoleFinder:
+        """Learn the turns of the configured template, the tokenizer's, and any that encoded examples here."""
+        tokenizer, renderer = self.training.tokenizer, SESSION.watcher(TemplateRenderer)
+        configured = renderer.text_of(value_of("chat_template", self.training.requests))
+        known = (configured, vars(tokenizer).get("chat_template"), *renderer.rendered())
+        templates = {each for each in known if isinstance(each, str)}
+        return RoleFinder((partial(renderer.render, each, tokenizer) for each in templates), self._as_fed)
 
     def _find_marker(self) -> _Marker:
         """Find the marker of the framework's own template, or else that of the configured one.
@@ -103,30 +147,30 @@ class TurnProbe(Probe):
         with undisturbed():
             marker = _Marker(lambda messages: "".join(map(self._piece, own.encode(messages))), *words)
         if own.name:
-            other = _Marker(self._through_tokenizer(render), *words).text if template else ""
+            other = _Marker(lambda messages: self._as_fed(render(messages)), *words).text if template else ""
             alike = (other.startswith(marker.text) or marker.text.startswith(other)) if other else None
             digest = Content.of_text(template).sha256 if template else None
             emit(NamedTemplate(own.name, digest, alike), "the framework's template")
         return marker
 
-    def _through_tokenizer(self, render: Render) -> Render:
-        """Return a renderer whose text has been encoded and decoded again.
+    @cached_property
+    def _encoder(self) -> Any:
+        """Copy the tokenizer, because encoding resets its truncation and padding, which are saved with it."""
+        return copy.deepcopy(self.training.tokenizer)
 
-        It uses a copy, because encoding resets a tokenizer's truncation and padding, which are saved with it.
-        """
-        tokenizer = copy.deepcopy(self.training.tokenizer)
-        return lambda messages: "".join(
-            map(self._piece, tokenizer.encode(render(messages) or "", add_special_tokens=False))
-        )
+    def _as_fed(self, text: str | None) -> str:
+        """Return a text as it reads once it has been encoded, and decoded token by token."""
+        return "".join(map(self._piece, self._encoder.encode(text or "", add_special_tokens=False)))
 
 
-def _count(pieces: list[str], marker: _Marker, loss: Array | None, limit: int | None, into: Turns) -> None:
-    """Add the turns of one text, given as its decoded tokens, to the counts."""
-    ends = list(accumulate(map(len, pieces)))
-    found = list(re.finditer(re.escape(marker.text), "".join(pieces)))
+def _count(
+    text: str, ends: list[int], marker: _Marker, loss: Array | None, limit: int | None, into: Turns
+) -> None:
+    """Add the turns of one text to the counts. `ends` says where in the text each of its tokens ends."""
+    found = list(re.finditer(re.escape(marker.text), text))
     into.texts += 1
     into.with_answer += bool(found)
-    into.cut += not found and limit is not None and len(pieces) >= limit - 1
+    into.cut += not found and limit is not None and len(ends) >= limit - 1
     if loss is None or not marker.finds_turns:
         return
     for match in found:

@@ -78,7 +78,8 @@ class TemplateRendered(Check[Renderings], frozen=True):
     """Every process that encoded examples rendered them with the configured template.
 
     A template with another digest counts if it renders some fixed conversations to the same text, as the
-    variant that TRL swaps in does. If TRL's variant renders differently, that is a warning.
+    variant that TRL swaps in does. If TRL's variant renders differently, that is a warning. Where the
+    tokenizer has several templates by name, as one for tool calls, each of them counts.
     """
 
     id = "template_rendered"
@@ -104,7 +105,8 @@ class TemplateRendered(Check[Renderings], frozen=True):
         digests = _digests(request)
         alike = {one.rendering for one in evidence.known if one.sha256 in digests} - {None}
         swapped = {one.sha256 for one in evidence.known if one.role == "swapped" and alike}
-        digests |= evidence.of_datasets()
+        named = {one.sha256 for one in evidence.known if one.role == "named"}
+        digests |= evidence.of_datasets() | (named if named & digests else set())
         other = [one for one in evidence.rendered if one.sha256 not in digests and one.rendering not in alike]
         if wrong := [one for one in other if one.sha256 not in swapped]:
             share = f"{len(wrong)} of {counted(len(evidence.rendered), 'encoding process')}"

@@ -1,6 +1,7 @@
 """Checks which tokens carried loss."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -16,7 +17,8 @@ from asrun_verify.readers.encoded import SUFFIXES, TokenCounts, count_tokens
 from asrun_verify.record.evidence import Seen
 from asrun_verify.record.file_roles import role_of
 from asrun_verify.storage.parsed_files import Files
-from asrun_verify.topics.tokens.turns import has_turns, turns_fed
+from asrun_verify.topics.tokens.roles import OtherRolesMasked
+from asrun_verify.topics.tokens.turns import HistoryMasked, RolesTrained, has_turns, turns_fed
 from asrun_verify.values.wording import listed, shown
 
 _MASKS_THE_PROMPT = {"assistant_only_loss": True, "completion_only_loss": True, "train_on_inputs": False}
@@ -160,6 +162,33 @@ def _mask_may_act_later(judged: Judged[MaskedTokens]) -> None:
         probes.ending(judged.sources)
 
 
+def _a_configured_mask_is_wrong(judged: Judged[MaskedTokens]) -> None:
+    """Abstain on `loss_mask` itself if a setting says which tokens are to carry loss, and others do."""
+    if judged.evidence.setting != "loss_mask":
+        return
+    parts: list[tuple[str, Check[Any]]] = [
+        *((setting, MaskFed()) for setting in _MASKS_THE_PROMPT),
+        ("assistant_only_loss", OtherRolesMasked()),
+        ("mask_history", HistoryMasked()),
+        ("roles_to_train", RolesTrained()),
+    ]
+    context = judged.sources.context
+    for setting, check in parts:
+        if (field := context.by_setting.get(setting)) and (fault := _fault(check, Sources(context, field))):
+            raise Unobserved(f"{fault}; see {field.name}")
+
+
+def _fault(check: Check[Any], sources: Sources) -> str | None:
+    """Return what a check saw, if it disagrees with another field and has no excuse."""
+    with suppress(NotApplicable, Unobserved):
+        evidence = check.gather(sources)
+        if not (outcome := check.judge(sources.request, evidence)).agrees:
+            for excuse in check.excuses:
+                excuse(Judged(check, sources, evidence, outcome))
+            return outcome.observed
+    return None
+
+
 class MaskFed(Check[MaskedTokens], frozen=True):
     """The batches that the model was fed carry loss on some tokens, and not on those that the setting masks.
 
@@ -174,6 +203,7 @@ class MaskFed(Check[MaskedTokens], frozen=True):
         "Look at the labels of one collated batch: pre-tokenized examples and collators often drop a mask."
     )
     excuses = (_mask_may_act_later,)
+    doubts = (_a_configured_mask_is_wrong,)
 
     def gather(self, sources: Sources) -> MaskedTokens:
         setting, request = sources.field.setting or "", sources.request

@@ -18,7 +18,7 @@ _ANSWERING_ROLES = frozenset(["assistant", "gpt", "model"])
 
 
 def turns_fed(sources: Sources) -> Turns:
-    """Add up the turns of the first texts that each rank was fed, or raise `Unobserved`."""
+    """Add up the turns of the texts that each rank was fed, or raise `Unobserved`."""
     reports = probes.every(sources, Turns)
     return Turns(*(sum(getattr(each, name) for each in reports) for name in Turns.__struct_fields__))
 
@@ -31,7 +31,7 @@ def has_turns(sources: Sources) -> bool:
 
 
 class FormattedTexts(NamedTuple):
-    """The template that the framework encoded with, and how many of the first texts are in its format."""
+    """The template that the framework encoded with, and how many of the texts are in its format."""
 
     template: str
     found: int
@@ -39,7 +39,7 @@ class FormattedTexts(NamedTuple):
 
 
 class TemplateFed(Check[FormattedTexts], frozen=True):
-    """The first texts that were fed hold the text that the framework's template of that name puts before an
+    """The texts that were fed hold the text that the framework's template of that name puts before an
     answer."""
 
     id = "template_fed"
@@ -116,14 +116,14 @@ class HistoryMasked(Check[Turns], frozen=True):
 
     id = "history_masked"
     rules_out = "Loss on every answer where only the last was meant, or the reverse."
-    cannot_see = "Conversations past the first 64 that were fed."
+    cannot_see = "Conversations whose turns cannot be told apart."
     next_step = "Delete the prepared data, so that the examples are encoded with the configured mask."
     excuses = (_stage_trains_the_last_answer,)
 
     def gather(self, sources: Sources) -> Turns:
         turns = _conversations(sources)
         if not turns.earlier:
-            raise NeverReached("none of the first conversations had more than one answer")
+            raise NeverReached("no conversation had more than one answer")
         return turns
 
     def judge(self, request: Any, evidence: Turns) -> Outcome:
