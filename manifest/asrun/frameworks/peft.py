@@ -18,7 +18,17 @@ if TYPE_CHECKING:
     from asrun.instrument.probe import TrainingState
 
 # The other kinds of adapter share these settings with LoRA, and have their own besides.
-_SHARED = ("target_modules", "modules_to_save", "task_type", "inference_mode", "base_model_name_or_path")
+_SHARED = (
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "revision",
+    "modules_to_save",
+    "task_type",
+    "inference_mode",
+    "base_model_name_or_path",
+)
 _OF_A_SAVED_ADAPTER = ("inference_mode", "base_model_name_or_path", "revision", "init_lora_weights")
 
 
@@ -107,9 +117,6 @@ def _report_model(model: Any) -> None:
     for name, p in model.named_parameters():
         if "trainable_tokens_delta" in name:
             record_effective("lora.trainable_token_indices", len(p), where)
-    scaled = {name.rpartition(".")[2] for name, m in model.named_modules() if vars(m).get("is_feedforward")}
-    if scaled:
-        record_effective("feedforward_modules", sorted(scaled), where)
     for encoder in getattr(model, "prompt_encoder", {}).values():
         widths = [layer.out_features for layer in encoder.modules() if type(layer).__name__ == "Linear"]
         record_effective("prefix_projection", bool(widths), where)

@@ -1,5 +1,6 @@
 """Defines the interface of a probe, and what a probe may know about the training."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -64,6 +65,8 @@ class TrainingState:
     initial_values: dict[int, tuple[Any, int]] = field(default_factory=dict)
     """By id, the sample and checksum of parameters that were updated by hand before `on_start`."""
     tokenizer: Any = None
+    processor: Callable[[], Any] = _nothing
+    """A weak reference to the processor that holds the tokenizer, if the framework was given one."""
     special_tokens: SpecialTokens = field(default_factory=SpecialTokens)
     loader: Any = None
     """The `LoaderUse` of this epoch's loader. That class belongs to the probes, above this module."""
@@ -116,6 +119,7 @@ class TrainingState:
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        self.processor = _nothing if self.tokenizer is tokenizer else weakref.ref(tokenizer)
         self.special_tokens.read(self.tokenizer)
 
 

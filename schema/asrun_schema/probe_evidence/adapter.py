@@ -15,6 +15,25 @@ class Adapter(ProbeEvidence):
     """The other modules that could have been adapted."""
 
 
+class OtherAdapter(Adapter):
+    """The layers that another of PEFT's methods than LoRA has adapted, such as IA3, LoHa or VeRA."""
+
+    name = "probe.other_adapter"
+
+
+class BaseRevision(ProbeEvidence):
+    """The revision of a repository on the Hub that the base model was loaded from."""
+
+    name = "probe.base_revision"
+    repository: str
+    revision: str
+    commit: str
+    same_weights: list[str]
+    """The branches, tags and commits in the training machine's cache that have the same weights."""
+    other_weights: list[str]
+    """Those that have other weights. One whose weights were not fetched is in neither list."""
+
+
 class NoPeftLora(ProbeEvidence):
     """The model has none of PEFT's LoRA layers. What else trains that is, or may be, an adapter."""
 

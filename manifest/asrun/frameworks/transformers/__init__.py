@@ -5,6 +5,7 @@ from types import ModuleType
 from asrun.capture import config_objects
 from asrun.frameworks.transformers import generation
 from asrun.frameworks.transformers.pretrained import PretrainedLoads
+from asrun.frameworks.transformers.processors import Processors
 from asrun.frameworks.transformers.trainer import Trainers
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
@@ -24,6 +25,7 @@ FRAMEWORK = Framework(
         *SESSION.watcher(TemplateRenderer).hooks(),
         Hook("transformers.training_args", _install_arguments, [ARGUMENTS]),
         *SESSION.watcher(PretrainedLoads).hooks(),
+        *SESSION.watcher(Processors).hooks(),
         Hook("transformers.generation.utils", generation.install, generation.EVIDENCE),
         *SESSION.watcher(Trainers).hooks(),
     ],

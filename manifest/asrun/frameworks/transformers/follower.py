@@ -72,6 +72,7 @@ class TrainerFollower:
         }
         if hasattr(trainer, "num_generations"):
             probes["_prepare_inputs"] = MethodProbe(self.generating, online.GENERATION_EVIDENCE)
+            probes |= online.template_probes(trainer)
         if hasattr(trainer, "_calculate_rewards"):
             with guarded(Rewards):
                 self.rewards = online.RewardSpread(trainer)

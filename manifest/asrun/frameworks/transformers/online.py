@@ -6,6 +6,7 @@ import weakref
 from contextlib import nullcontext
 from typing import Any
 
+from asrun.frameworks.transformers.methods import MethodProbe
 from asrun.instrument.evidence import emit, log, record_effective
 from asrun.instrument.patch import Watch
 from asrun.instrument.session import SESSION
@@ -20,6 +21,26 @@ GENERATION_EVIDENCE: tuple[EvidenceKind, ...] = (
     *effective("num_generations", "max_completion_length", "num_iterations"),
 )
 _MOST_GROUPS = 16
+
+
+def template_probes(trainer: Any) -> dict[str, MethodProbe]:
+    """Name the methods in which online DPO renders its prompts and its reward models' texts, in a step."""
+    watches = {
+        "_generate": _encoding,
+        "_generate_vllm": _encoding,
+        "_calculate_rewards_from_functions": _scoring,
+    }
+    return {name: MethodProbe(watch, [Template]) for name, watch in watches.items() if hasattr(trainer, name)}
+
+
+def _encoding(*_: Any, **__: Any) -> Watch:
+    with SESSION.watcher(TemplateRenderer).encoding():
+        yield
+
+
+def _scoring(*_: Any, **__: Any) -> Watch:
+    with SESSION.watcher(TemplateRenderer).scoring():
+        yield
 
 
 class Generations:

@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from asrun.capture import model_calls
 from asrun.capture.authors import origin_of_call
 from asrun.capture.requests import value_of
-from asrun.instrument.evidence import guarded, log, record_effective
+from asrun.frameworks.transformers.processors import Processors
+from asrun.instrument.evidence import emit, guarded, log, record_effective
 from asrun.instrument.patch import Watch, caller, is_inner_call, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.files import saving, touched_files
 from asrun.probes.tokens.templates import TemplateRenderer
+from asrun.probes.weights.revisions import loaded_revision
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.manifest import Origin
+from asrun_schema.probe_evidence.adapter import BaseRevision
 from asrun_schema.probe_evidence.base import ARGUMENTS, effective
 from asrun_schema.probe_evidence.weights import BaseMatch, SaveCall
 
@@ -37,7 +40,6 @@ _NOT_SETTINGS = (
 )
 _OF_A_TOKENIZER = ("bos_token", "eos_token", "pad_token", "add_bos_token", "add_eos_token", "chat_template")
 """These arguments are settings. `model_max_length` is not: it only warns, unless a call truncates."""
-_MOST_EARLIER_TOKENIZERS = 16
 
 
 class _ModelLoad(NamedTuple):
@@ -48,6 +50,7 @@ class _ModelLoad(NamedTuple):
     snapshot: "ModelFingerprint"
     attention: str | None
     origin: Origin
+    revision: BaseRevision | None
 
 
 class _TokenizerLoad(NamedTuple):
@@ -89,8 +92,18 @@ class PretrainedLoads(Watcher):
             name, attention = os.fspath(source), getattr(model.config, "_attn_implementation", None)
             if os.path.isdir(name):
                 touched_files.note(os.path.join(name, options.get("subfolder") or "", "model.safetensors"))
+            revision = None
+            with guarded(BaseRevision):
+                # Where the name is an adapter's, the model bears that of the base which was loaded for it.
+                is_base = getattr(model.config, "name_or_path", name) == name
+                revision = loaded_revision(name, options) if is_base else None
             self._models[model] = _ModelLoad(
-                name, _settings(options), ModelFingerprint(model.named_parameters()), attention, origin
+                name,
+                _settings(options),
+                ModelFingerprint(model.named_parameters()),
+                attention,
+                origin,
+                revision,
             )
 
     def loading_tokenizer(self, options: dict[str, Any]) -> Watch:
@@ -99,13 +112,13 @@ class PretrainedLoads(Watcher):
         alive = [load for load in self._tokenizers if load.tokenizer() is not None]
         settings = {name: options[name] for name in _OF_A_TOKENIZER if name in options}
         latest = _TokenizerLoad(weakref.ref(tokenizer), settings, origin)
-        self._tokenizers = [*alive[-_MOST_EARLIER_TOKENIZERS:], latest]
+        self._tokenizers = [*alive, latest]
 
     def requests_of(self, training: "TrainingState", model: Any) -> list[SettingRequest]:
         """List what was configured for the model and its tokenizer, under any framework."""
         if training.tokenizer is None and (tokenizer := self._only_tokenizer()) is not None:
             training.use_tokenizer(tokenizer)
-        return [*self._model_requests(training, model), *self._tokenizer_requests(training.tokenizer)]
+        return [*self._model_requests(training, model), *self._tokenizer_requests(training)]
 
     def watch_reference(self, reference: Any) -> None:
         """Record the name of a reference model, once it has scored a batch of the training."""
@@ -132,8 +145,8 @@ class PretrainedLoads(Watcher):
         alive.sort(key=lambda tokenizer: renderer.was_rendered(vars(tokenizer).get("chat_template")))
         return alive[-1] if len({(t.pad_token_id, t.eos_token_id, len(t)) for t in alive}) == 1 else None
 
-    def _tokenizer_requests(self, tokenizer: Any) -> list[SettingRequest]:
-        if tokenizer is None:
+    def _tokenizer_requests(self, training: "TrainingState") -> list[SettingRequest]:
+        if (tokenizer := training.tokenizer) is None:
             return []
         requests = [
             request(name, value, "the tokenizer's from_pretrained", load.origin)
@@ -141,8 +154,9 @@ class PretrainedLoads(Watcher):
             if load.tokenizer() is tokenizer
             for name, value in load.options.items()
         ]
+        template = SESSION.watcher(Processors).template_of(training)
         for name in ("chat_template", "bos_token", "eos_token", "pad_token"):
-            value = vars(tokenizer).get(name) if name == "chat_template" else getattr(tokenizer, name, None)
+            value = template if name == "chat_template" else getattr(tokenizer, name, None)
             if isinstance(value, str):
                 requests.append(request(name, value, "the tokenizer", "default"))
         return requests
@@ -230,6 +244,8 @@ def _checkpointing(model: Any, *_: Any, **__: Any) -> None:
 
 def _report_options(base: Any, load: _ModelLoad) -> None:
     where = "the loaded model"
+    if load.revision:
+        emit(load.revision, "the Hub's cache")
     record_effective("model_init_kwargs", load.options, "from_pretrained")
     if type(base).__module__.startswith("transformers_modules"):
         record_effective("trust_remote_code", True, where)

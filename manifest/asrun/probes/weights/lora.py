@@ -1,21 +1,22 @@
-"""Records the LoRA layers of the model that trains."""
+"""Records the adapted layers of the model that trains: LoRA's, or those of another of PEFT's methods."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Probe, TrainingState
 from asrun.instrument.tensors import is_whole, parameters_of
 from asrun.probes.weights import own_adapters
-from asrun_schema.probe_evidence.adapter import Adapter, NoPeftLora
-
-_MOST_LOOKS = 8
+from asrun_schema.probe_evidence.adapter import Adapter, NoPeftLora, OtherAdapter
 
 
 class LoraProbe(Probe):
     """Looks for LoRA before the first update, and again when other parameters join, until it finds some."""
 
-    evidence = (Adapter, NoPeftLora)
+    evidence = (Adapter, NoPeftLora, OtherAdapter)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -23,7 +24,7 @@ class LoraProbe(Probe):
         self._found = False
 
     def on_optimizer(self, optimizer: Any) -> None:
-        if self._found or len(self._looked_at) >= _MOST_LOOKS or (model := self.training.model()) is None:
+        if self._found or (model := self.training.model()) is None:
             return
         optimized = [p for p in parameters_of(optimizer) if p.requires_grad]
         if (id(optimizer), len(optimized)) not in self._looked_at:
@@ -33,10 +34,12 @@ class LoraProbe(Probe):
     on_gradients = on_optimizer
 
     def _look(self, model: Any, optimized: list[Any]) -> None:
-        if "peft" in sys.modules and (adapter := _adapter_of(model)).modules:
+        if "peft" in sys.modules and (adapter := _adapter_of(model, Adapter, _lora_layer)).modules:
             self._found = any(layer.get("trains", True) for layer in adapter.modules.values())
             emit(adapter, "the adapter's layers at the first step")
         else:
+            if "peft" in sys.modules and (other := _adapter_of(model, OtherAdapter, _other_layer)).modules:
+                emit(other, "the adapter's layers at the first step")
             others = own_adapters.search(model, optimized)
             self._found = bool(others.pairs)
             emit(others, "the model's layers")
@@ -47,28 +50,54 @@ def _layer_name(name: str) -> str:
     return name.rpartition("base_model.model.")[2].replace("_orig_mod.", "")
 
 
-def _is_pefts(module: Any) -> bool:
-    """Tell whether a module is one of PEFT's LoRA layers. A script's own may have a `lora_A` too."""
-    return all(hasattr(module, name) for name in ("lora_A", "active_adapters", "lora_magnitude_vector"))
-
-
-def _adapter_of(model: Any) -> Adapter:
-    """Describe the LoRA layers, the modules that are trained whole, and the linear layers with no adapter."""
-    modules, saved, candidates = {}, [], []
+def _adapter_of(model: Any, kind: type[Adapter], describe: Callable[[Any], dict[str, Any] | None]) -> Adapter:
+    """Describe the adapted layers, the modules that are trained whole, and the other linear layers."""
+    modules, saved, candidates, inner = {}, [], [], set[int]()
     for name, module in model.named_modules():
         if hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
             saved.append(_layer_name(name))
-        elif _is_pefts(module) and (active := [a for a in module.active_adapters if a in module.r]):
-            modules[_layer_name(name)] = _layer(module, active[0])
-        elif type(module).__name__.startswith(("Linear", "Conv1D")) and not any(
-            part in name for part in ("lora_", "base_layer", "modules_to_save", "original_module")
-        ):
-            candidates.append(_layer_name(name))
-    return Adapter(modules, saved, candidates)
+        elif (facts := describe(module)) is not None:
+            modules[_layer_name(name)] = facts
+        elif not _is_tuner_layer(module):
+            if type(module).__name__.startswith(("Linear", "Conv1D")) and id(module) not in inner:
+                candidates.append(_layer_name(name))
+            continue
+        inner.update(map(id, module.modules()))
+    return kind(modules, saved, candidates)
 
 
-def _layer(module: Any, adapter: str) -> dict[str, Any]:
-    """Describe one LoRA layer: its rank, its scaling, whether it is in use, and how it was initialised."""
+def _is_tuner_layer(module: Any) -> bool:
+    """Tell whether a module is a layer that one of PEFT's methods has put around the model's own."""
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    return tuners is not None and isinstance(module, tuners.BaseTunerLayer)
+
+
+def _other_layer(module: Any) -> dict[str, Any] | None:
+    """Describe a layer that holds weights of an active adapter, whatever the method, or return None."""
+    if not _is_tuner_layer(module):
+        # LLaMA-Adapter wraps an attention module in one that has the adapter's weights as its own.
+        is_pefts = type(module).__module__.startswith("peft.tuners.")
+        wraps = (
+            is_pefts and "model" in module._modules and any(True for _ in module.parameters(recurse=False))
+        )
+        return {"enabled": True} if wraps else None
+    holders = [getattr(module, name, ()) for name in module.adapter_layer_names]
+    if not any(adapter in holder for adapter in module.active_adapters for holder in holders):
+        return None
+    facts = {"enabled": not module.disable_adapters and not module.merged}
+    return facts | ({"feedforward": bool(module.is_feedforward)} if "is_feedforward" in vars(module) else {})
+
+
+def _lora_layer(module: Any) -> dict[str, Any] | None:
+    """Describe one of PEFT's LoRA layers: its rank, scaling and initialisation, and whether it is in use.
+
+    Return None for any other module. AdaLoRA's layers, and a script's own, have a `lora_A` of another form.
+    """
+    is_pefts = _is_tuner_layer(module) and hasattr(module, "lora_magnitude_vector")
+    if not is_pefts or not isinstance(getattr(module, "lora_A", None), torch.nn.ModuleDict):
+        return None
+    if (adapter := next((each for each in module.active_adapters if each in module.r), None)) is None:
+        return None
     facts = {
         "r": module.r[adapter],
         "scaling": float(module.scaling[adapter]),

@@ -10,7 +10,6 @@ from asrun_schema.probe_evidence.adapter import NoPeftLora
 _ADAPTER = re.compile(
     r"(?i)(?<![a-z])(lora|dora|adapters?|lokr|loha|ia3|oft|vera)(?![a-z])|low_?rank|prompt_encoder|(?-i:Lo[Rr][Aa])"
 )
-_MOST_IN_ONE_LAYER = 16
 
 
 def search(model: Any, optimized: list[Any]) -> NoPeftLora:
@@ -45,7 +44,7 @@ def _pairs(trained: dict[str, Any], frozen: set[tuple[int, ...]]) -> int:
             layer = re.sub(r"\.?[^.]+(\.default)?$", "", name.removesuffix(".weight"))
             layers.setdefault(layer, []).append(p)
     return sum(
-        any(_is_pair(down, up, frozen) for down, up in permutations(matrices[:_MOST_IN_ONE_LAYER], 2))
+        any(_is_pair(down, up, frozen) for down, up in permutations(matrices, 2))
         for matrices in layers.values()
     )
 

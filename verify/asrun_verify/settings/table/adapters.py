@@ -69,6 +69,7 @@ ROWS = [
     Setting("lora.inference_mode", live=["in_force"], rewritten=always),
     Setting("lora.init_lora_weights", live=["adapter_layers"], defaults=[True]),
     Setting("lora.lora_bias", live=["adapter_layers"], defaults=UNSET),
+    Setting("lora.revision", live=["revision_loaded"], required=["adapter_revision"]),
     Setting("lora.task_type", aliases="lora_task_type", live=["in_force"], defaults=UNSET),
     Setting("lora.trainable_token_indices", live=["in_force"], in_use=InUse(matches=has_count)),
     Setting(
@@ -78,7 +79,7 @@ ROWS = [
         saved=["lora_magnitudes"],
         defaults=UNSET,
     ),
-    Setting("feedforward_modules", live=["in_force"], in_use=InUse(matches=same_names)),
+    Setting("feedforward_modules", live=["adapter_layers"], in_use=InUse(matches=same_names)),
     Setting("num_virtual_tokens", live=["in_force"]),
     Setting("prefix_projection", live=["in_force"]),
     Setting("encoder_hidden_size", live=["in_force"]),

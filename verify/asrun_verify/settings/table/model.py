@@ -49,8 +49,15 @@ ROWS = [
         aliases="model_name_or_path model_id model_path pretrained_model_name_or_path",
         loose_aliases="model_name",
         live=["base_loaded"],
+        required=["adapter_revision"],
         saved=["near_base", "given_base"],
         memory="changes",
+    ),
+    Setting(
+        "revision",
+        aliases="model_revision base_model_revision revision_of_model",
+        live=["revision_loaded"],
+        required=["adapter_revision"],
     ),
     Setting(
         "weights",

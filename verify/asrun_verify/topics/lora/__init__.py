@@ -7,5 +7,6 @@ IDS = {
     "options": "lora_rank lora_magnitudes",
     "live_layers": "adapter_layers",
     "live_targets": "adapter_targets",
+    "revision": "revision_loaded adapter_revision",
     "targets": "lora_targets lora_layers lora_saved_modules",
 }

@@ -14,6 +14,7 @@ from asrun_verify.context.meaning import meant_by
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.topics.lora.adapter import AdapterFacts, live_adapter
+from asrun_verify.topics.lora.live_targets import adapter_of_any_method
 from asrun_verify.values.numbers import count, finite
 
 Layer = dict[str, Any]
@@ -139,6 +140,13 @@ def _is_transposed_as_configured(request: Any, live: LiveLayers, name: str) -> b
     return _flag("transposed").fits(request, live, name) or None
 
 
+def _is_feedforward_as_configured(request: Any, live: LiveLayers, name: str) -> bool | None:
+    """Tell whether IA3 scales a layer's input, and not its output, just where the configured names say so."""
+    ends = tuple(map(str, request)) if isinstance(request, list) else None
+    is_named = lora.matches(request, name) if ends is None else name.endswith(ends)
+    return _flag("feedforward").fits(is_named, live, name)
+
+
 _RANK = _Rule(_has_rank, "twice the rank", _each(lambda layer: {"r": 2 * layer["r"]}))
 _ALPHA = _Rule(
     _has_alpha, "twice the alpha", _each(lambda layer: {"scaling": 2 * (finite(layer.get("scaling")) or 0.5)})
@@ -166,7 +174,14 @@ _RULES = {
         _with_another_layer,
     ),
     "lora.layers_pattern": _Rule(_is_in_named_stack, "a layer of another stack", _with_another_stack),
+    "feedforward_modules": _flag("feedforward")._replace(fits=_is_feedforward_as_configured),
 }
+_OF_ANY_METHOD = (
+    "lora.exclude_modules",
+    "lora.layers_to_transform",
+    "lora.layers_pattern",
+    "feedforward_modules",
+)
 _NO_LAYER = "it applies to no LoRA layer"
 
 
@@ -208,7 +223,7 @@ class AdapterLayers(CountsFlaws[LiveLayers], frozen=True):
         setting, context = sources.field.setting or "", sources.context
         if sources.request in (None, {}, []) or setting not in _RULES:
             raise NotApplicable("nothing is configured")
-        adapter = live_adapter(sources)
+        adapter = adapter_of_any_method(sources) if setting in _OF_ANY_METHOD else live_adapter(sources)
         resumed = context.launch and context.launch.first_step
         if setting == "lora.init_lora_weights" and (resumed or sources.field.origin == "default"):
             raise Unobserved(_NO_LAYER)  # The layers may have been loaded, and not initialised.
@@ -225,9 +240,13 @@ class AdapterLayers(CountsFlaws[LiveLayers], frozen=True):
     def count(self, request: Any, evidence: LiveLayers) -> Fraction:
         fits = _fits_by_layer(request, evidence)
         if not fits:
-            return Fraction(len(evidence.layers), len(evidence.layers), "LoRA layers lie outside the pattern")
+            return Fraction(
+                len(evidence.layers), len(evidence.layers), "adapted layers lie outside the pattern"
+            )
         wrong = [name for name in fits if not fits[name]]
-        return Fraction(len(wrong), len(fits), "LoRA layers differ from the configured value", examples=wrong)
+        return Fraction(
+            len(wrong), len(fits), "adapted layers differ from the configured value", examples=wrong
+        )
 
     def failures(self, request: Any, evidence: LiveLayers) -> Iterable[Failure]:
         rule = _RULES[evidence.setting]
