@@ -68,7 +68,7 @@ class SftPreparation(Watcher):
                 )
             elif result._indices is None or not _is_shuffled(result):
                 with guarded(*effective("dataset_text_field")):
-                    _report_text(result, getattr(processor, "tokenizer", processor), args.max_length)
+                    _report_text(dataset, result, getattr(processor, "tokenizer", processor), args.max_length)
 
 
 def _is_shuffled(dataset: Any) -> bool:
@@ -77,9 +77,19 @@ def _is_shuffled(dataset: Any) -> bool:
     return order != sorted(order)
 
 
-def _report_text(examples: Any, tokenizer: Any, limit: int | None) -> None:
-    """Record which text column the tokens come from, and which end of it a truncated example kept."""
+def _holds_text(dataset: Any, column: str) -> bool:
+    return getattr(dataset.features[column], "dtype", None) in ("string", "large_string")
+
+
+def _report_text(given: Any, examples: Any, tokenizer: Any, limit: int | None) -> None:
+    """Record which text column the tokens come from, and which end of it a truncated example kept.
+
+    Where preparing dropped the texts, they are taken from the dataset that was given.
+    """
     head = examples.with_format(None)[:_EXAMPLES_COMPARED]
+    if len(given) == len(examples) and hasattr(given, "column_names"):
+        texts_only = [name for name in given.column_names if name not in head and _holds_text(given, name)]
+        head |= given.select_columns(texts_only).with_format(None)[:_EXAMPLES_COMPARED] if texts_only else {}
     columns = [name for name, values in head.items() if isinstance(values[0], str)]
     for index, ids in enumerate(head["input_ids"]):
         fed = squeezed(tokenizer.decode(ids, skip_special_tokens=True))

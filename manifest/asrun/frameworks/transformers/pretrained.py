@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from asrun.capture import model_calls
-from asrun.capture.authors import origin_of_call
+from asrun.capture.authors import origin_of_call, origins
 from asrun.capture.requests import value_of
 from asrun.frameworks.transformers.processors import Processors
 from asrun.instrument.evidence import emit, guarded, log, record_effective
@@ -49,7 +49,7 @@ class _ModelLoad(NamedTuple):
     options: dict[str, Any]
     snapshot: "ModelFingerprint"
     attention: str | None
-    origin: Origin
+    origins: dict[str, Origin]
     revision: BaseRevision | None
 
 
@@ -58,7 +58,7 @@ class _TokenizerLoad(NamedTuple):
 
     tokenizer: weakref.ref[Any]
     options: dict[str, Any]
-    origin: Origin
+    origins: dict[str, Origin]
 
 
 class PretrainedLoads(Watcher):
@@ -79,7 +79,7 @@ class PretrainedLoads(Watcher):
 
     def loading_model(self, source: Any, options: dict[str, Any]) -> Watch:
         """Watch a model load from a folder or a Hub id, and take its fingerprint."""
-        origin, is_outermost = origin_of_call(), not self._depth
+        authors, is_outermost = origins(_settings(options)), not self._depth
         self._depth += 1
         try:
             model = yield
@@ -102,16 +102,16 @@ class PretrainedLoads(Watcher):
                 _settings(options),
                 ModelFingerprint(model.named_parameters()),
                 attention,
-                origin,
+                authors,
                 revision,
             )
 
     def loading_tokenizer(self, options: dict[str, Any]) -> Watch:
-        origin = origin_of_call()
+        settings = {name: options[name] for name in _OF_A_TOKENIZER if name in options}
+        authors = origins(settings)
         tokenizer = yield
         alive = [load for load in self._tokenizers if load.tokenizer() is not None]
-        settings = {name: options[name] for name in _OF_A_TOKENIZER if name in options}
-        latest = _TokenizerLoad(weakref.ref(tokenizer), settings, origin)
+        latest = _TokenizerLoad(weakref.ref(tokenizer), settings, authors)
         self._tokenizers = [*alive, latest]
 
     def requests_of(self, training: "TrainingState", model: Any) -> list[SettingRequest]:
@@ -149,7 +149,7 @@ class PretrainedLoads(Watcher):
         if (tokenizer := training.tokenizer) is None:
             return []
         requests = [
-            request(name, value, "the tokenizer's from_pretrained", load.origin)
+            request(name, value, "the tokenizer's from_pretrained", load.origins[name])
             for load in self._tokenizers
             if load.tokenizer() is tokenizer
             for name, value in load.options.items()
@@ -182,7 +182,8 @@ class PretrainedLoads(Watcher):
             return []
         base, load = loaded[0], self._models[loaded[0]]
         requests = [
-            request(name, value, "from_pretrained", load.origin) for name, value in load.options.items()
+            request(name, value, "from_pretrained", load.origins[name])
+            for name, value in load.options.items()
         ]
         requests.append(request("base_model", load.name, "from_pretrained", "default"))
         requests.append(request("attn_implementation", load.attention, "the model's default", "default"))
