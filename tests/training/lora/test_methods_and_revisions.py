@@ -85,6 +85,12 @@ def test_an_initialisation_that_was_asked_for_is_no_warning(bench, start):
     assert (errors(report), verdicts(report)["lora.init_lora_weights"]) == ([], "confirmed")
 
 
+def test_a_pattern_that_is_too_long_to_record_is_read_from_the_saved_adapter(bench):
+    pattern = r".*\.(q_proj|" + "|".join(f"other_proj_{number}" for number in range(40)) + ")"
+    report = lab.record(lambda: train(adapted("Lora", r=2, target_modules=pattern)))
+    assert (errors(report), verdicts(report)["lora.target_modules"]) == ([], "confirmed")
+
+
 def commit_of(branch):
     return hashlib.sha1(branch.encode()).hexdigest()
 

@@ -82,7 +82,7 @@ def _has_initialisation(request: Any, live: LiveLayers, name: str) -> bool | Non
     layer = live.layers[name]
     if "b_zero" not in layer:
         return None
-    if request == "gaussian":
+    if request in ("gaussian", "nora"):
         return bool(layer["b_zero"] and not layer.get("a_uniform"))
     return bool(layer["b_zero"] == (request in (True, "eva")))
 

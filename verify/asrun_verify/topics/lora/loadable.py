@@ -139,7 +139,7 @@ class AdapterTrained(Check[dict[str, bool]], frozen=True):
         if not pairs:
             raise Unobserved(f"{adapter.path} has no pair of LoRA matrices")
         start = adapter.config.get("init_lora_weights", sources.setting("lora.init_lora_weights", True))
-        if start not in (True, "gaussian", "eva"):
+        if start not in (True, "gaussian", "eva", "nora"):
             sources.gap = f"init_lora_weights = {shown(start)} does not start them at zero"
         return {
             m: scans[parts["A"].tensor.name].zero or scans[parts["B"].tensor.name].zero

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from asrun_schema.values import Content
 from asrun_verify.artifacts import lora
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context.directory import directory_of
@@ -17,6 +18,7 @@ from asrun_verify.topics.lora.adapter import (
     base_tensors,
     counterpart,
 )
+from asrun_verify.values.compare import same
 from asrun_verify.values.numbers import count
 from asrun_verify.values.wording import counted, listed, shown
 
@@ -75,6 +77,9 @@ class LoraTargets(Check[Targets], frozen=True):
             raise Unobserved("the adapter also targets bare parameters, whose tensors are not told apart")
         if isinstance(sources.request, str) and "${" in sources.request:
             raise NotApplicable("the configured value has an unresolved interpolation")
+        is_digest = isinstance(sources.request, Content)
+        if is_digest and adapter.modules and not same(sources.request, adapter.config.get("target_modules")):
+            raise Unobserved("the configured pattern is recorded as a digest, and the saved one is another")
         base = base_tensors(sources) or {}
         if not all(counterpart(f"{module}.weight", base) for module in adapter.modules):
             base = {}  # adapter_loadable reports that.
@@ -90,7 +95,7 @@ class LoraTargets(Check[Targets], frozen=True):
         modules, config = list(evidence.facts.ranks), evidence.config
         if not modules:
             return Outcome(False, "an adapter with no LoRA tensor")
-        if not request or lora.is_every_linear(request):
+        if not request or lora.is_every_linear(request) or isinstance(request, Content):
             request = config.get("target_modules")
         names = lora.names_of(request)
         if request is None or lora.is_every_linear(request):
