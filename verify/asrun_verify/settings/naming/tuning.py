@@ -26,6 +26,11 @@ _FROZEN_LAYERS = Pattern(r"freeze_(n_|first_|bottom_)?layers|(num|n)_(frozen|fre
 _FREEZE = r"(?:freeze|frozen)"
 _FROZEN_PART = Pattern(rf"(?:.*\.)?(?:{_FREEZE}_(\w+?)(?:dings?|s)?|(\w+)[._]{_FREEZE})")
 _FROZEN_NAMES = Pattern(rf"(.*\.)?{_FREEZE}(_(modules|parts|prefixes|param(eter)?s|layers))?")
+_HEAD = r"(head|classifier|last_layer|fc)"
+_ONLY_THE_HEAD = Pattern(
+    rf"(\w+_)?(linear[-_](prob(e|ing)|eval)|{_HEAD}[-_]only|only_((train|tune)_)?{_HEAD})|feature_extract(ion)?"
+)
+_TRAINED_PART = Pattern(r"(?:train|(?:fine_?)?tune|unfreeze)_(\w+)")
 _WHOLE = Pattern(r"model|train(ing|er)?|(fine_?)?tun(e|ing)|config|args")
 _NO_WEIGHTS = Pattern(
     r"seed|config|cfg|graph|data\w*|split|rng|random\w*|noise|mask|cache|env|dep|requirement"
@@ -35,6 +40,8 @@ _FROM_SCRATCH = Pattern(
     r"|no_pretrain(ed)?|config_only"
 )
 _PRETRAINED = Pattern(r"((use|load|from|is)_)?pretrained(_weights)?|load_weights")
+FreezeRequest = int | list[str]
+"""A number of first layers, or the words for some parts. An empty word stands for all but the head."""
 
 
 def _plain(name: str) -> str:
@@ -95,6 +102,20 @@ def _frozen_part(name: str, value: Any) -> str | None:
     if part is None or _WHOLE.fullmatch(part[2] or ""):
         return "" if value and _FROZEN_NAMES.fullmatch(name) else None
     return None if _NO_WEIGHTS.fullmatch(part[1] or part[2]) else part[1] or part[2]
+
+
+def freeze_request(name: str, value: Any) -> FreezeRequest | None:
+    """Say what a key asks to leave untrained, or return None if it asks for no such thing."""
+    name, choice = _plain(name), canonical(value)
+    key = name.rpartition(".")[2]
+    if type(value) is int and _FROZEN_LAYERS.fullmatch(key):
+        return value if value > 0 else None
+    if (part := _frozen_part(name, value)) is not None:
+        return (names_of(value) or [part]) if value else None
+    if value is False and (trained := _TRAINED_PART.fullmatch(key)):
+        return [trained[1]]
+    chosen = choice if isinstance(choice, str) and _ANY_CHOICE.fullmatch(name) else key * (value is True)
+    return [""] if _ONLY_THE_HEAD.fullmatch(chosen) else None
 
 
 def tuning_check(name: str, value: Any) -> CheckUse | None:

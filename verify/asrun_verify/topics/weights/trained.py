@@ -12,6 +12,9 @@ from asrun_verify.checks.fraction import CountsFlaws, Fraction
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
+from asrun_verify.settings.naming.related import BATCH_NORM_PART
+from asrun_verify.settings.naming.tuning import FreezeRequest
+from asrun_verify.topics.weights.configured_freezes import configured_freezes, tensors_meant
 from asrun_verify.values.wording import counted, listed
 
 HALF_PRECISION = ("bfloat16", "float16")
@@ -29,11 +32,36 @@ def never_updated(tensor: Parameter) -> Parameter:
     return msgspec.structs.replace(tensor, moved=0.0, after=tensor.before)
 
 
+def _with_configured_freezes(sources: Sources, tensors: list[Parameter]) -> list[Parameter]:
+    """Count as frozen what a key asked to freeze, and what stayed out of the optimizer or of the gradient."""
+    idle = {t.name for t in tensors if "t" in t.role and not t.moved and not {"o", "g"} <= set(t.role)}
+    frozen: set[str] = set()
+    for key, request in configured_freezes(sources).items() if idle else ():
+        if meant := tensors_meant(request, tensors):
+            frozen |= idle & {tensor.name for tensor in meant}
+        elif _may_mean_any_part(sources, key, request) and (left := _left_out(tensors)):
+            frozen |= left
+            sources.gap = f"{counted(len(left), 'tensor')} are in no optimizer, which {key} may ask for"
+    return [msgspec.structs.replace(t, role="") if t.name in frozen else t for t in tensors]
+
+
+def _left_out(tensors: list[Parameter]) -> set[str]:
+    return {t.name for t in tensors if "t" in t.role and "o" not in t.role and not t.moved}
+
+
+def _may_mean_any_part(sources: Sources, key: str, request: FreezeRequest) -> bool:
+    """Tell whether the user switched on a freeze that may be of weights, unlike one of batch norm."""
+    field = sources.context.by_name[key]
+    of_statistics = isinstance(request, list) and all(map(BATCH_NORM_PART.fullmatch, request))
+    return field.origin != "default" and bool(field.value) and not of_statistics
+
+
 class TrainedSet(Check[list[Parameter]], frozen=True):
     """Tensor by tensor, what was set to train moved, and what was frozen stayed.
 
     A few trainable tensors that the loss does not reach, such as an unused pooler, are a warning. In half
     precision, the median matrix must have moved in 8% of its elements, or the updates are rounding away.
+    A part that a key asks to freeze may be left out of the optimizer, or run without gradients.
     """
 
     id = "trained_set"
@@ -47,7 +75,7 @@ class TrainedSet(Check[list[Parameter]], frozen=True):
     def gather(self, sources: Sources) -> list[Parameter]:
         if len(sources.steps()[0]) < 2:
             raise Unobserved("one step may move nothing: a warmup begins at a learning rate of 0")
-        return probes.latest(sources, Weights).tensors
+        return _with_configured_freezes(sources, probes.latest(sources, Weights).tensors)
 
     def judge(self, request: Any, evidence: list[Parameter]) -> Outcome:
         trainable = [t for t in evidence if "t" in t.role]
