@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import groupby, islice
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,10 @@ Array = np.ndarray[Any, Any]
 _KEYS = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids", "completion_mask")
 _END_OF_TURN = re.compile(r"<\|?(end_of_turn|eot(_id)?|im_end|end|return)\|?>")
 _ELEMENTS_AN_EXAMPLE = 128
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _MOST_LABELS = 8
+_MOST_LISTED = 16
+"""A list inside a batch mostly has an item for each example, which no digest uses."""
 _MOST_KEYS = 64
 _MOST_PARTS = 8
 _MOST_EVALUATED = 2000
@@ -71,21 +75,33 @@ def _packing_filler(batch: dict[str, Array], special: SpecialTokens) -> Array:
     return _trailing(((ids == special.pad) & (positions == 0)) | (batch["attention_mask"] == 0))
 
 
+def _is_readable(tensor: Any) -> bool:
+    is_listed = tensor.layout is torch.sparse_coo and tensor.ndim == tensor.sparse_dim() == 2
+    return type(tensor) is Tensor and not tensor.is_nested and (tensor.layout is torch.strided or is_listed)
+
+
+def _items_of(batch: Any) -> Iterable[Any]:
+    return batch.values() if isinstance(batch, Mapping) else batch
+
+
 def _tensors_of(batch: Any, depth: int = 0) -> list[Any]:
-    if type(batch) is Tensor:
-        return [batch] if batch.ndim and batch.layout is torch.strided and not batch.is_nested else []
-    items = (
-        batch if isinstance(batch, (list, tuple)) else batch.values() if isinstance(batch, Mapping) else ()
-    )
-    return [found for item in list(items)[:16] for found in _tensors_of(item, depth + 1)] if depth < 2 else []
+    if isinstance(batch, Tensor):
+        return [batch] if _is_readable(batch) and batch.ndim else []
+    if not isinstance(batch, (list, tuple, Mapping)) or depth >= 2:
+        return []
+    items = _items_of(batch) if isinstance(batch, Mapping) or not depth else batch[:_MOST_LISTED]
+    return [found for item in items for found in _tensors_of(item, depth + 1)]
 
 
 def _hides_inputs(batch: Any, depth: int = 0) -> bool:
     """Tell whether the batch holds texts, or objects of its own such as graphs, which no digest covers."""
     if isinstance(batch, (list, tuple, Mapping)) and depth < 2:
-        items = batch.values() if isinstance(batch, Mapping) else batch
-        return any(_hides_inputs(item, depth + 1) for item in islice(items, 16))
-    return not (batch is None or isinstance(batch, (Tensor, int, float)))
+        return any(_hides_inputs(item, depth + 1) for item in _items_of(batch))
+    return (
+        not _is_readable(batch)
+        if isinstance(batch, Tensor)
+        else not isinstance(batch, (int, float, NoneType))
+    )
 
 
 def _parts_of(batch: Any, depth: int = 0) -> dict[str, dict[str, Any]]:
@@ -127,18 +143,48 @@ def shape_if_flat(batch: Any) -> tuple[int, ...]:
 
 
 def _sampled(tensors: list[Any], rows: int) -> list[Any]:
-    """Copy some elements of each example."""
+    """Copy each example, or sums that depend on all of its elements if it has many."""
     copies = []
     for tensor in tensors:
         if tensor.shape[0] == rows and (width := tensor.numel() // rows):
-            stride = -(-width // _ELEMENTS_AN_EXAMPLE) | 1
             values = tensor.detach() if tensor.requires_grad else tensor
-            copies.append((values if stride == 1 else values.reshape(rows, -1)[:, ::stride]).clone())
+            if values.is_sparse:
+                copies.append(_sparse_sums(values))
+            else:
+                copies += (
+                    [values.clone()] if width <= _ELEMENTS_AN_EXAMPLE else _sums(values.reshape(rows, -1))
+                )
     return copies
 
 
+def _bits(values: Any) -> Any:
+    """View values as integers, whose sums do not depend on the order in which a device adds them."""
+    kind = _INTEGERS.get(values.element_size())
+    return values.view(kind) if kind else values.contiguous().view(torch.int32)
+
+
+def _sums(examples: Any) -> list[Any]:
+    """Lay out each example as a square, and sum its rows and its columns, which copies none of it.
+
+    A sample of its elements would be all zeros for most sparse examples.
+    """
+    bits = _bits(examples)
+    side = math.isqrt(bits.shape[1])
+    whole = bits.shape[1] // side * side
+    square = bits[:, :whole].unflatten(1, (-1, side))
+    return [square.sum(1, dtype=bits.dtype), square.sum(2, dtype=bits.dtype), bits[:, whole:].clone()]
+
+
+def _sparse_sums(examples: Any) -> Any:
+    """Sum each row of a sparse matrix, with a weight for each column, as the four parts of one integer."""
+    rows, columns = examples._indices()
+    mixed = (columns + 1) * 0x2545F4914F6CDD1D
+    terms = (mixed ^ (mixed >> 29)) * _bits(examples._values().float()).long()
+    return terms.new_zeros(examples.shape[0], 1).index_add_(0, rows, terms[:, None]).view(torch.int16)
+
+
 def _digests(copies: list[Any], rows: int) -> list[int]:
-    flat = [copy.to(copies[0].device, torch.float32).reshape(rows, -1) for copy in copies]
+    flat = [copy.to(copies[0].device, torch.float32).reshape(rows, -1) for copy in copies if copy.numel()]
     return list(map(zlib.crc32, torch.cat(flat, dim=1).contiguous().cpu().numpy()))
 
 
@@ -176,7 +222,7 @@ class BatchPart:
 
 
 class Batch:
-    """Holds a copy of one batch: its token tensors, or else a sample of each example in its first tensors.
+    """Holds a copy of one batch: its token tensors, or else what stands for each example in its tensors.
 
     Reading it waits for the device, once for all the probes.
     """
@@ -193,7 +239,7 @@ class Batch:
         self.shape: tuple[int, ...] = shapes[0] if shapes else ()
         """The shape of its main tensor, which is empty if it has none."""
         self.size = sum(map(math.prod, shapes))
-        self.sampled = _sampled(others[:4], self.shape[0]) if samples and shapes and self.shape[0] else []
+        self.sampled = _sampled(others, self.shape[0]) if samples and shapes and self.shape[0] else []
         self.keys = list(inputs) if isinstance(inputs, Mapping) else []
 
     @property
@@ -230,14 +276,15 @@ class EvaluationBatches:
         self.label, self._special = label, special
         self.batches: list[Batch] = []
         self.examples = self.batch_size = 0
-        self.shows_only_labels = False
+        self.shows_only_labels = self.is_partial = False
         self.named_set: str | None = None
         """An opaque id of the set that the script gave under this label."""
         self.named_size: int | None = None
 
     def add(self, inputs: Any, drawn_sizes: Iterable[int]) -> None:
         """Copy a batch. `drawn_sizes` are the sizes that the loader's sampler drew, before any collator."""
-        if self.examples < _MOST_EVALUATED and (batch := Batch(inputs, 0, self._special)).shape:
+        self.is_partial = self.examples >= _MOST_EVALUATED
+        if not self.is_partial and (batch := Batch(inputs, 0, self._special)).shape:
             self.batches.append(batch)
             self.shows_only_labels |= not batch.has_tokens and _hides_inputs(inputs) and batch.is_narrow
             self.examples += batch.shape[0]

@@ -31,8 +31,10 @@ class SeedProbe(Probe):
     def on_optimizer(self, optimizer: Any) -> None:
         if not self._reported:
             self._reported = True
-            drew_before = SESSION.watcher(Seeding).drew_before_seeding
-            emit(Seed(torch.initial_seed(), drew_before, loaders.sampler_seed()), "the first step")
+            seeding, seed = SESSION.watcher(Seeding), torch.initial_seed()
+            drew_before = seeding.may_be_unseeded(self.training.model())
+            replaced = seeding.replaced_by_framework(seed)
+            emit(Seed(seed, drew_before, loaders.sampler_seed(), replaced), "the first step")
 
 
 class TemplateProbe(Probe):

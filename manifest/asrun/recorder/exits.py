@@ -1,7 +1,8 @@
 """Records how a process that trained came to its end, which a shell script may hide from the launcher.
 
 Such a process leaves small files in the spool, named after it: `.trains` at its first step, `.ended` as it
-exits, with the cause if it failed, and `.status`. One that is gone and left no `.ended` was killed.
+exits, with the cause if it failed, and `.status`. One that is gone and left no `.ended` was killed,
+which is a death unless its training had finished.
 """
 
 import atexit
@@ -84,8 +85,8 @@ def _before(module: Any, name: str, note: Any) -> None:
     setattr(module, name, noted)
 
 
-def stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+def stack(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    frame: FrameType | None = innermost or sys._getframe(1)
     while frame:
         yield frame
         frame = frame.f_back
@@ -140,7 +141,8 @@ def note_training(spool_folder: Path) -> bool:
     """
     _PROCESS.training_thread, _PROCESS.thread_error = threading.current_thread(), None
     watch()
-    is_task = any(str(frame.f_globals.get("__name__")).startswith(_TASK_LOOPS) for frame in stack())
+    frames = [*stack(), *stack(sys._current_frames().get(threading.main_thread().ident or 0))]
+    is_task = any(str(frame.f_globals.get("__name__")).startswith(_TASK_LOOPS) for frame in frames)
     with suppress(OSError):
         (spool_folder / f"{_name(os.getpid())}.trains").write_text(_name(os.getppid()) if is_task else "")
     return not is_task and not is_worker()
@@ -172,7 +174,7 @@ def _leave_status(path: Path) -> None:
         on_exit(libc.fputc, ctypes.c_void_p(file))
 
 
-def death_of(stamp: Stamp, spool_folder: SpoolFolder) -> str | None:
+def death_of(stamp: Stamp, spool_folder: SpoolFolder, has_finished: bool) -> str | None:
     """Say how a process died, in words that follow "the process". None if it ended well, or still may."""
     own = spool_folder.path / opaque(stamp.host, stamp.pid, stamp.ticks)
     parent = _read(own, ".trains")
@@ -184,6 +186,8 @@ def death_of(stamp: Stamp, spool_folder: SpoolFolder) -> str | None:
     alive, is_over = is_alive(stamp), spool_folder.launcher.exit_code is not None
     if _read(own, ".ended") is not None:
         return _cause(own)
+    if has_finished:  # A driver may kill a worker that waits for more work, or leave it waiting.
+        return None
     if alive:
         return "was still running when the command ended" if is_over else None
     return "was killed, or crashed" if is_over or alive is False else None

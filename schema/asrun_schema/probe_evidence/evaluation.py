@@ -14,6 +14,8 @@ class Evaluation(ProbeEvidence):
     named: str | None = None
     """An opaque id of the set that was named."""
     named_rows: int | None = None
+    skipped: str | None = None
+    """Why `trained_on` may be too low, if some examples were left out."""
 
 
 class Events(ProbeEvidence):

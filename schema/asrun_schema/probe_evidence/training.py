@@ -69,8 +69,10 @@ class Seed(ProbeEvidence):
     name = "probe.seed"
     torch: int
     drew_before: bool
-    """Whether random numbers were drawn before the seed was first set."""
+    """Whether random numbers were drawn, and weights that train were made, before the seed was first set."""
     sampler: int | None = None
+    replaced: list[int] = []
+    """The seeds that the framework replaced by itself, at a point where the script had no say."""
 
 
 class PeakMemory(ProbeEvidence):

@@ -12,6 +12,7 @@ from asrun.probes.data.loaders import Loaders
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.data import Loader, Samples
 from asrun_schema.probe_evidence.evaluation import Evaluation
+from asrun_schema.probe_evidence.training import Ending
 
 _MOST_REMEMBERED = 500_000
 _MOST_EPOCHS = 200
@@ -71,17 +72,21 @@ class ExampleProbe(Probe):
             evidence_missing([Evaluation], "the batches keep their inputs in a form that asrun cannot read")
             return
         digests = digests_of(evaluation.batches)
-        if digests and len(self._evaluations) < 100:
+        if digests:
             whole = hashlib.sha256(repr(sorted(digests)).encode()).hexdigest()[:16]
             seen = Evaluation(
                 evaluation.label, len(digests), whole, 0, evaluation.named_set, evaluation.named_size
             )
+            if evaluation.is_partial:
+                seen.skipped = f"only its first {len(digests):,} examples were compared"
             self._evaluations[evaluation.label] = seen, digests
 
     def on_report(self, moment: Moment) -> None:
         self._report_samples()
         for seen, digests in self._evaluations.values() if moment is Moment.LAST else ():
             seen.trained_on = sum(digest in self._trained_on for digest in digests)
+            if len(self._trained_on) >= _MOST_REMEMBERED:
+                seen.skipped = f"it was compared with only the first {_MOST_REMEMBERED:,} training examples"
             emit(seen, "batches evaluated")
 
 
@@ -113,3 +118,8 @@ class LoaderProbe(Probe):
             orders=loader.orders(),
         )
         emit(seen, "the data loader")
+
+    def on_end(self, ending: Ending | None) -> None:
+        training = self.training
+        if ending and not training.runs_loop and training.loader and training.loader.hides_epochs():
+            ending.epochs = None

@@ -1,10 +1,12 @@
 """Watches the data loaders: what their samplers draw, and which of them feeds the training."""
 
 import functools
+import sys
 import weakref
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from time import perf_counter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -52,6 +54,15 @@ class LoaderUse:
         self._drawn: dict[int, list[Any]] = {}
         """The first indices of the first epochs."""
         self.notes_order = False
+        self.is_endless = not self.streams and _has_no_length(loader.batch_sampler or loader.sampler)
+        """Whether its sampler does not say where it ends, so that one iterator may serve many epochs."""
+        self.batches_an_epoch = _batches_an_epoch(loader) if self.is_endless else None
+        self._left = 0
+        """The batches that remain of such a loader's epoch."""
+        self.is_beginning = False
+        """Whether `DataLoader.__iter__` has begun an epoch, and is about to build its iterator."""
+        self.drawn_before = 0
+        """The examples that were drawn before the latest iterator began."""
         self.exhausted = 0
         """The last epoch that was drawn to its end."""
         self.trained_epoch: int | None = None
@@ -74,6 +85,28 @@ class LoaderUse:
             training.begin_epoch(self)
         training.feed(batch, self.fetched_at)
 
+    def begin_iterating(self) -> None:
+        self._left, self.drawn_before = self.batches_an_epoch or 0, self.drawn()
+        self.epochs += 1
+        self.notes_order = self.epochs <= _MOST_ORDERS and not self.streams
+
+    def count_batch(self) -> bool:
+        """Count a batch of an iterator that is kept open, and tell whether it is the last of an epoch."""
+        if not self._left:
+            # Workers draw ahead, so the indices that are drawn next are not those of this epoch's start.
+            self._left, self.epochs, self.notes_order = self.batches_an_epoch or 0, self.epochs + 1, False
+        self._left -= 1
+        return not self._left
+
+    def drawn(self) -> int:
+        return sum(size * count for size, count in self.sizes.items())
+
+    def hides_epochs(self) -> bool:
+        """Tell whether the latest iterator may have served several epochs, which nothing marks."""
+        if self.batches_an_epoch or self.exhausted == self.epochs or self.examples is None:
+            return False
+        return self.is_endless or self.drawn() - self.drawn_before > self.examples
+
     def note_order(self, indices: Any) -> None:
         drawn = self._drawn.setdefault(self.epochs, [])
         if isinstance(indices, list):
@@ -91,6 +124,23 @@ class LoaderUse:
         if self.order not in (None, "weighted"):
             record_effective("train_sampling_strategy", self.order, "the training sampler")
             record_effective("group_by_length", self.order == "group_by_length", "the training sampler")
+
+
+def _has_no_length(sampler: Any) -> bool:
+    """Tell whether a sampler has no length, or batches one that has none."""
+    is_torchs = type(sampler) is sys.modules["torch.utils.data"].BatchSampler
+    return not hasattr(sampler.sampler if is_torchs else sampler, "__len__")
+
+
+def _batches_an_epoch(loader: Any) -> int | None:
+    """Return the length that a loader states for itself, or that of the sampler which it repeats."""
+    batching = sys.modules["torch.utils.data"].BatchSampler
+    with suppress(Exception):
+        return len(loader) or None
+    repeated = getattr(loader.batch_sampler, "__dict__", {}).values()
+    with suppress(Exception):
+        return next(len(each) for each in repeated if type(each) is batching) or None
+    return None
 
 
 def _order(loader: Any) -> str | None:
@@ -168,6 +218,10 @@ class Loaders(Watcher):
                 use.fetched_at = perf_counter()
                 if training is None or training.ended or not training.runs_loop:
                     use.pending.append(batch)
+                if use.batches_an_epoch and use.count_batch():
+                    use.exhausted = use.epochs
+                    if use.trained_epoch is None and use.batches_an_epoch > 1:
+                        self._ran_out(use)
             except Exception as error:
                 record_failure([Loader], error)
             return batch
@@ -223,14 +277,17 @@ def _new_iterator(kind: type, *args: Any, **kwargs: Any) -> Any:
     """
     iterator: Any = object.__new__(kind)
     with guarded(Loader):
-        iterator._asrun_use = SESSION.watcher(Loaders).use_of(args[0] if args else kwargs["loader"])
+        use = iterator._asrun_use = SESSION.watcher(Loaders).use_of(args[0] if args else kwargs["loader"])
+        if not use.is_beginning:  # A subclass has built its iterator without `DataLoader.__iter__`.
+            use.begin_iterating()
+        use.is_beginning = False
     return iterator
 
 
 def _beginning_epoch(loader: Any) -> None:
     use = SESSION.watcher(Loaders).use_of(loader)
-    use.epochs += 1
-    use.notes_order = use.epochs <= _MOST_ORDERS and not use.streams
+    use.begin_iterating()
+    use.is_beginning = getattr(loader, "_iterator", None) is None
     # accelerate fetches one batch ahead of the one that it hands over.
     use.pending = deque(maxlen=2 if package_of(caller()) == "accelerate" else 1)
 

@@ -32,10 +32,19 @@ def _seed_may_count_trainings(judged: Judged[list[RankSeed]]) -> None:
         raise Unobserved(f"the seed was {seed}, which may count the command's trainings")
 
 
+def _framework_seeded_again(judged: Judged[list[RankSeed]]) -> None:
+    """Abstain if the configured seed was set, and an engine inside the framework then set its own."""
+    rank, seed = judged.evidence[0]
+    configured = amount_of(judged.sources.request)
+    if configured in seed.replaced or configured + rank in seed.replaced:
+        raise Unobserved(f"it was set, and the framework itself then seeded torch with {seed.torch}")
+
+
 class SeedInForce(Check[list[RankSeed]], frozen=True):
     """At the first step, torch's generator had the configured seed, or that seed plus the rank.
 
-    Random numbers that were drawn before any seed was set, as for a new head or adapter, are a warning.
+    Weights that were drawn before any seed was set, as for a new head or adapter, are a warning. A seed that
+    the framework replaces by itself, as colocated vLLM does, is unobserved.
     """
 
     id = "seed_in_force"
@@ -43,7 +52,12 @@ class SeedInForce(Check[list[RankSeed]], frozen=True):
     cannot_see = "Python's and numpy's generators, and kernels that are not deterministic."
     next_step = "Set the seed once, first, and look for other calls of `manual_seed`."
     is_final = finality.always
-    excuses = (_generator_was_restored, _seed_may_count_trainings, default_was_replaced)
+    excuses = (
+        _generator_was_restored,
+        _seed_may_count_trainings,
+        _framework_seeded_again,
+        default_was_replaced,
+    )
 
     def gather(self, sources: Sources) -> list[RankSeed]:
         if amount_of(sources.request) < 0:

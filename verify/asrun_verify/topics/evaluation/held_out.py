@@ -33,7 +33,9 @@ class HeldOut(CountsFlaws[EvaluatedSets], frozen=True):
     tolerated = 0.3
     noted = 0.02
     rules_out = "A split that was made after oversampling, or an evaluation on the training set."
-    cannot_see = "Near duplicates, and examples past the first 2,000 of a set or 500,000 of the training."
+    cannot_see = (
+        "Near duplicates. Past 2,000 examples of a set or 500,000 of the training, it cannot confirm."
+    )
     next_step = "Remove duplicates before the split, and oversample after it."
 
     def gather(self, sources: Sources) -> EvaluatedSets:
@@ -41,6 +43,7 @@ class HeldOut(CountsFlaws[EvaluatedSets], frozen=True):
         if not sets:
             raise NotApplicable("only the training set was evaluated")
         note_unidentified_data(sources)
+        sources.gap = sources.gap or next((one.skipped for one in sets if one.skipped), None)
         return EvaluatedSets(sets, epochs_fed(sources)[0].rows)
 
     def count(self, request: Any, evidence: EvaluatedSets) -> Fraction:

@@ -1,0 +1,141 @@
+"""Iterators that outlast an epoch, examples that are mostly zeros, and seeds that a framework replaces."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+import itertools
+
+import lab
+import torch
+import transformers
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+from twins import twin
+
+from asrun.instrument.batches import Batch, EvaluationBatches, SpecialTokens, digests_of
+from runs import errors, verdicts, warnings
+
+
+class Repeated:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        return itertools.chain.from_iterable(itertools.repeat(self.sampler))
+
+
+class KeptOpen(DataLoader):
+    """Builds its one iterator itself, and lends it out for an epoch at a time."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        vars(self)["batch_sampler"] = Repeated(self.batch_sampler)
+        self.stream = self._get_iterator()
+
+    def __iter__(self):
+        return itertools.islice(self.stream, len(self.batch_sampler.sampler))
+
+
+def examples():
+    return TensorDataset(torch.randn(32, 4))
+
+
+def fit(batches):
+    net = torch.nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for (inputs,) in batches:
+        net(inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    lab.save(net)
+
+
+@twin({"epochs": "epoch_count"}, {"epochs": 3})
+def test_one_iterator_serves_every_epoch(broken):
+    loader = KeptOpen(examples(), batch_size=8, shuffle=True)
+    fit(batch for _ in range(2 if broken else 3) for batch in loader)
+
+
+class RepeatedWithLength(Repeated):
+    def __len__(self):
+        return len(self.sampler)
+
+
+@pytest.mark.parametrize("kind", [Repeated, RepeatedWithLength])
+def test_epochs_that_only_the_script_counts_are_unobserved(bench, kind):
+    def script():
+        data = examples()
+        fit(itertools.islice(DataLoader(data, batch_size=8, sampler=kind(RandomSampler(data))), 3 * 5))
+
+    report = lab.record(script, {"epochs": 3})
+    assert (errors(report), verdicts(report)["epochs"]) == ([], "unobserved")
+
+
+def digests(*tensors):
+    return digests_of([Batch(list(tensors), 1, SpecialTokens())])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.bool])
+@pytest.mark.parametrize("stored", [torch.Tensor.clone, torch.Tensor.to_sparse])
+def test_every_element_counts_in_the_digest_of_an_example(dtype, stored):
+    rows, labels = torch.eye(1003).to(dtype), torch.zeros(1003)
+    found = digests(stored(rows), labels)
+    assert len(set(found)) == 1003
+    assert digests(stored(rows[500:503]), labels[:3]) == found[500:503]
+
+
+def test_every_column_counts_in_the_digest_of_an_example():
+    assert len(set(digests(*[torch.zeros(9)] * 20, torch.arange(9)))) == 9
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_inputs_that_no_digest_covers_are_not_taken_for_their_labels():
+    evaluation = EvaluationBatches("eval", SpecialTokens())
+    evaluation.add([torch.eye(4).to_sparse_csr(), torch.zeros(4)], [4])
+    assert evaluation.shows_only_labels
+
+
+class Engine:
+    def __init__(self, *_):
+        torch.manual_seed(0)
+
+
+class Reseeds(transformers.TrainerCallback):
+    def on_init_end(self, *_, **__):
+        torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    ("reseeding", "verdict"),
+    [("engine", "unobserved"), ("callback", "contradicted"), ("script", "contradicted")],
+)
+def test_only_the_framework_may_replace_the_seed(bench, reseeding, verdict):
+    def script():
+        class Handler(transformers.trainer.CallbackHandler):
+            def __init__(self, *args):
+                super().__init__(*args)
+                Engine()
+
+        if reseeding != "callback":  # The Trainer builds this itself, after it has set the seed.
+            transformers.trainer.CallbackHandler = Handler
+        run = lab.trainer(seed=42, max_steps=2, parts={"callbacks": [Reseeds()] * (reseeding == "callback")})
+        if reseeding == "script":
+            torch.manual_seed(7)
+        lab.finish(run)
+
+    assert verdicts(lab.record(script))["seed"] == verdict
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_numbers_drawn_before_the_seed_matter_only_for_weights_that_train(bench, late):
+    def script():
+        early = torch.nn.Linear(4, 2)
+        torch.manual_seed(3)
+        net = early if late else torch.nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        for _ in range(2):
+            net(torch.randn(4)).sum().backward()
+            optimizer.step()
+        lab.save(net)
+
+    assert [each.field for each in warnings(lab.record(script, {"seed": 3}))].count("seed") == late
