@@ -91,6 +91,8 @@ class TrainingState:
     """Whether batches without tokens are copied and sent to the probes. If not, they are only counted."""
     samples_this_step: bool = True
     """Whether this step may pay for a costly look."""
+    samples_next_pass: bool = False
+    """Whether the next backward pass is sampled in any case, as that of a batch of a new shape is."""
     samples_gradients: bool = True
     """Whether this step's gradients are measured."""
     skipped: Any = None
@@ -148,6 +150,9 @@ class Probe:
     def on_sampled_backward(self, losses: list[Any]) -> None:
         """A sampled pass is about to run: the first of a sampled step, or that of a batch of a new shape."""
 
+    def on_side_backward(self, losses: list[Any]) -> None:
+        """A pass that reaches nothing that trains is about to run: a library's trial, or a cached loss's."""
+
     def on_nested_backward(self, losses: list[Any]) -> None:
         """A backward pass is about to run inside a sampled one, as under reentrant checkpointing."""
 
@@ -191,7 +196,10 @@ class Probe:
         """The weights may be as training leaves them: it ends or pauses, or an adapter is to be merged."""
 
     def on_end(self, ending: Ending | None) -> None:
-        """The training has ended. A probe may add to `ending`, which is None if it was cut short."""
+        """The training has ended. A probe may add to `ending`, which is None if it was cut short.
+
+        A worker's plain loop may go on all the same, and the event then comes again.
+        """
 
     def on_close(self) -> None:
         """Another training begins: let go of the model."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches, shape_if_flat
 from asrun.instrument.early_verdict import WATCHED_STEPS, EarlyVerdict
-from asrun.instrument.evidence import emit, guarded, log, record_failure
+from asrun.instrument.evidence import emit, evidence_missing, guarded, log, record_failure
 from asrun.instrument.modules import modules_built_so_far
 from asrun.instrument.probe import (
     EARLY_STEPS,
@@ -26,7 +26,7 @@ from asrun.instrument.probe import (
     TrainingState,
 )
 from asrun_schema.evidence import Columns, Figure
-from asrun_schema.probe_evidence.base import EARLY_FAULTS
+from asrun_schema.probe_evidence.base import EARLY_FAULTS, UNSAMPLED_SHAPES
 from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.training import Ability, Ending, Plan
 
@@ -53,19 +53,17 @@ class Training(TrainingState):
     def __init__(self, plan: Plan, probes: Iterable[type[Probe]]) -> None:
         super().__init__(plan, log(), plan.can(Ability.COUNTS_STEPS), plan.can(Ability.REPORTS_EARLY_STOP))
         self.log.restamp()
+        self.listeners = {event: [] for event in _EVENTS}
         for kind in probes:
             with guarded(*kind.evidence):
-                self.probes.append(kind(self))
-        for event in _EVENTS:
-            overriding = (p for p in self.probes if getattr(type(p), event) is not getattr(Probe, event))
-            self.listeners[event] = [getattr(probe, event) for probe in overriding]
+                self.add_probe(kind(self))
         self._optimizers: dict[int, _OptimizerUse] = {}
         self._latest_use = _OptimizerUse(lambda: None)
         self.has_several_optimizers = False
         self._columns = 0
         self._reported = -math.inf
         self._shapes: set[tuple[int, ...]] = set()
-        self._has_new_shape = self.samples_this_pass = False
+        self.samples_this_pass = False
         self._next_review = 1
         """The next step after which a report is due, or the sampling changes."""
         self._holds_below = -math.inf
@@ -76,6 +74,12 @@ class Training(TrainingState):
         self.judged_early = True
         self.may_stop = True
         """Whether `between_steps` still has anything to do."""
+
+    def add_probe(self, probe: Probe) -> None:
+        self.probes.append(probe)
+        for event in _EVENTS:
+            if getattr(type(probe), event) is not getattr(Probe, event):
+                self.listeners[event].append(getattr(probe, event))
 
     def send(self, event: str, *details: Any) -> None:
         for listener in self.listeners[event]:
@@ -131,9 +135,11 @@ class Training(TrainingState):
         if not shape:
             return
         # Old shapes stay compiled past the recompile limit, so each new shape is worth a look.
-        if shape not in self._shapes and len(self._shapes) < _MOST_SHAPES:
+        if shape not in self._shapes and len(self._shapes) <= _MOST_SHAPES:
             self._shapes.add(shape)
-            self._has_new_shape = True
+            self.samples_next_pass = True
+            if len(self._shapes) > _MOST_SHAPES:
+                evidence_missing([UNSAMPLED_SHAPES], f"the batches had over {_MOST_SHAPES} shapes")
         self._step_size += batch.size if batch else math.prod(shape)
         self.batch_sizes[shape[0]] += 1
         self.examples[self.epoch] += shape[0]
@@ -142,9 +148,11 @@ class Training(TrainingState):
             self.send("on_batch", batch)
 
     def before_backward(self, losses: list[Any]) -> None:
-        self.samples_this_pass = self._has_new_shape or (self.samples_this_step and not self.backward_passes)
+        self.samples_this_pass = self.samples_next_pass or (
+            self.samples_this_step and not self.backward_passes
+        )
         if self.samples_this_pass:
-            self._has_new_shape = False
+            self.samples_next_pass = False
             self._send_untimed("on_sampled_backward", losses)
         for listener in self.listeners["on_backward"]:
             try:
@@ -327,16 +335,23 @@ class Training(TrainingState):
         self.report(Moment.LAST)
         self.report_weights()
 
+    def wind_up(self, ending: Ending) -> Ending:
+        """Have the probes write all that they write at the end, and complete the ending."""
+        self.pause()
+        self.send("on_end", ending)
+        ending.optimizers = len(self._optimizers)
+        return ending
+
     def end(self, ending: Ending | None) -> None:
         """End the training, once. `ending` is None if it was cut short."""
         if self.ended:
             return
         self.ended, self.log.step = True, None
-        self.pause()
-        self.send("on_end", ending)
         if ending:
-            ending.optimizers = len(self._optimizers)
-            emit(ending)
+            emit(self.wind_up(ending))
+        else:
+            self.pause()
+            self.send("on_end", None)
 
     def close(self) -> None:
         self.send("on_close")

@@ -19,18 +19,19 @@ from asrun_schema import evidence as rows
 from asrun_schema.manifest import (
     VERSION,
 )
-from asrun_schema.probe_evidence.deaths import Death
+from asrun_schema.probe_evidence.deaths import Death, Finished
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
 from asrun_schema.probe_evidence.shards import Shards
+from asrun_schema.probe_evidence.training import Ending
 from asrun_schema.probe_evidence.weights import OutputFiles, WeightTrail
 from asrun_schema.values import pack
-from asrun_verify.record.evidence import LaunchRecord
+from asrun_verify.record.evidence import LaunchRecord, Process, typed
 
 
 def at_the_end(destination: Destination, each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
     """Return all of the publisher's rows for a launch that is published into this destination."""
-    own = [*so_far(each, record), *_deaths(each), *_experiments(each), *each.inputs]
+    own = [*so_far(each, record), *_ends(each), *_experiments(each), *each.inputs]
     own += kept_models.rows_of(destination.directory, each)
     if WeightTrail.name in record.seen or Shards.name in record.seen:
         found = msgspec.to_builtins(output_files(destination, each, record))
@@ -65,13 +66,28 @@ def so_far(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
     return found
 
 
-def _deaths(each: LaunchGroup) -> Iterator[rows.Row]:
-    """Yield the death of the first rank to stop, which is the likeliest cause of the others' end."""
+def _ends(each: LaunchGroup) -> Iterator[rows.Row]:
+    """Yield the death of the first rank to stop, which is the likeliest cause of the others' end.
+
+    If none died and all were killed when they had finished, yield the ending that they could not write.
+    """
+    processes = [leader.process for leader in each.leaders]
     for leader in sorted(each.leaders, key=lambda leader: leader.written):
-        if cause := exits.death_of(leader.process.stamp, leader.spool_folder):
+        has_finished = Ending.name in leader.process.seen or _last_finish(leader.process) is not None
+        if cause := exits.death_of(leader.process.stamp, leader.spool_folder, has_finished):
             yield rows.Site(2, Death.name, "probe", "the process's end")
             yield rows.Observation(2, msgspec.to_builtins(Death(cause, leader.process.stamp.rank)))
             return
+    finishes = [_last_finish(process) for process in processes if Ending.name not in process.seen]
+    if finishes and len(finishes) == len(processes) and all(finishes) and finishes[0]:
+        yield rows.Site(2, Ending.name, "probe", "ending")
+        yield rows.Observation(2, msgspec.to_builtins(finishes[0].ending))
+
+
+def _last_finish(process: Process) -> Finished | None:
+    """Return the note that the process left its loop, unless it took more steps after that."""
+    finishes = [typed(one.value, Finished) for one in process.seen.get(Finished.name, [])]
+    return finishes[-1] if finishes and finishes[-1].step >= max(process.steps.numbers, default=0) else None
 
 
 def _experiments(each: LaunchGroup) -> Iterator[rows.Row]:

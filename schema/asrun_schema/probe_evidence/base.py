@@ -34,6 +34,8 @@ EARLY_FAULTS = Untyped("probe.early")
 FILES = Untyped("probe.files")
 """The files that the command reads and writes."""
 HUB_UPLOADS = Untyped("probe.upload")
+UNSAMPLED_SHAPES = Untyped("probe.shapes")
+"""It is marked as missing once the batches have had too many shapes for a look at each."""
 COMPILED_REGIONS = Untyped("probe.compiled")
 
 

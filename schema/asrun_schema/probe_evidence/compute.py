@@ -28,6 +28,10 @@ class Graph(ProbeEvidence):
     """The autograd functions that are written in Python, as fused kernels are."""
     inside: Region | None = None
     """What its compiled regions were compiled from, if all of them were seen being compiled."""
+    modules: dict[str, str] = {}
+    """For each of `functions`, the module that defines it."""
+    hidden_matmuls: int = 0
+    """The weight matrices that those functions apply in a precision that cannot be seen."""
 
 
 class LossScale(ProbeEvidence):

@@ -1,6 +1,7 @@
-"""Defines the evidence on how a training came to an end that it was not meant to have."""
+"""Defines the evidence on how a training came to an end that its own process could not record."""
 
 from asrun_schema.probe_evidence.base import ProbeEvidence
+from asrun_schema.probe_evidence.training import Ending
 
 
 class Death(ProbeEvidence):
@@ -12,3 +13,11 @@ class Death(ProbeEvidence):
     rank: int = 0
     step: int | None = None
     """The steps that were done at such a save. A process that took more of them has recovered."""
+
+
+class Finished(ProbeEvidence):
+    """A worker left its loop after this step. If it took no more and was killed, this is how it ended."""
+
+    name = "probe.finished"
+    step: int
+    ending: Ending

@@ -164,14 +164,22 @@ def test_a_finished_run_is_taken_up_from_an_earlier_checkpoint(bench):
     assert (report.status, verdicts(report)["max_steps"]) == ("pass", "confirmed")
 
 
-@pytest.mark.parametrize("asked", [False, True])
-def test_slow_steps_are_blamed_only_on_a_kernel_that_was_asked_for(bench, asked):
+@pytest.mark.parametrize(
+    ("asked", "trained", "blamed"),
+    [(False, "the last norm", False), (True, "the last norm", True), (True, "", False)],
+    ids=["not asked for", "asked for, and out of sight", "seen to run"],
+)
+def test_slow_steps_are_blamed_only_on_a_kernel_that_was_asked_for_and_not_seen(
+    bench, asked, trained, blamed
+):
     def script():
         net, calls = lab.model(**{"attn_implementation": "sdpa"} if asked else {}), []
+        if trained:
+            net.requires_grad_(False).model.norm.requires_grad_()
         net.register_forward_hook(lambda *_: time.sleep(0.4 * (calls.append(0) or len(calls) % 2)))
         lab.finish(lab.trainer(net, lab.rows(longest=4), max_steps=12))
 
-    assert errors(lab.record(script)) == [("step_time", "attn_implementation")] * asked
+    assert errors(lab.record(script)) == [("step_time", "attn_implementation")] * blamed
 
 
 def test_tf32_is_read_in_either_way_of_setting_it(bench):

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from asrun_schema.probe_evidence.base import ProbeEvidence
 from asrun_schema.probe_evidence.compute import Graph
 from asrun_schema.probe_evidence.evaluation import Evaluation, Events
@@ -26,7 +28,9 @@ def event_steps(sources: Sources, kind: str) -> list[int]:
 
 
 def graphs_of(sources: Sources, opaque_when_compiled: bool = True) -> list[Graph]:
-    graphs = [graph for graph in probes.every(sources, Graph) if graph.matmuls or graph.kernels]
+    graphs = [
+        each for each in probes.every(sources, Graph) if each.matmuls or each.kernels or each.hidden_matmuls
+    ]
     if opaque_when_compiled:
         graphs = [_opened(graph) for graph in graphs if graph.inside or "compiled" not in graph.kernels]
     if not graphs:
@@ -46,7 +50,7 @@ def _opened(graph: Graph) -> Graph:
     kernels, matmuls = (
         Counter(getattr(graph, n)) + Counter(getattr(graph.inside, n)) for n in ("kernels", "matmuls")
     )
-    return Graph(dict(kernels), dict(matmuls), graph.head, graph.functions)
+    return replace(graph, kernels=dict(kernels), matmuls=dict(matmuls), inside=None)
 
 
 def by_rank(sources: Sources, kind: type[Kind]) -> dict[int, list[Kind]]:

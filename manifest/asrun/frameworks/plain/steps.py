@@ -10,17 +10,20 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from asrun.capture import optimizer_arguments
+from asrun.frameworks.plain.finish import Calls, FinishProbe, may_be_killed_unseen, running_calls
 from asrun.frameworks.plain.trainings import PlainTrainings, ending_of
 from asrun.instrument import compiling
-from asrun.instrument.evidence import emit, record_failure
+from asrun.instrument.evidence import emit, guarded, record_failure
 from asrun.instrument.modules import model_among_modules
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.compute.passes import TrainedParameters, is_inside_a_function
 from asrun.probes.data.loaders import Loaders
 from asrun.probes.optimizer.schedulers import unwrapped
 from asrun_schema.probe_evidence.base import STEPS
 from asrun_schema.probe_evidence.compute import Graph
+from asrun_schema.probe_evidence.deaths import Finished
 from asrun_schema.probe_evidence.optimizer import LossScaler
 from asrun_schema.probe_evidence.training import Captured
 
@@ -34,6 +37,17 @@ EngineListener = Callable[[Any, dict[str, Any]], None]
 
 class _AwaitsBackward(Protocol):
     def after_backward(self) -> None: ...
+
+
+class _SidePass:
+    """Holds back a backward pass that reaches nothing that trains, in case a hook of it runs the model."""
+
+    def __init__(self, training: "Training", losses: list[Any]) -> None:
+        self.training, self.losses = training, losses
+
+    def after_backward(self) -> None:
+        self.losses = []
+        self.training.after_backward()
 
 
 class StepHooks(Watcher):
@@ -51,9 +65,15 @@ class StepHooks(Watcher):
         self._by_hand: UpdatesByHand | None = None
         """Set once a backward pass has come before any optimizer. Its module imports torch."""
         self._backward_depth = 0
+        self._trained = SESSION.watcher(TrainedParameters)
+        self._side_pass: _SidePass | None = None
+        self._expects_side_passes = False
+        """Whether they outlasted the first step. Until then, only sampled steps are searched for them."""
         self._updating: list[tuple[Any, bool]] = []
         """Each optimizer that is inside its `step`, outermost first, and whether it had gradients before."""
         self._step_calls = 0
+        self.at_optimizer: Calls = {}
+        """The calls that were running when the latest optimizer was built."""
         self.engine_listeners: list[EngineListener] = []
 
     def hooks(self) -> list[Hook]:
@@ -100,7 +120,9 @@ class StepHooks(Watcher):
     def _building(self, optimizer: Any, /, *_: Any, **__: Any) -> Watch:
         yield
         self.watch_optimizers()
+        self.at_optimizer = running_calls()
         optimizer_arguments.note_built(optimizer)
+        self._trained.note_optimizer(optimizer)
         self._trainings.note_built(optimizer)
 
     def watch_optimizers(self) -> None:
@@ -121,7 +143,7 @@ class StepHooks(Watcher):
         """Report a backward pass, and return what must be told if it succeeds."""
         if self._backward_depth:
             if not _is_hidden() and (outer := SESSION.active()):
-                outer.nested_backward(losses)
+                self._before_nested_backward(outer, losses)
             return None
         if not self._watches_optimizers and not ((active := SESSION.active()) and active.runs_loop):
             return None if _is_hidden() else self._before_backward_by_hand(losses)
@@ -132,10 +154,30 @@ class StepHooks(Watcher):
             return None
         if self._trainings.candidate:
             training = self._training_of(losses, training)
+        if training.samples_this_step or self._expects_side_passes:
+            self._side_pass = None
+            if (is_inner := is_inside_a_function()) or not self._trained.are_reached(losses, training):
+                self._expects_side_passes |= training.steps > 0
+                if is_inner:
+                    return None
+                if training.samples_this_step:
+                    training.send("on_side_backward", losses)
+                self._side_pass = _SidePass(training, losses)
+                return self._side_pass
         if not training.runs_loop and (loader := self._loaders.with_next_batch()):
             loader.feed(training, loader.pending.popleft())
         training.before_backward(losses)
         return training if training.samples_this_pass else None
+
+    def _before_nested_backward(self, training: "Training", losses: list[Any]) -> None:
+        """Report a pass inside another. If the outer one was held back and this one trains, both count."""
+        outer = self._side_pass
+        if outer and outer.losses and self._trained.are_reached(losses, training):
+            self._side_pass = None
+            if not training.runs_loop and (loader := self._loaders.with_next_batch()):
+                loader.feed(training, loader.pending.popleft())
+            training.before_backward(outer.losses)
+        training.nested_backward(losses)
 
     def _training_of(self, losses: list[Any], current: "Training") -> "Training":
         """Return the next training if these losses train a new optimizer's model, or else the current."""
@@ -184,6 +226,8 @@ class StepHooks(Watcher):
             is_repeated = self._is_updating(optimizer) if self._updating else False
             self._updating.append((optimizer, has_gradients))
             if not is_repeated:
+                if training.samples_this_step:  # An optimizer that was unpickled or copied was never built.
+                    self._trained.note_optimizer(optimizer)
                 if not training.started:
                     _start(training, optimizer)
                 training.before_update(optimizer, has_gradients)
@@ -279,6 +323,9 @@ def _start(training: "Training", optimizer: Any) -> None:
     if restored := steps_in_state(optimizer):
         training.log.resume(restored)
     training.start(*model_among_modules(parameters_of(optimizer)))
+    if may_be_killed_unseen():
+        with guarded(Finished):
+            training.add_probe(FinishProbe(training, SESSION.watcher(StepHooks).at_optimizer))
     training.leave_out(time.perf_counter() - began)
 
 

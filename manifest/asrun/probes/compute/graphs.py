@@ -1,8 +1,7 @@
-"""Reads the autograd graph of a backward pass, which shows the kernels that really ran.
+"""Reads the autograd graph of a backward pass, which shows the kernels that really ran."""
 
-Saved tensors are never read, because that would set off a checkpoint's recomputation.
-"""
-
+import math
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from types import ModuleType
@@ -12,24 +11,22 @@ from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.compute.compiled import CompiledRegions
+from asrun.probes.compute.nodes import (
+    PRODUCTS,
+    dtype_of,
+    head_of,
+    inputs_of,
+    is_function,
+    name_of,
+    nodes_under,
+    roots_of,
+    shape_of,
+    under_rescaling,
+)
 from asrun_schema.probe_evidence.compute import Graph, Region
 
-_HEAD_NODES = 40
-_PRODUCTS = (
-    *("MmBackward", "AddmmBackward", "LinearBackward", "ConvolutionBackward"),
-    *("LinearFunctionForZeroStage3", "MatMul4Bit", "MatMul8bit"),
-)
 _ATTENTION = ("sdpa", "sdpa_math", "eager", "flash", "flex", "compiled")
-RESCALING = (
-    "MulBackward",
-    "DivBackward",
-    "ToCopyBackward",
-    "MeanBackward",
-    "SumBackward",
-    "ViewBackward",
-    "CloneBackward",
-)
-"""The nodes that only scale, reduce, cast or reshape a loss have names that begin with one of these."""
+_REARRANGING = ("ToCopyBackward", "TBackward", "TransposeBackward", "PermuteBackward", "ViewBackward")
 
 
 class Recomputations(Watcher):
@@ -58,55 +55,70 @@ def _kind(node: Any, name: str) -> str | None:
     if name.startswith("SafeSoftmax"):
         return "sdpa_math"
     if name.startswith("SoftmaxBackward"):
-        return "eager" if len(node._input_metadata[0].shape) >= 4 else "softmax"
+        return "eager" if len(shape_of(node)) >= 4 else "softmax"
     if name.startswith("CheckpointFunction"):
         return "reentrant"
     lowered = name.lower()
     return "flex" if "flexattention" in lowered else "flash" if "flash" in lowered else None
 
 
-def inputs_of(node: Any) -> list[Any]:
-    return [inner for inner, _ in node.next_functions if inner is not None]
-
-
-def name_of(node: Any) -> str:
-    return type(node).__name__
-
-
-def nodes_under(roots: list[Any]) -> Iterator[Any]:
-    """Yield each node of the graph once, those nearest to the loss first."""
-    nodes, seen = list(roots), set(roots)
-    for node in nodes:
-        yield node
-        for inner, _ in node.next_functions:
-            if inner is not None and inner not in seen:
-                seen.add(inner)
-                nodes.append(inner)
-
-
 def leaves_under(losses: list[Any]) -> Iterator[Any]:
     """Yield the tensors that will get a gradient from these losses."""
-    nodes = nodes_under([loss.grad_fn for loss in losses if loss.grad_fn is not None])
-    return (node.variable for node in nodes if name_of(node) == "AccumulateGrad")
+    return (node.variable for node in nodes_under(roots_of(losses)) if name_of(node) == "AccumulateGrad")
 
 
-def follows(node: Any, *kinds: str) -> bool:
-    """Tell whether the node's only input is of the first kind, that one's of the second, and so on."""
-    for kind in kinds:
-        inner = inputs_of(node)
-        if len(inner) != 1 or not name_of(node := inner[0]).startswith(kind):
-            return False
-    return True
+def _is_parameter(node: Any) -> bool:
+    return name_of(node) == "AccumulateGrad" and isinstance(node.variable, sys.modules["torch"].nn.Parameter)
+
+
+def _matrices_applied_by(function: Any) -> int:
+    """Count the weight matrices that an autograd function applies to its input, as a fused layer does.
+
+    One whose result is a number is a loss, and one whose result is shaped like the matrix only rewrites it.
+    """
+    result, count = shape_of(function), 0
+    for node in inputs_of(function):
+        while name_of(node).startswith(_REARRANGING):
+            node = inputs_of(node)[0]
+        count += _is_parameter(node) and len(shape_of(node)) > 1 and shape_of(node) != result
+    return count if len(result) > 1 else 0
+
+
+def _precision_inside(function: Any) -> str | None:
+    """Name the dtype of an autograd function's matrix products, if it can be told.
+
+    `torch.amp.custom_fwd` notes on the node whether autocast was on. Without it, a float32 result may have
+    been cast back from half precision.
+    """
+    under_autocast = vars(function).get("_fwd_used_autocast")
+    if under_autocast:
+        return str(function._dtype).removeprefix("torch.")
+    return None if under_autocast is None and dtype_of(function) == "float32" else dtype_of(function)
+
+
+def described_head(roots: list[Any]) -> list[str]:
+    """Name the kinds of node nearest to the loss.
+
+    If the loss sums negated log-probabilities, a marker says whether it weights them item by item first.
+    """
+    kinds = set(map(name_of, head_of(roots)))
+    node, weighted = under_rescaling(roots[0] if roots else None)
+    if name_of(node).startswith(("Neg", "NllLoss")):
+        kinds.add("WeightedItems" if weighted else "EvenItems")
+    return sorted(kinds)
 
 
 class GraphWalk:
-    """Counts the kernels of a sampled backward pass, and of the passes that checkpointing nests in it."""
+    """Counts the kernels that one batch's gradient goes through, in one backward pass or in several."""
 
-    def __init__(self) -> None:
-        self.kernels: Counter[str] = Counter()
-        self.matmuls: Counter[str] = Counter()
-        self.head: list[str] = []
-        self.functions: set[str] = set()
+    def __init__(self, head: list[str]) -> None:
+        self._graph = Graph({}, {}, head)
+        self._kernels: Counter[str] = Counter()
+        self._matmuls: Counter[str] = Counter()
+        self.parameters: dict[int, tuple[str, int]] = {}
+        """By id, the dtype and the size of each parameter as the forward pass used it."""
+        self.cuts = 0
+        """The activations at which the graph ends, and from which another pass may go on."""
         self._regions: list[Region | None] = []
         self._recomputations = SESSION.watcher(Recomputations)
         self._recomputed_before = self._recomputations.count
@@ -114,61 +126,53 @@ class GraphWalk:
     def add_nested(self, roots: list[Any]) -> None:
         """Count a backward pass that runs inside another.
 
-        If it goes through attention layers that were run again, it is reentrant checkpointing, whatever its
-        function is called.
+        An autograd function that runs attention layers again, from their saved input, is reentrant
+        checkpointing, whatever it is called. A hook that runs the model is not.
         """
-        before = sum(self.kernels[kind] for kind in _ATTENTION)
+        attention, cuts = self._attention(), self.cuts
         self.add(roots)
-        if roots and not self.kernels["reentrant"]:
-            has_attention = sum(self.kernels[kind] for kind in _ATTENTION) > before
-            self.kernels["reentrant" if has_attention else "rerun"] += 1
+        in_function = is_function(sys.modules["torch"]._C._current_autograd_node())
+        if roots and in_function and not self._kernels["reentrant"]:
+            self._kernels["reentrant" if self._attention() > attention and self.cuts > cuts else "rerun"] += 1
+
+    def _attention(self) -> int:
+        return sum(self._kernels[kind] for kind in _ATTENTION)
 
     def add(self, roots: list[Any]) -> None:
         """Count the kernels under these nodes."""
         for node in nodes_under(roots):
             name = name_of(node)
-            if name.startswith(_PRODUCTS):
-                self.matmuls[str(node._input_metadata[0].dtype).removeprefix("torch.")] += 1
+            if name.startswith(PRODUCTS):
+                self._matmuls[dtype_of(node)] += 1
+            elif _is_parameter(node):
+                self.parameters[id(node.variable)] = dtype_of(node), math.prod(shape_of(node))
+            elif name == "AccumulateGrad":
+                self.cuts += 1
             elif kind := _kind(node, name):
-                self.kernels[kind] += 1
+                self._kernels[kind] += 1
                 if kind == "compiled":
                     self._regions.append(SESSION.watcher(CompiledRegions).region_of(node))
-            if hasattr(node, "_forward_cls") and len(self.functions) < _HEAD_NODES:
-                self.functions.add(name.removesuffix("Backward"))
-        self.head = self.head or sorted({*map(name_of, head_of(roots)), *_item_weights(roots)})
+            elif is_function(node):
+                self._add_products_inside(node)
+            if is_function(node):
+                self._graph.modules[name.removesuffix("Backward")] = str(node._forward_cls.__module__)
+
+    def _add_products_inside(self, function: Any) -> None:
+        if matrices := _matrices_applied_by(function):
+            if dtype := _precision_inside(function):
+                self._matmuls[dtype] += matrices
+            else:
+                self._graph.hidden_matmuls += matrices
 
     def result(self) -> Graph:
+        graph = self._graph
         if recomputed := self._recomputations.count - self._recomputed_before:
-            self.kernels["recomputed"] = recomputed
-        known, inside = list(filter(None, self._regions)), None
+            self._kernels["recomputed"] = recomputed
+        known = list(filter(None, self._regions))
         if known and len(known) == len(self._regions):
             kernels = sum((Counter(each.kernels) for each in known), Counter[str]())
             matmuls = sum((Counter(each.matmuls) for each in known), Counter[str]())
-            inside = Region(dict(kernels), dict(matmuls))
-        return Graph(dict(self.kernels), dict(self.matmuls), self.head, sorted(self.functions), inside)
-
-
-def head_of(roots: list[Any]) -> list[Any]:
-    """List the nodes between the loss and the model's last layer."""
-    nodes = list(roots)
-    for node in nodes:
-        if len(nodes) < _HEAD_NODES and not name_of(node).startswith(
-            (*_PRODUCTS, "LogSoftmax", "CompiledFunction")
-        ):
-            nodes += [inner for inner in inputs_of(node) if inner not in nodes]
-    return nodes
-
-
-def _item_weights(roots: list[Any]) -> list[str]:
-    """Say whether the loss weights its negated log-probabilities item by item before it sums them.
-
-    The result is one marker for the head of the graph, or none for a loss of another form.
-    """
-    node: Any = roots[0] if roots else None
-    weighted = False
-    while name_of(node).startswith(RESCALING) and len(inputs_of(node)) == 1:
-        weighted |= name_of(node).startswith("MulBackward") and len(node._input_metadata[0].shape) > 0
-        node = inputs_of(node)[0]
-    return (
-        ["WeightedItems" if weighted else "EvenItems"] if name_of(node).startswith(("Neg", "NllLoss")) else []
-    )
+            graph.inside = Region(dict(kernels), dict(matmuls))
+        graph.kernels, graph.matmuls = dict(self._kernels), dict(self._matmuls)
+        graph.functions = sorted(graph.modules)
+        return graph

@@ -44,10 +44,23 @@ def _is_plain(model: Any) -> bool:
     )
 
 
+def _dtypes_beside(layer: Any, model: Any) -> list[Any]:
+    """List a 4-bit model's dtypes: the one that a layer decodes to, and that of the largest other weight.
+
+    The usual preparation for training casts those others to float32, which leaves the dtype of computing.
+    """
+    plain = (p for p in model.parameters() if type(p) is torch.nn.Parameter and p.is_floating_point())
+    decoded, largest = _state(layer).dtype, max(plain, key=torch.numel, default=_state(layer)).dtype
+    was_prepared = largest == torch.float32 and decoded != largest
+    return [decoded, largest, *([layer.compute_dtype] if was_prepared else [])]
+
+
 class QuantizationProbe(FirstStepProbe):
     """Records the options of bitsandbytes. It says nothing of a model that another library quantised."""
 
-    evidence = effective("load_in_4bit", "load_in_8bit", "quantization_bit", "quantization_config", *_OPTIONS)
+    evidence = effective(
+        "load_in_4bit", "load_in_8bit", "quantization_bit", "quantization_config", "dtype", *_OPTIONS
+    )
 
     def look(self, model: Any) -> None:
         layers = {layer: bits for layer in model.modules() if (bits := _bits(layer))}
@@ -58,5 +71,7 @@ class QuantizationProbe(FirstStepProbe):
         if layer := next((layer for layer in layers if layers[layer] == 4), None):
             state = _state(layer)
             seen |= dict(zip(_OPTIONS, (state.quant_type, state.nested, layer.compute_dtype), strict=True))
+            for dtype in _dtypes_beside(layer, model):
+                record_effective("dtype", str(dtype).removeprefix("torch."), _WHERE)
         for setting, value in (seen | {"quantization_bit": bits, "quantization_config": seen}).items():
             record_effective(setting, value, _WHERE)

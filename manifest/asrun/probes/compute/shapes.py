@@ -9,17 +9,12 @@ from typing import Any
 from asrun.instrument.batches import Batch
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import Probe, TrainingState
-from asrun.probes.compute.graphs import RESCALING, inputs_of, name_of, nodes_under
+from asrun.probes.compute.nodes import inputs_of, name_of, nodes_under, roots_of, shape_of, under_rescaling
 from asrun_schema.probe_evidence.data import ModelInput
 
 _MOST_SHAPES = 16
 _LAYERS = ("EmbeddingBackward", "ConvolutionBackward", "AddmmBackward", "MmBackward", "LinearBackward")
 _VIEWS = ("ViewBackward", "UnsafeViewBackward")
-Shape = tuple[int, ...]
-
-
-def _shape(node: Any, output: int = 0) -> Shape:
-    return tuple(node._input_metadata[output].shape)
 
 
 def _first_layers(nodes: list[Any]) -> list[Any]:
@@ -44,7 +39,7 @@ def _unflattened(layer: Any, users: list[Any]) -> Any:
     """
     is_linear = name_of(layer).startswith(("Addmm", "Mm"))
     viewed = is_linear and len(users) == 1 and name_of(users[0]).startswith(_VIEWS)
-    return users[0] if viewed and _shape(users[0])[-1:] == _shape(layer)[-1:] else layer
+    return users[0] if viewed and shape_of(users[0])[-1:] == shape_of(layer)[-1:] else layer
 
 
 def _lengths(nodes: list[Any]) -> set[int]:
@@ -53,24 +48,22 @@ def _lengths(nodes: list[Any]) -> set[int]:
     for node in nodes:
         name = name_of(node)
         if name.startswith("ScaledDotProduct"):
-            found.add(_shape(node)[-2])
-        elif name.startswith(("Softmax", "SafeSoftmax")) and len(_shape(node)) > 2:
-            found.add(_shape(node)[-1])
+            found.add(shape_of(node)[-2])
+        elif name.startswith(("Softmax", "SafeSoftmax")) and len(shape_of(node)) > 2:
+            found.add(shape_of(node)[-1])
         elif name.startswith("UnbindBackward"):
             found.add(len(node._input_metadata))
         elif "Rnn" in name and len(node._input_metadata) > 1:  # Its second result is the last hidden state.
-            found.add(math.prod(_shape(node)[:2]) // _shape(node, 1)[-2])
+            found.add(math.prod(shape_of(node)[:2]) // shape_of(node, 1)[-2])
     return found
 
 
 def _classified(roots: list[Any]) -> int | None:
     """Count the predictions that the loss scores, if it is one cross-entropy and nothing else."""
-    node = roots[0]
-    while name_of(node).startswith(RESCALING) and len(inputs_of(node)) == 1:
-        node = inputs_of(node)[0]
+    node, _ = under_rescaling(roots[0])
     if len(roots) > 1 or not name_of(node).startswith("NllLoss"):
         return None
-    scores = _shape(inputs_of(node)[0])
+    scores = shape_of(inputs_of(node)[0])
     return math.prod(scores) // scores[1] if len(scores) > 1 else None
 
 
@@ -78,20 +71,22 @@ def model_input(roots: list[Any]) -> ModelInput | None:
     """Infer the batch size and the sequence length from the graph under a loss, if it shows them."""
     nodes = list(nodes_under(roots))
     if compiled := [node for node in nodes if name_of(node).startswith("CompiledFunction")]:
-        results = [_shape(compiled[0], index) for index in range(len(compiled[0]._input_metadata))]
+        results = [shape_of(compiled[0], index) for index in range(len(compiled[0]._input_metadata))]
         result = max(results, key=math.prod)
         return ModelInput(result[0], result[1] if len(result) == 3 else None) if len(result) > 1 else None
-    layers = [node for node in _first_layers(nodes) if len(_shape(node)) > 1]
-    tokens = [_shape(n)[:-1] for n in layers if name_of(n).startswith("Embedding") and len(_shape(n)) == 3]
-    if not tokens and len({_shape(node)[0] for node in layers}) != 1:
+    layers = [node for node in _first_layers(nodes) if len(shape_of(node)) > 1]
+    tokens = [
+        shape_of(n)[:-1] for n in layers if name_of(n).startswith("Embedding") and len(shape_of(n)) == 3
+    ]
+    if not tokens and len({shape_of(node)[0] for node in layers}) != 1:
         return None
     if tokens:
         rows, length = max(tokens, key=math.prod)  # Positions are embedded once for the whole batch.
-    elif name_of(layers[0]).startswith("Convolution") or len(_shape(layers[0])) != 3:
-        rows = _shape(layers[0])[0]
+    elif name_of(layers[0]).startswith("Convolution") or len(shape_of(layers[0])) != 3:
+        rows = shape_of(layers[0])[0]
         return ModelInput(rows, scored=_classified(roots) == rows)
     else:
-        rows, length = _shape(layers[0])[:2]
+        rows, length = shape_of(layers[0])[:2]
     lengths = _lengths(nodes)
     if rows in lengths and length not in lengths:
         rows, length = length, rows
@@ -115,7 +110,7 @@ class ShapeProbe(Probe):
     def on_sampled_backward(self, losses: list[Any]) -> None:
         training = self.training
         if self._needed and training.samples_this_step and not training.backward_passes:
-            roots = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
+            roots = roots_of(losses)
             found = model_input(roots) if roots else None
             if found and found not in self._seen:
                 self._seen.append(found)

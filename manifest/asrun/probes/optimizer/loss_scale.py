@@ -5,7 +5,15 @@ from typing import Any
 from asrun.instrument.evidence import emit, guarded, record_effective
 from asrun.instrument.probe import FIRST_STEPS, Probe, TrainingState
 from asrun.instrument.tensors import in_parts
-from asrun.probes.compute.graphs import RESCALING, follows, head_of, inputs_of, name_of
+from asrun.probes.compute.nodes import (
+    follows,
+    hands_on_a_gradient,
+    head_of,
+    inputs_of,
+    name_of,
+    roots_of,
+    under_rescaling,
+)
 from asrun.probes.weights.parameters import tracker_of
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.compute import LossScale
@@ -53,8 +61,7 @@ class _LossHooks:
 
     def _hook_criterion(self, node: Any) -> None:
         """Hook the criterion, if the loss is just one, rescaled. No other loss's weight can be told."""
-        while name_of(node).startswith(RESCALING) and len(inputs_of(node)) == 1:
-            node = inputs_of(node)[0]
+        node, _ = under_rescaling(node)
         if name_of(node).startswith("NllLoss"):
             node.register_hook(self._after_nll)
         elif name_of(node).startswith(_MEAN_LOSSES) and node._saved_reduction == 1:
@@ -136,17 +143,25 @@ class LossScaleProbe(Probe):
         super().__init__(training)
         self._hooks: list[_LossHooks] = []
         self._had_gradients: list[Any] = []
+        self._of_side_pass: _LossHooks | None = None
+
+    def on_side_backward(self, losses: list[Any]) -> None:
+        if not self._hooks and (roots := roots_of(losses)):
+            self._of_side_pass = _LossHooks(roots)
 
     def on_backward(self, losses: list[Any]) -> None:
         training = self.training
         if training.backward_passes < _MOST_BACKWARD_PASSES:
-            self._hooks.append(_LossHooks([loss.grad_fn for loss in losses if loss.grad_fn is not None]))
+            self._hooks.append(hooks := _LossHooks(roots := roots_of(losses)))
+            if self._of_side_pass and hands_on_a_gradient(roots):
+                hooks.factors = self._of_side_pass.factors
+            self._of_side_pass = None
             if training.steps and (tracker := tracker_of(training)) and tracker.sees_gradients:
                 self._had_gradients.append(tracker.has_gradients())
 
     def on_step(self) -> None:
         if self.training.steps >= FIRST_STEPS:
-            self.training.stop_sending(self.on_backward, self.on_step)
+            self.training.stop_sending(self.on_backward, self.on_side_backward, self.on_step)
         if not self._hooks:
             return
         hooks, had_gradients = self._hooks, list(map(bool, self._had_gradients))

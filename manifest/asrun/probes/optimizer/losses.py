@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asrun.instrument.evidence import emit, record_effective
+from asrun.instrument.evidence import emit, evidence_missing, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
-from asrun.probes.compute.graphs import GraphWalk
+from asrun.instrument.session import SESSION
+from asrun.probes.compute.graphs import GraphWalk, described_head
+from asrun.probes.compute.nodes import hands_on_a_gradient, roots_of
+from asrun.probes.compute.passes import TrainedParameters, is_under_fsdp
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.compute import Graph, Losses
 
 _MOST_GRAPHS = 256
+"""So many different graphs are recorded, and each of them so many times."""
 
 
 def _from_ln2(loss: float, most_passes: int) -> float:
@@ -63,32 +67,78 @@ class LossProbe(Probe):
 
 
 class GraphProbe(Probe):
-    """Describes the autograd graph of each sampled backward pass."""
+    """Describes the autograd graph that a batch's gradient goes through, in each sampled backward pass."""
 
     evidence = (Graph, *effective("dtype"))
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
         self._walk: GraphWalk | None = None
+        self._side_head: list[str] = []
+        """The head of a side pass in this step, which may have been that of the loss itself."""
         self._graphs: Counter[str] = Counter()
+        self._has_reported_gathered = False
+
+    def on_side_backward(self, losses: list[Any]) -> None:
+        if roots := roots_of(losses):
+            self._side_head = described_head(roots)
 
     def on_sampled_backward(self, losses: list[Any]) -> None:
-        self._walk = GraphWalk()
-        self._walk.add([loss.grad_fn for loss in losses if loss.grad_fn is not None])
+        roots = roots_of(losses)
+        if self._walk is None:
+            # Where the loss is differentiated out of sight, the head stays empty.
+            is_elsewhere = (self._side_head or not roots) and hands_on_a_gradient(roots)
+            self._walk = GraphWalk(self._side_head if is_elsewhere else described_head(roots))
+        self._side_head = []
+        self._walk.add(roots)
 
     def on_nested_backward(self, losses: list[Any]) -> None:
         """Add an inner pass's graph, which holds the attention nodes under reentrant checkpointing."""
         if self._walk:
-            self._walk.add_nested([loss.grad_fn for loss in losses if loss.grad_fn is not None])
+            self._walk.add_nested(roots_of(losses))
 
     def after_backward(self) -> None:
+        """Report the graph, unless it ends before most of the model, as a chunked loss's first pass does."""
+        training, walk = self.training, self._walk
+        if (
+            walk
+            and walk.cuts
+            and 2 * len(walk.parameters) < SESSION.watcher(TrainedParameters).count(training)
+        ):
+            training.samples_next_pass = True
+            training.send_again(self.on_step)
+        else:
+            self._report()
+
+    def on_step(self) -> None:
+        self.training.stop_sending(self.on_step)
         if self._walk:
-            graph, self._walk = self._walk.result(), None
-            self._graphs[key := repr(graph)] += 1
-            if self._graphs[key] <= _MOST_GRAPHS and len(self._graphs) <= _MOST_GRAPHS:
-                emit(graph, "the autograd graph")
-            if graph.matmuls and not self.training.runs_loop:
-                # A plain loop's `dtype` is as often that of autocast as that of the parameters.
-                record_effective(
-                    "dtype", max(graph.matmuls, key=graph.matmuls.__getitem__), "the autograd graph"
-                )
+            self.training.samples_next_pass = False
+            self._report()
+
+    def _report(self) -> None:
+        walk, self._walk = self._walk, None
+        if walk is None:
+            return
+        graph = walk.result()
+        if (key := repr(graph)) not in self._graphs and len(self._graphs) >= _MOST_GRAPHS:
+            evidence_missing([Graph], f"only the first {_MOST_GRAPHS} different graphs were recorded")
+            return
+        self._graphs[key] += 1
+        if self._graphs[key] <= _MOST_GRAPHS:
+            emit(graph, "the autograd graph")
+        if graph.matmuls and not self.training.runs_loop:
+            # A plain loop's `dtype` is as often that of autocast as that of the parameters.
+            record_effective("dtype", max(graph.matmuls, key=graph.matmuls.__getitem__), "the autograd graph")
+        elif not self._has_reported_gathered:
+            self._has_reported_gathered = True
+            self._report_gathered(walk)
+
+    def _report_gathered(self, walk: GraphWalk) -> None:
+        """Record the dtype in which FSDP gathered the weights for use. Its shards may be float32 masters."""
+        if walk.parameters and (model := self.training.model()) is not None and is_under_fsdp(model):
+            sizes: Counter[str] = Counter()
+            for dtype, size in walk.parameters.values():
+                sizes[dtype] += size
+            if (dtype := sizes.most_common(1)[0][0]) != "float32":
+                record_effective("dtype", dtype, "the weights that FSDP gathered")

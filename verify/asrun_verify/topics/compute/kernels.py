@@ -191,7 +191,8 @@ class Recomputed(_Switch, frozen=True):
 class FunctionRan(_Switch, frozen=True):
     """The gradient passed through a fused kernel if, and only if, it was configured.
 
-    `named` is a regular expression for the start of the name of the kernel's autograd function.
+    `named` is a regular expression for the start of the name of the kernel's autograd function, or of the
+    package that defines it. Case and leading underscores do not count.
     """
 
     id = "function_ran"
@@ -211,11 +212,17 @@ class FunctionRan(_Switch, frozen=True):
             raise Unobserved("a compiled region hides the names of its kernels")
         return _passes(sources, graphs)
 
+    def _functions_in(self, graph: Graph) -> set[str]:
+        start = re.compile(f"_*(?:{self.named})", re.IGNORECASE)
+        return {
+            name for name in graph.functions if start.match(name) or start.match(graph.modules.get(name, ""))
+        }
+
     def count(self, request: Any, evidence: BackwardPasses) -> int:
-        return sum(any(re.match(self.named, name) for name in graph.functions) for graph in evidence.graphs)
+        return sum(bool(self._functions_in(graph)) for graph in evidence.graphs)
 
     def switched_off(self, graph: Graph) -> Graph:
-        return replace(graph, functions=[name for name in graph.functions if not re.match(self.named, name)])
+        return replace(graph, functions=sorted(set(graph.functions) - self._functions_in(graph)))
 
     def failure_when_off(self, request: Any, evidence: BackwardPasses) -> Failure:
         # A pattern gives no name to put into a graph, so the configured value changes instead.

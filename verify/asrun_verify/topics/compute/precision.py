@@ -31,6 +31,8 @@ class MatrixProducts(NamedTuple):
 
     setting: str
     by_dtype: Counter[str]
+    hidden: int = 0
+    """The number of other products, which lie inside autograd functions that do not show their precision."""
 
     def precision(self, request: Any) -> str:
         """Name the dtype that the model ran in: the configured one if a fifth of the products have it.
@@ -51,11 +53,23 @@ def _was_left_off(judged: Judged[MatrixProducts]) -> None:
         )
 
 
+def _layers_are_hidden(judged: Judged[MatrixProducts]) -> None:
+    """Abstain if the products that could not be seen are enough to change the answer."""
+    seen, hidden = judged.evidence.by_dtype.total(), judged.evidence.hidden
+    if hidden >= (seen + hidden) / 5:
+        raise Unobserved(f"{hidden:,} of {seen + hidden:,} matrix products lie inside fused layers")
+
+
 def _only_chooses_the_kind(judged: Judged[MatrixProducts]) -> None:
     sources, products = judged.sources, judged.evidence
     was_off = products.precision(sources.request) not in _HALF and not _is_on(sources.setting("amp"))
     if products.setting == "amp_dtype" and was_off:
         raise Unobserved("mixed precision was off, and this only chooses its kind")
+
+
+def _float32_may_hide_half_precision(judged: Judged[MatrixProducts]) -> None:
+    if judged.evidence.precision(judged.sources.request) not in _HALF:
+        _layers_are_hidden(judged)
 
 
 def _weights_have_another_dtype(judged: Judged[MatrixProducts]) -> None:
@@ -71,12 +85,12 @@ class Autocast(Check[MatrixProducts], frozen=True):
 
     id = "autocast"
     rules_out = "Mixed precision that is silently off, or is of the other 16-bit kind."
-    cannot_see = "8-bit floats, and the inside of fused layers."
+    cannot_see = "8-bit floats, and a fused layer that returns float32 and does not use `custom_fwd`."
     next_step = (
         "Check that the device supports it, and that the forward pass runs under the framework's autocast."
     )
-    excuses = (_was_left_off, _only_chooses_the_kind, default_was_replaced)
-    doubts = (_weights_have_another_dtype,)
+    excuses = (_was_left_off, _layers_are_hidden, _only_chooses_the_kind, default_was_replaced)
+    doubts = (_weights_have_another_dtype, _float32_may_hide_half_precision)
     is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> MatrixProducts:
@@ -84,10 +98,11 @@ class Autocast(Check[MatrixProducts], frozen=True):
         setting, request = sources.field.setting or "", sources.request
         if not _dtypes(setting, request):
             raise Unobserved(f"asrun does not know the precision {shown(request)}")
-        products = sum((Counter(graph.matmuls) for graph in graphs_of(sources)), Counter[str]())
+        graphs = graphs_of(sources)
+        products = sum((Counter(graph.matmuls) for graph in graphs), Counter[str]())
         if not products:
-            raise Unobserved("the gradient passes through no matrix product")
-        return MatrixProducts(setting, products)
+            raise Unobserved("the gradient passes through no matrix product that asrun can see")
+        return MatrixProducts(setting, products, sum(graph.hidden_matmuls for graph in graphs))
 
     def judge(self, request: Any, evidence: MatrixProducts) -> Outcome:
         dtype = evidence.precision(request)

@@ -2,15 +2,19 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_schema.probe_evidence.base import UNSAMPLED_SHAPES
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context.sources import LaunchContext, Sources
-from asrun_verify.errors import Unobserved
+from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.record import step_times
 from asrun_verify.record.launches import read_launches, read_manifest
 from asrun_verify.record.step_times import Buckets
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.topics.compute.attention import AttentionKernel
+from asrun_verify.topics.compute.kernels import Compiled
 from asrun_verify.values.wording import duration
 
 FEWEST_SLOW_STEPS = 5
@@ -19,6 +23,10 @@ LEAST_EXCESS = 0.005
 """The least delay that counts, in seconds. A time slice costs about this much on any busy machine."""
 UNKNOWN_WIDTH_ALLOWANCE = 3.0
 """How much more the steps that gave no width may differ, through their widths alone."""
+_DIRECT_CHECKS: dict[str | None, Check[Any]] = {
+    "attn_implementation": AttentionKernel(),
+    "torch_compile": Compiled(),
+}
 
 
 class StepTimes(NamedTuple):
@@ -46,6 +54,22 @@ def _buckets(context: LaunchContext) -> Buckets:
     return step_times.by_width(map(step_times.on_the_device, context.record.processes))
 
 
+def _was_seen_directly(sources: Sources) -> bool:
+    """Tell whether the autograd graph showed the configured fast path, at every shape of the batches."""
+    check, aside = _DIRECT_CHECKS.get(sources.field.setting), sources.aside()
+    with suppress(Unobserved, NotApplicable):
+        if check and check.judge(aside.request, check.gather(aside)).agrees:
+            return not aside.gap and not sources.context.record.trouble(UNSAMPLED_SHAPES.name)
+    return False
+
+
+def _machine_was_busy(judged: Judged[StepTimes]) -> None:
+    """Abstain on uneven steps if the kernel itself was seen. A budget and a baseline still count."""
+    sources, steady = judged.sources, judged.evidence._replace(expects_fast_path=False)
+    if judged.check.judge(sources.request, steady).agrees and _was_seen_directly(sources):
+        raise Unobserved(f"{judged.outcome.observed}, but the configured kernel was seen to run")
+
+
 class StepTime(Check[StepTimes], frozen=True):
     """Step times show no fallback from the configured fast path.
 
@@ -53,13 +77,15 @@ class StepTime(Check[StepTimes], frozen=True):
     (×1.25). A partial fallback is a group in which at least 5 steps, and 10%, take over `slowdown` times its
     p10; three times that for steps that gave no width. A total fallback needs a budget (`p50_below`, in
     seconds) or a `baseline` run, whose medians the run may exceed `slowdown` times. With neither this is a
-    guard, and a budget that a run `fallback` times slower would also meet is inert.
+    guard, and a budget that a run `fallback` times slower would also meet is inert. Uneven steps are no fault
+    where the autograd graph showed the configured kernel at every shape.
     """
 
     id = "step_time"
     rules_out = "An attention kernel or a compilation that silently fell back to a much slower path."
     cannot_see = "A fallback that costs less than `slowdown`, and the cause of a slowdown."
     next_step = "Look for fallback and recompilation warnings at the slow widths, and profile one slow step."
+    excuses = (_machine_was_busy,)
 
     p50_below: float | None = None
     baseline: dict[str, float] | None = None

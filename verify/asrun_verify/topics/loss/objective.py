@@ -136,6 +136,8 @@ def _loss_is_no_plain_sum(judged: Judged[list[Graph]]) -> None:
 def _loss_is_fused(judged: Judged[list[Graph]]) -> None:
     if any(is_fused(graph) and not _has(graph, *_LOSS_NODES.values()) for graph in judged.evidence):
         raise Unobserved("the loss is computed inside a fused or compiled function")
+    if not all(graph.head for graph in judged.evidence):
+        raise Unobserved("the loss is differentiated apart from the model, where asrun cannot see it")
 
 
 class LossForm(CountsFlaws[list[Graph]], frozen=True):
