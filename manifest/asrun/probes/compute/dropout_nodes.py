@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from asrun.instrument.evidence import guarded
-from asrun.probes.compute.graphs import inputs_of, name_of, nodes_under
+from asrun.probes.compute.nodes import inputs_of, name_of, nodes_under
 from asrun_schema.probe_evidence.compute import DropoutApplied
 
 _MAY_APPLY_A_MASK = ("MulBackward", "DivBackward", "MaskedFillBackward", "WhereBackward")
