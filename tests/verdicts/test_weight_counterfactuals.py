@@ -15,13 +15,7 @@ from asrun_schema.probe_evidence.weights import Parameter, Weights
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.judging.judge import judge_pair
 from asrun_verify.record.evidence import LaunchRecord, Seen
-from asrun_verify.topics.exports.gguf_tensors import (
-    Conversion,
-    ConvertedModel,
-    ConvertedTensor,
-    GgufTensors,
-    SourceTensor,
-)
+from asrun_verify.topics.exports.gguf_sampled import Sample, SampledGgufTensors, Samples
 from asrun_verify.topics.exports.merge import SampledMergeEqual
 from asrun_verify.topics.lora.live_layers import AdapterLayers
 from asrun_verify.topics.lora.live_targets import AdapterTargets
@@ -154,10 +148,7 @@ def test_a_skipped_merge_shows_only_if_the_adapter_changes_something():
 )
 def test_values_that_are_too_small_for_a_coarse_type_to_tell_apart(kind, size, passed):
     name, head = "blk.0.attn_q.weight", [size, -size] * 16
-    converted = ConvertedModel(
-        [SourceTensor(name, [4, 32], head)], {name: ConvertedTensor(kind, (4, 32), head)}
-    )
-    assert passed_faults(GgufTensors(), None, Conversion([converted])) == passed
+    assert passed_faults(SampledGgufTensors(), None, Samples([Sample(name, kind, head, head)], 1)) == passed
 
 
 def best_run(tmp_path, best, last):

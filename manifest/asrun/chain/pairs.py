@@ -1,14 +1,14 @@
 """Works out a step's kind, its fields with their checks, and the evidence for those."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from asrun.chain.conversions import describe_conversion
+from asrun.chain.conversions import describe_conversion, pairing_in_conversion
 from asrun.chain.exports import describe_export
 from asrun.chain.inputs import Inputs
 from asrun.chain.merges import describe_merge
 from asrun.chain.step_fields import StepFields
+from asrun.chain.trained_setup import hold_setup
 from asrun_schema.manifest import Pairing, Source, Unpaired, Waived
 from asrun_schema.probe_evidence.chain import StepKind
 from asrun_schema.values import Content
@@ -16,17 +16,11 @@ from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.weights import entry_of
 from asrun_verify.fields.pairing import pairing_by
 from asrun_verify.record.file_roles import holds_a_model
-from asrun_verify.settings.naming.aliases import setting_of
 from asrun_verify.settings.naming.waivers import waiver_of
 from asrun_verify.storage.parsed_files import Files
-from asrun_verify.topics.exports.gguf_models import QUANTIZATION
+from asrun_verify.storage.parts import Part
 
 _WHERE_TO = "says where the files go, not what is in them"
-_DESCRIBE: dict[StepKind, Callable[[StepFields], None]] = {
-    "merge": describe_merge,
-    "export": describe_export,
-    "gguf": describe_conversion,
-}
 
 
 class Pairs(StepFields):
@@ -36,10 +30,24 @@ class Pairs(StepFields):
         super().__init__(made, inputs)
         self._output = output
         self.kind = self._kind()
-        if describe := _DESCRIBE.get(self.kind):
-            describe(self)
+        has_a_folder = bool(entry_of(made, Directory(made).home, "model"))
+        if self.kind in ("merge", "export") or (self.kind == "gguf" and has_a_folder):
+            ggufs = {path for path in made.tree.sizes if path.endswith(".gguf")}
+            self.made = Files(Part.without(made.tree, ggufs)) if ggufs else made
+            self._describe_folder(is_a_merge=has_a_folder and bool(self.inputs_of_kind("adapter")))
+        if self.kind == "gguf":
+            self.made = made
+            describe_conversion(self)
         for name, (value, source) in inputs.touched.user_set.items():
             self._add_user_set(name, value, source)
+
+    def _describe_folder(self, is_a_merge: bool) -> None:
+        """Describe the weights, config and tokenizer of a model that is in another format than GGUF."""
+        (describe_merge if is_a_merge else describe_export)(self)
+        adapters, models = self.inputs_of_kind("adapter"), self.inputs_of_kind("model")
+        models = [path for path in models if path in self.input_checks] or models
+        if self.kind != "gguf" and len(sources := adapters or models) == 1:
+            hold_setup(self, sources[0], next(iter(models), None) if adapters else None)
 
     def _kind(self) -> StepKind:
         made, names = self.made, [path.rpartition("/")[2] for path in self.made.tree.sizes]
@@ -65,15 +73,8 @@ class Pairs(StepFields):
             # That a model was read says nothing of weights that were made from it in an unknown way.
             check = self.input_checks.get(path, "input_read" if self.kind in ("data", "other") else None)
             pairing = pairing_by([check]) if check else pairing
-        if self.kind == "gguf" and isinstance(value, str) and QUANTIZATION.fullmatch(value):
-            pairing = pairing_by(["gguf_quantization"])
-        elif (
-            self.kind == "gguf"
-            and read
-            and (setting_of(name) == "chat_template" or read.path.endswith(".jinja"))
-        ):
-            pairing = pairing_by(["gguf_template"])
-            self.fields.pop("chat_template", None)
+        if self.kind == "gguf":
+            pairing = pairing_in_conversion(self, name, value, path if read else None) or pairing
         if name not in self.fields and not (
             name.startswith("argument ") and isinstance(pairing, Unpaired) and not path
         ):

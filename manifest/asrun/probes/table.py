@@ -7,7 +7,16 @@ from asrun.probes.compute import device_times, dropout, layout, model_state, qua
 from asrun.probes.data import examples, own_texts
 from asrun.probes.optimizer import loss_scale, losses, optimizers
 from asrun.probes.tokens import token_counts, turns
-from asrun.probes.weights import buffers, kept_adapter, lora, other_networks, parameters, shards, weight_trail
+from asrun.probes.weights import (
+    buffers,
+    kept_adapter,
+    lora,
+    other_networks,
+    parameters,
+    shards,
+    trained_config,
+    weight_trail,
+)
 
 PROBES: list[type[Probe]] = [
     parameters.WeightProbe,
@@ -42,6 +51,7 @@ PROBES: list[type[Probe]] = [
     quantization.QuantizationProbe,
     model_state.NoiseProbe,
     model_state.PackingProbe,
+    trained_config.ConfigProbe,
     launch.SeedProbe,
     launch.TemplateProbe,
     launch.CodeProbe,

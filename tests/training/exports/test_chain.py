@@ -143,8 +143,8 @@ GGUF_FAULTS = {
     "the head is missing": (without("output.weight"), "q8_0", "gguf_tensors"),
     "other values": (lambda t, _: t.update({"output.weight": -t["output.weight"]}), "q8_0", "gguf_tensors"),
     "another type": (lambda *_: None, "f16", "gguf_quantization"),
-    "another template": (lambda _, values: values.update(template="{{ messages }}"), "q8_0", "gguf_template"),
-    "another end token": (lambda _, values: values.update(end=2), "q8_0", "gguf_end_tokens"),
+    "another template": (lambda _, values: values.update(template="{{ messages }}"), "q8_0", "template_kept"),
+    "another end token": (lambda _, values: values.update(end=2), "q8_0", "end_tokens_kept"),
 }
 
 

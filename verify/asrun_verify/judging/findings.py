@@ -17,6 +17,7 @@ from asrun_verify.verdicts import GAPS, Coverage, FieldReport, Finding, PairRepo
 Concluded = TypeVar("Concluded", bound=Results)
 
 _SEVERITIES: list[Severity] = ["error", "warning", "note"]
+_OF_THE_SETUP = ("config_kept", "vocabulary_kept", "end_tokens_kept", "template_kept")
 _OF_ANY_MODEL = ("loss", "dtype")
 
 
@@ -134,6 +135,8 @@ def conclude(report: Concluded) -> Concluded:
 
 def _too_little(report: Results) -> Finding | None:
     confirmed = [f for f in report.fields if f.verdict == "confirmed" and f.name != "code.commit"]
+    # A config or a tokenizer that was kept says nothing of the weights that a step made.
+    confirmed = [f for f in confirmed if all(pair.check not in _OF_THE_SETUP for pair in f.pairs)]
     message, next_step = "no setting was confirmed", CODES["nothing-checkable"].next_step
     if report.mode == "reconstructed" and all(field.setting in _OF_ANY_MODEL for field in confirmed):
         if confirmed:

@@ -5,5 +5,7 @@ IDS = {
     "casts": "weights_kept",
     "merge": "merge_equal merge_base",
     "gguf_tensors": "gguf_tensors",
-    "gguf": "gguf_quantization gguf_template gguf_end_tokens",
+    "gguf_types": "gguf_quantization gguf_tensor_type",
+    "gguf": "gguf_template gguf_end_tokens",
+    "setup": "config_kept vocabulary_kept end_tokens_kept template_kept",
 }

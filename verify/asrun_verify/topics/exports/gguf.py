@@ -1,67 +1,19 @@
-"""Checks a GGUF file's quantisation, chat template and end tokens."""
+"""Checks that a GGUF file has a given chat template or end token."""
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from asrun_schema.values import Content
 from asrun_verify.checks.base import Check, Failure, Outcome
 from asrun_verify.context.sources import Sources
-from asrun_verify.errors import NeverReached, NotApplicable
+from asrun_verify.errors import NotApplicable
 from asrun_verify.topics.exports.gguf_models import cited_models
 from asrun_verify.values.compare import same
-from asrun_verify.values.wording import listed, shown
-
-
-class GgufQuantization(Check[list[Counter[str]]], frozen=True):
-    """At least a third of the matrices that can take the configured type have it. A mix such as
-    Q4_K_M gives some a finer one, and rows that do not divide into its blocks get another."""
-
-    id = "gguf_quantization"
-    rules_out = "A file that was left in 16 bits, or quantised to another type than its command says."
-    cannot_see = "The difference between the S, M and L mixes of one type."
-    next_step = "Quantise again, and check which argument the tool takes the type from."
-
-    def gather(self, sources: Sources) -> list[Counter[str]]:
-        """Count by type, in each model, the matrices whose rows divide into the configured type's blocks."""
-        configured = str(sources.request).upper()
-        block = (
-            1
-            if configured in ("F32", "F16", "BF16")
-            else 32
-            if configured[-2:] in ("_0", "_1", "NL")
-            else 256
-        )
-        found = [
-            Counter(
-                t.type for _, t in model.tensors.values() if len(t.shape) > 1 and t.shape[-1] % block == 0
-            )
-            for model in cited_models(sources)
-        ]
-        if not any(found):
-            raise NeverReached(f"no matrix has rows that divide into blocks of {block}")
-        return found
-
-    def judge(self, request: Any, evidence: list[Counter[str]]) -> Outcome:
-        configured = str(request).upper()
-        family = "IQ" if configured.startswith("IQ") else configured[:4]
-
-        def share(types: Counter[str]) -> float:
-            return sum(n for kind, n in types.items() if kind.startswith(family)) / max(1, types.total())
-
-        best = max(evidence, key=share)
-        return Outcome(
-            share(best) >= 1 / 3, listed(f"{n:,} matrices in {kind}" for kind, n in best.most_common())
-        )
-
-    def failures(self, request: Any, evidence: list[Counter[str]]) -> Iterable[Failure]:
-        other = "F32" if str(request).upper() == "F16" else "F16"
-        left = [Counter({other: types.total()}) for types in evidence]
-        yield Failure(f"a file that was left in {other}", request, left)
+from asrun_verify.values.wording import shown
 
 
 class GgufTemplate(Check[list[str | None]], frozen=True):
-    """The GGUF file has the chat template that was named, or else that of its source."""
+    """The GGUF file has the chat template that the command names."""
 
     id = "gguf_template"
     rules_out = "A model that llama.cpp will prompt in another format, or with its fallback."
@@ -83,7 +35,8 @@ class GgufTemplate(Check[list[str | None]], frozen=True):
 
 
 class GgufEndTokens(Check[list[list[int]]], frozen=True):
-    """The GGUF file ends a text or a turn at the source tokenizer's end token."""
+    """The GGUF file ends a text or a turn at the source tokenizer's end token. Only older records have this
+    check: `end_tokens_kept` has taken its place."""
 
     id = "gguf_end_tokens"
     rules_out = "A model that goes on after its answer, because the file names the base model's end token."
