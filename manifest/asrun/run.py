@@ -266,10 +266,14 @@ class Run:
             return cannot_judge(
                 self._named, "nothing was recorded: the evidence could not be written to the spool"
             )
-        report = publish.seal(
-            Destination(self._directory, groups),
-            Options(strict=strict, policy=self._spool_folder.launcher.policy),
-        )
+        destination, launcher = Destination(self._directory, groups), self._spool_folder.launcher
+        with suppress(OSError, CannotJudge):  # The seal meets the same obstacle, and reports it.
+            publish.make_room(self._directory)
+            if launcher.wraps or (self._directory / MANIFEST_PATH).exists():
+                from asrun.chain.trainings import add_inputs
+
+                add_inputs(destination, only_its_folder=not launcher.wraps)
+        report = publish.seal(destination, Options(strict=strict, policy=launcher.policy))
         if self._log.stamp.world_size > 1:
             ranks.share(report, groups[-1])
         self._sealed = report.artifact_id is not None

@@ -52,15 +52,20 @@ def test_a_copy_is_no_better_than_what_was_copied(here, fixture, status):
     shutil.rmtree("out")
 
     report = asrun.verify("packed")
-    assert (report.status, verdicts(report)) == (status, {"weights": "confirmed"})
+    assert (report.status, verdicts(report)) == (status, {"weights": "unobserved"})  # As its source's were.
+    assert "with the bytes that were read, but those of out were not" in report.fields[0].pairs[0].observed
 
     shutil.rmtree("packed/provenance/ancestors")
     assert ("evidence-unreadable", None) in errors(asrun.verify("packed"))
 
 
-def test_a_command_that_fails_seals_nothing(out):
+def test_an_evaluation_that_fails_leaves_a_warning_while_its_files_are_there(out):
     assert manifest("run", "--dir=out", "--", "sh", "-c", "echo 1 > out/half.txt; exit 3").exit_code == 3
-    assert [each.code for each in warnings(asrun.verify("out"))] == ["file-added"]
+    report = asrun.verify("out")
+    assert (report.status, [each.code for each in warnings(report)]) == ("pass", ["launch-failed"])
+
+    Path("out/half.txt").unlink()
+    assert warnings(asrun.verify("out")) == []
 
 
 def test_a_frameworks_logs_and_plots_may_grow_and_go(run):

@@ -130,10 +130,15 @@ class StepReport(msgspec.Struct):
     """The ids of the steps that made those."""
     coverage: Coverage
     confirmed: list[str]
-    place: Literal["earlier", "own", "later"] = "earlier"
+    place: Literal["earlier", "own", "later", "beside"] = "earlier"
+    """`beside` is an earlier run whose model is still in the directory, or an ancestor of that."""
     errors: int = 0
     not_recomputed: list[str] = []
     """The checks that passed when it was read, and that need its files."""
+    unjudged: str | None = None
+    """Why it got no verdict."""
+    weights_gap: str | None = None
+    """Why its weights were not confirmed."""
 
 
 class Results(msgspec.Struct):

@@ -21,14 +21,14 @@ from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.judging.judge import judge_field, merged
 from asrun_verify.judging.load import load_launches
 from asrun_verify.judging.not_checked import not_checked
-from asrun_verify.judging.several import add_others, most_telling
+from asrun_verify.judging.several import add_others, is_unusable, most_telling
 from asrun_verify.judging.unread import unread
 from asrun_verify.notes.lookup import history_of, identify
 from asrun_verify.notes.store import expected_notes, open_stores
 from asrun_verify.record.evidence import typed
-from asrun_verify.record.later_steps import LaterStep, later_steps
+from asrun_verify.record.later_steps import LaterStep, later_steps, models_beside_a_step
 from asrun_verify.record.launches import read_manifest
-from asrun_verify.record.nearby import Nearby, records_near
+from asrun_verify.record.nearby import Nearby, records_inside, records_near
 from asrun_verify.record.seal import check_seal
 from asrun_verify.report import Report, cannot_judge
 from asrun_verify.storage.locations import open_tree
@@ -77,10 +77,21 @@ def verify(location: Location, options: Options, progress: Progress | None = Non
     try:
         files = Files(open_tree(location), progress)
         nearby = records_near(files.tree)
-        return _verify_nearby(files, nearby, options) if nearby.records else verify_files(files, options)
+        return _verify_nearby(files, nearby, options) if nearby.records else _verify_all(files, options)
     except (CannotJudge, OSError) as error:
         recorded = files is not None and MANIFEST_PATH in vars(files.tree).get("sizes", ())
         return cannot_judge(redact(os.fspath(location)), redact(str(error)), recorded)
+
+
+def _verify_all(files: Files, options: Options) -> Report:
+    """Verify a directory, and let it fail if the record of a folder inside it does."""
+    report = verify_files(files, options)
+    plain = Options(options.strict, policy=options.policy, notes=options.notes, quick=options.quick)
+    steps = {f"{step.name}/" for step in report.chain if step.place == "later"}
+    inside = records_inside(files.tree, steps) if report.mode == "recorded" else []
+    inner = (verify(each, replace(plain, notes_key=options.notes_key)) for each in inside)
+    add_others(report, [each for each in inner if each.status == "fail" or is_unusable(each)], report.path)
+    return report
 
 
 def _verify_nearby(files: Files, nearby: Nearby, options: Options) -> Report:
@@ -89,7 +100,10 @@ def _verify_nearby(files: Files, nearby: Nearby, options: Options) -> Report:
     The place itself is audited as well if it holds another model, or if notes or a signature may be about it.
     """
     tree, unsigned = files.tree, replace(options, signature=None, public_key=None, expect_note=())
-    others = [verify_files(Files(each, files.scanner.progress), unsigned) for each in nearby.records]
+    recorded = (Files(each, files.scanner.progress) for each in nearby.records)
+    others = [
+        verify_files(e, unsigned, nearby.file) if tree.only else _verify_all(e, unsigned) for e in recorded
+    ]
     main = most_telling(others)
     has_notes = any(store.sizes for store in open_stores(tree, options.notes)[0])
     if nearby.has_own_model or has_notes or options.signature or options.public_key:
@@ -117,8 +131,11 @@ def verify_or_explain(location: Location, options: Options, progress: Progress |
         return cannot_judge(redact(os.fspath(location)), f"the verifier itself failed: {cause_of(error)}")
 
 
-def verify_files(files: Files, options: Options) -> Report:
-    """Verify files that may have been scanned already, as the sealer's have. Raises `CannotJudge`."""
+def verify_files(files: Files, options: Options, only: str | None = None) -> Report:
+    """Verify files that may have been scanned already, as the sealer's have. Raises `CannotJudge`.
+
+    With `only`, the report is that of the step which made this file.
+    """
     tree = files.tree
     tree.quick = options.quick
     policy = find_policy(options.policy, tree.name)
@@ -130,15 +147,17 @@ def verify_files(files: Files, options: Options) -> Report:
     if signed:
         signed.check(report, files.scanner)
     if later or any(each.record.seen.keys() & {Input.name, ChainStep.name} for each in contexts):
-        from asrun_verify.judging.chain import add_chain
+        from asrun_verify.judging.chain import Chain
 
         def judge_later(step: LaterStep) -> tuple[Report, list[LaunchContext]]:
             plain = Options(strict=options.strict, notes=options.notes, notes_key=options.notes_key)
             return _judge_record(Files(step.tree), step.manifest, step.digest, plain, policy)[:2]
 
-        add_chain(
-            report, contexts, tree, [(each, *judge_later(each)) for each in later], stores, options.notes_key
-        )
+        chain = Chain(report, tree, manifest.seal if manifest else None, stores, options.notes_key)
+        chain.add(contexts, [(each, *judge_later(each)) for each in later])
+        if only:
+            chain.narrow_to(only)
+        chain.add_unchecked()
     if tree.failure:
         raise tree.failure
     _say_what_was_skipped(report, files)
@@ -171,6 +190,8 @@ def _judge_record(
     report.findings += _identity(manifest, digest, files, options)
     stores = _read_notes(report, manifest.seal if manifest else None, files, options, policy)
     elsewhere = _elsewhere(options)
+    if manifest and (others := models_beside_a_step(manifest, files.tree)):
+        files = Files(Part.without(files.tree, others), files.scanner.progress)
     contexts, found = load_launches(manifest, files, options.config, elsewhere)
     report.findings += found
     for context in contexts:

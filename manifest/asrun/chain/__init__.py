@@ -5,8 +5,12 @@ A step is a command that took no optimizer step, such as a merge or the preparat
 | Part | Job |
 |---|---|
 | `touched.py` | Lists the paths that the command read, wrote or named |
-| `inputs.py` | Turns those into artifacts, which are known by their content |
+| `step_sources.py`, `trainings.py` | Decide which of those are the inputs of a step, and of a training |
+| `origins.py`, `nearby.py` | Find by content the recorded model that some weights came from |
+| `inputs.py` | Turns inputs into artifacts, which are known by their content |
+| `shares.py` | Says which command made each file of a recorded folder |
 | `carrying.py` | Verifies an input, and copies its record |
+| `lineage.py` | Reads the records that led to an input |
 | `prepared.py` | Tells whether prepared data's own inputs have changed |
 | `earlier_records.py` | Decides what becomes of the records that the output directory has already |
 | `step.py` | Writes and seals a step's record |

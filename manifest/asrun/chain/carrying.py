@@ -1,79 +1,142 @@
 """Verifies an input while its files are at hand, and copies its record into the output."""
 
+import os
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from asrun.chain.lineage import Maker
-from asrun.publishing import publish, set_aside
+from asrun.chain.shares import Share, Shares, shares_of
+from asrun.chain.touched import Touched
+from asrun.publishing import publish, set_aside, verdicts
 from asrun.publishing.destination import Destination
+from asrun.publishing.own_files import is_of_asrun
+from asrun.publishing.programs import is_a_retry
 from asrun.publishing.spooled_launches import launches_of
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.journal import warn
 from asrun_schema.manifest import ANCESTORS, CARRIED_NOTES, MANIFEST_PATH, PROVENANCE, Manifest
 from asrun_schema.probe_evidence.chain import Error, Input
+from asrun_schema.values import Content
 from asrun_verify.errors import CannotJudge
 from asrun_verify.notes.store import open_stores
-from asrun_verify.record.file_roles import role_of
-from asrun_verify.record.later_steps import later_steps
+from asrun_verify.record.file_roles import is_loaded, is_weights, role_of
+from asrun_verify.record.later_steps import is_a_step
 from asrun_verify.record.launches import read_manifest, resume_chain
 from asrun_verify.report import Report
+from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.tree import LocalTree, Tree
 from asrun_verify.values.plain_data import publishable
-from asrun_verify.verdicts import Finding
-from asrun_verify.verify import Options, verify
-
-_NOT_CARRIED = ("required-field", "gate-never-ran", "correction", "note-damaged")
-"""The findings of the policy and the notes, which are applied again by whoever verifies."""
+from asrun_verify.verify import Options, verify_files
 
 
 class Carrier:
     """Copies the records of a command's inputs into one `provenance/` folder."""
 
     def __init__(
-        self, provenance: Path, output: Path, started: float, own_launches: Collection[str] = ()
+        self, provenance: Path, outputs: list[Path], touched: Touched, own_launches: Collection[str] = ()
     ) -> None:
         """`own_launches` are those of the record that is being made: a resumed launch is no ancestor."""
-        self._own_launches = own_launches
-        self._provenance, self._output, self._started = provenance, output, started
+        self._provenance, self._touched, self._own_launches = provenance, touched, own_launches
+        self.outputs = [folder.resolve() for folder in outputs]
+        """The folders that the command has changed, so that their earlier records cannot be verified now."""
         self.of_folder: dict[Path, Input] = {}
         self.makers: list[Maker] = []
+        self._shares: dict[Path, Shares | None] = {}
+        self._unreadable: dict[Path, str] = {}
+
+    def shares_in(self, folder: Path) -> Shares | None:
+        """Say which command made each file of a folder. Returns None if it has no record that can be read."""
+        if folder not in self._shares:
+            self._shares[folder] = None
+            try:
+                is_aside = folder in self.outputs and not (folder / MANIFEST_PATH).exists()
+                tree = LocalTree((set_aside.place_of(folder) if is_aside else None) or folder)
+                if found := read_manifest(tree):
+                    self._shares[folder] = shares_of(folder, tree, *found)
+            except CannotJudge as error:
+                if is_of_asrun(folder / MANIFEST_PATH):
+                    self._unreadable[folder] = f"its record cannot be read: {error}"
+        return self._shares[folder]
+
+    def is_its_own(self, share: Share) -> bool:
+        """Tell whether a record is of this very command, or of an earlier try of it that failed as a step."""
+        launch, command = share.maker.manifest.launches[-1:], self._touched.launcher.identity.command
+        if any(last.id in self._own_launches for last in launch):
+            return True
+        is_here = share.maker.folder in self.outputs
+        return (
+            share.has_failed
+            and is_a_step(share.maker.manifest)
+            and is_a_retry(launch[0].identity.command, command, into_one_folder=is_here)
+        )
 
     def carry(self, folder: Path, shown: str, read: list[str]) -> Iterator[Input]:
-        """Carry the folder's own record, and those of the later steps that made something which was read."""
-        try:
-            tree = LocalTree(folder)
-            manifest, digest = read_manifest(tree) or (None, "")
-            if manifest is None or (manifest.seal and manifest.seal.sealed > self._started):
-                raise CannotJudge("it was recorded again while the command ran")
-        except CannotJudge as error:
-            warn(f"the record of {folder.name} is not carried on: {error}")
+        """Carry the records of the commands that made these files of a folder."""
+        if (shares := self.shares_in(folder)) is None:
+            yield from [_unjudged(shown, self._unreadable[folder])] if folder in self._unreadable else []
             return
-        if manifest.launches and manifest.launches[-1].id in self._own_launches:
+        read = _with_what_folders_hold(read, shares)
+        by_record: dict[str, list[str]] = {}
+        for path in read:
+            if (share := shares.of(path)) and not self.is_its_own(share):
+                by_record.setdefault(share.maker.digest, []).append(path)
+        chosen = _with_their_sources(by_record, shares)
+        if any(self._is_newer_than_the_read(each, by_record.get(each.maker.digest, [])) for each in chosen):
+            yield _unjudged(shown, "it was made and recorded again while the command ran")
             return
-        own = self.of_folder[folder] = _as_input(shown, manifest, digest, read)
-        findings: list[Finding] = []
-        # The command has changed its own output since. That record stays there, and is judged there.
-        if folder != self._output:
-            report = verify(folder, Options(all=True, quick=own.is_checkpoint))
-            own.launches, findings = [launch.id for launch in report.launches], report.findings
-            if not own.is_checkpoint:
-                _add_verdict(own, report)
-            copy_record(tree, manifest, digest, self._provenance)
-            self._copy_notes(tree, report)
-        yield own
-        of_later_steps: set[str] = set()
-        for step in later_steps(tree, manifest.seal)[0] if manifest.seal else []:
-            if not step.folder and (made := (step.tree.places - step.rewritten).intersection(read)):
-                of_later_steps |= made
-                copy_record(step.tree, step.manifest, step.digest, self._provenance)
-                self.makers.append(Maker(folder, step.tree, step.manifest, step.digest))
-                later = _as_input(shown, step.manifest, step.digest, sorted(made))
-                later.errors = _errors([each for each in findings if each.step == step.digest])
-                yield later
-        if not of_later_steps.issuperset(read):
-            self.makers.append(Maker(folder, tree, manifest, digest))
+        report = None
+        if chosen and folder not in self.outputs:
+            report = self._verify(folder, quick=all(role_of(f"{path}/") == "checkpoint" for path in read))
+        for share in chosen:
+            paths = by_record.get(share.maker.digest, [])
+            source = self._carry_share(share, shown, paths, report)
+            if paths:
+                self.of_folder.setdefault(folder, source)
+                self.makers.append(share.maker)
+            yield source
+
+    def _is_newer_than_the_read(self, share: Share, paths: list[str]) -> bool:
+        """Tell whether a record was sealed while the command ran, and may describe newer files than it read.
+
+        If all those files were only read once they had been written, as in a pipeline, it describes them.
+        """
+        seal, touched = share.maker.manifest.seal, self._touched
+        if not seal or seal.sealed <= touched.launcher.identity.started:
+            return False
+        return any(touched.was_rewritten_after_the_read(share.maker.folder / path) for path in paths)
+
+    def _carry_share(self, share: Share, shown: str, read: list[str], report: Report | None) -> Input:
+        source = _as_input(shown, share.maker.manifest, share.maker.digest, read)
+        if share.kept:
+            source = msgspec.structs.replace(share.kept, path=shown, kept={})
+        elif report is None:
+            verdicts.add_remembered(source)
+        else:
+            verdicts.add_verdict(source, report, share.files)
+        # A file that was moved out to be read is missing from its folder, and that is no fault of its run.
+        source.errors = [e for e in source.errors if e.code != "file-missing" or e.path not in read]
+        if source.is_checkpoint:
+            source.errors, source.checks = [], []
+        if source.is_checkpoint or not any(is_weights(path) for path in read or share.models):
+            source.unjudged = source.weights_gap = None
+        maker = share.maker
+        copy_record(maker.tree, maker.manifest, maker.digest, self._provenance, source.launches)
+        if (shares := self._shares[maker.folder]) and share is not shares.own:
+            _copy_ancestors(shares.own.maker.tree, self._provenance)
+        return source
+
+    def keep(self, share: Share, shown: str) -> Input | None:
+        """Carry the record of an earlier command whose models are still in the output, if any are."""
+        folder = share.maker.folder
+        left = {p: sha256 for p, sha256 in share.models.items() if self._touched.is_older(folder / p)}
+        if not left or self.is_its_own(share):
+            return None
+        source = self._carry_share(share, shown, sorted(left), None)
+        return msgspec.structs.replace(source, kept=left, seen=False)
 
     def carry_unpublished(self, folder: Path, shown: str, read: list[str]) -> Iterator[Input]:
         """Carry the record of a training that is still running, or was killed, from its spool."""
@@ -92,17 +155,54 @@ class Carrier:
                 yield own
 
     def audit(self, folder: Path, found: Input) -> None:
-        """Judge an adapter that has no record by its files, and add the verdict to its input."""
-        report = verify(folder, Options(all=True))
-        _add_verdict(found, report)
-        self._copy_notes(LocalTree(folder), report)
+        """Judge an adapter that has no record by its files, and add its errors to its input."""
+        if report := self._verify(folder, quick=False):
+            verdicts.add_verdict(found, report)
+            found.unjudged = found.weights_gap = None
 
-    def _copy_notes(self, tree: Tree, report: Report) -> None:
+    def _verify(self, folder: Path, quick: bool) -> Report | None:
+        """Verify a folder, and copy its notes. Returns None if it cannot be read."""
+        try:
+            report = verify_files(Files(tree := LocalTree(folder)), Options(all=True, quick=quick))
+        except (CannotJudge, OSError) as error:
+            warn(f"{folder.name} could not be verified: {error}")
+            return None
         with suppress(CannotJudge):
             for store in open_stores(tree, None)[0] if report.notes else []:
                 for path in store.sizes:
                     if path.startswith(f"{report.artifact_id}/"):
                         _put(self._provenance, f"{CARRIED_NOTES}/{path}", store.read(path))
+        return report
+
+
+def _with_what_folders_hold(read: list[str], shares: Shares) -> list[str]:
+    """Put its files in the place of each folder. Of one with a model, only those that a loader takes."""
+    known = dict.fromkeys([*(path for each in shares.all for path in each.files), *shares.unrecorded])
+    found = []
+    for path in read:
+        start = "" if path == "." else f"{path}/"
+        inside = [] if path in known else [each for each in known if each.startswith(start)]
+        inside = [each for each in inside if role_of(each) == "shipped"] or inside
+        names = {each: each.removeprefix(start) for each in inside}
+        model = [each for each, name in names.items() if is_loaded(name)]
+        found += (model if any(map(is_weights, model)) else inside) or [path]
+    return found
+
+
+def _with_their_sources(digests: Collection[str], shares: Shares) -> list[Share]:
+    """List these commands, and the others of the same folder that they read from."""
+    chosen = [each for each in shares.all if each.maker.digest in digests]
+    for share in chosen:  # The list grows.
+        sources = {each.record for each in share.inputs if not each.kept}
+        sources -= {each.maker.digest for each in chosen}
+        chosen += [each for each in shares.all if each.maker.digest in sources]
+    return chosen
+
+
+def _unjudged(shown: str, why: str) -> Input:
+    """Stand for an input whose record cannot be had, so that it does not drop out of the chain in silence."""
+    warn(f"the record of {os.path.basename(shown)} is not carried on: {why}")
+    return Input(shown, "folder", Content.of_text(shown).sha256, 0, unjudged=publishable(why))
 
 
 def _as_input(shown: str, manifest: Manifest, digest: str, read: list[str]) -> Input:
@@ -110,15 +210,25 @@ def _as_input(shown: str, manifest: Manifest, digest: str, read: list[str]) -> I
     size = sum(file.size for file in seal.files if file.role == "shipped") if seal else 0
     found = Input(shown, "folder", seal.artifact_id if seal else digest, size, True, digest)
     found.launches = [launch.id for launch in resume_chain(manifest)]
-    found.is_checkpoint = all(role_of(f"{path}/") == "checkpoint" for path in read)
+    found.is_checkpoint = bool(read) and all(role_of(f"{path}/") == "checkpoint" for path in read)
     return found
 
 
-def copy_record(tree: Tree, manifest: Manifest, digest: str, provenance: Path) -> None:
-    """Put a record, and all those that it carries, among the ancestors in a `provenance/` folder."""
-    own = [MANIFEST_PATH, *(path for launch in manifest.launches for path in launch.evidence)]
+def copy_record(
+    tree: Tree, manifest: Manifest, digest: str, provenance: Path, launches: Collection[str] = ()
+) -> None:
+    """Put a record, and all those that it carries, among the ancestors in a `provenance/` folder.
+
+    With `launches`, the evidence of the folder's other launches is left behind, since it is never judged.
+    """
+    judged = (launch for launch in manifest.launches if not launches or launch.id in launches)
+    own = [MANIFEST_PATH, *(path for launch in judged for path in launch.evidence)]
     for path in filter(tree.sizes.__contains__, own):
         _put(provenance, f"{ANCESTORS}/{digest[:16]}/{path.removeprefix(f'{PROVENANCE}/')}", tree.read(path))
+    _copy_ancestors(tree, provenance)
+
+
+def _copy_ancestors(tree: Tree, provenance: Path) -> None:
     for path in tree.sizes:
         if path.startswith(f"{ANCESTORS}/"):
             _put(provenance, path, tree.read(path))
@@ -126,31 +236,3 @@ def copy_record(tree: Tree, manifest: Manifest, digest: str, provenance: Path) -
 
 def _put(provenance: Path, path: str, data: bytes) -> None:
     write_whole(provenance / path.removeprefix(f"{PROVENANCE}/"), data)
-
-
-def _add_verdict(found: Input, report: Report) -> None:
-    found.errors = _errors([each for each in report.findings if each.step is None])
-    found.checks = sorted({p.check for f in report.fields for p in f.pairs if p.verdict == "confirmed"})
-
-
-def _errors(findings: list[Finding]) -> list[Error]:
-    """Keep the findings that a descendant inherits: errors, and acknowledged contradictions."""
-
-    def said(text: str | None) -> str | None:
-        return text and publishable(text.partition(" (acknowledged: ")[0])
-
-    return [
-        Error(
-            f.code,
-            said(f.message) or "",
-            f.verdict,
-            f.field,
-            said(f.path),
-            said(f.asked),
-            said(f.observed),
-            f.next_step,
-        )
-        for f in findings
-        if f.code not in _NOT_CARRIED
-        and (f.severity == "error" or (f.acknowledged and f.verdict == "contradicted"))
-    ]

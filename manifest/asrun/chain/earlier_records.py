@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from asrun.chain.carrying import copy_record
+from asrun.chain.lineage import inputs_in
 from asrun.chain.touched import Touched
 from asrun.publishing import own_files
-from asrun.publishing.programs import program_of
+from asrun.publishing.programs import is_a_retry, program_of
 from asrun_schema.manifest import ANCESTORS, PROVENANCE, STEPS, Manifest
 from asrun_schema.probe_evidence.chain import ChainStep, Input
 from asrun_verify.errors import CannotJudge
@@ -20,10 +21,13 @@ from asrun_verify.storage.tree import LocalTree
 class EarlierRecords:
     """A directory's own record and its later steps, just after a command has written `written` there."""
 
-    def __init__(self, tree: LocalTree, manifest: Manifest, digest: str, written: list[str]) -> None:
+    def __init__(
+        self, tree: LocalTree, manifest: Manifest, digest: str, written: list[str], touched: Touched
+    ) -> None:
         if manifest.seal is None:
             raise CannotJudge("it holds the record of a run that was never sealed")
         self._tree, self._manifest, self._digest, self._written = tree, manifest, digest, set(written)
+        self._touched = touched
         record = last_record(manifest, tree) if is_a_step(manifest) else LaunchRecord([])
         self._steps = [step for step in later_steps(tree, manifest.seal)[0] if not step.folder]
         older = (typed(one.value, ChainStep).older for one in record.seen.get(ChainStep.name, []))
@@ -38,20 +42,30 @@ class EarlierRecords:
         """
         rewritten, gone = self._made & self._written, self._made - self._tree.sizes.keys()
         is_redone = self._made <= rewritten | gone or bool(rewritten and gone)
-        return is_a_step(self._manifest) and (is_redone or any(map(holds_a_model, rewritten)))
+        is_remade = is_redone or self._is_a_retry or any(map(holds_a_model, rewritten))
+        return is_a_step(self._manifest) and is_remade
 
-    def read_in_place(self, touched: Touched) -> list[Path]:
+    @property
+    def _is_a_retry(self) -> bool:
+        """Tell whether the directory's own step failed, and has now been run again or written over."""
+        last, command = self._manifest.launches[-1:], self._touched.launcher.identity.command
+        is_again = any(each.exit_code and is_a_retry(each.identity.command, command, False) for each in last)
+        return is_again or (any(each.exit_code for each in last) and not self._made.isdisjoint(self._written))
+
+    def read_in_place(self) -> list[Path]:
         """List the recorded files that the command read, and then wrote again or deleted."""
         root, recorded = self._tree.root, self._made.union(*(_shipped(s.manifest) for s in self._steps))
         changed = {root / path for path in recorded if not self._is_untouched(path)}
-        return [path for path in map(Path.resolve, touched.read_first) if path in changed]
+        opened = (path for path, was_read in self._touched.watched.items() if was_read)
+        return [path for path in map(Path.resolve, [*self._touched.read_first, *opened]) if path in changed]
 
-    def unseen_in_place(self, touched: Touched, inputs: list[Input]) -> list[Path]:
+    def unseen_in_place(self, inputs: list[Input]) -> list[Path]:
         """List the rewritten files that a step must have been made from, though it was not seen to read them.
 
         A model comes from a model. Data that had sources comes from itself if the step shows no other, or if
         another program than the one that made it names it, and not as an output.
         """
+        touched, inputs = self._touched, [each for each in inputs if not (each.kept or each.unread)]
         others = [each for each in inputs if each.kind != "tokenizer" and not self._is_own(each)]
         has_a_model = any(each.kind in ("model", "adapter") or holds_a_model(each.path) for each in others)
         named = {touched.path_of(value) for key, (value, _) in touched.user_set.items() if not is_output(key)}
@@ -59,7 +73,7 @@ class EarlierRecords:
         found, program = [], program_of(touched.launcher.identity.command)
         for tree, manifest in [(self._tree, self._manifest), *((s.tree, s.manifest) for s in self._steps)]:
             made = self._made if manifest is self._manifest else _shipped(manifest)
-            sources = _inputs(last_record(manifest, tree)) if is_a_step(manifest) else []
+            sources = inputs_in(last_record(manifest, tree)) if is_a_step(manifest) else []
             sources = [each for each in sources if each.seen or not self._is_own(each)]
             is_another = any(program_of(each.identity.command) != program for each in manifest.launches[-1:])
             for path in sorted(path for path in made if not self._is_untouched(path)):
@@ -87,7 +101,7 @@ class EarlierRecords:
             and not (
                 had_a_model
                 and any(
-                    each.record == self._digest for each in _inputs(last_record(step.manifest, step.tree))
+                    each.record == self._digest for each in inputs_in(last_record(step.manifest, step.tree))
                 )
             )
         ]
@@ -128,7 +142,3 @@ class EarlierRecords:
 
 def _shipped(manifest: Manifest) -> set[str]:
     return {file.path for file in manifest.seal.files if file.role == "shipped"} if manifest.seal else set()
-
-
-def _inputs(record: LaunchRecord) -> list[Input]:
-    return [typed(one.value, Input) for one in record.seen.get(Input.name, [])]

@@ -4,30 +4,28 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from asrun.chain.carrying import Carrier
 from asrun.chain.lineage import Maker, lineage
-from asrun.chain.touched import Touched, record_around
+from asrun.chain.origins import Origins
+from asrun.chain.step_sources import StepSources, kind_of
+from asrun.chain.touched import Touched
 from asrun.publishing.unpublished import unpublished_directories
 from asrun.recorder.content import content_of
-from asrun_schema.probe_evidence.chain import Input, InputKind
+from asrun_schema.manifest import MANIFEST_PATH
+from asrun_schema.probe_evidence.chain import Input
 from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import token_ids
-from asrun_verify.artifacts.weights import entry_of
 from asrun_verify.errors import CannotJudge, Unobserved
-from asrun_verify.record.file_roles import is_loaded, is_weights, role_of
-from asrun_verify.record.seal import take_seal
+from asrun_verify.record.file_roles import artifact_id, role_of
 from asrun_verify.storage.parsed_files import Files
-from asrun_verify.storage.parts import Part
-from asrun_verify.storage.scan import Scanner
 from asrun_verify.storage.tree import LocalTree
 from asrun_verify.values.plain_data import publishable
 
-_OF_A_FOLDER = ("config.json", "adapter_config.json", "state.json", "dataset_dict.json")
-_BOOKKEEPING = re.compile(r"dataset_infos?\.json|.*\.(ya?ml|toml|cfg|ini|md|arrow)")
-_MOST_FILES = 200
+_MAPPED = re.compile(r"(.*/)?cache-[^/]*\.arrow")
 
 
 def files_of(path: Path) -> Files:
@@ -52,19 +50,15 @@ def content_at(path: Path) -> Content:
     if not path.is_dir():
         return content_of(path)
     try:
-        tree = LocalTree(path)
-        caches = {each for each in tree.sizes if re.fullmatch(r"(.*/)?cache-[^/]*\.arrow", each)}
-        seal = take_seal(Scanner(Part.without(tree, caches)), shipped_only=True)
+        sizes = LocalTree(path).sizes
     except CannotJudge as error:
         raise OSError(0, str(error)) from None
-    return Content(seal.artifact_id, sum(file.size for file in seal.files))
-
-
-def kind_of(path: Path) -> InputKind:
-    if path.is_file():
-        return "file"
-    top = Files(LocalTree(path))
-    return "adapter" if entry_of(top, "", "adapter") else "model" if entry_of(top, "", "model") else "folder"
+    names = [each for each in sizes if each != MANIFEST_PATH and not _MAPPED.fullmatch(each)]
+    names = [each for each in names if role_of(each) == "shipped"] or names
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        digests = list(pool.map(lambda name: content_of(path / name).sha256, names))
+    files = ((name, digest, role_of(name)) for name, digest in zip(names, digests, strict=True))
+    return Content(artifact_id(files), sum(map(sizes.__getitem__, names)))
 
 
 class Inputs:
@@ -73,6 +67,8 @@ class Inputs:
     def __init__(self, touched: Touched, output: Path, carrier: Carrier) -> None:
         self.touched, self._output, self._carrier = touched, output, carrier
         self.by_path: dict[Path, Input] = {}
+        self._ancestors: dict[Path, list[Path]] = {}
+        """For each input of a step, the files that it stands for, or that it is a copy of."""
 
     def shown(self, path: Path) -> str:
         """Spell a path for the record: from the output, if both lie in the working directory."""
@@ -87,51 +83,35 @@ class Inputs:
 
     def lineage_of(self, path: Path) -> Iterator[Maker]:
         """Yield the records of the commands that led to one of the inputs, the nearest first."""
-        makers = [maker for maker in self._carrier.makers if path.is_relative_to(maker.folder)]
-        return lineage(makers, self.touched.here)
+        places = (self.touched.recorded_place(each) for each in self._ancestors.get(path, [path]))
+        folders = {place[0] for place in places if place}
+        return lineage([each for each in self._carrier.makers if each.folder in folders], self.touched.here)
 
-    def of_a_training(self, outputs: list[Path]) -> list[Input]:
-        """Return the inputs that have a record. The training's own checks cover its base model and data."""
-        read = (path for path in self.touched.read if _makes_an_ancestor(path) and path.name != "config.json")
-        paths = [
-            path
-            for path in [*read, *self.touched.given]
-            if not any(map(path.resolve().is_relative_to, outputs))
-        ]
-        return list(self._records(paths))
-
-    def of_a_step(self, makes_a_model: bool, in_place: list[Path] | None) -> list[Input]:
+    def of_a_step(self, models: list[Path], in_place: list[Path] | None) -> list[Input]:
         """List what a command that did not train has read.
 
-        A converter may read weights unseen, so a model that it names counts. Any other step that was not seen
-        to read them has only borrowed the config or the tokenizer. `in_place` are the files of the output
-        directory that it made its result from. With None, nothing there is an input.
+        `models` are those that it wrote. `in_place` are the files of the output directory that it made its
+        result from. With None, nothing there is an input.
         """
-        touched = self.touched
-        seen = dict.fromkeys(filter(None, map(self._artifact, touched.read)))
-        named = [path for path in touched.named if self._may_be_read(path)]
-        if makes_a_model and not any(path.is_dir() for path in (*seen, *named)):
-            named += [
-                path.parent
-                for path in touched.read
-                if is_loaded(path.name) and self._may_be_read(path.parent)
-            ]
-        paths = list(dict.fromkeys([*touched.given, *seen, *named]))[:_MOST_FILES]
-        loaded = {path.parent for path in touched.read if is_weights(path.name)} | {*touched.given}
-        borrowed = {path.parent for path in touched.read if path.name.endswith("config.json")} - loaded
-        paths = [path for path in paths if makes_a_model or path not in borrowed or kind_of(path) != "model"]
-        paths = [path for path in paths if not touched.holds_a_secret(path)]
-        paths = [path for path in paths if in_place is not None or path != self._output]
-        ancestors = [path for path in paths if _makes_an_ancestor(path)] + (in_place or [])
-        records = list(
-            self._records(
-                [p for p in ancestors if in_place is not None or not p.is_relative_to(self._output)]
-            )
-        )
+        touched, output = self.touched, self._output.resolve()
+        sources = StepSources(touched, self._output, models, Origins(touched, self._carrier))
+        paths = [path for path in sources.paths if in_place is not None or path.resolve() != output]
+        self._ancestors = {path: sources.ancestors[path] for path in paths}
+        ancestors = [each for path in paths for each in self._ancestors[path]]
+        if in_place is None:
+            places = ((each, self.touched.recorded_place(each)) for each in ancestors)
+            ancestors = [each for each, place in places if not place or place[0] != output]
+        records = list(self.records([*ancestors, *(in_place or [])]))
+        read = {
+            *touched.read,
+            *(above for folder in sources.read_folders for above in (folder, *folder.parents)),
+        }
         for path in paths:
             with suppress(OSError):
-                own = self._carrier.of_folder.get(path) or self._by_content(path)
-                own.kind, own.seen = kind_of(path), any(each.is_relative_to(path) for each in touched.read)
+                is_an_ancestor = bool(self._ancestors[path])
+                own = self._carrier.of_folder.get(path.resolve()) if is_an_ancestor else None
+                own = own or self._by_content(path)
+                own.kind, own.seen, own.unread = kind_of(path), path in read, path in sources.unread
                 self.by_path[path] = own
         tokenizers = []
         for folder in self.tokenizers:
@@ -140,56 +120,31 @@ class Inputs:
                 self.by_path.setdefault(folder, tokenizers[-1])
         return list({id(each): each for each in (*self.by_path.values(), *records, *tokenizers)}.values())
 
-    def _records(self, paths: list[Path]) -> Iterator[Input]:
-        """Carry the record around each of these paths into the output, and yield it as an input."""
+    def records(self, paths: list[Path]) -> Iterator[Input]:
+        """Carry the record that made each of these paths into the output, and yield it as an input."""
         here, read = self.touched.here, dict[Path, list[str]]()
         of_others = unpublished_directories(self._output, self.touched.spool_folder)
-        unpublished = {each for each in of_others if not here.is_relative_to(each)}
-        for path in paths:
-            spooled = (folder for folder in (path, *path.parents) if folder in unpublished - {self._output})
-            if folder := record_around(path, here) or next(spooled, None):
-                read.setdefault(folder, []).append(path.relative_to(folder).as_posix())
+        unpublished = {each for each in of_others if not here.is_relative_to(each)} - {*self._carrier.outputs}
+        for path in dict.fromkeys(paths):
+            if place := self._place_of(path, unpublished):
+                read.setdefault(place[0], []).append(place[1].relative_to(place[0]).as_posix())
         for folder, inside in read.items():
             carry = self._carrier.carry_unpublished if folder in unpublished else self._carrier.carry
             yield from carry(folder, self.shown(folder), inside)
+
+    def _place_of(self, path: Path, unpublished: set[Path]) -> tuple[Path, Path] | None:
+        """Find the folder whose record covers a path, even from the spool, and the path there."""
+        if place := self.touched.recorded_place(path):
+            return place
+        real, known = path.resolve(), unpublished | {*self._carrier.outputs}
+        return next(((folder, real) for folder in (real, *real.parents) if folder in known), None)
 
     def _by_content(self, path: Path) -> Input:
         content = content_at(path)
         found = Input(
             self.shown(path), kind_of(path), content.sha256, content.size, text_sha256=content.text_sha256
         )
-        if found.kind == "adapter" and not record_around(path, self.touched.here):
+        is_unrecorded = self._ancestors[path] and not any(self.lineage_of(path))
+        if found.kind == "adapter" and is_unrecorded and not self.touched.recorded_place(path):
             self._carrier.audit(path, found)
         return found
-
-    def _artifact(self, path: Path) -> Path | None:
-        """Return the input that a file stands for: itself, or the model or dataset that it is a part of."""
-        if self.touched.is_new(path) or not path.parent.is_dir():
-            return None
-        if path.name in _OF_A_FOLDER or (is_weights(path.name) and is_loaded(path.name)):
-            is_split = (path.parent.parent / "dataset_dict.json").is_file()
-            is_whole = path.name != "config.json" or kind_of(path.parent) != "folder"
-            folder = path.parent.parent if is_split else path.parent
-            return folder if is_whole and not self.touched.here.is_relative_to(folder) else None
-        is_hidden = any(part.startswith(".") for part in set(path.parts) - set(self.touched.here.parts))
-        is_a_part = is_loaded(path.name) and path.name != "chat_template.jinja"
-        is_data = not (
-            is_hidden or is_a_part or _BOOKKEEPING.fullmatch(path.name) or path in self.touched.configs
-        )
-        return path if is_data and path.is_file() else None
-
-    def _may_be_read(self, path: Path) -> bool:
-        """Tell whether a path that is only named counts as an input. A folder may be a cache of any size."""
-        if path.is_file():
-            return not self.touched.is_new(path)
-        is_an_artifact = any(
-            os.path.isfile(path / name) for name in (*_OF_A_FOLDER, "provenance/manifest.json")
-        )
-        is_made = path == self._output and any(is_loaded(each) for each in self.touched.new_files(path))
-        return is_an_artifact and not is_made and not self.touched.here.is_relative_to(path)
-
-
-def _makes_an_ancestor(path: Path) -> bool:
-    """Tell whether reading this file descends from its run. Borrowing a tokenizer or a log does not."""
-    is_borrowed = is_loaded(path.name) and not is_weights(path.name) and path.name not in _OF_A_FOLDER
-    return not is_borrowed and role_of(path.name) not in ("log", "card")

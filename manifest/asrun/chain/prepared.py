@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from asrun.chain.inputs import Inputs, content_at, vocabulary
-from asrun.chain.lineage import Maker
-from asrun_schema.probe_evidence.chain import ChainStep, Input, Staleness
+from asrun.chain.lineage import Maker, inputs_in, step_in
+from asrun_schema.probe_evidence.chain import Input, Staleness
 from asrun_verify.errors import Unobserved
-from asrun_verify.record.evidence import LaunchRecord, typed
+from asrun_verify.record.evidence import LaunchRecord
 from asrun_verify.record.later_steps import carried_record
 from asrun_verify.record.launches import last_record, read_manifest
 from asrun_verify.storage.tree import LocalTree
@@ -16,11 +16,10 @@ from asrun_verify.storage.tree import LocalTree
 
 def staleness(maker: Maker, inputs: Inputs) -> Staleness | None:
     """Compare what a step read with what is there now. Returns None unless that step prepared data."""
-    record = last_record(maker.manifest, maker.tree)
-    steps = [typed(one.value, ChainStep) for one in record.seen.get(ChainStep.name, [])]
-    if not steps or steps[0].kind not in ("data", "other"):
+    record = maker.record
+    if not (step := step_in(record)) or step.kind not in ("data", "other"):
         return None
-    found = Staleness(maker.folder.name, templates=steps[0].templates)
+    found = Staleness(maker.folder.name, templates=step.templates)
     for (path, _), source in _sources(record, maker).items():
         if source.kind == "tokenizer":
             name, is_same = "the tokenizer", _has_vocabulary(inputs, source)
@@ -39,7 +38,7 @@ def _sources(record: LaunchRecord, maker: Maker) -> dict[tuple[Path, str], Input
     """
     own: dict[tuple[Path, str], Input] = {}
     inherited: dict[tuple[Path, str], Input] = {}
-    for source in (typed(one.value, Input) for one in record.seen.get(Input.name, [])):
+    for source in (each for each in inputs_in(record) if not (each.kept or each.unread or each.unjudged)):
         path = Path(os.path.normpath(maker.folder / os.path.expanduser(source.path)))
         if path != maker.folder or source.kind == "tokenizer":
             own[path, source.kind] = source

@@ -3,22 +3,23 @@
 import os
 import shlex
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from asrun.capture.command_line import words
 from asrun.capture.config_files import is_config
 from asrun.recorder import file_records
-from asrun.recorder.file_records import OpenedFile
+from asrun.recorder.file_records import MaybeAnInput, NewWhenRead, OpenedFile, WatchedFile
 from asrun.recorder.spool import SpoolFolder
-from asrun_schema.manifest import COMMAND_LINE, MANIFEST_PATH, Source
+from asrun_schema.manifest import COMMAND_LINE, MANIFEST_PATH, PROVENANCE, Source
 from asrun_verify.errors import CannotJudge
 from asrun_verify.fields.from_config import ConfigFile, load_config
 from asrun_verify.record.file_roles import is_weights
-from asrun_verify.storage.tree import LocalTree
+from asrun_verify.storage.tree import LocalTree, is_part
 from asrun_verify.values.secret_names import is_about_a_secret, is_secret_name
 
 _CLOCK_TICK = 0.01
@@ -31,17 +32,62 @@ class Touched:
     def __init__(self, spool_folder: SpoolFolder) -> None:
         self.spool_folder, self.launcher = spool_folder, spool_folder.launcher
         self.here = Path(self.launcher.working_directory or Path.cwd())
-        rows = [(Path(each.path), each.written) for each in file_records.read(OpenedFile, spool_folder)]
+        log = file_records.read_all(spool_folder)
+        rows = [(Path(each.path), each.written) for each in log if isinstance(each, OpenedFile)]
+        self._new_when_read = {Path(each.path) for each in log if isinstance(each, NewWhenRead)}
         self.written = [path for path, written in rows if written]
         self.read = [path for path, written in rows if not written]
         order = {(path, written): at for at, (path, written) in enumerate(rows)}
         self.read_first = [
             path
             for (path, written), at in order.items()
-            if not written and at < order.get((path, True), at + 1)
+            if not written and at < order.get((path, True), at + 1) and path not in self._new_when_read
         ]
         """The files that it read before it wrote them, if it wrote them at all."""
+        self._around = cache(lambda folder: (real := folder.resolve(), record_around(real, None)))
         self.given = [Path(path) for path in self.launcher.inputs]
+        maybe = [each for each in log if isinstance(each, MaybeAnInput)]
+        self.read_late = [Path(each.path) for each in maybe if each.was_read]
+        """The files that it read once a training had begun. A folder stands for all of its files."""
+        self.given_to_programs = [Path(each.path) for each in maybe if not each.was_read]
+        self.watched = {Path(each.path): each.was_read for each in log if isinstance(each, WatchedFile)}
+        """Whether any program read each of these files. Of the others that is not known."""
+
+    def recorded_place(self, path: Path) -> tuple[Path, Path] | None:
+        """Follow a path's links, and return the recorded directory around it with the path that it has there.
+
+        A file that links to no record, as in the Hub's cache, belongs to the folder that it lies in. The
+        record of a folder that holds the working directory covers only its weights.
+        """
+        real = [path.resolve()] if path.is_symlink() or path.is_dir() else []
+        for start, name in [
+            *((e, "") if e.is_dir() else (e.parent, e.name) for e in real),
+            (path.parent, path.name),
+        ]:
+            resolved, folder = self._around(start)
+            if folder and (is_weights(path.name) or not self.here.is_relative_to(folder)):
+                return folder, resolved / name
+        return None
+
+    def is_older(self, path: Path) -> bool:
+        """Tell whether a file is there, with the content that it had before the command began."""
+        with suppress(OSError):
+            return not self.launcher.identity.started - _CLOCK_TICK <= path.stat().st_mtime <= time.time()
+        return False
+
+    def was_rewritten_after_the_read(self, path: Path) -> bool:
+        new = (each.resolve() for each in self._new_when_read)
+        return path.exists() and not self.is_older(path) and path not in new
+
+    def points_into(self, folder: Path) -> bool:
+        """Tell whether the command names or reads a folder, or a file in it."""
+        return folder in self._pointed_at
+
+    @cached_property
+    def _pointed_at(self) -> set[Path]:
+        weights = (path for path in self.read if is_weights(path.name))
+        paths = map(Path.resolve, (*self.suggested, *self.given_to_programs, *self.read_late, *weights))
+        return {path if path.is_dir() else path.parent for path in paths}
 
     def is_new(self, path: Path) -> bool:
         """Tell whether a file was written, or put here, since the command began."""
@@ -96,10 +142,33 @@ class Touched:
     def named(self) -> list[Path]:
         return [path for value, _ in self.user_set.values() if (path := self.path_of(value))]
 
+    def keys_naming(self, path: Path) -> list[str]:
+        return self._keys_by_path.get(path, [])
+
+    @cached_property
+    def _keys_by_path(self) -> dict[Path | None, list[str]]:
+        found: dict[Path | None, list[str]] = {}
+        for name, (value, _) in self.user_set.items():
+            found.setdefault(self.path_of(value), []).append(name)
+        return found
+
+    @cached_property
+    def suggested(self) -> list[Path]:
+        """The paths that the command may read: those in its words, its config, its shell script and the
+        environment. Any of them may be a word that is also a folder's name."""
+        texts = list(self.spool_folder.words)
+        for script in [each for each in texts if each.endswith(".sh")]:
+            with suppress(OSError, ValueError):
+                texts += (self.here / script).read_text().splitlines()
+        values = (each for value, _ in self.user_set.values() if isinstance(value, list) for each in value)
+        found = [*file_records.paths_among(texts, str(self.here)), *values, *os.environ.values()]
+        paths = dict.fromkeys([*self.named, *filter(None, map(self.path_of, found))])
+        return [path for path in paths if not self.here.is_relative_to(path)]
+
     def holds_a_secret(self, path: Path) -> bool:
         """Tell by its name, or by the key that names it, that a file's digest may give a password away."""
-        keys = (name for name, (value, _) in self.user_set.items() if self.path_of(value) == path)
-        return path.is_file() and (is_secret_name(path.stem) or any(map(is_about_a_secret, keys)))
+        is_named_so = is_secret_name(path.stem) or any(map(is_about_a_secret, self.keys_naming(path)))
+        return is_named_so and path.is_file()
 
     def outputs(self) -> list[Path]:
         """List the folders into which it put weights or a dataset, and the sealed ones that it added to."""
@@ -139,7 +208,19 @@ class Touched:
         return is_temporary or any(part.startswith(".") for part in own.parts)
 
 
-def record_around(path: Path, here: Path) -> Path | None:
+def files_under(path: Path) -> Iterator[Path]:
+    """Yield a file, or a folder's files without its record, with the top ones first."""
+    yield from [path] if os.path.isfile(path) else []
+    for folder, inner, names in os.walk(path):
+        inner[:] = sorted(name for name in inner if name != PROVENANCE and is_part(name))
+        yield from (Path(folder, name) for name in sorted(names))
+
+
+def is_a_model_folder(path: Path) -> bool:
+    return any(os.path.isfile(path / name) for name in ("config.json", "adapter_config.json"))
+
+
+def record_around(path: Path, here: Path | None) -> Path | None:
     """Find the nearest recorded directory around a path. One that holds the working directory is no input."""
-    folders = (folder for folder in (path, *path.parents) if not here.is_relative_to(folder))
+    folders = (folder for folder in (path, *path.parents) if not (here and here.is_relative_to(folder)))
     return next((folder for folder in folders if os.path.isfile(folder / MANIFEST_PATH)), None)

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from asrun.chain.trainings import add_inputs
 from asrun.launcher.finish import finish
 from asrun.publishing.destination import Destination
 from asrun.publishing.launches import group
@@ -48,7 +49,8 @@ def command(directory: str, kept: str | None) -> None:
     if last.launcher.wraps and last.launcher.exit_code == 0 and _place(last, path, directory):
         return
     try:
-        manifest = publish(Destination(path, groups), last.launcher.policy)
+        add_inputs(destination := Destination(path, groups), only_its_folder=True)
+        manifest = publish(destination, last.launcher.policy)
     except OSError as error:
         raise CannotJudge(f"{directory}: {error.strerror}") from None
     click.echo(f"{directory}: launch {manifest.launches[-1].id} is published, unsealed")

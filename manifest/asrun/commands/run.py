@@ -8,6 +8,7 @@ import click
 from asrun.api.auto import open_spool_folder
 from asrun.launcher.execute import execute, open_log, require_program
 from asrun.launcher.finish import finish, put_records_back
+from asrun.launcher.watching import watching
 from asrun_schema.manifest import Code
 from asrun_verify.errors import CannotJudge
 from asrun_verify.values.wording import listed
@@ -57,7 +58,8 @@ def command(
     try:
         if require_clean:
             _require_clean(spool_folder.launcher.identity.code)
-        spool_folder.launcher.exit_code = execute(words, spool_folder, open_log(logs[0]) if log else None)
+        with watching(spool_folder):
+            spool_folder.launcher.exit_code = execute(words, spool_folder, open_log(logs[0]) if log else None)
     except (CannotJudge, SystemExit):
         put_records_back(spool_folder)
         spool_folder.remove()

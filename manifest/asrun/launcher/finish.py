@@ -1,5 +1,6 @@
 """Seals an automatic record when the command has ended, or says why it cannot."""
 
+import re
 import shlex
 import sys
 from collections.abc import Iterable
@@ -8,9 +9,10 @@ from pathlib import Path
 
 from asrun.chain import step
 from asrun.chain.touched import Touched
+from asrun.chain.trainings import add_inputs
 from asrun.launcher.destinations import destinations_of
 from asrun.probes.files import uploads
-from asrun.publishing import publish, set_aside
+from asrun.publishing import publish, set_aside, verdicts
 from asrun.publishing.destination import Destination
 from asrun.publishing.launches import group, record_in
 from asrun.recorder.journal import warn
@@ -22,6 +24,8 @@ from asrun_verify.errors import CannotJudge
 from asrun_verify.record.failures import describe_failures
 from asrun_verify.render.text import of_one_command
 from asrun_verify.verify import Options, verify
+
+_RUNS_PYTHON = re.compile(r"\b(python[\d.]*|torchrun)(\s|$)|\.py(\s|$)")
 
 
 def finish(spool_folder: SpoolFolder, logs: Iterable[Path] = ()) -> None:
@@ -75,24 +79,42 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
 def _finish_step(spool_folder: SpoolFolder) -> bool:
     """Seal what a command that took no optimizer step made. Returns False if its spool must be kept."""
     launcher, sealed = spool_folder.launcher, []
-    if launcher.exit_code == 0 and spool_folder.path.exists():
+    if launcher.exit_code is not None and spool_folder.path.exists():
         touched = Touched(spool_folder)
         directories = [Path(launcher.directory)] if launcher.directory else touched.outputs()
         if not launcher.directory and touched.here in directories:
-            (spool_folder.path / SAVED_HERE).touch()
-            warn(_how_to_publish(spool_folder))
-            return False
+            if not launcher.exit_code:
+                (spool_folder.path / SAVED_HERE).touch()
+                warn(_how_to_publish(spool_folder))
+                return False
+            directories = []
         for directory in sorted(directories, reverse=True):
-            with progress_bar() as progress:
+            # A training that fails before its first step leaves the unsealed record of its last launch alone.
+            with progress_bar() as progress, suppress(*[CannotJudge] * bool(launcher.exit_code)):
                 sealed += [directory] * step.seal_step(directory, spool_folder, touched, progress)
+    if sealed and _has_shut_out_the_recorder(spool_folder):
+        warn(f"no training was recorded, only the files that the command wrote: {_why_nothing(spool_folder)}")
     for directory in sealed:
-        report = verify(directory, Options(policy=launcher.policy))
-        report.path = _shown(directory)
-        print_report(report, forgiving(sys.stderr))
+        verdicts.remember(report := verify(directory, Options(policy=launcher.policy)))
+        if launcher.exit_code:
+            warn(f"the command ended with status {launcher.exit_code}; {_shown(directory)} has its record")
+        else:
+            report.path = _shown(directory)
+            print_report(report, forgiving(sys.stderr))
     if not sealed:
         made = "it failed" if launcher.exit_code else "it wrote nothing into an output directory (--dir)"
         warn(f"nothing was recorded: {_why_nothing(spool_folder)}, and {made}")
     return True
+
+
+def _has_shut_out_the_recorder(spool_folder: SpoolFolder) -> bool:
+    """Tell whether the command runs Python, and no Python process of it could be recorded."""
+    texts = list(spool_folder.words)
+    for script in [each for each in texts if each.endswith(".sh")]:
+        with suppress(OSError, ValueError):
+            texts.append(Path(script).read_text())
+    has_tried = (spool_folder.path / "not-booted").exists() or any(map(_RUNS_PYTHON.search, texts))
+    return has_tried and not (spool_folder.path / "booted").exists()
 
 
 def _how_to_publish(spool_folder: SpoolFolder) -> str:
@@ -117,6 +139,8 @@ def _leave_unsealed(destination: Destination, spool_folder: SpoolFolder) -> bool
     """
     shown, status = _shown(destination.directory), spool_folder.launcher.exit_code
     try:
+        publish.make_room(destination.directory)
+        add_inputs(destination, only_its_folder=True)
         publish.publish(destination, spool_folder.launcher.policy)
     except (OSError, Malformed, CannotJudge) as error:
         warn(f"the record could not be written to {shown}: {error}; `manifest recover` tries again")
@@ -128,11 +152,12 @@ def _leave_unsealed(destination: Destination, spool_folder: SpoolFolder) -> bool
 def _seal(destinations: list[Destination], spool_folder: SpoolFolder, logs: Iterable[Path]) -> bool:
     """Seal each folder and print its verdict. Returns whether the record reached all of them."""
     reports = []
+    for destination in destinations:  # A seal replaces an earlier record, which the next folder may need.
+        with suppress(OSError, CannotJudge):  # The seal meets the same obstacle, and reports it.
+            publish.make_room(destination.directory)
+            add_inputs(destination)
     for destination in destinations:
         directory = destination.directory
-        with suppress(OSError, CannotJudge):  # The seal meets the same obstacle, and reports it.
-            publish.make_room(directory)
-            step.add_inputs(destination)
         with progress_bar() as progress:
             reports.append(
                 publish.seal(destination, Options(policy=spool_folder.launcher.policy), progress, logs)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from asrun.chain.step import add_inputs
+from asrun.chain.trainings import add_inputs
 from asrun.instrument.session import SESSION
 from asrun.launcher.destinations import folders_with_the_model, launches_by_home, oldest_first
 from asrun.probes.files.uploads import UPLOADS, Branch, HubClient, Upload, Uploads, unsent

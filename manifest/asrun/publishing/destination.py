@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from asrun.publishing.launches import LaunchGroup
+from asrun_schema.evidence import Row
 
 
 @dataclass
@@ -19,3 +20,5 @@ class Destination:
     """Whether only it and the others together hold the model."""
     resumes_from: list[Path] = field(default_factory=list)
     """Folders whose `provenance/` may hold the launches that these continue."""
+    inputs: dict[str, list[Row]] = field(default_factory=dict)
+    """What each launch read, by its id, once that has been worked out for the seal."""

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from asrun.recorder.spool import SpoolFolder
-from asrun_schema.evidence import Row
 from asrun_verify.errors import Unreadable
 from asrun_verify.record.evidence import LaunchRecord, Process
 
@@ -33,8 +32,6 @@ class LaunchGroup:
     leaders: list[Spooled]
     others: list[Spooled] = field(default_factory=list)
     id: str = ""
-    inputs: list[Row] = field(default_factory=list)
-    """What it read, once that has been worked out for the seal."""
 
     @property
     def members(self) -> list[Spooled]:

@@ -18,8 +18,14 @@ def require_room(provenance: Path) -> None:
     manifest = provenance / "manifest.json"
     if provenance.is_file():
         raise CannotJudge(f"the file {PROVENANCE} is not asrun's, and lies where the record belongs")
-    if manifest.is_file() and b"asrun-manifest" not in manifest.read_bytes():
+    if manifest.is_file() and not is_of_asrun(manifest):
         raise CannotJudge(f"{PROVENANCE}/manifest.json is not asrun's, and lies where the record belongs")
+
+
+def is_of_asrun(manifest: Path) -> bool:
+    with suppress(OSError):
+        return b"asrun-manifest" in manifest.read_bytes()
+    return False
 
 
 def manifest_in(provenance: Path) -> Manifest | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from asrun.publishing import publisher_rows, resumes, set_aside
+from asrun.publishing import publisher_rows, resumes, set_aside, verdicts
 from asrun.publishing.destination import Destination
 from asrun.publishing.example_keys import ExampleKey
 from asrun.publishing.launches import LaunchGroup
@@ -115,7 +115,8 @@ def seal(
         data = encode(msgspec.structs.replace(manifest, seal=taken))
         write_whole(directory / MANIFEST_PATH, data)
         files.tree.sizes[MANIFEST_PATH] = len(data)
-        return verify_files(files, options)
+        verdicts.remember(report := verify_files(files, options), options.strict)
+        return report
     except (CannotJudge, Malformed, OSError) as error:
         return cannot_judge(str(directory), f"the record could not be sealed and verified: {error}", True)
 

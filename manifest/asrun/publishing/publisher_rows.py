@@ -31,7 +31,7 @@ from asrun_verify.record.evidence import LaunchRecord, Process, typed
 
 def at_the_end(destination: Destination, each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
     """Return all of the publisher's rows for a launch that is published into this destination."""
-    own = [*so_far(each, record), *_ends(each), *_experiments(each), *each.inputs]
+    own = [*so_far(each, record), *_ends(each), *_experiments(each), *destination.inputs.get(each.id, [])]
     own += kept_models.rows_of(destination.directory, each)
     if WeightTrail.name in record.seen or Shards.name in record.seen:
         found = msgspec.to_builtins(output_files(destination, each, record))

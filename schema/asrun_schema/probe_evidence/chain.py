@@ -50,6 +50,8 @@ class Input(ProbeEvidence):
     kept: dict[str, str] = {}
     """The digests, by path, of the models that its command made and that are still in this directory. With
     any, the command did not read it: it saved beside it."""
+    unread: bool = False
+    """Whether the command named it, and is known not to have read it."""
     unjudged: str | None = None
     """Why it could not be judged when it was read."""
     weights_gap: str | None = None

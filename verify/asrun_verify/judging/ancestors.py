@@ -1,5 +1,6 @@
 """Judges the records that a directory carries: those of what it was made from, and of what that was."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from asrun_schema.manifest import CARRIED_NOTES, Launch, Manifest
 from asrun_schema.note import Correction
 from asrun_schema.probe_evidence.chain import ChainStep, Input
 from asrun_verify.context.sources import LaunchContext
+from asrun_verify.errors import Unreadable
 from asrun_verify.judging import findings
 from asrun_verify.judging.apply_notes import correct
 from asrun_verify.judging.deaths import deaths
@@ -27,7 +29,14 @@ from asrun_verify.verdicts import Coverage, FieldReport, Finding, Results, StepR
 
 def inputs_of(contexts: Sequence[LaunchContext]) -> list[Input]:
     seen = (typed(one.value, Input) for each in contexts for one in each.record.seen.get(Input.name, []))
-    return list({(each.path, each.sha256, each.record): each for each in seen}.values())
+    return list({(each.path, each.sha256, each.record, bool(each.kept)): each for each in seen}.values())
+
+
+def _read_by(contexts: Sequence[LaunchContext]) -> list[Input]:
+    """List what some launches read. A launch that they resumed is one of them, and so no input."""
+    own = {each.launch.id for each in contexts if each.launch}
+    read = (each for each in inputs_of(contexts) if not (each.kept or each.unread))
+    return [each for each in read if own.isdisjoint(each.launches)]
 
 
 def step_report(name: str, contexts: Sequence[LaunchContext], results: Results) -> StepReport:
@@ -36,7 +45,7 @@ def step_report(name: str, contexts: Sequence[LaunchContext], results: Results) 
         for each in contexts[-1:]
         for one in each.record.seen.get(ChainStep.name, [])
     ]
-    inputs, launch = inputs_of(contexts), contexts[-1].launch if contexts else None
+    inputs, launch = _read_by(contexts), contexts[-1].launch if contexts else None
     confirmed = (field for field in results.fields if field.verdict == "confirmed")
     return StepReport(
         name,
@@ -45,7 +54,7 @@ def step_report(name: str, contexts: Sequence[LaunchContext], results: Results) 
         results.artifact_id,
         launch.identity.command if launch else [],
         {name_of(each): each.sha256 for each in inputs if not _is_a_part(each, inputs)},
-        [each.record or each.sha256 for each in inputs if each.record or each.errors],
+        [each.record or each.sha256 for each in inputs if each.record or each.errors or each.unjudged],
         Coverage.of(results.fields),
         sorted({name for field in confirmed for name in (field.name, field.setting) if name}),
     )
@@ -75,27 +84,44 @@ def of_step(step: StepReport, found: list[Finding]) -> Iterator[Finding]:
 
 
 class Ancestry:
+    """Judges each ancestor once, and gathers their steps and errors."""
+
     def __init__(self, stores: list[Tree], keys: Keys, known: set[str]) -> None:
-        self._stores, self._keys, self._known = stores, keys, known
+        self._stores, self._keys, self.known = stores, keys, known
         self.steps: list[StepReport] = []
         """Oldest first."""
         self.findings: list[Finding] = []
+        self.results: dict[str, Results] = {}
+        """Those of each step, by its id."""
 
-    def follow(self, inputs: list[Input], trees: Sequence[Tree]) -> None:
-        """Judge the ancestors that have not been judged yet. One of `trees` carries each one's record."""
-        for source in inputs:
-            if (name := source.record or source.sha256) not in self._known:
-                self._known.add(name)
-                self._judge(source, trees)
+    def follow(self, contexts: Sequence[LaunchContext], trees: Sequence[Tree]) -> None:
+        """Judge the ancestors of these launches. One of `trees` carries each one's record."""
+        for source in _read_by(contexts):
+            if (name := source.record or source.sha256) not in self.known:
+                self.known.add(name)
+                self._judge(source, name_of(source), trees)
 
-    def _judge(self, source: Input, trees: Sequence[Tree]) -> None:
+    def judge_beside(self, source: Input, name: str, trees: Sequence[Tree]) -> None:
+        """Judge an earlier run whose model is still in the directory, unless it is an ancestor as well."""
+        if (digest := source.record or "") not in self.known:
+            self.known.add(digest)
+            count, found = len(self.steps), len(self.findings)
+            self._judge(source, name, trees)
+            for step in self.steps[count:]:
+                step.place = "beside"
+            for finding in self.findings[found:]:
+                finding.next_step = (
+                    f"An earlier run left {name} here. Make it again, or give each run a folder of its own."
+                )
+
+    def _judge(self, source: Input, name: str, trees: Sequence[Tree]) -> None:
         results = Results(
             "error", "recorded", source.path, artifact_id=source.sha256, manifest_digest=source.record
         )
         stores = [*self._stores, *(Part.under(tree, f"{CARRIED_NOTES}/") for tree in trees)]
         results.notes, results.findings = read_notes(stores, source.sha256, self._keys)
         contexts = self._launches(source, trees, results) if source.record else []
-        self.follow(inputs_of(contexts), trees)
+        self.follow(contexts, trees)
         reports = (judge_field(asked, context) for context in contexts for asked in context.fields)
         results.fields = merged([report for report in reports if report])
         if contexts:
@@ -106,8 +132,13 @@ class Ancestry:
                 correct(fields, entry, entry.note.statement, source.sha256)
         results.findings += _errors(source, list(fields.values()), contexts)
         results.fields = list(fields.values())
-        if contexts or results.findings:
-            step = step_report(name_of(source), contexts, results)
+        results.launches = [each.launch for each in contexts if each.launch]
+        if contexts or results.findings or source.unjudged:
+            step = step_report(name, contexts, results)
+            step.unjudged, step.weights_gap = source.unjudged, source.weights_gap
+            if step.weights_gap:
+                step.confirmed = [each for each in step.confirmed if each != "weights"]
+            self.results[step.id] = results
             step.not_recomputed = _not_recomputed(source, results.fields)
             self.steps.append(step)
             self.findings += of_step(step, results.findings)
@@ -116,7 +147,7 @@ class Ancestry:
         parts = [carried_record(tree, source.record or "") for tree in trees]
         part = next((part for part in parts if part.sizes), parts[0])
         found = read_manifest(part)
-        if found is None or found[1] != source.record:
+        if found is None or found[1] != source.record or _is_altered(found[0], part):
             results.findings.append(Finding("evidence-unreadable", "error", "its record is gone, or altered"))
             return []
         contexts: dict[str, LaunchContext] = {}
@@ -125,6 +156,16 @@ class Ancestry:
             contexts |= {each.launch.id: each for each in chain if each.launch}
             results.findings += [] if source.is_checkpoint else [*problems, *deaths(chain)]
         return list(contexts.values())
+
+
+def _is_altered(manifest: Manifest, tree: Tree) -> bool:
+    """Tell whether any carried evidence of a record differs from what its own seal says."""
+    sealed = (file for file in (manifest.seal.files if manifest.seal else []) if file.role == "evidence")
+    own = {path for launch in manifest.launches for path in launch.evidence} & tree.sizes.keys()
+    try:
+        return any(hashlib.sha256(tree.read(e.path)).hexdigest() != e.sha256 for e in sealed if e.path in own)
+    except Unreadable:
+        return True
 
 
 def _ends(manifest: Manifest, source: Input) -> list[int]:

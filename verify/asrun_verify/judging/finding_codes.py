@@ -40,6 +40,10 @@ CODES = {
         "With no record, loss and dtype do not count either: any model has them.",
         "--all says what each field lacks: mostly the log, the weights, or a record by `manifest run`.",
     ),
+    "ancestor-unchecked": FindingCode(
+        "A model that this one was made from could not be judged, so this one gets no pass.",
+        "Make that model again in a way that asrun can check, or acknowledge this for `weights`.",
+    ),
     "cannot-judge": FindingCode(
         "The directory, its manifest or an option could not be used, or a built-in check crashed.",
         "Fix what the message names. A crash is a bug in asrun: please report it.",
@@ -121,7 +125,7 @@ CODES = {
         "Start every node under asrun, with a spool (ASRUN_SPOOL) that all of them share.",
     ),
     "launch-failed": FindingCode(
-        "The recorded command did not exit with status 0.", "Fix the failure, and resume or train again."
+        "The recorded command did not exit with status 0.", "Fix the failure, and resume it or run it again."
     ),
     "training-died": FindingCode(
         "The process that trained was killed or ended in an error, or saved while an exception was being "

@@ -17,6 +17,7 @@ from asrun_verify.verdicts import GAPS, Coverage, FieldReport, Finding, PairRepo
 Concluded = TypeVar("Concluded", bound=Results)
 
 _SEVERITIES: list[Severity] = ["error", "warning", "note"]
+UNCHECKED_ANCESTOR = "ancestor-unchecked"
 _OF_THE_SETUP = ("config_kept", "vocabulary_kept", "end_tokens_kept", "template_kept")
 _OF_ANY_MODEL = ("loss", "dtype")
 
@@ -125,15 +126,20 @@ def conclude(report: Concluded) -> Concluded:
         report.findings[:0] = crashed
     elif any(finding.severity == "error" for finding in report.findings):
         report.status = "fail"
-    elif too_little := _too_little(report):
+    elif nothing := too_little(report):
         report.status = "error"
-        report.findings.insert(0, too_little)
+        report.findings.insert(0, nothing)
+    elif any(each.code == UNCHECKED_ANCESTOR and not each.acknowledged for each in report.findings):
+        report.status = "error"
     else:
         report.status = "pass"
     return report
 
 
-def _too_little(report: Results) -> Finding | None:
+def too_little(report: Results) -> Finding | None:
+    """Return the finding that a pass would mean nothing, or None if something was confirmed."""
+    if any(step.place == "own" and step.weights_gap and not step.unjudged for step in report.chain):
+        return None  # It did confirm its weights, before they inherited a gap.
     confirmed = [f for f in report.fields if f.verdict == "confirmed" and f.name != "code.commit"]
     # A config or a tokenizer that was kept says nothing of the weights that a step made.
     confirmed = [f for f in confirmed if all(pair.check not in _OF_THE_SETUP for pair in f.pairs)]

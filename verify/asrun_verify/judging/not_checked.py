@@ -14,7 +14,7 @@ _LAST_EPOCH_ROUNDING = 0.05
 
 def not_checked(fields: list[FieldReport], last: LaunchContext) -> dict[str, str]:
     weights = next((field for field in fields if field.setting == "weights"), None)
-    found = {"weights": weights and _of_weights(weights), "log": _of_log(last)}
+    found = {"weights": weights and _of_weights(weights), "log": _of_log(last) if last.fields else None}
     return {topic: text for topic, text in found.items() if text}
 
 

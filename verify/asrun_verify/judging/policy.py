@@ -180,7 +180,7 @@ class Policy(_Section):
         for name in self.require:
             named = [field for field in report.fields if name in (field.name, field.setting)]
             verdict = next((field.verdict for field in named if field.verdict != "confirmed"), None)
-            is_inherited = not named and any(name in step.confirmed for step in report.chain)
+            is_inherited = not named and any(name in s.confirmed for s in report.chain if s.place != "beside")
             if not is_inherited and (not named or verdict not in (None, "contradicted")):
                 message = (
                     f"the policy requires {name} to be confirmed, and it is {verdict or 'not in the run'}"

@@ -1,10 +1,11 @@
 """Decides what each file of a run directory is for, and the artifact id that follows from it."""
 
 import hashlib
+import posixpath
 import re
 from collections.abc import Iterable
 
-from asrun_schema.manifest import Role
+from asrun_schema.manifest import Role, SealedFile
 
 # These are compiled on first use: verifying an intact directory needs none of them.
 _ROLE = r"""(?xis)
@@ -58,6 +59,30 @@ def is_byproduct(path: str) -> bool:
 def is_loaded(path: str) -> bool:
     """Tell whether `from_pretrained` on the directory would take this file into account."""
     return bool(re.fullmatch(_LOADED, path))
+
+
+def is_loaded_with(path: str, folders: Iterable[str]) -> bool:
+    """Tell whether a loader would take this file at the top, or in one of these folders that hold a model."""
+    return any(is_loaded(path.removeprefix(each)) for each in {"", *folders} if path.startswith(each))
+
+
+def model_folders(files: Iterable[SealedFile]) -> set[str]:
+    """List the folders that ship weights, each with its final slash."""
+    shipped = (file.path for file in files if file.role == "shipped" and is_weights(file.path))
+    return {path[: path.rfind("/") + 1] for path in shipped}
+
+
+def other_models(older: Iterable[str], written: Iterable[str]) -> set[str]:
+    """List the models that lay in a folder before a step wrote its own beside them.
+
+    What a loader would take together with the step's files is a part of the step's model.
+    """
+    models = [path for path in written if holds_a_model(path)]
+    loaded = {posixpath.dirname(path) for path in models if is_loaded(posixpath.basename(path))}
+    parts = (posixpath.split(path) for path in older if models and holds_a_model(path))
+    return {
+        posixpath.join(folder, name) for folder, name in parts if not (folder in loaded and is_loaded(name))
+    }
 
 
 def artifact_id(files: Iterable[tuple[str, str, Role]]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 
 from asrun_schema.manifest import MANIFEST_PATH, Role, Seal, SealedFile
 from asrun_verify.errors import CannotJudge
-from asrun_verify.record.file_roles import artifact_id, is_byproduct, is_loaded, role_of
+from asrun_verify.record.file_roles import artifact_id, is_byproduct, is_loaded_with, model_folders, role_of
 from asrun_verify.storage.scan import SMALL, FileScan, Scanner, shares_the_pass
 from asrun_verify.values.wording import listed
 from asrun_verify.verdicts import Finding, Severity
@@ -123,8 +123,10 @@ def _locate(file: SealedFile, scan: FileScan) -> str:
 
 
 def _added(seal: Seal, sizes: dict[str, int]) -> Iterator[Finding]:
-    for path in sorted(sizes.keys() - {file.path for file in seal.files} - {MANIFEST_PATH, _OF_THE_HUB}):
-        if is_loaded(path):
+    added = sorted(sizes.keys() - {file.path for file in seal.files} - {MANIFEST_PATH, _OF_THE_HUB})
+    folders = model_folders(seal.files) if added else ()
+    for path in added:
+        if is_loaded_with(path, folders):
             yield Finding(
                 "file-added", "error", f"{path} was added after the seal, and a loader reads it", path=path
             )

@@ -120,15 +120,15 @@ def step_rows(report: Results) -> list[StepRow]:
 
 
 def _step_row(step: StepReport) -> StepRow:
-    about = _KINDS.get(step.kind, step.kind) + {"own": ", this directory", "later": ", added later"}.get(
-        step.place, ""
-    )
+    places = {"own": ", this directory", "later": ", added later", "beside": ", before this directory's run"}
+    about = _KINDS.get(step.kind, step.kind) + places.get(step.place, "")
     about += f"; {step.coverage.confirmed:,} of {counted(step.coverage.typed, 'setting')} confirmed" * bool(
         step.coverage.typed
     )
     about += f"; read {listed(step.inputs)}" * bool(step.inputs)
     gap = f"not recomputed without its files: {', '.join(step.not_recomputed)}" * bool(step.not_recomputed)
-    status = "fail" if step.errors else "pass" if set(step.confirmed) - {"code.commit"} else "unchecked"
+    is_checked = not step.unjudged and (step.not_recomputed or set(step.confirmed) - {"code.commit"})
+    status = "fail" if step.errors else "pass" if is_checked else "unchecked"
     return StepRow(status, step.name, about, gap)
 
 
