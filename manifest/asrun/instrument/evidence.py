@@ -21,6 +21,7 @@ class _Missing(NamedTuple):
 
 _missing_before_journal: list[_Missing] = []
 """Evidence that was lost before a journal was open. Every journal of the process is told of it."""
+_MOST_VALUES = 2000
 _effective_values: set[tuple[str, str, str]] = set()
 """The journal's id, the setting and the value of all that `record_effective` has written."""
 
@@ -51,9 +52,13 @@ def record_effective(setting: str, value: Any, where: str) -> None:
     """Record, once for each value, a setting as the object that does the work has it."""
     value, current = plain_data(value, setting), log()
     key = current.stamp.id, setting, repr(value)
-    if key not in _effective_values and len(_effective_values) < 2000:
+    if key in _effective_values:
+        return
+    if len(_effective_values) < _MOST_VALUES:
         _effective_values.add(key)
         current.probe(IN_FORCE + setting, value, where)
+    else:
+        current.trouble(IN_FORCE + setting, "the run's settings took more values than asrun records")
 
 
 def has_effective(setting: str) -> bool:

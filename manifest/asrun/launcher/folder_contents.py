@@ -1,5 +1,6 @@
 """Says how much of a command's trained models a folder holds."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.parts import Part
 from asrun_verify.storage.tree import LocalTree
 from asrun_verify.tensors.trained_model import Counterparts, Relation, TrainedModel, relation, trained_model
+
+_LAST_FILES = 8
+"""The folders of this many weights files are read whole, since a pipeline has one for each part."""
 
 
 def trained_models(groups: list[LaunchGroup]) -> Iterator[TrainedModel]:
@@ -54,7 +58,8 @@ def _saved_in(folder: Path) -> list[SavedModel]:
     with suppress(CannotJudge):
         tree = LocalTree(folder)
         paths = list(filter(is_weights, tree.sizes))
-        top = [path for path in paths if "/" not in path] or paths[-8:]
+        last = {posixpath.dirname(path) for path in paths[-_LAST_FILES:]}
+        top = [p for p in paths if "/" not in p] or [p for p in paths if posixpath.dirname(p) in last]
         return saved_models(Files(Part(tree, dict(zip(top, top, strict=True)))), top)
     return []
 

@@ -155,7 +155,10 @@ class Journal:
         """Record why evidence is missing. `failed` says that the recorder itself is the cause."""
         from asrun_verify.values.plain_data import publishable
 
-        if (name, reason) not in self._said and len(self._said) < 1000:
+        if (name, reason) in self._said:
+            return
+        # After very many reasons, only the first one for each kind of evidence is still recorded.
+        if len(self._said) < 1000 or all(name != said for said, _ in self._said):
             self._said.add((name, reason))
             self.write(rows.Trouble(name, publishable(reason)[:300], failed))
 

@@ -16,8 +16,6 @@ from asrun_verify.values.numbers import finite
 
 _CANDIDATE = re.compile(r"(?is)[^/]*\.safetensors|[^/]*lora[^/]*\.(bin|pth?)")
 _ALPHA_KEY = re.compile(r"(.*\.)?(lora_alpha|alpha|(ss_)?network_alpha)")
-_MOST_CANDIDATES = 16
-_MOST_ALPHAS = 2000
 _FORMATS = {"F64": "<d", "F32": "<f", "F16": "<e", "I64": "<q", "I32": "<i", "I16": "<h", "U8": "<B"}
 
 
@@ -27,7 +25,7 @@ def bare_adapter(files: Files, folder: str) -> str | None:
     """
     paths = [p for p in files.tree.sizes if p.startswith(folder) and _CANDIDATE.fullmatch(p[len(folder) :])]
     paths.sort(key=lambda p: (len(re.sub(r"\d", "", p)), [-int(n) for n in re.findall(r"\d{1,12}", p)]))
-    for path in paths[:_MOST_CANDIDATES]:
+    for path in paths:
         try:
             names = tensors_in(files, [path])
         except Unobserved:
@@ -56,7 +54,7 @@ def _read_alphas(file: BinaryIO, size: int) -> set[float]:
     found = _in_metadata(header.metadata)
     modules = {part[0] for tensor in tensors if (part := lora.part_of(tensor.name))}
     own = {f"{module}.{name}" for module in modules for name in ("alpha", "lora_alpha", "lora.alpha")}
-    for tensor in [each for each in tensors if each.name.removeprefix(lora.PREFIX) in own][:_MOST_ALPHAS]:
+    for tensor in [each for each in tensors if each.name.removeprefix(lora.PREFIX) in own]:
         file.seek(tensor.start)
         data, form = file.read(min(16, tensor.end - tensor.start)), _FORMATS.get(tensor.dtype)
         if tensor.dtype == "BF16":

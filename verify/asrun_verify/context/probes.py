@@ -22,6 +22,8 @@ Kind = TypeVar("Kind", bound=ProbeEvidence)
 
 def event_steps(sources: Sources, kind: str) -> list[int]:
     runs = probes.latest(sources, SeenEvents).steps.get(kind, [])
+    if sum(count for _, _, count in runs) >= MOST_EVENTS:
+        sources.gap = f"only the first {MOST_EVENTS:,} of those steps were compared"
     return [
         first + stride * index for first, stride, count in runs for index in range(min(count, MOST_EVENTS))
     ]

@@ -106,6 +106,10 @@ CODES = {
         "A file of the directory holds a token, key or password. It is never printed.",
         "Revoke the credential, and remove it from the file before the directory is shared.",
     ),
+    "not-searched": FindingCode(
+        "The search for credentials reads only so much text, and these files lie beyond that.",
+        "Search them with a secret scanner before the directory is shared.",
+    ),
     "leftovers": FindingCode(
         "The directory holds checkpoints of another run. They were not used as evidence.",
         "Remove them before a resume picks one, and give each run an empty output directory.",

@@ -12,7 +12,6 @@ from asrun_verify.verdicts import Finding
 
 _MARKER = re.compile(rb"asrun: launch (\d{8}T\d{6}Z-[0-9a-f]{6}) begins")
 _BLOCK = 1 << 20
-_MOST_LOGS = 200
 
 
 def marker(launch: str) -> str:
@@ -42,7 +41,7 @@ def spanning(seal: Seal, files: Files, nodes: int) -> Iterator[Finding]:
         for file in seal.files
         if file.role == "log" and not re.search(r"tfevents|\.csv$", file.path)
     ]
-    for path in logs[:_MOST_LOGS]:
+    for path in logs:
         try:
             launches = files.stream(path, _launches_in)
         except Unobserved:

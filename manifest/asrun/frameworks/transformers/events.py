@@ -3,8 +3,6 @@
 from asrun.instrument.evidence import emit
 from asrun_schema.probe_evidence.evaluation import Events
 
-_MOST_RUNS = 2000
-
 
 class EventSteps:
     """Keeps each kind's steps as runs of first step, stride and count, so that they take little room."""
@@ -18,7 +16,7 @@ class EventSteps:
         last = first + stride * (count - 1)
         if runs and step > last and (count == 1 or step == last + stride):
             runs[-1] = first, step - last, count + 1
-        elif step != last and len(runs) < _MOST_RUNS:
+        elif step != last:
             runs.append((step, 0, 1))
 
     def report(self) -> None:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from asrun.instrument.evidence import emit, record_effective
+from asrun.instrument.evidence import emit, evidence_missing, record_effective
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import Watcher
@@ -38,7 +38,7 @@ class DatasetLoads(Watcher):
 
     def report_source(self, names: list[DatasetName], data: Any) -> None:
         """Record a dataset that was loaded, with all the names by which a config may refer to it."""
-        published = [publishable(os.fspath(name)) for name in names[:_MOST_OF_A_KIND]]
+        published = [publishable(os.fspath(name)) for name in names]
         self._emit(DataSource(published, rows_of(data)))
 
     def report_sets(self, train: Any, held_out: Any) -> None:
@@ -49,8 +49,10 @@ class DatasetLoads(Watcher):
 
     def _emit(self, evidence: ProbeEvidence, where: str = "datasets") -> None:
         self._emitted[evidence.name] += 1
-        if self._emitted[evidence.name] <= _MOST_OF_A_KIND:
+        if isinstance(evidence, DataSource) or self._emitted[evidence.name] <= _MOST_OF_A_KIND:
             emit(evidence, where)
+        else:
+            evidence_missing([type(evidence)], f"only the first {_MOST_OF_A_KIND} datasets were looked at")
 
     def _install_loading(self, module: ModuleType) -> None:
         """Wrap what `load_dataset` calls, since the script may have imported it before recording began."""

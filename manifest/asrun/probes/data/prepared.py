@@ -18,7 +18,6 @@ from asrun_schema.probe_evidence.sources import EncodedAgain
 from asrun_verify.values.plain_data import publishable
 
 _EXAMPLES_A_FILE = 24
-_MOST_FILES = 16
 _LARGEST_READ_WHOLE = 64 << 20
 _FIRST_RECORDS = 2000
 _MOST_TOKENS_SEARCHED = 500_000_000
@@ -67,7 +66,7 @@ class _PreparedMatches(NamedTuple):
 def compare(files: Sequence[DataFile], prepared: Sequence[Any]) -> None:
     """Encode a sample of each file again, and record how much of it the `prepared` splits hold."""
     with SESSION.watcher(DatasetCache).encoding_again(), _no_logging():
-        samples = [(file, _encoded(file)) for file in files[:_MOST_FILES]]
+        samples = [(file, _encoded(file)) for file in files]
     for file, sample in samples:
         name = publishable(file.name)
         if sample is None or not sample.examples:

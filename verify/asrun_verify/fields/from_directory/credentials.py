@@ -10,6 +10,7 @@ from asrun_verify.errors import Unreadable
 from asrun_verify.fields.from_config import flatten
 from asrun_verify.values.secret_names import is_secret_name
 from asrun_verify.values.secrets import SHAPES, redact
+from asrun_verify.values.wording import counted, listed
 from asrun_verify.verdicts import Finding
 
 MOST_FILES = 200
@@ -27,13 +28,19 @@ _HINTS += ["AIza", "sk-", "wandb_v1_", "xox", "PRIVATE KEY", "@"]
 
 
 def leaked_credentials(directory: Directory) -> Iterator[Finding]:
+    skipped = []
     for path, text in _texts(directory):
-        if kind := _shape_in(text):
+        if text is None:
+            skipped.append(path)
+        elif kind := _shape_in(text):
             yield _finding(path, kind, True)
         elif name := next(
             (k for k, v in _KEY_AND_VALUE.findall(text) if is_secret_name(k) and _is_real(v)), None
         ):
             yield _finding(path, f"what may be a credential, under {redact(name)}", name == "hub_token")
+    if skipped:
+        message = f"{counted(len(skipped), 'text file')} went unsearched for credentials: {listed(skipped)}"
+        yield Finding("not-searched", "note", message, path=skipped[0])
 
 
 def _finding(path: str, what: str, sure: bool) -> Finding:
@@ -59,7 +66,8 @@ def _is_real(secret: str) -> bool:
     return not (placeholder or words) and not re.fullmatch(r"[A-Z_]+", secret)
 
 
-def _texts(directory: Directory) -> Iterator[tuple[str, str]]:
+def _texts(directory: Directory) -> Iterator[tuple[str, str | None]]:
+    """Yield each file's text, or None for one that lies beyond what is read."""
     for folder in dict.fromkeys(["", directory.home, *directory.opened_checkpoints]):
         if found := directory.arguments_in([folder]):
             yield found.path, _as_lines(found.fact.values)
@@ -71,8 +79,10 @@ def _texts(directory: Directory) -> Iterator[tuple[str, str]]:
         for p in tree.sizes
         if p.endswith(_TEXT) and not p.endswith(_DATA) and not p.startswith("provenance/")
     ]
-    for path in sorted(paths, key=lambda path: (path.count("/"), tree.sizes[path]))[:MOST_FILES]:
-        if tree.sizes[path] <= left:
+    for count, path in enumerate(sorted(paths, key=lambda path: (path.count("/"), tree.sizes[path]))):
+        if count >= MOST_FILES or tree.sizes[path] > left:
+            yield path, None
+        else:
             left -= tree.sizes[path]
             try:
                 data = tree.read(path)

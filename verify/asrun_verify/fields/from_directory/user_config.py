@@ -15,7 +15,6 @@ from asrun_verify.settings.rewrites import is_rewrite
 from asrun_verify.values.wording import listed
 from asrun_verify.verdicts import Finding
 
-MOST_CANDIDATES = 8
 LARGEST_CONFIG = 256 << 10
 _FEWEST_SETTINGS = 2
 _CANDIDATE = re.compile(
@@ -48,7 +47,7 @@ def _documents(directory: Directory) -> list[tuple[str, dict[Any, Any]]]:
     paths = [p for p in sizes if p.count("/") < 2 and _CANDIDATE.fullmatch(p) and sizes[p] <= LARGEST_CONFIG]
     if ".hydra/config.yaml" in paths:  # Hydra wrote it for this very launch.
         paths = [".hydra/config.yaml"]
-    documents = [(path, _as_composed(directory, path)) for path in paths[:MOST_CANDIDATES]]
+    documents = [(path, _as_composed(directory, path)) for path in paths]
     card = directory.card
     if card and card.fact.config and not any(_fields(*document) for document in documents):
         return [(f"the axolotl config in {card.path}", card.fact.config)]
