@@ -105,7 +105,9 @@ class Carrier:
         If all those files were only read once they had been written, as in a pipeline, it describes them.
         """
         seal, touched = share.maker.manifest.seal, self._touched
-        if not seal or seal.sealed <= touched.launcher.identity.started:
+        started = touched.launcher.identity.started
+        is_of_this_command = any(each.identity.started == started for each in share.maker.manifest.launches)
+        if not seal or seal.sealed <= started or is_of_this_command:
             return False
         return any(touched.was_rewritten_after_the_read(share.maker.folder / path) for path in paths)
 

@@ -85,6 +85,26 @@ def destinations_of(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> li
     ]
 
 
+def converted_folders(spool_folder: SpoolFolder, destinations: list[Destination]) -> list[Path]:
+    """List the other folders into which a training's command converted the model, as GGUF files alone.
+
+    Each is sealed as a step. There are none unless some folder holds the model that they were made from.
+    """
+    places = dict.fromkeys(save.folder for save in (*spool_folder.saves(), *_by_other_programs(spool_folder)))
+    sources = [each.directory for each in destinations if not _holds_only_gguf(each.directory)]
+    folders = (Path(place).resolve() for place in places if any(map(_weights_at, sources)))
+    outside = (each for each in folders if each not in sources and not _is_inside(each, sources))
+    return [each for each in outside if _may_be_sealed(each) and _holds_only_gguf(each)]
+
+
+def _weights_at(folder: Path) -> list[str]:
+    return list(filter(is_weights, os.listdir(folder))) if folder.is_dir() else []
+
+
+def _holds_only_gguf(folder: Path) -> bool:
+    return {os.path.splitext(name)[1] for name in _weights_at(folder)} == {".gguf"}
+
+
 def _stands_alone(contents: FolderContents, is_inner: bool) -> bool:
     """Tell whether a folder gets a record of its own.
 

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from asrun.chain import step
 from asrun.chain.touched import Touched
 from asrun.chain.trainings import add_inputs
-from asrun.launcher.destinations import destinations_of
+from asrun.launcher.destinations import converted_folders, destinations_of
 from asrun.probes.files import uploads
 from asrun.publishing import publish, set_aside, verdicts
 from asrun.publishing.destination import Destination
@@ -60,7 +62,12 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
         return  # The node with rank 0 seals, and removes this folder.
     for branch in uploads.unsent(spool_folder):
         warn(f"the model in {branch.repository} lacks its record, which the command did not live to upload")
-    if not (destinations := destinations_of(spool_folder, trained)):
+    destinations = destinations_of(spool_folder, trained)
+    converted = [] if spool_folder.launcher.exit_code else converted_folders(spool_folder, destinations)
+    destinations = [each for each in destinations if each.directory not in converted]
+    for each in destinations:
+        each.others = [folder for folder in each.others if folder not in converted]
+    if not destinations:
         warn(_how_to_publish(spool_folder))
     elif not all(each.groups for each in destinations):
         warn(f"nothing was sealed: {_why_nothing(spool_folder)}")
@@ -70,6 +77,8 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
         if all(published) and not spool_folder.saves():
             spool_folder.remove()
     elif _seal(destinations, spool_folder, logs):
+        for folder in converted:
+            _seal_conversion(folder, [each.directory for each in destinations], spool_folder)
         for each in destinations:
             _clear(each, spool_folder)
         if over:
@@ -105,6 +114,20 @@ def _finish_step(spool_folder: SpoolFolder) -> bool:
         made = "it failed" if launcher.exit_code else "it wrote nothing into an output directory (--dir)"
         warn(f"nothing was recorded: {_why_nothing(spool_folder)}, and {made}")
     return True
+
+
+def _seal_conversion(folder: Path, sources: list[Path], training: SpoolFolder) -> None:
+    """Seal the files that a training's command converted, as a step that read the folders just sealed."""
+    launcher = msgspec.structs.replace(
+        training.launcher, directory=str(folder), config=None, exit_code=0, inputs=[*map(str, sources)]
+    )
+    spool_folder = SpoolFolder.create(launcher)
+    try:
+        spool_folder.words = []  # The command's settings are the training's.
+        (spool_folder.path / "booted").touch()
+        _finish_step(spool_folder)
+    finally:
+        spool_folder.remove()
 
 
 def _has_shut_out_the_recorder(spool_folder: SpoolFolder) -> bool:

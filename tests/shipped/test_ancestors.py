@@ -1,0 +1,170 @@
+"""An ancestor is where a step's content came from, and what could not be shown of it is passed on."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import asrun
+from runs import ROOT, errors, manifest, verdicts, warnings
+
+watched = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what a native program read")
+
+
+@pytest.fixture
+def runs(here):
+    """A run that passes and one that fails, with other weights."""
+    shutil.copytree(ROOT / "fixtures/healthy", "good")
+    shutil.copytree(ROOT / "fixtures/fault-template", "bad")
+    assert Path("good/model.safetensors").read_bytes() != Path("bad/model.safetensors").read_bytes()
+    return errors(asrun.verify("bad"))
+
+
+def step(directory, *words, status=0):
+    Path(directory).mkdir(exist_ok=True)
+    assert manifest("run", f"--dir={directory}", "--", *words).exit_code == status
+    return asrun.verify(directory)
+
+
+def shell(directory, line, *words, **options):
+    return step(directory, "sh", "-c", line, *words, **options)
+
+
+def names(report):
+    return [each.name for each in report.chain]
+
+
+def test_a_copy_that_was_made_without_a_record_keeps_its_ancestor(runs):
+    shutil.copy("bad/model.safetensors", "init.safetensors")
+    assert errors(step("out", "cp", "init.safetensors", "out/model.safetensors")) == runs
+
+
+def test_a_source_that_no_word_names_is_found_by_content(runs):
+    assert errors(shell("out", "cp b??/model.safetensors out")) == runs
+    assert shell("other", "cp g???/model.safetensors other").ok
+
+
+@pytest.mark.parametrize("target", ["bad", "bad/model.safetensors"])
+def test_a_link_leads_to_the_ancestor(runs, target):
+    os.symlink(target, "latest")
+    source = "latest/model.safetensors" if target == "bad" else "latest"
+    assert errors(step("out", "cp", source, "out/model.safetensors")) == runs
+
+
+def test_a_folder_that_is_only_a_word_neither_fails_nor_passes_a_step(runs):
+    copy = "cp $1/model.safetensors out # $2"
+    report = shell("out", copy, "sh", "good", "bad")
+    assert (report.status, names(report)) == ("pass", ["good", "out"])
+
+    shutil.rmtree("out")
+    assert names(shell("out", copy, "sh", "bad", "good")) == ["bad", "out"]
+
+
+@watched
+@pytest.mark.parametrize(("line", "is_read"), [("echo train >", False), ("cat train/rows.txt >", True)])
+def test_a_failed_step_is_an_ancestor_of_what_reads_its_files(here, line, is_read):
+    assert errors(shell("train", "echo 1 > train/rows.txt; exit 3", status=3))[0][0] == "launch-failed"
+    report = shell("out", f"{line} out/rows.txt")
+    assert [code for code, _ in errors(report)] == ["launch-failed"] * is_read
+
+
+def test_a_step_that_is_run_again_takes_the_place_of_the_one_that_failed(here):
+    line = "if [ -f ready ]; then echo 1 > out/rows.txt; else touch out/part.tmp; exit 3; fi"
+    assert shell("out", line, status=3).status == "fail"
+    Path("ready").touch()
+    assert errors(shell("out", line)) == []
+
+
+def test_a_model_that_could_not_be_judged_keeps_its_copies_from_passing(runs):
+    assert shell("export", "head -c 99 good/model.safetensors > export/model.onnx").status == "error"
+    step("copy", "cp", "export/model.onnx", "copy")
+    report = step("last", "cp", "copy/model.onnx", "last")
+    assert (report.status, verdicts(report)["weights"]) == ("error", "unobserved")
+    assert "ancestor-unchecked" in [each.code for each in warnings(report)]
+
+    accepted = "[[tool.asrun.acknowledge]]\ncode = 'ancestor-unchecked'\nfield = 'weights'\nreason = 'tried'"
+    Path("policy.toml").write_text(accepted)
+    assert asrun.verify("last", policy="policy.toml").ok
+
+
+def save_run(folder, examples, *files):
+    run = asrun.start(folder)
+    run.configure("examples", 8, asrun.checks.count())
+    asrun.observe("examples", examples)
+    for name in files:
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".safetensors"):
+            save_file({"weight": np.random.default_rng().normal(size=(8, 8))}, Path(folder, name))
+        else:
+            Path(folder, name).write_text("{}")
+    return run.save()
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [("final/config.json", "fail"), ("model.pkl", "fail"), ("trees.npz", "fail"), ("scores.json", "pass")],
+)
+def test_a_later_step_may_change_results_and_no_model(here, name, status):
+    assert save_run("out", 8, "final/model.safetensors", name).ok
+    assert shell("out", f"echo >> out/{name}").status == status
+
+
+def test_a_later_step_may_not_add_to_a_model_in_a_subfolder(here):
+    save_run("out", 8, "final/model.safetensors")
+    assert ("file-added", "final/vocab.txt") in errors(shell("out", "echo a > out/final/vocab.txt"))
+
+
+def test_each_model_of_a_shared_folder_is_judged_with_its_own_run(here):
+    save_run("out", 1, "a.safetensors")
+    os.utime("out/a.safetensors", (0, 0))
+    assert errors(save_run("out", 8, "b.safetensors")) == [("count", "examples")]
+    assert [asrun.verify(f"out/{name}.safetensors").status for name in "ab"] == ["fail", "pass"]
+    copies = (step(name, "cp", f"out/{name}.safetensors", name) for name in "ab")
+    assert [each.status for each in copies] == ["fail", "pass"]
+
+    assert save_run("out", 8, "a.safetensors").ok
+
+
+def test_a_file_of_a_later_step_is_judged_with_that_step(runs):
+    for name in ("good", "bad"):
+        step("models", "cp", f"{name}/model.safetensors", f"models/{name}.safetensors")
+    places = ("models", "models/good.safetensors", "models/bad.safetensors")
+    assert [asrun.verify(place).status for place in places] == ["fail", "pass", "fail"]
+
+
+def test_a_folder_does_not_pass_while_a_record_inside_it_fails(runs):
+    shutil.copytree("good", "good/again")
+    assert asrun.verify("good").ok
+    shutil.copytree("bad", "good/inner")
+    assert errors(asrun.verify("good")) == runs
+
+
+def test_later_steps_share_one_copy_of_their_ancestors(runs):
+    shutil.copytree("good", "out")
+    for number in range(2):
+        report = step("out", "dd", "if=bad/model.safetensors", f"of=out/{number}.txt", "count=1")
+    assert errors(report) == runs
+    assert len(list(Path("out/provenance").rglob("ancestors/*/manifest.json"))) == 1
+
+    next(Path("out/provenance/ancestors").rglob("*.jsonl")).write_text("")
+    assert ("evidence-unreadable", None) in errors(asrun.verify("out"))
+
+
+def test_a_recorder_that_was_shut_out_says_so(here):
+    script = "open('out/model.pt', 'w').close()"
+    Path("out").mkdir()
+    done = manifest("run", "--dir=out", "--", sys.executable, "-I", "-c", script)
+    assert "no Python process loaded the recorder" in done.stderr
+
+
+def test_every_input_of_a_step_is_recorded(here):
+    Path("raw").mkdir()
+    for number in range(251):
+        Path(f"raw/{number}.txt").write_text(str(number))
+    script = "open('out/all.txt', 'w').writelines(open(f'raw/{n}.txt').read() for n in range({}))"
+    assert len(step("out", sys.executable, "-c", script.replace("{}", "250")).chain[0].inputs) == 250
+    assert list(step("out", sys.executable, "-c", script.replace("{}", "251")).chain[0].inputs) == ["raw"]
