@@ -9,7 +9,7 @@ from asrun.chain.step_fields import StepFields
 from asrun.chain.trained_setup import hold_setup
 from asrun_schema.manifest import Paired, Pairing
 from asrun_schema.probe_evidence.exports import ConvertedFile, TrainedSetup
-from asrun_verify.artifacts.gguf_files import parts_by_model, read_model
+from asrun_verify.artifacts.gguf_files import GgufKind, parts_by_model, read_model
 from asrun_verify.errors import Unobserved
 from asrun_verify.fields.pairing import pairing_by
 from asrun_verify.settings.naming.aliases import setting_of
@@ -21,15 +21,17 @@ _OF_ONE_TENSOR = {"token_embedding_type": EMBEDDING, "output_tensor_type": HEAD}
 
 def describe_conversion(step: StepFields) -> None:
     """Compare each GGUF file that the step wrote with its source."""
-    of_the_folder = getattr(step.fields["weights"].pairing, "checks", []) if "weights" in step.fields else []
-    step.add("weights", None, Paired([*of_the_folder, *pairing_by(["gguf_tensors"]).checks]), None)
+    pairing, of_a_folder = pairing_by(["gguf_tensors"]), step.fields.get("weights")
+    if of_a_folder and isinstance(pairing, Paired) and isinstance(of_a_folder.pairing, Paired):
+        pairing = Paired([*of_a_folder.pairing.checks, *pairing.checks])
+    step.add("weights", None, pairing, of_a_folder.setting if of_a_folder else None)
     if not find_spec("gguf"):
         step.troubles[ConvertedFile.name] = "llama.cpp's `gguf` package was not installed"
         return
     from asrun.chain.gguf_sources import GgufSources  # It imports numpy and llama.cpp's package.
 
     sources, made = GgufSources(step), step.made
-    looked = []
+    looked: list[tuple[GgufKind, ConvertedFile]] = []
     for parts in parts_by_model(made.tree.sizes):
         try:
             if (model := read_model(made, parts)).kind != "other":

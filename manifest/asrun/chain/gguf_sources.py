@@ -1,6 +1,5 @@
 """Finds the model that a GGUF file is meant to hold and the base that this was trained from, and compares."""
 
-import math
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,21 +12,21 @@ from asrun.chain.trained_setup import evidence_in
 from asrun_schema.probe_evidence.exports import ConvertedFile, TrainedConfig
 from asrun_schema.probe_evidence.merges import Comparison
 from asrun_schema.probe_evidence.weights import BaseModel
-from asrun_verify.artifacts import lora
 from asrun_verify.artifacts.gguf_files import GgufKind, GgufModel, parts_by_model, read_model, whole_name
 from asrun_verify.artifacts.model_setup import setup_of_folder
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.weights import Kind, entry_of
-from asrun_verify.errors import CannotJudge, NotApplicable, Unobserved
+from asrun_verify.errors import CannotJudge, Unobserved
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.tensors.adapted import with_adapter
+from asrun_verify.tensors.adapter_parts import AdapterParts
 from asrun_verify.tensors.comparison_verdicts import share_kept
 from asrun_verify.tensors.gguf.comparing import compared
 from asrun_verify.tensors.gguf.originals import Original
 from asrun_verify.tensors.gguf.stored import tensors_of_gguf
 from asrun_verify.tensors.source import tensors_of
 from asrun_verify.topics.exports.gguf_updates import kept_in
-from asrun_verify.topics.lora.adapter import adapter_in
+from asrun_verify.values.numbers import finite
 
 
 class GgufSources:
@@ -184,13 +183,8 @@ def _of_folder(files: Files, name: str, kind: Kind = "model") -> Original:
 
 def _scales(folder: Path, model: GgufModel) -> tuple[float, float] | None:
     """Return the factor of a module's product in PEFT and in llama.cpp, which knows only one alpha."""
-    with suppress(NotApplicable, TypeError, ValueError):
-        adapter, stated = adapter_in(Directory(files_of(folder)), ""), model.values.get("adapter.lora.alpha")
-        config, scales = adapter.config, []
-        for module, rank in adapter.facts.ranks.items():
-            alpha = lora.for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
-            if rank:
-                trained = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-                scales.append((trained, stated / rank if stated else 1.0))
-        return max(scales, key=lambda both: abs(both[0] - both[1]))
-    return None
+    files, alpha = files_of(folder), finite(model.values.get("adapter.lora.alpha"))
+    adapter = AdapterParts(tensors_of(files, "", "adapter"), Directory(files).mapping("adapter_config.json"))
+    ranks = {module: parts["A"].shape[0] for module, parts in adapter.modules.items() if "A" in parts}
+    scales = [(adapter.scale(module, rank), alpha / rank if alpha else 1.0) for module, rank in ranks.items()]
+    return max(scales, key=lambda both: abs(both[0] - both[1]), default=None)

@@ -77,9 +77,8 @@ def fault_of(file: ConvertedFile) -> str | None:
     """Say which quantised tensors are measurably the base's. Plain numbers are compared exactly anyway."""
     tensors = _rounded(file)
     if (share := _share(tensors)) and share.is_of_the_base:
-        return (
-            f"the base's values, with {max(share.kept, 0):.0%}{_margin(share)} of the update in {file.source}"
-        )
+        kept = f"{max(share.kept, 0):.0%}{_margin(share)}"
+        return f"the base's values, with {kept} of the update in {file.source}"
     names = [each.name for each in tensors if (own := _share([each])) and own.is_of_the_base]
     return f"the base's values in {listed(names, 2)}, without the update" if names else None
 
@@ -123,11 +122,8 @@ def kept_in(file: ConvertedFile) -> Kept | None:
         text += f", under rounding errors {share.errors:,.0f} times its size"
     if before is not None and before < 0.995:
         text += f"; {overall:.0%} is left after all steps"
-    warning = kept_update(
-        overall,
-        "the types of all steps" if own >= MOSTLY_LOST else "this file's types",
-        "take a finer type at each step, or a GGUF adapter",
-    ).warning
+    cause = "the types of all steps" if own >= MOSTLY_LOST else "this file's types"
+    warning = kept_update(overall, cause, "take a finer type at each step, or a GGUF adapter").warning
     return Kept(overall, text, warning if overall + 2 * share.deviation < MOSTLY_LOST else None)
 
 
