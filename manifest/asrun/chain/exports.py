@@ -16,6 +16,7 @@ from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.weights import Kind, entry_of, paths_of
 from asrun_verify.errors import Unobserved
 from asrun_verify.fields.pairing import pairing_by
+from asrun_verify.judging.crashes import raise_if_asked
 from asrun_verify.record.file_roles import is_weights, role_of
 from asrun_verify.record.launches import requests_of
 from asrun_verify.settings.naming.aliases import setting_of
@@ -90,7 +91,13 @@ def best_of(sources: list[Path], compare: Callable[[Path], Comparison]) -> tuple
     """Return the first source that the output agrees with, or else the first. Raises `Unobserved`."""
     if not sources:
         raise Unobserved("no source model was seen; name it with --input")
-    first = sources[0], compare(sources[0])
+    try:
+        first = sources[0], compare(sources[0])
+    except (Unobserved, OSError):
+        raise
+    except Exception as error:  # The step's record is worth more than this one comparison.
+        raise_if_asked(error)
+        raise Unobserved(f"the comparison failed: {type(error).__name__}: {error}"[:300]) from None
     for source in sources[1:] if fault_in(first[1], "") else ():
         with suppress(Unobserved, OSError):
             if not fault_in(comparison := compare(source), ""):

@@ -7,6 +7,7 @@ from asrun_schema.probe_evidence.merges import TensorChecksum
 from asrun_verify.artifacts.fingerprint import weight_files
 from asrun_verify.storage.checksum import Checksum
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.tensors.in_parallel import in_parallel
 from asrun_verify.tensors.names import Names, indices_of
 
 if TYPE_CHECKING:
@@ -27,10 +28,13 @@ def checksums_of(files: Files, like: Checksums | None = None) -> dict[str, Tenso
     tensors = tensors_of(files) or {
         name: each for path in weight_files(files) for name, each in tensors_of_file(files, path).items()
     }
-    return {
-        name: _of_tensor(tensor, not (like and name in like and like[name].dtype == tensor.dtype))
-        for name, tensor in tensors.items()
-    }
+
+    def of_named(name: str) -> TensorChecksum:
+        return _of_tensor(
+            tensors[name], not (like and name in like and like[name].dtype == tensors[name].dtype)
+        )
+
+    return dict(zip(tensors, in_parallel(of_named, list(tensors)), strict=True))
 
 
 def _of_tensor(tensor: "TensorSource", also_rounded: bool) -> TensorChecksum:

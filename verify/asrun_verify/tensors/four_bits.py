@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from asrun_verify.readers.tensors.elements import EPSILON
 from asrun_verify.tensors.source import TensorSource
 
 _BLOCK = 64
@@ -17,7 +18,7 @@ _NEARER = 0.3
 def went_through_four_bits(found: TensorSource, expected: TensorSource) -> bool:
     """Tell whether a matrix's first values are off by just what bitsandbytes' NF4 or FP4 does to the base."""
     count = min(found.size, 64 * _BLOCK) // _BLOCK * _BLOCK
-    if len(found.shape) != 2 or not count:
+    if len(found.shape) != 2 or not count or found.dtype not in EPSILON:
         return False
     block = expected.block(0, count)
     base = (block.values if block.base is None else block.base).reshape(-1, _BLOCK)

@@ -11,8 +11,9 @@ from asrun_verify.errors import Unobserved
 from asrun_verify.readers.tensors.elements import EPSILON
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.tensors.adapted import Expected, with_adapter
-from asrun_verify.tensors.difference import compare, wrong_at_first
+from asrun_verify.tensors.difference import Difference, compare, wrong_at_first
 from asrun_verify.tensors.four_bits import went_through_four_bits
+from asrun_verify.tensors.in_parallel import in_parallel
 from asrun_verify.tensors.leftovers import Configs, is_tied, text_option, unaccounted
 from asrun_verify.tensors.matching import Piece, match
 from asrun_verify.tensors.names import indices_of, pattern_of
@@ -81,12 +82,14 @@ class _Comparer:
 
     def run(self) -> Compared:
         expected, matching = self._expected, match(self._found, self._expected)
-        for found, wanted in matching.pairs:
-            try:
-                self._compare(found, wanted)
-            except Unobserved as reason:
+        pairs = [pair for found, wanted in matching.pairs if (pair := self._with_one_shape(found, wanted))]
+        for (found, wanted), result in zip(pairs, in_parallel(self._measure, pairs), strict=True):
+            if isinstance(result, Unobserved):
+                expected.gaps = expected.gaps or [str(result)]
+            if isinstance(result, Unobserved) or (result.wrong and wanted.whole in expected.unknown):
                 self._note(found.whole, "unknown", wanted.whole)
-                expected.gaps = expected.gaps or [str(reason)]
+            else:
+                self._add(found, wanted, result)
         for name in matching.misnamed:
             self._note(name, "misnamed", name)
         for name, why in unaccounted(matching, expected, self._configs):
@@ -107,25 +110,35 @@ class _Comparer:
         self._unmatched.setdefault((pattern_of(name), why), new).tensors += 1
         self._not_right.add(name)
 
-    def _compare(self, found: Piece, wanted: Piece) -> None:
-        name, ours, theirs = found.whole, found.tensor, wanted.tensor
+    def _with_one_shape(self, found: Piece, wanted: Piece) -> tuple[Piece, Piece] | None:
+        """Return what can be compared of a pair, and note a difference in shape or in the kind of dtype."""
+        ours, theirs = found.tensor, wanted.tensor
         if theirs.dtype in _PLAIN_FLOATS and ours.dtype not in _PLAIN_FLOATS:
             self._quantised = self._quantised or "the saved model is quantised"
-        if ours.shape != theirs.shape:
-            is_resized = self._is_resized(ours, theirs)
+        if ours.shape == theirs.shape:
+            return found, wanted
+        if not self._is_resized(ours, theirs):
             is_unknown = wanted.whole in self._expected.unknown
-            self._note(
-                name, "resized" if is_resized else "unknown" if is_unknown else "reshaped", wanted.whole
-            )
-            if not is_resized:
-                return
-            ours, theirs = (slice_of(each, 0, min(ours.shape[0], theirs.shape[0])) for each in (ours, theirs))
+            self._note(found.whole, "unknown" if is_unknown else "reshaped", wanted.whole)
+            return None
+        self._note(found.whole, "resized", wanted.whole)
+        rows = min(ours.shape[0], theirs.shape[0])
+        return found._replace(tensor=slice_of(ours, 0, rows)), wanted._replace(
+            tensor=slice_of(theirs, 0, rows)
+        )
+
+    def _measure(self, pair: tuple[Piece, Piece]) -> Difference | Unobserved:
+        """Compare one pair, or return the reason why it cannot be. This runs on several threads."""
+        found, wanted = pair
         base = self._base.get(wanted.whole)
-        is_a_cast = base is not None and base.shape == theirs.shape and base.dtype in EPSILON
-        difference = compare(ours, theirs, base if is_a_cast else None)
-        if wanted.whole in self._expected.unknown and difference.wrong:
-            self._note(name, "unknown", wanted.whole)
-            return
+        is_comparable = base is not None and base.shape == wanted.tensor.shape and base.dtype in EPSILON
+        try:
+            return compare(found.tensor, wanted.tensor, base if is_comparable else None)
+        except Unobserved as reason:
+            return reason
+
+    def _add(self, found: Piece, wanted: Piece, difference: Difference) -> None:
+        name, ours, theirs = found.whole, found.tensor, wanted.tensor
         is_adapted = wanted.whole in self._expected.before
         key = (pattern_of(name), difference.wrong > 0, is_adapted)
         group = self._groups.setdefault(key, TensorGroup(name, 0, 0, 0, is_adapted))

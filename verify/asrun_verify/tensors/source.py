@@ -18,6 +18,9 @@ from asrun_verify.storage.parsed_files import Files
 BLOCK_ELEMENTS = 1 << 17
 """How many elements are read at a time. A few such blocks fit in a processor's cache."""
 Positions = NDArray[np.intp]
+# Once glibc has freed this much in one piece, it keeps smaller pieces for the next block. Otherwise it asks
+# the kernel for each anew, which takes twice as long as all of the arithmetic.
+np.empty(1 << 24, np.uint8)
 
 
 class Block(NamedTuple):

@@ -1,12 +1,17 @@
 """Presents a base's tensor with an adapter's change to it, computed a few rows at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from asrun_verify.errors import Unobserved
 from asrun_verify.readers.tensors.elements import EPSILON, Values
 from asrun_verify.tensors.source import Block, Positions, TensorSource
+
+_ONE_THREAD = 1 << 18
+"""The number of multiplications up to which OpenBLAS takes a product on the calling thread."""
 
 
 class Factors(NamedTuple):
@@ -73,7 +78,7 @@ class PlusProduct(Updated):
         """Return the factors, and for each row the size of the terms that add up to one of its elements."""
         left, right = self._factors()
         if self._initial:
-            self._taken_out = taken = self._taken_out or self._initial(self.base.whole())
+            self._taken_out = taken = self._taken_out or self._initial(_finite(self.base))
             left, right = np.hstack([left, -taken.left]), np.vstack([right, taken.right])
         terms = np.linalg.norm(left * np.abs(right).max(axis=1), axis=1)
         return Factors(np.ascontiguousarray(left), np.ascontiguousarray(right)), terms
@@ -81,7 +86,7 @@ class PlusProduct(Updated):
     def _of_slices(self, first: int, stop: int) -> Block:
         (left, right), terms = held = self._held or self._load()
         self._held = held if stop < self.shape[0] else None
-        base, values = self._of_base(first, stop), (left[first:stop] @ right).ravel()
+        base, values = self._of_base(first, stop), _product(left[first:stop], right)
         values += base
 
         def operands(places: Positions) -> Values:
@@ -92,6 +97,30 @@ class PlusProduct(Updated):
             return sizes
 
         return Block(values, base, operands)
+
+
+def _product(left: Values, right: Values) -> Values:
+    """Return the elements of `left @ right`, from products that are too small for OpenBLAS to share out.
+
+    Its threads wait for each other by spinning, which on a busy machine took five times the work itself.
+    """
+    rank, columns = right.shape
+    tile = _largest_divisor(columns, _ONE_THREAD // max(left.size, 1))
+    values = np.empty((len(left), columns // tile, tile), np.float32)
+    np.matmul(left, right.reshape(rank, -1, tile).swapaxes(0, 1), out=values.swapaxes(0, 1))
+    return values.ravel()
+
+
+@lru_cache(maxsize=256)
+def _largest_divisor(number: int, most: int) -> int:
+    """Return the largest divisor up to `most`, or the number itself if that one is too small to be fast."""
+    return next((each for each in range(min(number, most), 7, -1) if number % each == 0), number)
+
+
+def _finite(matrix: TensorSource) -> Values:
+    if not np.isfinite(values := matrix.whole()).all():
+        raise Unobserved(f"{matrix.name} of the base is not finite, and cannot be decomposed")
+    return values
 
 
 class Rescaled(Updated):
