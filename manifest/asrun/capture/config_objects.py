@@ -96,21 +96,37 @@ def capture(
                 SESSION.watcher(ConfigObjects).add(instance, chosen, unassigned)
         return instance
 
+    def note(instance: Any, name: str, value: Any, frame: FrameType) -> None:
+        if given := SESSION.watcher(ConfigObjects).given_to(instance):
+            frame = _assigner(frame, instance, name)
+            if name in given.unassigned:
+                _note_first_value(given, name, value, frame)
+            elif not ignores_assignment(name, value, given.values.get(name)):
+                is_users = _is_by_the_user(frame, instance, name, value, searches)
+                if is_users is not None:
+                    given.note(name, value, is_users)
+
+    new.__signature__ = inspect.signature(base.__init__)  # type: ignore[attr-defined]
+    base.__new__ = staticmethod(new)
+    # A `__setattr__` that a library put on a subclass before now does not lead to the one that is set here.
+    for cls in [*(each for each in _subclasses(base) if "__setattr__" in vars(each)), base]:
+        cls.__setattr__ = _noting(cls.__setattr__, note)
+
+
+def _subclasses(base: type) -> set[Any]:
+    return {each for child in base.__subclasses__() for each in (child, *_subclasses(child))}
+
+
+def _noting(assign: Callable[..., None], note: Callable[..., None]) -> Callable[..., None]:
+    """Make a `__setattr__` that assigns, and then has each public attribute noted."""
+
     def set_attribute(instance: Any, name: str, value: Any) -> None:
         assign(instance, name, value)
-        given = None if name.startswith("_") else SESSION.watcher(ConfigObjects).given_to(instance)
-        if given:
+        if not name.startswith("_"):
             with guarded(ARGUMENTS):
-                if name in given.unassigned:
-                    _note_first_value(given, name, value, _assigner(sys._getframe(1), instance, name))
-                elif not ignores_assignment(name, value, given.values.get(name)):
-                    frame = _assigner(sys._getframe(1), instance, name)
-                    if (is_users := _is_by_the_user(frame, instance, name, value, searches)) is not None:
-                        given.note(name, value, is_users)
+                note(instance, name, value, sys._getframe(1))
 
-    assign = base.__setattr__
-    new.__signature__ = inspect.signature(base.__init__)  # type: ignore[attr-defined]
-    base.__new__, base.__setattr__ = staticmethod(new), set_attribute
+    return set_attribute
 
 
 def _by_library(passed: dict[str, Any]) -> set[str]:

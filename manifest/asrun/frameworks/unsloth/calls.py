@@ -110,10 +110,12 @@ class UnslothCalls(Watcher):
                 if value is not None and not (name == "max_seq_length" and name in found):
                     found[name] = request(name, value, call.function)
         arguments = {name: each.value for name, each in found.items()}
-        template = calls["get_chat_template"].outcome if "get_chat_template" in calls else None
+        template = calls["get_chat_template"].outcome if "get_chat_template" in calls else ""
         for name, meaning in meanings.of(arguments, model, template, training.requests).items():
             if name in found:
                 found[name].mean(meaning)
+        if arguments.get("map_eos_token") and str(getattr(training.tokenizer, "eos_token", None)) in template:
+            record_effective("map_eos_token", True, "the training's tokenizer")
         if "full_finetuning" in arguments:
             model_parts.report_tuning(model)
         if adapted := calls.get("get_peft_model"):

@@ -26,14 +26,21 @@ _WAIVED = {
     ),
 }
 _TURNS_NOTHING_ON = Meaning(waiver="this value turns nothing on, so there is nothing to check")
-_SWITCHES = ("load_in_16bit", "load_in_fp8", "fast_inference", "last_response_only", "loftq_config")
+_SWITCHES = (
+    "load_in_16bit",
+    "load_in_fp8",
+    "fast_inference",
+    "last_response_only",
+    "loftq_config",
+    "map_eos_token",
+)
 _LOWER_LIMIT = "{} is a lower limit, and is checked in its place"
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 _OF_AN_MLP = re.compile(r"(gate|up|down|gate_up)_proj")
 
 
 def of(
-    arguments: dict[str, Any], model: Any, template: str | None, others: list[SettingRequest]
+    arguments: dict[str, Any], model: Any, template: str, others: list[SettingRequest]
 ) -> dict[str, Meaning]:
     """Say what the user's arguments mean for this model. `others` are the training's other settings."""
     found = {name: Meaning(f"lora.{name}") for name in arguments if f"lora.{name}" in SETTINGS}
@@ -52,6 +59,8 @@ def of(
         "target_modules": _targets(arguments.get("target_modules"), model),
         "last_response_only": Meaning("mask_history"),
         "chat_template": Meaning("chat_template", template),
+        "mapping": Meaning(value=template, checks=["template_rendered"]),
+        "map_eos_token": Meaning(checks=["in_force"]),
         "system_message": Meaning("system_prompt"),
     }
     return found | {name: _TURNS_NOTHING_ON for name in _SWITCHES if not arguments.get(name)}
