@@ -27,6 +27,7 @@ from asrun_verify.settings.naming.config_flags import (
 _SUFFIXES = (*config_search.SUFFIXES, ".py")
 _DESCRIBES_A_MODEL = {"transformers_version", "architectures", "_diffusers_version", "peft_type"}
 _MOST_KEYS = 1000
+"""A file with more keys is a table of data, unless its flag or its path calls it a config."""
 _COMPOSED = ""
 """The config that a library composed is kept under this key, in place of a path."""
 
@@ -244,7 +245,9 @@ def is_config(flag: str | None, path: str, file: ConfigFile) -> bool:
     """
     if flag and (setting_of(flag) or is_one_value(flag) or "." in flag):
         return False
-    if len(file.values) > _MOST_KEYS or _DESCRIBES_A_MODEL & file.values.keys():
+    is_called_one = bool(flag and NAMES_A_CONFIG.fullmatch(flag)) or bool(CONFIG_IN_A_PATH.search(path))
+    is_a_table = len(file.values) > _MOST_KEYS and not (is_called_one and not holds_data(file.values))
+    if is_a_table or _DESCRIBES_A_MODEL & file.values.keys():
         return False
     if flag and NAMES_A_CONFIG.fullmatch(flag):
         return not flag.startswith(("ds_", "deepspeed", "accelerate"))

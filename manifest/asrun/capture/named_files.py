@@ -11,7 +11,8 @@ from asrun_schema.probe_evidence.inputs import FileOpened, FileWritten
 from asrun_verify.settings.naming.paths import is_data, is_folder, is_output
 
 _CODE = re.compile(r"\.py(c(\.\d+)?)?$")
-_MOST_LOADED = 100
+_MOST_OTHERS = 100
+"""Of the loaded files that no key names, this many are recorded. One shows that there are any."""
 
 
 class _Awaited:
@@ -94,5 +95,9 @@ def loaded(paths: list[str]) -> None:
     """Record the data files that `datasets` loads, and whether the config names each."""
     with guarded(FileOpened):
         named = SESSION.watcher(NamedFiles).names
-        for path in paths[:_MOST_LOADED]:
-            emit(FileOpened(os.path.basename(path), os.path.realpath(path) in named), "datasets")
+        others = 0
+        for path in paths:
+            is_named = os.path.realpath(path) in named
+            others += not is_named
+            if is_named or others <= _MOST_OTHERS:
+                emit(FileOpened(os.path.basename(path), is_named), "datasets")
