@@ -116,8 +116,10 @@ def origins(arguments: Mapping[str, Any], start: FrameType | None = None) -> dic
 def is_hosted() -> bool:
     """Tell whether this process is a notebook, a test runner or another host of the user's code.
 
-    A notebook replaces `__main__`, which is also empty while Python starts, so the command is asked as well.
+    A host may replace `__main__`, which is also empty while Python starts, so the command is asked as well.
     """
+    if getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+        return True
     started = next(iter(sys.argv), "")
     if started == "-m" and len(sys.orig_argv) >= len(sys.argv):
         return bool(_HOSTS.fullmatch(sys.orig_argv[-len(sys.argv)]))

@@ -34,7 +34,7 @@ _SWITCHES = (
     "loftq_config",
     "map_eos_token",
 )
-_LOWER_LIMIT = "{} is a lower limit, and is checked in its place"
+_OTHER_LIMIT = "{} is the limit that Unsloth applies, and is checked in its place"
 _EMBEDDINGS = ("embed_tokens", "lm_head")
 _OF_AN_MLP = re.compile(r"(gate|up|down|gate_up)_proj")
 
@@ -91,7 +91,7 @@ def merged(users: list[SettingRequest], others: list[SettingRequest], model: Any
     limit = next((count(each.value) for each in users if each.setting == "max_length"), None)
     for each in kept:
         if each.setting == "max_length" and limit and limit < (count(each.value) or 0):
-            each.mean(Meaning(waiver=_LOWER_LIMIT.format("max_seq_length")))
+            each.mean(Meaning(waiver=_OTHER_LIMIT.format("max_seq_length")))
         elif each.origin == "captured" and each.setting in stated:
             each.mean(Meaning(each.setting))
     return [*users, *_own_checkpointing(users, kept, model), *kept]
@@ -129,12 +129,15 @@ def _base(name: Any, others: list[SettingRequest]) -> Meaning:
 def _limit(limit: Any, others: list[SettingRequest]) -> Meaning:
     """Give `max_seq_length` its meaning: Unsloth cuts examples at the lower of that and `max_length`.
 
-    Under a trainer that has no limit of its own, it cuts nothing.
+    Its CPU backend goes by any `max_length` that the user set. Under a trainer that has no limit of its own,
+    it cuts nothing.
     """
     limits = [each for each in others if each.setting == "max_length"]
+    is_on_cpu = "unsloth._cpu_init" in sys.modules
     for each in limits:
-        if each.origin == "captured" and 0 < (count(each.value) or 0) < (count(limit) or 0):
-            return Meaning(waiver=_LOWER_LIMIT.format(each.name))
+        other = count(each.value) if each.origin == "captured" else None
+        if other and other != count(limit) and (is_on_cpu or other < (count(limit) or 0)):
+            return Meaning(waiver=_OTHER_LIMIT.format(each.name))
     return Meaning("max_length") if limits else Meaning()
 
 
