@@ -29,7 +29,6 @@ from asrun_verify.record.file_roles import holds_a_model, is_weights
 from asrun_verify.record.later_steps import is_a_step
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.tree import LocalTree
-from asrun_verify.tensors.source import StoredTensor, tensors_of_file
 from asrun_verify.tensors.trained_model import TrainedModel, trained_model
 
 _FEWEST_ELEMENTS = 8
@@ -225,6 +224,8 @@ def _telling_tensors(path: Path) -> list[SavedTensor]:
 
 def _first_looks(path: Path, sought: Tensors) -> list[bool]:
     """Tell for a few matrices, from end to end of a file, whether they are among those that are sought."""
+    from asrun_verify.tensors.source import StoredTensor, tensors_of_file
+
     if not is_weights(path.name):
         return []
     try:
