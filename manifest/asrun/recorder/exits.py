@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from asrun.recorder.spool import PART_VARIABLE, SpoolFolder
@@ -90,6 +90,14 @@ def stack(innermost: FrameType | None = None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+Calls = dict[tuple[int, CodeType], int]
+"""The line of each running call, by the address of its frame and its code. It keeps no frame alive."""
+
+
+def running_calls() -> Calls:
+    return {(id(frame), frame.f_code): frame.f_lineno for frame in stack()}
 
 
 def _exiting(status: object = None) -> None:

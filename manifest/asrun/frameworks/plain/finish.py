@@ -16,20 +16,13 @@ from asrun.frameworks.plain.trainings import ending_of
 from asrun.instrument.evidence import emit, guarded
 from asrun.instrument.probe import Probe
 from asrun.instrument.session import SESSION
-from asrun.recorder.exits import stack
+from asrun.recorder.exits import Calls, stack
 from asrun.recorder.spool import SpoolFolder
 from asrun.recorder.stamps import is_worker
 from asrun_schema.probe_evidence.deaths import Finished
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
-
-Calls = dict[tuple[int, CodeType], int]
-"""The line of each running call, by the address of its frame and its code. It keeps no frame alive."""
-
-
-def running_calls() -> Calls:
-    return {(id(frame), frame.f_code): frame.f_lineno for frame in stack()}
 
 
 def may_be_killed_unseen() -> bool:

@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from asrun.capture import optimizer_arguments
-from asrun.frameworks.plain.finish import Calls, FinishProbe, may_be_killed_unseen, running_calls
 from asrun.frameworks.plain.trainings import PlainTrainings, ending_of
 from asrun.instrument import compiling
 from asrun.instrument.evidence import emit, guarded, record_failure
@@ -21,6 +20,7 @@ from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.compute.passes import TrainedParameters, is_inside_a_function
 from asrun.probes.data.loaders import Loaders
 from asrun.probes.optimizer.schedulers import unwrapped
+from asrun.recorder.exits import Calls, running_calls
 from asrun_schema.probe_evidence.base import STEPS
 from asrun_schema.probe_evidence.compute import Graph
 from asrun_schema.probe_evidence.deaths import Finished
@@ -316,6 +316,7 @@ def _losses(tensors: Any) -> list[Any]:
 
 def _start(training: "Training", optimizer: Any) -> None:
     """Start a plain loop, whose first optimizer reveals the model, the settings and whether it resumed."""
+    from asrun.frameworks.plain.finish import FinishProbe, may_be_killed_unseen
     from asrun.instrument.tensors import parameters_of, steps_in_state
 
     began = time.perf_counter()
