@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folders = [Path(temporary, f"step-{number}") for number in range(STEPS + 1)]
         first_run(folders[0])
-        for source, output in zip(folders, folders[1:], strict=False):
+        for source, output in pairwise(folders):
             step(output, "cp", f"{source.name}/model.safetensors", output.name)
         report("copies", record_size(folders[0]), record_size(folders[-1]))
 

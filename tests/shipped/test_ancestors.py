@@ -154,6 +154,14 @@ def test_later_steps_share_one_copy_of_their_ancestors(runs):
     assert ("evidence-unreadable", None) in errors(asrun.verify("out"))
 
 
+def test_a_carried_manifest_has_no_digest_for_each_tensor_and_keeps_its_id(runs):
+    report = step("out", "cp", "good/model.safetensors", "out")
+    (carried,) = Path("out/provenance/ancestors").glob("*/manifest.json")
+    assert "chunks" in Path("good/provenance/manifest.json").read_text()
+    assert "chunks" not in carried.read_text()
+    assert (report.status, report.chain[0].id) == ("pass", asrun.verify("good").manifest_digest)
+
+
 def test_a_recorder_that_was_shut_out_says_so(here):
     script = "open('out/model.pt', 'w').close()"
     Path("out").mkdir()

@@ -52,8 +52,8 @@ def test_a_copy_is_no_better_than_what_was_copied(here, fixture, status):
     shutil.rmtree("out")
 
     report = asrun.verify("packed")
-    assert (report.status, verdicts(report)) == (status, {"weights": "unobserved"})  # As its source's were.
-    assert "with the bytes that were read, but those of out were not" in report.fields[0].pairs[0].observed
+    assert (report.status, verdicts(report)["weights"]) == (status, "unobserved")  # As its source's were.
+    assert ", but those of out were not confirmed" in report.fields[0].pairs[0].observed
 
     shutil.rmtree("packed/provenance/ancestors")
     assert ("evidence-unreadable", None) in errors(asrun.verify("packed"))

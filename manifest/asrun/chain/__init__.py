@@ -9,7 +9,7 @@ A step is a command that took no optimizer step, such as a merge or the preparat
 | `origins.py`, `nearby.py` | Find by content the recorded model that some weights came from |
 | `inputs.py` | Turns inputs into artifacts, which are known by their content |
 | `shares.py` | Says which command made each file of a recorded folder |
-| `carrying.py` | Verifies an input, and copies its record |
+| `carrying.py`, `copies.py` | Verify an input, and copy its record |
 | `lineage.py` | Reads the records that led to an input |
 | `prepared.py` | Tells whether prepared data's own inputs have changed |
 | `earlier_records.py` | Decides what becomes of the records that the output directory has already |

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from asrun.chain.copies import copy_ancestors, copy_record, put
 from asrun.chain.lineage import Maker
 from asrun.chain.shares import Share, Shares, shares_of
 from asrun.chain.touched import Touched
@@ -16,9 +17,8 @@ from asrun.publishing.destination import Destination
 from asrun.publishing.own_files import is_of_asrun
 from asrun.publishing.programs import is_a_retry
 from asrun.publishing.spooled_launches import launches_of
-from asrun.recorder.atomic import write_whole
 from asrun.recorder.journal import warn
-from asrun_schema.manifest import ANCESTORS, CARRIED_NOTES, MANIFEST_PATH, PROVENANCE, Manifest
+from asrun_schema.manifest import CARRIED_NOTES, MANIFEST_PATH, Manifest
 from asrun_schema.probe_evidence.chain import Error, Input
 from asrun_schema.values import Content
 from asrun_verify.errors import CannotJudge
@@ -28,7 +28,7 @@ from asrun_verify.record.later_steps import is_a_step
 from asrun_verify.record.launches import read_manifest, resume_chain
 from asrun_verify.report import Report
 from asrun_verify.storage.parsed_files import Files
-from asrun_verify.storage.tree import LocalTree, Tree
+from asrun_verify.storage.tree import LocalTree
 from asrun_verify.values.plain_data import publishable
 from asrun_verify.verify import Options, verify_files
 
@@ -91,9 +91,11 @@ class Carrier:
         report = None
         if chosen and folder not in self.outputs:
             report = self._verify(folder, quick=all(role_of(f"{path}/") == "checkpoint" for path in read))
+        # The commands of one folder refer to each other by the digests of their whole manifests.
+        shorten = len(chosen) == 1 and (folder not in self.outputs or bool(self._own_launches))
         for share in chosen:
             paths = by_record.get(share.maker.digest, [])
-            source = self._carry_share(share, shown, paths, report)
+            source = self._carry_share(share, shown, paths, report, shorten)
             if paths:
                 self.of_folder.setdefault(folder, source)
                 self.makers.append(share.maker)
@@ -111,7 +113,9 @@ class Carrier:
             return False
         return any(touched.was_rewritten_after_the_read(share.maker.folder / path) for path in paths)
 
-    def _carry_share(self, share: Share, shown: str, read: list[str], report: Report | None) -> Input:
+    def _carry_share(
+        self, share: Share, shown: str, read: list[str], report: Report | None, shorten: bool = False
+    ) -> Input:
         source = _as_input(shown, share.maker.manifest, share.maker.digest, read)
         if share.kept:
             source = msgspec.structs.replace(share.kept, path=shown, kept={})
@@ -126,9 +130,11 @@ class Carrier:
         if source.is_checkpoint or not any(is_weights(path) for path in read or share.models):
             source.unjudged = source.weights_gap = None
         maker = share.maker
-        copy_record(maker.tree, maker.manifest, maker.digest, self._provenance, source.launches)
+        digest = copy_record(maker.tree, maker.manifest, self._provenance, source.launches, shorten)
+        if digest != source.record:
+            source.record, source.original = digest, source.original or source.record
         if (shares := self._shares[maker.folder]) and share is not shares.own:
-            _copy_ancestors(shares.own.maker.tree, self._provenance)
+            copy_ancestors(shares.own.maker.tree, self._provenance)
         return source
 
     def keep(self, share: Share, shown: str) -> Input | None:
@@ -153,7 +159,7 @@ class Carrier:
                 own = self.of_folder[folder] = _as_input(shown, *found, read)
                 if not own.is_checkpoint and found[0].seal is None:
                     own.errors = [Error("unsealed", "the record was never sealed", path=MANIFEST_PATH)]
-                copy_record(tree, *found, self._provenance)
+                copy_record(tree, found[0], self._provenance)
                 yield own
 
     def audit(self, folder: Path, found: Input) -> None:
@@ -173,7 +179,7 @@ class Carrier:
             for store in open_stores(tree, None)[0] if report.notes else []:
                 for path in store.sizes:
                     if path.startswith(f"{report.artifact_id}/"):
-                        _put(self._provenance, f"{CARRIED_NOTES}/{path}", store.read(path))
+                        put(self._provenance, f"{CARRIED_NOTES}/{path}", store.read(path))
         return report
 
 
@@ -214,27 +220,3 @@ def _as_input(shown: str, manifest: Manifest, digest: str, read: list[str]) -> I
     found.launches = [launch.id for launch in resume_chain(manifest)]
     found.is_checkpoint = bool(read) and all(role_of(f"{path}/") == "checkpoint" for path in read)
     return found
-
-
-def copy_record(
-    tree: Tree, manifest: Manifest, digest: str, provenance: Path, launches: Collection[str] = ()
-) -> None:
-    """Put a record, and all those that it carries, among the ancestors in a `provenance/` folder.
-
-    With `launches`, the evidence of the folder's other launches is left behind, since it is never judged.
-    """
-    judged = (launch for launch in manifest.launches if not launches or launch.id in launches)
-    own = [MANIFEST_PATH, *(path for launch in judged for path in launch.evidence)]
-    for path in filter(tree.sizes.__contains__, own):
-        _put(provenance, f"{ANCESTORS}/{digest[:16]}/{path.removeprefix(f'{PROVENANCE}/')}", tree.read(path))
-    _copy_ancestors(tree, provenance)
-
-
-def _copy_ancestors(tree: Tree, provenance: Path) -> None:
-    for path in tree.sizes:
-        if path.startswith(f"{ANCESTORS}/"):
-            _put(provenance, path, tree.read(path))
-
-
-def _put(provenance: Path, path: str, data: bytes) -> None:
-    write_whole(provenance / path.removeprefix(f"{PROVENANCE}/"), data)

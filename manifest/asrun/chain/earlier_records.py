@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from asrun.chain.carrying import copy_record
+from asrun.chain.copies import copy_record
 from asrun.chain.lineage import inputs_in
 from asrun.chain.touched import Touched
 from asrun.publishing import own_files
@@ -118,9 +118,9 @@ class EarlierRecords:
         described = [*(step.manifest for step in self._steps), *filter(None, carried)]
         is_needed = is_an_ancestor or any(map(self._is_untouched, self._made))
         if is_needed or any(map(self._has_files_left, described)):
-            copy_record(self._tree, self._manifest, self._digest, provenance)
+            copy_record(self._tree, self._manifest, provenance)
             for step in (step for step in self._steps if step.digest not in lasting):
-                copy_record(step.tree, step.manifest, step.digest, provenance)
+                copy_record(step.tree, step.manifest, provenance)
         else:
             own_files.remove(own_files.carried_files(provenance), provenance)
         for home in (self._tree.root / STEPS).glob("*"):

@@ -50,12 +50,19 @@ class Input(ProbeEvidence):
     kept: dict[str, str] = {}
     """The digests, by path, of the models that its command made and that are still in this directory. With
     any, the command did not read it: it saved beside it."""
+    original: str | None = None
+    """The digest of its manifest as it was sealed, if a shorter one is carried."""
     unread: bool = False
     """Whether the command named it, and is known not to have read it."""
     unjudged: str | None = None
     """Why it could not be judged when it was read."""
     weights_gap: str | None = None
     """Why its weights were not confirmed when it was read."""
+
+    @property
+    def step_id(self) -> str:
+        """The id of the step that made it: its manifest's digest, or else its own."""
+        return self.original or self.record or self.sha256
 
 
 class ChainStep(ProbeEvidence):

@@ -54,7 +54,7 @@ def step_report(name: str, contexts: Sequence[LaunchContext], results: Results) 
         results.artifact_id,
         launch.identity.command if launch else [],
         {name_of(each): each.sha256 for each in inputs if not _is_a_part(each, inputs)},
-        [each.record or each.sha256 for each in inputs if each.record or each.errors or each.unjudged],
+        [each.step_id for each in inputs if each.record or each.errors or each.unjudged],
         Coverage.of(results.fields),
         sorted({name for field in confirmed for name in (field.name, field.setting) if name}),
     )
@@ -97,14 +97,14 @@ class Ancestry:
     def follow(self, contexts: Sequence[LaunchContext], trees: Sequence[Tree]) -> None:
         """Judge the ancestors of these launches. One of `trees` carries each one's record."""
         for source in _read_by(contexts):
-            if (name := source.record or source.sha256) not in self.known:
-                self.known.add(name)
+            if source.step_id not in self.known:
+                self.known.add(source.step_id)
                 self._judge(source, name_of(source), trees)
 
     def judge_beside(self, source: Input, name: str, trees: Sequence[Tree]) -> None:
         """Judge an earlier run whose model is still in the directory, unless it is an ancestor as well."""
-        if (digest := source.record or "") not in self.known:
-            self.known.add(digest)
+        if source.step_id not in self.known:
+            self.known.add(source.step_id)
             count, found = len(self.steps), len(self.findings)
             self._judge(source, name, trees)
             for step in self.steps[count:]:
@@ -116,7 +116,11 @@ class Ancestry:
 
     def _judge(self, source: Input, name: str, trees: Sequence[Tree]) -> None:
         results = Results(
-            "error", "recorded", source.path, artifact_id=source.sha256, manifest_digest=source.record
+            "error",
+            "recorded",
+            source.path,
+            artifact_id=source.sha256,
+            manifest_digest=source.original or source.record,
         )
         stores = [*self._stores, *(Part.under(tree, f"{CARRIED_NOTES}/") for tree in trees)]
         results.notes, results.findings = read_notes(stores, source.sha256, self._keys)

@@ -49,7 +49,7 @@ class Chain:
             left = [path for path, sha256 in source.kept.items() if digests.get(path) == sha256]
             if left := [path for path in left if path not in self._makers]:
                 ancestry.judge_beside(source, listed(left, 2), [tree])
-                self._makers |= dict.fromkeys(left, source.record or "")
+                self._makers |= dict.fromkeys(left, source.step_id)
         report.chain = ancestry.steps
         report.findings += ancestry.findings
 
