@@ -6,6 +6,8 @@
 | `experiments.py` | Chooses the trials to run for them |
 | `comparison.py`, `printed.py` | Compare a trial with the unchanged runs: its tensors, and its text |
 | `digests.py` | Reduces tensors to digests and sums |
+| `dependence.py` | Works out which environment variables the results rest on |
+| `other_scripts.py` | Finds another script of the project that reads a key |
 | `reporting.py` | Writes the note and the report |
 | `recorded.py` | Finds the run that the command has already recorded, if there is one |
 | `messages.py` | Defines what the processes tell each other |

@@ -10,7 +10,7 @@ import msgspec
 
 from asrun.ablate.changes import ValueChange
 from asrun.ablate.messages import Mark, Reference, TrialResult
-from asrun.ablate.printed import Printed, lines_of, of_file
+from asrun.ablate.printed import Printed, announcements_of, lines_of, names_the_key, of_file, reports_figures
 from asrun_schema.probe_evidence.experiments import Reading, Stage, Trial
 from asrun_verify.topics.experiments.trials import UPSTREAM, differs, first_difference, plainest
 from asrun_verify.values.compare import same
@@ -116,8 +116,14 @@ class Baseline:
             changes, result
         )
         trial.read_later = next((stop.read_later for stop in stops if stop.read_later), None)
-        printed = self._printed.compare([*map(lines_of, changed)], changes)
+        printed, lines = self._printed.compare([*map(lines_of, changed)], changes)
+        announcements = set().union(*map(announcements_of, (*self.runs, *changed)))
+        adds_a_file = len(result.written) != len(self.runs[0].written)
+        only_announces = bool(lines) and not adds_a_file and not reports_figures(lines, announcements)
+        if only_announces and len(changes) == 1 and all(names_the_key(line, changes[0]) for line in lines):
+            printed = "repeats"
         trial.text = plainest([printed, *(stop.text for stop in stops)])
+        trial.only_announces = only_announces and printed == "differs"
         return trial
 
     def _in_a_file(self, changes: list[ValueChange], result: TrialResult) -> str | None:

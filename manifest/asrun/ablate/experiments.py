@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from asrun.ablate.changes import ValueChange, with_changes
+from asrun.ablate.changes import ValueChange, can_be_made, with_changes
 from asrun.ablate.comparison import Baseline, agree, without_digests
 from asrun.ablate.messages import Order, TrialResult
 from asrun.ablate.running.hosts import Hosts
@@ -19,6 +19,7 @@ from asrun_verify.topics.experiments.trials import FEWEST_FOR_A_SPREAD, acting, 
 
 Given = TypeVar("Given")
 Got = TypeVar("Got")
+NO_PLACE = "asrun could not find where to change it"
 _BY_CHANCE = "the training differs, but not in the same way twice, so that may be chance"
 
 
@@ -128,6 +129,9 @@ class Bench:
         for ways in plan.changes:
             if acting(experiment) or (ways[0].is_early and not plan.may_act_later):
                 break
+            if not can_be_made(ways[0]):
+                experiment.untried = NO_PLACE
+                continue
             for change in ways:
                 if not (trial := self._try([change])).refused:
                     break
@@ -159,9 +163,14 @@ class Bench:
             return
         for plan in plans:
             change, short = plan.usable.pop(0)
-            text = trial.text if len(plans) == 1 else short.text
+            alone = trial if len(plans) == 1 else short
             plan.experiment.trials.append(
-                msgspec.structs.replace(without_digests(trial), value=change.title, text=text)
+                msgspec.structs.replace(
+                    without_digests(trial),
+                    value=change.title,
+                    text=alone.text,
+                    only_announces=alone.only_announces,
+                )
             )
 
 

@@ -11,20 +11,23 @@ from typing import Any
 
 import msgspec
 
-from asrun.ablate import recorded, reporting
+from asrun.ablate import other_scripts, recorded, reporting
 from asrun.ablate.changes import changes_of
 from asrun.ablate.containment.copies import datasets_cache
-from asrun.ablate.experiments import Bench, KeyPlan, is_open, require_steps
+from asrun.ablate.dependence import dependence_of
+from asrun.ablate.experiments import NO_PLACE, Bench, KeyPlan, is_open, require_steps
 from asrun.ablate.messages import Key, Order, Start, TrialResult
 from asrun.ablate.running.hosts import Hosts, open_hosts
 from asrun.capture.command_line.words import literal
-from asrun.recorder import studies
+from asrun.recorder import environment, studies
+from asrun.recorder.environment import Dependence
 from asrun.recorder.identity import libraries
-from asrun_schema.manifest import Field, Unpaired
+from asrun_schema.manifest import COMMAND_LINE, Field, Unpaired
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_verify.errors import CannotJudge
 from asrun_verify.judging.find_policy import find_policy
 from asrun_verify.report import Report
+from asrun_verify.topics.experiments.trials import acting, typed_experiments
 from asrun_verify.values.plain_data import is_hidden
 from asrun_verify.values.wording import counted, listed
 from asrun_verify.verify import Options, verify
@@ -52,19 +55,44 @@ class Investigation:
         self._recorded = recorded.find(self.command, self.directory)
         self._hidden = self._recorded.outputs() if self._recorded else []
         study = studies.load(self.command, self.config, self._hidden)
-        if study and self._recorded and not self._recorded.is_of(study.fields, study.sources):
+        if study and self._is_of_another_run(study.fields, study.sources, study.dependence):
             self._recorded, self._hidden = None, []
             study = studies.load(self.command, self.config)
         if study is None or not self._wanted(study.fields).keys() <= study.experiments.keys():
             study = self._experiment(study)
         elif self._wanted(study.fields):
             self.say("the code, config and inputs are as they were, so the earlier results stand")
+        self._note_other_readers(study)
         results = [study.experiments[name] for name in self._wanted(study.fields)]
         if not results:
             self.say("every typed key has a check or a waiver already; name one with --key to try it")
         if self._recorded:
             return reporting.after_the_run(self._recorded.directory, results, self.options)
         return reporting.before_the_run(study.fields, results, self._policy)
+
+    def _is_of_another_run(self, keys: list[Field], sources: list[str], dependence: Dependence) -> bool:
+        """Tell whether the recorded run was not of the command as it is now, and if so say why."""
+        if self._recorded is None:
+            return False
+        if not self._recorded.is_of(keys, sources):
+            cause = "had other code or keys"
+        elif changed := self._recorded.other_variables(dependence):
+            cause = f"is not known to have had this environment ({listed(changed)})"
+        else:
+            return False
+        self.say(f"the run in {self._recorded.directory.name} {cause}, so it is left alone")
+        return True
+
+    def _note_other_readers(self, study: studies.Study) -> None:
+        """Look again for other scripts that read the keys which did nothing, since those may have changed."""
+        of_configs = {field.name for field in study.fields if field.source.where != COMMAND_LINE}
+        results = [each for each in study.experiments.values() if each["key"] in of_configs]
+        idle = {each.key for each in typed_experiments(results) if not acting(each)}
+        readers = other_scripts.readers_of(idle, study.sources)
+        for each in results:
+            each.pop("read_by", None)
+            each.update({"read_by": readers[each["key"]]} if each["key"] in readers else {})
+        studies.keep(study, self.command, self.config)
 
     def _wanted(self, fields: list[Field]) -> dict[str, tuple[str, list[Any]]]:
         """Return each key to try, with the values that were given for it, by a name for that experiment."""
@@ -95,7 +123,8 @@ class Investigation:
             fields, sources = [key.field for key in first.start.keys], _sources(first)
             inputs = studies.stamps_of({*sources, *self._inputs(first, named)}, set(self._hidden))
             kept = study.experiments if study and study.inputs == inputs else {}
-            study = studies.Study(libraries(), inputs, sources, fields, kept)
+            depends = self._dependence(first)
+            study = studies.Study(libraries(), inputs, sources, fields, environment.snapshot(), depends, kept)
             wanted = {name: each for name, each in self._wanted(fields).items() if name not in kept}
             if wanted:
                 bench = Bench(hosts, order, self.jobs)
@@ -105,8 +134,11 @@ class Investigation:
                 }
                 self._try(bench, list(plans.values()))
                 kept |= {name: msgspec.to_builtins(plan.experiment) for name, plan in plans.items()}
-        studies.keep(study, self.command, self.config)
         return study
+
+    def _dependence(self, first: TrialResult) -> Dependence:
+        read = [path for stop in first.stops for path in stop.read]
+        return dependence_of(first, self.command, [*_sources(first), *read, *self.command])
 
     def _first_run(self, hosts: Hosts) -> tuple[TrialResult, Order]:
         """Run the unchanged command once.
@@ -121,10 +153,9 @@ class Investigation:
             first = hosts.run_cold(order)
         start = require_steps(first).start
         assert start
-        if self._recorded and not self._recorded.is_of([key.field for key in start.keys], _sources(first)):
-            self.say(
-                f"the run in {self._recorded.directory.name} had other code or keys, so it is left alone"
-            )
+        if self._is_of_another_run(
+            [key.field for key in start.keys], _sources(first), self._dependence(first)
+        ):
             self._recorded, self._hidden = None, []
             return self._first_run(hosts) if order.hidden else (first, order)
         return first, order
@@ -201,7 +232,7 @@ def _plan(start: Start, name: str, given: list[Any], steps: int) -> KeyPlan:
     if is_hidden(key.field.value):
         experiment.untried, changes = "it is a credential", []
     elif not changes and others.values:
-        experiment.untried = "asrun could not find where to change it"
+        experiment.untried = NO_PLACE
     elif not changes:
         experiment.untried = f"no other value is known; give one with --key {name}=VALUE"
     return KeyPlan(experiment, changes)

@@ -12,6 +12,8 @@ GUARD_VARIABLE = "ASRUN_TRIAL_GUARD"
 """The variable that names the folder which a trial may write into, if it works in copies."""
 EXITING = "exiting"
 """The file that a trial's program leaves when it has ended. It is empty unless the program failed."""
+VARIABLES = "variables"
+"""The file in which the processes of a trial list the environment variables that they use."""
 Containment = Literal["view", "copy"]
 """How a trial is kept from the user's files: by a copy-on-write view of the machine, or by copies."""
 
@@ -156,6 +158,10 @@ class TrialResult(msgspec.Struct):
     seconds: float = 0.0
     traces: dict[int, list[Mark | Start | Stop]] = {}
     output: str = ""
+    before_training: str = ""
+    """The part of the output that came before the first step was done."""
+    variables: list[str] = []
+    """Each use of an environment variable, as who used it and its name."""
     written: list[Written] = []
     error: str | None = None
     """Why it could not be run, or was given up."""

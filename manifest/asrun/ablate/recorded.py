@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from asrun.recorder import git
+from asrun.recorder.environment import Dependence, differences
 from asrun.recorder.identity import redacted
 from asrun.recorder.scratch import is_scratch
 from asrun.recorder.studies import gist
 from asrun_schema.manifest import MANIFEST_PATH, Field, Manifest
+from asrun_schema.probe_evidence.experiments import Environment
 from asrun_schema.values import unpack
-from asrun_verify.errors import CannotJudge
-from asrun_verify.record.launches import read_manifest
+from asrun_verify.errors import CannotJudge, Unobserved
+from asrun_verify.record.evidence import typed
+from asrun_verify.record.launches import last_record, read_manifest
 from asrun_verify.storage.tree import LocalTree
 from asrun_verify.values.compare import same
 from asrun_verify.values.secrets import REDACTED
@@ -68,6 +71,14 @@ class Recorded(NamedTuple):
         edited = {path for path in sources if self._was_edited(path)}
         code = last.identity.code
         return not edited or (code.state == "clean" and git.are_as_committed(edited, code.commit))
+
+    def other_variables(self, dependence: Dependence) -> list[str]:
+        """Name the environment variables that the command depends on, and that it may have had otherwise."""
+        record = last_record(self.manifest, LocalTree(self.directory))
+        with suppress(Unobserved):
+            for seen in record.seen.get(Environment.name, []):
+                return differences(typed(seen.value, Environment), dependence)
+        return sorted(dependence.own & os.environ.keys())
 
     def _was_edited(self, path: str) -> bool:
         """Tell whether a source file was edited since the run began.

@@ -6,40 +6,20 @@ digests in all ranks, epochs and resumed launches of one training, which is all 
 """
 
 import hashlib
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
 
 import msgspec
 
-from asrun.recorder.atomic import write_whole
+from asrun.recorder.secret import users_secret
 from asrun_schema.probe_evidence.data import Samples
 from asrun_schema.probe_evidence.evaluation import Evaluation
-
-_KEY_BYTES = 32
-
-
-@cache
-def _users_secret() -> bytes:
-    """Read the user's secret, or make it. Where it cannot be kept, it lasts as long as this process."""
-    path = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "asrun", "key")
-    secret = os.urandom(_KEY_BYTES)
-    with suppress(OSError):
-        if not path.exists():
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_whole(path, secret)
-        if len(kept := path.read_bytes()) == _KEY_BYTES:
-            return kept
-    return secret
 
 
 class ExampleKey:
     """The key of one training. Another training has another, so that two records cannot be compared."""
 
     def __init__(self, first_launch: str) -> None:
-        self._key = hashlib.blake2b(first_launch.encode(), key=_users_secret()).digest()
+        self._key = hashlib.blake2b(first_launch.encode(), key=users_secret()).digest()
 
     def _keyed(self, value: object, size: int) -> bytes:
         return hashlib.blake2b(repr(value).encode(), key=self._key, digest_size=size).digest()

@@ -13,14 +13,14 @@ from asrun.publishing.output_files import output_files
 from asrun.recorder import exits, git
 from asrun.recorder.journal import LOST
 from asrun.recorder.scrubbing import scrubbed
-from asrun.recorder.spool import EXPERIMENTS
+from asrun.recorder.spool import ENVIRONMENT, EXPERIMENTS
 from asrun.recorder.user_code import as_pip_installed
 from asrun_schema import evidence as rows
 from asrun_schema.manifest import (
     VERSION,
 )
 from asrun_schema.probe_evidence.deaths import Death, Finished
-from asrun_schema.probe_evidence.experiments import Experiment
+from asrun_schema.probe_evidence.experiments import Environment, Experiment
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
 from asrun_schema.probe_evidence.shards import Shards
 from asrun_schema.probe_evidence.training import Ending
@@ -31,7 +31,13 @@ from asrun_verify.record.evidence import LaunchRecord, Process, typed
 
 def at_the_end(destination: Destination, each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
     """Return all of the publisher's rows for a launch that is published into this destination."""
-    own = [*so_far(each, record), *_ends(each), *_experiments(each), *destination.inputs.get(each.id, [])]
+    own = [
+        *so_far(each, record),
+        *_ends(each),
+        *_experiments(each),
+        *_environment(each),
+        *destination.inputs.get(each.id, []),
+    ]
     own += kept_models.rows_of(destination.directory, each)
     if WeightTrail.name in record.seen or Shards.name in record.seen:
         found = msgspec.to_builtins(output_files(destination, each, record))
@@ -96,6 +102,14 @@ def _experiments(each: LaunchGroup) -> Iterator[rows.Row]:
         found = msgspec.json.decode((each.first.spool_folder.path / EXPERIMENTS).read_bytes())
         yield rows.Site(3, Experiment.name, "probe", "manifest ablate")
         yield from (rows.Observation(3, one) for one in found)
+
+
+def _environment(each: LaunchGroup) -> Iterator[rows.Row]:
+    """Yield the digests by which a later experiment is known to have had the launch's environment."""
+    with suppress(OSError, msgspec.DecodeError):
+        found = msgspec.json.decode((each.first.spool_folder.path / ENVIRONMENT).read_bytes())
+        yield rows.Site(4, Environment.name, "probe", "the command's environment")
+        yield rows.Observation(4, found)
 
 
 def as_lines(found: Iterable[rows.Row]) -> bytes:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +12,14 @@ from typing import Any
 import msgspec
 
 from asrun.recorder.atomic import write_whole
+from asrun.recorder.environment import Dependence, differences, snapshot
 from asrun.recorder.identity import libraries
-from asrun.recorder.spool import EXPERIMENTS, SpoolFolder, spools_to_write
+from asrun.recorder.journal import warn
+from asrun.recorder.spool import ENVIRONMENT, EXPERIMENTS, SpoolFolder, spools_to_write
 from asrun.recorder.stamps import opaque
 from asrun_schema.manifest import Field
+from asrun_schema.probe_evidence.experiments import Environment
+from asrun_verify.values.wording import listed
 
 _LARGEST_HASHED = 16 << 20
 _PORT = re.compile(r"--(master|main_process)[-_]port|--rdzv[-_](endpoint|id)")
@@ -29,6 +34,8 @@ class Study(msgspec.Struct):
     sources: list[str]
     fields: list[Field]
     """The typed keys."""
+    environment: Environment
+    dependence: Dependence
     experiments: dict[str, Any] = {}
     """By the key, the steps and the values that were asked for."""
 
@@ -61,6 +68,11 @@ def load(command: list[str], config: str | None, hidden: Collection[str] = ()) -
     """Load the command's earlier results, if they still hold. `hidden` are the files that the trials are not
     to find.
     """
+    study = _of_the_same_files(command, config, hidden)
+    return None if study is None or differences(study.environment, study.dependence) else study
+
+
+def _of_the_same_files(command: list[str], config: str | None, hidden: Collection[str] = ()) -> Study | None:
     for path in _paths(command, config):
         with suppress(OSError, msgspec.DecodeError):
             study = msgspec.json.decode(path.read_bytes(), type=Study)
@@ -78,9 +90,16 @@ def keep(study: Study, command: list[str], config: str | None) -> None:
 
 
 def hand_to(spool_folder: SpoolFolder, command: list[str]) -> None:
-    """Give a launch the results that hold for it. Call it before the launch begins, and writes the caches
-    that the experiments did not find.
+    """Give a launch the results that hold for it, and the digests of its environment for later experiments.
+
+    Call it before the launch begins, and writes the caches that the experiments did not find.
     """
-    if study := load(command, spool_folder.launcher.config):
-        with suppress(OSError):
+    is_inside_program = command[1:] == sys.orig_argv[1:]  # As under `asrun.auto()`.
+    with suppress(OSError):
+        write_whole(spool_folder.path / ENVIRONMENT, msgspec.json.encode(snapshot(is_inside_program)))
+        if (study := _of_the_same_files(command, spool_folder.launcher.config)) is None:
+            return
+        if changed := differences(study.environment, study.dependence, is_inside_program):
+            warn(f"the earlier experiments do not count: the environment differs in {listed(changed)}")
+        else:
             write_whole(spool_folder.path / EXPERIMENTS, msgspec.json.encode([*study.experiments.values()]))

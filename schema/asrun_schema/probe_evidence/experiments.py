@@ -55,6 +55,8 @@ class Trial(msgspec.Struct, omit_defaults=True):
     """Where code that may still run reads it from the config. The recorded run shows whether that code
     did."""
     text: Text = "same"
+    only_announces: bool = False
+    """Whether the text that `differs` reports no figure of the training, like what comes before it."""
 
 
 class Experiment(ProbeEvidence):
@@ -72,3 +74,20 @@ class Experiment(ProbeEvidence):
     """Whether the value is one of several that the program knows."""
     is_made_up: bool = False
     """Whether the other values are words that the program may not know."""
+    read_by: str | None = None
+    """Another script of the project that reads the key, if the training's own code does not."""
+
+
+class Environment(ProbeEvidence):
+    """The environment variables of a command, as digests keyed with a secret of the user's machine."""
+
+    name = "probe.environment"
+    salt: str
+    key: str
+    """An id of the secret key. Digests under different keys cannot be compared."""
+    variables: dict[str, str]
+    """The digest of each value, under that of its name."""
+    incidental: dict[str, str]
+    """Likewise for those that differ between any two shells or jobs."""
+    is_inside_program: bool = False
+    """Whether the program had begun, and so may have set some of them itself."""

@@ -13,7 +13,7 @@ import lab
 import programs
 
 import asrun
-from asrun.publishing import example_keys
+from asrun.recorder import secret
 from runs import MANIFEST, call, pairs
 
 
@@ -73,7 +73,7 @@ def test_a_resume_is_compared_on_another_machine_unless_the_launch_was_sealed(
             sys.modules["transformers.trainer"].skip_first_batches = lambda loader, *_: loader
         lab.finish(trainer, resume_from_checkpoint=True)
 
-    example_keys._users_secret.cache_clear()
+    secret.users_secret.cache_clear()
     stopped_midway(status)
     if is_elsewhere:
         monkeypatch.setenv("XDG_STATE_HOME", str(bench / "another machine"))

@@ -9,6 +9,7 @@ from asrun_schema.note import Adoption, Correction, Retraction
 from asrun_schema.values import unpack
 from asrun_verify.judging.findings import why_not_confirmed
 from asrun_verify.notes.describe import phrase
+from asrun_verify.topics.experiments.key_acts import KeyActs
 from asrun_verify.topics.experiments.trials import in_note
 from asrun_verify.values.wording import counted, listed, shown
 from asrun_verify.verdicts import (
@@ -24,6 +25,8 @@ from asrun_verify.verdicts import (
 )
 
 NOT_REACHED = "not reached"
+ACTS = "acts"
+"""Stands for confirmed where only an experiment showed it, which does not show that the key acts rightly."""
 HOW_TO_ACKNOWLEDGE = "If an error is meant, add it with a reason to the policy (pyproject.toml, or --policy):"
 _KINDS = {
     "data": "prepared data",
@@ -57,24 +60,32 @@ def field_rows(report: Results) -> list[FieldRow]:
     return [field_row(field) for field in sorted(report.fields, key=order)]
 
 
+def outcome_of(field: FieldReport) -> str:
+    """Return a field's verdict, or `ACTS` if nothing but an experiment confirms it."""
+    confirming = {pair.check for pair in field.pairs if pair.verdict == "confirmed" and not pair.guard}
+    return ACTS if field.verdict == "confirmed" and confirming == {KeyActs.id} else field.verdict
+
+
 def typed_by_outcome(report: Results) -> dict[str, list[str]]:
-    """List the name of every user-set setting under its verdict or `NOT_REACHED`.
+    """List the name of every user-set setting under its verdict, `ACTS` or `NOT_REACHED`.
 
     The confirmed come first.
     """
-    outcomes = ("confirmed", "contradicted", *GAPS, NOT_REACHED, "waived")
+    outcomes = ("confirmed", ACTS, "contradicted", *GAPS, NOT_REACHED, "waived")
     names: dict[str, list[str]] = {outcome: [] for outcome in outcomes}
     for field in report.fields:
         if field.origin != "default":
-            names[NOT_REACHED if field.never_reached else field.verdict].append(field.name)
+            names[NOT_REACHED if field.never_reached else outcome_of(field)].append(field.name)
     return {outcome: found for outcome, found in names.items() if found}
 
 
 def headline(report: Results) -> str:
     """Write the headline, such as `31 of your 36 settings confirmed`."""
     typed, confirmed = report.coverage.typed, report.coverage.confirmed
+    acting = len(typed_by_outcome(report).get(ACTS, []))
     return (
-        f"{confirmed:,} of your {counted(typed, 'setting')} confirmed"
+        f"{confirmed - acting:,} of your {counted(typed, 'setting')} confirmed"
+        + f", and {acting:,} seen to act" * bool(acting)
         if typed
         else "no setting of yours was found"
     )
@@ -85,7 +96,9 @@ def summary(report: Results) -> list[str]:
     if not report.fields:
         return []
     rest = [
-        f"{len(names):,} {kind}" for kind, names in typed_by_outcome(report).items() if kind != "confirmed"
+        f"{len(names):,} {kind}"
+        for kind, names in typed_by_outcome(report).items()
+        if kind not in ("confirmed", ACTS)
     ]
     return [headline(report) + (f" ({', '.join(rest)})" if rest else ""), *report.not_checked.values()]
 

@@ -11,12 +11,14 @@ import msgspec
 from asrun_schema.values import unpack
 from asrun_verify.render import escape_controls
 from asrun_verify.render.rows import (
+    ACTS,
     HOW_TO_ACKNOWLEDGE,
     NOT_REACHED,
     acknowledged,
     field_row,
     headline,
     measurements,
+    outcome_of,
     step_rows,
     typed_by_outcome,
 )
@@ -27,7 +29,13 @@ Line = tuple[str, str, str]
 """A label, the label's style as rich names it, and the text after it."""
 
 STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan", "pass": "bold green", "fail": "bold red"}
-_OUTCOME_STYLES = {"confirmed": "green", "contradicted": "red", NOT_REACHED: "dim", "waived": "dim"}
+_OUTCOME_STYLES = {
+    "confirmed": "green",
+    ACTS: "cyan",
+    "contradicted": "red",
+    NOT_REACHED: "dim",
+    "waived": "dim",
+}
 _BARS = " ▁▂▃▄▅▆▇█"
 LABEL_WIDTH = 14
 BLANK: Line = ("", "", "")
@@ -134,7 +142,7 @@ def _every_field(fields: list[FieldReport]) -> Iterator[Line]:
     for field in fields:
         row = field_row(field)
         value = "" if field.asked is None else f" = {shown(unpack(field.asked), 40)}"
-        yield row.verdict, "dim", f"{row.name}{value}" + (f": {row.observed}" if row.observed else "")
+        yield outcome_of(field), "dim", f"{row.name}{value}" + (f": {row.observed}" if row.observed else "")
     yield BLANK
 
 

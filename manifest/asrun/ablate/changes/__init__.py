@@ -63,9 +63,15 @@ def _ways(change: ValueChange, start: Start) -> list[ValueChange]:
         quoted = repr(text) if isinstance(change.value, str) and not text.isalnum() else text
         return [change._replace(edit=ArgumentEdit([], [f"{key.override}{key.name}={quoted}"]))]
     if key.file:
-        return [change] if _edited(change, Path(key.file[0]).read_bytes()) else []
+        return [change]
     found = list(words.edits(key, change.value, start.arguments))
     return [change._replace(edit=edit, needs_proof=len(found) > 1) for edit in found]
+
+
+def can_be_made(change: ValueChange) -> bool:
+    """Tell whether the value's place in its config can be found. That is slow, so ask just before a trial."""
+    file = change.key.file
+    return bool(change.edit or not file or _edited(change, Path(file[0]).read_bytes()))
 
 
 def _edited(change: ValueChange, data: bytes) -> bytes | None:

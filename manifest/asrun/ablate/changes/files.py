@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def with_value(name: str, data: bytes, key: str, value: Any) -> bytes | None:
     Only the value's own text changes, so that anchors, tags and code stay as they are. Each stretch that may
     be the value is replaced in turn, until the config reads as it should.
     """
-    before = values_of(name, data)[0]
+    before = _values(name, data)
     spelt = (ascii(value) if name.endswith(".py") else _as_json(value)).encode()
     leaf = re.escape(key.rpartition(".")[2].encode())
     best: tuple[int, bytes] | None = None
@@ -59,14 +60,21 @@ def with_value(name: str, data: bytes, key: str, value: Any) -> bytes | None:
         for end, _ in zip(ends, range(_MOST_ENDS), strict=False):
             edited = b"%b %b %b" % (data[: found.end()], spelt, data[end:])
             with suppress(Unreadable):
-                after = values_of(name, edited)[0]
+                after = _values(name, edited)
                 if after.keys() == before.keys() and after[key] == value:
                     others = sum(repr(after[each]) != repr(before[each]) for each in before)
+                    if others == 1:  # No other key has changed with it.
+                        return edited
                     best = min(best or (others, edited), (others, edited))
                     break
                 if key in after and repr(after[key]) == repr(before[key]):
                     break  # It is a comment, or another section's key of that name.
     return best[1] if best else None
+
+
+@lru_cache(maxsize=64)
+def _values(name: str, data: bytes) -> dict[str, Any]:
+    return values_of(name, data)[0]
 
 
 def _as_json(value: Any) -> str:

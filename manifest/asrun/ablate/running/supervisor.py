@@ -11,7 +11,7 @@ import msgspec
 from asrun.ablate.containment import kernel
 from asrun.ablate.containment.copies import Copies
 from asrun.ablate.containment.view import View
-from asrun.ablate.messages import EXITING, Mark, Order, Start, Stop, TrialResult
+from asrun.ablate.messages import EXITING, VARIABLES, Mark, Order, Start, Stop, TrialResult
 from asrun.ablate.running.written import describe
 from asrun.recorder.spool import TRIAL_VARIABLE
 
@@ -146,6 +146,12 @@ def _collect(result: TrialResult, place: View | Copies, order: Order, began: int
     with open(folder / "output", "rb") as output:
         output.seek(max(0, os.fstat(output.fileno()).st_size - _LONGEST_OUTPUT))
         result.output = place.real(output.read().decode("utf-8", "replace"))
+        with suppress(OSError, ValueError):  # It took no step.
+            output.seek(0)
+            early = output.read(min(int((folder / "training").read_text()), _LONGEST_OUTPUT))
+            result.before_training = place.real(early.decode("utf-8", "replace"))
+    with suppress(OSError):
+        result.variables = (folder / VARIABLES).read_text(errors="replace").splitlines()
     trained = (folder / "training").stat().st_mtime_ns if (folder / "training").exists() else began
     for path in sorted(place.written()) if not result.status else ():
         with suppress(OSError):

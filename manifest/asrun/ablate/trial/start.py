@@ -13,7 +13,7 @@ from asrun import frameworks
 from asrun.ablate.containment import offline
 from asrun.ablate.containment.guard import Guard
 from asrun.ablate.messages import EXITING, GUARD_VARIABLE, HOST_VARIABLE, Order
-from asrun.ablate.trial import keys, seeds
+from asrun.ablate.trial import keys, seeds, variables
 from asrun.ablate.trial.trace import Trace
 from asrun.capture import command_line, requests
 from asrun.capture.reads import account, ledger
@@ -39,6 +39,7 @@ def boot() -> None:
     pid, _, folder = os.environ[TRIAL_VARIABLE].partition(":")
     order = msgspec.json.decode(Path(folder, "order.json").read_bytes(), type=Order)
     prepare(folder)
+    variables.watch(folder)
     if allowed := os.environ.get(GUARD_VARIABLE):
         Guard(allowed).install()
     _change_arguments(order)

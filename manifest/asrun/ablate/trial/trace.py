@@ -71,7 +71,8 @@ class Trace(Watcher):
         is_marked = self.marks_next_step
         self._steps += 1
         if self._steps == 1:
-            Path(self._order.folder, "training").touch()
+            printed = Path(self._order.folder, "output").stat().st_size
+            Path(self._order.folder, "training").write_text(str(printed))
             start = self._start()
             self._keys = start.keys
             self._write(start)

@@ -33,6 +33,13 @@ def may_be_a_label(key: str) -> bool:
     return bool(re.fullmatch(rf"(.*_)?({_MAY_BE_A_LABEL})", _words(key)))
 
 
+def asks_for_text(key: str) -> bool:
+    """Tell whether a number or a switch under this key says how much is printed."""
+    return bool(
+        re.search(r"(^|_)(verbos\w+|quiet|silent|debug|print|show|progress|log_?level)(_|$)", _words(key))
+    )
+
+
 def numbers_a_run(key: str) -> bool:
     """Tell whether a whole number under this key is a label, as under `run_id` or `trial`."""
     return bool(re.fullmatch(rf"(.*_)?{_NUMBERS_A_RUN}", _words(key)))

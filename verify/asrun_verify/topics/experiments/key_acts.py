@@ -10,7 +10,13 @@ from asrun_schema.values import Content
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.settings.naming.purposes import is_a_label, is_plumbing, may_be_a_label, numbers_a_run
+from asrun_verify.settings.naming.purposes import (
+    asks_for_text,
+    is_a_label,
+    is_plumbing,
+    may_be_a_label,
+    numbers_a_run,
+)
 from asrun_verify.topics.experiments.reads import reading
 from asrun_verify.topics.experiments.trials import acting, differs, is_noisy, ran
 from asrun_verify.values.compare import same
@@ -35,7 +41,8 @@ class KeyActs(Check[Experiment], frozen=True):
     """`manifest ablate` ran the command with another value of the key, and the gradients, the weights or the
     saved tensors changed by more than they do between unchanged runs. A key that changes nothing is
     contradicted only if it cannot act later: the trials ran to the end, or no code that is still to run uses
-    what is kept of it. One that changes only what is printed is waived, as a label.
+    what is kept of it. A text that is only printed is waived as a label, and so is a key that
+    changes the figures that are reported. A number or a switch that is only announced is not.
     """
 
     id = "key_acts"
@@ -107,12 +114,14 @@ def doubt_about(experiment: Experiment) -> str | None:
         return "unchanged runs differ among themselves, by enough to hide what the key may do"
     if label_reason(experiment):
         return None
+    if experiment.read_by:
+        return f"{_no_change(experiment)}, but {experiment.read_by} reads it"
     if experiment.is_made_up:
         return (
             f"{_no_change(experiment)}; give a value that the program knows, with --key "
             f"{experiment.key}=VALUE"
         )
-    if _is_shown_as_a_label(experiment):
+    if _is_shown_as_a_label(experiment) or any(trial.only_announces for trial in trials):
         return (
             f"{_no_change(experiment)}, and it is printed: it may be a label, or a setting that does nothing"
         )
@@ -159,6 +168,9 @@ def label_reason(experiment: Experiment) -> str | None:
     is_text = isinstance(value, (str, Content)) and number(value) is None and not names_a_file
     is_free_text = is_text and not experiment.is_choice
     is_shown = _is_shown_as_a_label(experiment) and _has_a_labels_value(key, value)
-    if "differs" in seen or ("repeats" in seen and is_free_text) or is_shown:
+    changes_a_report = any(trial.text == "differs" and not trial.only_announces for trial in ran(experiment))
+    is_printed = not seen.isdisjoint(["repeats", "differs"])
+    sets_the_text = asks_for_text(key) and ("differs" in seen or isinstance(value, bool))
+    if changes_a_report or (is_printed and (is_free_text or sets_the_text)) or is_shown:
         return "by experiment, it changes only what is printed or logged, or a file's name"
     return "a label: by experiment, it changes nothing" if is_free_text and is_a_label(key) else None
