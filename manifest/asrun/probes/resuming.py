@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from asrun.instrument.evidence import emit, evidence_missing
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
-from asrun.instrument.tensors import is_whole, parameters_of, samples_of
+from asrun.instrument.tensors import is_whole, parameters_of, sampled, samples_of
 from asrun.probes.optimizer.schedulers import Optimizers
 from asrun_schema.probe_evidence.resuming import SavedState, Snapshot, StartingState
 from asrun_verify.artifacts import fingerprint
 
 _MOST_OPTIMIZERS = 8
 """A federated or meta-learning loop builds optimizers without end."""
-_DIGITS = 10
+_DIGITS, _VALUES = 10, 32
 _WHERE = "the weights and the optimizer"
 
 
@@ -86,7 +86,16 @@ def _samples(tensors: list[Any]) -> dict[int, str]:
 def _snapshot(optimizer: Any, weights: dict[int, str]) -> Snapshot:
     kind = type(vars(optimizer).get("optimizer", optimizer)).__name__
     scheduled = SESSION.watcher(Optimizers).schedulers_of(optimizer).count()
-    return Snapshot(f"{kind} {len(parameters_of(optimizer))}", weights, _state_of(optimizer), scheduled)
+    form = f"{kind} {len(parameters_of(optimizer))}"
+    return Snapshot(form, weights, _state_of(optimizer), _few_values(optimizer), scheduled)
+
+
+def _few_values(optimizer: Any) -> list[float]:
+    trained = (p for p in parameters_of(optimizer) if p.requires_grad and is_whole(p) and p.ndim > 1)
+    if (largest := max(trained, key=lambda p: p.numel(), default=None)) is None or not largest.numel():
+        return []
+    (values,) = sampled([largest])
+    return [float(f"{value:.3g}") for value in values[:: -(-len(values) // _VALUES)].tolist()]
 
 
 def _state_of(optimizer: Any) -> str | None:

@@ -14,6 +14,8 @@ class Snapshot(msgspec.Struct, omit_defaults=True):
     """The digest of a sample of each parameter, by its place. Sharded parameters are left out."""
     state: str | None = None
     """A digest of samples of the optimizer's state. It is absent with no state, and empty if sharded."""
+    values: list[float] = []
+    """A few values of its largest matrix, which tell a new random start from a near copy."""
     scheduled: int | None = None
     """The steps that its scheduler has counted, if it has one of torch's."""
 

@@ -59,6 +59,7 @@ class StateKept(Check[OptimizerAtStart], frozen=True):
             raise Unobserved("the launch continues no recorded one, and its optimizer has counted no steps")
         if (saved := resumes.checkpoint_of(context)) and probes.maybe(sources, StartingState):
             states = {_state_of(each, saved, context) for each in starting_state(context.record)}
+            states |= {"fresh"} if _only_some_ranks_have_state(sources) else set()
             return OptimizerAtStart(step, min(states, key=list(_WORST_FIRST).index))
         state: State = "kept" if optimizer.has_state else "fresh" if optimizer.keeps_state else "none"
         return OptimizerAtStart(step, state)
@@ -72,6 +73,12 @@ class StateKept(Check[OptimizerAtStart], frozen=True):
         yield Failure("a start from step 0", request, evidence._replace(step=0))
         if evidence.state != "none":
             yield Failure("a fresh optimizer", request, evidence._replace(state="fresh"))
+
+
+def _only_some_ranks_have_state(sources: Sources) -> bool:
+    """Tell whether a rank began with no state in the optimizer that the lowest rank has a whole state for."""
+    lowest, *others = (found[0].optimizer for found in probes.by_rank(sources, StartingState).values())
+    return bool(lowest.state) and any(each.form == lowest.form and each.state is None for each in others)
 
 
 def _state_of(own: Snapshot, saved: SavedState, context: LaunchContext) -> State:

@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence.resuming import StartingState
-from asrun_schema.probe_evidence.weights import WeightTrail
+from asrun_schema.probe_evidence.resuming import SavedState, Snapshot, StartingState
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes, resumes
-from asrun_verify.context.sources import LaunchContext, Sources
+from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.record.states import of_lowest_rank, saved_weights, starting_state
+from asrun_verify.record.states import saved_weights, starting_state
 from asrun_verify.values.wording import counted
 
 _FEWEST_VALUES = 16
@@ -26,7 +25,7 @@ class LoadedWeights(NamedTuple):
     untrained: int
     """Those that have the very values with which the training once began."""
     are_unrelated: bool = False
-    """Whether the weights resemble none that the earlier launch had, as after a new random start."""
+    """Whether a network's weights do not even resemble the saved ones, as after a new random start."""
 
 
 def _may_be_another_form(judged: Judged[LoadedWeights]) -> None:
@@ -51,7 +50,7 @@ class WeightsLoaded(Check[LoadedWeights], frozen=True):
         probes.every(sources, StartingState)
         start, saved = starting_state(context.record), resumes.checkpoint_of(context)
         found = list(saved_weights(saved, start)) if saved else []
-        if not found:
+        if not (saved and found):
             raise Unobserved("the weights are sharded, or the earlier launch was not seen to save them")
         began_with = {sample for each in start for sample in each.weights.values()}
         earlier_starts = [starting_state(each.record) for each in resumes.launches(context.earlier)]
@@ -64,7 +63,7 @@ class WeightsLoaded(Check[LoadedWeights], frozen=True):
             if not each.is_loaded
         )
         loaded, step = sum(each.is_loaded for each in found), resumes.steps_before(context)
-        return LoadedWeights(step, len(found), loaded, untrained, _are_unrelated(context, context.earlier))
+        return LoadedWeights(step, len(found), loaded, untrained, _are_unrelated(start, saved))
 
     def judge(self, request: Any, evidence: LoadedWeights) -> Outcome:
         step, trained, loaded, *_ = evidence
@@ -77,14 +76,14 @@ class WeightsLoaded(Check[LoadedWeights], frozen=True):
         yield Failure("a tensor that was not loaded", request, evidence._replace(loaded=evidence.trained - 1))
 
 
-def _are_unrelated(context: LaunchContext, earlier: LaunchContext) -> bool:
-    """Tell whether one of the watched matrices began with values that resemble none that it had earlier."""
-    own, before = (of_lowest_rank(each.record, WeightTrail) for each in (context, earlier))
-    return any(
-        all(_correlation(values, point.values[name]) < _LEAST_CORRELATION for point in before)
-        for name, values in (own[0].values.items() if own and before else ())
-        if len(values) >= _FEWEST_VALUES and all(name in point.values for point in before)
-    )
+def _are_unrelated(start: list[Snapshot], saved: SavedState) -> bool:
+    """Tell whether an optimizer's largest matrix resembles none of its kind at the checkpoint."""
+    for own in start:
+        alike = [each.values for each in saved.optimizers if each.form == own.form and any(each.values)]
+        is_telling = alike and len(own.values) >= _FEWEST_VALUES
+        if is_telling and all(_correlation(own.values, values) < _LEAST_CORRELATION for values in alike):
+            return True
+    return False
 
 
 def _correlation(left: list[float], right: list[float]) -> float:
