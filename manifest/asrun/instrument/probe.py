@@ -59,6 +59,8 @@ class TrainingState:
     """Weak references to all modules at the start, if the model had to be searched for among them."""
     earlier_modules: list[Callable[[], Any]] = field(default_factory=list)
     """Weak references to the modules that are known to have been there at the start, such as a teacher's."""
+    reference: Callable[[], Any] = _nothing
+    """A weak reference to the copy of the untrained model that the framework compares with, as DPO does."""
     has_model: bool = False
     started: bool = False
     ended: bool = False
@@ -182,6 +184,9 @@ class Probe:
 
     def on_save(self) -> None:
         """The script or the framework is saving weights."""
+
+    def on_saved_tensors(self, given: list[tuple[str, Any]]) -> None:
+        """A call is about to write these tensors, under these names."""
 
     def on_evaluation(self, evaluation: EvaluationBatches) -> None:
         """One set has been evaluated."""

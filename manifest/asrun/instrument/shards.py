@@ -55,7 +55,15 @@ def pieces_of(model: Any) -> dict[str, Piece] | None:
     return {name: piece for name, piece in pieces.items() if math.prod(piece.shape)}
 
 
+def whole_piece(tensor: Any) -> Piece:
+    """Describe a tensor of which every rank holds all."""
+    shape = tuple(tensor.shape) or (1,)
+    return Piece(tensor, tuple(tensor.shape), lambda: tensor, shape, (0,) * len(shape), shape, None)
+
+
 def _piece(p: Any) -> Piece | None:
+    if is_whole(p):
+        return whole_piece(p)
     if not p.is_floating_point() or p.element_size() < 2:
         return None
     if is_distributed(p):
@@ -66,8 +74,7 @@ def _piece(p: Any) -> Piece | None:
         length, rank = p.ds_tensor.ds_numel, torch.distributed.get_rank(p.ds_process_group)
         piece = Piece(p, tuple(p.ds_shape), lambda: p.ds_tensor, (p.ds_numel,), (rank * length,), (length,))
         return piece if p.ds_tensor.numel() == length else None  # Not one that is swapped out to disk.
-    shape = tuple(p.shape) or (1,)
-    return Piece(p, tuple(p.shape), lambda: p, shape, (0,) * len(shape), shape, None) if is_whole(p) else None
+    return None
 
 
 def _of_a_mesh(p: Any) -> Piece | None:

@@ -19,6 +19,20 @@ def is_whole(tensor: Any) -> bool:
     return bool(plain and not sharded and tensor.is_floating_point() and tensor.device.type != "meta")
 
 
+def plain_data_of(tensor: Any) -> Any:
+    """Return a tensor's data if this process holds all of it in one array of any dtype, and otherwise None.
+
+    bitsandbytes keeps its packed integers in such an array, in a parameter of a class of its own.
+    """
+    if not isinstance(tensor, torch.Tensor) or not _MARKS_OF_A_SHARD.isdisjoint(vars(tensor)):
+        return None
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        return None
+    return data if type(data := tensor.data) is torch.Tensor else None
+
+
 def sampled(tensors: Iterable[Any]) -> list[Any]:
     """Copy each tensor's values at the fingerprint's positions to the host, waiting once for each device."""
     with torch.no_grad():

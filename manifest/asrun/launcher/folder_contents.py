@@ -38,9 +38,9 @@ class FolderContents:
         samples = {sample for each in saved for sample in each.samples}
         self.has_final_weights = any(each.after in samples for model in models for each in model.changed)
         self.is_unrelated = bool(saved and models) and all(
-            relation(model, each) <= Relation.UNRELATED for model in models for each in saved
+            relation(model, each) <= Relation.UNTRAINED for model in models for each in saved
         )
-        """Whether its weights resemble no state that a trained model was in, not even its first."""
+        """Whether its weights resemble no trained state of a model."""
         whole = [each for each in saved if any(not _without_a_place(model, [each]) for model in models)]
         self.holds_checkpoints = any(each.path.endswith(".ckpt") for each in whole) or (
             len({re.sub(r"\d+", "0", each.path) for each in whole}) < len(whole)

@@ -9,6 +9,7 @@ from asrun.probes.optimizer import loss_scale, losses, optimizers
 from asrun.probes.tokens import token_counts, turns
 from asrun.probes.weights import (
     buffers,
+    checksums,
     kept_adapter,
     lora,
     other_networks,
@@ -21,10 +22,10 @@ from asrun.probes.weights import (
 PROBES: list[type[Probe]] = [
     parameters.WeightProbe,
     RequestWriter,  # It compares the initial weights with the base model's, and may find the tokenizer.
-    shards.ShardProbe,
+    checksums.ChecksumProbe,
+    shards.GradientPartProbe,
     layout.LayoutProbe,
     weight_trail.TrailProbe,
-    weight_trail.MergeProbe,
     kept_adapter.KeptAdapterProbe,
     other_networks.OtherNetworksProbe,
     token_counts.VocabularyProbe,

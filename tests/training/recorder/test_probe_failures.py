@@ -21,6 +21,7 @@ EVENTS = [name for name in vars(Probe) if name.startswith(("on_", "after_"))]
 # The fields of this training that have no other evidence than each probe's.
 NEEDED_BY = {
     "WeightProbe": "weights",
+    "ChecksumProbe": "weights",
     "TrailProbe": "weights",
     "VocabularyProbe": "tokenizer eos_token pad_token",
     "TokenProbe": "eos_token pad_token loss_mask tokenizer",

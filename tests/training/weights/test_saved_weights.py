@@ -277,7 +277,7 @@ def test_another_runs_adapter_beside_a_plain_loops_model(bench):
     assert lab.forked(other) == [0]
     os.utime("out/adapter_model.safetensors", (1e9, 1e9))
     verdict, observed = read_back(lab.record(seeded(lambda: save(trained()))))
-    assert (verdict, "which an earlier run left" in observed) == ("unobserved", True)
+    assert (verdict, "an adapter that this run did not train" in observed) == ("contradicted", True)
 
 
 def test_checkpoints_may_be_pruned_after_the_seal(here):
@@ -340,8 +340,8 @@ def merged_twice():
 MERGES = {
     "merged": (lambda: with_adapter().merge_and_unload().save_pretrained("out"), "confirmed"),
     "unloaded without a merge": (lambda: with_adapter().unload().save_pretrained("out"), "contradicted"),
-    "at another scale": (merged_twice, "unobserved"),
-    "DoRA": (lambda: with_adapter(use_dora=True).merge_and_unload().save_pretrained("out"), "unobserved"),
+    "at another scale": (merged_twice, "contradicted"),
+    "DoRA": (lambda: with_adapter(use_dora=True).merge_and_unload().save_pretrained("out"), "confirmed"),
 }
 
 

@@ -1,8 +1,8 @@
-"""Reads back samples of the tensors of every file that holds weights, whatever it is called."""
+"""Lists and samples the tensors of every file that holds weights, whatever it is called."""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from asrun_verify.artifacts import fingerprint
@@ -34,6 +34,10 @@ _WRAPPERS = frozenset(
 )
 
 
+_Listed = tuple[str, str, Tensor | float | None]
+"""An `Entry` without its path."""
+
+
 class SavedTensor(NamedTuple):
     name: str
     """Without the names of wrappers."""
@@ -44,6 +48,18 @@ class SavedTensor(NamedTuple):
     """Those at `fingerprint.few_positions`."""
 
 
+class Entry(NamedTuple):
+    """Says where one tensor of any dtype lies."""
+
+    path: str
+    state_dict: str
+    """The keys that lead to its state dict, in a file that may hold several."""
+    name: str
+    """Within that state dict."""
+    value: Tensor | float | None
+    """One with no axes may have been read as its number. One that cannot be read is None."""
+
+
 class SavedModel(NamedTuple):
     """Holds the sampled tensors of one file, or the shards of one model."""
 
@@ -52,6 +68,7 @@ class SavedModel(NamedTuple):
     unread: str | None = None
     """Why some or all of its tensors could not be read."""
     damaged: bool = False
+    entries: Sequence[Entry] = ()
 
     @property
     def path(self) -> str:
@@ -85,6 +102,7 @@ def saved_models(files: Files, paths: list[str]) -> list[SavedModel]:
             [tensor for part in parts for tensor in part.tensors],
             next((part.unread for part in parts if part.unread), None),
             any(part.damaged for part in parts),
+            [entry for part in parts for entry in part.entries],
         )
         for parts in shards.values()
     ]
@@ -96,11 +114,12 @@ def _read(files: Files, path: str) -> SavedModel:
     try:
         if not (is_safetensors or _OF_TORCH.fullmatch(path) or files.stream(path, _is_torch_archive)):
             return SavedModel([path], [], f"asrun cannot read the format of {path}")
-        tensors, skipped = files.stream(path, _from_safetensors if is_safetensors else _from_torch)
+        tensors, skipped, listed = files.stream(path, _from_safetensors if is_safetensors else _from_torch)
     except Unobserved as reason:
         return SavedModel([path], [], str(reason), path in files.damaged)
     unread = f"{path} has tensors that are quantised, or stored in a form that asrun cannot read"
-    return SavedModel([path], tensors, unread if skipped else None)
+    entries = [Entry(path, *each) for each in listed]
+    return SavedModel([path], tensors, unread if skipped else None, entries=entries)
 
 
 def _is_torch_archive(file: BinaryIO, _size: int) -> bool:
@@ -108,33 +127,50 @@ def _is_torch_archive(file: BinaryIO, _size: int) -> bool:
     return head.startswith(b"PK") and b"/data.pkl" in head
 
 
-def _from_safetensors(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int]:
-    return _sampled(file, [(tensor.name, tensor) for tensor in read_header(file, size)])
+def _from_safetensors(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int, list[_Listed]]:
+    named: list[tuple[str, Tensor | None]] = [(tensor.name, tensor) for tensor in read_header(file, size)]
+    return *_sampled(file, named), [("", name, tensor) for name, tensor in named]
 
 
-def _from_torch(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int]:
-    found = list(_tensors_in(read_saved(file, size, strided=True).value, ""))
-    tensors, skipped = _sampled(file, [(name, each) for name, each in found if not isinstance(each, float)])
+def _from_torch(file: BinaryIO, size: int) -> tuple[list[SavedTensor], int, list[_Listed]]:
+    listed = list(_tensors_in(read_saved(file, size, strided=True).value, "", ""))
+    found = [(f"{state_dict}.{name}".strip("."), each) for state_dict, name, each in listed]
+    tensors, skipped = _sampled(file, [(n, each) for n, each in found if not isinstance(each, (int, float))])
     scalars = [
         SavedTensor(plain_name(name), "F32", (), frozenset([fingerprint.sample([each])]), [each])
         for name, each in found
         if isinstance(each, float)
     ]
-    return (tensors + scalars if tensors else []), skipped
+    return (tensors + scalars if tensors else []), skipped, listed
 
 
-def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor | float | None]]:
-    """Yield the tensors of every state dict or module inside a value, but not an optimizer's. One with no
-    axes has been read as its number, and an unreadable one is None.
-    """
+def _tensors_in(value: Any, state_dict: str, name: str) -> Iterator[_Listed]:
+    """Yield the tensors of every state dict or module inside a value, but not an optimizer's."""
     if isinstance(value, Tensor) or (isinstance(value, str) and value == "<tensor>"):
-        yield name, value if isinstance(value, Tensor) else None
+        yield state_dict, name, value if isinstance(value, Tensor) else None
     elif isinstance(value, list) or (isinstance(value, dict) and "param_groups" not in value):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            inner = f"{name}.{key}" if name else str(key)
-            if isinstance(item, float) and isinstance(key, str):
-                yield inner, item
-            yield from _tensors_in(item, inner)
+        inner = f"{state_dict}.{name}".strip(".")
+        items = enumerate(value) if isinstance(value, list) else _of_a_module(value, "") or value.items()
+        for key, item in items:
+            if type(item) in (int, float) and isinstance(key, str):
+                yield inner, key, item
+            yield from _tensors_in(item, inner, str(key))
+
+
+def _of_a_module(module: Any, prefix: str) -> list[tuple[str, Any]]:
+    """List the parameters and buffers of a module that was saved whole, as its state dict would name them."""
+    tables = "_parameters", "_buffers", "_modules"
+    if not isinstance(module, dict) or not all(isinstance(module.get(table), dict) for table in tables):
+        return []
+    parameters, buffers, modules = (module[table] for table in tables)
+    unsaved = module.get("_non_persistent_buffers_set")
+    own = [
+        (key, each)
+        for key, each in (parameters | buffers).items()
+        if not (isinstance(unsaved, list) and key in unsaved)
+    ]
+    inner = [pair for key, each in modules.items() for pair in _of_a_module(each, f"{prefix}{key}.")]
+    return [(f"{prefix}{key}", each) for key, each in own] + inner
 
 
 def _sampled(file: BinaryIO, named: list[tuple[str, Tensor | None]]) -> tuple[list[SavedTensor], int]:

@@ -6,16 +6,18 @@ import re
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 
-from asrun_schema.manifest import Chunk
+from asrun_schema.manifest import PROVENANCE, Chunk
 from asrun_verify.errors import Unreadable
 from asrun_verify.readers.tensors.safetensors import Tensor, read_header
 from asrun_verify.readers.tensors.torch_files import read_state
 from asrun_verify.storage.quick import LEFT_UNREAD
+from asrun_verify.storage.span_checksums import Span, SpanChecksums, joined
 from asrun_verify.storage.tensor_bytes import NUMPY_PAYS, finite_and_zero
 from asrun_verify.storage.tree import Tree
 
@@ -56,6 +58,8 @@ class FileScan(msgspec.Struct, gc=False):
     problem: str | None = None
     """Why its bytes could not be read, or cannot be trusted."""
     skipped: bool = False
+    checksums: dict[Span, int] = {}
+    """Those of its tensors, by where their bytes begin and end, if they were taken in this pass."""
 
 
 def tensor_digest(chunk_digests: Sequence[str]) -> str:
@@ -72,7 +76,8 @@ class _Job:
 
     def __init__(self, tree: Tree, path: str, ends: Sequence[int] | None, whole: bool) -> None:
         self.tree, self.path, self.version = tree, path, tree.version(path)
-        self.result = FileScan(tensors=[TensorScan(tensor, path) for tensor in _tensors(tree, path)])
+        tensors = _tensors(tree, path) if shares_the_pass(path) else []
+        self.result = FileScan(tensors=[TensorScan(tensor, path) for tensor in tensors])
         self.by_span = {(scan.tensor.start, scan.tensor.end): scan for scan in self.result.tensors}
         self.filled = [scan for (start, end), scan in sorted(self.by_span.items()) if end > start]
         self.is_little = False
@@ -82,6 +87,18 @@ class _Job:
         self.aligned = self.ends == own
         self.whole = whole and len(self.ends) > 1
         self.digests = [""] * len(self.ends)
+        self.summed: list[Span] = []
+        """The tensors whose checksums are taken, in the order of their bytes."""
+        self._checksums: list[tuple[Span, int]] = []
+
+    def take_checksums(self) -> None:
+        """Have the pass take the tensors' checksums too, whatever the script called their file."""
+        tensors = [scan.tensor for scan in self.filled]
+        if not tensors and self.path.endswith((".pt", ".pth", ".pth.tar", ".ckpt")):
+            tensors = _tensors(self.tree, self.path)
+        self.summed = sorted(
+            {(each.start, each.end) for each in tensors if each.start < each.end <= self.ends[-1]}
+        )
 
     def pieces(self) -> Iterator[range]:
         """Split the file into runs of chunks, each worth a task. The whole-file digest cannot be split."""
@@ -95,7 +112,7 @@ class _Job:
         return self.ends[index - 1] if index else 0
 
     def read(self, piece: range, buffer: memoryview, advance: Callable[[int], None]) -> None:
-        whole = hashlib.sha256() if self.whole else None
+        whole, sums = hashlib.sha256() if self.whole else None, SpanChecksums(self.summed)
         try:
             position = self._start(piece[0])
             with self.tree.span(self.path, position, self.ends[piece[-1]]) as file:
@@ -106,6 +123,7 @@ class _Job:
                         digest.update(block)
                         if whole:
                             whole.update(block)
+                        sums.add(block, position)
                         position += len(block)
                         advance(len(block))
                     self.digests[index] = digest.hexdigest()
@@ -113,6 +131,7 @@ class _Job:
             self.result.problem = str(error)
         if whole:
             self.result.sha256 = whole.hexdigest()
+        self._checksums.extend(sums.parts())
 
     def _block(self, file: Any, buffer: memoryview, position: int, end: int) -> memoryview:
         """Read the next block, which never straddles a tensor's edge, and scan it."""
@@ -134,6 +153,7 @@ class _Job:
         result.chunks = [Chunk(*chunk) for chunk in zip(self.ends, self.digests, strict=True)]
         if len(self.ends) == 1:
             result.sha256 = self.digests[0] or None
+        result.checksums = joined(self._checksums)
         for scan in result.tensors:
             span = scan.tensor.start, scan.tensor.end
             scan.finite, scan.zero = self.by_span[span].finite, self.by_span[span].zero  # Tied weights.
@@ -154,8 +174,6 @@ def _tensors(tree: Tree, path: str) -> list[Tensor]:
 
     A header that cannot be read is for the weights' reader to report; the bytes are still hashed.
     """
-    if not shares_the_pass(path):
-        return []
     try:
         with tree.open(path) as file:
             tensors = (read_header if path.endswith(".safetensors") else read_state)(file, tree.sizes[path])
@@ -230,10 +248,20 @@ class Scanner:
         is_little = sum(job.ends[-1] for job in jobs if job.filled) < NUMPY_PAYS
         for job in jobs:
             job.is_little = is_little
+            if job.ends[-1] >= NUMPY_PAYS and self._is_recorded and "checkpoint" not in job.path:
+                job.take_checksums()
         self._total += sum(job.ends[-1] for job in jobs)
         self._run([(job, piece) for job in jobs for piece in job.pieces()], small)
         self.done.update((job.path, job.finish()) for job in jobs)
         return {path: self.done[path] for path in paths}
+
+    @cached_property
+    def _is_recorded(self) -> bool:
+        """Tell whether the tree has a record, without which there is nothing to compare checksums with.
+
+        It only saves time: a checksum that this pass leaves out is taken when a check asks for it.
+        """
+        return any(path.startswith(PROVENANCE + "/") for path in self.tree.sizes)
 
     def _serves(self, path: str, ends: list[int] | None, whole: bool) -> bool:
         """Tell whether the earlier pass answers this question too. One over a log's sealed part may not."""

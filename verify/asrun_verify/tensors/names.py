@@ -16,6 +16,7 @@ from asrun_verify.artifacts.saved_models import plain_name
 Shape = tuple[int, ...]
 Indices = tuple[int, ...]
 _INDEX = re.compile(r"(?<![^._])\d{1,9}(?![^._])")
+_LONGEST_PREFIX = 32
 _SAME_WORD = {"w1": "gate", "w2": "down", "w3": "up", "query": "q", "key": "k", "value": "v"}
 """Mixtral's and BERT's words for matrices that have one shape, and that only their names tell apart."""
 
@@ -89,12 +90,13 @@ class Names:
         self._by_shape: dict[Shape | None, list[str]] = defaultdict(list)
         self._by_indices: dict[tuple[Shape | None, Indices], list[str]] = defaultdict(list)
         self._by_ending: dict[str, list[str]] = defaultdict(list)
+        self._by_name: dict[str, list[str]] = defaultdict(list)
         for name, shape in self._shapes.items():
             for key in (shape, None):
                 self._by_shape[key].append(name)
                 self._by_indices[key, _parsed(name).indices].append(name)
-            parts = plain_name(name).split(".")
-            for ending in {".".join(parts[-count:]) for count in (1, 2)}:
+            self._by_name[plain_name(name)].append(name)
+            for ending in _endings(name):
                 self._by_ending[ending].append(name)
 
     def ranked(self, name: str, shape: Sequence[int] | None = None) -> Iterator[str]:
@@ -122,13 +124,13 @@ class Names:
 
     def same(self, name: str, shape: Sequence[int] | None = None) -> list[str]:
         """List the names that are this very name, apart from wrappers and from a prefix on either side."""
-        name = plain_name(name)
-        return [
-            each
-            for each in self._by_ending.get(".".join(name.split(".")[-2:]), [])
-            if shape is None or self._shapes[each] == tuple(shape)
-            if _ends_with(each, name) or _ends_with(name, each)
+        own, *shorter = _endings(name)
+        del shorter[-1:]  # The last word alone says nothing: every module has a `weight`.
+        found = [
+            *self._by_ending.get(own, []),
+            *(e for ending in shorter for e in self._by_name.get(ending, [])),
         ]
+        return [each for each in found if shape is None or self._shapes[each] == tuple(shape)]
 
     def counterpart(self, name: str, shape: Sequence[int]) -> str | None:
         """Return the name for which a tensor stands: the very same one, or else the likeliest."""
@@ -181,6 +183,12 @@ def _are_in_one_sequence(first: str, second: str) -> bool:
 
 def _best_first(name: str, names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda each: _fit(name, each), reverse=True)
+
+
+def _endings(name: str) -> list[str]:
+    """List a name without its wrappers, and then with ever more of its first parts left out."""
+    parts = plain_name(name).split(".")
+    return [".".join(parts[first:]) for first in range(min(len(parts), _LONGEST_PREFIX))]
 
 
 def _ends_with(name: str, ending: str) -> bool:

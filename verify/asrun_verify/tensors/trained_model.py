@@ -1,10 +1,11 @@
 """The model that a launch trained, and how a saved model relates to it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from asrun_schema.probe_evidence.merges import MergeInTraining
 from asrun_schema.probe_evidence.weights import (
     MergedValues,
     OtherMatrix,
@@ -15,8 +16,10 @@ from asrun_schema.probe_evidence.weights import (
     Weights,
     WeightTrail,
 )
-from asrun_verify.artifacts.saved_models import SavedModel, SavedTensor, plain_name
+from asrun_verify.artifacts.saved_models import SavedModel, SavedTensor
 from asrun_verify.record.evidence import LaunchRecord, typed
+from asrun_verify.tensors.merged_in_training import merge_of
+from asrun_verify.tensors.names import Names
 
 _FEWEST_VALUES = 24
 _LEAST_CORRELATION = 0.6
@@ -49,13 +52,16 @@ class TrainedModel(NamedTuple):
     parameters: list[Parameter]
     trail: list[WeightTrail]
     merged: dict[str, tuple[list[float], list[float]]]
-    """By LoRA layer, a few values of its base matrix, and the same values with the adapter added."""
+    """By LoRA layer, a few values of its base matrix, and the same values with the adapter added. Only
+    records that sampled their merges have them."""
     saves: list[SaveCall]
     """The save calls of the whole command, which may save its best trial after the last."""
     has_others: bool
     files: OutputFiles
     others: list[OtherMatrix]
     """The matrices that changed in the networks that were trained beside this one."""
+    merged_into: frozenset[str] = frozenset()
+    """The files that were found, when they were sealed, to hold the base plus its adapter."""
 
     @property
     def changed(self) -> list[Parameter]:
@@ -75,6 +81,12 @@ class TrainedModel(NamedTuple):
         """Tell whether one of its calls saved this very content."""
         written = {sample for save in self.saves for sample in save.samples}
         return bool(written & saved.samples - {each.before for each in self.parameters})
+
+    def is_stranger_to(self, saved: SavedModel) -> bool:
+        """Tell whether it neither saved this model, nor began or ended with any of its matrices."""
+        own = {sample for p in self.parameters if len(p.shape) > 1 for sample in (p.before, p.after)}
+        is_known = any(tensor.samples & own for tensor in saved.tensors if any(tensor.values))
+        return bool(saved.tensors) and not (is_known or self.saved_to(saved) or self.wrote(saved))
 
     def others_in(self, samples: set[str]) -> list[OtherMatrix]:
         """List the other networks' matrices whose trained values are among these samples."""
@@ -110,7 +122,15 @@ def trained_model(record: LaunchRecord, siblings: Sequence[LaunchRecord] = ()) -
         weights.has_others,
         typed(files[-1].value, OutputFiles) if files else OutputFiles(),
         [matrix for each in others for matrix in each.matrices if matrix.before != matrix.after],
+        frozenset(_merged_into(record)),
     )
+
+
+def _merged_into(record: LaunchRecord) -> Iterator[str]:
+    for seen in record.seen.get(MergeInTraining.name, []):
+        paths = typed(seen.value, MergeInTraining).paths
+        if paths and (merge := merge_of(record, paths[0])) and not (merge.fault or merge.gap):
+            yield from paths
 
 
 def is_later_stage(record: LaunchRecord, siblings: Sequence[LaunchRecord]) -> bool:
@@ -120,19 +140,16 @@ def is_later_stage(record: LaunchRecord, siblings: Sequence[LaunchRecord]) -> bo
 
 
 class Counterparts:
-    """Finds a parameter among saved tensors by its name, with or without a prefix."""
+    """Gives the saved tensors that have a parameter's name, with or without a prefix."""
 
     def __init__(self, tensors: Iterable[SavedTensor]) -> None:
-        self._by_ending: dict[tuple[str, ...], list[SavedTensor]] = {}
+        self._by_name: dict[str, list[SavedTensor]] = {}
         for tensor in tensors:
-            parts = tensor.name.split(".")
-            for key in {tuple(parts[-2:]), tuple(parts[-1:])}:
-                self._by_ending.setdefault(key, []).append(tensor)
+            self._by_name.setdefault(tensor.name, []).append(tensor)
+        self._names = Names(dict.fromkeys(self._by_name, ()))
 
     def named(self, name: str) -> list[SavedTensor]:
-        name = plain_name(name)
-        alike = self._by_ending.get(tuple(name.split(".")[-2:]), [])
-        return [t for t in alike if f".{t.name}".endswith(f".{name}") or name.endswith(f".{t.name}")]
+        return [tensor for same in self._names.same(name) for tensor in self._by_name[same]]
 
     def of(self, parameter: Parameter) -> list[SavedTensor]:
         return [tensor for tensor in self.named(parameter.name) if list(tensor.shape) == parameter.shape]
@@ -140,6 +157,8 @@ class Counterparts:
 
 def relation(model: TrainedModel, saved: SavedModel) -> Relation:
     """Work out what a saved model is to the trained one, from their samples and the trail of the weights."""
+    if saved.path in model.merged_into:
+        return Relation.MERGED
     counterparts, changed, samples = Counterparts(saved.tensors), model.changed, saved.samples
     named = [each for each in changed if counterparts.of(each)]
     watched = [

@@ -3,15 +3,22 @@
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from asrun.instrument.evidence import evidence_missing
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.compute.graphs import leaves_under
+from asrun.probes.files.saving import Saves
+from asrun_schema.probe_evidence.checksums import Checksums
 from asrun_schema.probe_evidence.training import Ending
 
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
 
-_MOST_TRAININGS = 32
-"""Federated and meta-learning loops build an optimizer for every client or task, without end."""
+_MANY_TRAININGS = 100
+"""Federated and meta-learning loops build an optimizer for every client or task, without end. Past this many,
+a training is a launch of its own only if the one before it saved."""
+_COUNTED_AS_ONE = (
+    f"the command ran over {_MANY_TRAININGS} trainings, and those that saved nothing count as one"
+)
 _MOST_LOOKS = 8
 
 
@@ -28,7 +35,7 @@ class PlainTrainings(Watcher):
     def note_built(self, optimizer: Any) -> None:
         """Make a new optimizer the candidate. Of several built together, the first stands for all."""
         current = SESSION.active()
-        if current is None or not current.steps or current.runs_loop or self._count >= _MOST_TRAININGS:
+        if current is None or not current.steps or current.runs_loop:
             return
         if self.candidate is None or self.candidate() is None or self._looks:
             self.candidate, self._looks = weakref.ref(optimizer), 0
@@ -58,8 +65,9 @@ class PlainTrainings(Watcher):
         return optimizer
 
     def begin_next(self, current: "Training") -> "Training | None":
-        """End the current training and begin another. Return None if the process has had too many."""
-        if self._count >= _MOST_TRAININGS:
+        """End the current training and begin another. Return None if the two have to count as one."""
+        if self._count >= _MANY_TRAININGS and SESSION.watcher(Saves).last_saved is not current.log:
+            evidence_missing([Checksums], _COUNTED_AS_ONE)
             return None
         self._count += 1
         current.end(ending_of(current))

@@ -103,7 +103,9 @@ class TrainerFollower:
         with guarded(SetSizes):
             SESSION.watcher(DatasetLoads).report_sets(trainer.train_dataset, trainer.eval_dataset)
         with guarded(*effective("ref_model")):
-            SESSION.watcher(PretrainedLoads).watch_reference(getattr(trainer, "ref_model", None))
+            SESSION.watcher(PretrainedLoads).watch_reference(reference := getattr(trainer, "ref_model", None))
+            if reference is not None:
+                current.reference = weakref.ref(reference)
         current.requests = self._requests()
         current.start(trainer.model)
         report_wrapper(trainer.model_wrapped)

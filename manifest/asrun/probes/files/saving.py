@@ -1,6 +1,6 @@
 """Watches the calls that save weights, to record what they were given and where it goes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -23,15 +23,16 @@ from asrun_verify.values.plain_data import publishable
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
 
-_MOST_SAVES = 5000
 _MOST_SAMPLES = 16
+_DEEPEST = 8
 
 
 class Saves(Watcher):
     """Records each save of weights, and tells the training, the output directory and the saved folders."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self.last_saved: object = None
+        """The journal of the training that saved last."""
         self._depth = 0
         """Above 0 while a save is under way, which may call another, as `save_pretrained` does."""
 
@@ -41,20 +42,24 @@ class Saves(Watcher):
             Hook("safetensors.torch", _install_safetensors, [SaveCall]),
         ]
 
-    def watch(self, payload: Any, path: Path | None, folder: Path | None) -> Watch:
-        """Watch one call that saves the payload as `path` in `folder`. Both are None for a buffer."""
+    def watch(self, payload: Any, path: Path | None, folder: Path | None, writes: bool = True) -> Watch:
+        """Watch one call that saves the payload as `path` in `folder`. Both are None for a buffer.
+
+        `writes` is false for a call that chooses what to save, and leaves the writing to another.
+        """
         SESSION.settle()
         current = SESSION.latest
         if current is None or not current.steps or current.log is not log():
             if folder:  # Another process of the command may have trained.
                 SESSION.watcher(SavedFolders).note(folder)
             return
+        if writes and (given := list(_named_tensors(payload))):
+            current.send("on_saved_tensors", given)
         weights = _weights_in(payload)
         if not weights and (self._depth or path != folder or path is None):
             return
-        self._count += 1
-        if current.ended or self._count <= _MOST_SAVES:
-            _record_call(current, weights, path)
+        self.last_saved = current.log
+        _record_call(current, weights, path)
         if self._depth:
             return
         if folder:
@@ -114,7 +119,26 @@ def _save_to_bytes(tensors: Any, *_: Any, **__: Any) -> Watch:
 
 def save_pretrained(model: Any, save_directory: Any, *_: Any, **__: Any) -> Watch:
     """Watch a library's `save_pretrained`."""
-    return SESSION.watcher(Saves).watch(model, Path(save_directory), Path(save_directory))
+    return SESSION.watcher(Saves).watch(model, Path(save_directory), Path(save_directory), writes=False)
+
+
+def _named_tensors(payload: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Yield the tensors of any dtype in the payload, under the names that its file will give them."""
+    import torch
+
+    from asrun.instrument.tensors import plain_data_of
+
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(payload, torch.nn.Module):
+        items = [*payload.named_parameters(), *payload.named_buffers()]
+    elif isinstance(payload, dict) and "param_groups" not in payload:
+        items = dict.items(payload)
+    elif type(payload) in (list, tuple) and payload and not isinstance(payload[0], (int, float, str)):
+        items = enumerate(payload)
+    elif (data := plain_data_of(payload)) is not None and data.numel():
+        yield name, data
+    for key, value in items if depth < _DEEPEST else ():
+        yield from _named_tensors(value, f"{name}.{key}".lstrip("."), depth + 1)
 
 
 def _weights_in(payload: Any, depth: int = 0) -> list[Any]:
@@ -131,12 +155,17 @@ def _weights_in(payload: Any, depth: int = 0) -> list[Any]:
         v for k, v in payload.items() if isinstance(k, str) and isinstance(v, torch.Tensor) and is_whole(v)
     ]
     own = own if any(tensor.ndim for tensor in own) else []  # Scalars alone are a checkpoint's loss or score.
-    return own + [t for value in list(payload.values())[:64] for t in _weights_in(value, depth + 1)]
+    return own + [t for value in payload.values() for t in _weights_in(value, depth + 1)]
 
 
 def _is_another_network(weights: list[Any], current: "Training") -> bool:
-    """Tell whether these are the tensors of a network that was there all along, and is not the model."""
-    from asrun.instrument.tensors import is_whole
+    """Tell whether these are the tensors of a network that was there all along, and is not the model.
+
+    A copy of the untrained model counts only as the framework's reference. Any other may be a best model or
+    an average that was never updated.
+    """
+    from asrun.instrument.tensors import is_whole, samples_of
+    from asrun.probes.weights.parameters import tracker_of
 
     saved, model = {tensor.data_ptr() for tensor in weights if tensor.ndim > 1}, current.model()
 
@@ -144,6 +173,11 @@ def _is_another_network(weights: list[Any], current: "Training") -> bool:
         return any(p is not None and is_whole(p) and p.data_ptr() in saved for p in parameters)
 
     if model is None or not saved or is_saved(model.parameters()):
+        return False
+    if (reference := current.reference()) is not None and is_saved(reference.parameters()):
+        return True
+    tracker, first = tracker_of(current), next(tensor for tensor in weights if tensor.ndim > 1)
+    if tracker and samples_of([first])[0] in tracker.initial().values():
         return False
     modules = (module for held in current.earlier_modules if (module := held()) is not None)
     return any(is_saved(module._parameters.values()) for module in modules)

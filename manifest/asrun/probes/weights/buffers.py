@@ -9,7 +9,6 @@ from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.tensors import is_whole, parameters_of, samples_of
 from asrun_schema.probe_evidence.adapter import FrozenState
 
-_MOST_BUFFERS = 2000
 _FEW_FROZEN = 8
 """A model may freeze this many parameters by itself, such as its position embeddings."""
 _LARGEST = 1 << 20
@@ -39,7 +38,7 @@ def _saved_buffers(model: Any) -> dict[str, _Buffer]:
         if tensor is not None and key not in module._non_persistent_buffers_set
         if is_whole(tensor) and tensor.numel()
     ]
-    return dict(found[:_MOST_BUFFERS])
+    return dict(found)
 
 
 def _has_untrained_elsewhere(model: Any, optimizer: Any, modules: Iterable[Any]) -> bool:

@@ -8,8 +8,6 @@ from asrun.instrument.probe import Probe, TrainingState
 from asrun.instrument.tensors import is_whole, parameters_of, samples_of
 from asrun_schema.probe_evidence.weights import OtherMatrix, OtherNetworks
 
-_MOST_MATRICES = 2000
-
 
 class _WatchedMatrix(NamedTuple):
     parameter: weakref.ref[Any]
@@ -33,7 +31,6 @@ class OtherNetworksProbe(Probe):
             return
         known = {*map(id, model.parameters()), *(id(each.parameter()) for each in self._watched)}
         new = [p for p in parameters_of(optimizer) if id(p) not in known and p.ndim > 1 and is_whole(p)]
-        new = new[: _MOST_MATRICES - len(self._watched)]
         for p, sample in zip(new, samples_of(new), strict=True):
             matrix = OtherMatrix(list(p.shape), sample, sample, sample)
             self._watched.append(_WatchedMatrix(weakref.ref(p), matrix))

@@ -1,4 +1,4 @@
-"""Finds state dicts that are put aside without a copy, and so go on changing with the model."""
+"""Watches state dicts: which are loaded from a file, and which are put aside without a copy."""
 
 from collections.abc import Iterable, Mapping
 from types import ModuleType
@@ -9,6 +9,7 @@ from asrun.instrument.evidence import emit
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
+from asrun_schema.probe_evidence.checksums import Checksums
 from asrun_schema.probe_evidence.weights import StaleStateDict
 
 _MOST_REPORTS = 20
@@ -21,13 +22,26 @@ class StateDicts(Watcher):
         self._taken: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
         """This has one trained tensor of each live state dict, by its id and the step of the taking."""
         self._reports = 0
+        self._has_read_a_file = False
+        self.loaded: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        """These modules, by their ids, were given their tensors after a file of tensors had been read."""
 
     def hooks(self) -> list[Hook]:
-        return [Hook("torch", self._install, [StaleStateDict])]
+        return [
+            Hook("torch", self._install, [StaleStateDict]),
+            Hook("safetensors.torch", self._install_safetensors, [Checksums]),
+        ]
 
     def _install(self, torch: ModuleType) -> None:
         wrap(torch.nn.Module, "state_dict", self._taking, StaleStateDict)
         wrap(torch.nn.Module, "load_state_dict", self._loading, StaleStateDict)
+        wrap(torch, "load", self._reading, Checksums)
+
+    def _install_safetensors(self, module: ModuleType) -> None:
+        wrap(module, "load_file", self._reading, Checksums)
+
+    def _reading(self, *_: Any, **__: Any) -> None:
+        self._has_read_a_file = True
 
     def _taking(self, module: Any, *args: Any, **options: Any) -> Watch:
         if args or options or not (step := _step()):  # A module passes its destination on to its children.
@@ -37,8 +51,11 @@ class StateDicts(Watcher):
         if name := next(trained, None):
             self._taken[id(state[name]), step] = state[name]
 
-    def _loading(self, _module: Any, state_dict: Any, *_: Any, **__: Any) -> None:
+    def _loading(self, module: Any, state_dict: Any, *_: Any, **__: Any) -> None:
         SESSION.settle()
+        if self._has_read_a_file and isinstance(state_dict, Mapping) and not _is_training():
+            paths = {str(name).rpartition(".")[0] for name in state_dict}
+            self.loaded.update({id(each): each for path, each in module.named_modules() if path in paths})
         if self._taken and isinstance(state_dict, Mapping):
             self.report_if_stale(state_dict.values())
 
@@ -53,6 +70,15 @@ class StateDicts(Watcher):
 def used(tensors: Iterable[Any]) -> None:
     """Report tensors that are being loaded or saved, if their state dict was taken at an earlier step."""
     SESSION.watcher(StateDicts).report_if_stale(tensors)
+
+
+def was_loaded(module: Any) -> bool:
+    """Tell whether the module's own tensors came from a checkpoint, through `load_state_dict`."""
+    return SESSION.watcher(StateDicts).loaded.get(id(module)) is module
+
+
+def _is_training() -> bool:
+    return bool((current := SESSION.active()) and current.steps)
 
 
 def _step() -> int:

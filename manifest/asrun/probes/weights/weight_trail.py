@@ -8,13 +8,12 @@ import torch
 
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import FIRST_STEPS, SAMPLE_EVERY, Moment, Probe, TrainingState
-from asrun.instrument.tensors import is_whole, parameters_of
+from asrun.instrument.tensors import parameters_of
 from asrun.probes.weights.parameters import tracker_of
-from asrun_schema.probe_evidence.weights import MergedValues, Overwritten, WeightTrail
+from asrun_schema.probe_evidence.weights import Overwritten, WeightTrail
 from asrun_verify.artifacts.fingerprint import few_positions
 
 _WHERE = "the model's parameters"
-_MOST_MERGED_LAYERS = 48
 
 
 def _plain(values: Any) -> list[float]:
@@ -138,51 +137,3 @@ def _differ(now: Any, then: Any) -> bool:
     """
     now, then = _tensor(now), _tensor(then)
     return bool((now.to(then) - then).float().norm() > 4 * torch.finfo(then.dtype).eps * then.float().norm())
-
-
-class MergeProbe(Probe):
-    """Works out base plus adapter at a few places of each LoRA layer, apart from any library's merge."""
-
-    evidence = (MergedValues,)
-    _written_at = -1
-
-    def on_final_weights(self) -> None:
-        model, training = self.training.model(), self.training
-        if model is None or training.log.stamp.rank or self._written_at == training.steps:
-            return
-        self._written_at = training.steps
-        layers = {name: module for name, module in model.named_modules() if _is_plain_lora(module)}
-        sampled = list(layers)[:: len(layers) // _MOST_MERGED_LAYERS + 1]
-        if layers:
-            values = {name: _merged(layers[name]) for name in sampled}
-            emit(MergedValues({name: values.get(name, ([], [])) for name in layers}), "the adapter's layers")
-
-
-def _is_plain_lora(module: Any) -> bool:
-    """Tell whether this is a PEFT layer on a whole matrix, with one active adapter, unmerged and not DoRA."""
-    if not {"lora_A", "base_layer"} <= module._modules.keys() or module.merged:
-        return False
-    weight, active = getattr(module.base_layer, "weight", None), module.active_adapters
-    if len(active) != 1 or active[0] not in module.lora_A or active[0] in module.lora_magnitude_vector:
-        return False
-    return (
-        is_whole(weight)
-        and module.lora_A[active[0]].weight.ndim == 2
-        and is_whole(module.lora_A[active[0]].weight)
-    )
-
-
-@torch.no_grad()  # type: ignore[untyped-decorator]
-def _merged(layer: Any) -> tuple[list[float], list[float]]:
-    """Return a few values of the layer's base weight, and the same values with the adapter added."""
-    (adapter,), weight = layer.active_adapters, layer.base_layer.weight
-    down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
-    places = few_positions(weight.numel())
-    rows, columns = (
-        [place // weight.shape[1] for place in places],
-        [place % weight.shape[1] for place in places],
-    )
-    outputs, inputs = (columns, rows) if layer.fan_in_fan_out else (rows, columns)
-    change = (up[outputs].float() * down[:, inputs].float().T).sum(1) * layer.scaling[adapter]
-    base = weight[rows, columns].float()
-    return _plain(base), _plain(base + change.to(base.device))

@@ -13,6 +13,7 @@ from asrun_verify.context.directory import directory_of
 from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.storage.parsed_files import Files
+from asrun_verify.tensors.saved_weights import is_another_runs_adapter
 
 HEADS_THAT_PEFT_ADDS = frozenset({"classifier", "score", "pre_classifier"})
 """PEFT's guesses at a classifier's head. It adds them to `modules_to_save` even if the model lacks them."""
@@ -139,6 +140,8 @@ def adapter_of(sources: Sources, filled: bool = True, bare: bool = False) -> Sav
     directory_of(sources)
     adapter = (sources.once(_bare_of_run) if bare else None) or sources.once(_of_run)
     sources.cite(f"file {adapter.path}")
+    if is_another_runs_adapter(sources.context, adapter.path):
+        raise Unobserved(f"{adapter.path} is another run's adapter")
     if filled and not adapter.modules:
         raise Unobserved(f"{adapter.path} has no LoRA tensor")
     return adapter

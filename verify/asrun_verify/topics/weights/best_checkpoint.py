@@ -12,10 +12,10 @@ from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved, Unreadable
 from asrun_verify.readers.logs import TRAINER_STATE, Log
 from asrun_verify.topics.weights.checkpoints import (
-    CheckpointSamples,
+    CheckpointDigests,
     Digests,
+    digest_checkpoint,
     log_of_export,
-    sample_checkpoint,
 )
 from asrun_verify.values.numbers import finite
 
@@ -62,7 +62,7 @@ def scores_of(directory: Directory, log: Log) -> Scores | None:
 
 
 class BestAndLast(NamedTuple):
-    """The log of a run, and samples of its saved model beside those of its best and last checkpoints."""
+    """The log of a run, and digests of its saved model beside those of its best and last checkpoints."""
 
     log: Log
     scores: Scores | None
@@ -70,12 +70,12 @@ class BestAndLast(NamedTuple):
     """Whether the directory holds a model outside its checkpoints."""
     names_its_best: bool
     """Whether the log is a trainer_state.json, which names the best checkpoint if there is one."""
-    best: CheckpointSamples | None
-    last: CheckpointSamples | None
+    best: CheckpointDigests | None
+    last: CheckpointDigests | None
     why_no_best: str = ""
 
     def checkpoints_look_alike(self) -> bool:
-        """Tell whether the best and the last are two checkpoints whose samples are all equal."""
+        """Tell whether the best and the last are two checkpoints whose digests are all equal."""
         best, last = self.best, self.last
         return bool(best and last and best.folder != last.folder and best.checkpoint == last.checkpoint)
 
@@ -89,19 +89,19 @@ def _best_folder(directory: Directory, log: Log) -> str:
     return folder
 
 
-def _sample_best_and_last(sources: Sources, evidence: BestAndLast, every_tensor: bool) -> BestAndLast:
-    """Add the samples of each checkpoint that can be read. The log may show a fault without them."""
+def _digest_best_and_last(sources: Sources, evidence: BestAndLast) -> BestAndLast:
+    """Add the digests of each checkpoint that can be read. The log may show a fault without them."""
     directory, log = directory_of(sources), evidence.log
     last = next((f for f in directory.checkpoints() if directory.all_checkpoints[f] == log.step), None)
     if last and evidence.is_exported:
         with suppress(*_NOT_READ):
-            evidence = evidence._replace(last=sample_checkpoint(directory, last, every_tensor))
+            evidence = evidence._replace(last=digest_checkpoint(directory, last))
     try:
         best = _best_folder(directory, log_of_export(sources))
         sources.cite(f"folder {best}")
         if best == last and evidence.last:
             return evidence._replace(best=evidence.last)
-        return evidence._replace(best=sample_checkpoint(directory, best, every_tensor))
+        return evidence._replace(best=digest_checkpoint(directory, best))
     except _NOT_READ as reason:
         return evidence._replace(why_no_best=str(reason))
 
@@ -182,10 +182,7 @@ class BestCheckpoint(Check[BestAndLast], frozen=True):
         is_exported = home not in directory.all_checkpoints and has_weights(directory.files, home)
         names_its_best = bool(directory.log and directory.log.path.endswith("trainer_state.json"))
         logged = BestAndLast(log, scores_of(directory, log), is_exported, names_its_best, None, None)
-        evidence = _sample_best_and_last(sources, logged, every_tensor=False)
-        if evidence.checkpoints_look_alike():  # The sample may have skipped all that trained, such as a head.
-            return _sample_best_and_last(sources, logged, every_tensor=True)
-        return evidence
+        return _digest_best_and_last(sources, logged)
 
     def judge(self, request: Any, evidence: BestAndLast) -> Outcome:
         if sign := _sign_of_the_last(evidence):
@@ -203,5 +200,5 @@ class BestCheckpoint(Check[BestAndLast], frozen=True):
 
 
 def _after_more_steps(digests: Digests) -> Digests:
-    """Make up the last step's samples where no checkpoint has them, assuming that steps change them."""
-    return {name: None if digest is None else digest + 1 for name, digest in digests.items()}
+    """Make up the last step's digests where no checkpoint has them, assuming that steps change them."""
+    return {name: None if digest is None else digest + "+" for name, digest in digests.items()}

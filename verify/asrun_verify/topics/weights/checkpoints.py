@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from asrun_verify.artifacts.run_directory import Directory, begins
-from asrun_verify.artifacts.weights import NAMES, Stored, entry_of, stored
+from asrun_verify.artifacts.weights import NAMES, Stored, entry_of, scanned, stored
 from asrun_verify.checks.base import Check, Judged, Outcome
 from asrun_verify.context.directory import directory_of, log_of
 from asrun_verify.context.sources import Sources
@@ -11,17 +11,15 @@ from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.readers.logs import Log
 from asrun_verify.values.wording import counted, listed
 
-SAMPLE = 8 << 10
-MOST_TENSORS = 400
 _LATE = 0.8
 """Past this share of a run, a decayed learning rate may correctly leave 16-bit weights as they are."""
 
-Digests = dict[str, int | None]
-"""The digest of each tensor's sampled bytes, by name. It is None for a tensor that was not sampled."""
+Digests = dict[str, str | None]
+"""The digest of each tensor's bytes, by name. It is None for a tensor that cannot be compared."""
 
 
-class CheckpointSamples(NamedTuple):
-    """Samples of the same tensors in the saved model and in one checkpoint."""
+class CheckpointDigests(NamedTuple):
+    """Digests of the same tensors in the saved model and in one checkpoint."""
 
     folder: str
     saved: Digests
@@ -35,8 +33,8 @@ class CheckpointSamples(NamedTuple):
         return [name for name, digest in self.checkpoint.items() if digest is not None]
 
     def different(self) -> list[str]:
-        sampled = (name for name, digest in self.saved.items() if digest is not None)
-        return [name for name in sampled if self.checkpoint.get(name) not in (None, self.saved[name])]
+        shared = (name for name, digest in self.saved.items() if digest is not None)
+        return [name for name in shared if self.checkpoint.get(name) not in (None, self.saved[name])]
 
     def outcome(self, role: str) -> Outcome:
         """Judge whether the saved weights are this checkpoint's. `role` is "last" or "best"."""
@@ -51,8 +49,8 @@ class CheckpointSamples(NamedTuple):
         return Outcome(True, f"the weights of {name}")
 
 
-def sample_checkpoint(directory: Directory, folder: str, every_tensor: bool = False) -> CheckpointSamples:
-    """Sample the tensors that the saved model and a checkpoint share. Raises `Unobserved` if few are."""
+def digest_checkpoint(directory: Directory, folder: str) -> CheckpointDigests:
+    """Digest the tensors that the saved model and a checkpoint share. Raises `Unobserved` if few are."""
     files, home = directory.files, directory.home
     kind = next((k for k in NAMES if entry_of(files, home, k) and entry_of(files, folder, k)), None)
     if kind is None:
@@ -61,9 +59,7 @@ def sample_checkpoint(directory: Directory, folder: str, every_tensor: bool = Fa
     names = [name for name in ours if name in theirs and _form(ours[name]) == _form(theirs[name])]
     if 2 * len(names) <= len(ours):
         raise Unobserved(f"the tensors of {folder} have other names, shapes or dtypes")
-    if not every_tensor:
-        names = names[:: 1 + len(names) // MOST_TENSORS]
-    return CheckpointSamples(folder, _digests(directory, ours, names), _digests(directory, theirs, names))
+    return CheckpointDigests(folder, _digests(directory, ours, names), _digests(directory, theirs, names))
 
 
 def _form(one: Stored) -> tuple[str, tuple[int, ...]]:
@@ -71,21 +67,11 @@ def _form(one: Stored) -> tuple[str, tuple[int, ...]]:
 
 
 def _digests(directory: Directory, tensors: dict[str, Stored], names: list[str]) -> Digests:
-    """Digest the start, middle and end of the named tensors.
-
-    A training step changes a tensor throughout, so these tell steps apart.
-    """
-    digests: Digests = dict.fromkeys(tensors)
-    for path in {tensors[name].path for name in names}:
-        with directory.files.tree.open(path) as file:
-            for tensor in (tensors[name].tensor for name in names if tensors[name].path == path):
-                size, parts = min(SAMPLE, tensor.end - tensor.start), []
-                middle = (tensor.start + tensor.end - size) // 2
-                for start in sorted({tensor.start, middle, tensor.end - size}):
-                    file.seek(start)
-                    parts.append(file.read(size))
-                digests[tensor.name] = hash(b"".join(parts))
-    return digests
+    """Return the named tensors' digests, which the pass that hashes their files has taken."""
+    scans = scanned(directory.files, sorted({tensors[name].path for name in names}))
+    if not all(scans[name].digest or scans[name].tensor.start == scans[name].tensor.end for name in names):
+        raise Unobserved("the files were sealed in chunks that do not end where their tensors do")
+    return dict.fromkeys(tensors) | {name: scans[name].digest for name in names}
 
 
 def log_of_export(sources: Sources) -> Log:
@@ -111,9 +97,9 @@ def _step_of(directory: Directory, folder: str) -> int:
 
 
 class NewestCheckpoint(NamedTuple):
-    """The samples of a run's newest checkpoint, with its step and the run's log."""
+    """The digests of a run's newest checkpoint, with its step and the run's log."""
 
-    samples: CheckpointSamples
+    digests: CheckpointDigests
     step: int
     log: Log
 
@@ -127,7 +113,7 @@ def _last_step_is_missing(log: Log) -> Unobserved:
 
 
 def _best_was_saved_instead(judged: Judged[NewestCheckpoint]) -> None:
-    if judged.evidence.log.best and judged.evidence.samples.different():
+    if judged.evidence.log.best and judged.evidence.digests.different():
         raise _best_may_be_saved(judged.evidence.log)
 
 
@@ -140,13 +126,13 @@ def _checkpoint_is_an_earlier_steps(judged: Judged[NewestCheckpoint]) -> None:
 class LastCheckpoint(Check[NewestCheckpoint], frozen=True):
     """The saved weights are those of the checkpoint of the run's last step, and not of a much earlier one.
 
-    Up to 400 tensors are compared, each by 8 KiB from its start, middle and end.
+    Every byte of the tensors that both have is compared.
     """
 
     id = "last_checkpoint"
     guard = True
     rules_out = "Saving a fresh model, an earlier step or another run's weights."
-    cannot_see = "An edit to a few elements, and weights that were cast or merged before they were saved."
+    cannot_see = "Weights that were cast or merged before they were saved."
     next_step = "Save the model that was trained, or use the checkpoint itself."
     excuses = (_best_was_saved_instead,)
     doubts = (_checkpoint_is_an_earlier_steps,)
@@ -161,17 +147,17 @@ class LastCheckpoint(Check[NewestCheckpoint], frozen=True):
         if not folder or (own and own.fact.column("loss") and not begins(own.fact, log)):
             raise Unobserved("no checkpoint has this run's log")
         sources.cite(f"folder {folder}")
-        samples, step = sample_checkpoint(directory, folder), steps[folder]
+        digests, step = digest_checkpoint(directory, folder), steps[folder]
         if step != log.step and log.best:
             raise _best_may_be_saved(log)
         if step != log.step and step > _LATE * log.step:
             raise _last_step_is_missing(log)
-        return NewestCheckpoint(samples, step, log)
+        return NewestCheckpoint(digests, step, log)
 
     def judge(self, request: Any, evidence: NewestCheckpoint) -> Outcome:
-        samples = evidence.samples
+        digests = evidence.digests
         if evidence.step == evidence.log.step:
-            return samples.outcome("last")
-        if samples.different():
-            return Outcome(True, f"other weights than those of {samples.name}")
-        return Outcome(False, f"the weights of {samples.name}, although the run went on")
+            return digests.outcome("last")
+        if digests.different():
+            return Outcome(True, f"other weights than those of {digests.name}")
+        return Outcome(False, f"the weights of {digests.name}, although the run went on")

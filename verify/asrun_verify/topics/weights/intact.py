@@ -21,8 +21,6 @@ from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.scan import shares_the_pass
 from asrun_verify.values.wording import counted, listed
 
-_MOST_OTHER_FILES = 32
-"""The most files to open that no loader looks for by name. A folder of cached features may hold thousands."""
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".pth.tar", ".ckpt", ".bin")
 _SHARD = r"(?s)(.*)-(\d{1,5})-of-(\d{1,5})(\.\w+)"
 
@@ -118,7 +116,7 @@ def _weight_files(directory: Directory) -> list[str]:
     exported = [path for path in others if role_of(path) == "shipped" and not _is_stray(directory, path)]
     exported.sort(key=lambda path: (path.count("/"), not re.fullmatch(_SHARD, path)))
     if loaded or exported:
-        return loaded + exported[:_MOST_OTHER_FILES]
+        return loaded + exported
     return [max(others, key=_recency)] if others else []
 
 

@@ -1,7 +1,8 @@
-"""Both versions of the check that the saved weights are the trained ones. Stored records name version 1."""
+"""Checks that the saved weights are the trained ones. Stored records name the versions that only sample."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.weights import Overwritten, Parameter, SaveCall, Weights
@@ -15,12 +16,14 @@ from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.record.file_roles import role_of
 from asrun_verify.tensors.saved_weights import exported_models, newest_checkpoints
 from asrun_verify.tensors.trained_model import trained_model
-from asrun_verify.topics.weights.saved_comparison import ReadBack, compare
+from asrun_verify.topics.weights.accounting import Accounts, account
+from asrun_verify.topics.weights.accounts import accounts_of
+from asrun_verify.topics.weights.saved_comparison import ReadBack, SavedComparison, compare
 from asrun_verify.topics.weights.trained import named_tensors
 from asrun_verify.values.numbers import count
 from asrun_verify.values.wording import counted, listed
 
-_MOST_FILES = 500
+_SAMPLED = "; this record has only samples of the tensors, so the other elements were not compared"
 _BUFFER = re.compile(r"(running_(mean|var)|num_batches_tracked|position_ids|inv_freq)$")
 
 
@@ -72,7 +75,7 @@ class SavedIsLive(Check[SavedAndLive], frozen=True):
             path for path in files.tree.sizes if path.endswith(".safetensors") and role_of(path) == "shipped"
         ]
         shipped: dict[str, set[str]] = {}
-        for path in paths[:_MOST_FILES]:
+        for path in paths:
             for name, row in files.stream(path, fingerprint.of_file).items():
                 shipped[f"{path}:{name}"] = set(row[2:])
         if paths:
@@ -104,7 +107,8 @@ class SavedIsLive(Check[SavedAndLive], frozen=True):
             return Outcome(False, named_tensors(lost, "trained, but not saved"))
         return Outcome(
             True,
-            f"{len(matched):,} of {counted(len(changed), 'trained tensor')} saved as they were at the end",
+            f"{len(matched):,} of {counted(len(changed), 'trained tensor')} saved as they were at the end"
+            + _SAMPLED,
         )
 
     def failures(self, request: Any, evidence: SavedAndLive) -> Iterable[Failure]:
@@ -119,8 +123,12 @@ def _weights_were_not_seen(judged: Judged[ReadBack]) -> None:
 
 def _comparison_is_inconclusive(judged: Judged[ReadBack]) -> None:
     """Abstain if the files may be right, as after a conversion, but are not shown to be."""
-    if doubt := compare(judged.evidence).doubt:
-        raise Unobserved(f"{judged.outcome.observed}, but {doubt}")
+    _abstain(compare(judged.evidence))
+
+
+def _abstain(comparison: SavedComparison) -> None:
+    if comparison.doubt:
+        raise Unobserved(f"{comparison.observed}, but {comparison.doubt}")
 
 
 class SavedIsTrained(Check[ReadBack], frozen=True):
@@ -145,45 +153,94 @@ class SavedIsTrained(Check[ReadBack], frozen=True):
     doubts = (_weights_were_not_seen, _comparison_is_inconclusive)
 
     def gather(self, sources: Sources) -> ReadBack:
-        launch = sources.context
-        files = launch.files or launch.shared_files
-        if files is None:
-            raise NotApplicable("a later launch went on from this one")
-        saved = launch.own_models or exported_models(files)
-        if not any(model.tensors or model.damaged for model in saved):
-            saved = saved + newest_checkpoints(files)
-        if not any(model.tensors for model in saved) and any(map(may_hold_weights, launch.pruned)):
-            raise Unobserved("the checkpoints that held the weights have been removed")
-        tied = [model.path for model in saved if _ties_head(Directory(files), model)]
-        resumed = bool(launch.launch and launch.launch.first_step)
-        evidence = ReadBack(trained_model(launch.record, launch.siblings), saved, tied, resumed)
-        if saved:
-            sources.cite(f"file {listed((model.path for model in saved), 2)}")
-        if overwritten := probes.maybe(sources, Overwritten):
-            sources.gap = (
-                f"the save after step {overwritten[0].step:,} overwrote the live weights, and the "
-                "training went on from those"
-            )
-        return evidence
+        return _read_back(sources)
 
     def judge(self, request: Any, evidence: ReadBack) -> Outcome:
         comparison = compare(evidence)
-        return Outcome(comparison.agrees, comparison.observed)
+        return Outcome(comparison.agrees, comparison.observed + _SAMPLED * comparison.agrees)
 
     def failures(self, request: Any, evidence: ReadBack) -> Iterable[Failure]:
-        assert evidence.trained
-        start = evidence.trained.trail[0].values
-        untrained = [
-            SavedTensor(
-                plain_name(p.name), "F32", tuple(p.shape), frozenset([p.before]), start.get(p.name, [])
-            )
-            for p in evidence.trained.parameters
-        ]
-        base = evidence._replace(saved=[SavedModel(["model.pt"], untrained)], resumed=False)
-        yield Failure(
-            "the untrained model", request, base._replace(trained=evidence.trained._replace(has_others=False))
+        return (Failure(name, request, faulty) for name, faulty in _faulty_saves(evidence))
+
+
+def _some_tensor_is_not_accounted_for(judged: Judged[Accounts]) -> None:
+    if judged.evidence.read_back.trained is None:
+        probes.latest(judged.sources, Weights)  # It raises with the reason why they were not seen.
+    _abstain(account(judged.evidence))
+
+
+class SavedIsWhole(Check[Accounts], frozen=True):
+    """The directory holds the model that was trained: every element of every tensor, frozen ones too.
+
+    The checksum of each tensor in its safetensors and `torch.save` files is compared with those of the live
+    model, at the end and at each save. Tensors may be renamed, cast, tied, stacked, fused or transposed. An
+    average or an earlier state counts if a save call was given it and it lies near the trained weights. A
+    merge is compared with base plus adapter. An adapter or a head may leave out a base that was loaded and
+    has not changed. Checkpoints count where nothing else was saved.
+    """
+
+    id = "saved_is_live"
+    version = 3
+    rules_out = (
+        "Saving nothing, a newly built model or the base; a trained head on another backbone; a tensor that "
+        "is damaged, swapped or left out; a truncated file; and another run's file or adapter."
+    )
+    cannot_see = "Other formats, weights that were quantised for the export, and files of one rank's shards."
+    next_step = "Save the very model that was trained, after training; list whole modules in modules_to_save."
+    doubts = (_some_tensor_is_not_accounted_for,)
+
+    def gather(self, sources: Sources) -> Accounts:
+        return accounts_of(sources, _read_back(sources))
+
+    def judge(self, request: Any, evidence: Accounts) -> Outcome:
+        comparison = account(evidence)
+        warning = next((each.warning for each in evidence.merges.values() if each.warning), None)
+        return Outcome(comparison.agrees, comparison.observed, warning if comparison.agrees else None)
+
+    def failures(self, request: Any, evidence: Accounts) -> Iterable[Failure]:
+        for name, faulty in _faulty_saves(evidence.read_back):
+            yield Failure(name, request, Accounts(faulty, evidence.live))
+        swapped = tuple(replace(each, misplaced=["weight"]) for each in evidence.matches)
+        yield Failure("a tensor in the place of another", request, evidence._replace(matches=swapped))
+
+
+def _read_back(sources: Sources) -> ReadBack:
+    """Read samples of the models that this launch's trained model must be among."""
+    launch = sources.context
+    files = launch.files or launch.shared_files
+    if files is None:
+        raise NotApplicable("a later launch went on from this one")
+    saved = launch.own_models or exported_models(files)
+    if not any(model.tensors or model.damaged for model in saved):
+        saved = saved + newest_checkpoints(files)
+    if not any(model.tensors for model in saved) and any(map(may_hold_weights, launch.pruned)):
+        raise Unobserved("the checkpoints that held the weights have been removed")
+    tied = [model.path for model in saved if _ties_head(Directory(files), model)]
+    resumed = bool(launch.launch and launch.launch.first_step)
+    if saved:
+        sources.cite(f"file {listed((model.path for model in saved), 2)}")
+    if overwritten := probes.maybe(sources, Overwritten):
+        sources.gap = (
+            f"the save after step {overwritten[0].step:,} overwrote the live weights, and the "
+            "training went on from those"
         )
-        yield Failure("a run that saved nothing", request, evidence._replace(saved=[]))
+    return ReadBack(trained_model(launch.record, launch.siblings), saved, tied, resumed)
+
+
+def _faulty_saves(evidence: ReadBack) -> Iterator[tuple[str, ReadBack]]:
+    """Yield the samples that a run would have left which saved the untrained model, or nothing."""
+    assert evidence.trained
+    start = evidence.trained.trail[0].values
+    untrained = [
+        SavedTensor(plain_name(p.name), "F32", tuple(p.shape), frozenset([p.before]), start.get(p.name, []))
+        for p in evidence.trained.parameters
+    ]
+    trained = evidence.trained._replace(has_others=False)
+    yield (
+        "the untrained model",
+        ReadBack(trained, [SavedModel(["model.pt"], untrained)], evidence.tied, False),
+    )
+    yield "a run that saved nothing", evidence._replace(saved=[])
 
 
 def _ties_head(directory: Directory, model: SavedModel) -> bool:

@@ -1,7 +1,8 @@
-"""Compares the models that were read back from a directory with the model that was trained."""
+"""Compares samples of the saved models with the trained one, and with the path that its weights took."""
 
 import math
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from asrun_schema.probe_evidence.weights import Parameter
@@ -37,6 +38,10 @@ class ReadBack(NamedTuple):
     tied: list[str]
     """The files whose config ties the output head to the embedding."""
     resumed: bool
+    known: Mapping[str, Relation] = {}
+    """By path, what a comparison of every element has shown a model to be. A frozen part is `OTHER`."""
+    held: frozenset[str] = frozenset()
+    """The live tensors that such a comparison has found."""
 
 
 class SavedComparison(NamedTuple):
@@ -70,13 +75,22 @@ def compare(evidence: ReadBack) -> SavedComparison:
         return SavedComparison(
             False, f"{stale.path} holds a second network's weights from before the training"
         )
-    related = [_Related(relation(trained, model), model) for model in saved]
+    related = [_Related(_relation(evidence, trained, model), model) for model in saved]
     # What `from_pretrained` loads must be right, whatever lies beside it.
-    loaded = [pair for pair in related if pair.kind and _is_loaded_first(pair.model)]
+    loaded = [pair for pair in related if pair.kind and is_loaded_first(pair.model)]
     kind, best = max(loaded or related, key=lambda pair: pair.kind)
     if kind in _SAME:
         return _whole(evidence, trained, [pair for pair in related if pair.kind in _SAME], related)
     return _not_matched(evidence, trained, kind, best)
+
+
+def _relation(evidence: ReadBack, trained: TrainedModel, model: SavedModel) -> Relation:
+    """Say what a saved model is. The samples can still show that the live model had left its path."""
+    known = evidence.known.get(model.path)
+    if known is not None and known in (Relation.MERGED, Relation.OTHER):
+        return known
+    sampled = relation(trained, model)
+    return known if known and sampled in (Relation.OTHER, Relation.SIMILAR) else sampled
 
 
 def _untrained_other(trained: TrainedModel, saved: list[SavedModel]) -> SavedModel | None:
@@ -91,7 +105,7 @@ def _untrained_other(trained: TrainedModel, saved: list[SavedModel]) -> SavedMod
     )
 
 
-def _is_loaded_first(model: SavedModel) -> bool:
+def is_loaded_first(model: SavedModel) -> bool:
     """Tell whether the file has a name that `from_pretrained` looks for."""
     stem, _, suffix = model.path.partition(".")
     return stem.partition("-")[0] in _LOADED_FIRST and suffix in ("safetensors", "bin")
@@ -120,7 +134,7 @@ def _not_matched(
         "it may be the best of the launches before the resume": evidence.resumed and trained.saves,
         "it may be another network that the run trained": trained.has_others
         and kind is not Relation.UNTRAINED,
-        unread: unread and not _is_loaded_first(best),
+        unread: unread and not is_loaded_first(best),
     }
     doubt_or_none = next((excuse for excuse, holds in excuses.items() if holds), None)
     return SavedComparison(bool(doubt_or_none), fault, doubt_or_none)
@@ -136,14 +150,14 @@ def _whole(
 
     Every trained part must be there, and no other file may pass for the model.
     """
-    kind, best = max(good, key=lambda pair: (_is_loaded_first(pair.model), pair.kind))
+    kind, best = max(good, key=lambda pair: (is_loaded_first(pair.model), pair.kind))
     if best.path in evidence.tied and (head := _lost_head(trained, best)):
         return SavedComparison(
             False, f"{head} was trained, and config.json ties it to the embedding, so loading loses it"
         )
     observed = f"{best.path} holds {_SAME[kind]} ({counted(len(trained.changed), 'trained tensor')})"
     tensors = [tensor for _, model in related for tensor in model.tensors]
-    if lost := _lost(trained, good, tensors):
+    if lost := [each for each in _lost(trained, good, tensors) if each.name not in evidence.held]:
         names = f"{counted(len(lost), 'trained tensor')} not saved: {listed((each.name for each in lost), 2)}"
         doubt = next((model.unread for _, model in related if model.unread), None)
         if _may_be_converted(trained, lost, tensors):
@@ -153,6 +167,10 @@ def _whole(
                 f"the run saved the model in parts, and the rest is in {listed(trained.files.other_folders)}"
             )
         return SavedComparison(bool(doubt), names, doubt)
+    if stray := next((model for other, model in related if _is_a_stray_adapter(trained, other, model)), None):
+        return SavedComparison(
+            False, f"`from_pretrained` would load {stray.path}, an adapter that this run did not train"
+        )
     for other, model in related:
         if other is Relation.UNTRAINED and _begins_a_series(model, good):
             continue
@@ -177,13 +195,19 @@ def _begins_a_series(model: SavedModel, good: list[_Related]) -> bool:
     return re.sub(r"(?<!\d)0+(?!\d)", "0", model.path) in series
 
 
+def _is_a_stray_adapter(trained: TrainedModel, kind: Relation, model: SavedModel) -> bool:
+    """Tell whether a loader would take an adapter that this training neither began with nor saved."""
+    is_adapter = is_loaded_first(model) and model.path.startswith("adapter")
+    return is_adapter and kind not in _SAME and trained.is_stranger_to(model)
+
+
 def _is_left_over(trained: TrainedModel, model: SavedModel) -> bool:
     """Tell whether an earlier run left this file where a loader will take it.
 
     A file whose weights this training began with is its base, which may rightly lie there.
     """
     began = {each.before for each in trained.parameters if len(each.shape) > 1}
-    return _is_loaded_first(model) and model.path in trained.files.older and began.isdisjoint(model.samples)
+    return is_loaded_first(model) and model.path in trained.files.older and began.isdisjoint(model.samples)
 
 
 def _lost(trained: TrainedModel, good: list[_Related], tensors: list[SavedTensor]) -> list[Parameter]:

@@ -1,0 +1,1 @@
+"""Compares saved tensors with the checksums of the live model."""
