@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from asrun.chain.bases import base_folder
+from asrun.chain.claimed_inputs import ClaimedInputs
 from asrun.chain.inputs import content_at, files_of
 from asrun.chain.lineage import inputs_in, place_of, step_in
 from asrun.chain.step_fields import StepFields
@@ -33,8 +34,9 @@ class GgufSources:
     """The inputs of a step that wrote GGUF files."""
 
     def __init__(self, step: StepFields) -> None:
-        self._step, self._inputs = step, step.inputs
+        self._inputs = ClaimedInputs(step.inputs)
         self._models, self._adapters = step.inputs_of_kind("model"), step.inputs_of_kind("adapter")
+        self._models += filter(self._is_a_fine_tune, self._inputs.unread_models())
         self._ggufs: dict[Path, GgufModel] = {}
         for path in (path for path in step.inputs_of_kind("file") if path.suffix == ".gguf"):
             with suppress(Unobserved, CannotJudge):
@@ -121,7 +123,7 @@ class GgufSources:
 
     def _original(self, path: Path) -> Original:
         if model := self._ggufs.get(path):
-            return Original(path.name, tensors_of_gguf(model), {}, is_gguf=True)
+            return Original(f"{path.parent.name}/{path.name}", tensors_of_gguf(model), {}, is_gguf=True)
         return _of_folder(files_of(path), path.name)
 
     def _is_a_fine_tune(self, path: Path) -> bool:
@@ -185,6 +187,8 @@ def _scales(folder: Path, model: GgufModel) -> tuple[float, float] | None:
     """Return the factor of a module's product in PEFT and in llama.cpp, which knows only one alpha."""
     files, alpha = files_of(folder), finite(model.values.get("adapter.lora.alpha"))
     adapter = AdapterParts(tensors_of(files, "", "adapter"), Directory(files).mapping("adapter_config.json"))
-    ranks = {module: parts["A"].shape[0] for module, parts in adapter.modules.items() if "A" in parts}
+    ranks = {
+        module: parts["lora_A"].shape[0] for module, parts in adapter.modules.items() if "lora_A" in parts
+    }
     scales = [(adapter.scale(module, rank), alpha / rank if alpha else 1.0) for module, rank in ranks.items()]
     return max(scales, key=lambda both: abs(both[0] - both[1]), default=None)

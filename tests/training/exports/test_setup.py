@@ -15,7 +15,7 @@ import peft
 import torch
 
 import asrun
-from runs import ROOT, errors, unconfirmed, verdicts, warnings
+from runs import ROOT, errors, manifest, unconfirmed, verdicts, warnings
 
 sys.path.append(str(ROOT / "examples/chain"))
 import to_gguf
@@ -114,6 +114,22 @@ def test_a_quantised_base_is_not_the_fine_tune(bench):
     assert {code for code, _ in errors(convert("merged", "wrong", "q4_0", really=lab.BASE))} == {
         "gguf_tensors"
     }
+
+
+def test_a_native_quantiser_that_is_given_the_fine_tune_and_reads_the_base(bench):
+    train()
+    merge()
+    convert("merged", "f16", "f16")
+    for name, source in {"right": Path("merged"), "wrong": lab.BASE}.items():
+        to_gguf.convert(source, Path(f"{name}.gguf"), "q4_0")
+        to_gguf.convert(source, Path(f"{name}-f16.gguf"), "f16")
+    Path("right.sh").write_text('cat "$1" > /dev/null && mkdir right && cp right.gguf right/a.gguf')
+    Path("wrong.sh").write_text("cat wrong-f16.gguf > /dev/null && mkdir wrong && cp wrong.gguf wrong/a.gguf")
+
+    for name, verdict in (("right", "confirmed"), ("wrong", "contradicted")):
+        manifest("run", "--dir", name, "--", "sh", f"{name}.sh", "f16/a.gguf")
+        (weights,) = [field for field in asrun.verify(name, all=True).fields if field.name == "weights"]
+        assert (weights.verdict, "of the update" in weights.pairs[0].observed) == (verdict, True)
 
 
 def test_a_merge_and_a_conversion_in_one_command(bench):
