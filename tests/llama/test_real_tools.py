@@ -47,7 +47,7 @@ def recorded(*words, into="out"):
 def as_converted(source, *files):
     """Record a command that names the source, and delivers what the converter made of it."""
     Path("convert.sh").write_text(f"cp {' '.join(map(str, files))} out")
-    return recorded("sh", "convert.sh", source)
+    return recorded("sh", "convert.sh", "--model", source)
 
 
 def quantised(source, mix, *options, into="out"):
@@ -62,6 +62,7 @@ def said(report, name="weights"):
 def test_each_family_is_confirmed_until_it_is_damaged(models, family):
     report = as_converted(models / family, models / f"{family}.gguf")
     assert (errors(report), unconfirmed(report, KEPT)) == ([], {}), said(report)
+    assert said(report).endswith(f"within rounding of {family}")
     report = quantised(f"out/{family}.gguf", "Q4_K_M", into="q")
     assert (errors(report), unconfirmed(report, [*KEPT, "argument 3"])) == ([], {}), said(report)
 
