@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -34,6 +35,7 @@ json.dump(sorted(requests.typed()), open("typed.json", "w"))
     "command",
     [
         "site-packages/ray/_private/workers/default_worker.py",
+        "{here}/target/ray/_private/workers/default_worker.py",
         "-m ipykernel_launcher --replace-main",
     ],
 )
@@ -41,8 +43,13 @@ def test_a_hosts_flags_and_the_files_that_they_name_are_no_settings(here, record
     for path in ("ray/_private/workers/default_worker.py", "ipykernel_launcher.py"):
         (here / "site-packages" / path).parent.mkdir(parents=True, exist_ok=True)
         (here / "site-packages" / path).write_text(HOST)
+    shutil.copytree(here / "site-packages/ray", here / "target/ray")
+    (here / "target/ray/__init__.py").touch()
+    (here / "target/ray-2.dist-info").mkdir()
+    (here / "target/ray-2.dist-info/RECORD").write_text("ray/__init__.py,,\n")
     (here / "job.py").write_text(JOB)
     (here / "kernel.yaml").write_text("shell_port: 1\n")
-    words = [*command.split(), "--node-port=1", "-f", "kernel.yaml", "--worker-index", "2"]
-    call(here, *recorder, "python", *words, env={"PYTHONPATH": os.path.abspath("site-packages")})
+    words = [*command.format(here=here).split(), "--node-port=1", "-f", "kernel.yaml", "--worker-index", "2"]
+    path = os.pathsep.join([str(here / "site-packages"), str(here / "target")])
+    call(here, *recorder, "python", *words, env={"PYTHONPATH": path})
     assert json.loads((here / "typed.json").read_text()) == ["lr"]

@@ -115,3 +115,11 @@ run.save()
     about_code = [finding.message for finding in report.findings if finding.field == "code.commit"]
     assert len(about_code) == len(uncommitted)
     assert all(f"commit: {path} (untracked)" in about_code[0] for path in uncommitted)
+
+
+@pytest.mark.parametrize(("text", "owner"), [("VALUE = 2\n", "GENERATED"), ("VALUE = 3\n", "USER")])
+def test_a_copy_alone_in_a_librarys_cache(cache, text, owner):
+    (cache.parent / "stack_cache").mkdir()
+    (cache.parent / "stack_cache/copied.py").write_text(text)
+    ask = "from asrun.recorder.user_code import owner_of; print(owner_of('stack_cache/copied.py').name)"
+    assert python(cache.parent, "-c", ask).stdout.strip() == owner

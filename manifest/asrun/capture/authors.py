@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any
 
@@ -54,9 +54,19 @@ def _module(frame: FrameType) -> str:
 def _name_of(module: Mapping[str, Any]) -> str:
     """Name a module as it would be imported, though it runs as `__main__`, by `python -m` or by its path."""
     name = str(getattr(module.get("__spec__"), "name", None) or module.get("__name__"))
-    parts = PurePath(str(module.get("__file__")).removesuffix(".py")).parts if name == "__main__" else ()
-    sites = [at for at, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
-    return ".".join(parts[sites[-1] + 1 :]) if sites else name
+    installed = _installed_name(str(module.get("__file__"))) if name == "__main__" else None
+    return installed or name
+
+
+@cache
+def _installed_name(file: str) -> str | None:
+    """Name the module in a file that pip installed, into an environment or with `--target`."""
+    path = Path(file.removesuffix(".py"))
+    for top in (path, *path.parents):
+        is_in_site = top.parent.name in ("site-packages", "dist-packages")
+        if is_in_site or (_HOSTS.fullmatch(top.name) and any(top.parent.glob(f"{top.name}-*.dist-info"))):
+            return ".".join(path.relative_to(top.parent).parts)
+    return None
 
 
 def _owner(frame: FrameType) -> Owner:

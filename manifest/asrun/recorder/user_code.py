@@ -29,6 +29,7 @@ _TRAINING_LIBRARIES = frozenset(
 _SIGNED = re.compile(rb"^# *(\w+) auto[- ]?generated\b", re.MULTILINE | re.IGNORECASE)
 """A library that writes modules says so at their top, in a comment that begins with its name."""
 _HEAD = 1024
+_CACHE_OF = re.compile(r"([a-z\d]+)_\w*cache")
 
 
 class Owner(Enum):
@@ -73,13 +74,14 @@ def is_users_file(path: str) -> bool:
 def _is_generated(path: str) -> bool:
     """Tell whether a library wrote this module: it signed it, or copied it from its own files.
 
-    A copy is looked for only in a folder that has signed modules.
+    A copy is looked for in the libraries that signed the modules beside it, and in the one whose name begins
+    the name of its folder.
     """
     if _signer(path):
         return True
     folder, name = os.path.split(path)
     with suppress(OSError):
-        for package in _signers_in(folder, os.stat(folder or ".").st_mtime_ns):
+        for package in _writers_of(folder, os.stat(folder or ".").st_mtime_ns):
             originals = glob(os.path.join(f"{escape(package)}*", "**", escape(name)), recursive=True)
             if _content(path) in map(_content, originals):
                 return True
@@ -93,9 +95,15 @@ def _content(path: str, size: int = -1) -> bytes:
 
 def _signer(path: str) -> str | None:
     """Return the folder of the installed library that says, at the top of this file, that it wrote it."""
-    with suppress(OSError, ValueError, ImportError):
-        signed = _SIGNED.search(_content(path, _HEAD))
-        spec = find_spec(signed[1].decode().lower()) if signed else None
+    with suppress(OSError):
+        if signed := _SIGNED.search(_content(path, _HEAD)):
+            return _folder_of_library(signed[1].decode().lower())
+    return None
+
+
+def _folder_of_library(name: str) -> str | None:
+    with suppress(ValueError, ImportError):
+        spec = find_spec(name) if name.isidentifier() else None
         if spec and spec.origin and spec.submodule_search_locations:
             folder = os.path.dirname(spec.origin)
             return folder if owner_of(os.path.join(folder, "")) in LIBRARIES else None
@@ -103,9 +111,11 @@ def _signer(path: str) -> str | None:
 
 
 @cache
-def _signers_in(folder: str, _changed: int) -> set[str]:
+def _writers_of(folder: str, _changed: int) -> set[str]:
+    """Find the folders of the libraries that may keep a cache in this folder."""
     modules = [os.path.join(folder, name) for name in os.listdir(folder or ".") if name.endswith(".py")]
-    return set(filter(None, map(_signer, modules)))
+    named = _CACHE_OF.fullmatch(os.path.basename(folder))
+    return set(filter(None, [*map(_signer, modules), named and _folder_of_library(named[1])]))
 
 
 def _top_package(folders: list[str]) -> str | None:
