@@ -11,7 +11,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -168,3 +174,15 @@ def test_offloading_is_never_confirmed_on_a_cpu(bench, spread, verdict):
     keys = {"fsdp": True, "fsdp_config": {"cpu_offload": True, "activation_checkpointing_offload": True}}
     found = verdicts(lab.record(training(spread), CONFIG | keys, ranks=2))
     assert (found["fsdp"], found["fsdp_config"]) == ("unobserved", verdict)
+
+
+@pytest.mark.parametrize(("gathered", "verdict"), [(torch.bfloat16, "confirmed"), (None, "contradicted")])
+def test_float32_master_weights_that_are_gathered_in_the_configured_dtype(bench, gathered, verdict):
+    def script():
+        net, data = lab.model(dtype=torch.bfloat16).float(), lab.rows()
+        run = lab.trainer(net, data, max_steps=2)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        fully_shard(net, mesh=init_device_mesh("cpu", (1,)), mp_policy=MixedPrecisionPolicy(gathered))
+        run.train()
+
+    assert verdicts(lab.record(script))["dtype"] == verdict

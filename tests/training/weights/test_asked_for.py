@@ -7,6 +7,7 @@ pytest.importorskip("torch")
 import os
 
 import lab
+import peft
 import torch
 
 from runs import errors, verdicts, warnings
@@ -47,3 +48,26 @@ def test_layers_that_are_left_out_of_the_optimizer(bench, config, part, verdict)
 def test_a_frozen_part_that_runs_without_gradients(bench):
     report = lab.record(lambda: train_only("", without_gradients=True), {"freeze_encoder": True})
     assert (errors(report), warnings(report), verdicts(report)["weights"]) == ([], [], "confirmed")
+
+
+@pytest.mark.parametrize("asked", [True, False])
+def test_a_frozen_tower_needs_no_adapter(bench, asked):
+    def script():
+        def tower():
+            return torch.nn.ModuleDict(
+                {"layers": torch.nn.ModuleList([torch.nn.ModuleDict({"up": torch.nn.Linear(8, 8)})])}
+            )
+
+        net = torch.nn.ModuleDict({"vision_tower": tower(), "language_model": tower()})
+        adapted = peft.get_peft_model(
+            net, peft.LoraConfig(r=2, target_modules=["language_model.layers.0.up"])
+        )
+        optimizer = torch.optim.SGD(adapted.parameters(), lr=0.1)
+        for _ in range(3):
+            net.language_model.layers[0].up(net.vision_tower.layers[0].up(torch.randn(4, 8))).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        adapted.save_pretrained("out")
+
+    report = lab.record(script, {"lora_target": "all", "freeze_vision_tower": asked})
+    assert any("not adapted" in each.message for each in warnings(report)) != asked

@@ -14,6 +14,7 @@ from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.topics.lora.adapter import live_adapter, live_facts
+from asrun_verify.topics.weights.configured_freezes import modules_left_frozen
 
 
 def adapter_of_any_method(sources: Sources) -> Adapter:
@@ -31,6 +32,8 @@ class LiveTargets(NamedTuple):
     adapter: Adapter
     exclude_modules: Any = None
     layers_to_transform: Any = None
+    frozen: frozenset[str] = frozenset()
+    """The modules of the parts that are configured to be frozen, such as a vision tower."""
 
     def switched_off(self) -> list[str]:
         return [name for name, layer in self.adapter.modules.items() if not layer["enabled"]]
@@ -50,9 +53,10 @@ class LiveTargets(NamedTuple):
         return [module for module in self.adapter.modules if not lora.matches(request, module)] + missing
 
     def unadapted_linears(self) -> list[str]:
-        """List the linear modules of numbered layers that are neither adapted nor excluded."""
+        """List the linear modules of numbered layers that are not adapted, excluded or to be frozen."""
         in_layers = (module for module in self.adapter.candidates if lora.layer_of(module) is not None)
-        return [module for module in in_layers if not lora.matches(self.exclude_modules, module)]
+        wanted = (module for module in in_layers if module not in self.frozen)
+        return [module for module in wanted if not lora.matches(self.exclude_modules, module)]
 
 
 def _names(request: Any) -> list[str] | None:
@@ -102,7 +106,9 @@ class AdapterTargets(CountsFlaws[LiveTargets], frozen=True):
         if not sources.request and setting != "lora.target_modules":
             raise NotApplicable("nothing is configured")
         narrowing = sources.setting("lora.exclude_modules"), sources.setting("lora.layers_to_transform")
-        return LiveTargets(setting, adapter_of_any_method(sources), *narrowing)
+        adapter = adapter_of_any_method(sources)
+        frozen = frozenset(modules_left_frozen(sources, [*adapter.modules, *adapter.candidates]))
+        return LiveTargets(setting, adapter, *narrowing, frozen)
 
     def count(self, request: Any, evidence: LiveTargets) -> Fraction:
         adapted = len(evidence.adapter.modules)
