@@ -3,8 +3,11 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from asrun.instrument.file_log import Access, FileLog
+from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
 from asrun.recorder import journal
@@ -21,7 +24,10 @@ class SavedFolders(Watcher):
         self._latest: dict[Path, Save] = {}
 
     def hooks(self) -> Sequence[Hook]:
-        return [Hook("sys", lambda _sys: self._follow(), [SaveCall])]
+        return [
+            Hook("sys", lambda _sys: self._follow(), [SaveCall]),
+            Hook("pyarrow.fs", _install_arrow, [SaveCall]),
+        ]
 
     def note(self, folder: Path) -> None:
         """Note a save into this folder. One before the first step is of a base model or a cache."""
@@ -43,6 +49,22 @@ class SavedFolders(Watcher):
         elif access.kind == "rename" and (source := access.source):
             for folder in [folder for folder in list(self._latest) if folder.is_relative_to(source)]:
                 self.note(access.real / folder.relative_to(source))
+
+
+def _install_arrow(module: ModuleType) -> None:
+    wrap(module, "copy_files", _copying, SaveCall)
+
+
+def _copying(
+    source: Any, destination: Any, source_filesystem: Any = None, destination_filesystem: Any = None, **_: Any
+) -> Watch:
+    """Note the folders into which pyarrow copies weights natively, as it does with Ray's checkpoints."""
+    yield
+    if getattr(destination_filesystem, "type_name", "local") == "local" and _spool_once_trained():
+        target = Path(str(destination).removeprefix("file://"))
+        for path in [target, *target.rglob("*")]:
+            if is_weights(path.name) and path.is_file():
+                SESSION.watcher(SavedFolders).note(path.parent)
 
 
 def _on_run(access: Access) -> None:
