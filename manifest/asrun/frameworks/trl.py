@@ -93,9 +93,15 @@ def _report_text(given: Any, examples: Any, tokenizer: Any, limit: int | None) -
     columns = [name for name, values in head.items() if isinstance(values[0], str)]
     for index, ids in enumerate(head["input_ids"]):
         fed = squeezed(tokenizer.decode(ids, skip_special_tokens=True))
+        marked = tokenizer.decode(ids).strip().removeprefix(tokenizer.bos_token or "")
+        marked = squeezed(marked.removesuffix(tokenizer.eos_token or ""))
         texts = {
             name: squeezed(head[name][index].removesuffix(tokenizer.eos_token or "")) for name in columns
         }
+        if any(
+            marked in text for text in texts.values()
+        ):  # A text may spell out a template's special tokens.
+            fed = marked
         holders = [name for name, text in texts.items() if fed and fed in text]
         if len(holders) == 1:
             record_effective("dataset_text_field", holders[0], _WHERE)

@@ -54,11 +54,14 @@ def _adapter_of(model: Any, kind: type[Adapter], describe: Callable[[Any], dict[
     """Describe the adapted layers, the modules that are trained whole, and the other linear layers."""
     modules, saved, candidates, inner = {}, [], [], set[int]()
     for name, module in model.named_modules():
+        if _is_pefts(module, "BaseTuner"):  # Beside the model, it may hold a network of the adapter's own.
+            own = (child for key, child in module.named_children() if key != "model")
+            inner.update(id(each) for child in own for each in child.modules())
         if hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
             saved.append(_layer_name(name))
         elif (facts := describe(module)) is not None:
             modules[_layer_name(name)] = facts
-        elif not _is_tuner_layer(module):
+        elif not _is_pefts(module, "BaseTunerLayer"):
             if type(module).__name__.startswith(("Linear", "Conv1D")) and id(module) not in inner:
                 candidates.append(_layer_name(name))
             continue
@@ -66,15 +69,15 @@ def _adapter_of(model: Any, kind: type[Adapter], describe: Callable[[Any], dict[
     return kind(modules, saved, candidates)
 
 
-def _is_tuner_layer(module: Any) -> bool:
-    """Tell whether a module is a layer that one of PEFT's methods has put around the model's own."""
+def _is_pefts(module: Any, kind: str) -> bool:
+    """Tell whether a module is of one of the base classes that all of PEFT's methods share."""
     tuners = sys.modules.get("peft.tuners.tuners_utils")
-    return tuners is not None and isinstance(module, tuners.BaseTunerLayer)
+    return tuners is not None and isinstance(module, getattr(tuners, kind))
 
 
 def _other_layer(module: Any) -> dict[str, Any] | None:
     """Describe a layer that holds weights of an active adapter, whatever the method, or return None."""
-    if not _is_tuner_layer(module):
+    if not _is_pefts(module, "BaseTunerLayer"):
         # LLaMA-Adapter wraps an attention module in one that has the adapter's weights as its own.
         is_pefts = type(module).__module__.startswith("peft.tuners.")
         wraps = (
@@ -93,7 +96,7 @@ def _lora_layer(module: Any) -> dict[str, Any] | None:
 
     Return None for any other module. AdaLoRA's layers, and a script's own, have a `lora_A` of another form.
     """
-    is_pefts = _is_tuner_layer(module) and hasattr(module, "lora_magnitude_vector")
+    is_pefts = _is_pefts(module, "BaseTunerLayer") and hasattr(module, "lora_magnitude_vector")
     if not is_pefts or not isinstance(getattr(module, "lora_A", None), torch.nn.ModuleDict):
         return None
     if (adapter := next((each for each in module.active_adapters if each in module.r), None)) is None:

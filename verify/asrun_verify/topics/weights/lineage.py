@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from asrun_schema.probe_evidence.adapter import Adapter
 from asrun_schema.probe_evidence.weights import BaseMatch
 from asrun_schema.values import unpack
 from asrun_verify.checks import finality
@@ -207,6 +208,15 @@ def _differs_between_the_samples(judged: Judged[BaseMatch]) -> None:
         judged.sources.gap = f"some elements of {listed(edited, 2)} are not the base model's"
 
 
+def _not_split_for_lora(sources: Sources, matrices: list[str]) -> list[str]:
+    """Leave out the adapted matrices, if the adapter was to start as a part of them, as in PiSSA."""
+    start = sources.setting("lora.init_lora_weights")
+    if not isinstance(start, str) or start.lower() in ("gaussian", "true", "false"):
+        return matrices
+    adapted = [f".{module}.weight" for each in probes.maybe(sources, Adapter) for module in each.modules]
+    return [name for name in matrices if not any(each.endswith(f".{name}") for each in adapted)]
+
+
 class BaseLoaded(Check[BaseMatch], frozen=True):
     """The model that trained began as the named base, by the content of the base's own files.
 
@@ -234,7 +244,7 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
         context = sources.context
         if is_later_stage(context.record, context.siblings) and not _key_for_new_weights(sources):
             return msgspec.structs.replace(loaded, replaced=[])  # The earlier stage changed them.
-        return loaded
+        return msgspec.structs.replace(loaded, replaced=_not_split_for_lora(sources, loaded.replaced))
 
     def judge(self, request: Any, evidence: BaseMatch) -> Outcome:
         kept = evidence.from_base - len(evidence.replaced)
