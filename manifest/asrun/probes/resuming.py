@@ -62,7 +62,8 @@ class ResumeProbe(Probe):
         self._looked_at = training.steps
         snapshots = [self._now(each) for each in self._followed]
         examples = training.examples.get(training.epoch, 0)
-        emit(SavedState(training.log.steps_done, snapshots, training.epoch, examples), _WHERE)
+        ran_out = training.loader is not None and training.loader.exhausted >= training.loader.epochs > 0
+        emit(SavedState(training.log.steps_done, snapshots, training.epoch, examples, ran_out), _WHERE)
 
     def _now(self, followed: _Followed) -> Snapshot:
         optimizer, at_start = followed.optimizer(), followed.at_start

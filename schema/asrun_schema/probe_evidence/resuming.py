@@ -38,3 +38,5 @@ class SavedState(ProbeEvidence):
     """The passes over the data that the launch had begun."""
     examples: int = 0
     """The examples that the last of those had fed to this rank."""
+    ran_out: bool = False
+    """Whether the loader had come to its end in that pass."""

@@ -182,3 +182,9 @@ def test_a_resume_into_another_folder(here, first):
     assert lab.forked(lab.as_a_script, script, {"config": "run.yaml"}) == [0]
     report = lab.asrun.verify("later")
     assert (len(report.launches), blamed(report), verdicts(report)["epochs"]) == (2, set(), "confirmed")
+
+
+def test_a_resume_of_a_launch_with_no_record_leaves_its_length_open(here):
+    assert lab.forked(functools.partial(train, stop=16, kind="momentum")) == [1]
+    report = launch(kind="momentum")
+    assert (report.ok, verdicts(report)["epochs"]) == (True, "unobserved")

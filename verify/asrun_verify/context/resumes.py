@@ -93,7 +93,7 @@ def position_after(earlier: LaunchContext, saved: SavedState | None, size: int |
         return None
     examples = saved.examples * earlier.record.world_size + (began.examples if saved.epochs == 1 else 0)
     size = size or next((each.rows for each in map(loader_of, launches(earlier)) if each), None)
-    if size and examples > size - largest_batch(earlier):
+    if saved.ran_out or (size and examples > size - largest_batch(earlier)):
         return Position(began.epochs + saved.epochs, 0)
     return Position(began.epochs + saved.epochs - 1, examples)
 

@@ -30,6 +30,7 @@ SHORTENS_THE_RUN = Pattern(
     r"patience|early_stop|dry_run|fast_dev_run|start_(epoch|step|iter)|time_limit|max_time"
 )
 
+RESUMES = Pattern(r"(^|[._])resume($|_from|_path|_c)")
 STARTS_AFRESH = Pattern(
     r"(reset|fresh|new|reinit|no_(load|resume|restore))_opt|(^|[._])fine_?tune(_from\w*)?$"
 )

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from asrun_schema.probe_evidence.optimizer import Optimizer
 from asrun_schema.probe_evidence.training import Ability
 from asrun_verify.checks.base import Judged
 from asrun_verify.context import probes, resumes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, Unobserved
-from asrun_verify.settings.naming.related import SHORTENS_THE_RUN
+from asrun_verify.record.states import of_lowest_rank
+from asrun_verify.settings.naming.related import RESUMES, SHORTENS_THE_RUN
 from asrun_verify.topics.length.progress import all_steps, logged_progress
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.patterns import Pattern
@@ -33,6 +35,16 @@ def has_key_switched_on(sources: Sources, pattern: Pattern) -> bool:
     )
 
 
+def _may_continue_unrecorded(sources: Sources) -> bool:
+    """Tell whether the training may have begun in a launch that has no record."""
+    first = resumes.launches(sources.context)[0]
+    optimizers = of_lowest_rank(first.record, Optimizer)[:1]
+    # Adagrad is built with a state.
+    took_state = any(each.has_state and "Adagrad" not in each.classes for each in optimizers)
+    is_asked = first is sources.context and has_key_switched_on(sources, RESUMES)
+    return resumes.steps_before(first) > 0 or took_state or is_asked
+
+
 def raise_if_stopped_early(sources: Sources, other_limit: str, after: str) -> None:
     """Abstain on a run that ended before its limit, if early stopping or the other limit may have ended it.
 
@@ -49,7 +61,7 @@ def raise_if_stopped_early(sources: Sources, other_limit: str, after: str) -> No
         certain = 0 < limit <= done or has_key_switched_on(sources, SHORTENS_THE_RUN)
         # The trainings of one command may be the clients of a federated round, or trials that were pruned.
         several = bool(sources.context.siblings) or ending.optimizers > 1
-        possible = several or not resumes.is_recorded_whole(sources.context) or ending.evaluated or limit > 0
+        possible = several or _may_continue_unrecorded(sources) or ending.evaluated or limit > 0
     if certain:
         raise NeverReached(f"another limit, or early stopping, ended the run after {after}")
     if possible:

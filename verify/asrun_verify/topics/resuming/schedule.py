@@ -53,7 +53,8 @@ def _how_it_began_again(rates: RatesAroundResume) -> str | None:
     # Until the new scheduler first steps, the optimizer may run at the learning rate that it was loaded with.
     loaded = next((index for index, rate in enumerate(after) if rate != after[0]), len(after))
     jumps = after[0] == before[0] != before[-1]
-    if (jumps or loaded < min(done, len(after))) and _agree(after[loaded:], before[loaded:]):
+    compared = len(set(after[loaded:done]))  # One learning rate alone may come again by chance.
+    if (jumps or compared > (scheduler_kept is None)) and _agree(after[loaded:], before[loaded:]):
         return "repeats its first steps"
     if scheduler_kept is False and not _is_flat(after) and _agree(_factors(after), _factors(before)):
         return None if _is_a_cycle(_factors(joined), done) else "changes as it did in its first steps"
