@@ -98,7 +98,7 @@ def test_pefts_merge_is_confirmed_and_the_base_is_not(tmp_path, kind):
     stored = [F32, BF16][list(MERGES).index(kind) % 2]
     found = judged_merge(merge_of(kind, tmp_path, stored=stored))
     assert found.verdict == "confirmed", found.observed
-    assert 0.9 < found.figures["update_kept"] < 1.1
+    assert found.figures["update_kept"] > 0.95
     assert judged_merge(tmp_path, "base").verdict == "contradicted"
 
 
@@ -141,7 +141,7 @@ def test_a_merge_that_cannot_be_worked_out_is_unobserved_with_the_reason(tmp_pat
 def test_a_merge_says_how_much_of_the_update_it_kept(tmp_path):
     make_merge(tmp_path, "llama", lora(), BF16, size=1e-5)
     lost = judged_merge(tmp_path)
-    assert (lost.verdict, lost.figures["update_kept"] < 0.2) == ("confirmed", True)
+    assert (lost.verdict, lost.figures["update_kept"] < 0.5) == ("confirmed", True)
     assert "rounding to bfloat16 kept only" in lost.warning
     assert judged_merge(tmp_path, "base").verdict == "contradicted"
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from asrun_schema.probe_evidence.merges import Comparison, Mismatch, TensorGroup, UnmatchedGroup
-from asrun_verify.tensors.survival import Survival, kept_update
+from asrun_verify.tensors.survival import Survival, kept_update, size_kept
 from asrun_verify.values.wording import counted
 
 _FAULTS: dict[Mismatch, str] = {
@@ -66,9 +66,15 @@ def gap_in(comparison: Comparison) -> str | None:
 
 
 def share_kept(comparison: Comparison) -> float | None:
-    """Return the share of the update that the model holds, or None if there is no update to measure."""
+    """Return the projection of the model's change on the update, or None if there is no update to measure."""
     update = sum(group.update for group in comparison.groups)
     return sum(group.along for group in comparison.groups) / update if update else None
+
+
+def figures_of(comparison: Comparison) -> dict[str, float]:
+    """Return the share of the update that was kept, as the report words it, where there is one."""
+    share = share_kept(comparison)
+    return {} if share is None else {"update_kept": size_kept(share)}
 
 
 def survival_in(comparison: Comparison) -> Survival:

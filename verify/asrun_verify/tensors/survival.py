@@ -1,8 +1,10 @@
 """Words how much of a fine-tune's update a coarser type has kept, for merges, casts and quantisations."""
 
+import math
 from typing import NamedTuple
 
-MOSTLY_LOST = 0.5
+MOSTLY_LOST = 0.25
+"""The projection on the update below which less than half of its size is left."""
 _TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -13,11 +15,20 @@ class Survival(NamedTuple):
     warning: str | None
 
 
+def size_kept(share: float) -> float:
+    """Turn a projection on the update into the share of the update's norm that is left.
+
+    Rounding keeps some elements' changes and drops the others, so the projection is a share of the squared
+    norm. It is the root that follows the change in a model's outputs.
+    """
+    return math.sqrt(min(max(share, 0.0), 1.0))
+
+
 def kept_update(
     share: float, dtype: str, advice: str = "save in float32, or serve the adapter unmerged"
 ) -> Survival:
-    """Word the share of the update that a type kept, as `Difference.survived` measures it."""
-    kind, percent = _TYPES.get(dtype, dtype), f"{min(max(share, 0.0), 1.0):.0%}"
+    """Word how much of the update a type kept. `share` is the projection, `Difference.survived`."""
+    kind, percent = _TYPES.get(dtype, dtype), f"{size_kept(share):.0%}"
     warning = (
         f"rounding to {kind} kept only {percent} of the training's update, so the model is nearer its base"
     )

@@ -33,7 +33,7 @@ class WeightsKept(Check[Comparison], frozen=True):
         observed = (
             f"the values that were read, in every element of {verdicts.tensors_compared(evidence)}{kept}"
         )
-        return Outcome(True, observed, warning, {"update_kept": verdicts.share_kept(evidence)})
+        return Outcome(True, observed, warning, verdicts.figures_of(evidence))
 
     def failures(self, request: Any, evidence: Comparison) -> Iterable[Failure]:
         return [Failure(name, request, damaged) for name, damaged in verdicts.with_damage(evidence)]

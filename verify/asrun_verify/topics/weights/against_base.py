@@ -166,7 +166,7 @@ class ComparesMerge(Check[Comparison], frozen=True):
             return Outcome(False, fault)
         kept, warning = verdicts.survival_in(evidence)
         observed = f"base plus adapter in every element of {verdicts.tensors_compared(evidence)}{kept}"
-        return Outcome(True, observed, warning, {"update_kept": verdicts.share_kept(evidence)})
+        return Outcome(True, observed, warning, verdicts.figures_of(evidence))
 
     def failures(self, request: Any, evidence: Comparison) -> Iterable[Failure]:
         yield Failure("a merge that was skipped", request, verdicts.with_merge_skipped(evidence))
