@@ -150,6 +150,18 @@ def test_an_export_has_the_launches_that_were_resumed(bench):
     assert asrun.verify("out").ok
 
 
+@pytest.mark.parametrize("is_the_reference", [True, False])
+def test_an_untrained_copy_fails_unless_it_is_the_trainers_reference(bench, is_the_reference):
+    def script():
+        untrained, trainer = lab.model(), lab.trainer(max_steps=2)
+        trainer.ref_model = untrained if is_the_reference else None
+        lab.finish(trainer)
+        untrained.save_pretrained("copy")
+
+    statuses = {folder: asrun.verify(folder).status for folder in recorded(script)}
+    assert statuses == {"out": "pass"} | ({} if is_the_reference else {"copy": "fail"})
+
+
 @pytest.mark.parametrize("saves_the_student", [True, False])
 def test_a_teacher_is_left_alone_unless_it_is_all_that_was_saved(bench, saves_the_student):
     def script():

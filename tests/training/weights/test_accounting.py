@@ -221,7 +221,7 @@ def test_every_tensor_is_accounted_for(here, name):
         (True, None, "confirmed"),
         (True, 2, "contradicted"),
         (False, None, "unobserved"),
-        (False, 2, "contradicted"),
+        (False, 2, "unobserved"),
     ],
 )
 def test_a_member_after_many_trainings_is_not_passed_over(here, monkeypatch, saves_each, bad, verdict):

@@ -7,6 +7,7 @@ from asrun.instrument.evidence import evidence_missing
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.compute.graphs import leaves_under
 from asrun.probes.files.saving import Saves
+from asrun.probes.weights.state_dicts import StateDicts
 from asrun_schema.probe_evidence.checksums import Checksums
 from asrun_schema.probe_evidence.training import Ending
 
@@ -66,6 +67,7 @@ class PlainTrainings(Watcher):
 
     def begin_next(self, current: "Training") -> "Training | None":
         """End the current training and begin another. Return None if the two have to count as one."""
+        SESSION.watcher(StateDicts).forget_finished(current.log.steps_done)
         if self._count >= _MANY_TRAININGS and SESSION.watcher(Saves).last_saved is not current.log:
             evidence_missing([Checksums], _COUNTED_AS_ONE)
             return None

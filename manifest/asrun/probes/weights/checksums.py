@@ -1,6 +1,5 @@
 """Takes the checksums of the live model at each save and at the end, by which its files are confirmed."""
 
-import weakref
 from collections.abc import Collection, Iterable
 from typing import Any, Literal
 
@@ -33,7 +32,6 @@ class ChecksumProbe(Probe):
         super().__init__(training)
         self._tracker: WeightTracker | None = None
         self._tensors: list[Live] = []
-        self._outside: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._edits, self._optimizers = Edits(), 0
         self._has_adapter = self._is_released = False
         self._moment: tuple[When, int] | None = None
@@ -52,11 +50,12 @@ class ChecksumProbe(Probe):
     def on_optimizer(self, optimizer: Any) -> None:
         self._optimizers += 1
         if self._tensors and self._tracker and not self._tracker.partial:
-            own = {id(each.find()) for each in self._tensors}
-            for p in parameters_of(optimizer):
-                if id(p) not in own and id(p) not in self._outside and plain_data_of(p) is not None:
-                    self._outside[id(p)] = p
-                    self._tensors.append(outside_the_model(p, len(self._tensors)))
+            # A federated loop trains one copy after another, and those that are gone are forgotten.
+            self._tensors = [e for e in self._tensors if e.row.kind != "outside" or e.find() is not None]
+            known = {id(each.find()) for each in self._tensors}
+            for index, p in enumerate(parameters_of(optimizer)):
+                if id(p) not in known and plain_data_of(p) is not None:
+                    self._tensors.append(outside_the_model(p, f"#{self._optimizers}#{index}"))
 
     def on_gradients(self, optimizer: Any) -> None:
         if self._tracker:

@@ -66,9 +66,9 @@ def live_tensors(model: Any, pieces: dict[str, Piece]) -> list[Live]:
     return list(found.values())
 
 
-def outside_the_model(parameter: Any, number: int) -> Live:
+def outside_the_model(parameter: Any, label: str) -> Live:
     """Describe a parameter that an optimizer trains beside the model. It has no name, and is held weakly."""
-    row = LiveTensor(f"#{number}", list(parameter.shape), dtype_name(parameter), "outside")
+    row = LiveTensor(label, list(parameter.shape), dtype_name(parameter), "outside")
     return Live(row, weakref.ref(parameter))
 
 

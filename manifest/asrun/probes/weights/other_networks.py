@@ -25,14 +25,18 @@ class OtherNetworksProbe(Probe):
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
         self._watched: list[_WatchedMatrix] = []
+        self._matrices: list[OtherMatrix] = []
+        """The evidence of all that were watched, also of those that are gone."""
 
     def on_optimizer(self, optimizer: Any) -> None:
         if (model := self.training.model()) is None:
             return
+        self._watched = [each for each in self._watched if each.parameter() is not None]
         known = {*map(id, model.parameters()), *(id(each.parameter()) for each in self._watched)}
         new = [p for p in parameters_of(optimizer) if id(p) not in known and p.ndim > 1 and is_whole(p)]
         for p, sample in zip(new, samples_of(new), strict=True):
             matrix = OtherMatrix(list(p.shape), sample, sample, sample)
+            self._matrices.append(matrix)
             self._watched.append(_WatchedMatrix(weakref.ref(p), matrix))
 
     def _now(self) -> list[tuple[OtherMatrix, str]]:
@@ -47,5 +51,5 @@ class OtherNetworksProbe(Probe):
     def on_final_weights(self) -> None:
         for matrix, sample in self._now():
             matrix.after = sample
-        if self._watched:
-            emit(OtherNetworks([each.evidence for each in self._watched]), "the optimizers' parameters")
+        if self._matrices:
+            emit(OtherNetworks(self._matrices), "the optimizers' parameters")

@@ -59,6 +59,11 @@ class StateDicts(Watcher):
         if self._taken and isinstance(state_dict, Mapping):
             self.report_if_stale(state_dict.values())
 
+    def forget_finished(self, step: int) -> None:
+        """Forget the state dicts of the last step, as another model begins: theirs has stopped changing."""
+        for key in [key for key in self._taken if key[1] == step]:
+            self._taken.pop(key, None)
+
     def report_if_stale(self, tensors: Iterable[Any]) -> None:
         if self._taken and self._reports < _MOST_REPORTS:
             given, now = set(map(id, tensors)), _step()
