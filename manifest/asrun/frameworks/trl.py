@@ -98,9 +98,7 @@ def _report_text(given: Any, examples: Any, tokenizer: Any, limit: int | None) -
         texts = {
             name: squeezed(head[name][index].removesuffix(tokenizer.eos_token or "")) for name in columns
         }
-        if any(
-            marked in text for text in texts.values()
-        ):  # A text may spell out a template's special tokens.
+        if any(marked in text for text in texts.values()):  # A text may spell out special tokens.
             fed = marked
         holders = [name for name, text in texts.items() if fed and fed in text]
         if len(holders) == 1:

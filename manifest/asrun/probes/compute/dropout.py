@@ -8,6 +8,7 @@ import torch
 
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import FIRST_STEPS, Moment, Probe
+from asrun.instrument.session import SESSION
 from asrun.probes.compute.dropout_calls import DropoutCalls
 from asrun.probes.compute.dropout_nodes import DropoutNodes
 from asrun_schema.probe_evidence.compute import Dropout, DropoutApplied
@@ -142,8 +143,8 @@ class DropoutProbe(Probe):
                 break
 
     def on_nested_backward(self, losses: list[Any]) -> None:
-        if self._step:
-            with self.training.untimed():
+        if self._step and (training := SESSION.active()):
+            with training.untimed():
                 self._step.before_backward(losses)
 
     def on_step(self) -> None:

@@ -44,14 +44,14 @@ class DropoutCalls:
         self._fetch = _BaseDataLoaderIter.__next__
         self._watched_fetch = watched(self._fetch, self._explaining_draws, DropoutApplied)
         if watches_draws:
-            _BaseDataLoaderIter.__next__ = self._watched_fetch  # type: ignore[method-assign]
+            _BaseDataLoaderIter.__next__ = self._watched_fetch
 
     def close(self) -> None:
         DropoutCalls.current, self._generators = None, None
         for name in _watched_kernels():
             vars(torch._VF).pop(name, None)
         if _BaseDataLoaderIter.__next__ is self._watched_fetch:
-            _BaseDataLoaderIter.__next__ = self._fetch  # type: ignore[method-assign]
+            _BaseDataLoaderIter.__next__ = self._fetch
 
     def before_backward(self) -> None:
         """Count the results with no gradient that are still held: a layer has saved them as its input."""
@@ -126,5 +126,5 @@ def _watched_kernels() -> dict[str, Callable[..., Any]]:
     wrappers = {}
     for name in (*_KERNELS, *(f"{name}_" for name in _KERNELS)):
         wrappers[name] = watched(getattr(torch._VF, name), _dropping, DropoutApplied)
-        _register_builtin(wrappers[name], f"aten::{name}")  # type: ignore[no-untyped-call]
+        _register_builtin(wrappers[name], f"aten::{name}")
     return wrappers

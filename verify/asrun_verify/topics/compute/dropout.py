@@ -1,11 +1,11 @@
 """Whether dropout was on, with which probability, and whether it acted on the loss."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from asrun_schema.probe_evidence.compute import Dropout, DropoutApplied
 from asrun_verify.checks import finality
-from asrun_verify.checks.base import Check, Failure, Judged, Outcome
+from asrun_verify.checks.base import Check, Failure, Judged, Outcome, Reason
 from asrun_verify.checks.requests import is_switched_on
 from asrun_verify.context import probes
 from asrun_verify.context.examples import never_reached
@@ -69,7 +69,7 @@ class DropoutActive(Check[DropoutInUse], frozen=True):
     next_step = (
         "Call `model.train()` before each epoch: `from_pretrained` and evaluation leave it in eval mode."
     )
-    excuses = (_may_act_elsewhere,)
+    excuses: ClassVar[Sequence[Reason]] = (_may_act_elsewhere,)
     is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> DropoutInUse:
