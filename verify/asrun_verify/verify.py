@@ -35,7 +35,7 @@ from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.parts import Part
 from asrun_verify.storage.quick import LEFT_UNREAD
-from asrun_verify.storage.scan import Progress
+from asrun_verify.storage.scan import FileScan, Progress
 from asrun_verify.storage.tree import Tree
 from asrun_verify.values.secrets import redact
 from asrun_verify.values.wording import counted, listed
@@ -69,13 +69,19 @@ class Options:
     expect_note: str | Sequence[str] = ()
 
 
-def verify(location: Location, options: Options, progress: Progress | None = None) -> Report:
+def verify(
+    location: Location,
+    options: Options,
+    progress: Progress | None = None,
+    scans: dict[str, FileScan] | None = None,
+) -> Report:
     """Verify a directory, a file or a URL. It never raises for bad input: the report then has the status
-    "error", and names the cause.
+    "error", and names the cause. `scans` are those of files that the caller has only just read, to seal them.
     """
     files = None
     try:
         files = Files(open_tree(location), progress)
+        files.scanner.done.update(scans or {})
         nearby = records_near(files.tree)
         return _verify_nearby(files, nearby, options) if nearby.records else _verify_all(files, options)
     except (CannotJudge, OSError) as error:

@@ -44,7 +44,7 @@ from asrun_verify.record.launches import read_manifest
 from asrun_verify.record.seal import take_seal
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.parts import Part
-from asrun_verify.storage.scan import Progress
+from asrun_verify.storage.scan import FileScan, Progress
 from asrun_verify.storage.tree import LocalTree
 
 _FIRST_SITE = 10
@@ -60,19 +60,20 @@ def rows_of(evidence: Iterable[ProbeEvidence]) -> Iterator[rows.Row]:
 
 def seal_step(
     directory: Path, spool_folder: SpoolFolder, touched: Touched, progress: Progress | None
-) -> bool:
-    """Seal what a command wrote into a directory. Returns False if it wrote nothing there.
+) -> dict[str, FileScan] | None:
+    """Seal what a command wrote into a directory, and return the scans of its weights, or None if it wrote
+    nothing there.
 
     A command that failed is sealed with its exit status, so that whatever reads its files inherits that.
     """
     written, has_failed = touched.new_files(directory), bool(spool_folder.launcher.exit_code)
     if not any(not has_failed or role_of(path) == "shipped" for path in written):
-        return False
+        return None
     make_room(directory)
     whole, started = LocalTree(directory), spool_folder.launcher.identity.started
     found = read_manifest(whole)
     if found and found[0].seal and found[0].seal.sealed > started:
-        return True  # The command has sealed it, through the library.
+        return {}  # The command has sealed it, through the library.
     earlier = EarlierRecords(whole, *found, written, touched) if found else None
     is_later = earlier is not None and not earlier.is_replaced
     lasting = earlier.lasting_steps if earlier and not is_later else []
@@ -105,9 +106,10 @@ def seal_step(
     now = LocalTree(directory)
     record = {p: PROVENANCE + p.removeprefix(home) for p in now.sizes if p.startswith(f"{home}/")}
     tree = Part(now, {name: p for p, name in record.items() if p not in of_others}).with_files(own)
-    seal = take_seal(Files(tree, progress).scanner, growing=open_logs(directory, tree))
+    scanner = Files(tree, progress).scanner
+    seal = take_seal(scanner, growing=open_logs(directory, tree))
     write_whole(directory / home / "manifest.json", encode(msgspec.structs.replace(manifest, seal=seal)))
-    return True
+    return {path: scanner.done[path] for path in own if is_weights(path) and path in scanner.done}
 
 
 def _share_ancestors(staged: Path, directory: Path, own_digest: str) -> None:

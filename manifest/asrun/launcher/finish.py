@@ -87,7 +87,7 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
 
 def _finish_step(spool_folder: SpoolFolder) -> bool:
     """Seal what a command that took no optimizer step made. Returns False if its spool must be kept."""
-    launcher, sealed = spool_folder.launcher, []
+    launcher, sealed = spool_folder.launcher, {}
     if launcher.exit_code is not None and spool_folder.path.exists():
         touched = Touched(spool_folder)
         directories = [Path(launcher.directory)] if launcher.directory else touched.outputs()
@@ -100,11 +100,12 @@ def _finish_step(spool_folder: SpoolFolder) -> bool:
         for directory in sorted(directories, reverse=True):
             # A training that fails before its first step leaves the unsealed record of its last launch alone.
             with progress_bar() as progress, suppress(*[CannotJudge] * bool(launcher.exit_code)):
-                sealed += [directory] * step.seal_step(directory, spool_folder, touched, progress)
+                if (scans := step.seal_step(directory, spool_folder, touched, progress)) is not None:
+                    sealed[directory] = scans
     if sealed and _has_shut_out_the_recorder(spool_folder):
         warn(f"no training was recorded, only the files that the command wrote: {_why_nothing(spool_folder)}")
-    for directory in sealed:
-        verdicts.remember(report := verify(directory, Options(policy=launcher.policy)))
+    for directory, scans in sealed.items():
+        verdicts.remember(report := verify(directory, Options(policy=launcher.policy), scans=scans))
         if launcher.exit_code:
             warn(f"the command ended with status {launcher.exit_code}; {_shown(directory)} has its record")
         else:
