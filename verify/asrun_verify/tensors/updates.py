@@ -150,7 +150,7 @@ class Rescaled(Updated):
         share = np.float32(1.0 if self.adapter_dtype in ("BF16", "F16") else 2.0**-7)
 
         def operands(places: Positions) -> Values:
-            sizes = share * np.abs(values[places])
+            sizes: Values = share * np.abs(values[places])
             if inner.operands:
                 sizes += np.abs(scales[places]) * inner.operands(places)
             return sizes
