@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from asrun_schema.probe_evidence.exports import ConvertedFile, ConvertedTensor
 from asrun_verify.tensors.gguf.limits import limits_of
-from asrun_verify.tensors.survival import MOSTLY_LOST, kept_update
+from asrun_verify.tensors.survival import MOSTLY_LOST, kept_update, size_kept
 from asrun_verify.topics.exports.gguf_faults import PLAIN_TYPES
 from asrun_verify.values.wording import listed
 
@@ -77,7 +77,7 @@ def fault_of(file: ConvertedFile) -> str | None:
     """Say which quantised tensors are measurably the base's. Plain numbers are compared exactly anyway."""
     tensors = _rounded(file)
     if (share := _share(tensors)) and share.is_of_the_base:
-        kept = f"{max(share.kept, 0):.0%}{_margin(share)}"
+        kept = f"{max(share.kept, 0):.0%}{_margin(2 * share.deviation)}"
         return f"the base's values, with {kept} of the update in {file.source}"
     names = [each.name for each in tensors if (own := _share([each])) and own.is_of_the_base]
     return f"the base's values in {listed(names, 2)}, without the update" if names else None
@@ -111,21 +111,23 @@ def kept_in(file: ConvertedFile) -> Kept | None:
     share, before = _share(file.tensors), file.kept_before
     if share is None or share.deviation > 0.25:
         return (
-            None if before is None else Kept(before, f"earlier steps kept {before:.0%} of the update", None)
+            None
+            if before is None
+            else Kept(before, f"earlier steps kept {size_kept(before):.0%} of the update", None)
         )
     own = min(max(share.kept, 0.0), 1.0)
     overall = own * (1.0 if before is None else before)
     kind = Counter(tensor.type for tensor in file.tensors if tensor.update).most_common(1)[0][0]
     kind = kind if kind in PLAIN_TYPES else "quantising"
-    text = kept_update(own, kind).observed + _margin(share)
+    text = kept_update(own, kind).observed + _margin(size_kept(own) - size_kept(own - 2 * share.deviation))
     if share.errors > 1.5:
         text += f", under rounding errors {share.errors:,.0f} times its size"
     if before is not None and before < 0.995:
-        text += f"; {overall:.0%} is left after all steps"
+        text += f"; {size_kept(overall):.0%} is left after all steps"
     cause = "the types of all steps" if own >= MOSTLY_LOST else "this file's types"
     warning = kept_update(overall, cause, "take a finer type at each step, or a GGUF adapter").warning
     return Kept(overall, text, warning if overall + 2 * share.deviation < MOSTLY_LOST else None)
 
 
-def _margin(share: _Share) -> str:
-    return f" (± {2 * share.deviation:.0%})" if share.deviation >= 0.0025 else ""
+def _margin(size: float) -> str:
+    return f" (± {size:.0%})" if size >= 0.005 else ""
