@@ -141,6 +141,8 @@ class StoredTensor(TensorSource):
         return np.lib.stride_tricks.as_strided(items, self.shape, strides, writeable=False).tobytes()
 
     def _read(self, start: int, end: int) -> bytes:
+        if self.files.tree.skips(self.path):
+            raise Unobserved(f"--quick left the content of {self.path} unread")
         try:
             with self.files.tree.span(self.path, start, end) as file:
                 data = file.read(end - start)
