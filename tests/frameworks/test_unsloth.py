@@ -116,9 +116,7 @@ twins = pytest.mark.parametrize("broken", [False, True], ids=["healthy", "broken
 def test_the_users_arguments_and_no_others_are_typed(job, broken):
     def script():
         model, tokenizer = load()
-        run = trainer(
-            adapt(model, target_modules=ATTENTION, random_state=7), tokenizer, dataset_text_field="text"
-        )
+        run = trainer(adapt(model, target_modules=ATTENTION, random_state=7), tokenizer)
         if broken:
             import torch
             import transformers.trainer
@@ -130,7 +128,6 @@ def test_the_users_arguments_and_no_others_are_typed(job, broken):
     typed = judged(job, script, broken, ["warmup_steps"], also=["lr_scheduler_type"])
     of_unsloth = {"model_name", "max_seq_length", "load_in_4bit", "r", "lora_alpha", "target_modules"}
     of_config = {"use_cpu", "max_steps", "per_device_train_batch_size", "learning_rate", "warmup_steps"}
-    of_config |= {"dataset_text_field"}
     waived = {"output_dir", "report_to", "save_strategy"}
     of_precision = {"dtype", "device_map", "bf16"} if BACKEND == "gpu_code" else set()
     assert typed.keys() == of_unsloth | of_config | waived | of_precision | {"random_state"}

@@ -113,7 +113,7 @@ def capture(
         cls.__setattr__ = _noting(cls.__setattr__, note)
 
 
-def _subclasses(base: type) -> set[Any]:
+def _subclasses(base: Any) -> set[Any]:
     return {each for child in base.__subclasses__() for each in (child, *_subclasses(child))}
 
 
