@@ -114,9 +114,8 @@ def test_launches_that_go_on_are_one_training(here, stops, options):
     [
         (16, "optimizer", {"kind": "adagrad"}, "resume.optimizer"),
         (16, "recent", {"kind": "momentum"}, "resume.optimizer"),
-        (16, "optimizer count", {}, "resume.optimizer epochs resume.data"),
+        (16, "optimizer count", {}, "resume.optimizer epochs"),
         (16, "schedule", {"schedule": "cosine"}, "resume.schedule"),
-        (16, "order", {}, "resume.data"),
         (12, "place shuffle", {}, "resume.data"),
         (16, "weights", {}, "resume.weights"),
         (16, "weights seed", {"kind": "stateless"}, "resume.weights"),
@@ -126,6 +125,13 @@ def test_launches_that_go_on_are_one_training(here, stops, options):
 def test_a_resume_that_loses_something(here, stop, loses, options, fields):
     launch(stop=stop, **options)
     assert blamed(launch(loses=loses, **options)) == set(fields.split())
+
+
+def test_a_whole_epoch_in_an_earlier_order_is_a_warning(here):
+    launch(stop=16)
+    report = launch(loses="order")
+    assert (report.ok, verdicts(report)["resume.data"]) == (True, "unobserved")
+    assert any("had the order of epoch 1" in each.message for each in report.findings)
 
 
 @pytest.mark.parametrize("schedule", ["exponential", "cycles"])

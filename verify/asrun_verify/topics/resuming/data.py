@@ -35,7 +35,8 @@ class DataAroundResume(NamedTuple):
     """Whether the sampler drew an earlier epoch's indices again, which augmentation does not hide."""
     surplus: int = 0
     """By how many examples the two parts of the interrupted epoch are more than one epoch, or fewer."""
-    was_finished: bool = False
+    promises_order: bool = True
+    """Whether a framework undertook to go on with the data, in a run that had not finished."""
 
 
 def _begins_alike(first: list[int], second: list[int]) -> bool:
@@ -90,12 +91,18 @@ def _order_cannot_repeat(judged: Judged[DataAroundResume]) -> None:
         raise never_reached(judged.sources, "the checkpoint was taken at the end of an epoch")
 
 
+def _order_was_repeated(judged: Judged[DataAroundResume]) -> None:
+    if judged.outcome.warning and not judged.evidence.is_midway:
+        judged.sources.gap = "that epoch may still have fed each example once"
+
+
 class ResumeContinues(Check[DataAroundResume], frozen=True):
     """A launch that resumed in the middle of an epoch fed the rest of that epoch, and not its start again.
     One that resumed at the end of an epoch did not repeat an earlier one's order, if the data is shuffled.
 
     With `ignore_data_skip` the epoch is meant to start over. A stream or a sampler that may draw an example
-    twice only warns if it begins again in a new order, and so does a repeated order after a finished run.
+    twice only warns if it begins again in a new order. So does a whole epoch in an earlier one's order, which
+    still feeds each example once, unless the framework undertakes to go on with the data.
     """
 
     id = "resume_continues"
@@ -107,7 +114,7 @@ class ResumeContinues(Check[DataAroundResume], frozen=True):
         "Seed each epoch's order by its number, and skip the batches that are done. "
         "Keep the data, the batch size and the seed as they were."
     )
-    doubts = (_order_cannot_repeat,)
+    doubts = (_order_cannot_repeat, _order_was_repeated)
 
     def gather(self, sources: Sources) -> DataAroundResume:
         context, earlier = sources.context, sources.context.earlier
@@ -129,9 +136,10 @@ class ResumeContinues(Check[DataAroundResume], frozen=True):
             if position
             else _ended_with_an_epoch(epochs, loader, earlier.record.world_size)
         ):
-            orders, was_finished = _earlier_orders(sources, loader), resumes.extends_a_finished_run(context)
-            repeats = _repeats_indices(sources, loader)
-            return DataAroundResume(before.rows, after.rows, False, False, orders, repeats, 0, was_finished)
+            orders, repeats = _earlier_orders(sources, loader), _repeats_indices(sources, loader)
+            promised = probes.plan(sources).can(Ability.RESUMES_DATA)
+            promised = promised and not resumes.extends_a_finished_run(context)
+            return DataAroundResume(before.rows, after.rows, False, False, orders, repeats, 0, promised)
         rows = _of_the_open_epoch(earlier_sources)
         require_distinct(rows)
         # A loop that breaks off each epoch after some batches may have been at its end.
@@ -150,7 +158,9 @@ class ResumeContinues(Check[DataAroundResume], frozen=True):
             if not (repeated or evidence.repeats_indices):
                 return Outcome(True, "a new order in the first epoch after the resume")
             observed = f"the first epoch after the resume had the order of {repeated or 'an earlier one'}"
-            return Outcome(evidence.was_finished, observed, observed if evidence.was_finished else None)
+            return Outcome(
+                not evidence.promises_order, observed, None if evidence.promises_order else observed
+            )
         restarted, observed = _count_repeats(evidence)
         if evidence.surplus and not restarted:
             more = "more" if evidence.surplus > 0 else "fewer"
@@ -164,7 +174,7 @@ class ResumeContinues(Check[DataAroundResume], frozen=True):
     def failures(self, request: Any, evidence: DataAroundResume) -> Iterable[Failure]:
         before, fed = evidence.before, len(evidence.after)
         if not evidence.is_midway:
-            again = evidence._replace(after=evidence.earlier_orders[0][:fed], was_finished=False)
+            again = evidence._replace(after=evidence.earlier_orders[0][:fed], promises_order=True)
             yield Failure("the order of the first epoch again", request, again)
             return
         yield Failure("an epoch that started over", request, evidence._replace(after=before[:fed]))
