@@ -1,6 +1,7 @@
 """Finds the saved files that are evidence for a launch."""
 
 from asrun_verify.artifacts.run_directory import Directory
+from asrun_verify.artifacts.weights import Stored, stored
 from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import Unobserved
 from asrun_verify.readers.logs import Log
@@ -36,3 +37,15 @@ def first_step(sources: Sources) -> int:
     one.
     """
     return sources.context.launch.first_step if sources.context.launch else 0
+
+
+def base_tensors(sources: Sources) -> dict[str, Stored] | None:
+    """Return the tensors of the model that `--base` names, or None if it was not given."""
+    base = sources.context.elsewhere.base
+    if base is None:
+        return None
+    tensors = stored(base, Directory(base).home, "model")
+    if not tensors:
+        raise Unobserved(f"{base.tree.name} has no model weights")
+    sources.cite("the base model")
+    return tensors

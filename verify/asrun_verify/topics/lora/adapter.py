@@ -174,18 +174,6 @@ def live_adapter(sources: Sources) -> Adapter:
     return probes.latest(sources, Adapter)
 
 
-def base_tensors(sources: Sources) -> dict[str, Stored] | None:
-    """Return the tensors of the model that `--base` names, or None if it was not given."""
-    base = sources.context.elsewhere.base
-    if base is None:
-        return None
-    tensors = stored(base, Directory(base).home, "model")
-    if not tensors:
-        raise Unobserved(f"{base.tree.name} has no model weights")
-    sources.cite("the base model")
-    return tensors
-
-
 def counterpart(name: str, tensors: dict[str, Stored]) -> Stored | None:
     """Find a tensor by its name, with or without one more prefix.
 

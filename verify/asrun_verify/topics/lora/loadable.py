@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from asrun_verify.artifacts import lora
 from asrun_verify.artifacts.weights import Stored, scanned
 from asrun_verify.checks.base import Check, Failure, Outcome
+from asrun_verify.context.directory import base_tensors
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
-from asrun_verify.topics.lora.adapter import SavedAdapter, base_tensors, counterpart, shipped_adapter
+from asrun_verify.topics.lora.adapter import SavedAdapter, counterpart, shipped_adapter
 from asrun_verify.values.wording import counted, listed, shown
 
 _WRAPPER = re.compile(r"(?:^|\.)(_orig_mod|_\w+_wrapped_module)\.|^(module|base_model\.model)\.")

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 from asrun_schema.values import Content
 from asrun_verify.artifacts import lora
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
-from asrun_verify.context.directory import directory_of
+from asrun_verify.context.directory import base_tensors, directory_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.topics.lora.adapter import (
     AdapterFacts,
     adapter_of,
     added_heads,
-    base_tensors,
     counterpart,
 )
 from asrun_verify.values.compare import same

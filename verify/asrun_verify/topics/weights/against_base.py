@@ -8,11 +8,10 @@ from asrun_schema.probe_evidence.merges import Comparison
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.weights import entry_of
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
-from asrun_verify.context.directory import directory_of
+from asrun_verify.context.directory import base_tensors, directory_of
 from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.tensors import comparison_verdicts as verdicts
-from asrun_verify.topics.lora.adapter import base_tensors
 from asrun_verify.values.wording import counted
 
 if TYPE_CHECKING:
