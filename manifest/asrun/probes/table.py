@@ -6,7 +6,7 @@ from asrun.probes import launch, resuming
 from asrun.probes.compute import device_times, dropout, layout, model_state, quantization, shapes
 from asrun.probes.data import examples, own_texts
 from asrun.probes.optimizer import loss_scale, losses, optimizers
-from asrun.probes.tokens import token_counts, turns
+from asrun.probes.tokens import fixed_inputs, token_counts, turns
 from asrun.probes.weights import (
     buffers,
     checksums,
@@ -31,6 +31,7 @@ PROBES: list[type[Probe]] = [
     token_counts.VocabularyProbe,
     token_counts.TokenProbe,
     turns.TurnProbe,
+    fixed_inputs.FixedInputsProbe,
     own_texts.OwnTextProbe,
     examples.ExampleProbe,
     examples.LoaderProbe,

@@ -6,6 +6,7 @@ from asrun.capture import config_objects
 from asrun.frameworks.transformers import generation
 from asrun.frameworks.transformers.pretrained import PretrainedLoads
 from asrun.frameworks.transformers.processors import Processors
+from asrun.frameworks.transformers.reference import References
 from asrun.frameworks.transformers.trainer import Trainers
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
@@ -28,6 +29,7 @@ FRAMEWORK = Framework(
         *SESSION.watcher(Processors).hooks(),
         Hook("transformers.generation.utils", generation.install, generation.EVIDENCE),
         *SESSION.watcher(Trainers).hooks(),
+        *SESSION.watcher(References).hooks(),
     ],
     abilities=[
         Ability.COUNTS_STEPS,
@@ -40,4 +42,5 @@ FRAMEWORK = Framework(
         Ability.LOSS_FROM_LABELS,
     ],
     model_requests=SESSION.watcher(PretrainedLoads).requests_of,
+    at_exit=SESSION.watcher(References).at_exit,
 )
