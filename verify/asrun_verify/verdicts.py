@@ -141,11 +141,22 @@ class StepReport(msgspec.Struct):
     """Why its weights were not confirmed."""
 
 
+class ReplayReport(msgspec.Struct):
+    """Holds what `manifest replay` found of one loaded file or one server."""
+
+    subject: str
+    file: str | None
+    """What was loaded, as a path within the artifact. None for a server."""
+    fields: list[FieldReport]
+    note: str | None = None
+    """The id of the note that holds it."""
+
+
 class Results(msgspec.Struct):
     """Holds the result of verifying one directory."""
 
     status: Status
-    mode: Literal["recorded", "reconstructed", "preflight", "experiment"]
+    mode: Literal["recorded", "reconstructed", "preflight", "experiment", "replay"]
     path: str
     fields: list[FieldReport] = []
     findings: list[Finding] = []
@@ -166,6 +177,7 @@ class Results(msgspec.Struct):
     """For each error about a field, the lines that would accept it in the policy."""
     chain: list[StepReport] = []
     """Oldest first. Empty for a training that read nothing recorded, and that no step has added to."""
+    replays: list[ReplayReport] = []
     other_folders: list[str] = []
     """The other folders into which the same command saved the model. Each has a verdict of its own."""
 

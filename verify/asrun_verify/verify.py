@@ -167,6 +167,10 @@ def verify_files(files: Files, options: Options, only: str | None = None) -> Rep
     if tree.failure:
         raise tree.failure
     _say_what_was_skipped(report, files)
+    if report.notes:
+        from asrun_verify.judging.replays import add_replays
+
+        add_replays(report)
     if policy:
         policy.enforce(report)
     report.to_acknowledge = lines_to_paste(report.findings, policy is None or policy.is_toml)

@@ -13,8 +13,8 @@ from asrun.recorder.streams import forgiving
 from asrun.version import __version__
 from asrun_verify.errors import CannotJudge
 
-_COMMANDS = ["verify", "run", "ablate", "preflight", "status", "recover", "show", "explain", "schema"]
-_COMMANDS += ["adopt", "annotate", "notes", "diff", "sign", "export"]
+_COMMANDS = ["verify", "run", "replay", "ablate", "preflight", "status", "recover", "show", "explain"]
+_COMMANDS += ["schema", "adopt", "annotate", "notes", "diff", "sign", "export"]
 
 
 class _Commands(click.Group):

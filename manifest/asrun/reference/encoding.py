@@ -27,7 +27,8 @@ class Encoder:
     """Turns a conversation into the tokens that a model is prompted with."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._template = tokenizer, None
+        self._tokenizer = tokenizer
+        self._template: str | None = None
         self.added = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
 
     @property
@@ -66,7 +67,7 @@ class Encoder:
         return found
 
     def end_token(self) -> Encoded | None:
-        """Find the first special token that the template puts after an answer, or else the tokenizer's end."""
+        """Find the first special token after an answer in the template, or else the tokenizer's end."""
         messages, answer = CHATS[0]
         text = self._render([*messages, {"role": "assistant", "content": answer}], is_prompt=False) or ""
         after = self._ids(text.partition(answer)[2])

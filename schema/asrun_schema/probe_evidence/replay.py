@@ -6,6 +6,9 @@ import msgspec
 
 from asrun_schema.probe_evidence.base import ProbeEvidence
 
+Origin = Literal["training", "saved files", "the subject"]
+"""Where a part of the reference was taken: in the training, or from files that may be the very subject."""
+
 
 class Encoded(msgspec.Struct, omit_defaults=True):
     """A text as tokens."""
@@ -60,6 +63,10 @@ class ReferenceOutputs(ProbeEvidence):
     ends: list[int] = []
     """The inputs after whose answer the trained model would clearly stop."""
 
+    @property
+    def has_base(self) -> bool:
+        return all(each.base for each in self.predictions)
+
 
 class SeenPrompt(msgspec.Struct, omit_defaults=True):
     """What a chat became. A prompt that differs is kept only up to a little past the difference."""
@@ -92,8 +99,11 @@ class Replay(ProbeEvidence):
     """What was loaded, as a path within the artifact. None for a server that was named by its URL."""
     inputs: ReferenceInputs | None
     outputs: ReferenceOutputs | None
-    inputs_from: Literal["training", "saved files", "the subject"] = "training"
-    outputs_from: Literal["training", "saved files", "the subject"] = "training"
+    inputs_from: Origin = "training"
+    outputs_from: Origin = "training"
+    why_not_live: str | None = None
+    """Why the training took no outputs."""
+    writes_text: bool = True
     bits: float | None = None
     """The precision of the subject's weights, if it tells."""
     prompts: list[SeenPrompt] = []
@@ -103,4 +113,4 @@ class Replay(ProbeEvidence):
     floors: list[float | None] = []
     """For each prediction, the lowest log-probability that the subject listed."""
     missing: dict[str, str] = {}
-    """By field, why there is no evidence for it."""
+    """Why there is no evidence: by field, and under `base` for the base model's outputs."""

@@ -71,6 +71,8 @@ class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, 
     """The reasons why a disagreement may be no fault, in the order in which they are tried."""
     doubts: ClassVar[Sequence[Reason]] = ()
     """The reasons why an agreement may show nothing, in the order in which they are tried."""
+    shows_figures_in_doubt: ClassVar[bool] = False
+    """Whether its figures are still shown when it abstains, because they show why."""
 
     def gather(self, sources: Sources) -> Evidence:
         """Collect the observations, and leave every comparison with the configured value to `judge`.

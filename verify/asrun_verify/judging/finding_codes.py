@@ -53,6 +53,20 @@ CODES = {
         "or around it. Every such record is verified, and an error in any of them fails.",
         "Name the recorded folder itself to see its whole report.",
     ),
+    "not-replayed": FindingCode(
+        "`manifest replay` could not confirm one of its fields, and the message says why. With --strict this "
+        "is an error.",
+        "Replay without --url to load the model itself, or with --url to compare a server with it.",
+    ),
+    "reference-from-files": FindingCode(
+        "The training took no outputs of the live model, so `manifest replay` compared with the model that "
+        "it saved. A fault in saving or loading that model is then not seen.",
+        "`manifest verify` compares the saved weights with the trained ones.",
+    ),
+    "note-not-written": FindingCode(
+        "The result of `manifest replay` could not be written beside the artifact.",
+        "Name a store that can be written to with --notes.",
+    ),
     "recorder-failed": FindingCode(
         "A part of the recorder failed while the command ran. The training went on, and the record lacks "
         "what that part would have seen. With --strict this is an error.",

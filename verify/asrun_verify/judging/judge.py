@@ -149,9 +149,11 @@ def judge_pair(check: Check[Any], asked: Field, context: LaunchContext) -> PairR
     """Gather and judge, then try the check's reasons to abstain and the faults that it is there for."""
     sources = Sources(context, asked)
     guard = check.is_guard() and not (check.id == "step_time" and context.elsewhere.baseline)
+    figures: dict[str, Any] = {}
     try:
         evidence = check.gather(sources)
         outcome = check.judge(sources.request, evidence)
+        figures = pack(outcome.figures) if check.shows_figures_in_doubt else {}
         for reason in check.doubts if outcome.agrees else check.excuses:
             reason(Judged(check, sources, evidence, outcome))
         verdict, observed = _verdict(check, sources, evidence, outcome, guard)
@@ -162,6 +164,7 @@ def judge_pair(check: Check[Any], asked: Field, context: LaunchContext) -> PairR
         raise
     except Exception as error:
         pair = PairReport(check.id, "unobserved", str(error), "; ".join(sources.cited), asked.launch, guard)
+        pair.figures = figures
         pair.never_reached = isinstance(error, NeverReached) and not sources.gap
         if not isinstance(error, (Unobserved, Unreadable, OSError)):
             _crashed(pair, check, error)

@@ -16,7 +16,7 @@ from asrun_verify.errors import CannotJudge, Unobserved, Unreadable
 from asrun_verify.judging.acknowledgements import NEVER_FOR_EVERY_RUN, acknowledge
 from asrun_verify.readers.documents import reader_for
 from asrun_verify.topics.preflight.memory import HEADROOM, byte_count
-from asrun_verify.verdicts import Finding, Results
+from asrun_verify.verdicts import WORST_FIRST, FieldReport, Finding, Results
 
 Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 Target = Annotated[str, pydantic.StringConstraints(pattern=r"^[\w.]+[:.][\w.]+$")]
@@ -179,6 +179,9 @@ class Policy(_Section):
         """Add the findings of unmet requirements, then lower those that are acknowledged."""
         for name in self.require:
             named = [field for field in report.fields if name in (field.name, field.setting)]
+            if not named and (replayed := _replayed(name, report)):
+                report.findings += _unless_confirmed(name, replayed)
+                continue
             verdict = next((field.verdict for field in named if field.verdict != "confirmed"), None)
             is_inherited = not named and any(name in s.confirmed for s in report.chain if s.place != "beside")
             if not is_inherited and (not named or verdict not in (None, "contradicted")):
@@ -194,6 +197,22 @@ class Policy(_Section):
     @property
     def is_toml(self) -> bool:
         return self._is_toml
+
+
+def _replayed(name: str, report: Results) -> dict[str, FieldReport]:
+    """Return the field of this name in each replay, by subject. With --notes-key, only signed ones count."""
+    unsigned = {entry.id for entry in report.notes if entry.signed is False}
+    replays = (replay for replay in report.replays if replay.note not in unsigned)
+    return {replay.subject: field for replay in replays for field in replay.fields if field.name == name}
+
+
+def _unless_confirmed(name: str, replayed: dict[str, FieldReport]) -> list[Finding]:
+    """Require that some replay confirms a field, and that none contradicts it."""
+    subject, field = min(replayed.items(), key=lambda each: WORST_FIRST.index(each[1].verdict))
+    if field.verdict != "contradicted" and any(each.verdict == "confirmed" for each in replayed.values()):
+        return []
+    message = f"the policy requires {name} to be confirmed, and it is {field.verdict} for {subject}"
+    return [Finding("required-field", "error", message, field.verdict, name)]
 
 
 def _has_run(gate: str, report: Results) -> bool:

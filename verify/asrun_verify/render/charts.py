@@ -41,6 +41,7 @@ class Chart:
     boxes: list[Box] = field(default_factory=list)
     lines: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
     """By the series' name, which is also its style."""
+    dots: list[tuple[float, float]] = field(default_factory=list)
     labels: list[Label] = field(default_factory=list)
     rules: list[float] = field(default_factory=list)
 
@@ -108,6 +109,27 @@ def _loss_tokens(tokens: dict[str, int]) -> Chart:
     return chart
 
 
+def _shift(shift: dict[str, Any]) -> Chart:
+    """Plot the replayed model's shift from the base against the trained model's, one dot an output."""
+    caption = f"Replayed (up) against trained (across); {round(shift['share'], 2) + 0:.0%} survives"
+    chart = Chart("Shift from the base model", caption)
+    wide = max(abs(x) for x, _ in shift["points"])
+    high = max(wide, *(abs(y) for _, y in shift["points"]))
+    height = chart.scale(2 * high, lambda value: f"{value - high:.2g}")
+
+    def place(x: float, y: float) -> tuple[float, float]:
+        return _across((x + wide) / (2 * wide)), height(y + high)
+
+    chart.dots = [place(x, y) for x, y in shift["points"]]
+    chart.lines = {
+        "trained": [place(-wide, -wide), place(wide, wide)],
+        "base": [place(-wide, 0), place(wide, 0)],
+    }
+    for share in (0, 0.5, 1):
+        chart.below(share, f"{wide * (2 * share - 1):.2g}")
+    return chart
+
+
 def _movement(tensors: dict[str, dict[str, Any]]) -> Chart:
     layers: dict[tuple[int, str, int], list[dict[str, Any]]] = {}
     for name, moved in sorted(tensors.items(), key=lambda item: _layer_of(item[0])):
@@ -154,12 +176,14 @@ _CHARTS: dict[str, Callable[[Any], Chart]] = {
     "step_times": _step_times,
     "loss_tokens": _loss_tokens,
     "movement": _movement,
+    "shift": _shift,
 }
 
 
 def charts(report: Results) -> Iterator[Chart]:
     """Draw one chart of each kind for each launch. Of several, one that contradicts is drawn."""
-    pairs = [pair for field in report.fields for pair in field.pairs]
+    fields = [*report.fields, *(field for replay in report.replays for field in replay.fields)]
+    pairs = [pair for field in fields for pair in field.pairs]
     pairs.sort(key=lambda pair: pair.verdict == "contradicted")
     for key, draw in _CHARTS.items():
         last = report.launches[-1].id if report.launches else None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from asrun_schema.note import Adoption, Correction, Retraction
 from asrun_schema.values import unpack
 from asrun_verify.judging.findings import why_not_confirmed
+from asrun_verify.judging.replays import replay_in
 from asrun_verify.notes.describe import phrase
 from asrun_verify.topics.experiments.key_acts import KeyActs
 from asrun_verify.topics.experiments.trials import in_note
@@ -18,6 +19,7 @@ from asrun_verify.verdicts import (
     FieldReport,
     Finding,
     NoteReport,
+    ReplayReport,
     Results,
     Status,
     StepReport,
@@ -81,6 +83,10 @@ def typed_by_outcome(report: Results) -> dict[str, list[str]]:
 
 def headline(report: Results) -> str:
     """Write the headline, such as `31 of your 36 settings confirmed`."""
+    if report.mode == "replay":
+        verdicts = [field.verdict for field in report.fields if field.verdict != "waived"]
+        share = f"{verdicts.count('confirmed')} of {counted(len(verdicts), 'field')}"
+        return f"{share} confirmed for {report.replays[0].subject}"
     typed, confirmed = report.coverage.typed, report.coverage.confirmed
     acting = len(typed_by_outcome(report).get(ACTS, []))
     return (
@@ -100,7 +106,25 @@ def summary(report: Results) -> list[str]:
         for kind, names in typed_by_outcome(report).items()
         if kind not in ("confirmed", ACTS)
     ]
-    return [headline(report) + (f" ({', '.join(rest)})" if rest else ""), *report.not_checked.values()]
+    return [
+        headline(report) + (f" ({', '.join(rest)})" if rest else ""),
+        *report.not_checked.values(),
+        *earlier_replays(report),
+    ]
+
+
+def replay_title(replay: ReplayReport, report: Results) -> str:
+    times = (f", at {entry.note.time}" for entry in report.notes if entry.id == replay.note)
+    return replay.subject + next(times, "")
+
+
+def earlier_replays(report: Results) -> list[str]:
+    """Say in a sentence what each replay in the notes found."""
+    return [
+        f"replayed {replay_title(replay, report)}: " + listed(f"{f.name} {f.verdict}" for f in replay.fields)
+        for replay in report.replays
+        if replay.note
+    ]
 
 
 def brief(report: Results) -> str:
@@ -163,6 +187,8 @@ def says(entry: NoteReport) -> str:
     elif isinstance(statement, Adoption):
         seal = statement.manifest.seal
         text = f"reconstructed manifest, sealing {counted(len(seal.files) if seal else 0, 'file')}"
+    elif replay := replay_in(entry):
+        text = f"a replay of {replay.subject}"
     elif tried := in_note(entry):
         text = f"experiments on {listed(dict.fromkeys(each.key for each in tried), 12)}"
     else:

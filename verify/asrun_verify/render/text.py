@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from asrun_schema.values import unpack
+from asrun_verify.judging.replays import replay_in
 from asrun_verify.render import escape_controls
 from asrun_verify.render.rows import (
     ACTS,
@@ -19,11 +20,12 @@ from asrun_verify.render.rows import (
     headline,
     measurements,
     outcome_of,
+    replay_title,
     step_rows,
     typed_by_outcome,
 )
 from asrun_verify.values.wording import counted, duration, listed, shown
-from asrun_verify.verdicts import FieldReport, Finding, Results
+from asrun_verify.verdicts import GAPS, FieldReport, Finding, Results
 
 Line = tuple[str, str, str]
 """A label, the label's style as rich names it, and the text after it."""
@@ -57,7 +59,7 @@ def lines(report: Results, everything: bool = False) -> Iterator[Line]:
         elif finding.severity != "error" and finding.code != "not-confirmed":  # The summary says it.
             yield from finding_lines(finding)
     for entry in report.notes:
-        if entry.state != "standing":
+        if entry.state != "standing" and not (entry.state == "superseded" and replay_in(entry)):
             yield "note", "cyan", f"{entry.id[:12]} by {entry.note.author} was {entry.state}"
     if everything:
         yield from _every_field(report.fields)
@@ -65,6 +67,7 @@ def lines(report: Results, everything: bool = False) -> Iterator[Line]:
     yield from _step_times(report.fields)
     if report.signed_by:
         yield "signed", "green", f"every file, by key {report.signed_by[:16]}"
+    yield from _replays(report)
     yield from _chain(report)
     yield from _summary(report)
 
@@ -182,6 +185,20 @@ def _coverage(report: Results) -> Iterator[Line]:
     yield from (("not checked", "yellow", text) for text in report.not_checked.values())
 
 
+def _replays(report: Results) -> Iterator[Line]:
+    """Lay out each replay. What was not confirmed has a finding, unless the replay is an earlier one."""
+    for replay in report.replays:
+        yield "replayed", "bold", replay_title(replay, report)
+        for row in map(field_row, replay.fields):
+            is_said = row.verdict == "contradicted" or (row.verdict in GAPS and replay.note is None)
+            style = _OUTCOME_STYLES.get(row.verdict, "yellow")
+            yield (
+                f"  {row.verdict}"[-LABEL_WIDTH:],
+                style,
+                row.name if is_said else f"{row.name}: {row.observed}",
+            )
+
+
 def _chain(report: Results) -> Iterator[Line]:
     if len(report.chain) > 1:
         yield "chain", "bold", f"{counted(len(report.chain), 'step')}, oldest first"
@@ -191,7 +208,7 @@ def _chain(report: Results) -> Iterator[Line]:
 
 
 def _summary(report: Results) -> Iterator[Line]:
-    if report.fields and report.mode != "preflight":  # Its checklist has named each.
+    if report.fields and report.mode not in ("preflight", "replay"):  # Those have named each.
         yield from _coverage(report)
     if report.other_folders:
         yield "also saved in", "bold", f"{listed(report.other_folders, 8)}; each has a verdict of its own"

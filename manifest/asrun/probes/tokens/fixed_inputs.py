@@ -10,7 +10,7 @@ from asrun_schema.probe_evidence.training import Ending
 
 
 class FixedInputsProbe(Probe):
-    """Encodes the fixed chats when the training ends, before the script can change the tokenizer to save it."""
+    """Encodes the fixed chats as the training ends, before the script can change the tokenizer."""
 
     evidence = (ReferenceInputs,)
     inputs: ReferenceInputs | None = None
