@@ -142,8 +142,14 @@ for family in FAMILIES:
                 kept.write_bytes(msgspec.json.encode(replayed(family, strength, form)))
             (pair,) = judged(msgspec.json.decode(kept.read_bytes(), type=Replay))[-1].pairs
             shift = pair.figures["shift"]
-            figures = f"{shift['share']:.2f} ± {2 * shift['error']:.2f} | {shift['distance']:.2f}"
-            print(
-                f"| {family} | {strength} | {shift['size']:.2f} | {form} | {figures} | {pair.verdict} |",
-                flush=True,
+            share = f"{shift['share']:.2f} ± {2 * shift['error']:.2f}"
+            cells = (
+                family,
+                strength,
+                f"{shift['size']:.2f}",
+                form,
+                share,
+                f"{shift['distance']:.2f}",
+                pair.verdict,
             )
+            print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,17 +1,16 @@
 """Encodes the fixed chats with a tokenizer of transformers, and leaves the tokenizer as it was."""
 
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from datetime import datetime
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from typing import Any
 
 from asrun.reference.texts import CHATS
 from asrun_schema.probe_evidence.replay import Encoded, FixedInput, ReferenceInputs
 
 Messages = list[dict[str, str]]
-_TWO_DATES = (datetime(2011, 1, 1, 1, 1, 1), datetime(1999, 12, 28, 22, 48, 57))
-"""They differ in every part, so that whatever a template writes of the date differs too."""
+_CLOCK = "strftime_now"
+"""The function through which a template learns the date."""
 
 
 def encode_inputs(tokenizer: Any, rendered: Sequence[str] = ()) -> ReferenceInputs:
@@ -42,11 +41,11 @@ class Encoder:
             if self._render(first, template=rendered[0]) not in (None, self._render(first)):
                 self._template = rendered[0]
 
-    def prompt(self, messages: Messages, as_chat: bool, now: datetime | None = None) -> list[int] | None:
+    def prompt(self, messages: Messages, as_chat: bool, template: str | None = None) -> list[int] | None:
         """Return the ids of a prompt, or None if there is no template or it refuses the conversation."""
         if not as_chat:
             return list(self._tokenizer(messages[-1]["content"])["input_ids"])
-        text = self._render(messages, now=now)
+        text = self._render(messages, template)
         return None if text is None else self._ids(text)
 
     def fixed_input(self, messages: Messages, answer: str) -> FixedInput | None:
@@ -56,15 +55,19 @@ class Encoder:
         before, whole = self._ids(text), self._ids(text + ("" if self.is_chat else "\n") + answer)
         rest = whole[len(before) :] if whole[: len(before)] == before else self._ids(answer)
         pieces = self.pieces(prompt + rest)
-        found = FixedInput(
-            messages, Encoded(prompt, pieces[: len(prompt)]), Encoded(rest, pieces[len(prompt) :])
-        )
-        others = [self.prompt(messages, self.is_chat, now) or prompt for now in _TWO_DATES]
-        if any(other != prompt for other in others):
-            start = len(os.path.commonprefix([prompt, *others]))  # noqa: RUF071 - these are not paths
-            after = len(os.path.commonprefix([each[start:][::-1] for each in (prompt, *others)]))  # noqa: RUF071
-            found.dated = start, len(prompt) - after
-        return found
+        encoded = Encoded(prompt, pieces[: len(prompt)]), Encoded(rest, pieces[len(prompt) :])
+        return FixedInput(messages, *encoded, self._dated(messages, prompt) if self.is_chat else None)
+
+    def _dated(self, messages: Messages, prompt: list[int]) -> tuple[int, int] | None:
+        """Find the tokens that change when the template is given other dates."""
+        if _CLOCK not in (template := self._tokenizer.get_chat_template(self._template)):
+            return None
+        clocks = (f"{{% macro {_CLOCK}(format) %}}{date}{{% endmacro %}}" for date in (1, 2))
+        prompts = [prompt, *(self.prompt(messages, True, clock + template) or prompt for clock in clocks)]
+        if all(each == prompt for each in prompts):
+            return None
+        start = _shared_length(prompts)
+        return start, len(prompt) - _shared_length([each[start:][::-1] for each in prompts])
 
     def end_token(self) -> Encoded | None:
         """Find the first special token after an answer in the template, or else the tokenizer's end."""
@@ -87,26 +90,16 @@ class Encoder:
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
-    def _render(
-        self,
-        messages: Messages,
-        is_prompt: bool = True,
-        template: str | None = None,
-        now: datetime | None = None,
-    ) -> str | None:
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=template or self._template,
-                add_generation_prompt=is_prompt,
-                tokenize=False,
-                **{"strftime_now": now.strftime} if now else {},
-            )
-        except (
-            Exception
-        ):  # There is no template, or it refuses a system turn or wants another form of content.
-            return None
-        return str(text)
+    def _render(self, messages: Messages, template: str | None = None, is_prompt: bool = True) -> str | None:
+        """Return None if there is no template, or it refuses a system turn or this form of content."""
+        options = {"chat_template": template or self._template, "add_generation_prompt": is_prompt}
+        with suppress(Exception):
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        return None
+
+
+def _shared_length(rows: list[list[int]]) -> int:
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
 
 
 @contextmanager

@@ -58,7 +58,10 @@ def replay(location: str, options: Options, say: Say) -> Report:
         found.file = model.relative_to(target.artifact).as_posix()
     report = Report("error", "replay", location)
     conclude_replay(report, found, options.strict)
-    _write_note(target.artifact, found, report, options.notes)
+    try:
+        report.artifact_id = write_replay(target.artifact, found, options.notes)
+    except CannotJudge as error:
+        report.findings.append(Finding("note-not-written", "warning", f"the result was not kept: {error}"))
     return report
 
 
@@ -123,17 +126,15 @@ def _answers_understood(connection: Connection | None) -> Iterator[None]:
         raise CannotJudge(f"{who} answered in a form that asrun does not know ({error!r:.100})") from None
 
 
-def _write_note(artifact: Path, found: Replay, report: Report, store: str | None) -> None:
-    """Put the replay beside the artifact, in place of the last one of the same file, or of any server."""
+def write_replay(artifact: Path, found: Replay, store: str | None) -> str | None:
+    """Put a replay beside the artifact, and return the artifact's id.
+
+    It takes the place of the last replay of the same file, or of any server.
+    """
     manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", [], [])
+    known, history = read_history(artifact, store if store and os.path.exists(store) else None)
+    standing = (e for e in history.notes if e.state == "standing" and e.note.artifact_id == known.id)
+    earlier = [entry.id for entry in standing if (old := replay_in(entry)) and old.file == found.file]
     statement = Measured(manifest, {Replay.name: [pack(msgspec.to_builtins(found))]})
-    try:
-        known, history = read_history(artifact, store if store and os.path.exists(store) else None)
-        standing = (
-            each for each in history.notes if each.state == "standing" and each.note.artifact_id == known.id
-        )
-        earlier = [each.id for each in standing if (old := replay_in(each)) and old.file == found.file]
-        write_note(artifact, statement, store, supersedes=earlier)
-        report.artifact_id = known.id
-    except CannotJudge as error:
-        report.findings.append(Finding("note-not-written", "warning", f"the result was not kept: {error}"))
+    write_note(artifact, statement, store, supersedes=earlier)
+    return known.id

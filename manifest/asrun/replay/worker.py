@@ -22,7 +22,7 @@ def main() -> None:
     given, result = map(Path, sys.argv[1:])
     job = msgspec.msgpack.decode(given.read_bytes(), type=Job)
     try:
-        _do(job)
+        do(job)
     except Exception as error:
         job.error = (
             str(error) if isinstance(error, CannotJudge) else f"the model cannot be run: {cause_of(error)}"
@@ -30,7 +30,7 @@ def main() -> None:
     result.write_bytes(msgspec.msgpack.encode(job))
 
 
-def _do(job: Job) -> None:
+def do(job: Job) -> None:
     replay, load = job.replay, cache(partial(LoadedModel, job=job))
     if job.trained:
         with _or_why_not(job, "the saved model gives no reference", "prompt_tokens", "stop_token", "outputs"):

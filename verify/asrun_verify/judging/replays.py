@@ -12,8 +12,7 @@ from asrun_schema.values import unpack
 from asrun_verify.checks import find
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import Unobserved
-from asrun_verify.judging import findings
-from asrun_verify.judging.judge import judge_pair
+from asrun_verify.judging import findings, judge
 from asrun_verify.record.evidence import typed
 from asrun_verify.verdicts import GAPS, FieldReport, Finding, NoteReport, ReplayReport, Results
 
@@ -34,7 +33,7 @@ def judged(replay: Replay) -> list[FieldReport]:
     context = LaunchContext([], None, facts={Replay: replay})
     reports = []
     for name, check in CHECKS.items():
-        pair = judge_pair(
+        pair = judge.judge_pair(
             find(check)(), Field(name, None, "default", _AS_TRAINED, Waived(_NO_ANSWER)), context
         )
         verdict, pairs, waiver = (pair.verdict, [pair], None) if pair else ("waived", [], _NO_ANSWER)

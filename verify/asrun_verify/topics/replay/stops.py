@@ -83,10 +83,11 @@ class ReplayedStop(Check[Stopping], frozen=True):
         return Outcome(True, f"an answer ends at {end}, and at no ordinary token")
 
     def failures(self, request: Any, evidence: Stopping) -> Iterable[Failure]:
-        seen, answer = evidence.seen, evidence.inputs.inputs[0].answer
+        past_added = max((end for _, end in evidence.inputs.added), default=0)
+        seen, ordinary = evidence.seen, Encoded([past_added], ["."])
         yield Failure(
             "a model that writes on", request, evidence._replace(seen=replace(seen, at_the_end_token=False))
         )
         yield Failure(
-            "an end at an ordinary token", request, evidence._replace(seen=replace(seen, tokens=answer))
+            "an end at an ordinary token", request, evidence._replace(seen=replace(seen, tokens=ordinary))
         )
