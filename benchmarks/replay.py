@@ -131,9 +131,8 @@ def replayed(family, strength, form):
 
 
 FOLDER.mkdir(exist_ok=True)
-print(
-    "| Model | Fine-tune | Its shift | Served as | Share | Distance | `outputs` |\n|---|---|---|---|---|---|---|"
-)
+print("| Model | Fine-tune | Its shift | Served as | Share | Distance | `outputs` |")
+print("|---" * 7 + "|")
 for family in FAMILIES:
     for strength in RATES:
         for form in EVERY_STRENGTH + (STRONG_ONLY if strength == "strong" else []):

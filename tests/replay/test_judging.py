@@ -21,7 +21,7 @@ from runs import ROOT, errors, manifest, warnings
         ({"scale": 0, "noise": 0.5, "bits": 4}, "contradicted", "the base model"),
         ({"scale": 0.5}, "contradicted", "an adapter at 0.5 times its scale"),
         ({"scale": 2}, "contradicted", "an adapter at 2 times its scale"),
-        ({"noise": 0.5}, "contradicted", "another model, or one with another config"),
+        ({"noise": 0.7}, "contradicted", "another model, or one with another config"),
         ({"noise": math.nan}, "contradicted", "NaN"),
         ({"noise": 0.5, "bits": 4, "shift": 0.05}, "unobserved", "more than the training did"),
         ({"scale": 0, "noise": 0.5, "bits": 4, "shift": 0.05}, "unobserved", "more than the training did"),

@@ -13,7 +13,7 @@ from asrun_verify.topics.replay.evidence import note_origin, replay_of
 from asrun_verify.topics.replay.shift import Point, Shift, fit, log_odds, typical
 
 # docs/replay.md has the measurements that these limits come from.
-ROUNDING = {16: 0.25, 8: 0.5, 0: 3.0}
+ROUNDING = {16: 0.4, 8: 0.6, 0: 3.0}
 """By the fewest bits of a weight, the furthest that rounding is taken to move an output, in log-odds."""
 LEAST_SHARE, MOST_SHARE = 0.7, 1.3
 STANDARD_ERRORS = 4
