@@ -25,6 +25,7 @@ from runs import ROOT, errors, manifest, warnings
         ({"noise": math.nan}, "contradicted", "NaN"),
         ({"noise": 0.5, "bits": 4, "shift": 0.05}, "unobserved", "more than the training did"),
         ({"scale": 0, "noise": 0.5, "bits": 4, "shift": 0.05}, "unobserved", "more than the training did"),
+        ({"noise": 1.3, "bits": 2, "shift": 2}, "unobserved", "a very coarse quantisation"),
         ({"shift": 0}, "unobserved", "the training did not move the model"),
     ],
 )

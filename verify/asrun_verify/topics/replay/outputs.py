@@ -15,6 +15,8 @@ from asrun_verify.topics.replay.shift import Point, Shift, fit, log_odds, typica
 # docs/replay.md has the measurements that these limits come from.
 ROUNDING = {16: 0.4, 8: 0.6, 0: 3.0}
 """By the fewest bits of a weight, the furthest that rounding is taken to move an output, in log-odds."""
+FURTHEST_CONFIRMED = 1.0
+"""Only the coarsest quantisations move a model further than this, and a fault could hide behind those."""
 LEAST_SHARE, MOST_SHARE = 0.7, 1.3
 STANDARD_ERRORS = 4
 """A share counts as outside those limits only if it is so many standard errors beyond one."""
@@ -42,6 +44,10 @@ class Outputs(NamedTuple):
     def shift(self) -> Shift:
         return fit(self.points)
 
+    @property
+    def distance(self) -> float:
+        return typical([point.found - point.trained for point in self.points])
+
 
 def _base_is_unknown(judged: Judged[Outputs]) -> None:
     if reason := judged.evidence.why_no_base:
@@ -61,6 +67,14 @@ def _too_faint_to_tell(judged: Judged[Outputs]) -> None:
         raise Unobserved(f"{judged.outcome.observed}, which is too uncertain to call right or wrong")
 
 
+def _too_far_to_tell(judged: Judged[Outputs]) -> None:
+    if (distance := judged.evidence.distance) > FURTHEST_CONFIRMED:
+        raise Unobserved(
+            f"its outputs are {distance:.2g} from the trained ones, which a fault can cause as well as "
+            "a very coarse quantisation"
+        )
+
+
 class ReplayedOutputs(Check[Outputs], frozen=True):
     """On a few fixed inputs, the subject's shift from the base follows the trained model's shift: 70% to
     130% of it survives, and nothing else has moved the model further than rounding does at its precision."""
@@ -76,7 +90,7 @@ class ReplayedOutputs(Check[Outputs], frozen=True):
         "Check that the server has loaded this model, and its adapter at scale 1; `manifest verify` shows"
         " what a merge or a quantisation lost."
     )
-    doubts = (_base_is_unknown, _too_faint_to_tell)
+    doubts = (_base_is_unknown, _too_faint_to_tell, _too_far_to_tell)
     shows_figures_in_doubt = True
 
     def gather(self, sources: Sources) -> Outputs:
@@ -101,7 +115,7 @@ class ReplayedOutputs(Check[Outputs], frozen=True):
             return Outcome(
                 False, "outputs that are NaN or infinite, or of another size than the trained model's"
             )
-        shift, distance = evidence.shift, typical([p.found - p.trained for p in points])
+        shift, distance = evidence.shift, evidence.distance
         margin = STANDARD_ERRORS * shift.error
         is_off = (
             shift.size >= _SMALLEST_SHIFT and not LEAST_SHARE - margin <= shift.share <= MOST_SHARE + margin
@@ -121,9 +135,7 @@ class ReplayedOutputs(Check[Outputs], frozen=True):
             observed = (
                 f"{share}; training moved the outputs by {shift.size:.2g}, all else by {shift.scatter:.2g}"
             )
-        return Outcome(
-            not is_off, observed, figures={} if evidence.why_no_base else _figures(evidence, distance)
-        )
+        return Outcome(not is_off, observed, figures={} if evidence.why_no_base else _figures(evidence))
 
     def failures(self, request: Any, evidence: Outputs) -> Iterable[Failure]:
         """Give the base, and twice the adapter, the same noise as the subject has."""
@@ -152,6 +164,6 @@ def _points(replay: Replay, outputs: ReferenceOutputs) -> Iterator[Point]:
             yield Point(group, *(map(log_odds, three) if prediction.tokens else three))
 
 
-def _figures(evidence: Outputs, distance: float) -> dict[str, Any]:
+def _figures(evidence: Outputs) -> dict[str, Any]:
     pairs = [[round(p.trained - p.base, 4), round(p.found - p.base, 4)] for p in evidence.points]
-    return {"shift": {**evidence.shift._asdict(), "distance": distance, "points": pairs}}
+    return {"shift": {**evidence.shift._asdict(), "distance": evidence.distance, "points": pairs}}
