@@ -142,4 +142,4 @@ def test_ultralytics(here, home, broken):
     repository(here, train=YOLO)
     report = recorded(here, "--epochs 4 --batch 4 --seed 5", offline, broken)
     assert {name for _, name in errors(report)} == ({"epochs", "seed"} if broken else set())
-    assert broken or unconfirmed(report, ["epochs", "weights"]) == {}
+    assert broken or unconfirmed(report, ["epochs", "seed"]) == {}
