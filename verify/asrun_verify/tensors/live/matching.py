@@ -175,9 +175,13 @@ class _Matching:
 
     def _joined(self) -> None:
         """Match live tensors that were saved in parts, and then those that were saved joined."""
+        # A tensor that kept its name and its shape was not cut or joined, though it may be an average.
+        namesakes = {name: self._names.same(name, each.shape) for name, each in self._left.items()}
+        kept_whole = {self._first_name[name] for names in namesakes.values() for name in names}
         for is_saved_whole in (False, True):
-            live = list(self._missing())
-            saved = [Candidate(each.name, each.shape, dict(each.contents)) for each in self._left.values()]
+            live = [each for each in self._missing() if each.name not in kept_whole]
+            left = (each for each in self._left.values() if not namesakes[each.name])
+            saved = [Candidate(each.name, each.shape, dict(each.contents)) for each in left]
             for join in joins(saved, live) if is_saved_whole else joins(live, saved):
                 live_names, saved_names = (
                     (join.parts, [join.whole]) if is_saved_whole else ([join.whole], join.parts)
