@@ -197,7 +197,8 @@ class _Matching:
         shapes, found = {live.shape for live in self._missing()}, {}
         for each in self._left.values():
             shape = (*each.shape[:-2], *each.shape[:-3:-1])
-            checksum = each.transposed() if shape in shapes else None
+            # No conversion transposes the kernels of a convolution, and each would be read on its own.
+            checksum = each.transposed() if shape in shapes and len(shape) <= 3 else None
             if checksum is not None and (name := self._choose(each, (each.dtype, checksum), shape)):
                 found[name] = each
         upright = {
