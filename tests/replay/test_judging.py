@@ -19,9 +19,17 @@ from runs import ROOT, errors, manifest, warnings
         ({"noise": 0.5, "bits": 4}, "confirmed", "of the fine-tune's effect"),
         ({"scale": 0}, "contradicted", "the base model, as when the adapter is not loaded"),
         ({"scale": 0, "noise": 0.5, "bits": 4}, "contradicted", "the base model"),
-        ({"scale": 0.5}, "contradicted", "an adapter at 0.5 times its scale"),
-        ({"scale": 2}, "contradicted", "an adapter at 2 times its scale"),
-        ({"noise": 0.7}, "contradicted", "another model, or one with another config"),
+        (
+            {"scale": 0.5},
+            "contradicted",
+            "50% ± 0% of the fine-tune's effect, as with an adapter at the wrong",
+        ),
+        (
+            {"scale": 2},
+            "contradicted",
+            "or one that is applied twice",
+        ),
+        ({"noise": 0.7}, "contradicted", "as with another model or config"),
         ({"noise": math.nan}, "contradicted", "NaN"),
         ({"noise": 0.5, "bits": 4, "shift": 0.05}, "unobserved", "more than the training did"),
         ({"scale": 0, "noise": 0.5, "bits": 4, "shift": 0.05}, "unobserved", "more than the training did"),
@@ -32,6 +40,14 @@ from runs import ROOT, errors, manifest, warnings
 def test_outputs_follow_the_fine_tune(subject, verdict, said):
     found, observed = results(answered(**subject))["outputs"]
     assert (found, said in observed) == (verdict, True), observed
+
+
+@pytest.mark.parametrize(("every", "verdict"), [(5, "contradicted"), (32, "confirmed")])
+def test_a_fault_in_a_fifth_of_the_outputs_is_not_taken_for_outliers(every, verdict):
+    replay = answered()
+    for row in replay.values[::every]:
+        row[:] = [value + (-1) ** at for at, value in enumerate(row)]
+    assert results(replay)["outputs"][0] == verdict
 
 
 def test_outputs_are_not_confirmed_without_a_base_or_against_themselves():

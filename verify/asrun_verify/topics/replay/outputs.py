@@ -24,6 +24,8 @@ _FEWEST_PREDICTIONS = 20
 _SMALLEST_SHIFT = 1e-3
 """Two runs of one model in float32 can differ by this much."""
 _NO_FINE_TUNE = 0.2
+_FOLLOWS = 0.75
+"""With less scatter than this share of its size, a shift has the direction of the trained one."""
 _SPREAD_OF_LOG_ODDS = 2.0
 """Other outputs are scaled to this spread, so that the same limits hold for them."""
 
@@ -87,8 +89,8 @@ class ReplayedOutputs(Check[Outputs], frozen=True):
         "Long contexts, the sampling settings, and a fault that moves the model less than rounding may."
     )
     next_step = (
-        "Check that the server has loaded this model, and its adapter at scale 1; `manifest verify` shows"
-        " what a merge or a quantisation lost."
+        "Check that the server has loaded this model, and its adapter at the trained scale. "
+        "`manifest verify` shows what a merge or a quantisation lost."
     )
     doubts = (_base_is_unknown, _too_faint_to_tell, _too_far_to_tell)
     shows_figures_in_doubt = True
@@ -115,27 +117,13 @@ class ReplayedOutputs(Check[Outputs], frozen=True):
             return Outcome(
                 False, "outputs that are NaN or infinite, or of another size than the trained model's"
             )
-        shift, distance = evidence.shift, evidence.distance
+        shift, figures = evidence.shift, {} if evidence.why_no_base else _figures(evidence)
         margin = STANDARD_ERRORS * shift.error
-        is_off = (
-            shift.size >= _SMALLEST_SHIFT and not LEAST_SHARE - margin <= shift.share <= MOST_SHARE + margin
-        )
-        rest = typical([p.found - p.base - shift.share * (p.trained - p.base) for p in points])
-        share = f"{round(shift.share, 2) + 0:.0%} ± {2 * shift.error:.0%} of the fine-tune's effect"
-        if is_off and rest <= evidence.rounding:
-            observed = f"{share}, as with an adapter at {shift.share:.2g} times its scale"
-            if abs(shift.share) < _NO_FINE_TUNE:
-                observed = f"the base model, as when the adapter is not loaded: {share}"
-        elif is_off := is_off or distance > evidence.rounding:
-            observed = (
-                f"another model, or one with another config: its outputs are {distance:.2g} from the "
-                f"trained ones, and rounding explains at most {evidence.rounding:g}"
-            )
-        else:
-            observed = (
-                f"{share}; training moved the outputs by {shift.size:.2g}, all else by {shift.scatter:.2g}"
-            )
-        return Outcome(not is_off, observed, figures={} if evidence.why_no_base else _figures(evidence))
+        is_off = not LEAST_SHARE - margin <= shift.share <= MOST_SHARE + margin
+        if (is_off and shift.size >= _SMALLEST_SHIFT) or evidence.distance > evidence.rounding:
+            return Outcome(False, _likely_cause(evidence), figures=figures)
+        moved = f"training moved the outputs by {shift.size:.2g}, all else by {shift.scatter:.2g}"
+        return Outcome(True, f"{_share(shift)}; {moved}", figures=figures)
 
     def failures(self, request: Any, evidence: Outputs) -> Iterable[Failure]:
         """Give the base, and twice the adapter, the same noise as the subject has."""
@@ -145,6 +133,27 @@ class ReplayedOutputs(Check[Outputs], frozen=True):
                 p._replace(found=p.found + (other - share) * (p.trained - p.base)) for p in evidence.points
             ]
             yield Failure(name, request, evidence._replace(points=points))
+
+
+def _share(shift: Shift) -> str:
+    return f"{round(shift.share, 2) + 0:.0%} ± {2 * shift.error:.0%} of the fine-tune's effect"
+
+
+def _likely_cause(evidence: Outputs) -> str:
+    """Name what the outputs look like. A model does not follow its adapter's scale in a straight line."""
+    shift = evidence.shift
+    from_base = typical([point.found - point.base for point in evidence.points])
+    is_scaled = shift.scatter <= max(evidence.rounding, _FOLLOWS * abs(shift.share) * shift.size)
+    if not evidence.why_no_base and abs(shift.share) < _NO_FINE_TUNE and from_base <= evidence.rounding:
+        cause = "the adapter is not loaded or its scale is far too small"
+        return f"the base model, as when {cause}: {_share(shift)}"
+    if not evidence.why_no_base and is_scaled and not LEAST_SHARE <= shift.share <= MOST_SHARE:
+        other = "one that is applied twice" if shift.share > 1 else "a merge that rounded it away"
+        return f"{_share(shift)}, as with an adapter at the wrong scale, or {other}"
+    return (
+        f"outputs {evidence.distance:.2g} from the trained ones, where rounding explains "
+        f"{evidence.rounding:g}, as with another model or config, or a strong adapter at the wrong scale"
+    )
 
 
 def _points(replay: Replay, outputs: ReferenceOutputs) -> Iterator[Point]:

@@ -1,12 +1,13 @@
 """Measures how a subject's shift from the base follows the trained model's shift."""
 
 import math
-from statistics import fmean, median
+from statistics import fmean, quantiles
 from typing import NamedTuple
 
 _NEARLY_CERTAIN = -1e-3
 """Above this log-probability, the odds depend on the last digits that a server prints."""
-_MEDIAN_TO_DEVIATION = 1.4826
+_NINTH_DECILE = 1.645
+"""Nine in ten normally distributed errors are smaller than so many standard deviations."""
 
 
 class Point(NamedTuple):
@@ -39,8 +40,8 @@ def log_odds(log_probability: float) -> float:
 
 
 def typical(differences: list[float]) -> float:
-    """Return a deviation that ignores a few outliers, as when rounding sends a token to another expert."""
-    return _MEDIAN_TO_DEVIATION * median(map(abs, differences))
+    """Return a deviation that ignores the worst tenth, as where rounding sent a token to another expert."""
+    return quantiles(map(abs, differences), n=10)[-1] / _NINTH_DECILE
 
 
 def fit(points: list[Point]) -> Shift:

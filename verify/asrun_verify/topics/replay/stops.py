@@ -79,6 +79,8 @@ class ReplayedStop(Check[Stopping], frozen=True):
         if evidence.seen.at_the_end_token is False:
             others = [text for text in (evidence.seen.tokens or Encoded([], [])).pieces if text]
             instead = f"; it stops at {listed(others)}" if others else ""
+            if end in others:
+                instead = ", although it lists that as an end token, as when it is told to ignore those"
             return Outcome(False, f"it writes on after {end}, which ended an answer in training{instead}")
         return Outcome(True, f"an answer ends at {end}, and at no ordinary token")
 
