@@ -127,7 +127,12 @@ def test_an_initialisation_away_from_zero_confirms_nothing(run):
 
 def test_a_pattern_that_could_take_for_ever_is_refused():
     with pytest.raises(Unobserved, match="bounded time"):
-        lora.matches("(a+)+b", "a" * 60)
+        lora.matches("(a|aa)+[bc]", "a" * 60)
+    with pytest.raises(Unobserved, match="bounded time"):
+        lora.matches("((a{999}){999}){999}", "a")
+    assert lora.matches(
+        r".*?(?:text|model).*?\.\d{1,}\..*?(?:attn|mlp).*?\..*?.*?(?:q|v)_proj", "model.3.attn.q_proj"
+    )
 
 
 def test_an_adapter_without_its_config(run):

@@ -1,5 +1,6 @@
 """Works out which modules LoRA's settings select, and what an adapter's tensors say was adapted."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,8 +12,10 @@ _PART = re.compile(r"(.*?)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.(?!bi
 _DOWN_UP = re.compile(r"(.*?)[._]lora(?:_linear_layer)?[._](down|up)\.weight", re.DOTALL)
 """As kohya and older diffusers name A and B."""
 _LAYER = re.compile(r"\.(\d{1,9})\.")
-_MOST_REPEATS = 6
-_LONGEST_NAME = 200
+_COUNTS = re.compile(r"\{[\s0]*(\d{1,9})")
+_MOST_COPIES = 10_000
+_SECONDS_FOR_A_MATCH = 0.5
+_TOO_COSTLY = "a pattern of modules repeats too much to be matched in bounded time"
 
 
 def part_of(tensor_name: str) -> tuple[str, str] | None:
@@ -59,14 +62,18 @@ def matches(targets: Any, module: str) -> bool:
 def _fullmatch(pattern: str, module: str) -> bool:
     """Match a module against a pattern.
 
-    The pattern comes from the directory, and `re` cannot be interrupted: refuse the costly kinds.
+    The pattern comes from the directory, and `re` cannot be interrupted, so `regex` matches it. That writes
+    out a counted repeat as it compiles, before any time limit applies.
     """
-    repeats = len(re.findall(r"(?<!\\)[*+{]", pattern))
-    if repeats > _MOST_REPEATS or re.search(r"(?<!\\)\)[*+{]", pattern) or len(module) > _LONGEST_NAME:
-        raise Unobserved("a pattern of modules repeats too much to be matched in bounded time")
+    import regex
+
+    if math.prod(int(count) or 1 for count in _COUNTS.findall(pattern)) > _MOST_COPIES:
+        raise Unobserved(_TOO_COSTLY)
     try:
-        return bool(re.fullmatch(pattern, module))
-    except (re.error, RecursionError, OverflowError) as error:
+        return bool(regex.fullmatch(pattern, module, timeout=_SECONDS_FOR_A_MATCH))
+    except TimeoutError:
+        raise Unobserved(_TOO_COSTLY) from None
+    except (regex.error, RecursionError, OverflowError, ValueError) as error:
         raise Unobserved(f"a pattern of modules is no regular expression: {error}") from None
 
 
