@@ -34,6 +34,9 @@ def describe_export(step: StepFields) -> None:
         source, comparison = _compare_with_source(step)
         check = step.input_checks[source] = "weights_kept"
         step.evidence.append(comparison)
+        for path, each in step.inputs.by_path.items():  # The command may name the model file by file.
+            if path.parent == source and each.kind == "file" and not each.unread:
+                step.input_checks[path] = "input_read"
     step.add("weights", None, pairing_by([check]), "weights")
 
 
@@ -58,14 +61,21 @@ def loaded_inputs(step: StepFields, kind: Kind) -> list[Path]:
 def _compare_with_source(step: StepFields) -> tuple[Path, Comparison]:
     """Find the model that the step saved again. Raises `Unobserved` if it may have made a new one."""
     kind: Kind = "model" if entry_of(step.made, Directory(step.made).home, "model") else "adapter"
-    bare = [path for path in step.inputs_of_kind("file") if is_weights(path.name)]
-    sources = [*loaded_inputs(step, kind), *bare]
+    folders = loaded_inputs(step, kind)
+    parts = {part for folder in folders for part in _parts_of(folder, kind)}
+    bare = [path for path in step.inputs_of_kind("file") if is_weights(path.name) and path not in parts]
+    sources = [*folders, *bare]
     source, comparison = best_of(sources, lambda each: _compare(step, each, kind))
     # An average of models, or a model with a file of changes applied, differs from each of its sources.
     is_only_source = not bare and len(sources) == 1 and (kind == "model" or not step.inputs_of_kind("model"))
     if fault_in(comparison, "") and not is_only_source:
         raise Unobserved("it was made from several files")
     return source, with_other_files(step, comparison, kind)
+
+
+def _parts_of(source: Path, kind: Kind) -> list[Path]:
+    """List the files that hold a source's weights."""
+    return [source / path for path in paths_of(files_of(source), "", kind)] if source.is_dir() else [source]
 
 
 def _compare(step: StepFields, source: Path, kind: Kind) -> Comparison:
@@ -107,8 +117,7 @@ def best_of(sources: list[Path], compare: Callable[[Path], Comparison]) -> tuple
 
 def require_unchanged(step: StepFields, source: Path, kind: Kind) -> None:
     """Raise `Unobserved` if the step wrote over the weights that it read: they would match themselves."""
-    paths = [source / path for path in paths_of(files_of(source), "", kind)] if source.is_dir() else [source]
-    if any(map(step.inputs.touched.is_new, paths)):
+    if any(map(step.inputs.touched.is_new, _parts_of(source, kind))):
         raise Unobserved("the step wrote over the weights that it read")
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asrun.chain.origins import Origins
-from asrun.chain.touched import Touched, files_under
+from asrun.chain.touched import Touched, files_under, is_a_model_folder
 from asrun_schema.manifest import MANIFEST_PATH, PROVENANCE
 from asrun_schema.probe_evidence.chain import InputKind
 from asrun_verify.artifacts.weights import entry_of
@@ -21,6 +21,7 @@ from asrun_verify.storage.tree import LocalTree
 
 _OF_A_FOLDER = ("config.json", "adapter_config.json", "state.json", "dataset_dict.json")
 _BOOKKEEPING = re.compile(r"dataset_infos?\.json|.*\.(ya?ml|toml|cfg|ini|md|arrow)")
+_SHARD = re.compile(r"-\d+-of-\d+\.(safetensors|bin)$")
 _MANY_FILES = 200
 """A folder of more files than this, all of which were read, is one input."""
 
@@ -55,7 +56,8 @@ class StepSources:
         logged = set(touched.read)
         for path in self._read:
             is_only_named = path not in logged and path in touched.named and not touched.is_new(path)
-            if artifact := path if is_only_named else self._artifact(path):
+            stands_alone = is_only_named and not self._is_with_its_model(path)
+            if artifact := path if stands_alone else self._artifact(path):
                 self._parts.setdefault(artifact, []).append(path)
         self._gather_folders()
         paths = dict.fromkeys([*touched.given, *self._parts, *self._named()])
@@ -66,6 +68,12 @@ class StepSources:
         self._trace_by_content()
         self._settle_the_rest()
         self.paths = sorted(self.ancestors, key=lambda path: not self.ancestors[path])
+
+    def _is_with_its_model(self, path: Path) -> bool:
+        """Tell whether a weights file is a shard, or was named together with its model's config."""
+        configs = (path.with_name(name) for name in _OF_A_FOLDER)
+        has_others = bool(_SHARD.search(path.name)) or any(each in self._touched.named for each in configs)
+        return is_weights(path.name) and has_others and is_a_model_folder(path.parent)
 
     def _artifact(self, path: Path) -> Path | None:
         """Return the input that a file stands for: itself, or the model or dataset that it is a part of."""

@@ -1,6 +1,8 @@
 """Lists the paths that a command read, wrote or named, and finds the folders that it made."""
 
+import glob
 import os
+import re
 import shlex
 import tempfile
 import time
@@ -106,7 +108,9 @@ class Touched:
         given = self.spool_folder.words
         if len(given) > 2 and given[1] == "-c" and given[0].endswith("sh"):
             with suppress(ValueError):
-                given = shlex.split(given[2])
+                line = shlex.shlex(given[2], posix=True, punctuation_chars=";")
+                line.whitespace_split, line.commenters = True, ""
+                given = list(line)
         first = next((at for at, argument in enumerate(given) if argument.endswith(_SCRIPTS)), 0)
         return given[3:] if not first and given[1:2] in (["-m"], ["-c"]) else given[first + 1 :]
 
@@ -161,7 +165,9 @@ class Touched:
             with suppress(OSError, ValueError):
                 texts += (self.here / script).read_text().splitlines()
         values = (each for value, _ in self.user_set.values() if isinstance(value, list) for each in value)
-        found = [*file_records.paths_among(texts, str(self.here)), *values, *os.environ.values()]
+        written = file_records.paths_among(texts, str(self.here))
+        matched = (path for each in written for path in _behind_wildcards(each, self.here))
+        found = [*written, *matched, *values, *os.environ.values()]
         paths = dict.fromkeys([*self.named, *filter(None, map(self.path_of, found))])
         return [path for path in paths if not self.here.is_relative_to(path)]
 
@@ -174,13 +180,19 @@ class Touched:
         """List the folders into which it put weights or a dataset, and the sealed ones that it added to."""
         folders = {path if path.is_dir() else path.parent for path in self.named}
         folders = {path for path in folders if not self.here.is_relative_to(path)}
-        folders |= {
-            path.parent for path in [*self.written, *filter(Path.is_file, self.named)] if self.is_new(path)
-        }
+        files = [*self.written, *filter(Path.is_file, self.named), *self._named_by_a_prefix()]
+        folders |= {path.parent for path in files if self.is_new(path)}
         found = {place for folder in folders if not self._is_scratch(folder) for place in self._made(folder)}
         return sorted(
             path for path in found if found.isdisjoint(path.parents) or not self._adds_to_one(path, found)
         )
+
+    def _named_by_a_prefix(self) -> Iterator[Path]:
+        """Yield the weights whose paths begin with a value that is no path, as the parts of a split do."""
+        for value, _ in self.user_set.values():
+            if isinstance(value, str) and "/" in value and not self.path_of(value):
+                prefix = os.path.abspath(self.here / os.path.expanduser(value))
+                yield from map(Path, filter(is_weights, glob.glob(f"{glob.escape(prefix)}*")))
 
     def _adds_to_one(self, path: Path, found: set[Path]) -> bool:
         """Tell whether a folder lies in another output that has no record yet, and so belongs to that."""
@@ -206,6 +218,15 @@ class Touched:
             not is_here and folder.is_relative_to(tempfile.gettempdir()) and folder not in self.named
         )
         return is_temporary or any(part.startswith(".") for part in own.parts)
+
+
+def _behind_wildcards(path: str, here: Path) -> list[str]:
+    """List what a shell would take a pattern for. A folder stands for all of the matches in it."""
+    pattern = re.sub(r"(?<!\$)\{[^{}/]*,[^{}/]*\}", "*", os.path.relpath(path, here))
+    folder, name = os.path.split(pattern)
+    if not re.search(r"[*?[]", pattern):
+        return []
+    return glob.glob(folder if re.search(r"[*?[]", name) else pattern, root_dir=here)
 
 
 def files_under(path: Path) -> Iterator[Path]:
