@@ -7,7 +7,7 @@ from asrun_verify.artifacts.model_config import acting_values
 from asrun_verify.artifacts.model_setup import ModelSetup
 from asrun_verify.errors import Unreadable
 from asrun_verify.readers.sentencepiece import read_pieces
-from asrun_verify.topics.exports.setup import Setups, TrainedConfigKept
+from asrun_verify.topics.exports.setup import Setups, TrainedConfigKept, TrainedVocabularyKept
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "hidden_act": "silu", "max_position_embeddings": 512}
 IN_5 = SIZES | {
@@ -69,6 +69,13 @@ def test_the_same_model_spelled_otherwise(trained, saved):
 def test_another_model(trained, saved, named):
     found = outcome(trained, saved)
     assert (found.agrees, named in found.observed) == (False, True), found.observed
+
+
+def test_placeholders_are_counted_apart_from_the_tokens():
+    setup = ModelSetup("m.gguf", {}, {0: "a", 1: "b"}, None, None, None, True, padding=1)
+    trained = TrainedSetup("training", None, vocabulary=(3, "another"))
+    found = TrainedVocabularyKept().judge(None, Setups(trained, [setup]))
+    assert found.observed == "2 tokens and 1 of padding in m.gguf, and 3 tokens in training"
 
 
 def test_a_shorter_context_is_a_warning():

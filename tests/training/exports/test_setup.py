@@ -15,6 +15,7 @@ import peft
 import torch
 
 import asrun
+from asrun_verify.render.text import plain
 from runs import ROOT, errors, manifest, unconfirmed, verdicts, warnings
 
 sys.path.append(str(ROOT / "examples/chain"))
@@ -94,7 +95,8 @@ def test_each_part_is_held_against_the_training_two_steps_later(bench):
     assert unconfirmed(copy("merged", "same"), KEPT) == {}
 
     for name, (check, edit) in zip(KEPT, CHANGES.items(), strict=True):
-        assert errors(copy("same", check, edit)) == [(check, name)]
+        assert errors(report := copy("same", check, edit)) == [(check, name)]
+    assert "another template in chat_template.jinja" in plain(report)
     # A faithful copy of a changed model is held against the training too, and not against its own source.
     assert verdicts(copy("config_kept", "again"))["model_config"] == "contradicted"
 
@@ -111,6 +113,7 @@ def test_a_quantised_base_is_not_the_fine_tune(bench):
     report = convert("merged", "right")
     (weights,) = [field for field in report.fields if field.name == "weights"]
     assert (weights.verdict, "quantising kept" in weights.pairs[0].observed) == ("confirmed", True)
+    assert "% of the training's update survived rounding" in plain(report)
     assert {code for code, _ in errors(convert("merged", "wrong", "q4_0", really=lab.BASE))} == {
         "gguf_tensors"
     }

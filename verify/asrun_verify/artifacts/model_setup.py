@@ -32,6 +32,10 @@ class ModelSetup(NamedTuple):
     """Whether whoever runs it puts a BOS token before the rendered template."""
     respells_tokens: bool = False
     """Whether its kind of tokenizer is stored with other spellings, as WordPiece is in GGUF."""
+    template_path: str = ""
+    """The file of a transformers folder from which a loader takes the template."""
+    padding: int = 0
+    """How many placeholders a converter has put among the tokens, for rows that have no token."""
 
 
 def setups_in(files: Files) -> list[ModelSetup]:
@@ -59,6 +63,7 @@ def setup_of_folder(files: Files) -> ModelSetup:
         stops if generation or config else None,
         template.text if template else None,
         bool(tokenizer_paths(files, home) or template),
+        template_path=template.path if template else "",
     )
 
 
@@ -89,19 +94,21 @@ def _tokens(directory: Directory, home: str) -> dict[int, str]:
 
 
 def setup_of_gguf(model: GgufModel) -> ModelSetup:
-    tokens = enumerate(map(str, model.array("tokenizer.ggml.tokens")))
+    every = list(map(str, model.array("tokenizer.ggml.tokens")))
+    tokens = {number: token for number, token in enumerate(every) if token != f"[PAD{number}]"}
     stops = ids_in([model.values.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")])
     template = model.values.get("tokenizer.chat_template")
     return ModelSetup(
         model.path,
         values_in_gguf(model),
-        {number: token for number, token in tokens if token != f"[PAD{number}]"},
+        tokens,
         None,
         stops,
         template if isinstance(template, str) else None,
         has_tokenizer=True,
         adds_start=model.values.get("tokenizer.ggml.add_bos_token") is not False,
         respells_tokens=model.values.get("tokenizer.ggml.model") not in ("llama", "gpt2"),
+        padding=len(every) - len(tokens),
     )
 
 

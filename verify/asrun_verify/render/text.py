@@ -64,6 +64,7 @@ def lines(report: Results, everything: bool = False) -> Iterator[Line]:
     if everything:
         yield from _every_field(report.fields)
     yield from (("measured", "bold", text) for text in measurements(report))
+    yield from _update_kept(report.fields)
     yield from _step_times(report.fields)
     if report.signed_by:
         yield "signed", "green", f"every file, by key {report.signed_by[:16]}"
@@ -147,6 +148,13 @@ def _every_field(fields: list[FieldReport]) -> Iterator[Line]:
         value = "" if field.asked is None else f" = {shown(unpack(field.asked), 40)}"
         yield outcome_of(field), "dim", f"{row.name}{value}" + (f": {row.observed}" if row.observed else "")
     yield BLANK
+
+
+def _update_kept(fields: list[FieldReport]) -> Iterator[Line]:
+    """Say how much of the update a merge, a cast or a quantisation kept, in the file that kept least."""
+    pairs = (pair for field in fields for pair in field.pairs if pair.verdict == "confirmed")
+    if shares := [pair.figures["update_kept"] for pair in pairs if "update_kept" in pair.figures]:
+        yield "update kept", "bold", f"{min(shares):.0%} of the training's update survived rounding"
 
 
 def _step_times(fields: list[FieldReport]) -> Iterator[Line]:

@@ -10,6 +10,7 @@ from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
+from asrun_verify.tensors.survival import size_kept
 from asrun_verify.topics.exports import gguf_faults, gguf_updates
 from asrun_verify.topics.exports.gguf_sampled import SampledGgufTensors
 from asrun_verify.values.wording import counted, listed
@@ -54,7 +55,8 @@ class GgufTensors(Check[list[ConvertedFile]], frozen=True):
             ("" if len(evidence) == 1 else f"{file.path}: ") + _described(file, each) for file, each in kept
         ]
         warnings = (f"{file.path}: {each.warning}" for file, each in kept if each and each.warning)
-        figures = {"update_kept": min(shares)} if (shares := [e.overall for _, e in kept if e]) else {}
+        shares = [each.overall for _, each in kept if each]
+        figures = {"update_kept": size_kept(min(shares))} if shares else {}
         return Outcome(True, "; ".join(said), listed(warnings) or None, figures)
 
     def failures(self, request: Any, evidence: list[ConvertedFile]) -> Iterable[Failure]:

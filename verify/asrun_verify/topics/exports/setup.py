@@ -87,7 +87,9 @@ class TrainedConfigKept(Check[Setups], frozen=True):
     id = "config_kept"
     rules_out = "The trained tensors in another model, such as one with another `rope_theta`."
     cannot_see = "A value that only one of the two configs has, and what a GGUF architecture implies."
-    next_step = "Load the base with the config that the training used, and save that one."
+    next_step = (
+        "Give the step the config that the training used, and remove any option that overrides this value."
+    )
 
     def gather(self, sources: Sources) -> Setups:
         setups = _setups(sources, "config", "config")
@@ -151,8 +153,11 @@ class TrainedVocabularyKept(Check[Setups], frozen=True):
             if digest != vocabulary_digest(saved.tokens, size) and digest != Vocabulary.of(ids, None).digest:
                 count = max(saved.tokens) + 1
                 if count < size:
+                    found = counted(count, "token")
+                    if saved.padding:
+                        found = f"{counted(len(saved.tokens), 'token')} and {saved.padding:,} of padding"
                     return Outcome(
-                        False, f"{counted(count, 'token')}{_in(saved)}, and {size:,} {evidence.then}"
+                        False, f"{found}{_in(saved)}, and {counted(size, 'token')} {evidence.then}"
                     )
                 return Outcome(False, f"other tokens or ids{_in(saved)} than {evidence.then}")
             if added := [
@@ -237,7 +242,9 @@ class TrainedTemplateKept(Check[Setups], frozen=True):
             known = {*trained.templates, *(trained.templates_without_start if saved.adds_start else ())}
             forms = (text, text.strip(), text.strip() + "\n")
             if known.isdisjoint(Content.of_text(form).sha256 for form in forms):
-                return Outcome(False, f"another template{_in(saved)} than {evidence.then}")
+                return Outcome(
+                    False, f"another template in {saved.name or saved.template_path} than {evidence.then}"
+                )
         return Outcome(True, f"the same template as {evidence.then}")
 
     def failures(self, request: Any, evidence: Setups) -> Iterable[Failure]:
