@@ -1,6 +1,7 @@
 """Every tensor must be accounted for on both sides, whatever a healthy save does to the model on the way."""
 
 import copy
+import os
 from pathlib import Path
 
 import pytest
@@ -8,13 +9,16 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import lab
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from safetensors.torch import save as to_bytes
 from torch import nn
 
 from asrun.instrument.checksums import add_on_the_device, checksums
 from asrun.instrument.shards import Piece
 from asrun_verify.storage.checksum import Checksum, checksum_of
-from runs import errors
+from runs import errors, warnings
+
+ADAPTER = "out/adapter_model.safetensors"
 
 
 def network():
@@ -126,7 +130,15 @@ def zeroed(name):
     return lambda state: state[name].view(-1)[1:3].zero_()
 
 
+def with_an_average_of_the_parameters():
+    net = trained()
+    save(
+        {"model": net.state_dict(), "ema": {name: p.detach() * 1.0001 for name, p in net.named_parameters()}}
+    )
+
+
 CASES = {
+    "a checkpoint with an average that has no buffers": (with_an_average_of_the_parameters, "confirmed", ""),
     "the whole module, with its buffers": (
         lambda: save(trained()),
         "confirmed",
@@ -213,6 +225,86 @@ def test_every_tensor_is_accounted_for(here, name):
     assert verdict == wanted, observed
     assert said in observed
     assert errors(report) == [("saved_is_live", "weights")] * (wanted == "contradicted")
+
+
+@pytest.mark.parametrize("drifts", [False, True])
+def test_statistics_that_drift_in_a_frozen_backbone_are_named(here, drifts):
+    def script():
+        net = nn.Sequential(nn.Sequential(nn.Linear(8, 40), nn.BatchNorm1d(40)), nn.Linear(40, 4))
+        torch.save(net[0].state_dict(), "backbone.pt")
+        net[0].load_state_dict(torch.load("backbone.pt"))
+        net[0].requires_grad_(False).train(drifts)
+        save(trained(net)[1].state_dict())
+
+    report, verdict, _ = recorded(script)
+    assert (verdict, errors(report)) == ("unobserved" if drifts else "confirmed", [])
+    assert any("0.1.running_mean" in each.message for each in warnings(report)) == drifts
+
+
+@pytest.mark.parametrize("drifts", [False, True])
+def test_an_adapter_needs_the_statistics_that_it_trained_with(here, drifts):
+    peft = pytest.importorskip("peft")
+
+    def script():
+        net = peft.get_peft_model(network(), peft.LoraConfig(r=2, target_modules=["0", "2"]))
+        trained(net.train(drifts)).save_pretrained("out")
+
+    _, verdict, observed = recorded(script)
+    assert (verdict, "1.running_mean" in observed) == ("contradicted" if drifts else "confirmed", drifts)
+
+
+@pytest.mark.parametrize("options", [{}, {"trainable_token_indices": [1, 2]}], ids=["plain", "tokens"])
+@pytest.mark.parametrize("is_altered", [False, True])
+def test_frozen_embeddings_that_peft_saves_beside_an_adapter(here, options, is_altered):
+    peft = pytest.importorskip("peft")
+    import transformers
+
+    def script():
+        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+        net = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes))
+        net.resize_token_embeddings(34, mean_resizing=False)
+        net = peft.get_peft_model(net, peft.LoraConfig(r=2, target_modules=["q_proj"], **options))
+        optimizer = torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], lr=0.01)
+        for _ in range(6):
+            tokens = torch.randint(4, (4, 8))
+            net(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        net.save_pretrained("out", save_embedding_layers=True)
+        if is_altered:
+            tensors = {name: each.clone() for name, each in load_file(ADAPTER).items()}
+            next(each for name, each in tensors.items() if "embed" in name and len(each) == 34)[33, 1] += 1
+            Path(ADAPTER).write_bytes(to_bytes(tensors))
+
+    _, verdict, observed = recorded(script)
+    assert verdict == ("contradicted" if is_altered else "confirmed"), observed
+
+
+@pytest.mark.parametrize("kind", ["model", "imatrix", "older"])
+def test_a_gguf_model_that_the_training_writes_beside_its_weights_is_a_gap(here, kind):
+    gguf = pytest.importorskip("gguf")
+
+    def convert():
+        writer = gguf.GGUFWriter("out/model.gguf", "llama")
+        writer.add_type("imatrix" if kind == "imatrix" else "model")
+        writer.add_tensor("output.weight", torch.ones(4, 8).numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+    def script():
+        save(trained().state_dict())
+        if kind != "older":
+            convert()
+
+    if kind == "older":
+        Path("out").mkdir()
+        assert lab.forked(convert) == [0]
+        os.utime("out/model.gguf", (0, 0))
+    _, verdict, observed = recorded(script)
+    wanted = ("unobserved", True) if kind == "model" else ("confirmed", False)
+    assert (verdict, "model.gguf was not compared" in observed) == wanted
 
 
 @pytest.mark.parametrize(

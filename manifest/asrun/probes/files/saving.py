@@ -1,5 +1,6 @@
 """Watches the calls that save weights, to record what they were given and where it goes."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -88,6 +89,10 @@ def _install_torch(torch: ModuleType) -> None:
 
 
 def _install_safetensors(module: ModuleType) -> None:
+    # If PEFT was imported before the recording began, it calls the function by a name of its own.
+    peft = sys.modules.get("peft.peft_model")
+    if peft and getattr(peft, "safe_save_file", None) is module.save_file:
+        wrap(peft, "safe_save_file", _save_file, SaveCall)
     wrap(module, "save_file", _save_file, SaveCall)
     wrap(module, "save", _save_to_bytes, SaveCall)
 

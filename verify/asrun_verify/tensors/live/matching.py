@@ -68,10 +68,16 @@ class Matcher:
         contents = (content for each in saved for content in each.contents)
         votes = Counter(index for content in contents for index in self._states_with.get(content, ()))
         state, last = (self._live.states[i] for i in (min(votes, key=lambda i: (-votes[i], i), default=0), 0))
-        if state is last:
-            return state
-        # A save takes no checksum of a frozen shard, which is then as it was at the end.
-        frozen = {n: sums for n, sums in last.sums.items() if last.tensors[n].part and n not in self._trained}
+        # A save takes no checksum of a frozen shard, which is then as it was at the end. The end takes none
+        # of an adapter's base, which is then as it was at a save after the same step.
+        frozen = {
+            name: sums
+            for other in self._live.states
+            for name, sums in other.sums.items()
+            if name in state.tensors and name not in self._trained
+            if (other is last and other.tensors[name].part)
+            or (other.step == state.step and other.tensors[name].kind == "parameter")
+        }
         return state._replace(sums=frozen | state.sums)
 
 

@@ -43,6 +43,8 @@ class LiveStates(NamedTuple):
     """The last comes first."""
     moved_buffers: set[str]
     copies: dict[Content, list[GivenCopy]]
+    cast_buffers: frozenset[str] = frozenset()
+    """Those of the moved buffers whose dtype changed, and whose values may have stayed."""
 
     @property
     def is_sharded(self) -> bool:
@@ -60,9 +62,11 @@ def live_states(record: LaunchRecord) -> LiveStates:
     states = [state for key in order for state in moments[key].states(key[1], key == final)]
     if not states:
         raise Unobserved(record.trouble(Checksums.name) or "no checksums of the trained model were taken")
-    starts = (state for key in moments if key[0] == "start" for state in moments[key].states(key[1], False))
+    starts = [state for key in moments if key[0] == "start" for state in moments[key].states(key[1], False)]
     moved = {name for start in starts for name in start.sums if _differs(name, start, states[0])}
-    return LiveStates(states, moved, copies)
+    dtypes = {(name, each.dtype) for start in starts for name, each in start.tensors.items()}
+    cast = {name for name, each in states[0].tensors.items() if (name, each.dtype) not in dtypes}
+    return LiveStates(states, moved, copies, frozenset(moved & cast))
 
 
 def _differs(name: str, first: LiveState, last: LiveState) -> bool:

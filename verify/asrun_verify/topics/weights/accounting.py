@@ -8,6 +8,7 @@ from asrun_verify.tensors.live.states import LiveStates
 from asrun_verify.tensors.names import Names, pattern_of
 from asrun_verify.tensors.trained_model import Relation, TrainedModel, is_lora
 from asrun_verify.topics.weights.holdings import Holding, holding, trained_names
+from asrun_verify.topics.weights.lost_buffers import lost_buffers
 from asrun_verify.topics.weights.saved_comparison import ReadBack, SavedComparison, compare, is_loaded_first
 from asrun_verify.values.wording import counted, listed
 
@@ -33,6 +34,7 @@ class Accounts(NamedTuple):
 class _Problem(NamedTuple):
     message: str
     is_fault: bool = False
+    warning: str | None = None
 
 
 def account(evidence: Accounts) -> SavedComparison:
@@ -51,10 +53,11 @@ def account(evidence: Accounts) -> SavedComparison:
         return sampled
     if fault := next((each.message for each in problems if each.is_fault), None):
         return SavedComparison(False, fault)
+    warning = next((each.warning for each in problems if each.warning), None)
     if sampled.doubt and not (problems and books.has_other_values):
-        return sampled
+        return sampled._replace(warning=warning)
     if problems:
-        return SavedComparison(True, f"weights in {books.main_path}", problems[0].message)
+        return SavedComparison(True, f"weights in {books.main_path}", problems[0].message, warning)
     return SavedComparison(True, books.described())
 
 
@@ -165,7 +168,12 @@ class _Books:
         for each in self._holdings:
             if id(each) not in chosen:
                 yield from (_Problem(problem.message) for problem in self._of_what_it_holds(each))
-                if holes := self._holes(each.held, each.match.state.tensors.keys() - each.held):
+                tensors = each.match.state.tensors
+                lacking = tensors.keys() - each.held
+                # An average of the parameters leaves the buffers to the model that is saved with it.
+                beside = {name for other in self._holdings if other.path == each.path for name in other.held}
+                lacking -= {name for name in beside & lacking if tensors[name].kind == "buffer"}
+                if holes := self._holes(each.held, lacking):
                     yield _Problem(f"{each.path} lacks {listed(holes, 2)}")
 
     def _of_what_it_holds(self, held: Holding) -> Iterator[_Problem]:
@@ -233,6 +241,9 @@ class _Books:
             yield _Problem(
                 f"{counted(len(trained), 'trained tensor')} not saved: {listed(trained, 2)}", is_lost
             )
+        lost = None if may_be_there else lost_buffers(self._live, frozen, self._changed)
+        if lost and lost.is_fault and is_lost:
+            yield _Problem(lost.message, is_fault=True)
         if frozen and not self._is_the_base(frozen):
             what = f"{counted(len(frozen), 'tensor')} of the model that did not train: {listed(frozen, 2)}"
             frozen_held = {
@@ -241,7 +252,9 @@ class _Books:
                 if name in tensors and tensors[name].kind == "parameter"
             }
             holes = self._holes(frozen_held, {name for name in frozen if tensors[name].kind == "parameter"})
-            yield _Problem(f"the saved weights lack {what}", is_lost and bool(holes))
+            yield _Problem(
+                f"the saved weights lack {what}", is_lost and bool(holes), lost.message if lost else None
+            )
         outside = {
             name
             for name, each in tensors.items()

@@ -1,13 +1,17 @@
 """Gathers the checksums of the saved models and of the live one, and matches them."""
 
+from contextlib import suppress
+
 from asrun_schema.probe_evidence.checksums import Checksums, Copies
 from asrun_schema.probe_evidence.weights import BaseModel, SaveCall
+from asrun_verify.artifacts.gguf_files import parts_by_model, read_model
 from asrun_verify.artifacts.saved_models import SavedModel
 from asrun_verify.context import probes
 from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import Unobserved
 from asrun_verify.record.evidence import typed
 from asrun_verify.record.file_roles import role_of
+from asrun_verify.storage.parsed_files import Files
 from asrun_verify.tensors.live.states import live_states
 from asrun_verify.tensors.merged_in_training import merge_of
 from asrun_verify.tensors.names import Names
@@ -35,7 +39,7 @@ def accounts_of(sources: Sources, read_back: ReadBack) -> Accounts:
     except Unobserved as reason:
         return Accounts(read_back, gap=str(reason))
     gap = record.trouble(Checksums.name) or record.trouble(Copies.name) or record.failures.get(SaveCall.name)
-    sources.gap = sources.gap or gap or _of_no_training(launch, trained)
+    sources.gap = sources.gap or gap or _of_no_training(launch, trained) or _of_gguf(files, trained)
     return Accounts(read_back, live, matches, merges, _base_of(sources), gap)
 
 
@@ -70,4 +74,15 @@ def _of_no_training(launch: LaunchContext, trained: TrainedModel) -> str | None:
             and Relation.UNRELATED <= max(relation(each, model) for each in trainings) <= Relation.SIMILAR
         ):
             return f"{model.path} holds weights that none of the command's trainings made"
+    return None
+
+
+def _of_gguf(files: Files, trained: TrainedModel) -> str | None:
+    """Name a GGUF model that the command wrote into the training's folder, where nothing compares it."""
+    paths = (path for path in files.tree.sizes if role_of(path) == "shipped")
+    for parts in parts_by_model(path for path in paths if path not in trained.files.older):
+        with suppress(Unobserved):
+            if read_model(files, parts).kind == "other":
+                continue
+        return f"{parts[0]} was not compared with the trained model; write it into a folder outside this one"
     return None

@@ -14,6 +14,7 @@ from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.record.file_roles import role_of
+from asrun_verify.tensors.comparison_verdicts import figures_of
 from asrun_verify.tensors.saved_weights import exported_models, newest_checkpoints
 from asrun_verify.tensors.trained_model import trained_model
 from asrun_verify.topics.weights.accounting import Accounts, account
@@ -166,7 +167,10 @@ class SavedIsTrained(Check[ReadBack], frozen=True):
 def _some_tensor_is_not_accounted_for(judged: Judged[Accounts]) -> None:
     if judged.evidence.read_back.trained is None:
         probes.latest(judged.sources, Weights)  # It raises with the reason why they were not seen.
-    _abstain(account(judged.evidence))
+    if (comparison := account(judged.evidence)).warning:
+        judged.sources.gap = comparison.doubt  # To abstain would drop the warning.
+    else:
+        _abstain(comparison)
 
 
 class SavedIsWhole(Check[Accounts], frozen=True):
@@ -194,8 +198,12 @@ class SavedIsWhole(Check[Accounts], frozen=True):
 
     def judge(self, request: Any, evidence: Accounts) -> Outcome:
         comparison = account(evidence)
-        warning = next((each.warning for each in evidence.merges.values() if each.warning), None)
-        return Outcome(comparison.agrees, comparison.observed, warning if comparison.agrees else None)
+        if not comparison.agrees:
+            return Outcome(False, comparison.observed)
+        merges = evidence.merges.values()
+        warning = comparison.warning or next((each.warning for each in merges if each.warning), None)
+        figures = next((figures_of(each.comparison) for each in merges), {})
+        return Outcome(True, comparison.observed, warning, figures)
 
     def failures(self, request: Any, evidence: Accounts) -> Iterable[Failure]:
         for name, faulty in _faulty_saves(evidence.read_back):

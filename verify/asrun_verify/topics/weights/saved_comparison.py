@@ -51,6 +51,7 @@ class SavedComparison(NamedTuple):
     observed: str
     doubt: str | None = None
     """Why an agreement does not show that they do."""
+    warning: str | None = None
 
 
 class _Related(NamedTuple):
