@@ -146,6 +146,9 @@ class Probe:
     def on_batch(self, batch: Batch) -> None:
         """A micro-batch is about to be trained on. Do not wait for the device here."""
 
+    def on_epoch_forgotten(self) -> None:
+        """The batches of the latest epoch made no update, as in a check of the memory, and are no epoch."""
+
     def on_backward(self, losses: list[Any]) -> None:
         """A backward pass is about to run. Do not wait for the device here."""
 

@@ -60,6 +60,9 @@ class Training(TrainingState):
         self._optimizers: dict[int, _OptimizerUse] = {}
         self._latest_use = _OptimizerUse(lambda: None)
         self.has_several_optimizers = False
+        self._updates_before_epoch = self._updates()
+        self.steps_span_epochs = False
+        """Whether a whole epoch of a plain loop has made no update, and left its gradients to the next."""
         self._columns = 0
         self._reported = -math.inf
         self._shapes: set[tuple[int, ...]] = set()
@@ -112,6 +115,20 @@ class Training(TrainingState):
 
     def begin_epoch(self, loader: Any) -> None:
         self.epoch, self.loader, self.wants_examples = self.epoch + 1, loader, True
+        self._updates_before_epoch = self._updates()
+
+    def _updates(self) -> tuple[int, int]:
+        """Return a value that changes with each update, whichever optimizer makes it."""
+        return self.steps, sum(use.idle for use in self._optimizers.values())
+
+    def is_epoch_without_update(self) -> bool:
+        return self.epoch > 0 and self._updates() == self._updates_before_epoch
+
+    def forget_epoch(self) -> None:
+        """Take back the latest epoch, whose batches were only a trial. The next one gets its number."""
+        self.send("on_epoch_forgotten")
+        self.examples.pop(self.epoch, None)
+        self.epoch -= 1
 
     def begin_step(self, number: int) -> None:
         """Begin a step of a framework that counts them, and that later calls `end_step`."""

@@ -139,3 +139,45 @@ def test_numbers_drawn_before_the_seed_matter_only_for_weights_that_train(bench,
         lab.save(net)
 
     assert [each.field for each in warnings(lab.record(script, {"seed": 3}))].count("seed") == late
+
+
+TRIALS = {
+    "a check of the memory": (1, 0, {}),
+    "a check that leaves zeros": (4, 0, {"set_to_none": False}),
+    "a whole pass before the training": (4, 0, {}),
+    "a whole pass after it": (0, 4, {}),
+}
+
+
+@pytest.mark.parametrize(("epochs", "verdict"), [(3, "confirmed"), (2, "contradicted")])
+@pytest.mark.parametrize("trial", TRIALS)
+def test_batches_that_reach_no_step_are_no_epoch(here, trial, epochs, verdict):
+    before, after, clearing = TRIALS[trial]
+
+    def script():
+        net, loader = torch.nn.Linear(4, 2), DataLoader(examples(), batch_size=8, shuffle=True)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        for batches, steps in [(before, False), *[(5, True)] * epochs, (after, False)]:
+            for (inputs,) in itertools.islice(loader, batches + (batches == 4)) if batches else ():
+                net(inputs).square().mean().backward()
+                if steps:
+                    optimizer.step()
+                optimizer.zero_grad(**clearing)
+        lab.save(net)
+
+    report = lab.record(script, {"epochs": 3})
+
+    assert verdicts(report)["epochs"] == verdict
+    assert errors(report) == [("epoch_count", "epochs")] * (verdict == "contradicted")
+
+
+@twin({"epochs": "epoch_count"}, {"epochs": 3})
+def test_an_epoch_whose_gradients_wait_for_a_later_step_counts(broken):
+    net, loader = torch.nn.Linear(4, 2), DataLoader(examples(), batch_size=16)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    for index, (inputs,) in enumerate((batch for _ in range(4 if broken else 3) for batch in loader), 1):
+        net(inputs).square().mean().backward()
+        if index % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    lab.save(net)

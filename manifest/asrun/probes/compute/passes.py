@@ -52,6 +52,16 @@ class TrainedParameters(Watcher):
         parameter = sys.modules["torch"].nn.Parameter
         return any(isinstance(leaf, parameter) for leaf in leaves) and self._may_have_stand_ins(model)
 
+    def are_cleared(self) -> bool:
+        """Tell whether the optimizers' parameters have no gradients, or zeros. It may wait for the device."""
+        gradients = [p.grad for p in self._held()]
+        tensor = sys.modules["torch"].Tensor
+        # Reading a sharded gradient would take a collective, so one that is there counts as kept.
+        return bool(gradients) and all(
+            each is None or (type(each) is tensor and not each.is_sparse and not each.any())
+            for each in gradients
+        )
+
     def _held(self) -> list[Any]:
         groups = (group for each in self._optimizers.values() for group in getattr(each, "param_groups", ()))
         return [p for group in groups for p in group["params"]]

@@ -44,6 +44,9 @@ class ExampleProbe(Probe):
             remembers = training.runs_loop and len(self._trained_on) < _MOST_REMEMBERED
             training.wants_examples = remembers or training.examples[batch.epoch] < _kept_of(batch.epoch)
 
+    def on_epoch_forgotten(self) -> None:
+        self._waiting = [batch for batch in self._waiting if batch.epoch != self.training.epoch]
+
     def on_read(self) -> None:
         waiting, self._waiting = self._waiting, []
         for epoch, batches in groupby(waiting, lambda batch: batch.epoch):

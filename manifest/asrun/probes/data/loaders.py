@@ -16,6 +16,7 @@ from asrun.instrument.evidence import guarded, record_effective, record_failure
 from asrun.instrument.patch import caller, package_of, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.compute.passes import TrainedParameters
 from asrun_schema.probe_evidence.data import Loader
 from asrun_schema.probe_evidence.training import Seed
 
@@ -81,9 +82,19 @@ class LoaderUse:
         if self.is_mixed:
             training.mixed_batches += 1
         if self is not training.loader or self.trained_epoch != self.epochs:
+            if training.is_epoch_without_update():
+                self._settle_epoch_without_update(training)
             self.trained_epoch = self.epochs
             training.begin_epoch(self)
         training.feed(batch, self.fetched_at)
+
+    def _settle_epoch_without_update(self, training: "Training") -> None:
+        """Forget the last epoch if the loader starts over in its middle, or its gradients were cleared."""
+        is_abandoned = self is training.loader and self.exhausted < (self.trained_epoch or 0)
+        if is_abandoned or SESSION.watcher(TrainedParameters).are_cleared():
+            training.forget_epoch()
+        else:
+            training.steps_span_epochs = True
 
     def begin_iterating(self) -> None:
         self._left, self.drawn_before = self.batches_an_epoch or 0, self.drawn()
