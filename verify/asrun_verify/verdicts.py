@@ -66,6 +66,8 @@ class PairReport(msgspec.Struct):
     """Whether a bug in a built-in check kept it from judging."""
     never_reached: bool = False
     """Whether it is unobserved because the run never came to the point at which the setting acts."""
+    next_step: str | None = None
+    """What to do about this contradiction, if that is not what the check says in general."""
 
 
 class FieldReport(msgspec.Struct):

@@ -82,6 +82,8 @@ class Dropout(ProbeEvidence):
     """Its probabilities, in the adapter ("lora") and in the rest of what trains ("model")."""
     passes: int
     active: int
+    names: list[str] = []
+    """The names under which the model and its config keep dropout. Only the first report lists them."""
 
 
 class DropoutApplied(ProbeEvidence):
@@ -98,5 +100,9 @@ class DropoutApplied(ProbeEvidence):
     """Those that may have acted: they ran with no gradient to follow, or chanced to drop nothing."""
     by_hand: list[float] = []
     """Those that a module keeps as a number, while other code than torch's dropout drew random numbers."""
+    drew: bool = False
+    """Whether other code than torch's dropout drew random numbers, or may have in a loader's workers."""
+    in_eval_mode: bool = False
+    """Whether a module that trains was in eval mode."""
     hidden: bool = False
     """Whether a compiled region or a custom autograd function may hold more."""

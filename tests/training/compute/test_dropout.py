@@ -151,3 +151,60 @@ def test_a_model_can_be_scripted_and_traced_while_its_dropout_is_watched(here):
 
     assert verdicts(lab.record(script, {"drop_rate": RATE}))["drop_rate"] == "confirmed"
     assert set(Path("exports").read_text().splitlines()) == {"True 5"}
+
+
+def advice(report):
+    return " ".join(each.next_step for each in report.findings if each.severity == "error")
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+@pytest.mark.parametrize("key", ["module_dropout", "rank_dropout"])
+def test_an_adapter_that_drops_by_a_draw_of_its_own(bench, key, mode):
+    peft = pytest.importorskip("peft")
+
+    def script():
+        config = peft.LoKrConfig(r=2, target_modules=["q_proj", "v_proj", "down_proj"], **{key: 0.1})
+        lab.loop(peft.get_peft_model(lab.model(), config).train(mode == "train"), epochs=1)
+
+    report = lab.record(script)
+
+    assert verdicts(report)[f"adapter.{key}"] == ("unobserved" if mode == "train" else "contradicted")
+    assert ("model.train()" in advice(report)) == (mode == "eval")
+
+
+def skips_a_layer(net, hidden, _):
+    return net.dropout(hidden if torch.rand(()) < RATE else hidden + hidden.tanh())
+
+
+@pytest.mark.parametrize(
+    ("key", "middle", "kept", "verdict"),
+    [
+        ("drop_rate", skips_a_layer, {"layerdrop": RATE}, "unobserved"),
+        ("layer_dropout", skips_a_layer, {}, "unobserved"),
+        ("layer_dropout", skips_a_layer, {"layer_dropout": 0.5}, "contradicted"),
+        ("layer_dropout", lambda net, h, _: net.dropout(h), {"layer_dropout": RATE}, "contradicted"),
+        ("layer_dropout", lambda net, h, _: net.dropout(h), {}, "contradicted"),
+        ("dropout", skips_a_layer, {}, "contradicted"),
+    ],
+    ids=["kept", "in the script", "kept as another", "kept and unused", "unused", "the layers' own rate"],
+)
+def test_a_rate_that_no_dropout_layer_has(here, key, middle, kept, verdict):
+    def script():
+        net = Net(middle, nn.Dropout(0.0 if key == "drop_rate" else 0.1))
+        vars(net).update(kept)
+        train(net)
+
+    report = lab.record(script, {key: RATE})
+
+    assert verdicts(report)[key] == verdict
+    assert "model.train()" not in advice(report)
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_training_mode_is_advised_only_to_a_model_in_eval_mode(here, mode):
+    report = lab.record(
+        lambda: train(Net(lambda net, h, _: h, layer()).train(mode == "train")), {"dropout": RATE}
+    )
+
+    assert errors(report) == [("dropout_active", "dropout")]
+    assert ("model.train()" in advice(report)) == (mode == "eval")

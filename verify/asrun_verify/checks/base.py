@@ -93,6 +93,10 @@ class Check(msgspec.Struct, Generic[Evidence], frozen=True, omit_defaults=True, 
         other = another(request)
         yield Failure(f"a configured value of {shown(other)}", other, evidence)
 
+    def advice(self, evidence: Evidence) -> str | None:
+        """Say what to do about a contradiction, if this evidence calls for other advice than `next_step`."""
+        return None
+
     def is_final(self, sources: Sources) -> bool:
         """Tell whether a contradiction in a launch that is under way is one that no later step can clear."""
         return False

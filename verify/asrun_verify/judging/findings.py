@@ -57,7 +57,7 @@ def _contradictions(field: FieldReport) -> Iterator[Finding]:
     for pair in {pair.check: pair for pair in field.pairs if pair.verdict == "contradicted"}.values():
         asked = f"configured {shown(unpack(field.asked))}, observed " if field.asked is not None else ""
         try:
-            next_step = find(pair.check).next_step
+            next_step = pair.next_step or find(pair.check).next_step
         except Unobserved:
             next_step = CODES[pair.check].next_step
         yield _about(field, pair, pair.check, f"{field.name}: {asked}{pair.observed}", next_step)
@@ -88,8 +88,12 @@ def _gap(field: FieldReport, severity: Severity) -> Finding:
 
 
 def _warnings(fields: list[FieldReport]) -> Iterator[Finding]:
+    """Make a finding of each warning, unless an error on the same field says just that."""
     for field in fields:
-        checks = {pair.warning: pair.check for pair in reversed(field.pairs) if pair.warning}
+        said = {pair.observed for pair in field.pairs if pair.verdict == "contradicted"}
+        checks = {
+            pair.warning: pair.check for pair in reversed(field.pairs) if pair.warning not in {None, *said}
+        }
         for warning, check in reversed(checks.items()):
             yield Finding(check, "warning", f"{field.name}: {warning}", field.verdict, field.name)
 

@@ -158,6 +158,7 @@ def judge_pair(check: Check[Any], asked: Field, context: LaunchContext) -> PairR
             reason(Judged(check, sources, evidence, outcome))
         verdict, observed = _verdict(check, sources, evidence, outcome, guard)
         figures = pack(outcome.figures)
+        advice = check.advice(evidence) if verdict == "contradicted" else None
     except NotApplicable:
         return None
     except CannotJudge:
@@ -169,8 +170,9 @@ def judge_pair(check: Check[Any], asked: Field, context: LaunchContext) -> PairR
         if not isinstance(error, (Unobserved, Unreadable, OSError)):
             _crashed(pair, check, error)
         return pair
+    cited = "; ".join(sources.cited)
     return PairReport(
-        check.id, verdict, observed, "; ".join(sources.cited), asked.launch, guard, outcome.warning, figures
+        check.id, verdict, observed, cited, asked.launch, guard, outcome.warning, figures, next_step=advice
     )
 
 

@@ -11,6 +11,7 @@ from asrun.instrument.probe import FIRST_STEPS, Moment, Probe
 from asrun.instrument.session import SESSION
 from asrun.probes.compute.dropout_calls import DropoutCalls
 from asrun.probes.compute.dropout_nodes import DropoutNodes
+from asrun.probes.compute.kept_rates import KeptRates
 from asrun_schema.probe_evidence.compute import Dropout, DropoutApplied
 
 _LAYER = torch.nn.modules.dropout._DropoutNd
@@ -29,13 +30,13 @@ class _Dropouts:
 
     def __init__(self, model: Any) -> None:
         found: dict[str, dict[Any, float]] = {"lora": {}, "model": {}, "path": {}, "stated": {}}
-        for parent in model.modules():
-            if any(p.requires_grad for p in parent.parameters()):
-                for child in _of_adapters(parent):
-                    found["lora"][child] = getattr(child, "p", 0.0)
-                for module in (parent, *parent.children()):
-                    if module not in found["lora"] and (known := _dropout_of(module)):
-                        found[known.kind][module] = known.rate
+        trained = [module for module in model.modules() if any(p.requires_grad for p in module.parameters())]
+        for parent in trained:
+            for child in _of_adapters(parent):
+                found["lora"][child] = getattr(child, "p", 0.0)
+            for module in (parent, *parent.children()):
+                if module not in found["lora"] and (known := _dropout_of(module)):
+                    found[known.kind][module] = known.rate
         self.rates = {part: sorted(set(rates.values())) for part, rates in found.items() if rates}
         used = [weakref.ref(m) for rates in found.values() for m, rate in rates.items() if rate]
         self.watched = used[:: max(1, len(used) // 4)]
@@ -45,6 +46,9 @@ class _Dropouts:
         """The rates that have not been seen to act yet, each with whether it is LoRA's."""
         self.numbers = {rate for rates in found.values() for m, rate in rates.items() if not _is_torchs(m)}
         """The rates that other code than torch's layers may apply in its own way."""
+        self.trained = [*map(weakref.ref, trained)]
+        # Where layers have dropout, a config's numbers are those that the layers were to be built with.
+        self.kept = KeptRates(trained, trusts_configs=not used)
 
 
 def _is_torchs(module: Any) -> bool:
@@ -86,9 +90,13 @@ class _WatchedStep:
         self.steps_before, self._dropouts = steps_before, dropouts
         self._sought = {rate for _, rate in dropouts.unseen}
         self._nodes, self._passes = DropoutNodes(), 0
-        self.calls = DropoutCalls(watches_draws=bool(self._sought & dropouts.numbers))
+        self.calls = DropoutCalls()
+        self._in_eval_mode, self._switched_on = False, set[float]()
 
     def before_backward(self, losses: list[Any]) -> None:
+        if not self._passes:
+            self._in_eval_mode = not all(getattr(each(), "training", True) for each in self._dropouts.trained)
+            self._switched_on = self._dropouts.kept.in_training_mode()
         self._passes += 1
         self.calls.before_backward()
         # The generators of other devices are not watched.
@@ -107,12 +115,15 @@ class _WatchedStep:
         model = {rate for rate, layer in calls.reached_loss if layer not in dropouts.of_lora}
         model |= (masked | self._nodes.fused) - (lora - model)
         dropouts.unseen -= {(True, rate) for rate in lora} | {(False, rate) for rate in model}
+        by_hand = (self._sought & dropouts.numbers) | self._switched_on
         return DropoutApplied(
             sorted(model),
             sorted(lora),
             discarded=sorted(called - model - lora),
             unsure=sorted(({rate for rate, _ in calls.untraced} | only_scaled) - model - lora),
-            by_hand=sorted(self._sought & dropouts.numbers) if calls.drew_elsewhere else [],
+            by_hand=sorted(by_hand) if calls.drew_elsewhere else [],
+            drew=calls.drew_elsewhere or calls.loader_drew,
+            in_eval_mode=self._in_eval_mode,
             hidden=self._nodes.hidden,
         )
 
@@ -160,7 +171,8 @@ class DropoutProbe(Probe):
         if dropouts is None:
             return
         if passes := training.all_passes - self._reported:
-            emit(Dropout(dropouts.rates, passes, self._active), "the modules at each backward pass")
+            names, dropouts.kept.names = dropouts.kept.names, []
+            emit(Dropout(dropouts.rates, passes, self._active, names), "the modules at each backward pass")
             self._reported, self._active = training.all_passes, 0
         if moment is not Moment.CHECKPOINT:
             self._stop_watching()

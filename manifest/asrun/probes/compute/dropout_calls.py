@@ -29,7 +29,7 @@ class DropoutCalls:
 
     current: ClassVar["DropoutCalls | None"] = None
 
-    def __init__(self, watches_draws: bool) -> None:
+    def __init__(self) -> None:
         self.differentiable: set[Call] = set()
         """The calls on a tensor that needs a gradient."""
         self.reached_loss: set[Call] = set()
@@ -38,13 +38,14 @@ class DropoutCalls:
         self._results: list[tuple[Call, StorageWeakRef]] = []
         self.drew_elsewhere = False
         """Whether other code than torch's dropout and the data loader drew random numbers."""
-        self._generators = _generator_states() if watches_draws else None
+        self.loader_drew = False
+        """Whether the data loader drew random numbers, or has workers that may have."""
+        self._generators: list[Any] | None = _generator_states()
         DropoutCalls.current = self
         vars(torch._VF).update(_watched_kernels())
         self._fetch = _BaseDataLoaderIter.__next__
-        self._watched_fetch = watched(self._fetch, self._explaining_draws, DropoutApplied)
-        if watches_draws:
-            _BaseDataLoaderIter.__next__ = self._watched_fetch
+        self._watched_fetch = watched(self._fetch, self._fetching, DropoutApplied)
+        _BaseDataLoaderIter.__next__ = self._watched_fetch
 
     def close(self) -> None:
         DropoutCalls.current, self._generators = None, None
@@ -74,7 +75,13 @@ class DropoutCalls:
             self._results = [each for each in self._results if not each[1].expired()]
             self._results.append((call, StorageWeakRef(result.untyped_storage())))
 
-    def _explaining_draws(self, *_: Any, **__: Any) -> Any:
+    def _fetching(self, iterator: Any) -> Watch:
+        self._look_for_draws()
+        before = self._generators
+        yield from self._explaining_draws()
+        self.loader_drew |= before != self._generators or bool(getattr(iterator, "_num_workers", 0))
+
+    def _explaining_draws(self) -> Any:
         """Watch a call whose random numbers are known to be no dropout that is written by hand."""
         self._look_for_draws()
         result = yield

@@ -137,6 +137,27 @@ def _may_have_acted_unseen(judged: Judged[DropoutInUse]) -> None:
         raise Unobserved(f"{observed}, but {sources.gap}")
 
 
+def _may_act_by_another_draw(judged: Judged[DropoutInUse]) -> None:
+    """Abstain on a rate that no layer has, if random numbers were drawn by code that may have been given it.
+
+    That is a module which keeps the rate. For a key that only ends like a dropout's, and that the model does
+    not know, it is any code: the loop or the dataset may drop words or captions.
+    """
+    sources, watched, rate = judged.sources, judged.evidence.watched, number(judged.sources.request)
+    if not rate or _has(judged.evidence.rates, rate):
+        return
+    key = sources.field.name.rpartition(".")[2].lower()
+    is_known = any(name.startswith(key) for name in probes.every(sources, Dropout)[0].names)
+    is_kept = bool(watched) and all(_has(step.by_hand, rate) for step in watched)
+    if not sources.field.setting and not watched:
+        raise Unobserved(f"no dropout layer has {shown(rate)}, and no step was watched for other uses of it")
+    if is_kept or (not (sources.field.setting or is_known) and all(step.drew for step in watched)):
+        raise Unobserved(
+            f"no dropout layer has {shown(rate)}, but other code drew random numbers, and may drop in its "
+            "own way"
+        )
+
+
 class DropoutActs(DropoutActive, frozen=True):
     """Dropout at the configured rate ran, its result reached the loss, and it was switched on at most
     backward passes.
@@ -151,14 +172,14 @@ class DropoutActs(DropoutActive, frozen=True):
         "goes around or whose result it throws away."
     )
     cannot_see = (
-        "Dropout inside a compiled region or a custom autograd function, and which of two places with the "
-        "same rate applied it."
+        "Dropout inside a compiled region or a custom autograd function, a rate that skips modules or layers "
+        "by a random draw, and which of two places with the same rate applied it."
     )
     next_step = (
-        "See that the forward pass uses the dropout's result, and call `model.train()` before each epoch: "
-        "`from_pretrained` and evaluation leave the model in eval mode."
+        "See that the rate reaches the model's layers when they are built, and that the forward pass uses "
+        "their result."
     )
-    excuses = (_may_act_elsewhere, _may_have_acted_unseen)
+    excuses = (_may_act_elsewhere, _may_act_by_another_draw, _may_have_acted_unseen)
 
     def gather(self, sources: Sources) -> DropoutInUse:
         seen, part = super().gather(sources), _PARTS.get(sources.field.setting or "", "model")
@@ -193,6 +214,12 @@ class DropoutActs(DropoutActive, frozen=True):
         yield from super().failures(request, evidence)
         if not _is_off_as_configured(request, evidence.rates):
             yield Failure("dropout that never ran", request, evidence._replace(applied=[]))
+
+    def advice(self, evidence: DropoutInUse) -> str | None:
+        """Advise training mode only if the model was seen in eval mode."""
+        was_off = any(evidence.rates) and evidence.active <= _MOSTLY * evidence.passes
+        was_in_eval_mode = was_off or any(step.in_eval_mode for step in evidence.watched)
+        return DropoutActive.next_step if was_in_eval_mode else None
 
     def is_final(self, sources: Sources) -> bool:
         """Call only a wrong mode or rate final: a later step may still come by the dropout."""
