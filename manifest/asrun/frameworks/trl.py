@@ -9,11 +9,12 @@ from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.data.data_sources import files_in
+from asrun.probes.tokens.data_roles import DataRoles
 from asrun.probes.tokens.templates import TemplateRenderer, squeezed
 from asrun.recorder.setting_request import Meaning
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.data import PreparedRows
-from asrun_schema.probe_evidence.tokens import Template
+from asrun_schema.probe_evidence.tokens import OtherRoles, Template
 
 _WHERE = "SFTTrainer's prepared examples"
 _EXAMPLES_COMPARED = 64
@@ -55,6 +56,9 @@ class SftPreparation(Watcher):
     ) -> Watch:
         """Record how many rows a dataset gave, and whether they were packed or shuffled."""
         self._prepared += 1
+        if label == "train" and getattr(args, "assistant_only_loss", False):
+            with guarded(OtherRoles):
+                SESSION.watcher(DataRoles).note_dataset(dataset)
         result = yield
         if not hasattr(dataset, "__len__") or not len(result):
             return

@@ -119,12 +119,21 @@ class Turns(ProbeEvidence):
 
 
 class OtherRoles(ProbeEvidence):
-    """The turns of the `user`, the `system` and each `tool` that were fed since the last such observation."""
+    """The turns of others than the assistant that were fed since the last such observation, by role.
+
+    Roles that the template sets off alike count together, under their names joined by `|`.
+    """
 
     name = "probe.other_roles"
     turns: dict[str, int]
     with_loss: dict[str, int]
     """The turns in which most of what is said carries loss."""
+    untold: list[str] = []
+    """The roles of the data whose turns cannot be told from the assistant's, and so are not counted."""
+    unsure: list[str] = []
+    """The roles that stand where the assistant's own thought or its call of a tool would."""
+    roles_unknown: bool = False
+    """Whether no conversation of the data was seen, so that only the usual roles were sought."""
 
 
 class NamedTemplate(ProbeEvidence):

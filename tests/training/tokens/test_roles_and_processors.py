@@ -11,6 +11,7 @@ import lab
 import transformers
 
 import asrun
+from asrun.probes.tokens.data_roles import DataRoles
 from asrun.probes.tokens.roles import RoleFinder
 from asrun.probes.tokens.templates import squeezed
 from runs import errors, pairs, verdicts
@@ -51,6 +52,53 @@ def test_only_the_assistant_carries_loss(bench, marked, blamed):
     assert all(blamed in each.message for each in report.findings if each.severity == "error")
 
 
+def template_with(header, marked):
+    """The user, the system and tools get one header, the assistant its own, and any other role this one."""
+    return (
+        "{% for m in messages %}<start> {{ 'user' if m.role in ['user', 'system', 'tool'] else 'assistant' "
+        f"if m.role == 'assistant' else '{header}' }}}} {{% if {marked} %}}"
+        "{% generation %}{{ m.content }} <end>{% endgeneration %}{% else %}{{ m.content }} <end>{% endif %} "
+        "{% endfor %}{% if add_generation_prompt %}<start> assistant {% endif %}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("roles", "header", "marked", "verdict", "said"),
+    [
+        ("assistant observation", "Q", "m.role == 'assistant'", "confirmed", "16 user turns"),
+        ("assistant observation", "Q", "m.role != 'user'", "contradicted", "4 of 4 `observation` turns"),
+        ("assistant ipython", "assistant", "m.role != 'user'", "unobserved", "`ipython` cannot be told"),
+        ("function_call tool", "Q", "m.role not in ['user', 'tool']", "unobserved", "thought or call"),
+    ],
+    ids=["healthy", "results carry loss", "set off like the assistant", "the assistant's own call"],
+)
+def test_roles_that_only_the_data_names(bench, roles, header, marked, verdict, said):
+    def script():
+        tok, rows = lab.tokenizer(), lab.tiny.chats(16)
+        tok.chat_template = template_with(header, marked)
+        for row in rows[3::4]:
+            row["messages"][1:1] = [{"role": role, "content": "one two three"} for role in roles.split()]
+        options = {"assistant_only_loss": True, "max_steps": 2, "per_device_train_batch_size": 8}
+        lab.finish(lab.sft(data=datasets.Dataset.from_list(rows), parts={"processing_class": tok}, **options))
+
+    (field,) = (each for each in lab.record(script).fields if each.name == "assistant_only_loss")
+
+    assert field.verdict == verdict
+    assert said in next(pair.observed for pair in field.pairs if pair.check == "other_roles_masked")
+
+
+def test_the_roles_of_a_dataset_are_read_without_rendering_it():
+    talks = [["human", "gpt"], ["system", "human", "function_call", "observation", "gpt"]]
+    rows = [{"id": [1], "talk": [{"from": role, "value": "so"} for role in talk]} for talk in talks]
+    data = DataRoles()
+
+    data.note_dataset(datasets.Dataset.from_list(rows))
+
+    others, assistants, unsure = data.speakers()
+    assert set(others) == {"system", "human", "function_call", "observation"}
+    assert (assistants, unsure) == ({"assistant", "gpt"}, {"function_call"})
+
+
 @pytest.mark.parametrize("family", ["qwen3", "llama3_1", "gptoss"])
 def test_the_turns_of_real_templates_are_found(family):
     path = Path(trl.__file__).parent / "chat_templates" / f"{family}.jinja"
@@ -78,8 +126,13 @@ def test_the_turns_of_real_templates_are_found(family):
     ]
     text = squeezed(render(messages))
 
-    found = [(role, text[start:end]) for role, start, end in RoleFinder([render], squeezed).turns(text)]
+    data = DataRoles()
+    data.note_conversations([messages])
+    finder = RoleFinder([render], squeezed, data.speakers())
 
+    found = [(role, text[start:end]) for role, start, end in finder.turns(text)]
+
+    assert not finder.untold
     assert [each for each in found if each[0] != "system"] == [
         (role, squeezed(words)) for role, words in said if role != "assistant"
     ]

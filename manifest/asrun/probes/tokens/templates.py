@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from asrun.instrument.evidence import emit, guarded, log
 from asrun.instrument.patch import watched
 from asrun.instrument.registry import Hook
-from asrun.instrument.session import Watcher
+from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.tokens.data_roles import DataRoles
 from asrun.recorder.stamps import is_worker
 from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
 from asrun_schema.values import Content
@@ -140,6 +141,8 @@ class TemplateRenderer(Watcher):
         """Count a use of the template, and report it once it is more than a glance."""
         self.renders += 1
         encoding = bool(self._encoding_depth) or is_worker()
+        if not self._is_scoring and (encoding or not self.paused):
+            SESSION.watcher(DataRoles).note_conversations(conversations)
         if not self._is_scoring and (encoding or not (self.paused or log().step)):
             use = _TemplateUse(os.getpid(), log().stamp.id, chat_template)
             before = self._uses[use]

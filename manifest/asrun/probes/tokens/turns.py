@@ -15,7 +15,8 @@ from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
 from asrun.probes.randomness import undisturbed
-from asrun.probes.tokens.roles import Render, RoleFinder
+from asrun.probes.tokens.data_roles import DataRoles
+from asrun.probes.tokens.roles import Render, RoleFinder, published
 from asrun.probes.tokens.templates import TemplateRenderer, squeezed
 from asrun.probes.tokens.token_counts import texts_of
 from asrun_schema.probe_evidence.base import effective
@@ -64,6 +65,9 @@ class TurnProbe(Probe):
         self._has_looked = False
         self._marker: _Marker | None = None
         self._roles: RoleFinder | None = None
+        self._data = SESSION.watcher(DataRoles)
+        self._pairs_known = 0
+        """How many pairs of roles the data had shown when the turns were learnt. A stream may add more."""
         self._limit: int | None = None
         self._system: Any = None
         """The configured system prompt, until it has been found."""
@@ -79,6 +83,9 @@ class TurnProbe(Probe):
         waiting, self._waiting = self._waiting, []
         if waiting and not self._has_looked:
             self._look_at_settings()
+        elif waiting and self._roles and len(self._data.pairs) > self._pairs_known:
+            self._roles = self._find_roles()
+            vars(self).pop("_encoder", None)
         for batch in waiting if self._marker or self._roles else ():
             for ids, labels in texts_of(batch.parts[0]):
                 self._add(ids, labels)
@@ -87,7 +94,11 @@ class TurnProbe(Probe):
         if self._turns.texts:
             emit(self._turns, "the examples fed")
         if self._roles and (self._others or moment is Moment.LAST):
-            emit(OtherRoles(dict(self._others), dict(+self._others_with_loss)), "the examples fed")
+            seen = OtherRoles(dict(self._others), dict(+self._others_with_loss))
+            seen.untold = sorted(set(map(published, self._roles.untold)))
+            seen.unsure = sorted(set(map(published, self._data.speakers().unsure)))
+            seen.roles_unknown = not self._pairs_known
+            emit(seen, "the examples fed")
         self._turns, self._others, self._others_with_loss = Turns(), Counter(), Counter()
 
     def _look_at_settings(self) -> None:
@@ -100,6 +111,7 @@ class TurnProbe(Probe):
                 self._limit = count(value_of("max_length", requests))
                 self._system = value_of("system_prompt", requests)
             if value_of("assistant_only_loss", requests) is True:
+                self._data.note_dataset(self.training.dataset())
                 self._roles = self._find_roles()
             vars(self).pop("_encoder", None)
         if not self._marker and not self._roles:
@@ -127,7 +139,9 @@ class TurnProbe(Probe):
         configured = renderer.text_of(value_of("chat_template", self.training.requests))
         known = (configured, vars(tokenizer).get("chat_template"), *renderer.rendered())
         templates = {each for each in known if isinstance(each, str)}
-        return RoleFinder((partial(renderer.render, each, tokenizer) for each in templates), self._as_fed)
+        renderers = (partial(renderer.render, each, tokenizer) for each in templates)
+        self._pairs_known = len(self._data.pairs)
+        return RoleFinder(renderers, self._as_fed, self._data.speakers())
 
     def _find_marker(self) -> _Marker:
         """Find the marker of the framework's own template, or else that of the configured one.
