@@ -10,7 +10,7 @@ from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
 from asrun.instrument.tensors import is_whole, parameters_of, sampled, samples_of
 from asrun.probes.optimizer.schedulers import Optimizers
-from asrun_schema.probe_evidence.resuming import SavedState, Snapshot, StartingState
+from asrun_schema.probe_evidence.resuming import SavedState, SavedWeights, Snapshot, StartingState
 from asrun_verify.artifacts import fingerprint
 
 _MOST_OPTIMIZERS = 8
@@ -27,7 +27,7 @@ class _Followed(NamedTuple):
 class ResumeProbe(Probe):
     """Looks at each optimizer before its first update, and at all of them at each save, but at no step."""
 
-    evidence = (StartingState, SavedState)
+    evidence = (StartingState, SavedState, SavedWeights)
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
@@ -54,6 +54,22 @@ class ResumeProbe(Probe):
         known = set(map(id, own))
         others = [] if optimizer is None else [p for p in parameters_of(optimizer) if id(p) not in known]
         return own + others if is_first else others
+
+    def on_saved_tensors(self, given: list[tuple[str, Any]]) -> None:
+        """Record whether a save has the trained weights, and what else could be loaded in their place."""
+        optimizers = (each.optimizer() for each in self._followed)
+        held = [p for index, each in enumerate(optimizers) for p in self._parameters(each, not index)]
+        trained = [p for p in held if p.requires_grad and is_whole(p)]
+        shapes, places = {p.shape for p in trained}, {p.data_ptr() for p in held if is_whole(p)}
+        alike = {t.data_ptr(): t for _, t in given if is_whole(t) and t.shape in shapes}
+        if not alike:
+            return
+        copies = set(_samples([t for place, t in alike.items() if place not in places]).values())
+        absent = _samples([p for p in trained if p.data_ptr() not in alike]).values()
+        others = copies - set(_samples(held).values()) if copies else set()
+        emit(
+            SavedWeights(self.training.log.steps_done, copies.issuperset(absent), sorted(others)), "the save"
+        )
 
     def on_save(self) -> None:
         training = self.training

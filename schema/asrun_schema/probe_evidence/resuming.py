@@ -40,3 +40,14 @@ class SavedState(ProbeEvidence):
     """The examples that the last of those had fed to this rank."""
     ran_out: bool = False
     """Whether the loader had come to its end in that pass."""
+
+
+class SavedWeights(ProbeEvidence):
+    """What one call that saved tensors was given in the shapes of the trained parameters."""
+
+    name = "probe.saved_weights"
+    step: int
+    has_trained: bool
+    """Whether it had every trained parameter as it then was."""
+    others: list[str] = []
+    """The digest of a sample of each tensor that no parameter was equal to, such as an average."""

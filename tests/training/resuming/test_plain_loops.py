@@ -194,3 +194,45 @@ def test_a_resume_of_a_launch_with_no_record_leaves_its_length_open(here):
     assert lab.forked(functools.partial(train, stop=16, kind="momentum")) == [1]
     report = launch(kind="momentum")
     assert (report.ok, verdicts(report)["epochs"]) == (True, "unobserved")
+
+
+def with_an_average(saves, loads):
+    """Stop after step 8 if `loads` is None, and otherwise go on with that part of the checkpoint."""
+    torch.manual_seed(0)
+    net, inputs = torch.nn.Linear(6, 6), torch.randn(8, 6)
+    optimizer = torch.optim.Adam(net.parameters(), lr=0.01)
+    average = {name: value.clone() for name, value in net.state_dict().items()}
+    if loads:
+        optimizer.load_state_dict(torch.load("out/last.pt")["optimizer"])
+        net.load_state_dict(torch.load("out/last.pt")[loads])
+    for _ in range(8):
+        (net(inputs) - inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        average = {name: value.lerp(net.state_dict()[name], 0.1) for name, value in average.items()}
+    if loads:
+        return lab.save(net)
+    os.makedirs("out", exist_ok=True)
+    parts = {"model": net.state_dict(), "average": average, "optimizer": optimizer.state_dict()}
+    torch.save({name: parts[name] for name in [*saves.split(), "optimizer"]}, "out/last.pt")
+    return crash()
+
+
+@pytest.mark.parametrize(
+    ("saves", "loads", "verdict"),
+    [
+        ("model average", "model", "confirmed"),
+        ("model average", "average", "contradicted"),
+        ("average", "average", "unobserved"),
+    ],
+)
+def test_a_checkpoint_with_averaged_weights(here, saves, loads, verdict):
+    lab.record(functools.partial(with_an_average, saves, None), {"lr": 0.01}, status=1)
+    report = lab.record(functools.partial(with_an_average, saves, loads), {"lr": 0.01})
+    assert verdicts(report)["resume.weights"] == verdict
+
+
+def test_an_error_is_not_repeated_as_a_warning(here):
+    launch(stop=12)
+    report = launch(loses="place")
+    assert [each.severity for each in report.findings if each.field == "resume.data"] == ["error"]

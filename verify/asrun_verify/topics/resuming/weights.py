@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence.resuming import SavedState, Snapshot, StartingState
+from asrun_schema.probe_evidence.resuming import SavedState, SavedWeights, Snapshot, StartingState
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes, resumes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.record.states import saved_weights, starting_state
+from asrun_verify.record.evidence import LaunchRecord
+from asrun_verify.record.states import of_lowest_rank, saved_weights, starting_state
 from asrun_verify.values.wording import counted
 
 _FEWEST_VALUES = 16
@@ -26,11 +27,13 @@ class LoadedWeights(NamedTuple):
     """Those that have the very values with which the training once began."""
     are_unrelated: bool = False
     """Whether a network's weights do not even resemble the saved ones, as after a new random start."""
+    swapped: int = 0
+    """Those that began as another tensor of the checkpoint, although it held the trained ones too."""
 
 
 def _may_be_another_form(judged: Judged[LoadedWeights]) -> None:
     """Abstain on weights that are only not the same, such as an average or an earlier copy that was saved."""
-    if not (judged.evidence.untrained or judged.evidence.are_unrelated):
+    if not (judged.evidence.untrained or judged.evidence.are_unrelated or judged.evidence.swapped):
         raise Unobserved(f"{judged.outcome.observed}, and they may have been saved in another form")
 
 
@@ -38,9 +41,14 @@ class WeightsLoaded(Check[LoadedWeights], frozen=True):
     """A resumed launch began with every parameter that had been trained, as it was at the checkpoint."""
 
     id = "weights_loaded"
-    rules_out = "A resume that restores the optimizer or the step, and leaves out the model or a part of it."
+    rules_out = (
+        "A resume that restores the optimizer or the step, and leaves out the model or a part of it, or "
+        "loads the checkpoint's averaged weights over it."
+    )
     cannot_see = "Buffers, sharded parameters, and a checkpoint whose saving was not seen."
-    next_step = "Load the checkpoint's weights into the model that is trained, with `strict=True`."
+    next_step = (
+        "Load the checkpoint's weights into the model that is trained, with `strict=True`, and no others."
+    )
     excuses = (_may_be_another_form,)
 
     def gather(self, sources: Sources) -> LoadedWeights:
@@ -63,17 +71,34 @@ class WeightsLoaded(Check[LoadedWeights], frozen=True):
             if not each.is_loaded
         )
         loaded, step = sum(each.is_loaded for each in found), resumes.steps_before(context)
-        return LoadedWeights(step, len(found), loaded, untrained, _are_unrelated(start, saved))
+        others = _saved_beside(context.earlier.record, saved.step)
+        swapped = sum(
+            each.optimizer < len(start) and start[each.optimizer].weights.get(each.place) in others
+            for each in found
+            if not each.is_loaded
+        )
+        return LoadedWeights(step, len(found), loaded, untrained, _are_unrelated(start, saved), swapped)
 
     def judge(self, request: Any, evidence: LoadedWeights) -> Outcome:
         step, trained, loaded, *_ = evidence
         observed = (
             f"a start with {loaded:,} of {counted(trained, 'trained tensor')} as saved after step {step:,}"
         )
+        if evidence.swapped:
+            observed += (
+                f"; {evidence.swapped:,} began as other tensors of that checkpoint, such as an average"
+            )
         return Outcome(loaded == trained, observed)
 
     def failures(self, request: Any, evidence: LoadedWeights) -> Iterable[Failure]:
         yield Failure("a tensor that was not loaded", request, evidence._replace(loaded=evidence.trained - 1))
+
+
+def _saved_beside(record: LaunchRecord, step: int) -> set[str]:
+    """Return the samples of the other tensors that were saved at a step, if the trained ones were too."""
+    saves = [each for each in of_lowest_rank(record, SavedWeights) if each.step == step]
+    has_trained = any(each.has_trained for each in saves)
+    return {sample for each in saves for sample in each.others} if has_trained else set()
 
 
 def _are_unrelated(start: list[Snapshot], saved: SavedState) -> bool:
