@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+import asrun
 from asrun.ablate import printed
 from asrun.ablate.changes import ValueChange
 from asrun.ablate.messages import Key
@@ -87,6 +88,11 @@ torch.save(net.state_dict(), "out/model.pt")
 """
 
 
+def unread_keys():
+    findings = [each for each in asrun.verify("out").findings if each.code == "unread"]
+    return [name for each in findings for name in each.fields or [each.field]]
+
+
 def test_experiments_from_the_command_to_the_report(here, monkeypatch):
     pytest.importorskip("torch")
     from trying import ablate, record, verdicts, write
@@ -107,9 +113,11 @@ def test_experiments_from_the_command_to_the_report(here, monkeypatch):
     assert ["acts", "weight"] in map(
         str.split, record(here, "train.py --config job.yaml").stderr.splitlines()
     )
+    assert unread_keys() == []
 
     monkeypatch.delenv("weighted")
     assert "the environment differs in weighted" in record(here, "train.py --config job.yaml").stderr
+    assert "grid" in unread_keys()  # No experiment counts now, so nothing has found the other script.
 
     monkeypatch.setenv("weighted", "1")
     assert "so it is left alone" in ablate(here, "train.py --config job.yaml", "--key=weight")["said"]

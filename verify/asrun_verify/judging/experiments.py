@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.judging import judge
-from asrun_verify.topics.experiments.key_acts import BY_KEY, KeyActs, label_reason
+from asrun_verify.topics.experiments.key_acts import KeyActs, label_reason
+from asrun_verify.topics.experiments.reads import BY_KEY
 from asrun_verify.topics.experiments.trials import in_note, in_record, strongest
 from asrun_verify.verdicts import GAPS, FieldReport, PairReport, Results
 
@@ -37,7 +38,9 @@ def judge_experiments(
 ) -> None:
     sources = {id(experiment): source for experiment, source in cited}
     chosen = strongest(experiment for experiment, _ in cited)
-    launch.facts[BY_KEY] = {key: (each, sources[id(each)]) for key, each in chosen.items()}
+    launch.facts.setdefault(BY_KEY, {}).update(
+        {key: (each, sources[id(each)]) for key, each in chosen.items()}
+    )
     for field in fields:
         asked = launch.by_name.get(field.name) if field.name in chosen else None
         if asked and (pair := judge.judge_pair(KeyActs(), asked, launch)):

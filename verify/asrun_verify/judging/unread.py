@@ -1,17 +1,20 @@
 """Warns about flags and config keys that the program never read."""
 
 from asrun_verify.context.sources import LaunchContext
-from asrun_verify.topics.experiments.reads import reading
+from asrun_verify.topics.experiments.reads import BY_KEY, reading
 from asrun_verify.verdicts import FieldReport, Finding
 
 
 def unread(context: LaunchContext, fields: list[FieldReport]) -> list[Finding]:
     """Make a warning for each key that was never read, unless it is waived or contradicted.
 
-    A waiver says that the key need not act, and a contradicted key has a finding of its own.
+    A waiver says that the key need not act, and a contradicted key has a finding of its own. Nor is there a
+    warning if `manifest ablate` found another script of the project that reads the key.
     """
     seen = reading(context)
     open_names = {field.name for field in fields if field.verdict not in ("waived", "contradicted")}
+    experiments = context.facts.get(BY_KEY, {})
+    open_names -= {key for key, (experiment, _) in experiments.items() if experiment.read_by}
     return [
         Finding("unread", "warning", f"{field.name}: never read by the program", field=field.name)
         for field in context.fields

@@ -17,14 +17,11 @@ from asrun_verify.settings.naming.purposes import (
     may_be_a_label,
     numbers_a_run,
 )
-from asrun_verify.topics.experiments.reads import reading
+from asrun_verify.topics.experiments.reads import BY_KEY, reading
 from asrun_verify.topics.experiments.trials import acting, differs, is_noisy, ran
 from asrun_verify.values.compare import same
 from asrun_verify.values.numbers import count, number
 from asrun_verify.values.wording import counted, listed
-
-BY_KEY = "experiments"
-"""Where a launch's facts hold its experiments, by key, each with its source."""
 
 
 def _trials_prove_nothing(judged: Judged[Experiment]) -> None:

@@ -9,6 +9,9 @@ from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import Unobserved
 from asrun_verify.record.evidence import LaunchRecord, typed
 
+BY_KEY = "experiments"
+"""Where a launch's facts hold its experiments, by key, each with its source."""
+
 
 @dataclass
 class KeyReads:
