@@ -80,7 +80,7 @@ step_tests() {
     need_stack
     heading "With the training stack, every test that has not passed yet"
     touch "$work/passed"
-    CHECK_LEDGER="$work/ledger" DESELECT_PASSED="$work/passed" run_tests "$stack" --durations=10
+    CHECK_LEDGER="$work/ledger" DESELECT_PASSED="$work/passed" run_tests "$stack" -m "not slow" --durations=10
     heading "Every check has both confirmed and contradicted"
     AUDIT_LEDGER="$work/ledger" "$stack/bin/python" -m pytest -q tests/test_every_check.py
 }

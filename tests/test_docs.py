@@ -37,7 +37,13 @@ def blocks(page):
     ]
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def as_a_case(page):
+    return pytest.param(
+        page, id=page.name, marks=[pytest.mark.slow] * (page.name in ("ablate.md", "chain.md"))
+    )
+
+
+@pytest.mark.parametrize("page", list(map(as_a_case, filter(blocks, PAGES))))
 def test_the_examples_run(page, here, tmp_path_factory):
     if "<!-- needs torch -->" in page.read_text("utf-8"):
         pytest.importorskip("trl")

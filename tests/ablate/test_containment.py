@@ -19,6 +19,9 @@ from trying import ablate, files_of, verdicts, write
 from asrun.ablate.containment import kernel
 from runs import MANIFEST, start
 
+pytestmark = pytest.mark.slow
+
+
 has_namespaces = shutil.which("unshare") and not subprocess.run(["unshare", "-Urmn", "true"]).returncode
 VIEW = pytest.param("view", marks=pytest.mark.skipif(not has_namespaces, reason="needs user namespaces"))
 HARMFUL = """

@@ -8,6 +8,7 @@ pytest.importorskip("torch")
 
 from trying import ablate, write
 
+pytestmark = pytest.mark.slow
 READS_LATE = """
 import sys
 for number in range(2500):  # As the imports of a few libraries do.

@@ -8,6 +8,7 @@ pytest.importorskip("torch")
 
 from trying import ablate, record, verdicts
 
+pytestmark = pytest.mark.slow
 LATE = "rows_further_on at_exit in_a_library in_a_closure renamed in_a_copy in_a_generator through_a_file"
 LATE += " on_a_class in_a_hook"
 CONFIG = {

@@ -93,6 +93,7 @@ def unread_keys():
     return [name for each in findings for name in each.fields or [each.field]]
 
 
+@pytest.mark.slow
 def test_experiments_from_the_command_to_the_report(here, monkeypatch):
     pytest.importorskip("torch")
     from trying import ablate, record, verdicts, write

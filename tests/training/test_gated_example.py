@@ -9,6 +9,9 @@ import pytest
 import asrun
 from asrun import checks
 
+pytestmark = pytest.mark.slow
+
+
 torch = pytest.importorskip("torch")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

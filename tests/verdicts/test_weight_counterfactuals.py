@@ -164,11 +164,14 @@ def best_verdict(run):
     return pair(audit(run), "load_best_model_at_end", "best_checkpoint").verdict
 
 
-def test_checkpoints_that_differ_only_between_the_samples(tmp_path):
+def test_checkpoints_that_differ_in_one_element(tmp_path):
     best = np.zeros(1 << 14, "f4")
     last = best.copy()
     last[1 << 12] = 1
-    assert best_verdict(best_run(tmp_path, {"embedding": best}, {"embedding": last})) == "inert"
+    run = best_run(tmp_path, {"embedding": best}, {"embedding": last})
+    assert best_verdict(run) == "confirmed"
+    shutil.copy(run / "checkpoint-20/model.safetensors", run)
+    assert best_verdict(run) == "contradicted"
 
 
 def test_a_large_model_of_which_one_tensor_trained(tmp_path):

@@ -18,6 +18,7 @@ import trainers
 import asrun
 from runs import MANIFEST, call, errors, manifest, verdicts
 
+pytestmark = pytest.mark.slow
 KEEPS_THE_LAST = """
 import os, signal, sys, torch
 

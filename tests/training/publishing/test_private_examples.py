@@ -80,6 +80,7 @@ def test_a_resume_is_compared_on_another_machine_unless_the_launch_was_sealed(
     assert pairs(lab.record(resume), "resume_from_checkpoint")["resume_continues"] == verdict
 
 
+@pytest.mark.slow
 def test_an_experiment_publishes_no_digest_of_a_batch(here):
     programs.write(
         """

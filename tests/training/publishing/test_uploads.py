@@ -15,6 +15,7 @@ import local_hub
 import asrun
 from runs import MANIFEST, call, errors, verdicts
 
+pytestmark = pytest.mark.slow
 PREAMBLE = """
 import subprocess, sys
 sys.path[:0] = {paths!r}

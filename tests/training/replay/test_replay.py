@@ -49,6 +49,7 @@ def edit(path, **changes):
 
 def adapted(config=None):
     config = config or peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    torch.manual_seed(0)
     return peft.get_peft_model(lab.model(), config)
 
 
@@ -95,7 +96,10 @@ def test_an_adapter_is_loaded_onto_its_base(bench, config):
     assert verdicts(replay()) == ALL_CONFIRMED
 
     saved = load_file("out/adapter_model.safetensors")
-    save_file({name: -tensor.roll(1) for name, tensor in saved.items()}, "out/adapter_model.safetensors")
+    save_file(
+        {name: tensor.flip(0) if "lora" in name else -tensor for name, tensor in saved.items()},
+        "out/adapter_model.safetensors",
+    )
     assert verdicts(replay())["outputs"] == "contradicted"
 
 

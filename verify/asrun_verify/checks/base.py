@@ -45,6 +45,15 @@ class Judged(Generic[Evidence]):
     evidence: Evidence
     outcome: Outcome
 
+    def would_agree(self, evidence: Evidence) -> bool:
+        """Tell whether the check would agree with other evidence."""
+        return self.check.judge(self.sources.request, evidence).agrees
+
+    def consult(self, check: "Check[Any]", sources: Sources) -> "Judged[Any]":
+        """See what another check makes of the launch. Only a reason to abstain may, and never a `gather`."""
+        evidence = check.gather(sources)
+        return Judged(check, sources, evidence, check.judge(sources.request, evidence))
+
 
 Reason = Callable[[Judged[Any]], None]
 """A reason to abstain. Where it holds, it raises `Unobserved`, `NeverReached` or `NotApplicable`.

@@ -54,19 +54,19 @@ def _buckets(context: LaunchContext) -> Buckets:
     return step_times.by_width(map(step_times.on_the_device, context.record.processes))
 
 
-def _was_seen_directly(sources: Sources) -> bool:
+def _was_seen_directly(judged: Judged[StepTimes]) -> bool:
     """Tell whether the autograd graph showed the configured fast path, at every shape of the batches."""
+    sources = judged.sources
     check, aside = _DIRECT_CHECKS.get(sources.field.setting), sources.aside()
     with suppress(Unobserved, NotApplicable):
-        if check and check.judge(aside.request, check.gather(aside)).agrees:
+        if check and judged.consult(check, aside).outcome.agrees:
             return not aside.gap and not sources.context.record.trouble(UNSAMPLED_SHAPES.name)
     return False
 
 
 def _machine_was_busy(judged: Judged[StepTimes]) -> None:
     """Abstain on uneven steps if the kernel itself was seen. A budget and a baseline still count."""
-    sources, steady = judged.sources, judged.evidence._replace(expects_fast_path=False)
-    if judged.check.judge(sources.request, steady).agrees and _was_seen_directly(sources):
+    if judged.would_agree(judged.evidence._replace(expects_fast_path=False)) and _was_seen_directly(judged):
         raise Unobserved(f"{judged.outcome.observed}, but the configured kernel was seen to run")
 
 

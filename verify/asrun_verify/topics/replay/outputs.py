@@ -65,7 +65,7 @@ def _too_faint_to_tell(judged: Judged[Outputs]) -> None:
             f"rounding or quantising moved the model by {shift.scatter:.2g}, which is more than the "
             f"training did ({shift.size:.2g}), so the fine-tune cannot be told from its base"
         )
-    if not LEAST_SHARE <= shift.share <= MOST_SHARE:
+    if not LEAST_SHARE + shift.error <= shift.share <= MOST_SHARE - shift.error:
         raise Unobserved(f"{judged.outcome.observed}, which is too uncertain to call right or wrong")
 
 

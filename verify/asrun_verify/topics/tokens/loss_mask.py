@@ -174,18 +174,19 @@ def _a_configured_mask_is_wrong(judged: Judged[MaskedTokens]) -> None:
     ]
     context = judged.sources.context
     for setting, check in parts:
-        if (field := context.by_setting.get(setting)) and (fault := _fault(check, Sources(context, field))):
+        if (field := context.by_setting.get(setting)) and (
+            fault := _fault(judged, check, Sources(context, field))
+        ):
             raise Unobserved(f"{fault}; see {field.name}")
 
 
-def _fault(check: Check[Any], sources: Sources) -> str | None:
+def _fault(judged: Judged[MaskedTokens], check: Check[Any], sources: Sources) -> str | None:
     """Return what a check saw, if it disagrees with another field and has no excuse."""
     with suppress(NotApplicable, Unobserved):
-        evidence = check.gather(sources)
-        if not (outcome := check.judge(sources.request, evidence)).agrees:
+        if not (other := judged.consult(check, sources)).outcome.agrees:
             for excuse in check.excuses:
-                excuse(Judged(check, sources, evidence, outcome))
-            return outcome.observed
+                excuse(other)
+            return other.outcome.observed
     return None
 
 
