@@ -1,10 +1,13 @@
 """A value is the user's if the user's code passed it, whatever a library puts in between."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 import pickle
 from pathlib import Path
 
 import lab
-import pytest
 import transformers
 
 from asrun.capture import config_objects
