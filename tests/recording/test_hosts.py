@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 
-from runs import call
+from runs import MANIFEST, call
 
 HOST = """
 import argparse, runpy, sys, types
@@ -30,7 +31,7 @@ json.dump(sorted(requests.typed()), open("typed.json", "w"))
 """
 
 
-@pytest.mark.parametrize("recorder", [[], ["manifest", "run", "--"]], ids=["auto", "run"])
+@pytest.mark.parametrize("recorder", [[], [*MANIFEST, "run", "--"]], ids=["auto", "run"])
 @pytest.mark.parametrize(
     "command",
     [
@@ -51,5 +52,5 @@ def test_a_hosts_flags_and_the_files_that_they_name_are_no_settings(here, record
     (here / "kernel.yaml").write_text("shell_port: 1\n")
     words = [*command.format(here=here).split(), "--node-port=1", "-f", "kernel.yaml", "--worker-index", "2"]
     path = os.pathsep.join([str(here / "site-packages"), str(here / "target")])
-    call(here, *recorder, "python", *words, env={"PYTHONPATH": path})
+    call(here, *recorder, sys.executable, *words, env={"PYTHONPATH": path})
     assert json.loads((here / "typed.json").read_text()) == ["lr"]

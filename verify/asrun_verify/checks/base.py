@@ -45,9 +45,9 @@ class Judged(Generic[Evidence]):
     evidence: Evidence
     outcome: Outcome
 
-    def would_agree(self, evidence: Evidence) -> bool:
-        """Tell whether the check would agree with other evidence."""
-        return self.check.judge(self.sources.request, evidence).agrees
+    def would_agree(self, evidence: Evidence, check: "Check[Evidence] | None" = None) -> bool:
+        """Tell whether the check, or another one, would agree with some evidence."""
+        return (check or self.check).judge(self.sources.request, evidence).agrees
 
     def consult(self, check: "Check[Any]", sources: Sources) -> "Judged[Any]":
         """See what another check makes of the launch. Only a reason to abstain may, and never a `gather`."""

@@ -113,7 +113,7 @@ def _applied(watched: Sequence[DropoutApplied], part: str) -> list[float]:
 
 
 def _was_switched_on_as_configured(judged: Judged[DropoutInUse]) -> bool:
-    return DropoutActive().judge(judged.sources.request, judged.evidence).agrees
+    return judged.would_agree(judged.evidence, DropoutActive())
 
 
 def _may_have_acted_unseen(judged: Judged[DropoutInUse]) -> None:
