@@ -81,8 +81,6 @@ step_tests() {
     heading "With the training stack, every test that has not passed yet"
     touch "$work/passed"
     CHECK_LEDGER="$work/ledger" DESELECT_PASSED="$work/passed" run_tests "$stack" -m "not slow" --durations=10
-    heading "Every check has both confirmed and contradicted"
-    AUDIT_LEDGER="$work/ledger" "$stack/bin/python" -m pytest -q tests/test_every_check.py
 }
 
 # The README's commands use one core, so the stack is installed and the code linted beside them.

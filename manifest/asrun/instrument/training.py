@@ -85,6 +85,8 @@ class Training(TrainingState):
                 self.listeners[event].append(getattr(probe, event))
 
     def send(self, event: str, *details: Any) -> None:
+        # If the script has dropped its model, a collection in the middle of an event would close the probes.
+        _kept_alive = self.model()
         for listener in self.listeners[event]:
             try:
                 listener(*details)

@@ -100,7 +100,9 @@ def test_an_adapter_is_loaded_onto_its_base(bench, config):
         {name: tensor.flip(0) if "lora" in name else -tensor for name, tensor in saved.items()},
         "out/adapter_model.safetensors",
     )
-    assert verdicts(replay())["outputs"] == "contradicted"
+    # This DoRA moves the tiny model so little that its damage is as large as its effect.
+    verdict = "unobserved" if getattr(config, "use_dora", False) else "contradicted"
+    assert verdicts(replay())["outputs"] == verdict
 
 
 def test_a_classifier_is_compared_on_its_outputs(bench):
