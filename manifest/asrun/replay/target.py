@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from asrun.chain.lineage import Maker, lineage, step_in
-from asrun_schema.manifest import MANIFEST_PATH
+from asrun.chain.touched import record_around
 from asrun_schema.probe_evidence.base import ProbeEvidence
 from asrun_schema.probe_evidence.replay import ReferenceInputs, ReferenceOutputs
 from asrun_schema.probe_evidence.weights import BaseModel
@@ -59,8 +59,8 @@ class Target:
             raise CannotJudge(f"{location}: no such file or folder")
         self._path = Path(os.path.abspath(location))
         folder = self._path if self._path.is_dir() else self._path.parent
-        recorded = (each for each in (folder, *folder.parents) if (each / MANIFEST_PATH).is_file())
-        self.artifact = next(recorded, self._path if self._path.suffix == ".gguf" else folder)
+        recorded = record_around(folder, None)
+        self.artifact = recorded or (self._path if self._path.suffix == ".gguf" else folder)
         """What the note is about: the recorded folder around the path, if there is one."""
         if role_of(f"{os.path.relpath(folder, self.artifact)}/") == "checkpoint":
             self.artifact = folder  # The record describes the end of the training.

@@ -51,11 +51,6 @@ class Difference:
         """
         return self.along / self.update if self.update else None
 
-    @property
-    def distance_from_base(self) -> float:
-        """Return the squared norm of found minus base."""
-        return max(0.0, self.error + 2 * self.along - self.update)
-
 
 def total(differences: Iterable[Difference]) -> Difference:
     """Add up the differences of several tensors."""
