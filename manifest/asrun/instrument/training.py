@@ -13,7 +13,7 @@ from time import monotonic, perf_counter
 from typing import Any
 
 from asrun.instrument.batches import MOST_WAITING, Batch, EvaluationBatches, shape_if_flat
-from asrun.instrument.early_verdict import WATCHED_STEPS, EarlyVerdict
+from asrun.instrument.early_verdict import EarlyVerdict
 from asrun.instrument.evidence import emit, evidence_missing, guarded, log, record_failure
 from asrun.instrument.modules import modules_built_so_far
 from asrun.instrument.probe import (
@@ -34,6 +34,7 @@ SHORT_STEP = 0.002
 """The row of a step of fewer seconds is held back. Writing it at once would cost about 1% or more."""
 _REPORT_AT_LEAST_EVERY = 1000
 _SECONDS_BETWEEN_REPORTS = 1.0
+_JUDGED_AGAIN_AFTER = 16
 _IDLE_STEPS = 20
 _MOST_SHAPES = 256
 _EVENTS = [name for name in vars(Probe) if name.startswith(("on_", "after_"))]
@@ -73,10 +74,12 @@ class Training(TrainingState):
         """The row of the step under way is held back if it takes fewer seconds than this."""
         self._unread = self._step_size = 0
         self._step_began, self._own_seconds = perf_counter(), 0.0
-        self._early_verdict = EarlyVerdict()
+        self._early_verdict = EarlyVerdict(self.log)
         self.judged_early = True
-        self.may_stop = True
-        """Whether `between_steps` still has anything to do."""
+        """Whether faults are printed while it runs. They are not for a trial that may be thrown away."""
+        self.may_stop = False
+        """Whether `between_steps` has anything to do before the next step."""
+        self._is_to_be_judged = False
 
     def add_probe(self, probe: Probe) -> None:
         self.probes.append(probe)
@@ -271,11 +274,15 @@ class Training(TrainingState):
     def _review(self) -> None:
         """Give the probes what is due after this step, and decide how closely to look at the next."""
         steps = self.steps
-        if steps <= EARLY_VERDICT or (steps % SAMPLE_EVERY == 0 and self._is_report_due()):
+        has_news = steps == EARLY_VERDICT or (self.samples_this_step and steps > _JUDGED_AGAIN_AFTER)
+        self._is_to_be_judged = has_news and self.judged_early and self._early_verdict.is_due()
+        is_routine = steps <= EARLY_VERDICT or (steps % SAMPLE_EVERY == 0 and self._is_report_due())
+        if is_routine or self._is_to_be_judged:
             self.report(Moment.STEP)
         elif self._unread >= MOST_WAITING:
             self._read()
         self.send("on_step")
+        self.may_stop = True
         self.samples_this_step = (
             steps % SAMPLE_EVERY == 0 if steps >= EARLY_STEPS else steps < FIRST_STEPS or steps % 8 == 0
         )
@@ -304,17 +311,17 @@ class Training(TrainingState):
         self.send("on_read")
 
     def between_steps(self) -> None:
-        """Give the early verdict when it is due, and raise `SystemExit` if `--fail-fast` stops the run.
+        """Judge what the probes have just reported, and raise `SystemExit` if `--fail-fast` stops the run.
 
         Call it outside any guard.
         """
-        verdict = self._early_verdict
-        if self.steps == EARLY_VERDICT and self.judged_early:
-            with guarded(EARLY_FAULTS):
-                verdict.judge(self.log)
-        if self.steps < WATCHED_STEPS:
-            verdict.stop_if_told()
-        self.may_stop = self.steps < (WATCHED_STEPS if verdict.fails_fast else EARLY_VERDICT)
+        if not self.may_stop:
+            return
+        self.may_stop = False
+        if self._is_to_be_judged:
+            with guarded(EARLY_FAULTS), self.untimed():
+                self._early_verdict.judge(is_first=self.steps == EARLY_VERDICT)
+        self._early_verdict.stop_if_told()
 
     def new_evaluation(self, label: str) -> EvaluationBatches:
         """Begin an evaluation of one set. Add the batches to the result, and give it to `evaluated`."""

@@ -54,6 +54,8 @@ class Losses(ProbeEvidence):
     zero: int
     from_ln2: float | None = None
     """The farthest that any was from ln 2, or from its share of that under accumulation."""
+    nan_weights: bool = False
+    """Whether the last loss was not finite, and a weight that trains was then NaN."""
 
 
 class Rewards(ProbeEvidence):

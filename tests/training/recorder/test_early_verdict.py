@@ -1,4 +1,6 @@
-"""What is printed after the first steps is what the finished run is blamed for, and nothing else."""
+"""What is printed while a training runs is what the finished run is blamed for, and nothing else."""
+
+import math
 
 import pytest
 
@@ -7,11 +9,11 @@ torch = pytest.importorskip("torch")
 import lab
 from small_loop import STEPS, parts, train
 
-from runs import errors
+from runs import errors, verdicts
 
 
 def early(capfd):
-    return [line for line in capfd.readouterr().err.splitlines() if "in the first steps" in line]
+    return [line for line in capfd.readouterr().err.splitlines() if line.startswith("asrun: contradicted")]
 
 
 def warm_epoch():
@@ -58,3 +60,72 @@ def test_a_fault_that_is_final_is_printed(here, capfd, config, check):
 def test_a_rate_that_stays_too_low_is_blamed_at_the_end(here, capfd):
     assert errors(lab.record(lambda: train(*parts()), {"lr": 0.1})) == [("step_rate", "lr")]
     assert early(capfd) == []
+
+
+def clips_until(last_step, epochs):
+    net, optimizer = parts()
+    steps = iter(range(1, STEPS * epochs + 1))
+
+    def clip():
+        if next(steps) <= last_step:
+            torch.nn.utils.clip_grad_norm_(net.parameters(), 1e-3)
+
+    train(net, optimizer, epochs, before_step=clip)
+
+
+@pytest.fixture
+def no_hurry(monkeypatch):
+    """Takes the clock out of it: the run is judged after every sampled step."""
+    monkeypatch.setattr("asrun.instrument.early_verdict._MORE_TO_FAIL_FAST", math.inf)
+
+
+def test_a_late_fault_stops_the_run_soon_after_it_shows(here, capfd, no_hurry):
+    report = lab.record(lambda: clips_until(450, 10_000), {"clip_grad": 1e-3}, status=1, fail_fast=True)
+    (line,) = early(capfd)
+    assert line.startswith("asrun: contradicted after step 501: clip_grad")
+    assert ("clipping", "clip_grad") in errors(report)
+
+
+def test_a_long_healthy_run_is_not_stopped(here, capfd, no_hurry):
+    report = lab.record(lambda: clips_until(math.inf, 80), {"clip_grad": 1e-3}, fail_fast=True)
+    assert (verdicts(report)["clip_grad"], early(capfd)) == ("confirmed", [])
+
+
+def test_without_fail_fast_a_late_fault_is_printed_once(here, capfd, no_hurry, monkeypatch):
+    monkeypatch.setattr("asrun.instrument.early_verdict._SHARE_OF_THE_TIME", 1)
+    report = lab.record(lambda: clips_until(70, 110), {"clip_grad": 1e-3})
+    (line,) = early(capfd)
+    assert "after step 101" in line
+    assert errors(report) == [("clipping", "clip_grad")]
+
+
+def test_a_search_for_the_learning_rate_is_not_stopped(here, capfd, no_hurry):
+    def script():
+        net, search = parts(1e-6)
+        train(net, search, 30, rate_at=lambda step: 1e-6 * 1.11**step)
+        train(net, torch.optim.SGD(net.parameters(), 0.01), 30)
+
+    assert errors(lab.record(script, {"lr": 0.01}, fail_fast=True)) == []
+    assert early(capfd) == []
+
+
+@pytest.mark.parametrize("diverges", [True, False], ids=["diverges", "skips one bad batch"])
+def test_weights_that_become_nan_stop_a_trainer(bench, capfd, no_hurry, diverges):
+    class Unlucky(lab.transformers.Trainer):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            if self.state.global_step == 11 and not diverges:
+                model.zero_grad()
+            return loss
+
+        def compute_loss(self, *args, **options):
+            loss = super().compute_loss(*args, **options)
+            return loss * math.nan if self.state.global_step == 11 else loss
+
+    def script():
+        lab.finish(lab.trainer(kind=Unlucky, max_steps=36))
+
+    report = lab.record(script, status=int(diverges), fail_fast=True)
+    assert (("loss_finite", "loss") in errors(report)) == diverges
+    said = "after step 33: loss: 22 of 33 losses were NaN or infinite, and the weights became NaN"
+    assert early(capfd) == [f"asrun: contradicted {said} [loss_finite]"] * diverges

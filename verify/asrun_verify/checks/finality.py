@@ -1,5 +1,5 @@
-"""Holds the common rules for when a contradiction in the first steps is final. A check takes one as its
-`is_final`.
+"""Holds the common rules for when a contradiction in a launch that is under way is final. A check takes one
+as its `is_final`.
 """
 
 from typing import Any
@@ -14,6 +14,7 @@ from asrun_verify.context.examples import tokens_fed
 from asrun_verify.context.sources import Sources
 
 _ENOUGH_EXAMPLES = 12
+_FIRST_STEPS = 3
 
 
 def always(check: Check[Any], sources: Sources) -> bool:
@@ -29,6 +30,11 @@ def if_built_once(check: Check[Any], sources: Sources) -> bool:
 def if_no_later_phase(check: Check[Any], sources: Sources) -> bool:
     """Tell whether the loop can no longer unfreeze a part of the model, or step another optimizer."""
     return if_built_once(check, sources) or probes.latest(sources, Rates).complete
+
+
+def is_at_the_start(sources: Sources) -> bool:
+    """Tell whether only the first steps have been seen, whose faults are those of the set-up."""
+    return len(sources.aside().steps()[0]) <= _FIRST_STEPS
 
 
 def if_trainer_schedules(check: Check[Any], sources: Sources) -> bool:

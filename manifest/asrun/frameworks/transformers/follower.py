@@ -87,6 +87,7 @@ class TrainerFollower:
         trainer, args = self.trainer, self.trainer.args
         current = self.training = SESSION.begin("transformers")
         self.has_begun = True
+        current.judged_early = not state.is_hyper_param_search
         learn_directory(Path(args.output_dir))
         if state.global_step:
             current.log.resume(state.global_step)

@@ -10,6 +10,7 @@ from torch import Tensor
 from asrun.instrument.evidence import emit, evidence_missing, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
+from asrun.instrument.tensors import is_whole, sampled
 from asrun.probes.compute.graphs import GraphWalk, described_head
 from asrun.probes.compute.nodes import hands_on_a_gradient, roots_of
 from asrun.probes.compute.passes import TrainedParameters, is_under_fsdp
@@ -63,7 +64,14 @@ class LossProbe(Probe):
             counts = Losses(len(values), len(values) - sum(map(math.isfinite, values)), values.count(0))
             counts.from_ln2 = max(_from_ln2(value, self._most_passes) for value in values)
             self.training.had_non_finite_loss |= bool(counts.not_finite)
+            counts.nan_weights = not math.isfinite(values[-1]) and self._has_nan_weights()
             emit(counts, "each backward pass")
+
+    def _has_nan_weights(self) -> bool:
+        model = self.training.model()
+        held = () if model is None else model.parameters()
+        whole = [p for p in held if p.requires_grad and p.numel() and is_whole(p)]
+        return any(math.isnan(values.max()) for values in sampled(whole))
 
 
 class GraphProbe(Probe):

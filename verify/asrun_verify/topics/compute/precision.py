@@ -91,7 +91,6 @@ class Autocast(Check[MatrixProducts], frozen=True):
     )
     excuses = (_was_left_off, _layers_are_hidden, _only_chooses_the_kind, default_was_replaced)
     doubts = (_weights_have_another_dtype, _float32_may_hide_half_precision)
-    is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> MatrixProducts:
         is_switched_on(sources)
@@ -115,6 +114,10 @@ class Autocast(Check[MatrixProducts], frozen=True):
         for dtype in others if _is_on(request) else named:
             products = Counter({dtype: evidence.by_dtype.total()})
             yield Failure(f"matrix products in {dtype}", request, evidence._replace(by_dtype=products))
+
+    def is_final(self, sources: Sources) -> bool:
+        """Call only the set-up final. A loop that has changed its precision may change it back."""
+        return finality.if_no_later_phase(self, sources) and finality.is_at_the_start(sources)
 
 
 def _is_on(request: Any) -> bool:

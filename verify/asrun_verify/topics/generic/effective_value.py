@@ -38,7 +38,6 @@ class InForce(Check[ValuesInUse], frozen=True):
     cannot_see = "A fault inside that object."
     next_step = "Find what builds that object, and why it did not get this value."
     excuses = (_may_have_another_cause, default_was_replaced)
-    is_final = finality.if_built_once
 
     of: str | None = None
 
@@ -63,3 +62,7 @@ class InForce(Check[ValuesInUse], frozen=True):
     def failures(self, request: Any, evidence: ValuesInUse) -> Iterable[Failure]:
         other = row_of(evidence.setting).in_use.other(request)
         yield Failure(f"a configured value of {shown(other)}", other, evidence)
+
+    def is_final(self, sources: Sources) -> bool:
+        """Call only the set-up final. An object that is built later may be one of several of its kind."""
+        return finality.if_built_once(self, sources) and finality.is_at_the_start(sources)

@@ -123,7 +123,12 @@ class StepRate(Check[SteppedRates], frozen=True):
         yield Failure(f"a configured value of {shown(other)}", other, evidence)
 
     def is_final(self, sources: Sources) -> bool:
-        """Call only a learning rate that is too high final: a lower one may be that of a warmup."""
+        """Call only a learning rate that is too high final: a lower one may be that of a warmup.
+
+        In a plain loop, one that is still rising may be that of a search for the learning rate.
+        """
+        if not finality.if_built_once(self, sources) and reading.recorded_series(sources).is_rising:
+            return False
         lowest = min(group.highest for group in reading.series_with_groups(sources).groups)
         exceeded = lowest > (finite(sources.request) or lowest) and not is_scaled(sources)
         return exceeded and finality.if_no_later_phase(self, sources)

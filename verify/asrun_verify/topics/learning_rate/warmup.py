@@ -85,9 +85,8 @@ class WarmupCurve(Check[FittedWarmup], frozen=True):
         fit, ran, _ = evidence
         name = "constant_with_warmup" if ran.name == "constant" else ran.name
         agrees = any(fit.fits_with(name=name, warmup=steps) for steps in _lengths(float(request), evidence))
-        return fit.outcome(
-            agrees, f"a warmup of {counted(ran.warmup, 'step')}" if ran.warmup else "no warmup"
-        )
+        steps = 0 if ran.name in WITHOUT_WARMUP else ran.warmup
+        return fit.outcome(agrees, f"a warmup of {counted(steps, 'step')}" if steps else "no warmup")
 
     def failures(self, request: Any, evidence: FittedWarmup) -> Iterable[Failure]:
         in_steps, total = evidence._replace(is_ratio=False), evidence.fit.configured.total

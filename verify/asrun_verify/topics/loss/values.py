@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from asrun_schema.probe_evidence.compute import Losses
+from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.fraction import CountsFlaws, Fraction
 from asrun_verify.context import probes
@@ -18,6 +20,8 @@ from asrun_verify.values.wording import counted, listed
 
 _LONGEST_SEARCH_FOR_A_SCALE = 40
 """The steps for which a loss scaler may overflow while it lowers its scale."""
+_BEYOND_RECOVERY = 20
+"""A callback that restores the weights after a NaN would have done so within this many losses."""
 _EARLY = 0.1
 """A log entry within this share of the run shows where the loss began."""
 
@@ -143,7 +147,11 @@ def _warning(signal: LoggedSignal) -> str | None:
 def _later_steps_may_outweigh_them(judged: Judged[Losses]) -> None:
     """Wait for the end of a launch in which only some losses were not finite."""
     losses = judged.evidence
-    if 0 < losses.not_finite < losses.count and judged.sources.context.files is None:
+    if (
+        0 < losses.not_finite < losses.count
+        and not losses.nan_weights
+        and judged.sources.context.files is None
+    ):
         probes.ending(judged.sources)
 
 
@@ -153,7 +161,10 @@ def _every_loss_was_zero(judged: Judged[Losses]) -> None:
 
 
 class LossFinite(CountsFlaws[Losses], frozen=True):
-    """Most of the losses that were differentiated were finite, whatever the log shows."""
+    """Most of the losses that were differentiated were finite, whatever the log shows.
+
+    Under Trainer, which never goes back to earlier weights, the training also did not end with NaN weights.
+    """
 
     id = "loss_finite"
     noted = 0.0
@@ -166,14 +177,27 @@ class LossFinite(CountsFlaws[Losses], frozen=True):
     def gather(self, sources: Sources) -> Losses:
         reports = probes.every(sources, Losses)
         sources.gap = sources.gap or why_no_signal(sources)
+        of_a_rank = next(iter(probes.by_rank(sources, Losses).values()))
+        in_vain = sum(one.not_finite for one in takewhile(lambda one: one.nan_weights, reversed(of_a_rank)))
         return Losses(
             count=sum(one.count for one in reports),
             not_finite=sum(one.not_finite for one in reports),
             zero=sum(one.zero for one in reports),
+            nan_weights=finality.if_built_once(self, sources) and in_vain >= _BEYOND_RECOVERY,
         )
 
     def count(self, request: Any, evidence: Losses) -> Fraction:
         return Fraction(evidence.not_finite, evidence.count, "losses were NaN or infinite")
+
+    def judge(self, request: Any, evidence: Losses) -> Outcome:
+        outcome = super().judge(request, evidence)
+        if evidence.nan_weights:
+            return Outcome(False, f"{outcome.observed}, and the weights became NaN")
+        return outcome
+
+    def is_final(self, sources: Sources) -> bool:
+        """Call it final once the training has gone on with NaN weights."""
+        return self.gather(sources).nan_weights
 
     def failures(self, request: Any, evidence: Losses) -> Iterable[Failure]:
         diverged = replace(evidence, not_finite=evidence.count, zero=0)
