@@ -5,6 +5,8 @@ so the recorded command only opens its inputs and puts the result in place, and 
 """
 
 import argparse
+import compileall
+import importlib.util
 import json
 import os
 import shutil
@@ -70,6 +72,15 @@ def make(work: Path, matrices: int) -> None:
     (work / "base/config.json").write_text(json.dumps({"model_type": "llama"}))
 
 
+def fill_page_cache(work: Path) -> None:
+    """Write the files out and read them once, so that the first command does not pay for the disk."""
+    os.sync()
+    for path in filter(Path.is_file, work.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
+
+
 def timed(work: Path, *command: str) -> tuple[float, float, float]:
     """Run a command, and return its seconds, its seconds of CPU and its peak memory in MB."""
     began = time.perf_counter()
@@ -88,6 +99,8 @@ def main() -> None:
     if arguments.make:
         make(arguments.make, arguments.matrices)
         return
+    for package in ("asrun", "asrun_verify", "asrun_schema"):  # As an install has them.
+        compileall.compile_dir(os.path.dirname(importlib.util.find_spec(package).origin), quiet=1)
     manifest = shutil.which("manifest") or "manifest"
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
@@ -96,6 +109,7 @@ def main() -> None:
             [sys.executable, __file__, f"--matrices={arguments.matrices}", "--make", work], check=True
         )
         (work / "merge.py").write_text(MERGE)
+        fill_page_cache(work)
         sealing = timed(work, manifest, "run", "--", sys.executable, "merge.py")
         bare = timed(work, sys.executable, "-c", HASH)
         report = subprocess.run(

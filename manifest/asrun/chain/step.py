@@ -42,6 +42,7 @@ from asrun_verify.record.evidence import LaunchRecord
 from asrun_verify.record.file_roles import holds_a_model, is_weights, other_models, role_of
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.record.seal import take_seal
+from asrun_verify.storage.background import BackgroundScanner
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.parts import Part
 from asrun_verify.storage.scan import FileScan, Progress
@@ -82,6 +83,9 @@ def seal_step(
     older = sorted(set(own) - set(written))
     judged = sorted(set(own) - other_models(older, written))
     made = Files(Part(whole, {path: path for path in judged}))
+    made.scanner = hashing = BackgroundScanner(
+        made.tree, [path for path in written if is_weights(path) and path in made], progress
+    )
 
     def inputs_with(in_place: list[Path] | None) -> tuple[Inputs, list[Input]]:
         shutil.rmtree(staged, ignore_errors=True)
@@ -107,6 +111,7 @@ def seal_step(
     record = {p: PROVENANCE + p.removeprefix(home) for p in now.sizes if p.startswith(f"{home}/")}
     tree = Part(now, {name: p for p, name in record.items() if p not in of_others}).with_files(own)
     scanner = Files(tree, progress).scanner
+    scanner.done.update(hashing.unchanged())
     seal = take_seal(scanner, growing=open_logs(directory, tree))
     write_whole(directory / home / "manifest.json", encode(msgspec.structs.replace(manifest, seal=seal)))
     return {path: scanner.done[path] for path in own if is_weights(path) and path in scanner.done}

@@ -31,7 +31,7 @@ class Difference:
     error: float = 0.0
     """The squared norm of found minus expected."""
     norm: float = 0.0
-    """The squared norm of the expected values. It is left at 0 for bytes that are equal, and so not read."""
+    """The squared norm of the expected values. It may leave out blocks that are equal."""
     update: float = 0.0
     """The squared norm of the update, which is expected minus base."""
     along: float = 0.0
@@ -122,7 +122,10 @@ def _measure(
         if base is not None:
             before = block.values if base is expected else base.values(start, stop)
             block = block._replace(base=rounded(before, through) if through else before)
-        _add_block(result, found, start, np.ascontiguousarray(found.values(start, stop)), block)
+        values = np.ascontiguousarray(found.values(start, stop))
+        if stop_early and block.base is None and np.array_equal(values, block.values):
+            continue
+        _add_block(result, found, start, values, block)
         if stop_early and result.wrong:
             break
     return result

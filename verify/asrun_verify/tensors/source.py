@@ -15,8 +15,8 @@ from asrun_verify.readers.tensors.safetensors import ITEM_BYTES, Tensor, read_he
 from asrun_verify.readers.tensors.torch_files import read_whole_state
 from asrun_verify.storage.parsed_files import Files
 
-BLOCK_ELEMENTS = 1 << 17
-"""How many elements are read at a time. A few such blocks fit in a processor's cache."""
+BLOCK_ELEMENTS = 1 << 18
+"""How many elements are read at a time. Fewer cost more calls, and more do not fit in the cache."""
 Positions = NDArray[np.intp]
 # Once glibc has freed this much in one piece, it keeps smaller pieces for the next block. Otherwise it asks
 # the kernel for each anew, which takes twice as long as all of the arithmetic.

@@ -12,6 +12,8 @@ from asrun_verify.tensors.source import Block, Positions, TensorSource
 
 _ONE_THREAD = 1 << 18
 """The number of multiplications up to which OpenBLAS takes a product on the calling thread."""
+_BAND = 32
+"""The most rows in one such product."""
 
 
 class Factors(NamedTuple):
@@ -104,11 +106,15 @@ def _product(left: Values, right: Values) -> Values:
 
     Its threads wait for each other by spinning, which on a busy machine took five times the work itself.
     """
-    rank, columns = right.shape
-    tile = _largest_divisor(columns, _ONE_THREAD // max(left.size, 1))
-    values = np.empty((len(left), columns // tile, tile), np.float32)
-    np.matmul(left, right.reshape(rank, -1, tile).swapaxes(0, 1), out=values.swapaxes(0, 1))
-    return values.ravel()
+    (rank, columns), height = right.shape, len(left)
+    bands = -(-height // _BAND)
+    rows = -(-height // bands)
+    tile = _largest_divisor(columns, _ONE_THREAD // max(rows * rank, 1))
+    values = np.empty((bands, rows, columns // tile, tile), np.float32)
+    # `resize` fills the last band with rows that are dropped again.
+    lefts, rights = np.resize(left, (bands, 1, rows, rank)), right.reshape(rank, -1, tile).swapaxes(0, 1)
+    np.matmul(lefts, rights, out=values.swapaxes(1, 2))
+    return values.ravel()[: height * columns]
 
 
 @lru_cache(maxsize=256)

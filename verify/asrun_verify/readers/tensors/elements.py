@@ -50,9 +50,12 @@ def is_numeric(dtype: str) -> bool:
 def decoded(data: bytes, dtype: str) -> Values:
     """Return stored elements as float32."""
     if dtype == "BF16":
-        bits = np.frombuffer(data, "<u2").astype(np.uint32)
-        bits <<= 16
-        return bits.view(np.float32)
+        # Each is the upper half of a float32. Widening them into words that begin two bytes late puts them
+        # there in one pass, with zeros between.
+        halves = np.empty(len(data) + 1, "<u2")
+        halves[0] = 0
+        halves[1:].view("<u4")[:] = np.frombuffer(data, "<u2")
+        return halves[:-1].view("<f4")
     if dtype in _INTEGERS:
         return np.frombuffer(data, _INTEGERS[dtype]).astype(np.float32)
     if dtype.startswith("F8"):

@@ -83,7 +83,7 @@ def layouts_of(source: TensorSource, wanted: Wanted) -> Iterator[Layout]:
         yield Layout(source, ("reshaped",))
     if len(have) == 1 and have == shape:
         yield Layout(Mapped(source, lambda values: values + np.float32(1)), ("plus one",))
-    if have == shape and source.size <= BLOCK_ELEMENTS * 4:
+    if have == shape and source.size <= BLOCK_ELEMENTS * 2:
         yield Layout(Computed(Mapped(source, _minus_exponential)), ("exponent",))
     if wanted.tokens is None:
         yield from _parts(plain, shape, wanted.heads)
