@@ -5,6 +5,7 @@ import json
 import pytest
 
 import asrun
+from asrun.replay.target import Target
 from asrun_schema import published
 from asrun_schema.probe_evidence.names import BY_NAME
 from runs import ROOT
@@ -12,6 +13,7 @@ from runs import ROOT
 FROZEN = ROOT / "fixtures/format-1"
 PROBED = ROOT / "fixtures/format-1-probes"
 CHAINS = ROOT / "fixtures/format-1-chains"
+WEIGHTS = ROOT / "fixtures/format-1-weights"
 PROBED_RUNS = json.loads((PROBED / "expected.json").read_text())
 
 
@@ -62,15 +64,33 @@ def test_frozen_probe_evidence_gives_each_check_the_same_verdict(here, name):
     )
 
 
-def probe_values():
-    for path in PROBED.glob("*/provenance/*/*.jsonl"):
+@pytest.mark.parametrize(("name", "expected"), json.loads((WEIGHTS / "expected.json").read_text()).items())
+def test_frozen_checksums_merges_resumes_and_replays_keep_their_verdicts(here, name, expected):
+    report = asrun.verify(WEIGHTS / name, all=True, notes=WEIGHTS / "notes")
+    pairs = {f"{field.name} {pair.check}": pair.verdict for field in report.fields for pair in field.pairs}
+    found = essentials(report) | {
+        "chain": [[step.kind, step.id, step.errors] for step in report.chain],
+        "pairs": {pair: pairs.get(pair) for pair in expected["pairs"]},
+    }
+    assert {key: found[key] for key in expected} == expected
+
+
+def test_a_frozen_reference_can_still_be_replayed_against():
+    training = Target(str(WEIGHTS / "gguf")).training()
+    assert training.inputs.inputs
+    assert training.outputs.has_base
+
+
+def probe_values(folder):
+    for path in folder.glob("*/provenance/*/*.jsonl"):
         rows = [json.loads(line) for line in path.read_text().splitlines()]
         names = {row[1]: row[2] for row in rows if row[0] == "site"}
         yield from ((names[row[1]], row[2]) for row in rows if row[0] == "o")
 
 
-def test_frozen_probe_evidence_follows_the_published_schema():
-    values = {name: value for name, value in probe_values() if not name.startswith("probe.in_force.")}
+@pytest.mark.parametrize("folder", [PROBED, WEIGHTS], ids=["probes", "weights"])
+def test_frozen_probe_evidence_follows_the_published_schema(folder):
+    values = {name: value for name, value in probe_values(folder) if not name.startswith("probe.in_force.")}
     assert values.keys() <= BY_NAME.keys()
     assert len(values) >= 33
     assert published.errors("probe", values) == []
