@@ -122,6 +122,8 @@ class BaseMatch(ProbeEvidence):
     """Changed between loading and the first step."""
     edited: list[str] = []
     """Like the base's in their samples, and not in every element."""
+    sampled: int | None = None
+    """How many could be compared only in a sample. None in records that do not say."""
 
 
 class BaseModel(ProbeEvidence):

@@ -98,6 +98,37 @@ def test_a_base_whose_names_do_not_match_stays_random(broken):
     lab.finish(lab.trainer(transformers.AutoModelForCausalLM.from_pretrained("copy")))
 
 
+def add_tokens(net):
+    net.resize_token_embeddings(net.config.vocab_size + 3, mean_resizing=False)
+
+
+def edit_one_element(net):
+    net.get_input_embeddings().weight.data.view(-1)[1] += 1
+
+
+def add_tokens_and_lose_the_old(net):
+    add_tokens(net)
+    torch.nn.init.normal_(net.get_input_embeddings().weight, std=0.02)
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict", "warns"),
+    [
+        (add_tokens, "confirmed", False),
+        (edit_one_element, "unobserved", False),
+        (add_tokens_and_lose_the_old, "confirmed", True),
+    ],
+)
+def test_a_loaded_base_is_compared_in_every_element(bench, change, verdict, warns):
+    def script():
+        change(net := lab.model())
+        lab.loop(net, epochs=1)
+
+    report = lab.record(script, {"model_name_or_path": str(lab.BASE)})
+    assert pairs(report, "model_name_or_path")["base_loaded"] == verdict
+    assert any("changed before the first step" in each.message for each in report.findings) == warns
+
+
 @twin({"lora.lora_alpha": "adapter_layers"})
 def test_an_alpha_that_is_set_too_late(broken):
     config = lora(lora_alpha=8 if broken else 32, use_rslora=True, init_lora_weights="gaussian")

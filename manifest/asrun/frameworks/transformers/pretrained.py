@@ -177,7 +177,9 @@ class PretrainedLoads(Watcher):
         named = value_of("base_model", [])
         if not loaded and initial and isinstance(named, str):
             with guarded(BaseMatch):
-                base_model.compare(named, {}, base_model.ModelFingerprint(model.named_parameters()), initial)
+                base_model.compare(
+                    named, {}, base_model.ModelFingerprint(model.named_parameters()), model, initial
+                )
         if len(loaded) != 1:
             return []
         base, load = loaded[0], self._models[loaded[0]]
@@ -192,7 +194,7 @@ class PretrainedLoads(Watcher):
             if not log().stamp.rank:
                 base_model.report_loaded(load.name, load.options, load.snapshot)
                 source = named if initial and isinstance(named, str) else load.name
-                base_model.compare(source, load.options, load.snapshot, initial)
+                base_model.compare(source, load.options, load.snapshot, base, initial)
         return requests
 
 

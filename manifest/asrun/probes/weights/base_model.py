@@ -14,12 +14,14 @@ from asrun.probes.weights.live_source import LiveSource
 from asrun.recorder.kept_models import Kept
 from asrun_schema.probe_evidence.weights import BaseMatch, BaseModel
 from asrun_verify.artifacts import fingerprint
+from asrun_verify.artifacts.saved_models import plain_name
 from asrun_verify.errors import Unobserved
 from asrun_verify.readers.tensors.safetensors import read_header
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.tree import LocalTree
 from asrun_verify.tensors.difference import is_equal
-from asrun_verify.tensors.source import StoredTensor
+from asrun_verify.tensors.source import StoredTensor, TensorSource
+from asrun_verify.tensors.views import slice_of
 from asrun_verify.values.plain_data import plain_data
 
 
@@ -56,7 +58,7 @@ def report_loaded(name: str, options: dict[str, Any], loaded: ModelFingerprint) 
 
 
 def compare(
-    name: str, options: dict[str, Any], model: ModelFingerprint, initial: dict[int, str] | None
+    name: str, options: dict[str, Any], loaded: ModelFingerprint, model: Any, initial: dict[int, str] | None
 ) -> None:
     """Record which of the model's matrices come from the base's files, and which were replaced since.
 
@@ -65,42 +67,64 @@ def compare(
     files = None if log().stamp.rank else _files_of(name, options)
     if not (files and (stored := fingerprint.of_base(files))):
         return
-    matrices = {key: row for key, row in model.tensors.items() if len(row[1]) > 1}
-    known, used = (
-        {sample for row in stored.values() for sample in row[2:]},
-        {row[2] for row in model.tensors.values()},
-    )
+    matrices = {key: row for key, row in loaded.tensors.items() if len(row[1]) > 1}
+    by_sample, used = _by_sample(files, stored), {row[2] for row in loaded.tensors.values()}
     unused = [row[1] for row in stored.values() if row[2] and not used & set(row[2:])]
-    own = {key: model.spread[key] for key, row in matrices.items() if row[2] in known}
-    replaced = [
-        key
-        for key, sample in own.items()
-        if (initial or {}).get(id(model.parameters[key]()), sample) != sample
-    ]
+    own = {key: by_sample[row[2]] for key, row in matrices.items() if row[2] in by_sample}
     misplaced = [key for key, row in matrices.items() if key not in own and row[1] in unused]
-    unchanged = [key for key in own if key not in replaced] if initial and not _was_loaded_from(files) else []
-    edited = [key for key in unchanged if not _is_in_files(key, model, files, stored)]
-    emit(BaseMatch(len(matrices), len(own), misplaced, replaced, edited), "the base's files")
+    match = BaseMatch(len(matrices), len(own), misplaced, [], [], 0 if initial else len(own))
+    if initial:
+        _compare_elements(match, own, loaded, model, initial)
+    emit(match, "the base's files")
 
 
-def _was_loaded_from(files: Files) -> bool:
-    """Tell whether `from_pretrained` was seen to load this very folder, and not one that resembles it."""
-    loaded = Kept(Path(log().path)).base() if log().spool_folder else None
-    return loaded is not None and os.path.samefile(loaded.tree.location, files.tree.location)
+def _by_sample(files: Files, stored: fingerprint.Fingerprint) -> dict[str, list[TensorSource]]:
+    found: dict[str, list[TensorSource]] = {}
+    for path in fingerprint.weight_files(files):
+        for tensor in files.stream(path, read_header):
+            for sample in set(stored[tensor.name][2:]):
+                found.setdefault(sample, []).append(StoredTensor(files, path, tensor))
+    return found
 
 
-def _is_in_files(key: str, model: ModelFingerprint, files: Files, stored: fingerprint.Fingerprint) -> bool:
-    """Compare every element of a live matrix with the stored tensors that have its sample."""
-    if (parameter := model.parameters[key]()) is None or not is_whole(parameter):
-        return True  # It has been quantised or sharded since it was sampled.
-    paths, sample = fingerprint.weight_files(files), model.tensors[key][2]
-    alike = (
-        StoredTensor(files, path, tensor)
-        for path in paths
-        for tensor in files.stream(path, read_header)
-        if sample in stored[tensor.name][2:]
-    )
-    return any(is_equal(LiveSource(key, parameter), each) for each in alike)
+def _compare_elements(
+    match: BaseMatch,
+    own: dict[str, list[TensorSource]],
+    loaded: ModelFingerprint,
+    model: Any,
+    initial: dict[int, str],
+) -> None:
+    """Compare all of each matrix with the stored tensors that had its sample, and add to `match`."""
+    now = {plain_name(key): p for key, p in model.named_parameters()}
+    held, compared, sampled = set(map(id, now.values())) | initial.keys(), 0, 0
+    for key, alike in own.items():
+        first = loaded.parameters[key]()
+        parameter = first if id(first) in held else now.get(plain_name(key))
+        if parameter is None:  # The script has taken it out of the model.
+            continue
+        if not is_whole(parameter):  # It has been quantised or sharded since it was loaded.
+            sampled += 1
+            continue
+        compared += 1
+        was_resized = list(parameter.shape) != loaded.tensors[key][1]
+        is_changed = parameter is first and initial.get(id(first), loaded.spread[key]) != loaded.spread[key]
+        live = LiveSource(key, parameter)
+        if is_changed and not was_resized:
+            match.replaced.append(key)
+        elif not any(_has_rows_of(live, each) if was_resized else is_equal(live, each) for each in alike):
+            if parameter is first:
+                (match.replaced if is_changed else match.edited).append(key)
+            else:  # Another parameter under the same name is a new head, which is expected.
+                match.from_base -= 1
+    match.sampled = sampled if compared else len(own)
+
+
+def _has_rows_of(live: TensorSource, stored: TensorSource) -> bool:
+    """Tell whether a matrix that was resized, as for new tokens, still has the rows that it kept."""
+    if live.shape[1:] != stored.shape[1:]:
+        return False
+    rows = min(live.shape[0], stored.shape[0])
+    return is_equal(slice_of(live, 0, rows), slice_of(stored, 0, rows))
 
 
 def _files_of(name: str, options: dict[str, Any]) -> Files | None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from asrun_schema.probe_evidence.adapter import Adapter
@@ -206,6 +205,10 @@ def _new_weights_were_configured(judged: Judged[BaseMatch]) -> None:
 def _differs_between_the_samples(judged: Judged[BaseMatch]) -> None:
     if edited := judged.evidence.edited:
         judged.sources.gap = f"some elements of {listed(edited, 2)} are not the base model's"
+    elif sampled := judged.evidence.sampled:
+        judged.sources.gap = (
+            f"only a sample of {sampled:,} of them was compared, as under sharding or after a resume"
+        )
 
 
 def _not_split_for_lora(sources: Sources, matrices: list[str]) -> list[str]:
@@ -220,16 +223,17 @@ def _not_split_for_lora(sources: Sources, matrices: list[str]) -> list[str]:
 class BaseLoaded(Check[BaseMatch], frozen=True):
     """The model that trained began as the named base, by the content of the base's own files.
 
-    A sample of each matrix shows what `from_pretrained` took from that folder. A model that was loaded from
-    elsewhere, or by other means, is compared with the folder in every element.
+    A sample of each matrix shows which stored tensor it came from, and before the first step the two are
+    compared in every element.
 
-    A new head is expected. Matrices that were changed between loading and the first step are a warning,
-    unless all of them were. Beside a key such as `random_init`, the base only gives the architecture.
+    A new head is expected, and so are rows for new tokens. Matrices that were changed between loading and the
+    first step are a warning, unless all of them were. Beside a key such as `random_init`, the base
+    only gives the architecture.
     """
 
     id = "base_loaded"
     rules_out = "Weights that were left random because their names did not match, or were initialised again."
-    cannot_see = "A base with no safetensors on this machine, or a quantised one."
+    cannot_see = "A base with no safetensors on this machine, a quantised one, and biases and norms."
     next_step = "Read the warning that `from_pretrained` prints about newly initialised weights."
     excuses = (_new_weights_were_configured,)
     doubts = (_differs_between_the_samples,)
@@ -243,12 +247,16 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
             raise Unobserved("the base is quantised or sharded")
         context = sources.context
         if is_later_stage(context.record, context.siblings) and not _key_for_new_weights(sources):
-            return msgspec.structs.replace(loaded, replaced=[])  # The earlier stage changed them.
-        return msgspec.structs.replace(loaded, replaced=_not_split_for_lora(sources, loaded.replaced))
+            return replace(loaded, replaced=[], edited=[], sampled=0)  # The earlier stage answers for them.
+        if context.earlier:  # So does the launch that this one continues.
+            return replace(loaded, sampled=0)
+        replaced, edited = (_not_split_for_lora(sources, names) for names in (loaded.replaced, loaded.edited))
+        return replace(loaded, replaced=replaced, edited=edited)
 
     def judge(self, request: Any, evidence: BaseMatch) -> Outcome:
         kept = evidence.from_base - len(evidence.replaced)
         observed = f"{kept:,} of {evidence.matrices:,} matrices were loaded from the base model"
+        observed += ", going by a sample of each" if evidence.sampled is None else ""
         if len(evidence.misplaced) >= max(2, min(3, evidence.matrices / 4)):
             return Outcome(
                 False, f"{observed}; the base has unused tensors for {listed(evidence.misplaced, 2)}"
@@ -259,4 +267,4 @@ class BaseLoaded(Check[BaseMatch], frozen=True):
         return Outcome(kept > 0, observed, changed if kept else None)
 
     def failures(self, request: Any, evidence: BaseMatch) -> Iterable[Failure]:
-        yield Failure("a random model", request, msgspec.structs.replace(evidence, from_base=0, replaced=[]))
+        yield Failure("a random model", request, replace(evidence, from_base=0, replaced=[]))
