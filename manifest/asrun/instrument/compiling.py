@@ -24,6 +24,12 @@ def before_first(call: Callable[[], None]) -> None:
         _begin()
 
 
+def has_compiled() -> bool:
+    """Tell whether Dynamo has traced anything, which it has by the end of a compiled model's first step."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return any(counters.get(kind) for kind in ("frames", "stats"))
+
+
 def hide(table: dict[Any, Callable[..., Any]], key: Any) -> None:
     """Keep Dynamo from tracing the function that the table has under this key."""
     before_first(lambda: table.update({key: sys.modules["torch._dynamo"].disable(table[key])}))

@@ -56,3 +56,5 @@ class FrozenState(ProbeEvidence):
     """The saved buffers, statistics or not, that changed during the training."""
     elsewhere: bool | None = None
     """Whether the process held untrained parameters outside the model. Not sought if many inside are."""
+    feeding: list[str] = []
+    """Frozen normalisation layers in train mode whose results were seen to reach a trained layer."""

@@ -227,18 +227,42 @@ def test_every_tensor_is_accounted_for(here, name):
     assert errors(report) == [("saved_is_live", "weights")] * (wanted == "contradicted")
 
 
-@pytest.mark.parametrize("drifts", [False, True])
-def test_statistics_that_drift_in_a_frozen_backbone_are_named(here, drifts):
-    def script():
-        net = nn.Sequential(nn.Sequential(nn.Linear(8, 40), nn.BatchNorm1d(40)), nn.Linear(40, 4))
-        torch.save(net[0].state_dict(), "backbone.pt")
-        net[0].load_state_dict(torch.load("backbone.pt"))
-        net[0].requires_grad_(False).train(drifts)
-        save(trained(net)[1].state_dict())
+class WithFrozenPart(nn.Module):
+    """A head and a loaded, frozen part. `join` says what the one has to do with the other."""
 
-    report, verdict, _ = recorded(script)
-    assert (verdict, errors(report)) == ("unobserved" if drifts else "confirmed", [])
-    assert any("0.1.running_mean" in each.message for each in warnings(report)) == drifts
+    def __init__(self, join, drifts):
+        super().__init__()
+        self.frozen = nn.Sequential(nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 8, 3), nn.BatchNorm1d(8), nn.ReLU())
+        self.head, self.join = nn.Sequential(nn.Dropout(0.1), nn.Linear(8, 4)), join
+        torch.save(self.frozen.state_dict(), "frozen.pt")
+        self.frozen.load_state_dict(torch.load("frozen.pt"))
+        self.frozen.requires_grad_(False).train(drifts)
+
+    def forward(self, inputs):
+        return self.join(self.head, self.frozen(inputs), inputs)
+
+
+JOINS = {
+    "a backbone's view": (lambda head, features, _: head(features[..., 0]), "contradicted"),
+    "a pooled backbone": (lambda head, features, _: head(features.mean(2)), "contradicted"),
+    "a teacher": (lambda head, features, inputs: head(inputs / 2) - features.mean(2)[:, :4], "unobserved"),
+}
+
+
+@pytest.mark.parametrize("drifts", [False, True])
+@pytest.mark.parametrize("part", JOINS)
+def test_a_head_needs_the_statistics_of_the_part_that_fed_it(here, part, drifts):
+    join, wanted = JOINS[part]
+
+    def script():
+        save(trained(WithFrozenPart(join, drifts)).head.state_dict())
+        assert not nn.modules.module._global_forward_hooks
+
+    report, verdict, observed = recorded(script)
+    assert verdict == (wanted if drifts else "confirmed")
+    assert errors(report) == [("saved_is_live", "weights")] * (verdict == "contradicted")
+    said = [observed, *(each.message for each in warnings(report))]
+    assert any("frozen.2.running_mean" in each for each in said) == drifts
 
 
 @pytest.mark.parametrize("drifts", [False, True])

@@ -7,6 +7,7 @@ from asrun.instrument.evidence import emit
 from asrun.instrument.modules import live_modules
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.tensors import is_whole, parameters_of, samples_of
+from asrun.probes.weights.frozen_inputs import FrozenInputs
 from asrun_schema.probe_evidence.adapter import FrozenState
 
 _FEW_FROZEN = 8
@@ -61,12 +62,14 @@ class BufferProbe(Probe):
         self._state: FrozenState | None = None
         self._buffers: dict[str, _Buffer] = {}
         self._before: dict[str, str] = {}
+        self._inputs: FrozenInputs | None = None
 
     def on_optimizer(self, optimizer: Any) -> None:
         if self._state is None and (model := self.training.model()) is not None:
             self._buffers = _saved_buffers(model)
             self._before = self._samples()
             self._state = FrozenState([name for name in self._buffers if "running_" in name], [])
+            self._inputs = FrozenInputs(model)
             if sum(not p.requires_grad for p in model.parameters()) <= _FEW_FROZEN:
                 modules = [m for held in self.training.modules if (m := held()) is not None] or live_modules()
                 self._state.elsewhere = _has_untrained_elsewhere(model, optimizer, modules)
@@ -75,9 +78,23 @@ class BufferProbe(Probe):
         tensors = {name: now for name, buffer in self._buffers.items() if (now := buffer.now()) is not None}
         return dict(zip(tensors, samples_of(tensors.values()), strict=True))
 
+    def on_step(self) -> None:
+        """Stop following the frozen layers' results after the second step, the first that is seen whole."""
+        if self.training.steps > 1 and self._state is not None:
+            self._stop_following()
+            self.training.stop_sending(self.on_step)
+
+    def _stop_following(self) -> None:
+        inputs, self._inputs = self._inputs, None
+        if inputs and self._state:
+            inputs.close()
+            self._state.feeding = sorted(inputs.feeding)
+
     def on_report(self, moment: Moment) -> None:
         if self._state is None:
             return
+        if moment is Moment.LAST:
+            self._stop_following()
         for name, sample in self._samples().items():
             if sample != self._before[name]:
                 self._state.moved.append(name)
@@ -86,4 +103,5 @@ class BufferProbe(Probe):
             emit(self._state, "the model's buffers")
 
     def on_close(self) -> None:
+        self._stop_following()
         self._buffers = {}

@@ -29,6 +29,8 @@ class Accounts(NamedTuple):
     """The tensors of the base model that the training loaded."""
     gap: str | None = None
     """Why no checksums could be compared."""
+    feeding: frozenset[str] = frozenset()
+    """The frozen normalisation layers whose results were seen to reach a trained layer."""
 
 
 class _Problem(NamedTuple):
@@ -241,7 +243,9 @@ class _Books:
             yield _Problem(
                 f"{counted(len(trained), 'trained tensor')} not saved: {listed(trained, 2)}", is_lost
             )
-        lost = None if may_be_there else lost_buffers(self._live, frozen, self._changed)
+        lost = (
+            None if may_be_there else lost_buffers(self._live, frozen, self._changed, self._evidence.feeding)
+        )
         if lost and lost.is_fault and is_lost:
             yield _Problem(lost.message, is_fault=True)
         if frozen and not self._is_the_base(frozen):

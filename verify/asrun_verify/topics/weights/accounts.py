@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from asrun_schema.probe_evidence.adapter import FrozenState
 from asrun_schema.probe_evidence.checksums import Checksums, Copies
 from asrun_schema.probe_evidence.weights import BaseModel, SaveCall
 from asrun_verify.artifacts.gguf_files import parts_by_model, read_model
@@ -40,7 +41,8 @@ def accounts_of(sources: Sources, read_back: ReadBack) -> Accounts:
         return Accounts(read_back, gap=str(reason))
     gap = record.trouble(Checksums.name) or record.trouble(Copies.name) or record.failures.get(SaveCall.name)
     sources.gap = sources.gap or gap or _of_no_training(launch, trained) or _of_gguf(files, trained)
-    return Accounts(read_back, live, matches, merges, _base_of(sources), gap)
+    feeding = frozenset(name for each in probes.maybe(sources.aside(), FrozenState) for name in each.feeding)
+    return Accounts(read_back, live, matches, merges, _base_of(sources), gap, feeding)
 
 
 def _to_match(read_back: ReadBack, trained: TrainedModel) -> list[SavedModel]:

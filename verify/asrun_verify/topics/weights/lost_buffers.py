@@ -16,11 +16,13 @@ class LostBuffers(NamedTuple):
     is_fault: bool
 
 
-def lost_buffers(live: LiveStates, missing: Iterable[str], trained: Collection[str]) -> LostBuffers | None:
+def lost_buffers(
+    live: LiveStates, missing: Iterable[str], trained: Collection[str], feeding: Collection[str]
+) -> LostBuffers | None:
     """Describe the missing tensors that are buffers which changed, if there are any.
 
-    An adapter always runs inside its base, so the base's statistics are a fault. Any other part may be one
-    that only the training needs, such as a teacher, and the record does not show which part feeds which.
+    They are a fault if they are statistics of an adapter's base, or of a layer that was seen `feeding` a
+    trained one. Any other part may be one that only the training needs, such as a teacher.
     """
     names = [name for name in missing if name in live.moved_buffers and name not in live.cast_buffers]
     if not names:
@@ -29,7 +31,9 @@ def lost_buffers(live: LiveStates, missing: Iterable[str], trained: Collection[s
         {name[: name.index(_INSIDE_PEFT)] + _INSIDE_PEFT for name in trained if _INSIDE_PEFT in name}
     )
     is_fault = any(
-        name.startswith(bases) and name.endswith((".running_mean", ".running_var")) for name in names
+        name.startswith(bases) or name.rpartition(".")[0] in feeding
+        for name in names
+        if name.endswith((".running_mean", ".running_var"))
     )
     what = (
         f"the training changed {counted(len(names), 'buffer')} that no saved file holds: {listed(names, 3)}"
