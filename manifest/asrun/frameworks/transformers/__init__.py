@@ -29,7 +29,6 @@ FRAMEWORK = Framework(
         *SESSION.watcher(Processors).hooks(),
         Hook("transformers.generation.utils", generation.install, generation.EVIDENCE),
         *SESSION.watcher(Trainers).hooks(),
-        *SESSION.watcher(References).hooks(),
     ],
     abilities=[
         Ability.COUNTS_STEPS,

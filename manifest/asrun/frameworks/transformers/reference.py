@@ -7,13 +7,11 @@ and `replay` loads the saved files instead.
 import os
 import weakref
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from asrun.instrument.evidence import emit, evidence_missing, log
-from asrun.instrument.patch import Watch, wrap
-from asrun.instrument.registry import Hook
+from asrun.instrument.evidence import emit, evidence_missing, guarded, log
 from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.files.saving import Saves
 from asrun_schema.probe_evidence.replay import ReferenceOutputs
 from asrun_verify.errors import Unobserved
 from asrun_verify.record.file_roles import role_of
@@ -32,25 +30,16 @@ class References(Watcher):
         self._waiting: tuple[weakref.ref[Any], list[str]] | None = None
         """The model of a loop that had not ended when it was saved, and samples of its weights then."""
         self._is_taken = False
+        SESSION.watcher(Saves).after_save_pretrained.append(self._after_save)
 
-    def hooks(self) -> list[Hook]:
-        return [
-            Hook(
-                "transformers.modeling_utils", lambda m: self._wrap(m, "PreTrainedModel"), [ReferenceOutputs]
-            ),
-            Hook("peft.peft_model", lambda m: self._wrap(m, "PeftModel"), [ReferenceOutputs]),
-        ]
+    def _after_save(self, training: "Training", model: Any, folder: Path) -> None:
+        with guarded(ReferenceOutputs):
+            folder = folder.resolve()
+            is_final = not log().stamp.rank and role_of(f"{folder.name}/") != "checkpoint"
+            if is_final and _shares_weights(model, training.model()):
+                self._note(training, model, folder)
 
-    def _wrap(self, module: ModuleType, name: str) -> None:
-        wrap(getattr(module, name), "save_pretrained", self._saving, ReferenceOutputs)
-
-    def _saving(self, model: Any, save_directory: Any, *_: Any, **__: Any) -> Watch:
-        training, folder = SESSION.latest, Path(save_directory).resolve()
-        if training is None or training.log is not log() or log().stamp.rank or not training.steps:
-            return
-        if role_of(f"{folder.name}/") == "checkpoint" or not _shares_weights(model, training.model()):
-            return
-        yield
+    def _note(self, training: "Training", model: Any, folder: Path) -> None:
         if self._training is None or self._training() is not training:
             self._training, self._saved, self._is_taken = weakref.ref(training), {}, False
         self._saved[folder] = training.steps

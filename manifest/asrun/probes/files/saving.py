@@ -1,7 +1,7 @@
 """Watches the calls that save weights, to record what they were given and where it goes."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -34,6 +34,8 @@ class Saves(Watcher):
     def __init__(self) -> None:
         self.last_saved: object = None
         """The journal of the training that saved last."""
+        self.after_save_pretrained: list[Callable[[Training, Any, Path], None]] = []
+        """Each is called with the latest training, the model and the folder, once that call has succeeded."""
         self._depth = 0
         """Above 0 while a save is under way, which may call another, as `save_pretrained` does."""
 
@@ -79,6 +81,9 @@ class Saves(Watcher):
             self._depth -= 1
         if not current.plan.can(Ability.REPORTS_EVENTS) and not current.ended:
             current.checkpoint()
+        if folder and not writes:
+            for listener in self.after_save_pretrained:
+                listener(current, payload, folder)
 
 
 def _install_torch(torch: ModuleType) -> None:
