@@ -7,6 +7,7 @@ import gguf
 import pytest
 
 import asrun
+from asrun.replay.target import Target
 from gguf_files.families import converted, model, write
 from runs import ROOT, edit_manifest, errors, manifest, pairs, verdicts
 
@@ -70,3 +71,12 @@ def test_a_stored_record_says_that_it_was_sampled():
 
     edit_manifest("old", with_another_end)
     assert ("gguf_end_tokens", "eos_token") in errors(asrun.verify("old"))
+
+
+def test_replay_takes_the_same_file_for_the_model_as_the_checks():
+    tensors = converted("llama", model("llama"))
+    for name in ("model-00001-of-00002", "model-00002-of-00002"):
+        write(f"out/{name}.gguf", "llama", tensors, "F16")
+    write("out/mmproj.gguf", "clip", tensors, "F16")
+    write("out/imatrix.gguf", "llama", tensors, "F16", lambda writer: writer.add_type("imatrix"))
+    assert Target("out").model().name == "model-00001-of-00002.gguf"

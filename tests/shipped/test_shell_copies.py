@@ -45,6 +45,9 @@ def test_a_copy_of_a_sharded_model(source, line, has_a_stale_shard):
     report = asrun.verify("out")
     assert verdicts(report)["weights"] == ("contradicted" if has_a_stale_shard else "confirmed")
     assert errors(report) == [("weights_kept", "weights")] * has_a_stale_shard
+    arguments = [verdict for name, verdict in verdicts(report).items() if name.startswith("argument ")]
+    if not line:  # `cp -n` leaves the stale shard, so nothing shows that its source was read.
+        assert arguments.count("confirmed") == 4 - has_a_stale_shard
 
 
 @pytest.mark.parametrize("prefix", ["out/part", "out/other"])

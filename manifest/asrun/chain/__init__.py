@@ -17,6 +17,5 @@ A step is a command that took no optimizer step, such as a merge or the preparat
 | `pairs.py`, `step_fields.py` | Work out its kind, and collect its fields and their evidence |
 | `merges.py`, `exports.py`, `bases.py` | Do that for a merge or a new save, and find a fine-tune's base |
 | `conversions.py`, `gguf_sources.py` | Do that for a GGUF file |
-| `claimed_inputs.py` | Reads the history of a model that the command names and did not read |
 | `trained_setup.py` | Does that for the config and the tokenizer, which every such step must keep |
 """

@@ -62,6 +62,13 @@ class Carrier:
                     self._unreadable[folder] = f"its record cannot be read: {error}"
         return self._shares[folder]
 
+    def makers_of(self, folder: Path, path: str) -> list[Maker]:
+        """List the records of the commands that made a path in a folder, without carrying them."""
+        if (shares := self.shares_in(folder)) is None:
+            return []
+        found = filter(None, map(shares.of, _with_what_folders_hold([path], shares)))
+        return list({share.maker.digest: share.maker for share in found}.values())
+
     def is_its_own(self, share: Share) -> bool:
         """Tell whether a record is of this very command, or of an earlier try of it that failed as a step."""
         launch, command = share.maker.manifest.launches[-1:], self._touched.launcher.identity.command

@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 from asrun.chain.bases import base_folder
-from asrun.chain.claimed_inputs import ClaimedInputs
 from asrun.chain.inputs import content_at, files_of
 from asrun.chain.lineage import inputs_in, place_of, step_in
 from asrun.chain.step_fields import StepFields
@@ -34,7 +33,7 @@ class GgufSources:
     """The inputs of a step that wrote GGUF files."""
 
     def __init__(self, step: StepFields) -> None:
-        self._inputs = ClaimedInputs(step.inputs)
+        self._inputs = step.inputs
         self._models, self._adapters = step.inputs_of_kind("model"), step.inputs_of_kind("adapter")
         self._models += filter(self._is_a_fine_tune, self._inputs.unread_models())
         self._ggufs: dict[Path, GgufModel] = {}

@@ -82,10 +82,28 @@ class Inputs:
         return [folder for folder in dict.fromkeys(folders) if (folder / "tokenizer.json").is_file()]
 
     def lineage_of(self, path: Path) -> Iterator[Maker]:
-        """Yield the records of the commands that led to one of the inputs, the nearest first."""
+        """Yield the records of the commands that led to one of the inputs, the nearest first.
+
+        A model that was named and not read is no ancestor. It is still what the result claims to be, so its
+        record is read from where it lies.
+        """
         places = (self.touched.recorded_place(each) for each in self._ancestors.get(path, [path]))
         folders = {place[0] for place in places if place}
-        return lineage([each for each in self._carrier.makers if each.folder in folders], self.touched.here)
+        makers = [each for each in self._carrier.makers if each.folder in folders]
+        if not makers and (place := self.touched.recorded_place(path)):
+            makers = self._carrier.makers_of(place[0], place[1].relative_to(place[0]).as_posix())
+        return lineage(makers, self.touched.here)
+
+    def unread_models(self) -> list[Path]:
+        """List the models that a bare argument names, and that are no inputs because another was read."""
+        touched = self.touched
+        return [
+            path
+            for path in touched.named
+            if path not in self.by_path and path.is_dir() and not touched.here.is_relative_to(path)
+            if any(key.startswith("argument ") for key in touched.keys_naming(path))
+            if kind_of(path) == "model" and not touched.new_files(path)
+        ]
 
     def of_a_step(self, models: list[Path], in_place: list[Path] | None) -> list[Input]:
         """List what a command that did not train has read.

@@ -10,7 +10,7 @@ from asrun.chain.merges import describe_merge
 from asrun.chain.step_fields import StepFields
 from asrun.chain.trained_setup import hold_setup
 from asrun_schema.manifest import Pairing, Source, Unpaired, Waived
-from asrun_schema.probe_evidence.chain import StepKind
+from asrun_schema.probe_evidence.chain import Input, StepKind
 from asrun_schema.values import Content
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.weights import entry_of
@@ -71,7 +71,9 @@ class Pairs(StepFields):
         elif path and read:
             value = Content(read.sha256, read.size, path.name, read.text_sha256)
             # That a model was read says nothing of weights that were made from it in an unknown way.
-            check = self.input_checks.get(path, "input_read" if self.kind in ("data", "other") else None)
+            read.copied = not path.is_relative_to(self._output) and self._wrote_a_copy_of(read)
+            is_enough = read.copied or self.kind in ("data", "other")
+            check = self.input_checks.get(path, "input_read" if is_enough else None)
             pairing = pairing_by([check]) if check else pairing
         if self.kind == "gguf":
             pairing = pairing_in_conversion(self, name, value, path if read else None) or pairing
@@ -79,6 +81,14 @@ class Pairs(StepFields):
             name.startswith("argument ") and isinstance(pairing, Unpaired) and not path
         ):
             self.add(name, value, pairing, None, source)
+
+    def _wrote_a_copy_of(self, read: Input) -> bool:
+        """Tell whether the step wrote a file with an input's bytes, which shows that it read it."""
+        if read.kind != "file" or read.unread or not read.size:
+            return False
+        alike = [path for path, size in self.made.tree.sizes.items() if size == read.size]
+        new = [path for path in alike if self.inputs.touched.is_new(self._output / path)]
+        return any(scan.sha256 == read.sha256 for scan in self.made.scanner.scan(new, whole=True).values())
 
     def _unpaired(self, name: str, value: Any) -> Pairing:
         return Waived(reason) if (reason := waiver_of(name, value)) else Unpaired()

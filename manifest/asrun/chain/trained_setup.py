@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from asrun.chain.claimed_inputs import ClaimedInputs
 from asrun.chain.inputs import files_of
 from asrun.chain.lineage import step_in
 from asrun.chain.step_fields import StepFields
@@ -50,7 +49,7 @@ def evidence_in(record: LaunchRecord, kind: type[Kind]) -> list[Kind]:
 
 def _trained_setup(step: StepFields, source: Path, base: Path | None) -> TrainedSetup:
     training = None
-    for maker in ClaimedInputs(step.inputs).lineage_of(source):
+    for maker in step.inputs.lineage_of(source):
         record = maker.record
         for handed_on in evidence_in(record, TrainedSetup):
             if handed_on.origin == "training":

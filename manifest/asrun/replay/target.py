@@ -1,23 +1,22 @@
 """Finds the model that the user named, and what the record of its training holds."""
 
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from asrun.chain.lineage import Maker, lineage, step_in
+from asrun.chain.shares import shares_of
 from asrun.chain.touched import record_around
 from asrun_schema.probe_evidence.base import ProbeEvidence
 from asrun_schema.probe_evidence.replay import ReferenceInputs, ReferenceOutputs
 from asrun_schema.probe_evidence.weights import BaseModel
+from asrun_verify.artifacts.gguf_files import GgufModel, models_in
 from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.weights import has_weights
 from asrun_verify.errors import CannotJudge, Unobserved
-from asrun_verify.readers.tensors.gguf import read_header
 from asrun_verify.record.evidence import LaunchRecord, typed
 from asrun_verify.record.file_roles import role_of
-from asrun_verify.record.later_steps import later_steps
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.record.seal import check_seal
 from asrun_verify.storage.parsed_files import Files
@@ -26,7 +25,6 @@ from asrun_verify.storage.tree import LocalTree, is_url
 from asrun_verify.values.wording import listed
 
 Kind = TypeVar("Kind", bound=ProbeEvidence)
-_A_LATER_PART = re.compile(r"-(?!0*1-)\d+-of-\d+\.gguf$")
 
 
 class Training(NamedTuple):
@@ -71,8 +69,9 @@ class Target:
             return self._path if self._path.suffix == ".gguf" else self._path.parent
         if folder := _model_folder(self._path):
             return folder
-        files = sorted(path for path in self._path.glob("*.gguf") if not _A_LATER_PART.search(path.name))
-        files = [path for path in files if _described(path).get("general.architecture") != "clip"]
+        files = [
+            self._path / each.path for each in _ggufs_in(self._path) if each.kind in ("model", "adapter")
+        ]
         if len(files) != 1:
             held = f"holds {listed(path.name for path in files)}; name one" if files else None
             raise CannotJudge(
@@ -91,23 +90,23 @@ class Target:
         return None
 
     def _makers(self) -> list[Maker]:
-        """Return the record of the later step that wrote the file, if one did, or else the folder's own."""
+        """Return the record of the command that made the file or folder, if there is one."""
         tree = LocalTree(self.artifact)
         if (found := read_manifest(tree)) is None:
             return []
-        inner, seal = self._path.relative_to(self.artifact).as_posix(), found[0].seal
-        steps = [step for step in (later_steps(tree, seal)[0] if seal else ()) if inner in step.tree.places]
-        makers = [Maker(self.artifact, step.tree, step.manifest, step.digest) for step in steps[-1:]]
-        return makers or [Maker(self.artifact, tree, *found)]
+        share = shares_of(self.artifact, tree, *found).of(self._path.relative_to(self.artifact).as_posix())
+        return [share.maker] if share else []
 
 
 def is_gguf_adapter(path: Path) -> bool:
-    return bool(_described(path).get("general.type") == "adapter")
+    return any(each.kind == "adapter" for each in _ggufs_in(path))
 
 
-def _described(path: Path) -> dict[str, object]:
+def _ggufs_in(path: Path) -> list[GgufModel]:
+    """Read what a GGUF file holds, or those at the top of a folder."""
+    files = Files(LocalTree(path))
     try:
-        return dict(Files(LocalTree(path)).stream(path.name, read_header).values)
+        return models_in(files, leaving_out=(each for each in files.tree.sizes if "/" in each))
     except Unobserved as reason:
         raise CannotJudge(str(reason)) from None
 

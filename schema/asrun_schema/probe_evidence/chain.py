@@ -58,6 +58,8 @@ class Input(ProbeEvidence):
     """Why it could not be judged when it was read."""
     weights_gap: str | None = None
     """Why its weights were not confirmed when it was read."""
+    copied: bool = False
+    """Whether it is a file that the command names, and the command wrote one with the same bytes."""
 
     @property
     def step_id(self) -> str:

@@ -21,19 +21,20 @@ def _may_have_been_read_unseen(judged: Judged[list[str]]) -> None:
 
 
 class InputRead(Check[list[str]], frozen=True):
-    """A command that took no optimizer step was seen to read the file or folder that the key names."""
+    """A command that took no optimizer step was seen to read the file or folder that the key names, or wrote
+    a file with the same bytes."""
 
     id = "input_read"
     rules_out = (
         "A data file or a model that is named, while the program reads one that is written in its code."
     )
-    cannot_see = "What a program other than Python reads, and what was made of the file."
+    cannot_see = "What a program other than Python reads without copying it, and what was made of the file."
     next_step = "Look for a path that is written in the script, or for a key that outranks this one."
     excuses = (_may_have_been_read_unseen,)
 
     def gather(self, sources: Sources) -> list[str]:
-        """Return the digests of the inputs that the command was seen to read."""
-        return [each.sha256 for each in probes.every(sources, Input) if each.seen]
+        """Return the digests of the inputs that the command was seen to read, or copied."""
+        return [each.sha256 for each in probes.every(sources, Input) if each.seen or each.copied]
 
     def judge(self, request: Any, evidence: list[str]) -> Outcome:
         was_read = isinstance(request, Content) and request.sha256 in evidence
