@@ -214,6 +214,18 @@ def test_another_runs_checkpoint_is_reported_and_is_no_evidence(full):
     assert "checkpoint-99, checkpoint-12" in messages(report, "leftovers")[0]
 
 
+def test_the_oldest_of_many_checkpoints_is_opened_too(full):
+    for step in range(2, 24):
+        shutil.copytree(full / "checkpoint-24", full / f"checkpoint-{step}", dirs_exist_ok=True)
+    shutil.copytree(RUNS / "lora/checkpoint-12", full / "checkpoint-1")
+    assert "1 checkpoint of another run: checkpoint-1 " in messages(audit(full), "leftovers")[0]
+
+
+def test_a_config_that_is_too_large_to_try_is_named(full):
+    (full / "train.yaml").write_text("learning_rate: 1\nseed: 7\n" + "# padding\n" * 30_000)
+    assert "train.yaml" in messages(audit(full), "not-searched")[0]
+
+
 def test_a_run_that_stopped_early_leaves_its_limit_unobserved():
     report = audit(RUNS / "best/checkpoint-5")
     assert report.ok

@@ -69,6 +69,13 @@ def test_disjoint_ranks_count_only_under_a_sampler_that_could_not_overlap(other,
     assert judged("ranks_disjoint", "world_size", 2, launch(*ranks)).verdict == verdict
 
 
+@pytest.mark.parametrize(("last", "verdict"), [(39, "confirmed"), (38, "contradicted")])
+def test_the_last_of_many_ranks_is_compared_too(last, verdict):
+    fed = [list(range(16 * rank, 16 * rank + 16)) for rank in (*range(39), last)]
+    ranks = [[epoch(rows), loader(once=True)] for rows in fed]
+    assert judged("ranks_disjoint", "world_size", 40, launch(*ranks)).verdict == verdict
+
+
 @pytest.mark.parametrize(
     ("shuffle", "second", "verdict"),
     [

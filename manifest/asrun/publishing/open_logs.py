@@ -8,7 +8,6 @@ from pathlib import Path
 from asrun_verify.record.launch_logs import begins_a_launch
 from asrun_verify.storage.tree import Tree
 
-_MOST_FILES = 200
 _HEAD = 1 << 14
 
 
@@ -34,7 +33,7 @@ def _open_for_writing(directory: Path) -> Iterator[Path]:
 
 def _with_own_output(tree: Tree) -> Iterator[str]:
     """Yield the files that hold the launcher's output, whose writer may be on another node or lack /proc."""
-    for path in sorted(tree.sizes, key=lambda path: path.count("/"))[:_MOST_FILES]:
+    for path in tree.sizes:
         with suppress(OSError), open(Path(tree.location, path), "rb") as file:
             if begins_a_launch(file.read(_HEAD)):
                 yield path

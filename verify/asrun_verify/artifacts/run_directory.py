@@ -16,8 +16,6 @@ from asrun_verify.storage.parsed_files import Files
 from asrun_verify.values.compare import same
 
 Fact = TypeVar("Fact")
-MOST_CHECKPOINTS = 12
-"""How many of the newest are opened."""
 _CHECKPOINT = re.compile(r"(?:checkpoints/)?(?:checkpoint[-_](\d{1,12})|last-checkpoint)/")
 _VERSION = re.compile(r"(?:.*/)?version_(\d{1,12})/", re.DOTALL)
 _DEFINE_A_RUN = [
@@ -81,10 +79,6 @@ class Directory:
         return dict(sorted(steps.items(), key=lambda item: -(item[1] or 10**13)))
 
     @cached_property
-    def opened_checkpoints(self) -> list[str]:
-        return list(self.all_checkpoints)[:MOST_CHECKPOINTS]
-
-    @cached_property
     def _export(self) -> str | None:
         """Find the folder of the exported model: the top if it has weights, or else the only folder with
         weights that is no checkpoint.
@@ -120,7 +114,7 @@ class Directory:
 
     def checkpoints(self) -> Iterator[str]:
         """Yield this run's checkpoints, newest first."""
-        return (f for f in self.opened_checkpoints if not self.why_foreign(f))
+        return (f for f in self.all_checkpoints if not self.why_foreign(f))
 
     def why_foreign(self, folder: str) -> str | None:
         """Explain why a checkpoint is another run's. One that the run resumed from shares its log."""
@@ -129,9 +123,13 @@ class Directory:
             return f"the run ended at step {top.fact.step:,}"
         if not (changed := self._changed_argument(folder)):
             return None
-        alike = (f for f in self.opened_checkpoints if not self._changed_argument(f))
-        log, own = top or self.state_in([next(alike, "")]), self.state_in([folder])
+        log, own = top or self.state_in([self._newest_alike]), self.state_in([folder])
         return None if log and own and begins(own.fact, log.fact) else f"it has another {changed}"
+
+    @cached_property
+    def _newest_alike(self) -> str:
+        """Find the newest checkpoint that has the run's arguments."""
+        return next((f for f in self.all_checkpoints if not self._changed_argument(f)), "")
 
     def _changed_argument(self, folder: str) -> str | None:
         theirs = self.arguments_in([folder])
@@ -140,7 +138,7 @@ class Directory:
 
     @cached_property
     def arguments(self) -> Found[Arguments] | None:
-        return self.arguments_in([*self._tops, *self.opened_checkpoints])
+        return self.arguments_in([*self._tops, *self.all_checkpoints])
 
     def argument(self, name: str) -> Any:
         return self.arguments.fact.values.get(name) if self.arguments else None

@@ -121,8 +121,8 @@ CODES = {
         "Revoke the credential, and remove it from the file before the directory is shared.",
     ),
     "not-searched": FindingCode(
-        "The search for credentials reads only so much text, and these files lie beyond that.",
-        "Search them with a secret scanner before the directory is shared.",
+        "The searches for credentials and for the config read only so much, and these files lie beyond that.",
+        "Search them with a secret scanner before they are shared, and name a large config with --config.",
     ),
     "leftovers": FindingCode(
         "The directory holds checkpoints of another run. They were not used as evidence.",

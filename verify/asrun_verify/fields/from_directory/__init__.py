@@ -69,7 +69,7 @@ def _resolved(dumps: list[FrameworkSettings], configured: list[Field]) -> dict[s
 
 
 def _leftovers(directory: Directory) -> list[Finding]:
-    folders = directory.opened_checkpoints
+    folders = directory.all_checkpoints
     reasons = {folder.rstrip("/"): why for folder in folders if (why := directory.why_foreign(folder))}
     if not reasons:
         return []

@@ -68,7 +68,7 @@ def _is_real(secret: str) -> bool:
 
 def _texts(directory: Directory) -> Iterator[tuple[str, str | None]]:
     """Yield each file's text, or None for one that lies beyond what is read."""
-    for folder in dict.fromkeys(["", directory.home, *directory.opened_checkpoints]):
+    for folder in dict.fromkeys(["", directory.home, *directory.all_checkpoints]):
         if found := directory.arguments_in([folder]):
             yield found.path, _as_lines(found.fact.values)
     if checkpoint := directory.lightning_checkpoint:

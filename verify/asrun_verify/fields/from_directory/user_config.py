@@ -25,7 +25,22 @@ _CANDIDATE = re.compile(
 
 
 def find_config(directory: Directory, dumps: list[FrameworkSettings]) -> tuple[list[Field], list[Finding]]:
-    """Find the run's config. Of several, it is the one that the frameworks' files agree with most."""
+    """Find the run's config, and name the files that are too large to be tried."""
+    fields, findings = _likeliest(directory, dumps)
+    if large := [
+        path for path in _candidates(directory) if directory.files.tree.sizes[path] > LARGEST_CONFIG
+    ]:
+        message = f"over {LARGEST_CONFIG >> 10} KiB, and so not tried as the run's config: {listed(large)}"
+        findings.append(Finding("not-searched", "note", message, path=large[0]))
+    return fields, findings
+
+
+def _candidates(directory: Directory) -> list[str]:
+    return [path for path in directory.files.tree.sizes if path.count("/") < 2 and _CANDIDATE.fullmatch(path)]
+
+
+def _likeliest(directory: Directory, dumps: list[FrameworkSettings]) -> tuple[list[Field], list[Finding]]:
+    """Of several configs, choose the one that the frameworks' files agree with most."""
     configs = {
         path: fields for path, document in _documents(directory) if (fields := _fields(path, document))
     }
@@ -43,8 +58,7 @@ def find_config(directory: Directory, dumps: list[FrameworkSettings]) -> tuple[l
 
 
 def _documents(directory: Directory) -> list[tuple[str, dict[Any, Any]]]:
-    sizes = directory.files.tree.sizes
-    paths = [p for p in sizes if p.count("/") < 2 and _CANDIDATE.fullmatch(p) and sizes[p] <= LARGEST_CONFIG]
+    paths = [path for path in _candidates(directory) if directory.files.tree.sizes[path] <= LARGEST_CONFIG]
     if ".hydra/config.yaml" in paths:  # Hydra wrote it for this very launch.
         paths = [".hydra/config.yaml"]
     documents = [(path, _as_composed(directory, path)) for path in paths]

@@ -1,7 +1,8 @@
 """Checks which examples went to which rank and epoch. Examples are known by digests of their content."""
 
+from collections import Counter
 from collections.abc import Iterable
-from itertools import combinations, pairwise
+from itertools import chain, combinations, pairwise
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.data import Loader
@@ -24,7 +25,6 @@ from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
 from asrun_verify.values.wording import counted
 
-_MOST_REPLICAS = 16
 _START_OF_AN_EPOCH = 64
 """The number of examples by which the orders of two epochs are compared."""
 
@@ -39,6 +39,23 @@ class RankExamples(NamedTuple):
     def are_in_one_order(self) -> bool:
         first, second = self.by_replica[:2]
         return first == second and len(set(first)) >= FEWEST_EXAMPLES
+
+    def largest_overlap(self) -> tuple[int, int]:
+        """Return how many examples the two most alike copies share, and how many the smaller of them had."""
+        fed = [set(rows) for rows in self.by_replica]
+        shared = [example for example, copies in Counter(chain(*fed)).items() if copies > 1]
+        # With a bit for each shared example, all pairs of hundreds of ranks can be compared.
+        places = {example: place for place, example in enumerate(shared)}
+        bits = [(_as_bits([places[each] for each in rows & places.keys()]), len(rows)) for rows in fed]
+        overlaps = (((a & b).bit_count(), min(m, n)) for (a, m), (b, n) in combinations(bits, 2))
+        return max(overlaps, key=lambda overlap: overlap[0] / max(1, overlap[1]))
+
+
+def _as_bits(places: list[int]) -> int:
+    bits = bytearray(max(places, default=0) // 8 + 1)
+    for place in places:
+        bits[place // 8] |= 1 << place % 8
+    return int.from_bytes(bits, "little")
 
 
 def _overlap_means_nothing(judged: Judged[RankExamples]) -> None:
@@ -79,18 +96,14 @@ class RanksDisjoint(CountsFlaws[RankExamples], frozen=True):
         drawn = {tuple(loader.orders[:1]) for loader in loaders}
         if len(drawn) == 1 and any(drawn) and not probes.maybe(sources, Tokens):
             sources.gap = "every rank drew the same indices, and augmentation may be all that differs"
-        return RankExamples(list(by_replica.values())[:_MOST_REPLICAS], bool(loaders) and loaders[0].once)
+        return RankExamples(list(by_replica.values()), bool(loaders) and loaders[0].once)
 
     def count(self, request: Any, evidence: RankExamples) -> Fraction:
         what = "examples of a rank were also fed to another"
         if evidence.are_in_one_order():
             fed = len(evidence.by_replica[0])
             return Fraction(fed, fed, f"{what}, in the same order")
-        overlaps = (
-            Fraction(len(first & second), min(len(first), len(second)), what, not evidence.draws_once)
-            for first, second in combinations(map(set, evidence.by_replica), 2)
-        )
-        return max(overlaps, key=lambda overlap: overlap.flawed / max(1, overlap.total))
+        return Fraction(*evidence.largest_overlap(), what, not evidence.draws_once)
 
     def failures(self, request: Any, evidence: RankExamples) -> Iterable[Failure]:
         rows = evidence.by_replica[0]

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from asrun_schema.probe_evidence.training import Ability
-from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.checks.base import Check, Judged, Outcome
 from asrun_verify.context.directory import directory_of, log_of
 from asrun_verify.context.sources import Sources
@@ -68,12 +67,12 @@ class ScheduleContinues(Check[ScheduleHistory], frozen=True):
     doubts = (_log_has_no_rates,)
 
     def gather(self, sources: Sources) -> ScheduleHistory:
-        directory, log, logged = directory_of(sources), log_of(sources), None
+        log, logged = log_of(sources), None
         if not log.can(Ability.OWNS_SCHEDULE) or reading.other_scheduler(sources):
             raise NotApplicable("the schedule is not Trainer's")
         with suppress(Unobserved):
             logged = _logged_schedule(sources)
-        return ScheduleHistory(_save_steps(directory, log), _lagging_scheduler(sources), logged)
+        return ScheduleHistory(_save_steps(sources, log), _lagging_scheduler(sources), logged)
 
     def judge(self, request: Any, evidence: ScheduleHistory) -> Outcome:
         if restart := _restart_in_count(evidence) or _restart_in_log(evidence):
@@ -86,8 +85,9 @@ def _logged_schedule(sources: Sources) -> LoggedSchedule:
     return LoggedSchedule(series, configured_schedule(sources, series))
 
 
-def _save_steps(directory: Directory, log: Log) -> list[int]:
+def _save_steps(sources: Sources, log: Log) -> list[int]:
     """List the steps at which a checkpoint was saved, even if it has since been rotated away."""
+    directory = directory_of(sources)
     steps = {step for step in directory.all_checkpoints.values() if step}
     every = finite(directory.argument("save_steps")) or 0
     if directory.argument("save_strategy") == "epoch":
@@ -95,7 +95,10 @@ def _save_steps(directory: Directory, log: Log) -> list[int]:
     elif 0 < every < 1:
         every = math.ceil(every * (log.planned or 0))
     if every >= 1:
-        steps.update(range(int(every), log.step, int(every))[:_MOST_TRIED])
+        due = range(int(every), log.step, int(every))
+        steps.update(due[:_MOST_TRIED])
+        if due[_MOST_TRIED:]:
+            sources.gap = f"only the first {_MOST_TRIED:,} saves were tried"
     return sorted(step for step in steps if step < log.step)
 
 

@@ -23,6 +23,7 @@ from asrun_verify.values.wording import counted, listed, shown
 
 _SAME_LAYERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi", "phi3", "gpt2", "gpt_neox")
 """The model types in which every layer has the same modules."""
+_MOST_LAYERS, _MOST_KINDS = 1000, 100
 
 
 def _leaf(module: str) -> str:
@@ -87,6 +88,8 @@ class LoraTargets(Check[Targets], frozen=True):
         ]
         model = directory.mapping(directory.home + "config.json")
         layers = count(model.get("num_hidden_layers")) if model.get("model_type") in _SAME_LAYERS else None
+        if not matrices and ((layers or 0) > _MOST_LAYERS or len(_layers_of(adapter.facts)) > _MOST_KINDS):
+            sources.gap = "the model is too large to infer its missing modules; pass --base"
         every = sources.context.by_name.get("lora_target_linear")
         return Targets(adapter.facts, adapter.config, matrices, layers, bool(every and every.value))
 
@@ -133,14 +136,11 @@ def _missing(request: Any, evidence: Targets) -> list[str]:
     narrowed = isinstance(config.get("target_modules"), str) or config.get("layer_replication")
     if names is None or narrowed:
         return []
-    layers: dict[str, set[int]] = {}
-    for module in evidence.facts.ranks:
-        if (layer := lora.layer_of(module)) is not None and not re.search(r"\.\d+\..*\.\d+\.", module):
-            layers.setdefault(lora.without_layer(module), set()).add(layer)
-    expected = {place: set(range(min(evidence.layers or 0, 1000))) for place in layers}
+    layers = _layers_of(evidence.facts)
+    expected = {place: set(range(min(evidence.layers or 0, _MOST_LAYERS))) for place in layers}
     # Later layers of some Gemma models share the keys and values of earlier ones.
     if "gemma" not in str(config.get("base_model_name_or_path")).lower():
-        for one, other in combinations(list(layers)[:100], 2):
+        for one, other in combinations(list(layers)[:_MOST_KINDS], 2):
             if one.rpartition(".")[0] == other.rpartition(".")[0] and layers[one] & layers[other]:
                 expected[one] |= layers[other]
                 expected[other] |= layers[one]
@@ -201,3 +201,12 @@ class LoraSavedModules(Check[AdapterFacts], frozen=True):
 
     def failures(self, request: Any, evidence: AdapterFacts) -> Iterable[Failure]:
         yield Failure("a module that was not saved", [*(lora.names_of(request) or []), "nothing"], evidence)
+
+
+def _layers_of(facts: AdapterFacts) -> dict[str, set[int]]:
+    """Give, for each kind of adapted module, the layers that have it. Experts are left out."""
+    layers: dict[str, set[int]] = {}
+    for module in facts.ranks:
+        if (layer := lora.layer_of(module)) is not None and not re.search(r"\.\d+\..*\.\d+\.", module):
+            layers.setdefault(lora.without_layer(module), set()).add(layer)
+    return layers

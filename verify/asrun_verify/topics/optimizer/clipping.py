@@ -15,11 +15,10 @@ from asrun_verify.context.directory import directory_of, first_step
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.topics.optimizer.saved import (
-    MOST_MOMENT_BYTES,
     SavedOptimizer,
+    block_sums,
     optimizer_of,
     second_moments,
-    sum_of,
 )
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
@@ -61,7 +60,7 @@ class SecondMoments(Check[MomentSum], frozen=True):
             raise NotApplicable("the optimizer keeps no float32 second moments of the gradients")
         if _adds_decay(sources, optimizer):
             raise NotApplicable("the second moments hold the weight decay too")
-        total = sum_of(moments, sources, optimizer.path, MOST_MOMENT_BYTES)
+        total = sum(block_sums(moments, sources, optimizer.path))
         return MomentSum(total, 1 - min(betas) ** optimizer.step)
 
     def judge(self, request: Any, evidence: MomentSum) -> Outcome:

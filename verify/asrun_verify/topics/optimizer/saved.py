@@ -1,6 +1,7 @@
 """Reads the optimizer and the scheduler from the run's last checkpoint."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from asrun_verify.artifacts.run_directory import Directory, Found
@@ -10,8 +11,6 @@ from asrun_verify.errors import Unobserved
 from asrun_verify.readers.tensors.safetensors import Tensor
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
-
-MOST_MOMENT_BYTES = 64 << 20
 
 
 class SavedOptimizer(NamedTuple):
@@ -106,17 +105,12 @@ def second_moments(optimizer: SavedOptimizer) -> list[Tensor]:
     return [moment for moment in found if isinstance(moment, Tensor) and moment.dtype == "F32"]
 
 
-def sum_of(tensors: list[Tensor], sources: Sources, path: str, most_bytes: float = math.inf) -> float:
-    """Add up the elements of tensors in a file, and stop after about `most_bytes`."""
+def block_sums(tensors: list[Tensor], sources: Sources, path: str) -> Iterator[float]:
+    """Add up the elements of tensors in a file, and yield the sum of each block as it is read."""
     from asrun_verify.readers.tensors.elements import blocks
 
-    total = 0.0
     with sources.files.tree.open(path) as file:
-        for block in (block for tensor in tensors for block in blocks(file, tensor)):
-            total, most_bytes = total + float(block.sum()), most_bytes - block.nbytes
-            if most_bytes <= 0:
-                break
-    return total
+        yield from (float(block.sum()) for tensor in tensors for block in blocks(file, tensor))
 
 
 class RatePair(NamedTuple):

@@ -8,13 +8,12 @@ from asrun_verify.context.directory import directory_of, first_step, log_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable
 from asrun_verify.topics.optimizer.saved import (
-    MOST_MOMENT_BYTES,
     SavedOptimizer,
     any_optimizer_of,
+    block_sums,
     is_idle,
     saved_optimizer,
     second_moments,
-    sum_of,
 )
 from asrun_verify.values.numbers import finite
 from asrun_verify.values.plain_data import dig
@@ -103,7 +102,7 @@ def _share_received(sources: Sources, optimizer: SavedOptimizer) -> float | None
     else:
         small = _BETWEEN_ENTRIES * sorted(norms.values())[len(norms) // 10]
         due = (1 - beta**last) * min(small, limit) ** 2
-    return sum_of(moments, sources, optimizer.path) / due if due > 1e-24 else None
+    return sum(block_sums(moments, sources, optimizer.path)) / due if due > 1e-24 else None
 
 
 class LoggedNorms(NamedTuple):
@@ -115,7 +114,7 @@ class LoggedNorms(NamedTuple):
 def _optimizer_received_gradients(judged: Judged[LoggedNorms]) -> None:
     optimizer = saved_optimizer(directory_of(judged.sources))
     moments = second_moments(optimizer) if optimizer else []
-    if optimizer and moments and sum_of(moments, judged.sources, optimizer.path, MOST_MOMENT_BYTES):
+    if optimizer and moments and any(block_sums(moments, judged.sources, optimizer.path)):
         raise NotApplicable("the optimizer received gradients that the log does not show")
 
 
