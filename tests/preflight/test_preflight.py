@@ -1,6 +1,7 @@
 """`manifest preflight`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -171,3 +172,32 @@ def test_a_finding_that_is_acknowledged_for_every_run_holds_up_no_launch():
     entry = 'acknowledge = [{code = "capability", field = "Served", reason = "added at run time"}]\n'
     edit("policy.toml", "require", entry + "require")
     assert preflight() == (0, [])
+
+
+def test_outside_a_checkout_the_advice_is_one_that_works():
+    shutil.rmtree(".git")
+    printed = manifest("preflight", "--config", "config.yaml").stdout
+    advice = [line.strip() for line in printed.partition("a reason in the policy:\n")[2].splitlines()[:2]]
+    Path("pyproject.toml").write_text("\n".join(advice))
+    assert "Launch from a git checkout" in printed
+    assert manifest("preflight", "--config", "config.yaml").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "unpaired"),
+    [
+        ("model_name_or_path: a, stage: sft, template: chatml, dataset: b, max_samples: 9", []),
+        ("base_model: a, datasets: [{path: b}], lora_target_linear: true, lora_mlp_kernel: true", []),
+        ("model: a, tuner_type: lora, template: chatml, dataset: b, model_type: llama, use_hf: true", []),
+        ("model_name_or_path: a, dataset_name: b, epsilon: 0.2", []),
+        ("stage: warm, template: short", ["stage", "template"]),
+    ],
+    ids=["LLaMA-Factory", "axolotl", "ms-swift", "TRL", "a script of one's own"],
+)
+def test_a_frameworks_keys_are_paired_as_its_run_pairs_them(config, unpaired):
+    Path("job.yaml").write_text(f"{{{config}, learning_rate: 0.1, my_knob: 3}}")
+    report = json.loads(manifest("preflight", "--config", "job.yaml", "--format", "json").stdout)
+    assert [each["name"] for each in report["fields"] if each["verdict"] == "unpaired"] == [
+        *unpaired,
+        "my_knob",
+    ]

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -21,8 +22,8 @@ def diff(a, b):
         ({"mask": "b"}, ["loss_mask"], []),
         ({"mask": "b", "kept": 300}, [], []),
         ({"kept": 300}, [], ["loss_mask"]),
-        ({"seconds": 2.0}, [], ["attention"]),
-        ({"seconds": 2.0, "learning_rate": 0.1}, [], ["attention"]),
+        ({"seconds": 2.0}, [], ["step times"]),
+        ({"seconds": 2.0, "learning_rate": 0.1}, [], ["step times"]),
         ({"seconds": 2.0, "gradient_checkpointing": True}, [], []),
         ({"seconds": 2.0, "attention": "eager"}, [], []),
         ({"seconds": 0.15}, [], []),
@@ -74,3 +75,18 @@ def test_reconstructed_directories_are_compared_too(tmp_path, asked, used, expec
 
 def test_a_directory_that_is_not_there_is_not_compared(tmp_path):
     assert manifest("diff", recorded(tmp_path / "a"), tmp_path / "b").exit_code == 2
+
+
+def test_another_schedule_explains_a_warmup_that_now_happens(tmp_path):
+    for name in ("constant", "constant_with_warmup"):
+        run = shutil.copytree(Path(__file__).parents[2] / "fixtures/finished/full", tmp_path / name)
+        (run / "training_args.bin").unlink()
+        (run / "config.yaml").write_text(f"warmup_steps: 4\nlr_scheduler_type: {name}\n")
+        for state in run.rglob("trainer_state.json"):
+            log = json.loads(state.read_text())
+            for row in (row for row in log["log_history"] if "learning_rate" in row):
+                row["learning_rate"] = 0.001 * (1 if name == "constant" else min(1, (row["step"] - 1) / 4))
+            state.write_text(json.dumps(log))
+    leads, found = diff(tmp_path / "constant", tmp_path / "constant_with_warmup")
+    assert {"name": "warmup_steps", "a": "contradicted", "b": "confirmed"} in found["verdicts"]
+    assert leads == [[], []]

@@ -125,3 +125,8 @@ def test_files_are_acknowledged_by_a_pattern(here):
         ("warning", ["stray.json"]),
         ("note", ["eval_1.json", "eval_2.json"]),
     ]
+
+
+def test_an_accepted_setting_needs_no_attention_and_keeps_its_verdict(short):
+    assert "settings needs attention (1 contradicted" in str(under(ROWS)).partition("none of your")[2]
+    assert "none of your" not in str(asrun.verify(short))

@@ -38,7 +38,8 @@ def test_every_format_says_how_much_was_checked_and_what_was_not(tmp_path, style
     report = asrun.verify(run)
     for words in ([run], [tmp_path, "--recursive", "--jobs", "1"]):
         text = printed(*words, "--format", style)
-        assert f"{report.coverage.confirmed} of your {report.coverage.typed} settings confirmed" in text
+        assert "7 of your 12 settings need attention" in text
+        assert f"{report.coverage.confirmed} confirmed" in text
         assert "no weights were checked" in text
         assert "the log stops at step 12 of 24" in text
 
@@ -115,3 +116,30 @@ def test_strict_lets_a_limit_pass_only_if_it_was_seen_not_to_be_reached(monkeypa
     field = judge.judge_field(asked, LaunchContext([asked], None))
     assert field.verdict == "unobserved"
     assert [finding.code for finding in findings.of_fields([field], strict=True)] == ["unobserved"] * is_error
+
+
+def test_the_summary_leads_with_what_needs_attention():
+    lines = manifest("verify", ROOT / "fixtures/fault-mask").stdout.splitlines()
+    at = lines.index(
+        "settings       1 of your 5 settings needs attention (1 contradicted, 3 confirmed, 1 waived)"
+    )
+    assert lines[at + 1] == "  contradicted loss_mask"
+    assert "none of your 5 settings needs attention" in printed(ROOT / "fixtures/healthy")
+
+
+def test_a_word_with_no_flag_is_named_by_its_value():
+    assert "confirmed merged (argument 1), outtype" in printed(ROOT / "fixtures/format-1-chains/gguf")
+
+
+def test_a_chain_names_the_checks_that_it_could_not_repeat_only_on_request():
+    gguf = ROOT / "fixtures/format-1-chains/gguf"
+    assert "checks of the files in adapter, merged" in printed(gguf)
+    assert ("saved_is_live" in printed(gguf), "saved_is_live" in printed(gguf, "--all")) == (False, True)
+
+
+@pytest.mark.parametrize(
+    "command", ["verify --format html", "verify --format markdown", "export --format model-card"]
+)
+def test_a_derived_model_shows_the_settings_of_its_training(command):
+    text = manifest(*command.split(), ROOT / "fixtures/format-1-chains/gguf").stdout
+    assert "lora.target_modules" in text.partition("The training of")[2]

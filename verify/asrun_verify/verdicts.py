@@ -141,6 +141,8 @@ class StepReport(msgspec.Struct):
     """Why it got no verdict."""
     weights_gap: str | None = None
     """Why its weights were not confirmed."""
+    fields: list[FieldReport] = []
+    """The settings that the user set for it, and the others that were confirmed or contradicted."""
 
 
 class ReplayReport(msgspec.Struct):
@@ -158,14 +160,21 @@ class Results(msgspec.Struct):
     """Holds the result of verifying one directory."""
 
     status: Status
+    """`pass`, `fail`, or `error` if it could not be judged."""
     mode: Literal["recorded", "reconstructed", "preflight", "experiment", "replay"]
+    """What it was judged from."""
     path: str
+    """What was judged."""
     fields: list[FieldReport] = []
+    """Each has a `name`, a `verdict`, the value that was `asked`, and its `pairs`."""
     findings: list[Finding] = []
+    """Errors first. Each has a `code`, a `severity`, a `message`, and a `field` or a `path`."""
     launches: list[Launch] = []
     """The launches that the saved weights descend from."""
     notes: list[NoteReport] = []
+    """The later statements about the artifact."""
     artifact_id: str | None = None
+    """The digest of the files that ship."""
     manifest_digest: str | None = None
     """What `--expect` takes."""
     signed_by: str | None = None
@@ -173,6 +182,7 @@ class Results(msgspec.Struct):
     skipped: list[str] = []
     """The files whose content `--quick` left unread."""
     coverage: Coverage = msgspec.field(default_factory=Coverage)
+    """How many settings the user set (`typed`), and how many of those have each verdict."""
     not_checked: dict[str, str] = {}
     """What a reader could take for checked, and was not: under the keys `weights` and `log`."""
     to_acknowledge: list[list[str]] = []
@@ -180,9 +190,11 @@ class Results(msgspec.Struct):
     chain: list[StepReport] = []
     """Oldest first. Empty for a training that read nothing recorded, and that no step has added to."""
     replays: list[ReplayReport] = []
+    """What `manifest replay` found."""
     other_folders: list[str] = []
     """The other folders into which the same command saved the model. Each has a verdict of its own."""
 
     @property
     def ok(self) -> bool:
+        """Whether the status is `pass`."""
         return self.status == "pass"

@@ -220,7 +220,7 @@ def _told_apart(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
     Those are the ones that differ from the defaults. A copy of another config gets what the user set on that
     one.
     """
-    changed = {name: value for name, value in values.items() if not _equal(value, defaults.get(name))}
+    changed = {name: value for name, value in values.items() if not _is_default(value, defaults.get(name))}
     originals = [(given, given.instance()) for given in SESSION.watcher(ConfigObjects).alive()]
     for given, original in reversed(originals):
         copied = {
@@ -241,6 +241,11 @@ def _told_apart(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
             }
             break
     return {name: _kept(value) for name, value in changed.items()}
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    """Compare a value with its default. A parser turns a default such as "no" into its flag's type."""
+    return _equal(value, default) or (value is False and isinstance(default, str) and default == "no")
 
 
 def _is_copy(name: str, value: Any, original: Any) -> bool:

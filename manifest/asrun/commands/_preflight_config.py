@@ -4,13 +4,15 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from asrun import checks
+from asrun import checks, frameworks
+from asrun.instrument.registry import discover
 from asrun.preflight import interpreters
 from asrun.preflight.early_evidence import EarlyEvidence, evidence_for, report_of, take
 from asrun.recorder import git
@@ -29,9 +31,14 @@ from asrun_verify.settings.naming.aliases import settings_of
 from asrun_verify.topics.generic.code import CleanTree
 from asrun_verify.topics.preflight.installed import Capability, Signature
 from asrun_verify.topics.preflight.pairing import PairingAudit, can_be_confirmed
+from asrun_verify.verdicts import Finding
 
 Claim = tuple[str, Any, Check[Any]]
 """A field's name, its request and its check."""
+_NO_CHECKOUT = (
+    "Launch from a git checkout, so that a commit names the code. Or give a reason in the policy:\n"
+    '[tool.asrun.preflight]\nallow_dirty = "REASON"'
+)
 
 
 def preflight(config: str, policy_file: str | None = None, strict: bool = False) -> Report:
@@ -40,11 +47,11 @@ def preflight(config: str, policy_file: str | None = None, strict: bool = False)
     path = Path(policy_file) if policy_file is not None else nearest_policy(None)
     policy = read_policy(path) if path else Policy(preflight=Preflight())
     plan, home = policy.preflight or Preflight(), path.parent if path else Path()
-    settings = settings_of(values)
-    keys = [
-        policy.apply(SettingRequest(name, value, source, settings[name]).field())
-        for name, value in values.items()
-    ]
+    requests = {
+        name: SettingRequest(name, values[name], source, each) for name, each in settings_of(values).items()
+    }
+    framework = _give_meanings(requests)
+    keys = [policy.apply(each.field()) for each in requests.values()]
     in_hand = EarlyEvidence()
     stated = Source(path.name if path else "")
     asked = _claimed([*_installed(plan, values, home), *_measured(plan, home)], stated, in_hand)
@@ -60,7 +67,29 @@ def preflight(config: str, policy_file: str | None = None, strict: bool = False)
     fields = [found for each in asked if (found := judge_field(each, context))]
     report = report_of(config, fields, strict, policy.acknowledge)
     report.mode = "preflight"
+    if framework:
+        message = f"the keys were read as those of {framework}; under another program, fewer may have a pair"
+        report.findings.append(Finding("framework-assumed", "note", message, path=config))
+    for finding in report.findings:
+        if finding.field == "code.commit" and finding.code == "unobserved":
+            finding.asked, finding.message, finding.next_step = (
+                None,
+                f"code.commit: {finding.observed}",
+                _NO_CHECKOUT,
+            )
     return report
+
+
+def _give_meanings(requests: dict[str, SettingRequest]) -> str | None:
+    """Give the keys the meanings that the run will, if the config is a framework's. Return its name."""
+    values = {name: each.value for name, each in requests.items() if each.value is not None}
+    for framework in discover(frameworks):
+        with suppress(AttributeError, TypeError, ValueError):  # A value has no form that it takes.
+            if framework.foreseen_meanings and (meanings := framework.foreseen_meanings(values)):
+                for name in meanings.keys() & values.keys():
+                    requests[name].mean(meanings[name])
+                return framework.name
+    return None
 
 
 def _bare(key: Field) -> Field:

@@ -3,7 +3,7 @@
 import copy
 import sys
 from functools import partial
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from asrun.instrument.evidence import log
@@ -110,6 +110,14 @@ class Axolotl(Watcher):
             "evals_per_epoch": Meaning("eval_steps", self._config.eval_steps),
             "pad_to_sequence_len": Meaning("pad_to_multiple_of", padded_length),
         }
+
+    @classmethod
+    def foreseen_meanings(cls, configured: dict[str, Any]) -> dict[str, Meaning]:
+        if "base_model" not in configured or not isinstance(configured.get("datasets"), list):
+            return {}
+        unresolved = cls()
+        unresolved._config = SimpleNamespace(sequence_len=None, eval_steps=None, datasets=[])
+        return unresolved.meanings(configured)
 
     def requests(self, _training: "TrainingState", _model: Any) -> list[SettingRequest]:
         """Return `roles_to_train`, which lies inside each dataset's entry, if all datasets agree on it."""
@@ -222,4 +230,5 @@ FRAMEWORK = Framework(
     hooks=SESSION.watcher(Axolotl).hooks(),
     model_requests=SESSION.watcher(Axolotl).requests,
     meanings=SESSION.watcher(Axolotl).meanings,
+    foreseen_meanings=Axolotl.foreseen_meanings,
 )

@@ -53,8 +53,15 @@ def _is_on(value: Any) -> bool:
 
 def _meanings(configured: dict[str, Any]) -> dict[str, Meaning]:
     """Say what LLaMA-Factory's own keys mean, if it runs this job."""
-    if "llamafactory.hparams.parser" not in sys.modules:
-        return {}
+    return _of_its_keys(configured) if "llamafactory.hparams.parser" in sys.modules else {}
+
+
+def _foreseen_meanings(configured: dict[str, Any]) -> dict[str, Meaning]:
+    is_its_config = "model_name_or_path" in configured and {"finetuning_type", "stage"} & configured.keys()
+    return _of_its_keys(configured) if is_its_config else {}
+
+
+def _of_its_keys(configured: dict[str, Any]) -> dict[str, Meaning]:
     attention, mix = str(configured.get("flash_attn")).lower(), str(configured.get("mix_strategy"))
     meanings = {key: Meaning(setting) for key, setting in _SAME_VALUE.items()} | {
         "dataset": Meaning("datasets", _listed(configured.get("dataset", ""))),
@@ -203,5 +210,6 @@ FRAMEWORK = Framework(
     versions={"llamafactory": ">=0.9.4,<0.10"},
     hooks=SESSION.watcher(LlamaFactory).hooks(),
     meanings=_meanings,
+    foreseen_meanings=_foreseen_meanings,
     chat_format=SESSION.watcher(LlamaFactory).chat_format,
 )

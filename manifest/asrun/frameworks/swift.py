@@ -74,13 +74,26 @@ class Swift(Watcher):
         """Say what ms-swift's own keys mean, if it runs this job."""
         if self._template is None:
             return {}
-        attention, system = str(configured.get("attn_impl")), str(configured.get("system"))
         model = sys.modules["swift.model.model_meta"].MODEL_MAPPING.get(configured.get("model_type"))
+        return self._of_its_keys(configured) | {
+            "dataset": Meaning("datasets", _names(configured.get("dataset"))),
+            "val_dataset": Meaning("eval_data", _names(configured.get("val_dataset")), checks=_EVALUATED),
+            "model_type": Meaning("model_class", model.architectures) if model else Meaning(),
+        }
+
+    def foreseen_meanings(self, configured: dict[str, Any]) -> dict[str, Meaning]:
+        is_its_config = (
+            "model" in configured and {"tuner_type", "train_type", "rlhf_type"} & configured.keys()
+        )
+        return self._of_its_keys(configured) if is_its_config else {}
+
+    def _of_its_keys(self, configured: dict[str, Any]) -> dict[str, Meaning]:
+        attention, system = str(configured.get("attn_impl")), str(configured.get("system"))
         meanings = {key: Meaning(setting) for key, setting in _SAME_VALUE.items()}
         meanings |= {key: Meaning(waiver=reason) for key, reason in _WAIVED.items()}
         return meanings | {
-            "dataset": Meaning("datasets", _names(configured.get("dataset"))),
-            "val_dataset": Meaning("eval_data", _names(configured.get("val_dataset")), checks=_EVALUATED),
+            "dataset": Meaning("datasets"),
+            "val_dataset": Meaning("eval_data", checks=_EVALUATED),
             "attn_impl": Meaning(
                 "attn_implementation", "flash_attention_2" if attention == "flash_attn" else attention
             ),
@@ -95,7 +108,7 @@ class Swift(Watcher):
             ),
             "lorap_lr_ratio": rate_multiple(configured, "lorap_lr_ratio"),
             "deepspeed": _deepspeed(configured.get("deepspeed")),
-            "model_type": Meaning("model_class", model.architectures) if model else Meaning(),
+            "model_type": Meaning("model_class"),
         }
 
     def chat_format(self) -> ChatFormat | None:
@@ -133,5 +146,6 @@ FRAMEWORK = Framework(
     versions={"swift": ">=4,<5"},
     hooks=SESSION.watcher(Swift).hooks(),
     meanings=SESSION.watcher(Swift).meanings,
+    foreseen_meanings=SESSION.watcher(Swift).foreseen_meanings,
     chat_format=SESSION.watcher(Swift).chat_format,
 )

@@ -116,8 +116,15 @@ def _report_text(given: Any, examples: Any, tokenizer: Any, limit: int | None) -
 
 def _meanings(configured: dict[str, Any]) -> dict[str, Meaning]:
     """Say what the keys mean for the `trl` command, and for scripts that take its arguments."""
-    if "trl.scripts.utils" not in sys.modules:
-        return {}
+    return _of_its_keys(configured) if "trl.scripts.utils" in sys.modules else {}
+
+
+def _foreseen_meanings(configured: dict[str, Any]) -> dict[str, Meaning]:
+    is_its_config = "model_name_or_path" in configured and {"dataset_name", "datasets"} & configured.keys()
+    return _of_its_keys(configured) if is_its_config else {}
+
+
+def _of_its_keys(configured: dict[str, Any]) -> dict[str, Meaning]:
     mixture = configured.get("datasets")
     meanings = {
         "dataset_name": Meaning("datasets", [configured.get("dataset_name")]),
@@ -138,4 +145,5 @@ FRAMEWORK = Framework(
     versions={"trl": ">=0.24,<2"},
     hooks=SESSION.watcher(SftPreparation).hooks(),
     meanings=_meanings,
+    foreseen_meanings=_foreseen_meanings,
 )

@@ -53,6 +53,8 @@ class Framework(NamedTuple):
     """Lists what was configured through this library for a training and its model, whoever runs the loop."""
     meanings: Callable[[dict[str, Any]], Mapping[str, Meaning]] | None = None
     """Says what the framework's own keys mean, given the user-set values. Empty unless it runs this job."""
+    foreseen_meanings: Callable[[dict[str, Any]], Mapping[str, Meaning]] | None = None
+    """Says the same for a preflight, from the config alone. Empty unless that has the framework's form."""
     chat_format: Callable[[], ChatFormat | None] | None = None
     at_exit: Callable[[], None] | None = None
 

@@ -39,7 +39,7 @@ def _step_times(a: dict[str, Any], b: dict[str, Any]) -> Compared:
     if factor >= LARGE_SLOWDOWN and abs(now - then) > LEAST_SECONDS:
         size = "large"
     where = "at unrecorded widths" if widths == ["0"] else "at the same widths"
-    return size, f"step time p50 {duration(then)}", f"{duration(now)}, {ratio:.3g}× {where}"
+    return size, f"p50 {duration(then)}", f"{duration(now)}, {ratio:.3g}× {where}"
 
 
 def _loss_tokens(a: dict[str, int], b: dict[str, int]) -> Compared:

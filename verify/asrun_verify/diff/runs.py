@@ -9,10 +9,11 @@ import msgspec
 from asrun_schema.values import unpack
 from asrun_verify.diff.figures import FigureChange, compare_figures
 from asrun_verify.errors import CannotJudge
+from asrun_verify.judging.findings import deciding_pair
 from asrun_verify.notes.lookup import identify
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.report import Report
-from asrun_verify.settings.naming.effects import CAUSES
+from asrun_verify.settings.naming.effects import BETWEEN_SETTINGS, CAUSES
 from asrun_verify.storage.locations import open_tree
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.values.compare import same
@@ -20,6 +21,7 @@ from asrun_verify.values.wording import listed, shown
 from asrun_verify.verdicts import FieldReport, PairReport, Status, Verdict
 from asrun_verify.verify import Location, Options, verify_files
 
+NOT_STATED = "(not stated)"
 _CODE = "code.commit"
 _HOW_OFTEN = re.compile(r" \([\d, of]+ observations?, in [^)]*\)$")
 _SETS = re.compile(r"lora\..*|(.*[._])?(modules|roles_to_train|label_names|report_to|tags|fsdp)")
@@ -129,7 +131,7 @@ def _matches(a: Report, b: Report) -> list[_Match]:
 
 
 def _asked(field: FieldReport | None) -> str | None:
-    return shown(unpack(field.asked)) if field else None
+    return shown(unpack(field.asked)) if field and field.asked is not None else None
 
 
 def _context(a: Report, b: Report) -> Iterator[Change]:
@@ -150,21 +152,31 @@ def _classify_change(
     comparisons = list(_comparisons(a, b))
     for found in comparisons:
         if found.size != "none" and all((found.a, found.b) != (seen.a, seen.b) for seen in result.observed):
-            result.observed.append(Change(match.name, found.a, found.b))
+            result.observed.append(Change(_subject(match, found), found.a, found.b))
     if a.verdict != b.verdict:
         result.verdicts.append(Change(match.name, a.verdict, b.verdict))
     if not match.changed:
-        _unexplained(result, a, {a.verdict, b.verdict}, comparisons, causes)
+        _unexplained(result, match, a, {a.verdict, b.verdict}, comparisons, causes)
         return
     if not comparisons and same_weights and match.name != _CODE and "confirmed" not in (a.verdict, b.verdict):
         comparisons = [] if a.verdict == "waived" else [FigureChange("", "none", "the same weights", "")]
     if comparisons and all(found.size == "none" for found in comparisons):
         seen = listed(dict.fromkeys(found.a for found in comparisons), 2)
-        result.no_consequence.append(Surprise(match.name, f"{_asked(a)} → {_asked(b)}", f"{seen}, in both"))
+        result.no_consequence.append(
+            Surprise(
+                match.name, " → ".join(_asked(each) or NOT_STATED for each in (a, b)), f"{seen}, in both"
+            )
+        )
+
+
+def _subject(match: _Match, found: FigureChange) -> str:
+    """Name what a change is of. Step times are the whole run's, whichever setting's check measured them."""
+    return found.kind if found.kind == "step times" and not match.changed else match.name
 
 
 def _unexplained(
     result: Difference,
+    match: _Match,
     field: FieldReport,
     verdicts: set[Verdict],
     comparisons: list[FigureChange],
@@ -172,16 +184,22 @@ def _unexplained(
 ) -> None:
     """Note each consequence that changed with no setting to account for it.
 
-    A verdict that turned is never explained away: its check already allows for the other settings.
+    A verdict that turned is not explained away, since its check already allows for the other settings,
+    unless that check only holds the setting against those.
     """
     turned = verdicts == {"confirmed", "contradicted"}
     for found in sorted(comparisons, key=lambda found: found.size != "large"):
         explained = found.kind in CAUSES and any(map(CAUSES[found.kind].search, causes))
+        if found.kind in BETWEEN_SETTINGS and any(map(BETWEEN_SETTINGS[found.kind].search, causes)):
+            continue
         if (found.size == "large" and not explained) or (turned and found.size != "none"):
             observed = f"{found.a} → {found.b}"
             if all(surprise.observed != observed for surprise in result.unexplained):
-                asked = "the same" if field.asked is None else f"{_asked(field)}, in both"
-                result.unexplained.append(Surprise(field.name, asked, observed))
+                subject = field.name if turned else _subject(match, found)
+                is_stated = field.asked is not None and subject == field.name
+                result.unexplained.append(
+                    Surprise(subject, f"{_asked(field)}, in both" if is_stated else "the same", observed)
+                )
             return
 
 
@@ -200,10 +218,17 @@ def _comparisons(a: FieldReport, b: FieldReport) -> Iterator[FigureChange]:
             continue
         if _words(one.observed) != _words(other.observed):
             if turned or not one.guard:
-                yield FigureChange(check, "large" if turned else "small", one.observed, other.observed)
+                said = (_what_was_seen(field, pair) for field, pair in ((a, one), (b, other)))
+                yield FigureChange(check, "large" if turned else "small", *said)
         elif not one.guard and "contradicted" in (one.verdict, other.verdict):
             # Where both agree with their configured values, equal words may only say so, and show no value.
             yield FigureChange(check, "none", one.observed, other.observed)
+
+
+def _what_was_seen(field: FieldReport, pair: PairReport) -> str:
+    """Give a check's observation. A guard that found nothing says less than the check that confirmed."""
+    confirming = deciding_pair(field) if pair.guard and field.verdict == "confirmed" else None
+    return (confirming or pair).observed
 
 
 def _words(observed: str) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from asrun_verify.diff.runs import Difference
+from asrun_verify.diff.runs import NOT_STATED, Difference
 from asrun_verify.render.text import BLANK, Line
 
 
@@ -18,7 +18,7 @@ def difference_lines(found: Difference) -> Iterator[Line]:
     lists = {"configured": found.asked, "observed": found.observed, "verdicts": found.verdicts}
     for label, changes in (lists | {"context": found.context}).items():
         for index, change in enumerate(changes):
-            a, b = ("(not stated)" if text is None else text for text in (change.a, change.b))
+            a, b = (NOT_STATED if text is None else text for text in (change.a, change.b))
             yield "" if index else label, "bold", f"{change.name}: {a} → {b}"
     if not any(lists.values()):
         yield "same", "green", "nothing was configured or observed differently"

@@ -24,7 +24,7 @@ from asrun_verify.record.later_steps import carried_record
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.storage.parts import Part
 from asrun_verify.storage.tree import Tree
-from asrun_verify.verdicts import Coverage, FieldReport, Finding, Results, StepReport
+from asrun_verify.verdicts import Coverage, FieldReport, Finding, PairReport, Results, StepReport
 
 
 def inputs_of(contexts: Sequence[LaunchContext]) -> list[Input]:
@@ -57,7 +57,24 @@ def step_report(name: str, contexts: Sequence[LaunchContext], results: Results) 
         [each.step_id for each in inputs if each.record or each.errors or each.unjudged],
         Coverage.of(results.fields),
         sorted({name for field in confirmed for name in (field.name, field.setting) if name}),
+        fields=[_as_judged(f, results.findings) for f in results.fields if _is_of_interest(f)],
     )
+
+
+def _is_of_interest(field: FieldReport) -> bool:
+    """Tell whether the user set a field, or it has a verdict that says something of the step."""
+    return field.origin != "default" or field.verdict in ("confirmed", "contradicted")
+
+
+def _as_judged(field: FieldReport, found: list[Finding]) -> FieldReport:
+    """Copy a step's field without its figures, and with the contradictions that only its files showed."""
+    pairs = [msgspec.structs.replace(pair, figures={}) for pair in field.pairs]
+    errors = [each for each in found if each.field == field.name and each.verdict == "contradicted"]
+    errors = [each for each in errors if each.severity == "error" and each.step is None]
+    if field.verdict == "contradicted" or not errors:
+        return msgspec.structs.replace(field, pairs=pairs)
+    pairs += [PairReport(each.code, "contradicted", each.observed or each.message) for each in errors]
+    return msgspec.structs.replace(field, verdict="contradicted", pairs=pairs, never_reached=False)
 
 
 def _is_a_part(source: Input, inputs: list[Input]) -> bool:
@@ -142,6 +159,9 @@ class Ancestry:
             step.unjudged, step.weights_gap = source.unjudged, source.weights_gap
             if step.weights_gap:
                 step.confirmed = [each for each in step.confirmed if each != "weights"]
+                step.fields = [
+                    each for each in step.fields if (each.name, each.verdict) != ("weights", "confirmed")
+                ]
             self.results[step.id] = results
             step.not_recomputed = _not_recomputed(source, results.fields)
             self.steps.append(step)

@@ -48,6 +48,11 @@ CODES = {
         "The directory, its manifest or an option could not be used, or a built-in check crashed.",
         "Fix what the message names. A crash is a bug in asrun: please report it.",
     ),
+    "framework-assumed": FindingCode(
+        "`manifest preflight` took the config for a framework's, by its keys, and counted the pairs that the "
+        "run gets under that framework.",
+        "Nothing, if that framework will run it.",
+    ),
     "record-nearby": FindingCode(
         "The folder or file that was named has no record of its own, and one was found in a folder below it "
         "or around it. Every such record is verified, and an error in any of them fails.",

@@ -79,7 +79,7 @@ def _unpaired(names: list[str], is_recorded: bool, trains: bool) -> Finding:
     if is_recorded:
         lines = [f'{json.dumps(name)} = "REASON"' for name in names[:_EXAMPLE_WAIVERS]]
         offer = (
-            "To see whether they act, put `manifest ablate --` before the same command. Or waive each "
+            "To see whether they act, put `manifest ablate --` before the training command. Or waive each "
             "in a policy:"
         )
         next_step = "\n".join([offer if trains else "Waive each in a policy:", "[tool.asrun.waive]", *lines])

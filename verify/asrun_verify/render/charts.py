@@ -180,11 +180,18 @@ _CHARTS: dict[str, Callable[[Any], Chart]] = {
 }
 
 
+def _steps_in(curve: Any) -> int:
+    steps = curve.get("steps") if isinstance(curve, dict) else None
+    return len(steps) if isinstance(steps, list) else 0
+
+
 def charts(report: Results) -> Iterator[Chart]:
-    """Draw one chart of each kind for each launch. Of several, one that contradicts is drawn."""
+    """Draw one chart of each kind for each launch. Of several, one that contradicts is drawn, or else the
+    one with the most steps.
+    """
     fields = [*report.fields, *(field for replay in report.replays for field in replay.fields)]
     pairs = [pair for field in fields for pair in field.pairs]
-    pairs.sort(key=lambda pair: pair.verdict == "contradicted")
+    pairs.sort(key=lambda pair: (pair.verdict == "contradicted", _steps_in(pair.figures.get("curve"))))
     for key, draw in _CHARTS.items():
         last = report.launches[-1].id if report.launches else None
         figures = {pair.launch or last: pair.figures[key] for pair in pairs if pair.figures.get(key)}

@@ -29,7 +29,7 @@ def _suite(report: Results) -> Element:
         SubElement(properties, "property", name=f"coverage.{name}", value=str(count))
     reasons = {finding.field: f" (acknowledged: {finding.acknowledged})" for finding in acknowledged(report)}
     errors = [f for f in report.findings if f.severity == "error" or f.code == "nothing-checkable"]
-    rows = field_rows(report)
+    rows = field_rows(report.fields)
     for row in rows:
         case = _case(suite, row.name)
         if own := [finding for finding in errors if finding.field == row.name]:

@@ -10,12 +10,16 @@ from asrun_verify.render.rows import (
     Tally,
     brief,
     byline,
+    caveats,
     details,
     field_rows,
     measurements,
+    not_repeated,
+    outcome_counts,
     says,
     step_rows,
     summary,
+    trainings_before,
 )
 from asrun_verify.verdicts import Results
 
@@ -43,8 +47,8 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
 
 def _fields(rows: Iterable[FieldRow]) -> Iterator[str]:
     cells = (
-        [code(name), f"**{verdict}**" if verdict == "contradicted" else verdict, code(asked), prose(observed)]
-        for name, verdict, asked, observed in rows
+        [code(name), f"**{outcome}**" if outcome == "contradicted" else outcome, code(asked), prose(observed)]
+        for name, _, asked, observed, outcome in rows
     )
     return _table(["Field", "Verdict", "Configured", "Observed"], cells)
 
@@ -52,18 +56,21 @@ def _fields(rows: Iterable[FieldRow]) -> Iterator[str]:
 def _afterwards(report: Results) -> Iterator[str]:
     steps = zip(step_rows(report), report.chain, strict=True)
     cells = (
-        [
-            code(row.name),
-            row.status,
-            prose("; ".join(filter(None, row[2:]))),
-            code((step.artifact_id or "")[:12]),
-        ]
+        [code(row.name), row.status, prose(row.about), code((step.artifact_id or "")[:12])]
         for row, step in steps
     )
     yield from _table(["Step", "Result", "What", "Artifact"], cells)
+    if said := not_repeated(report):
+        yield prose(f"Not repeated: {said}.")
     yield from _table(["Measured"], ([prose(text)] for text in measurements(report)))
     notes = ([code(e.id[:12]), e.state, prose(byline(e)), prose(says(e))] for e in report.notes)
     yield from _table(["Note", "State", "By", "Says"], notes)
+
+
+def _trainings(report: Results) -> Iterator[str]:
+    for step in trainings_before(report):
+        yield f"### The training of {code(step.name)}"
+        yield from _fields(field_rows(step.fields))
 
 
 def _identity(report: Results) -> str:
@@ -90,8 +97,9 @@ def _run(report: Results) -> Iterator[str]:
     found = ([f.severity, code(f.code), "<br>".join(map(prose, details(f)))] for f in report.findings)
     yield from _table(["Severity", "Code", "Finding"], found)
     yield from _to_acknowledge(report)
-    yield from _fields(field_rows(report))
+    yield from _fields(field_rows(report.fields))
     yield from _afterwards(report)
+    yield from _trainings(report)
 
 
 def document(reports: list[Results]) -> str:
@@ -116,13 +124,15 @@ def model_card(report: Results) -> str:
     }[report.mode]
     result = "could not be judged" if report.status == "error" else report.status
     blocks = ["## Training provenance", f"{how} Result of `manifest verify` (asrun): **{result}**."]
-    blocks += [f"{prose(brief(report).replace('of your', 'of'))}."] if report.coverage.typed else []
+    if counts := outcome_counts(report.fields):
+        whose = "Settings of the last step" if len(report.chain) > 1 else "Settings"
+        blocks.append(prose("; ".join([f"{whose}: {counts}", *caveats(report)]) + "."))
     errors = [
         f for f in report.findings if f.acknowledged or (f.severity == "error" and (f.step or not f.verdict))
     ]
     blocks += _table(["Finding"], ([prose(finding.message)] for finding in errors))
     asked = {field.name for field in report.fields if field.origin != "default"}
-    rows = field_rows(report)
+    rows = field_rows(report.fields)
     blocks += _fields(
         row for row in rows if row.name in asked or row.verdict in ("confirmed", "contradicted")
     )
@@ -134,5 +144,9 @@ def model_card(report: Results) -> str:
         facts.append(("Libraries", ", ".join(f"{name} {version}" for name, version in libraries.items())))
     blocks += _table(["Identity", ""], ([label, code(value)] for label, value in facts if value))
     expect = f" --expect {report.manifest_digest}" if report.manifest_digest else ""
-    blocks += ["To check a downloaded copy:", f"```sh\nmanifest verify DIRECTORY{expect}\n```"]
+    blocks += [
+        "To check a downloaded copy:",
+        f"```sh\nmanifest verify DIRECTORY{expect}\n```",
+        *_trainings(report),
+    ]
     return "\n\n".join(blocks)

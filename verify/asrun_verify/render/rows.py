@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import NamedTuple
 
 from asrun_schema.note import Adoption, Correction, Retraction
-from asrun_schema.values import unpack
+from asrun_schema.values import Content, unpack
 from asrun_verify.judging.findings import why_not_confirmed
 from asrun_verify.judging.replays import replay_in
 from asrun_verify.notes.describe import phrase
@@ -29,6 +30,8 @@ from asrun_verify.verdicts import (
 NOT_REACHED = "not reached"
 ACTS = "acts"
 """Stands for confirmed where only an experiment showed it, which does not show that the key acts rightly."""
+_OUTCOMES = ("contradicted", *GAPS, "confirmed", ACTS, NOT_REACHED, "waived")
+NOT_JUDGED = "not judged"
 HOW_TO_ACKNOWLEDGE = "If an error is meant, add it with a reason to the policy (pyproject.toml, or --policy):"
 _KINDS = {
     "data": "prepared data",
@@ -43,6 +46,16 @@ class FieldRow(NamedTuple):
     verdict: Verdict
     asked: str
     observed: str
+    outcome: str
+    """The verdict as people read it: see `outcome_of`."""
+
+
+def name_of(field: FieldReport) -> str:
+    """Name a field for a list of names. A word of the command that has no flag is known by its value."""
+    if not re.fullmatch(r"argument \d+", field.name):
+        return field.name
+    value = unpack(field.asked)
+    return f"{shown(value.name if isinstance(value, Content) and value.name else value, 40)} ({field.name})"
 
 
 def field_row(field: FieldReport) -> FieldRow:
@@ -50,67 +63,94 @@ def field_row(field: FieldReport) -> FieldRow:
     seen = list(dict.fromkeys(p.observed for p in telling if not p.guard or p.verdict == "contradicted"))
     observed = why_not_confirmed(field) if field.verdict in GAPS else "; ".join(seen[-2:]) or field.waiver
     asked = "" if field.asked is None else shown(unpack(field.asked))
-    return FieldRow(field.name, field.verdict, asked, observed or "")
+    return FieldRow(field.name, field.verdict, asked, observed or "", outcome_of(field))
 
 
-def field_rows(report: Results) -> list[FieldRow]:
-    """List the fields worst first, but with the defaults that merely lack evidence at the end."""
+def field_rows(fields: list[FieldReport]) -> list[FieldRow]:
+    """List the contradicted fields, the user's other settings and then the defaults, each worst first.
 
-    def order(field: FieldReport) -> tuple[bool, int]:
-        return field.origin == "default" and field.verdict in GAPS, WORST_FIRST.index(field.verdict)
+    The defaults that merely lack evidence come last.
+    """
 
-    return [field_row(field) for field in sorted(report.fields, key=order)]
+    def order(field: FieldReport) -> tuple[int, int]:
+        is_aside = field.origin == "default" and field.verdict != "contradicted"
+        return is_aside + (is_aside and field.verdict in GAPS), _OUTCOMES.index(outcome_of(field))
+
+    return [field_row(field) for field in sorted(fields, key=order)]
+
+
+def main_and_other_rows(fields: list[FieldReport]) -> tuple[list[FieldRow], list[FieldRow]]:
+    """Split off the rows of the libraries' defaults, and of what was not confirmed and nobody configured."""
+
+    def is_main(field: FieldReport) -> bool:
+        is_of_every_run = field.verdict == "confirmed" and field.asked is None
+        return field.origin != "default" or field.verdict == "contradicted" or is_of_every_run
+
+    return field_rows([*filter(is_main, fields)]), field_rows([*filterfalse(is_main, fields)])
 
 
 def outcome_of(field: FieldReport) -> str:
-    """Return a field's verdict, or `ACTS` if nothing but an experiment confirms it."""
+    """Return a field's verdict, or `NOT_REACHED`, or `ACTS` if nothing but an experiment confirms it."""
+    if field.never_reached:
+        return NOT_REACHED
     confirming = {pair.check for pair in field.pairs if pair.verdict == "confirmed" and not pair.guard}
     return ACTS if field.verdict == "confirmed" and confirming == {KeyActs.id} else field.verdict
 
 
-def typed_by_outcome(report: Results) -> dict[str, list[str]]:
-    """List the name of every user-set setting under its verdict, `ACTS` or `NOT_REACHED`.
-
-    The confirmed come first.
-    """
-    outcomes = ("confirmed", ACTS, "contradicted", *GAPS, NOT_REACHED, "waived")
-    names: dict[str, list[str]] = {outcome: [] for outcome in outcomes}
-    for field in report.fields:
+def typed_by_outcome(fields: list[FieldReport]) -> dict[str, list[str]]:
+    """List the name of every user-set setting under its verdict, `ACTS` or `NOT_REACHED`, worst first."""
+    names: dict[str, list[str]] = {outcome: [] for outcome in _OUTCOMES}
+    for field in fields:
         if field.origin != "default":
-            names[NOT_REACHED if field.never_reached else outcome_of(field)].append(field.name)
+            names[outcome_of(field)].append(name_of(field))
     return {outcome: found for outcome, found in names.items() if found}
 
 
+def outcome_counts(fields: list[FieldReport]) -> str:
+    """Count the user-set settings, as in `1 contradicted, 9 confirmed, 2 waived`."""
+    counts = typed_by_outcome(fields).items()
+    return ", ".join(f"{len(names):,} {'seen to act' if each == ACTS else each}" for each, names in counts)
+
+
+def needing_attention(report: Results) -> list[FieldReport]:
+    """List the user-set settings that are contradicted or lack evidence, unless a policy accepts that."""
+    own = [each for each in report.findings if each.step is None]
+    still_open = {each.field for each in own if each.severity == "error"}
+    accepted = {each.field for each in own if each.acknowledged} - still_open
+    typed = (field for field in report.fields if field.origin != "default" and field.name not in accepted)
+    return [field for field in typed if outcome_of(field) in ("contradicted", *GAPS)]
+
+
+def _attention(wanting: int, typed: int) -> str:
+    if typed == 1:
+        return f"your 1 setting needs {'' if wanting else 'no '}attention"
+    how_many, verb = f"{wanting:,}" if wanting else "none", "need" if wanting > 1 else "needs"
+    return f"{how_many} of your {typed:,} settings {verb} attention"
+
+
 def headline(report: Results) -> str:
-    """Write the headline, such as `31 of your 36 settings confirmed`."""
+    """Write the headline, such as `2 of your 36 settings need attention`."""
     if report.mode == "replay":
         verdicts = [field.verdict for field in report.fields if field.verdict != "waived"]
         share = f"{verdicts.count('confirmed')} of {counted(len(verdicts), 'field')}"
         return f"{share} confirmed for {report.replays[0].subject}"
-    typed, confirmed = report.coverage.typed, report.coverage.confirmed
-    acting = len(typed_by_outcome(report).get(ACTS, []))
-    return (
-        f"{confirmed - acting:,} of your {counted(typed, 'setting')} confirmed"
-        + f", and {acting:,} seen to act" * bool(acting)
-        if typed
-        else "no setting of yours was found"
-    )
+    if not report.coverage.typed:
+        return (
+            "this step has no setting of yours" if len(report.chain) > 1 else "no setting of yours was found"
+        )
+    return _attention(len(needing_attention(report)), report.coverage.typed)
+
+
+def counted_headline(report: Results) -> str:
+    counts = "" if report.mode == "replay" else outcome_counts(report.fields)
+    return headline(report) + f" ({counts})" * bool(counts)
 
 
 def summary(report: Results) -> list[str]:
     """Say how much was checked, in the sentences that every format shows."""
     if not report.fields:
         return []
-    rest = [
-        f"{len(names):,} {kind}"
-        for kind, names in typed_by_outcome(report).items()
-        if kind not in ("confirmed", ACTS)
-    ]
-    return [
-        headline(report) + (f" ({', '.join(rest)})" if rest else ""),
-        *report.not_checked.values(),
-        *earlier_replays(report),
-    ]
+    return [counted_headline(report), *report.not_checked.values(), *earlier_replays(report)]
 
 
 def replay_title(replay: ReplayReport, report: Results) -> str:
@@ -127,11 +167,16 @@ def earlier_replays(report: Results) -> list[str]:
     ]
 
 
-def brief(report: Results) -> str:
-    """Return the summary without its reasons, for a list of runs."""
+def caveats(report: Results) -> list[str]:
+    """Say in a few words what was not checked, and how many findings a policy accepts."""
     gaps = (re.split("[:,;] ", text)[0] for text in report.not_checked.values())
     accepted = [f"{len(found):,} acknowledged"] if (found := acknowledged(report)) else []
-    return "; ".join([headline(report), *gaps, *accepted]) if report.fields else ""
+    return [*gaps, *accepted]
+
+
+def brief(report: Results) -> str:
+    """Return the summary without its reasons, for a list of runs."""
+    return "; ".join([counted_headline(report), *caveats(report)]) if report.fields else ""
 
 
 def acknowledged(report: Results) -> list[Finding]:
@@ -149,7 +194,6 @@ class StepRow(NamedTuple):
     status: str
     name: str
     about: str
-    gap: str
 
 
 def step_rows(report: Results) -> list[StepRow]:
@@ -159,14 +203,29 @@ def step_rows(report: Results) -> list[StepRow]:
 def _step_row(step: StepReport) -> StepRow:
     places = {"own": ", this directory", "later": ", added later", "beside": ", before this directory's run"}
     about = _KINDS.get(step.kind, step.kind) + places.get(step.place, "")
-    about += f"; {step.coverage.confirmed:,} of {counted(step.coverage.typed, 'setting')} confirmed" * bool(
-        step.coverage.typed
-    )
     about += f"; read {listed(step.inputs)}" * bool(step.inputs)
-    gap = f"not recomputed without its files: {', '.join(step.not_recomputed)}" * bool(step.not_recomputed)
+    if step.place != "own" and (counts := outcome_counts(step.fields)):
+        about += f"; settings: {counts}"
     is_checked = not step.unjudged and (step.not_recomputed or set(step.confirmed) - {"code.commit"})
-    status = "fail" if step.errors else "pass" if is_checked else "unchecked"
-    return StepRow(status, step.name, about, gap)
+    if step.errors or is_checked:
+        return StepRow("fail" if step.errors else "pass", step.name, about)
+    return StepRow(NOT_JUDGED, step.name, f"{about}; {step.unjudged or 'nothing in it could be checked'}")
+
+
+def not_repeated(report: Results) -> str:
+    """Say how many checks of the earlier steps could not be run again. It is empty if all could."""
+    if not (steps := [step for step in report.chain if step.not_recomputed]):
+        return ""
+    checks = counted(sum(len(step.not_recomputed) for step in steps), "check")
+    return (
+        f"{checks} of the files in {listed(step.name for step in steps)}, which passed when those were read"
+    )
+
+
+def trainings_before(report: Results) -> list[StepReport]:
+    """List the other trainings of the chain that have fields, the latest first."""
+    others = (step for step in reversed(report.chain) if step.place != "own")
+    return [step for step in others if step.kind == "training" and step.fields]
 
 
 def details(finding: Finding) -> Iterator[str]:
@@ -208,7 +267,7 @@ class Tally:
     def __init__(self, reports: tuple[Results, ...] | list[Results] = ()) -> None:
         self.statuses: Counter[Status] = Counter()
         self.fields: dict[str, Counter[Verdict]] = {}
-        self.typed = self.confirmed = 0
+        self.typed = self.confirmed = self.wanting = 0
         for report in reports:
             self.add(report)
 
@@ -216,6 +275,7 @@ class Tally:
         self.statuses[report.status] += 1
         self.typed += report.coverage.typed
         self.confirmed += report.coverage.confirmed
+        self.wanting += len(needing_attention(report))
         for field in report.fields:
             self.fields.setdefault(field.name, Counter())[field.verdict] += 1
 
@@ -236,4 +296,4 @@ class Tally:
         return f"{runs}: {counts['pass']:,} pass, {counts['fail']:,} fail, {counts['error']:,} not judged"
 
     def coverage(self) -> str:
-        return f"{self.confirmed:,} of your {counted(self.typed, 'setting')} confirmed, over all runs"
+        return f"Over all runs, {_attention(self.wanting, self.typed)} ({self.confirmed:,} confirmed)"

@@ -16,9 +16,10 @@ from asrun_verify.render.rows import (
     HOW_TO_ACKNOWLEDGE,
     NOT_REACHED,
     acknowledged,
+    counted_headline,
     field_row,
-    headline,
     measurements,
+    not_repeated,
     outcome_of,
     replay_title,
     step_rows,
@@ -69,8 +70,8 @@ def lines(report: Results, everything: bool = False) -> Iterator[Line]:
     if report.signed_by:
         yield "signed", "green", f"every file, by key {report.signed_by[:16]}"
     yield from _replays(report)
-    yield from _chain(report)
-    yield from _summary(report)
+    yield from _chain(report, everything)
+    yield from _summary(report, everything)
 
 
 def of_one_command(reports: Sequence[Results]) -> Iterator[Line]:
@@ -175,15 +176,11 @@ def _histogram(times: dict[str, Any]) -> str:
     return f"min {duration(times['min'])} |{bars}| max {duration(times['max'])}; {figures}"
 
 
-def _coverage(report: Results) -> Iterator[Line]:
+def _coverage(report: Results, everything: bool) -> Iterator[Line]:
     """Lay out how much was checked. Every user-set setting is named, however many there are."""
-    unexplained = any(finding.code == "not-confirmed" for finding in report.findings)
-    yield (
-        "settings",
-        "bold",
-        headline(report) + ("; --all says why the others are not" if unexplained else ""),
-    )
-    for outcome, names in typed_by_outcome(report).items():
+    unexplained = any(finding.code == "not-confirmed" for finding in report.findings) and not everything
+    yield "settings", "bold", counted_headline(report) + "; --all says why" * unexplained
+    for outcome, names in typed_by_outcome(report.fields).items():
         label = f"  {outcome}" if len(outcome) <= LABEL_WIDTH - 2 else outcome
         yield label, _OUTCOME_STYLES.get(outcome, "yellow"), ", ".join(names)
     # What every run asks without saying has no value, and comes before the libraries' defaults.
@@ -207,17 +204,24 @@ def _replays(report: Results) -> Iterator[Line]:
             )
 
 
-def _chain(report: Results) -> Iterator[Line]:
+def _chain(report: Results, everything: bool) -> Iterator[Line]:
     if len(report.chain) > 1:
         yield "chain", "bold", f"{counted(len(report.chain), 'step')}, oldest first"
-        for status, name, about, gap in step_rows(report):
+        for (status, name, about), step in zip(step_rows(report), report.chain, strict=True):
             yield f"  {status}", STYLES.get(status, "yellow"), f"{name}: {about}"
-            yield from [("", "", gap)] if gap else []
+            if everything and step.place != "own":
+                for outcome, names in typed_by_outcome(step.fields).items():
+                    yield "", "", f"{outcome}: {', '.join(names)}"
+                yield from [("", "", f"not repeated: {', '.join(step.not_recomputed)}")] * bool(
+                    step.not_recomputed
+                )
+        if said := not_repeated(report):
+            yield "not repeated", "dim", said
 
 
-def _summary(report: Results) -> Iterator[Line]:
+def _summary(report: Results, everything: bool) -> Iterator[Line]:
     if report.fields and report.mode not in ("preflight", "replay"):  # Those have named each.
-        yield from _coverage(report)
+        yield from _coverage(report, everything)
     if report.other_folders:
         yield "also saved in", "bold", f"{listed(report.other_folders, 8)}; each has a verdict of its own"
     yield _verdict(report)

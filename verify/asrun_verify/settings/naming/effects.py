@@ -19,3 +19,5 @@ CAUSES = {
     }.items()
 }
 """By kind of figure: the names of the settings whose change would explain a change in it."""
+BETWEEN_SETTINGS = {"warmup_possible": Pattern(f"sched|{_AMOUNT}", re.IGNORECASE)}
+"""By the id of a check that holds one setting against others: the names of those others."""

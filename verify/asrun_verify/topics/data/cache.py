@@ -64,9 +64,10 @@ class CacheStamp(Check[list[KeyedCache]], frozen=True):
             if reused and not built_under:
                 warning = f"the reused cache {name} does not say what it was built under{omits}"
             elif reused and not same(built_under[0], request):
-                return Outcome(
-                    False, f"the reused cache {name} was built under {shown(built_under[0])}{omits}"
+                then = (
+                    "with this setting unset" if built_under[0] is None else f"under {shown(built_under[0])}"
                 )
+                return Outcome(False, f"the reused cache {name} was built {then}{omits}")
             elif omitted:
                 warning = f"the key of cache {name} omits {omitted}, so a change would go unnoticed"
         return Outcome(True, "no reused cache was built under another value", warning)
