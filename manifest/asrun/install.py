@@ -69,6 +69,11 @@ def install(spool_folder: SpoolFolder) -> None:
     account.begin(str(spool_folder.path))
     for framework in SESSION.frameworks:
         framework.attach()
+    if spool_folder.launcher.tracks:
+        from asrun.trackers import TRACKERS
+
+        for hook in (hook for tracker in TRACKERS.values() for hook in tracker.HOOKS):
+            hook.attach()
     atexit.register(_finish, os.getpid())
 
 

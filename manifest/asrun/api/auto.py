@@ -33,6 +33,7 @@ def open_spool_folder(
     fail_fast: bool,
     logs: tuple[Path, ...] = (),
     inputs: tuple[str, ...] = (),
+    track: bool = False,
 ) -> SpoolFolder:
     """Open the spool folder in which a command is recorded.
 
@@ -44,6 +45,7 @@ def open_spool_folder(
     find_policy(policy, resolved)
     launcher = new_launcher(command, folders, resolved, outputs=logs)
     launcher.wraps, launcher.fail_fast, launcher.working_directory = True, fail_fast, os.getcwd()
+    launcher.tracks = track
     launcher.inputs = [os.path.abspath(path) for path in inputs]
     launcher.config, launcher.policy = (
         None if path is None else os.path.abspath(path) for path in (config, policy)
@@ -67,17 +69,21 @@ def auto(
     config: Location | None = None,
     policy: Location | None = None,
     fail_fast: bool = False,
+    track: bool = False,
 ) -> None:
     """Record this process as `manifest run` would. Call it first, before the model and the arguments are
     made.
 
     A script's directory is sealed when it exits, and a notebook's after each cell that trains or saves.
+    With `track`, the verdict goes to the trackers when the process ends.
     Under `manifest run` or `ablate`, in a worker, or when called again, it does nothing.
     """
     if TRIAL_VARIABLE in os.environ or ((inherited := SpoolFolder.inherited()) and inherited.launcher.wraps):
         return
     try:
-        spool_folder = open_spool_folder(sys.orig_argv, code_folders(), directory, config, policy, fail_fast)
+        spool_folder = open_spool_folder(
+            sys.orig_argv, code_folders(), directory, config, policy, fail_fast, track=track
+        )
         (spool_folder.path / "booted").touch()
     except OSError as error:
         journal.warn(f"nothing will be recorded: no spool can be written ({error.strerror}); set ASRUN_SPOOL")

@@ -31,7 +31,12 @@ class _Commands(click.Group):
         return _COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        for parameter in filter(_takes_a_path, command.params):
+            parameter.type = click.Path(readable=False)  # It checks nothing, and the shell completes it.
+        return command
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -42,6 +47,19 @@ class _Commands(click.Group):
             click.echo(f"error: {escape_controls(str(error))}", err=True)
             _drop_unwritable_output()
             sys.exit(2)
+
+
+def _takes_a_path(parameter: click.Parameter) -> bool:
+    if isinstance(parameter, click.Argument):
+        return parameter.type in (click.STRING, click.UNPROCESSED)
+    return parameter.type is click.STRING and parameter.metavar in (
+        "FILE",
+        "DIR",
+        "FOLDER",
+        "PATH",
+        "PEM",
+        "STORE",
+    )
 
 
 def _drop_unwritable_output() -> None:

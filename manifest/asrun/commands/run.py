@@ -6,12 +6,17 @@ from pathlib import Path
 import click
 
 from asrun.api.auto import open_spool_folder
+from asrun.commands import _report_files
 from asrun.launcher.execute import execute, open_log, require_program
 from asrun.launcher.finish import finish, put_records_back
 from asrun.launcher.watching import watching
+from asrun.recorder.journal import warn
 from asrun_schema.manifest import Code
 from asrun_verify.errors import CannotJudge
+from asrun_verify.render.rows import Tally
+from asrun_verify.report import cannot_judge
 from asrun_verify.values.wording import listed
+from asrun_verify.verdicts import EXIT_CODES
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -27,7 +32,10 @@ from asrun_verify.values.wording import listed
     metavar="PATH",
     help="A file or folder that the command reads where asrun cannot see it; repeatable.",
 )
-@click.option("--fail-fast", is_flag=True, help="Stop every rank if a fault shows in the first steps.")
+@click.option("--check", is_flag=True, help="If COMMAND succeeds, exit with the verdict's status.")
+@click.option("--fail-fast", is_flag=True, help="Stop every rank at a fault that no later step can clear.")
+@click.option("--track", is_flag=True, help="Add the verdict to the run's W&B, MLflow or TensorBoard log.")
+@_report_files.option
 @click.option("--require-clean", is_flag=True, help="Refuse to start unless the checkout is clean.")
 @click.option(
     "--log", metavar="FILE", help="Copy the output here. An earlier FILE is kept as FILE.1, FILE.2, ..."
@@ -38,20 +46,24 @@ def command(
     config: str | None,
     policy: str | None,
     inputs: tuple[str, ...],
+    check: bool,
     fail_fast: bool,
+    track: bool,
+    report_files: list[Path],
     require_clean: bool,
     log: str | None,
 ) -> None:
     """Record an unmodified command, seal its directory and print the verdict.
 
-    It exits as COMMAND did; `manifest verify` gives the verdict as an exit status.
+    It exits as COMMAND did. With --check, a COMMAND that succeeded gives 0 for a pass, 1 for a failure, and 2
+    if nothing could be judged.
     """
     require_program(words)
     logs = (Path(log).resolve(), *Path(log).resolve().parent.glob(f"{Path(log).name}.*")) if log else ()
     scripts = [Path(word).resolve().parent for word in words if word.endswith(".py") and Path(word).is_file()]
     try:
         spool_folder = open_spool_folder(
-            list(words), [*scripts[:1], Path.cwd()], directory, config, policy, fail_fast, logs, inputs
+            list(words), [*scripts[:1], Path.cwd()], directory, config, policy, fail_fast, logs, inputs, track
         )
     except OSError as error:
         raise CannotJudge(f"no spool can be written ({error.strerror}); set ASRUN_SPOOL") from None
@@ -64,8 +76,17 @@ def command(
         put_records_back(spool_folder)
         spool_folder.remove()
         raise
-    finish(spool_folder, logs)
-    sys.exit(spool_folder.launcher.exit_code)
+    reports, status = finish(spool_folder, logs), spool_folder.launcher.exit_code
+    if reports is not None:  # Else the node with rank 0 has the verdict.
+        reports = reports or [
+            cannot_judge(directory or "", f"no folder was sealed; the command's status was {status}")
+        ]
+        try:
+            _report_files.write(reports, report_files)
+        except CannotJudge as error:
+            warn(str(error))
+        status = status or (EXIT_CODES[Tally([*reports]).status] if check else 0)
+    sys.exit(status)
 
 
 def _require_clean(code: Code) -> None:

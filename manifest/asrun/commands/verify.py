@@ -2,12 +2,13 @@
 
 import os
 import sys
-from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
 
 from asrun.api.verify import with_spooled_record
+from asrun.commands import _report_files
 from asrun.terminal import print_document, print_lines, print_report, progress_bar
 from asrun_verify.errors import CannotJudge
 from asrun_verify.render import as_json
@@ -37,6 +38,7 @@ class AnswersInJson(click.Command):
 @click.command("verify", cls=AnswersInJson)
 @click.argument("directory")
 @click.option("--format", "style", type=click.Choice(STYLES), default="text", show_default=True)
+@_report_files.option
 @click.option(
     "--strict", is_flag=True, help="Fail unless each typed setting is confirmed, waived or not reached."
 )
@@ -58,25 +60,32 @@ class AnswersInJson(click.Command):
 @click.option("--jobs", type=click.IntRange(1), metavar="N", help="With --recursive: runs at once.")
 @click.option("--scheduler", metavar="ADDRESS", help="With --recursive: verify on this Dask cluster.")
 def command(
-    directory: str, style: str, recursive: bool, jobs: int | None, scheduler: str | None, **options: Any
+    directory: str,
+    style: str,
+    report_files: list[Path],
+    recursive: bool,
+    jobs: int | None,
+    scheduler: str | None,
+    **options: Any,
 ) -> None:
     """Judge a run's directory or URL, recorded or not."""
     if not options["adapter"]:  # Only a merge multiplies matrices, and idle BLAS threads spin.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if recursive:
-        sys.exit(EXIT_CODES[_fleet(directory, style, Options(**options), jobs, scheduler)])
+        sys.exit(EXIT_CODES[_fleet(directory, style, report_files, Options(**options), jobs, scheduler)])
     if jobs or scheduler:
         report = cannot_judge(directory, "--jobs and --scheduler go with --recursive")
     else:
         with progress_bar() as progress:
             report = with_spooled_record(verify_or_explain(directory, Options(**options), progress))
     print_reports([report], style, options["all"])
+    _report_files.write([report], report_files)
     sys.exit(EXIT_CODES[report.status])
 
 
 def print_reports(reports: list[Report], style: str, everything: bool = False) -> None:
     if style in _DOCUMENTS:
-        print_document(import_module(f"asrun_verify.render.{style}").document(reports))
+        print_document(_report_files.document(reports, style))
     for report in reports:
         unusable = any(finding.code == "cannot-judge" for finding in report.findings)
         if style == "json":
@@ -85,7 +94,9 @@ def print_reports(reports: list[Report], style: str, everything: bool = False) -
             print_report(report, sys.stderr if unusable else sys.stdout, everything)
 
 
-def _fleet(root: str, style: str, options: Options, jobs: int | None, scheduler: str | None) -> Status:
+def _fleet(
+    root: str, style: str, files: list[Path], options: Options, jobs: int | None, scheduler: str | None
+) -> Status:
     """Verify every run under a root.
 
     Standard output holds the format that was asked for and nothing else; the rest goes to stderr.
@@ -101,12 +112,15 @@ def _fleet(root: str, style: str, options: Options, jobs: int | None, scheduler:
                 print_reports([report], style)
             elif style == "text":
                 print_lines([run_line(report)], sys.stdout)
-            else:
+            if files or style in _DOCUMENTS:
                 kept.append(report)
     except CannotJudge as error:
-        print_reports([cannot_judge(redact(root), str(error))], style)
+        print_reports(refused := [cannot_judge(redact(root), str(error))], style)
+        _report_files.write(refused, files)
         return "error"
-    if kept:
-        print_reports(sorted(kept, key=lambda report: report.path), style)
+    kept.sort(key=lambda report: report.path)
+    if kept and style in _DOCUMENTS:
+        print_reports(kept, style)
+    _report_files.write(kept, files)
     click.echo(fleet_table(tally), err=style != "text")
     return tally.status

@@ -16,32 +16,46 @@ from asrun.launcher.destinations import converted_folders, destinations_of
 from asrun.probes.files import uploads
 from asrun.publishing import publish, set_aside, verdicts
 from asrun.publishing.destination import Destination
-from asrun.publishing.launches import group, record_in
+from asrun.publishing.launches import LaunchGroup, group, record_in
 from asrun.recorder.journal import warn
-from asrun.recorder.spool import SAVED_HERE, SpoolFolder
+from asrun.recorder.spool import SAVED_HERE, STOP, SpoolFolder
 from asrun.recorder.streams import forgiving
 from asrun.terminal import print_lines, print_report, progress_bar
 from asrun_schema.codec import Malformed
 from asrun_verify.errors import CannotJudge
 from asrun_verify.record.failures import describe_failures
 from asrun_verify.render.text import of_one_command
+from asrun_verify.report import Report
 from asrun_verify.verify import Options, verify
 
 _RUNS_PYTHON = re.compile(r"\b(python[\d.]*|torchrun)(\s|$)|\.py(\s|$)")
 
 
-def finish(spool_folder: SpoolFolder, logs: Iterable[Path] = ()) -> None:
-    """Seal each directory that the launcher's trainings wrote, and print its verdict.
+def finish(spool_folder: SpoolFolder, logs: Iterable[Path] = ()) -> list[Report] | None:
+    """Seal each directory that the launcher's trainings wrote, print its verdict, and send it for `--track`.
 
-    With no exit code recorded, as in a notebook, the spool is kept so that recording can go on.
+    Returns the reports, or None on a node that leaves the sealing to another. With no exit code recorded, as
+    in a notebook, the spool is kept so that recording can go on.
     """
+    launcher, tracking = spool_folder.launcher, None
+    reports: list[Report] = []
     try:
         if spool_folder.path.exists():
             spool_folder.update()
         put_records_back(spool_folder)
-        _finish_all(spool_folder, logs)
+        trained = [each for each in group([spool_folder]) if each.first.process.steps]
+        if trained and all(each.first.process.stamp.rank for each in trained):
+            return None  # The node with rank 0 seals, and removes this folder.
+        if launcher.tracks and launcher.exit_code is not None:
+            from asrun.launcher.tracking import Tracking
+
+            tracking = Tracking(spool_folder)
+        reports = _finish_all(spool_folder, trained, [*logs, *(tracking.files if tracking else ())])
     except Exception as error:  # The command's own status must reach whoever launched it.
         warn(f"the record could not be sealed: {type(error).__name__}: {error}")
+    if tracking:
+        tracking.send(reports)
+    return reports
 
 
 def put_records_back(spool_folder: SpoolFolder) -> None:
@@ -51,15 +65,14 @@ def put_records_back(spool_folder: SpoolFolder) -> None:
             warn(f"{_shown(directory)} was moved or replaced, so its earlier record is in {_shown(place)}")
 
 
-def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
-    trained = [each for each in group([spool_folder]) if each.first.process.steps]
+def _finish_all(spool_folder: SpoolFolder, trained: list[LaunchGroup], logs: list[Path]) -> list[Report]:
+    """Publish the record wherever it belongs, and return the reports. That of the main folder is the last."""
     over = spool_folder.launcher.exit_code is not None
     if not trained:
-        if _finish_step(spool_folder) and over:
+        if (made := _finish_step(spool_folder)) is not None and over:
             spool_folder.remove()
-        return
-    if all(each.first.process.stamp.rank for each in trained):
-        return  # The node with rank 0 seals, and removes this folder.
+        return made or []
+    reports: list[Report] = []
     for branch in uploads.unsent(spool_folder):
         warn(f"the model in {branch.repository} lacks its record, which the command did not live to upload")
     destinations = destinations_of(spool_folder, trained)
@@ -73,20 +86,29 @@ def _finish_all(spool_folder: SpoolFolder, logs: Iterable[Path]) -> None:
         warn(f"nothing was sealed: {_why_nothing(spool_folder)}")
     elif spool_folder.launcher.exit_code:
         published = [_leave_unsealed(each, spool_folder) for each in destinations]
+        if all(published) and (spool_folder.path / STOP).exists():  # The fault is why it was stopped.
+            reports = [_judged(each.directory, spool_folder) for each in destinations]
         # The launch that resumes this one publishes both, so that their examples can be compared anywhere.
         if all(published) and not spool_folder.saves():
             spool_folder.remove()
-    elif _seal(destinations, spool_folder, logs):
+    elif _all_sealed(reports := _seal(destinations, spool_folder, logs)):
         for folder in converted:
-            _seal_conversion(folder, [each.directory for each in destinations], spool_folder)
+            reports[:0] = _seal_conversion(folder, [each.directory for each in destinations], spool_folder)
         for each in destinations:
             _clear(each, spool_folder)
         if over:
             spool_folder.remove()
+    return reports
 
 
-def _finish_step(spool_folder: SpoolFolder) -> bool:
-    """Seal what a command that took no optimizer step made. Returns False if its spool must be kept."""
+def _judged(directory: Path, spool_folder: SpoolFolder) -> Report:
+    report = verify(directory, Options(policy=spool_folder.launcher.policy, quick=True))
+    report.path = _shown(directory)
+    return report
+
+
+def _finish_step(spool_folder: SpoolFolder) -> list[Report] | None:
+    """Seal what a command that took no optimizer step made. Returns None if its spool must be kept."""
     launcher, sealed = spool_folder.launcher, {}
     if launcher.exit_code is not None and spool_folder.path.exists():
         touched = Touched(spool_folder)
@@ -95,7 +117,7 @@ def _finish_step(spool_folder: SpoolFolder) -> bool:
             if not launcher.exit_code:
                 (spool_folder.path / SAVED_HERE).touch()
                 warn(_how_to_publish(spool_folder))
-                return False
+                return None
             directories = []
         for directory in sorted(directories, reverse=True):
             # A training that fails before its first step leaves the unsealed record of its last launch alone.
@@ -104,20 +126,22 @@ def _finish_step(spool_folder: SpoolFolder) -> bool:
                     sealed[directory] = scans
     if sealed and _has_shut_out_the_recorder(spool_folder):
         warn(f"no training was recorded, only the files that the command wrote: {_why_nothing(spool_folder)}")
+    reports = []
     for directory, scans in sealed.items():
         verdicts.remember(report := verify(directory, Options(policy=launcher.policy), scans=scans))
+        report.path = _shown(directory)
+        reports.append(report)
         if launcher.exit_code:
-            warn(f"the command ended with status {launcher.exit_code}; {_shown(directory)} has its record")
+            warn(f"the command ended with status {launcher.exit_code}; {report.path} has its record")
         else:
-            report.path = _shown(directory)
             print_report(report, forgiving(sys.stderr))
     if not sealed:
         made = "it failed" if launcher.exit_code else "it wrote nothing into an output directory (--dir)"
         warn(f"nothing was recorded: {_why_nothing(spool_folder)}, and {made}")
-    return True
+    return reports
 
 
-def _seal_conversion(folder: Path, sources: list[Path], training: SpoolFolder) -> None:
+def _seal_conversion(folder: Path, sources: list[Path], training: SpoolFolder) -> list[Report]:
     """Seal the files that a training's command converted, as a step that read the folders just sealed."""
     launcher = msgspec.structs.replace(
         training.launcher, directory=str(folder), config=None, exit_code=0, inputs=[*map(str, sources)]
@@ -126,7 +150,7 @@ def _seal_conversion(folder: Path, sources: list[Path], training: SpoolFolder) -
     try:
         spool_folder.words = []  # The command's settings are the training's.
         (spool_folder.path / "booted").touch()
-        _finish_step(spool_folder)
+        return _finish_step(spool_folder) or []
     finally:
         spool_folder.remove()
 
@@ -173,8 +197,8 @@ def _leave_unsealed(destination: Destination, spool_folder: SpoolFolder) -> bool
     return True
 
 
-def _seal(destinations: list[Destination], spool_folder: SpoolFolder, logs: Iterable[Path]) -> bool:
-    """Seal each folder and print its verdict. Returns whether the record reached all of them."""
+def _seal(destinations: list[Destination], spool_folder: SpoolFolder, logs: list[Path]) -> list[Report]:
+    """Seal each folder and print its verdict. One that the record did not reach gets no artifact id."""
     reports = []
     for destination in destinations:  # A seal replaces an earlier record, which the next folder may need.
         with suppress(OSError, CannotJudge):  # The seal meets the same obstacle, and reports it.
@@ -188,9 +212,13 @@ def _seal(destinations: list[Destination], spool_folder: SpoolFolder, logs: Iter
             )
         reports[-1].path = _shown(directory)
     print_lines(of_one_command(reports), forgiving(sys.stderr))
-    if not (is_sealed := all(report.artifact_id for report in reports)):
+    if not _all_sealed(reports):
         warn(f"the record is kept in {_shown(spool_folder.path)}; `manifest recover` tries again")
-    return is_sealed
+    return reports
+
+
+def _all_sealed(reports: list[Report]) -> bool:
+    return all(report.artifact_id for report in reports)
 
 
 def _clear(destination: Destination, own: SpoolFolder) -> None:

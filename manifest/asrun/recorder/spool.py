@@ -55,6 +55,8 @@ class Launcher(msgspec.Struct, omit_defaults=True):
     exit_code: int | None = None
     working_directory: str | None = None
     inputs: list[str] = []
+    tracks: bool = False
+    """Whether the verdict is to go to the trackers that the command logs to."""
 
 
 class Save(NamedTuple):
