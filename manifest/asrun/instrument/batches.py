@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby
 from types import NoneType
 from typing import Any
 
@@ -26,10 +26,6 @@ _END_OF_TURN = re.compile(r"<\|?(end_of_turn|eot(_id)?|im_end|end|return)\|?>")
 _ELEMENTS_AN_EXAMPLE = 128
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _MOST_LABELS = 8
-_MOST_LISTED = 16
-"""A list inside a batch mostly has an item for each example, which no digest uses."""
-_MOST_KEYS = 64
-_MOST_PARTS = 8
 _MOST_EVALUATED = 2000
 
 
@@ -89,8 +85,7 @@ def _tensors_of(batch: Any, depth: int = 0) -> list[Any]:
         return [batch] if _is_readable(batch) and batch.ndim else []
     if not isinstance(batch, (list, tuple, Mapping)) or depth >= 2:
         return []
-    items = _items_of(batch) if isinstance(batch, Mapping) or not depth else batch[:_MOST_LISTED]
-    return [found for item in items for found in _tensors_of(item, depth + 1)]
+    return [found for item in _items_of(batch) for found in _tensors_of(item, depth + 1)]
 
 
 def _hides_inputs(batch: Any, depth: int = 0) -> bool:
@@ -112,7 +107,7 @@ def _parts_of(batch: Any, depth: int = 0) -> dict[str, dict[str, Any]]:
     """
     if not isinstance(batch, (Mapping, list, tuple)):
         return {}
-    items = dict(islice(batch.items() if isinstance(batch, Mapping) else enumerate(batch), _MOST_KEYS))
+    items = dict(batch.items() if isinstance(batch, Mapping) else enumerate(batch))
     tables = [key for key, t in items.items() if isinstance(key, str) and _is_tensor(t) and t.ndim == 2]
     named = [key for key in tables if "input_ids" in key]
     parts = {}
@@ -229,7 +224,7 @@ class Batch:
 
     def __init__(self, inputs: Any, epoch: int, special: SpecialTokens, samples: bool = True) -> None:
         self.epoch = epoch
-        parts = () if shape_if_flat(inputs) else islice(_parts_of(inputs).items(), _MOST_PARTS)
+        parts = () if shape_if_flat(inputs) else _parts_of(inputs).items()
         self.parts = [BatchPart(*each, special) for each in parts]
         self.has_tokens = bool(self.parts)
         others = _tensors_of(inputs)

@@ -78,7 +78,7 @@ class ResumeProbe(Probe):
         self._looked_at = training.steps
         snapshots = [self._now(each) for each in self._followed]
         examples = training.examples.get(training.epoch, 0)
-        ran_out = training.loader is not None and training.loader.exhausted >= training.loader.epochs > 0
+        ran_out = training.loader is not None and training.loader.has_run_out()
         emit(SavedState(training.log.steps_done, snapshots, training.epoch, examples, ran_out), _WHERE)
 
     def _now(self, followed: _Followed) -> Snapshot:

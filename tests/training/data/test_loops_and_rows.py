@@ -171,6 +171,61 @@ def test_batches_that_reach_no_step_are_no_epoch(here, trial, epochs, verdict):
     assert errors(report) == [("epoch_count", "epochs")] * (verdict == "contradicted")
 
 
+LOOKS = {
+    "one batch": lambda loader: next(iter(loader)),
+    "two batches in turn": lambda loader: (next(iter(loader)), next(iter(loader))),
+    "all batches": list,
+}
+
+
+@pytest.mark.parametrize(("epochs", "verdict"), [(3, "confirmed"), (4, "contradicted")])
+@pytest.mark.parametrize("when", ["before the backward pass", "after the step"])
+@pytest.mark.parametrize("look", LOOKS)
+def test_a_look_at_the_loader_in_the_middle_of_an_epoch_is_no_epoch(here, look, when, epochs, verdict):
+    def batches(loader):
+        for _ in range(epochs):
+            for index, batch in enumerate(loader):
+                if index in (0, 2) and when == "before the backward pass":
+                    LOOKS[look](loader)
+                yield batch
+                if index in (0, 2) and when == "after the step":
+                    LOOKS[look](loader)
+
+    report = lab.record(lambda: fit(batches(DataLoader(examples(), 8, shuffle=True))), {"epochs": 3})
+
+    assert verdicts(report)["epochs"] == verdict
+    assert errors(report) == [("epoch_count", "epochs")] * (verdict == "contradicted")
+
+
+def beside_a_kept_iterator(data):
+    loader = DataLoader(data, len(data))
+    kept = iter(loader)
+    next(kept)
+    for _ in range(3):
+        yield next(iter(loader))
+
+
+def in_pairs(data):
+    loader = DataLoader(data, 8, shuffle=True)
+    return (batch for _ in range(3) for batch, _ in zip(loader, loader, strict=False))
+
+
+def with_replayed_batches(data):
+    loader = DataLoader(data, 8, shuffle=True)
+    for batch in (batch for _ in range(3) for batch in loader):
+        yield batch
+        yield next(iter(loader))
+
+
+@pytest.mark.parametrize(
+    ("batches", "verdict"),
+    [(beside_a_kept_iterator, "confirmed"), (in_pairs, "confirmed"), (with_replayed_batches, "unobserved")],
+)
+def test_two_iterators_of_one_loader_that_are_open_at_once(here, batches, verdict):
+    report = lab.record(lambda: fit(batches(examples())), {"epochs": 3})
+    assert (errors(report), verdicts(report)["epochs"]) == ([], verdict)
+
+
 @twin({"epochs": "epoch_count"}, {"epochs": 3})
 def test_an_epoch_whose_gradients_wait_for_a_later_step_counts(broken):
     net, loader = torch.nn.Linear(4, 2), DataLoader(examples(), batch_size=16)

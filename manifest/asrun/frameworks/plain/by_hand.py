@@ -17,7 +17,8 @@ from asrun.instrument.session import SESSION, Watcher
 from asrun.instrument.tensors import checksum, is_whole, sampled
 from asrun.instrument.training import Training
 from asrun.probes.compute.graphs import leaves_under
-from asrun.probes.data.loaders import Loaders, LoaderUse
+from asrun.probes.data.loader_use import LoaderUse
+from asrun.probes.data.loaders import Loaders
 from asrun.probes.optimizer import updates
 from asrun.probes.weights.parameters import tracker_of
 from asrun_schema.probe_evidence.base import STEPS

@@ -92,7 +92,7 @@ def is_another_trial(model: Any, current: "Training") -> bool:
 
 def ending_of(training: "Training") -> Ending:
     """Describe the end of a plain loop. It stopped early if it left its loader in the middle of an epoch."""
-    cut_short = training.loader is not None and training.loader.exhausted < training.loader.epochs
+    cut_short = training.loader is not None and not training.loader.has_run_out()
     # Gradients that are taken after the last step, as for a saliency map, train nothing.
     is_trial = training.is_epoch_without_update() and not training.steps_span_epochs
     return Ending(stopped_early=cut_short, epochs=training.epoch - is_trial or None)

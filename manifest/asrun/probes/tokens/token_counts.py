@@ -13,8 +13,6 @@ from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
 
-_MOST_NAMED = 16
-
 
 def _labels(batch: dict[str, Array]) -> Array | None:
     """Return labels that line up with the ids, if the batch has any."""
@@ -165,8 +163,8 @@ class TokenProbe(Probe):
         tokens = self._tokens
         tokens.beyond_vocabulary = 0
         for part in parts:
-            name = part.name if len(tokens.parts) < _MOST_NAMED or part.name in tokens.parts else "other"
-            tokens.parts[name] = max(tokens.parts.get(name, 0), int(part.real.sum(axis=1).max(initial=0)))
+            longest = int(part.real.sum(axis=1).max(initial=0))
+            tokens.parts[part.name] = max(tokens.parts.get(part.name, 0), longest)
 
     def on_report(self, moment: Moment) -> None:
         if self._tokens.rows:
