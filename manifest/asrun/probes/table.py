@@ -6,7 +6,7 @@ from asrun.probes import launch, resuming
 from asrun.probes.compute import device_times, dropout, layout, model_state, quantization, shapes
 from asrun.probes.data import examples, own_texts
 from asrun.probes.optimizer import loss_scale, losses, optimizers
-from asrun.probes.tokens import fixed_inputs, token_counts, turns
+from asrun.probes.tokens import fixed_inputs, template_markers, token_counts, turns
 from asrun.probes.weights import (
     buffers,
     checksums,
@@ -55,7 +55,7 @@ PROBES: list[type[Probe]] = [
     model_state.PackingProbe,
     trained_config.ConfigProbe,
     launch.SeedProbe,
-    launch.TemplateProbe,
+    template_markers.TemplateProbe,
     launch.CodeProbe,
     launch.MemoryProbe,
 ]

@@ -93,12 +93,14 @@ class PackedInput(ProbeEvidence):
 
 
 class TemplateMarkers(ProbeEvidence):
-    """Whether the first examples that were fed hold the text that a template puts before an answer."""
+    """Examples that were fed, and how many hold the text that a template puts before an answer."""
 
     name = "probe.markers"
     sha256: str
     rows: int
     found: int
+    cut: int = 0
+    """Those of the others that reach the length limit, and so may have lost their answer."""
 
 
 class Turns(ProbeEvidence):

@@ -88,6 +88,17 @@ def test_every_column_counts_in_the_digest_of_an_example():
     assert len(set(digests(*[torch.zeros(9)] * 20, torch.arange(9)))) == 9
 
 
+def test_every_listed_tensor_counts_in_the_digest_of_an_example():
+    assert len(set(digests([*[torch.zeros(9)] * 40, torch.arange(9)], torch.zeros(9)))) == 9
+
+
+def test_every_part_of_a_batch_is_read():
+    others = {f"feature_{index}": torch.zeros(2) for index in range(70)}
+    parts = {f"view_{index}_input_ids": torch.full((2, 3), index) for index in range(12)}
+    batch = Batch(others | parts, 1, SpecialTokens())
+    assert [part.name for part in batch.parts] == [f"view_{index}" for index in range(12)]
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_inputs_that_no_digest_covers_are_not_taken_for_their_labels():
     evaluation = EvaluationBatches("eval", SpecialTokens())

@@ -144,3 +144,23 @@ def test_the_weights_of_the_rewards(broken):
     if broken:
         run.reward_weights = run.reward_weights.flip(0)
     lab.finish(run)
+
+
+@lab.needs_trl_1
+@twin({"reward_weights": "reward_weights"}, {"reward_weights": [1.0, 3.0, 2.0]})
+def test_the_weight_of_a_reward_that_differs_only_late(broken):
+    import trl
+
+    def late(completion_ids, trainer_state, **_):
+        return [float(trainer_state.global_step and ids[-1]) for ids in completion_ids]
+
+    options = {"num_generations": 4, "max_completion_length": 3, "gradient_checkpointing": False}
+    options |= {"max_steps": 2, "per_device_train_batch_size": 80}
+    config = trl.GRPOConfig(**lab.QUICK | options, reward_weights=[1.0, 3.0, 2.0])
+    prompts = datasets.Dataset.from_dict({"prompt": ["what is" + " one" * (n % 4) for n in range(20)]})
+    transformers.set_seed(0)
+    rewards = [total, first_token, late]
+    run = trl.GRPOTrainer(lab.model(), rewards, config, prompts, processing_class=lab.tokenizer())
+    if broken:
+        run.reward_weights[2] = 1.0
+    lab.finish(run)

@@ -62,6 +62,27 @@ def test_rows_that_were_encoded_by_another_command(broken):
     lab.finish(lab.trainer(data=datasets.load_from_disk("encoded"), tok=with_template()))
 
 
+@pytest.mark.parametrize(("later", "verdict"), [("cut", "confirmed"), ("of another template", "unobserved")])
+def test_every_row_that_was_encoded_earlier_is_searched_for_the_template(bench, later, verdict):
+    def encode():
+        right = lab.rows(tok=with_template())
+        cut = lab.rows(8, tok=with_template()).map(lambda row: {key: row[key][:3] * 100 for key in row})
+        rest = cut if later == "cut" else lab.rows(8)
+        datasets.concatenate_datasets([right, rest]).save_to_disk("encoded")
+
+    def script():
+        tok, data = with_template(), datasets.load_from_disk("encoded")
+        run = lab.trainer(data=data, tok=tok, max_steps=10)
+        run._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(data)
+        lab.finish(run)
+
+    write_template(False)
+    lab.forked(encode)
+    report = lab.record(script, {"chat_template_path": "t.jinja", "max_length": 300})
+
+    assert pairs(report, "chat_template_path")["template_in_rows"] == verdict
+
+
 def test_a_sample_printed_under_the_old_template_is_no_encoding(bench):
     def script():
         print(lab.tokenizer().apply_chat_template(lab.chats()[0]["messages"], tokenize=False))

@@ -20,7 +20,7 @@ GENERATION_EVIDENCE: tuple[EvidenceKind, ...] = (
     Template,
     *effective("num_generations", "max_completion_length", "num_iterations"),
 )
-_MOST_GROUPS = 16
+_GROUPS_A_FUNCTION = 16
 
 
 def template_probes(trainer: Any) -> dict[str, MethodProbe]:
@@ -96,7 +96,8 @@ class RewardSpread:
         names = [str(name) for name in trainer.reward_func_names]
         self._seen = Rewards(names, 0, [0] * len(names))
         self._latest: Any = None
-        self._reported = 0
+        self._reported = [0] * len(names)
+        """By function, the recorded groups in which its weight shows."""
 
     def feed(self, *_: Any, **__: Any) -> Watch:
         """Count the groups of one call of the reward functions.
@@ -116,24 +117,23 @@ class RewardSpread:
         self._seen.varied = [a + b for a, b in zip(self._seen.varied, differ.sum(0).tolist(), strict=True)]
 
     def weigh(self, *_: Any, **__: Any) -> Watch:
-        """Record the advantages of the first groups beside their rewards.
+        """Record the advantages of some groups beside their rewards, until every function's weight shows.
 
-        Only rank 0 does so: a process keeps the advantages of its own completions, and rank 0's come first.
+        The weights are the same for all groups, but a function may give equal rewards for a long time. Only
+        rank 0 records them: a process keeps the advantages of its own completions, and rank 0's come first.
         """
         scored = yield
         groups, self._latest = self._latest, None
-        if (
-            groups is None
-            or log().stamp.rank
-            or self._reported >= _MOST_GROUPS
-            or not isinstance(scored, dict)
-        ):
+        is_done = min(self._reported, default=0) >= _GROUPS_A_FUNCTION
+        if groups is None or log().stamp.rank or is_done or not isinstance(scored, dict):
             return
-        own = scored["advantages"].detach().float().split(groups.shape[1])
-        for rewards, advantages in zip(groups.float().nan_to_num(), own, strict=False):
-            mixed = int((rewards.amax(0) > rewards.amin(0)).sum()) >= min(2, rewards.shape[1])
-            if mixed and advantages.shape == rewards.shape[:1] and self._reported < _MOST_GROUPS:
-                self._reported += 1
+        own = scored["advantages"].detach().float().cpu().split(groups.shape[1])
+        for rewards, advantages in zip(groups.float().nan_to_num().cpu(), own, strict=False):
+            varying = (rewards.amax(0) > rewards.amin(0)).nonzero()[:, 0].tolist()
+            is_mixed = len(varying) >= min(2, rewards.shape[1]) and advantages.shape == rewards.shape[:1]
+            if is_mixed and any(self._reported[index] < _GROUPS_A_FUNCTION for index in varying):
+                for index in varying:
+                    self._reported[index] += 1
                 emit(Advantages(rewards.tolist(), advantages.tolist()), "the scored completions")
 
     def report(self) -> None:

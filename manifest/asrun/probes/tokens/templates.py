@@ -10,13 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from asrun.instrument.evidence import emit, guarded, log
+from asrun.instrument.evidence import emit, log
 from asrun.instrument.patch import watched
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.tokens.data_roles import DataRoles
 from asrun.recorder.stamps import is_worker
-from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
+from asrun_schema.probe_evidence.tokens import Template
 from asrun_schema.values import Content
 
 _USER, _ANSWER = "Qzuser", "Qzanswer"
@@ -112,13 +112,11 @@ class TemplateRenderer(Watcher):
         if isinstance(swapped := vars(trainer).get("chat_template"), str):
             self.report(swapped, "swapped")
 
-    def report_configured(self, configured: Any, tokenizer: Any, examples: list[list[int]]) -> None:
-        """Record the configured template, given as text or as a file, and look for it in the examples."""
-        with guarded(Template):
-            if template := self.text_of(configured):
-                self.report(template, "known")
-                if tokenizer is not None and examples:
-                    self._look_for_markers(template, tokenizer, examples)
+    def marker_of(self, template: str, tokenizer: Any) -> str:
+        """Return the text that the template puts between a question and its answer, without white space."""
+        texts = (self.render(template, tokenizer, messages) for messages, _ in _CONVERSATIONS[::2])
+        between = [text.partition(_USER)[2].partition(_ANSWER)[0] for text in texts if text]
+        return squeezed(os.path.commonprefix(between))  # noqa: RUF071 - these are texts, not paths
 
     def _install(self, module: ModuleType) -> None:
         """Wrap the renderer where it is defined, and in the modules that have imported it by name."""
@@ -165,24 +163,6 @@ class TemplateRenderer(Watcher):
                 if any(each["content"] and each["content"] in texts[-1] for each in messages):
                     return texts[-1]
         return texts[0] if texts else None
-
-    def _look_for_markers(self, template: str, tokenizer: Any, examples: list[list[int]]) -> None:
-        """Count the examples that have the text which the template puts between a question and its answer.
-
-        That shows the template even in examples that were encoded before this run.
-        """
-        with guarded(TemplateMarkers):
-            texts = [
-                self._try(template, messages, prompt, tokenizer.special_tokens_map)
-                for messages, prompt in _CONVERSATIONS[::2]
-            ]
-            between = [text.partition(_USER)[2].partition(_ANSWER)[0] for text in texts if text]
-            if marker := squeezed(os.path.commonprefix(between)):  # noqa: RUF071 - these are texts, not paths
-                found = sum(marker in squeezed(tokenizer.decode(ids)) for ids in examples)
-                emit(
-                    TemplateMarkers(Content.of_text(template).sha256, len(examples), found),
-                    "the first examples fed",
-                )
 
 
 def squeezed(text: str) -> str:

@@ -87,8 +87,9 @@ class TurnProbe(Probe):
             self._roles = self._find_roles()
             vars(self).pop("_encoder", None)
         for batch in waiting if self._marker or self._roles else ():
-            for ids, labels in texts_of(batch.parts[0]):
-                self._add(ids, labels)
+            for part in batch.parts if self._roles else batch.parts[:1]:
+                for ids, labels in texts_of(part):
+                    self._add(ids, labels, counts_turns=part is batch.parts[0])
 
     def on_report(self, moment: Moment) -> None:
         if self._turns.texts:
@@ -117,10 +118,10 @@ class TurnProbe(Probe):
         if not self._marker and not self._roles:
             self.training.stop_sending(self.on_batch, self.on_read)
 
-    def _add(self, ids: Array, labels: Array | None) -> None:
+    def _add(self, ids: Array, labels: Array | None, counts_turns: bool) -> None:
         pieces = list(map(self._piece, ids.tolist()))
         text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
-        if self._marker:
+        if self._marker and counts_turns:
             _count(
                 text, ends, self._marker, None if labels is None else labels == ids, self._limit, self._turns
             )

@@ -54,12 +54,16 @@ class RewardsVary(Check[Rewards], frozen=True):
 class RewardWeights(Check[list[Advantages]], frozen=True):
     """A prompt's advantages follow the sum of its completions' rewards under the configured weights.
 
-    The rewards may be standardised before they are summed.
+    The rewards may be standardised before they are summed. Each function's weight is read from the first 16
+    prompts in which it shows.
     """
 
     id = "reward_weights"
     rules_out = "Weights that were ignored, or given in another order than the functions."
-    cannot_see = "A factor common to all weights, which standardising the advantages removes."
+    cannot_see = (
+        "A factor common to all weights, which standardising the advantages removes, and weights that the "
+        "script changes later."
+    )
     next_step = "Check the list that reaches the trainer's `reward_weights`."
 
     def gather(self, sources: Sources) -> list[Advantages]:

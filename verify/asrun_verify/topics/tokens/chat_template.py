@@ -125,12 +125,14 @@ _NO_CONVERSATIONS = "the examples are not conversations in the tokenizer's templ
 
 
 class MarkedExamples(NamedTuple):
-    """The first examples that were fed, and how many hold the template's text before an answer."""
+    """The examples that were fed, and how many hold the template's text before an answer."""
 
     rows: int
     found: int
     was_rendered: bool
     """Whether this launch was seen to apply a template."""
+    cut: int
+    """Those of the examples without the text that reach the length limit."""
 
 
 def _answers_may_be_cut_off(judged: Judged[MarkedExamples]) -> None:
@@ -146,9 +148,15 @@ def _data_may_be_plain_text(judged: Judged[MarkedExamples]) -> None:
         raise Unobserved(_NO_CONVERSATIONS)
 
 
+def _some_may_be_in_another_format(judged: Judged[MarkedExamples]) -> None:
+    rows, found, was_rendered, cut = judged.evidence
+    if rows > found + cut and not was_rendered:
+        raise Unobserved(f"{judged.outcome.observed}, and may be plain text or in another template")
+
+
 class TemplateInRows(CountsFlaws[MarkedExamples], frozen=True):
     """Examples that this launch did not render hold the text that the configured template puts before an
-    answer."""
+    answer. Only those that were cut at the length limit may lack it."""
 
     id = "template_in_rows"
     tolerated = 0.9
@@ -158,6 +166,7 @@ class TemplateInRows(CountsFlaws[MarkedExamples], frozen=True):
     next_step = "Encode the examples again with the configured template and this tokenizer."
     is_final = finality.if_fair_sample_all_flawed
     excuses = (_answers_may_be_cut_off, _data_may_be_plain_text)
+    doubts = (_some_may_be_in_another_format,)
 
     def gather(self, sources: Sources) -> MarkedExamples:
         digests = _digests(sources.request)
@@ -167,10 +176,11 @@ class TemplateInRows(CountsFlaws[MarkedExamples], frozen=True):
             raise Unobserved(_NO_CONVERSATIONS)
         if was_rendered and sources.field.origin == "default":
             raise NotApplicable("nothing is configured, and the template was seen being applied")
-        return MarkedExamples(rows, sum(one.found for one in markers), was_rendered)
+        found, cut = sum(one.found for one in markers), sum(one.cut for one in markers)
+        return MarkedExamples(rows, found, was_rendered, cut)
 
     def count(self, request: Any, evidence: MarkedExamples) -> Fraction:
-        rows, found, _ = evidence
+        rows, found, *_ = evidence
         return Fraction(rows - found, rows, "examples lack the template's text before an answer")
 
     def failures(self, request: Any, evidence: MarkedExamples) -> Iterable[Failure]:
