@@ -3,6 +3,7 @@
 Importing it rewrites transformers and TRL for the whole process, so `.ci/full unsloth` runs this file alone.
 """
 
+import copy
 import json
 import os
 import shutil
@@ -67,15 +68,18 @@ def adapt(model, loader="FastLanguageModel", **options):
     return getattr(unsloth, loader).get_peft_model(model, **{"r": 4, "lora_alpha": 8} | options)
 
 
-def texts(tokenizer):
-    import datasets
-
+def conversations():
     def exchange(number):
         yield {"role": "user", "content": f"Which animal lives at number {number}?"}
         yield {"role": "assistant", "content": "The otter lives there."}
 
-    chats = [[*exchange(number), *exchange(number + 50)] for number in range(24)]
-    rendered = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
+    return [[*exchange(number), *exchange(number + 50)] for number in range(24)]
+
+
+def texts(tokenizer):
+    import datasets
+
+    rendered = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in conversations()]
     return datasets.Dataset.from_dict({"text": rendered})
 
 
@@ -179,6 +183,62 @@ def test_the_mask(job, broken):
         train(trainer(model, tokenizer) if broken else masked)
 
     judged(job, script, broken, ["train_on_responses_only", *MARKERS])
+
+
+@twins
+@pytest.mark.parametrize("marked", [True, pytest.param(False, marks=gpu_code)], ids=["marked", "unmarked"])
+def test_only_the_assistant_carries_loss(job, marked, broken):
+    """Unsloth masks by the text before each answer, if the template does not mark the assistant's turns."""
+
+    def script():
+        import datasets
+
+        model, tokenizer = load(max_seq_length=160)
+        words = "{{ m.content }}<|im_end|>"
+        if marked:
+            words = f"{{% if m.role == 'assistant' %}}{{% generation %}}{words}{{% endgeneration %}}"
+            words += "{% else %}{{ m.content }}<|im_end|>{% endif %}"
+        tokenizer.chat_template = (
+            "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}" + words + "{{ '\\n' }}{% endfor %}"
+            "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
+        )
+        chats = [[*chat[:2], chat[2] | {"role": "tool"}, chat[3]] for chat in conversations()]
+        data = datasets.Dataset.from_dict({"messages": chats})
+        run = trainer(adapt(model), tokenizer, data, assistant_only_loss=True)
+        collate = run.data_collator
+
+        def with_loss_from_the_first_answer_on(rows):
+            batch = collate(rows)
+            ids, labels = batch["input_ids"], batch["labels"]
+            begun = (labels != -100).cumsum(1) > 0
+            return batch | {"labels": ids.where(begun & (ids != tokenizer.pad_token_id), -100)}
+
+        if broken:
+            run.data_collator = with_loss_from_the_first_answer_on
+        train(run)
+
+    judged(job, script, broken, ["assistant_only_loss"], also=["loss_mask"])
+
+
+@twins
+def test_the_column_of_rendered_conversations(job, broken):
+    def script():
+        model, tokenizer = load()
+        data = texts(tokenizer)
+        data = data.add_column("chat", [text.replace("Which", "What") for text in data["text"]])
+        if broken:
+            import trl
+
+            prepare = trl.SFTTrainer._prepare_dataset
+
+            def with_the_default(self, dataset, processor, args, *rest):
+                vars(args := copy.copy(args))["dataset_text_field"] = "text"
+                return prepare(self, dataset, processor, args, *rest)
+
+            trl.SFTTrainer._prepare_dataset = with_the_default
+        train(trainer(adapt(model), tokenizer, data, dataset_text_field="chat"))
+
+    judged(job, script, broken, ["dataset_text_field"])
 
 
 def test_markers_that_are_the_wrong_way_round(job):
