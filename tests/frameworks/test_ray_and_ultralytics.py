@@ -103,6 +103,7 @@ def test_ray_train(here, home, broken):
     report = recorded(here, "--lr 0.05 --epochs 3 --batch_size 8", local, broken)
     assert {name for _, name in errors(report)} == ({"lr", "epochs"} if broken else set())
     assert broken or unconfirmed(report, ["lr", "epochs", "batch_size", "weights"]) == {}
+    assert {each.name for each in report.fields if each.origin != "default"} == {"lr", "epochs", "batch_size"}
 
 
 def draw_boxes(folder):

@@ -1,5 +1,6 @@
 """Adapts PEFT: the adapter's config as the user set it, and what the adapted model shows of it."""
 
+import re
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Framework, Hook
 from asrun.instrument.session import SESSION
 from asrun.probes.files import saving
-from asrun.recorder.setting_request import SettingRequest
+from asrun.recorder.setting_request import Meaning, SettingRequest
 from asrun_schema.probe_evidence.base import ARGUMENTS
 from asrun_schema.probe_evidence.weights import SaveCall, Weights
 from asrun_verify.settings.naming.aliases import setting_of
@@ -69,12 +70,26 @@ def _requests(_training: "TrainingState", model: Any) -> list[SettingRequest]:
     (config,) = _configs(holders[0]).values()
     _report_model(holders[0])
     if type(config).__name__ == "LoraConfig":
-        return config_objects.requests_of(config, "lora.", "lora.")
+        return _with_fused_patterns(config, config_objects.requests_of(config, "lora.", "lora."))
     found = config_objects.requests_of(config, "adapter.", "lora.")
     for each in found:
         key = each.name.removeprefix("adapter.")
         each.setting = each.setting if key in _SHARED else setting_of(key)
     return found
+
+
+def _with_fused_patterns(config: Any, requests: list[SettingRequest]) -> list[SettingRequest]:
+    """Add to the patterns what PEFT does when two targets are one parameter, as in `gate_up_proj`.
+
+    It then doubles that parameter's rank and alpha, which stands for an adapter on each.
+    """
+    fused = {rf".*\.{re.escape(name)}" for name in getattr(config, "target_parameters", None) or ()}
+    for each in requests:
+        if each.setting in ("lora.rank_pattern", "lora.alpha_pattern"):
+            now, given = getattr(config, each.name.removeprefix("lora.")) or {}, each.value or {}
+            if added := {key: now[key] for key in sorted(fused & (now.keys() - given.keys()))}:
+                each.mean(Meaning(each.setting, given | added))
+    return requests
 
 
 def _configs(module: Any) -> Any:
@@ -120,8 +135,10 @@ def _report_model(model: Any) -> None:
     for encoder in getattr(model, "prompt_encoder", {}).values():
         widths = [layer.out_features for layer in encoder.modules() if type(layer).__name__ == "Linear"]
         record_effective("prefix_projection", bool(widths), where)
+        # The linear layers after a bidirectional LSTM are twice as wide as it is.
+        recurrent = [p.shape[1] for name, p in encoder.named_parameters() if name.endswith("weight_hh_l0")]
         if widths:
-            record_effective("encoder_hidden_size", widths[0], where)
+            record_effective("encoder_hidden_size", (recurrent or widths)[0], where)
     for tokens in getattr(model, "prompt_tokens", {}).values():
         record_effective(
             "num_virtual_tokens",

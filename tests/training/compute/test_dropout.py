@@ -41,6 +41,15 @@ class OwnKernel(torch.autograd.Function):
         return gradient * ctx.mask
 
 
+class OwnDropout(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.p = RATE
+
+    def forward(self, hidden):
+        return hidden * (torch.rand_like(hidden) > self.p) / (1 - self.p)
+
+
 def attend(hidden, rate):
     heads = hidden.view(-1, 1, 4, 2)
     return scaled_dot_product_attention(heads, heads, heads, dropout_p=rate).flatten(1)
@@ -80,6 +89,8 @@ WAYS = {
     ),
     "between recurrent layers": (recur, lambda: nn.GRU(8, 8, 2, dropout=RATE, batch_first=True), "confirmed"),
     "by hand": (lambda net, h, _: h * (torch.rand_like(h) > RATE) / (1 - RATE), number, "confirmed"),
+    "a layer of the script's own": (lambda net, h, _: net.dropout(h), OwnDropout, "confirmed"),
+    "a layer of the script's own that is never called": (lambda net, h, _: h, OwnDropout, "contradicted"),
     "after a frozen part": (lambda net, h, _: net.dropout(h.detach()), layer, "confirmed"),
     "a layer that is never called": (lambda net, h, _: h, layer, "contradicted"),
     "a number that is never used": (lambda net, h, _: h, number, "contradicted"),
@@ -170,6 +181,20 @@ def test_an_adapter_that_drops_by_a_draw_of_its_own(bench, key, mode):
 
     assert verdicts(report)[f"adapter.{key}"] == ("unobserved" if mode == "train" else "contradicted")
     assert ("model.train()" in advice(report)) == (mode == "eval")
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_an_adapter_whose_own_layer_drops_whole_blocks(bench, mode):
+    peft = pytest.importorskip("peft")
+
+    def script():
+        config = peft.BOFTConfig(boft_block_size=4, target_modules=["q_proj"], boft_dropout=RATE)
+        lab.loop(peft.get_peft_model(lab.model(), config).train(mode == "train"), epochs=1)
+
+    report = lab.record(script)
+
+    assert verdicts(report)["adapter.boft_dropout"] == ("unobserved" if mode == "train" else "contradicted")
+    assert report.ok == (mode == "train")
 
 
 def skips_a_layer(net, hidden, _):

@@ -42,6 +42,22 @@ def test_checkpointing_in_eval_mode(broken):
     lab.loop(net.train(not broken))
 
 
+@pytest.mark.parametrize(("lapse", "verdict"), [("no layer", "unobserved"), ("eval mode", "contradicted")])
+def test_a_pass_that_skips_every_layer_has_nothing_to_recompute(bench, lapse, verdict):
+    def script():
+        net, steps = lab.model(), iter(range(1, 100))
+        net.gradient_checkpointing_enable()
+
+        def lapse_in_the_second_step():
+            is_second = next(steps) == 1
+            net.config.num_hidden_layers = 0 if is_second and lapse == "no layer" else 2
+            net.train(not (is_second and lapse == "eval mode"))
+
+        lab.loop(net.train(), epochs=1, after_step=lapse_in_the_second_step)
+
+    assert verdicts(lab.record(script))["gradient_checkpointing"] == verdict
+
+
 @twin(
     {"gradient_checkpointing_kwargs": "reentrant"},
     {"gradient_checkpointing_kwargs": {"use_reentrant": True}, "attention": "sdpa"},
@@ -181,6 +197,24 @@ def test_what_grpo_samples_with_and_how_often_it_uses_it(broken):
     run = trl.GRPOTrainer(lab.model(), length, config, prompts, processing_class=lab.tokenizer())
     if broken:
         run.generation_config.top_p, run.num_iterations = 1.0, 1
+    lab.finish(run)
+
+
+@lab.needs_trl_1
+@twin({"temperature": "in_force"}, {"temperature": 0.8})
+def test_completions_that_are_sampled_while_the_batches_are_collected(broken):
+    from trl.experimental import gkd
+
+    options = {"max_steps": 2, "gradient_checkpointing": False}
+    config = gkd.GKDConfig(**lab.QUICK | options, temperature=0.8)
+    vars(config).update(lmbda=1.0, max_new_tokens=3)
+    teacher = lab.model()
+    torch.nn.init.normal_(teacher.lm_head.weight)
+    run = gkd.GKDTrainer(
+        lab.model(), teacher, config, train_dataset=lab.chats(), processing_class=lab.tokenizer()
+    )
+    if broken:
+        run.generation_config.temperature = run.generation_kwargs["temperature"] = 1.0
     lab.finish(run)
 
 

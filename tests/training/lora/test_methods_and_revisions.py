@@ -78,6 +78,45 @@ def test_a_prompt_method(bench):
     assert (errors(report), verdicts(report)["adapter.num_virtual_tokens"]) == ([], "confirmed")
 
 
+@pytest.mark.parametrize("kind", ["MLP", "LSTM"])
+def test_the_width_of_a_prompts_encoder(bench, kind):
+    def script():
+        options = {"encoder_hidden_size": 8, "encoder_reparameterization_type": kind}
+        config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, **options)
+        train(peft.get_peft_model(lab.model(), config))
+
+    report = lab.record(script)
+    assert (errors(report), verdicts(report)["adapter.encoder_hidden_size"]) == ([], "confirmed")
+
+
+STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+ON_EXPERTS = {
+    "all linear layers": {"target_modules": "all-linear"},
+    "ranks of their own": {"target_modules": TARGETS, "target_parameters": STACKS}
+    | {"rank_pattern": {"experts.gate_up_proj": 1}, "alpha_pattern": {"experts.gate_up_proj": 2}},
+}
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are separate modules")
+@pytest.mark.parametrize("broken", [False, True])
+@pytest.mark.parametrize("way", ON_EXPERTS)
+def test_the_rank_of_fused_experts(bench, way, broken):
+    def script():
+        sizes = {"hidden_size": 16, "moe_intermediate_size": 8, "num_experts": 2, "num_experts_per_tok": 2}
+        heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+        net = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(vocab_size=32, **sizes, **heads))
+        config = peft.LoraConfig(r=2, lora_alpha=4, **ON_EXPERTS[way])
+        if broken:
+            vars(config)["r"] = 3
+        train(peft.get_peft_model(net, config))
+
+    report = lab.record(script)
+
+    assert {name for _, name in errors(report)} == ({"lora.r"} if broken else set())
+    wanted = [f"lora.{key}" for key in ("r", "lora_alpha", *ON_EXPERTS[way])]
+    assert broken or {name: verdicts(report)[name] for name in wanted} == dict.fromkeys(wanted, "confirmed")
+
+
 @pytest.mark.parametrize("start", ["pissa", "olora", "orthogonal"])
 def test_an_initialisation_that_was_asked_for_is_no_warning(bench, start):
     report = lab.record(lambda: train(adapted("Lora", r=2, target_modules=TARGETS, init_lora_weights=start)))

@@ -1,5 +1,7 @@
 """Records the options with which `generate` really built its sampling and its stopping."""
 
+import sys
+from traceback import walk_stack
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -50,11 +52,15 @@ def _untimed(*_: Any, **__: Any) -> Watch:
 
 
 def _sampling(*_: Any, **__: Any) -> Watch:
-    """Record the sampling options inside a step, since only what is sampled there is trained on."""
-    if (log := journal.opened()) and log.step:
+    """Record the sampling options of what is trained on, which is sampled in a step or for its batches."""
+    if (log := journal.opened()) and (log.step or _is_collecting_batches()):
         processors = {type(processor).__name__: processor for processor in (yield)}
         for kind, (setting, attribute, neutral) in _SAMPLING.items():
             record_effective(setting, getattr(processors.get(kind), attribute, neutral), _WHERE)
+
+
+def _is_collecting_batches() -> bool:
+    return any(frame.f_code.co_name == "get_batch_samples" for frame, _ in walk_stack(sys._getframe()))
 
 
 def _stopping(_model: Any, generation_config: Any, *_: Any, **__: Any) -> Watch:

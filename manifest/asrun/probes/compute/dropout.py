@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ class _Dropouts:
         for parent in trained:
             for child in _of_adapters(parent):
                 found["lora"][child] = getattr(child, "p", 0.0)
-            for module in (parent, *parent.children()):
+            for module in (parent, *_held_by(parent)):
                 if module not in found["lora"] and (known := _dropout_of(module)):
                     found[known.kind][module] = known.rate
         self.rates = {part: sorted(set(rates.values())) for part, rates in found.items() if rates}
@@ -49,6 +50,12 @@ class _Dropouts:
         self.trained = [*map(weakref.ref, trained)]
         # Where layers have dropout, a config's numbers are those that the layers were to be built with.
         self.kept = KeptRates(trained, trusts_configs=not used)
+
+
+def _held_by(parent: Any) -> Iterator[Any]:
+    """Yield a module's children, and those that it keeps in a dict, as PEFT does for each adapter."""
+    for child in parent.children():
+        yield from child.values() if type(child) is torch.nn.ModuleDict else [child]
 
 
 def _is_torchs(module: Any) -> bool:
@@ -75,7 +82,8 @@ def _dropout_of(module: Any) -> _DropoutRate | None:
     if isinstance(module, _LAYER):
         return _DropoutRate("model", float(module.p))
     drops_paths = re.search("DropPath|StochasticDepth", type(module).__name__)
-    names = ("drop_prob", "p") if drops_paths else _RATE_ATTRIBUTES
+    is_a_layer = drops_paths or re.search("Dropout(Layer)?$", type(module).__name__)
+    names = ("drop_prob", "p", *_RATE_ATTRIBUTES) if is_a_layer else _RATE_ATTRIBUTES
     rate = next((rate for name in names if isinstance(rate := vars(module).get(name), float)), None)
     if rate is None:
         return None

@@ -155,6 +155,14 @@ def _layers_are_hidden(judged: Judged[BackwardPasses]) -> None:
         raise Unobserved(f"the layers lie inside {listed(graphs[0].functions, 2)}, which may checkpoint them")
 
 
+def _every_layer_may_have_been_skipped(judged: Judged[BackwardPasses]) -> None:
+    """Abstain if the passes that recomputed nothing ran no attention layer, as LayerDrop may have it."""
+    passes = judged.evidence
+    with_layers = [graph for graph in passes.graphs if graph.kernels.keys() & ATTENTION_KERNELS]
+    if judged.sources.request and with_layers and judged.would_agree(passes._replace(graphs=with_layers)):
+        raise Unobserved(f"{judged.outcome.observed}, and the others ran no attention layer")
+
+
 class Recomputed(_Switch, frozen=True):
     """Backward passes recomputed activations if, and only if, gradient checkpointing was configured."""
 
@@ -164,7 +172,7 @@ class Recomputed(_Switch, frozen=True):
     next_step = "Keep the model in training mode, and enable checkpointing on the model that is trained."
     sign = "recomputed activations"
     fault = "a run that recomputes only its loss, and no layer"
-    excuses = (_layers_are_hidden, _may_be_of_another_model)
+    excuses = (_layers_are_hidden, _every_layer_may_have_been_skipped, _may_be_of_another_model)
     is_final = finality.if_no_later_phase
 
     def gather(self, sources: Sources) -> BackwardPasses:

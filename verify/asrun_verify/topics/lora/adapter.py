@@ -54,12 +54,18 @@ def added_heads(names: list[str]) -> frozenset[str]:
     return HEADS_THAT_PEFT_ADDS if {"classifier", "score"} <= set(names) else frozenset()
 
 
-def live_facts(adapter: Adapter) -> AdapterFacts:
-    """Return the facts of a live adapter. An adapted parameter, as in fused experts, counts as a module."""
-    ranks = {
-        f"{module}.{layer['parameter']}" if layer.get("parameter") else module: layer.get("r")
+def layers_by_target(adapter: Adapter) -> dict[str, dict[str, Any]]:
+    """Name each live layer as PEFT's patterns do. An adapted parameter counts as a module."""
+    return {
+        f"{module.replace('.base_layer', '')}.{layer['parameter']}"
+        if layer.get("parameter")
+        else module: layer
         for module, layer in adapter.modules.items()
     }
+
+
+def live_facts(adapter: Adapter) -> AdapterFacts:
+    ranks = {name: layer.get("r") for name, layer in layers_by_target(adapter).items()}
     return AdapterFacts(ranks, adapter.saved_modules)
 
 

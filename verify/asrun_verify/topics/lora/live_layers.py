@@ -13,7 +13,7 @@ from asrun_verify.checks.fraction import CountsFlaws, Fraction
 from asrun_verify.context.meaning import meant_by
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NotApplicable, Unobserved
-from asrun_verify.topics.lora.adapter import AdapterFacts, live_adapter
+from asrun_verify.topics.lora.adapter import AdapterFacts, layers_by_target, live_adapter
 from asrun_verify.topics.lora.live_targets import adapter_of_any_method
 from asrun_verify.values.numbers import count, finite
 
@@ -229,7 +229,7 @@ class AdapterLayers(CountsFlaws[LiveLayers], frozen=True):
             raise Unobserved(_NO_LAYER)  # The layers may have been loaded, and not initialised.
         return LiveLayers(
             setting,
-            adapter.modules,
+            layers_by_target(adapter),
             adapter.candidates,
             sources.setting("lora.rank_pattern"),
             sources.setting("lora.lora_alpha"),

@@ -54,6 +54,9 @@ class LoraRank(Check[Ranks], frozen=True):
             raise NotApplicable("the save may have converted it to a plain adapter, of twice the rank")
         if config.get("target_parameters"):  # Their matrices stack the ranks of all experts.
             ranks = {name: ranks[name] for name in lora.selected(ranks, config)}
+            request = sources.request
+            if isinstance(request, dict) and not Ranks(ranks, None, False).configured(request):
+                raise Unobserved("the pattern may name parameters, whose saved matrices hold every expert")
         if not ranks:
             raise Unobserved("the adapter has no matrix to take a rank from")
         if not isinstance(sources.request, dict):
