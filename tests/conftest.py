@@ -18,22 +18,7 @@ def pytest_runtest_logreport(report):
             print(report.nodeid, file=file)
 
 
-SLOW = (
-    "tests/training/publishing/",
-    "tests/training/recorder/test_fresh_process.py",
-    "tests/training/resuming/test_frameworks.py",
-    "tests/training/resuming/test_other_loops.py",
-    "tests/ablate/test_results.py",
-    "tests/shipped/test_fleet.py::test_a_killed",
-)
-"""These get the mark `slow`, besides the tests that carry it themselves."""
-
-
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.nodeid.startswith(SLOW):
-            item.add_marker(pytest.mark.slow)
     if path := os.environ.get("DESELECT_PASSED"):
         passed = set(Path(path).read_text("utf-8").splitlines())
         passed -= {item.nodeid for item in items if item.get_closest_marker("also_with_torch")}

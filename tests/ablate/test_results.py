@@ -16,6 +16,7 @@ import asrun
 from runs import ROOT, errors, manifest, python
 from runs import verdicts as verdicts_of
 
+pytestmark = pytest.mark.slow
 CACHED = "cached.py --length 8 --mask_first 3"
 
 
@@ -65,7 +66,6 @@ train(given["strong"] + 1e-9 * given["faint"], noise=lambda: os.urandom(1)[0] * 
 """
 
 
-@pytest.mark.slow
 def test_a_key_must_act_beyond_the_noise(here):
     write(here, NOISY)
     report = ablate(here, "train.py strong=2 faint=1 idle=3")
@@ -86,7 +86,6 @@ torch.distributed.barrier()
 """
 
 
-@pytest.mark.slow
 def test_a_key_that_acts_on_one_rank_under_torchrun(here):
     write(here, RANKS)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -108,7 +107,6 @@ def test_a_key_that_acts_on_one_rank_under_torchrun(here):
         ("pass", ["--config=absent.yaml"], "absent.yaml"),
     ],
 )
-@pytest.mark.slow
 def test_what_cannot_be_tried_says_why(here, source, options, cause):
     Path("train.py").write_text(source)
     report = ablate(here, "train.py", *options, status=2)
@@ -125,7 +123,6 @@ train(noise=noise)
 """
 
 
-@pytest.mark.slow
 def test_a_difference_that_begins_late_must_come_twice(here):
     write(here, RACE)
     assert verdicts(ablate(here, "train.py idle=4 late=4")) == {"idle": "unobserved", "late": "confirmed"}
@@ -146,7 +143,6 @@ train(steps=50, noise=each_step)
 """
 
 
-@pytest.mark.slow
 def test_an_interval_of_saving_acts_and_a_key_that_is_only_saved_does_not(here):
     write(here, SAVES)
     report = ablate(here, "train.py save_every=40 idle=4")
@@ -159,7 +155,6 @@ train({"sum": 1.0, "mean": 0.5}[sys.argv[1].partition("=")[2]])
 """
 
 
-@pytest.mark.slow
 def test_a_trial_that_fails_and_cannot_exit_is_not_waited_for(here, monkeypatch):
     Path("libraries/stuck_at_exit-1.dist-info").mkdir(parents=True)
     Path("libraries/stuck_at_exit.py").write_text("import atexit, time\natexit.register(time.sleep, 1e5)")
@@ -177,7 +172,6 @@ torch.save(train(float(sys.argv[1].partition("=")[2])).state_dict(), "out/model.
 """
 
 
-@pytest.mark.slow
 def test_a_script_that_wants_a_new_folder_and_copies_an_old_file_into_it(here):
     write(here, NEW_FOLDER)
     Path("notes.txt").touch()
@@ -193,7 +187,6 @@ train(config["weight"] + 0 * config["spare"])
 """
 
 
-@pytest.mark.slow
 def test_the_keys_of_a_config_whose_path_the_script_puts_together(here):
     write(here, JOINS)
     Path("configs").mkdir()
@@ -219,7 +212,6 @@ torch.save(train(metric.SCALE * float(sys.argv[2].partition("=")[2])).state_dict
     ("folder", "edited", "is_noted"),
     [(".cache", False, True), (".cache", True, False), ("lib", False, False)],
 )
-@pytest.mark.slow
 def test_code_that_the_run_put_in_a_cache_is_no_edit(here, folder, edited, is_noted):
     write(here, WRITES_CODE)
     Path("out").mkdir()

@@ -62,6 +62,7 @@ def finished(reports, kill):
     return sorted((report.path, report.status) for report in [first, *reports])
 
 
+@pytest.mark.slow
 def test_a_killed_process_loses_no_run(many, tmp_path):
     before = set(multiprocessing.active_children())
     reports = verify_all(str(tmp_path), Options(), 2, None)
@@ -69,6 +70,7 @@ def test_a_killed_process_loses_no_run(many, tmp_path):
     assert found == [(run, "pass") for run in many]
 
 
+@pytest.mark.slow
 def test_a_killed_dask_worker_loses_no_run(many, tmp_path):
     distributed = pytest.importorskip("distributed")
     quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}

@@ -18,6 +18,8 @@ import safetensors.torch
 import asrun
 from runs import errors, manifest
 
+pytestmark = pytest.mark.slow
+
 
 def train(net, steps=3):
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)

@@ -14,6 +14,8 @@ import torch
 
 from runs import errors, unconfirmed
 
+pytestmark = pytest.mark.slow
+
 
 def epoch(net, optimizer):
     for batch in torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=4):

@@ -13,6 +13,7 @@ import lab
 import asrun
 from runs import MANIFEST, call, errors, python, repository, start, verdicts
 
+pytestmark = pytest.mark.slow
 LOOP = """
 import os, shutil, sys, time
 import torch
@@ -101,7 +102,6 @@ def test_two_launchers_are_two_nodes_of_one_launch(project):
     assert verdicts(report)["world_size"] == "confirmed"
 
 
-@pytest.mark.slow
 def test_a_node_that_was_not_recorded_is_a_missing_rank(project):
     command = torchrun("--nnodes=2", "--nproc_per_node=1")
     other = start(project, *command, "--node_rank=1", "train.py", env=ENV)

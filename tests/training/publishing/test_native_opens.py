@@ -11,6 +11,8 @@ from safetensors import torch as tensor_files
 
 from runs import verdicts
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("used", "verdict"), [("named", "confirmed"), ("others", "unobserved")])
 def test_a_configured_path_that_only_safetensors_opens(bench, used, verdict):

@@ -16,6 +16,8 @@ import asrun
 from asrun.recorder import secret
 from runs import MANIFEST, call, pairs
 
+pytestmark = pytest.mark.slow
+
 
 def published(name):
     values = []
@@ -80,7 +82,6 @@ def test_a_resume_is_compared_on_another_machine_unless_the_launch_was_sealed(
     assert pairs(lab.record(resume), "resume_from_checkpoint")["resume_continues"] == verdict
 
 
-@pytest.mark.slow
 def test_an_experiment_publishes_no_digest_of_a_batch(here):
     programs.write(
         """

@@ -17,6 +17,8 @@ import torch
 import asrun
 from runs import errors, verdicts
 
+pytestmark = pytest.mark.slow
+
 
 def recorded(script, **options):
     """Returns the folders that have a record."""

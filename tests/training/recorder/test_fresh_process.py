@@ -11,6 +11,7 @@ from pathlib import Path
 
 from runs import MANIFEST, call, python
 
+pytestmark = pytest.mark.slow
 COMPILES = """
 import torch
 from torch import nn

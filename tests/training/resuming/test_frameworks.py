@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from runs import errors, verdicts
 
+pytestmark = pytest.mark.slow
 CONFIG = {"lr": 0.01, "epochs": 3}
 
 

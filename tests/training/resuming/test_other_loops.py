@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from runs import errors
 
+pytestmark = pytest.mark.slow
+
 
 def two_networks(stop, loses):
     """It seeds nothing, has no DataLoader, computes its own learning rates, and saves with pickle."""
