@@ -11,6 +11,7 @@ from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
 from asrun_schema.probe_evidence.chain import ChainStep, Input
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_schema.probe_evidence.weights import OutputFiles
+from asrun_verify.context.measurements import refs_of
 from asrun_verify.context.sources import ExternalInputs, LaunchContext
 from asrun_verify.errors import CannotJudge, Unobserved
 from asrun_verify.judging import findings
@@ -197,6 +198,7 @@ def _judge_record(
     report = Report(
         "error", "recorded" if manifest else "reconstructed", files.tree.name, manifest_digest=digest
     )
+    files.scanner.takes_checksums = manifest is not None and compares_checksums(manifest)
     report.findings += _identity(manifest, digest, files, options)
     stores = _read_notes(report, manifest.seal if manifest else None, files, options, policy)
     elsewhere = _elsewhere(options)
@@ -212,6 +214,11 @@ def _judge_record(
             raise source.tree.failure
     report.findings += _unreadable(files, report.findings)
     return report, contexts, stores, confirmed_by_notes
+
+
+def compares_checksums(manifest: Manifest) -> bool:
+    """Tell whether a record has the check that holds the saved tensors against the live model's checksums."""
+    return any(ref.version >= 3 for field in manifest.fields for ref in refs_of(field, "saved_is_live"))
 
 
 def _judge(

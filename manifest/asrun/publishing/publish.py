@@ -49,7 +49,7 @@ from asrun_verify.storage.tree import LocalTree
 from asrun_verify.topics.generic.code import ImportedCode
 from asrun_verify.values.harmless import only_known_words
 from asrun_verify.values.secret_names import is_secret_name
-from asrun_verify.verify import Options, verify_files
+from asrun_verify.verify import Options, compares_checksums, verify_files
 
 
 def publish(destination: Destination, policy_file: str | None = None, into: Path | None = None) -> Manifest:
@@ -109,6 +109,7 @@ def seal(
     try:
         manifest = publish(destination, None if options.policy is None else str(options.policy))
         files = Files(LocalTree(directory), progress)
+        files.scanner.takes_checksums = compares_checksums(manifest)
         growing = {*_inside(directory, logs), *open_logs(directory, files.tree)}
         records = tuple(f"{folder}/{PROVENANCE}/" for folder in _inside(directory, destination.others))
         taken = take_seal(files.scanner, growing=growing, records=records)

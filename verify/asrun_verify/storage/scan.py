@@ -6,13 +6,12 @@ import re
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 
-from asrun_schema.manifest import PROVENANCE, Chunk
+from asrun_schema.manifest import Chunk
 from asrun_verify.errors import Unreadable
 from asrun_verify.readers.tensors.safetensors import Tensor, read_header
 from asrun_verify.readers.tensors.torch_files import read_state
@@ -224,6 +223,8 @@ class Scanner:
     def __init__(self, tree: Tree, progress: Progress | None = None) -> None:
         self.tree, self.progress = tree, progress
         self.done: dict[str, FileScan] = {}
+        self.takes_checksums = False
+        """Whether a pass also takes the tensors' checksums. Otherwise a check reads them again."""
         self._lock = threading.Lock()
         self._bytes = self._total = 0
 
@@ -248,20 +249,12 @@ class Scanner:
         is_little = sum(job.ends[-1] for job in jobs if job.filled) < NUMPY_PAYS
         for job in jobs:
             job.is_little = is_little
-            if job.ends[-1] >= NUMPY_PAYS and self._is_recorded and "checkpoint" not in job.path:
+            if job.ends[-1] >= NUMPY_PAYS and self.takes_checksums and "checkpoint" not in job.path:
                 job.take_checksums()
         self._total += sum(job.ends[-1] for job in jobs)
         self._run([(job, piece) for job in jobs for piece in job.pieces()], small)
         self.done.update((job.path, job.finish()) for job in jobs)
         return {path: self.done[path] for path in paths}
-
-    @cached_property
-    def _is_recorded(self) -> bool:
-        """Tell whether the tree has a record, without which there is nothing to compare checksums with.
-
-        It only saves time: a checksum that this pass leaves out is taken when a check asks for it.
-        """
-        return any(path.startswith(PROVENANCE + "/") for path in self.tree.sizes)
 
     def _serves(self, path: str, ends: list[int] | None, whole: bool) -> bool:
         """Tell whether the earlier pass answers this question too. One over a log's sealed part may not."""
