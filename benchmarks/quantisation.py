@@ -2,6 +2,7 @@
 
     python benchmarks/quantisation.py libggml-base.so model-f16.gguf imatrix.gguf
 
+The library is in llama.cpp's `lib` folder, and `llama-imatrix -m model-f16.gguf -f TEXT` writes the matrix.
 It calls the quantiser's own function on some rows of every matrix that the importance matrix covers, with
 that matrix and without. A row is cut to a whole number of blocks, so that every type can take it. The worst
 block of a large model lies further out than that of these rows, which the limits must leave room for.
@@ -32,6 +33,14 @@ def rounded_rows(library, kind, matrix, importance):
     return gguf.dequantize(packed, kind), rows.ravel()
 
 
+def can_decode(kind):
+    try:
+        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], "u1"), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
 def main(library_path, model_path, importance_path):
     library, pointer = ctypes.CDLL(library_path), ctypes.c_void_p
     library.ggml_quantize_chunk.argtypes = [ctypes.c_int, pointer, pointer, *[ctypes.c_int64] * 3, pointer]
@@ -39,6 +48,9 @@ def main(library_path, model_path, importance_path):
     tensors = [each for each in gguf.GGUFReader(model_path).tensors if f"{each.name}.in_sum2" in sums]
     print("| Type | Importance matrix | Whole | Worst block | Worst element |\n|---|---|---|---|---|")
     for kind in (kind for kind in gguf.GGMLQuantizationType if limits_of(kind.name)):
+        if not can_decode(kind):
+            print(f"| {kind.name} | | the installed `gguf` cannot decode it | | |")
+            continue
         for is_weighted in (True,) if kind.name in NEED_IMPORTANCE else (False, True):
             pairs = (
                 rounded_rows(library, kind, each.data, sums[f"{each.name}.in_sum2"] if is_weighted else None)
