@@ -228,9 +228,22 @@ def with_replayed_batches(data):
         yield next(iter(loader))
 
 
+def with_a_replayed_batch_at_each_end(data):
+    loader = DataLoader(data, 8, shuffle=True)
+    for index, batch in (each for _ in range(3) for each in enumerate(loader, 1)):
+        yield batch
+        if index == len(loader):
+            yield next(iter(loader))
+
+
 @pytest.mark.parametrize(
     ("batches", "verdict"),
-    [(beside_a_kept_iterator, "confirmed"), (in_pairs, "confirmed"), (with_replayed_batches, "unobserved")],
+    [
+        (beside_a_kept_iterator, "confirmed"),
+        (in_pairs, "confirmed"),
+        (with_replayed_batches, "unobserved"),
+        (with_a_replayed_batch_at_each_end, "unobserved"),
+    ],
 )
 def test_two_iterators_of_one_loader_that_are_open_at_once(here, batches, verdict):
     report = lab.record(lambda: fit(batches(examples())), {"epochs": 3})

@@ -49,6 +49,7 @@ class LoaderEpoch:
     batches: int = 0
     """The number of batches fetched. They are counted only for an iterator that is kept open."""
     ran_out: bool = False
+    was_trained: bool = False
 
     def note_order(self, indices: Any) -> None:
         if isinstance(indices, list):
@@ -119,7 +120,7 @@ class LoaderUse:
             if training.is_epoch_without_update():
                 self._settle_epoch_without_update(training)
             training.begin_epoch(self)
-        self.trained = self.current
+        self.trained, self.current.was_trained = self.current, True
 
     def _settle_epoch_without_update(self, training: "Training") -> None:
         """Forget the last epoch if the loader starts over in its middle, or its gradients were cleared."""
@@ -157,6 +158,7 @@ class LoaderUse:
         epoch.ran_out = True
         if self.trained and self.trained.number > epoch.number:  # `zip` asks only the first for more.
             self.trained.ran_out = True
+            self._went_back |= epoch.was_trained
         if epoch.pending.maxlen == 1 or self.trained is None:
             epoch.pending.clear()
         is_plain = not ((training := SESSION.active()) and training.runs_loop)
