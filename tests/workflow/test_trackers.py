@@ -92,7 +92,7 @@ def test_a_run_that_fail_fast_stopped_shows_why():
     begin = "from torch.utils.tensorboard import SummaryWriter\nboard = SummaryWriter('curves')"
     train(begin, "pass", lr=0.001, flags=["--fail-fast", "--dir=out"], status=1)
     assert [each.value for each in events_in("curves").Scalars("asrun/passed")] == [0]
-    assert "step_rate" in next(Path("curves").glob("report.*.html")).read_text()
+    assert "step_rate" in next(Path("curves").rglob("report.*.html")).read_text()
 
 
 def test_auto_sends_the_verdict_at_exit(here):
@@ -117,6 +117,27 @@ def test_mlflow_gets_the_verdict_in_the_run_that_has_the_curves(here):
     assert (fit.info.status, len(client.get_metric_history(fit.info.run_id, "loss"))) == ("KILLED", 8)
     assert (fit.data.tags["asrun/status"], fit.data.metrics["asrun/settings/need_attention"]) == ("fail", 1)
     assert "step_rate" in Path(client.download_artifacts(fit.info.run_id, "asrun/report.html")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("client", "begin"),
+    [
+        ("mlflow", "mlflow.set_tracking_uri('sqlite:///out/store.db'); mlflow.log_metric('a', 1)"),
+        ("tensorboardX", "tensorboardX.SummaryWriter('out/checkpoints/curves').close()"),
+    ],
+)
+def test_a_store_that_is_sealed_with_the_model_is_left_alone(client, begin):
+    pytest.importorskip(client)
+    assert "is sealed with out" in train(f"import {client}; os.mkdir('out'); {begin}", "pass").stderr
+    assert asrun.verify("out").ok
+
+
+def test_a_step_that_does_not_train_gets_its_verdict_too(here):
+    pytest.importorskip("tensorboardX"), pytest.importorskip("tensorboard")
+    script = "import tensorboardX; tensorboardX.SummaryWriter('out/curves').close(); open('out/a.txt', 'w')"
+    call(here, *MANIFEST, "run", "--track", "--dir=out", sys.executable, "-c", script)
+    assert [each.value for each in events_in("out/curves").Scalars("asrun/passed")] == [0]
+    assert [each.code for each in asrun.verify("out").findings] == ["nothing-checkable"]
 
 
 def test_a_tracker_that_fails_changes_neither_the_status_nor_the_record():

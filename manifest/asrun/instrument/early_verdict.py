@@ -1,7 +1,9 @@
 """Prints a fault as soon as no later step can clear it, and stops the run under `--fail-fast`."""
 
+import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +17,8 @@ _SHARE_OF_THE_TIME = 0.002
 """Judging reads all of the evidence so far, so it happens less often as that grows."""
 _MORE_TO_FAIL_FAST = 1.0
 """The seconds that judging may take beyond its share, if a fault would stop the run."""
+_GROWTH = 1.2
+"""Those seconds are spent only when the training has grown by this factor, so that they last."""
 _LONGEST_PAUSE = 20.0
 """The other ranks wait while the first one judges, and must not come near a collective's timeout."""
 
@@ -33,6 +37,7 @@ class EarlyVerdict:
 
     def __init__(self, log: Journal) -> None:
         self._log = log
+        self._steps_judged = 0
         self._printed: set[tuple[str, str | None]] = set()
         self._began = monotonic()
         self._seconds = 0.0
@@ -47,14 +52,15 @@ class EarlyVerdict:
     def fails_fast(self) -> bool:
         return bool(self._spool_folder and self._spool_folder.launcher.fail_fast)
 
-    def is_due(self) -> bool:
+    def is_due(self, steps: int) -> bool:
         """Tell whether this rank is the one that judges, and has time to. It has for the first steps."""
         if self._has_given_up or self._log.stamp.rank != 0 or not self._spool_folder:
             return False
-        more = _MORE_TO_FAIL_FAST if self.fails_fast else 0
+        has_grown = steps >= _GROWTH * self._steps_judged
+        more = _MORE_TO_FAIL_FAST if self.fails_fast and has_grown else 0
         return self._seconds <= _SHARE_OF_THE_TIME * (monotonic() - self._began) + more
 
-    def judge(self, is_first: bool) -> None:
+    def judge(self, steps: int) -> None:
         """Print each new fault. Under `--fail-fast`, leave the stop file for every rank and launcher."""
         from asrun.instrument.early_faults import final_faults
         from asrun_verify.render import escape_controls
@@ -62,10 +68,12 @@ class EarlyVerdict:
         if not (own := self._spool_folder):
             return
         began, self._has_given_up = monotonic(), True  # If judging raises, it is not tried again.
-        faults = [each for each in final_faults(own) if (each.code, each.field) not in self._printed]
+        with _without_collections():
+            faults = [each for each in final_faults(own) if (each.code, each.field) not in self._printed]
         seconds = monotonic() - began
         self._seconds, self._has_given_up = self._seconds + seconds, seconds > _LONGEST_PAUSE
-        when = "in the first steps" if is_first else f"after step {self._log.steps_done:,}"
+        when = f"after step {self._log.steps_done:,}" if self._steps_judged else "in the first steps"
+        self._steps_judged = steps
         for fault in faults:
             self._printed.add((fault.code, fault.field))
             warn(escape_controls(f"contradicted {when}: {fault.message} [{fault.code}]"))
@@ -77,6 +85,18 @@ class EarlyVerdict:
     def stop_if_told(self) -> None:
         if self._spool_folder and self.fails_fast and os.path.exists(self._spool_folder.path / STOP):
             raise SystemExit("asrun: stopped by --fail-fast")
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Keep the block from setting off a full garbage collection, which would take longer than the block."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _tell_all_to_stop(own: SpoolFolder) -> None:

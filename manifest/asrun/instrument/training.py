@@ -275,7 +275,7 @@ class Training(TrainingState):
         """Give the probes what is due after this step, and decide how closely to look at the next."""
         steps = self.steps
         has_news = steps == EARLY_VERDICT or (self.samples_this_step and steps > _JUDGED_AGAIN_AFTER)
-        self._is_to_be_judged = has_news and self.judged_early and self._early_verdict.is_due()
+        self._is_to_be_judged = has_news and self.judged_early and self._early_verdict.is_due(steps)
         is_routine = steps <= EARLY_VERDICT or (steps % SAMPLE_EVERY == 0 and self._is_report_due())
         if is_routine or self._is_to_be_judged:
             self.report(Moment.STEP)
@@ -320,7 +320,7 @@ class Training(TrainingState):
         self.may_stop = False
         if self._is_to_be_judged:
             with guarded(EARLY_FAULTS), self.untimed():
-                self._early_verdict.judge(is_first=self.steps == EARLY_VERDICT)
+                self._early_verdict.judge(self.steps)
         self._early_verdict.stop_if_told()
 
     def new_evaluation(self, label: str) -> EvaluationBatches:

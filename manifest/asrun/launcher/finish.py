@@ -50,7 +50,7 @@ def finish(spool_folder: SpoolFolder, logs: Iterable[Path] = ()) -> list[Report]
             from asrun.launcher.tracking import Tracking
 
             tracking = Tracking(spool_folder)
-        reports = _finish_all(spool_folder, trained, [*logs, *(tracking.files if tracking else ())])
+        reports = _finish_all(spool_folder, trained, [*logs])
     except Exception as error:  # The command's own status must reach whoever launched it.
         warn(f"the record could not be sealed: {type(error).__name__}: {error}")
     if tracking:

@@ -23,7 +23,7 @@ PATIENCE = 120.0
 
 
 class Tracking:
-    """Holds the runs that a command logged to. Make it before the seal, which must list `files` as logs."""
+    """Holds the runs that a command logged to. Make it before the seal, since it reserves files."""
 
     def __init__(self, spool_folder: SpoolFolder) -> None:
         self._own_variables = environment_of(spool_folder).keys() - {"PYTHONPATH"}
@@ -31,10 +31,10 @@ class Tracking:
         with suppress(OSError, msgspec.DecodeError):
             self._found = noted(spool_folder)
         self._runs: list[TrackedRun] = []
-        self.files: list[Path] = []
+        self._files: list[Path] = []
         for run in (run for run in self._found if not tensorboard.is_a_part(run, self._found)):
             try:
-                self.files += tensorboard.reserve_files(run)
+                self._files += tensorboard.reserve_files(run)
                 self._runs.append(run)
             except OSError as error:
                 _say_failed(run, f"{run.address['folder']}: {error.strerror}")
@@ -45,7 +45,7 @@ class Tracking:
             warn(f"--track: the command was not seen to log to any of {', '.join(TRACKERS)}")
         elif not reports:
             warn("--track: nothing was sealed, so there is no verdict to send")
-            for path in self.files:
+            for path in self._files:
                 with suppress(OSError):
                     path.unlink()
         for run in self._runs if reports else ():

@@ -3,15 +3,17 @@
 import os
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Hook
-from asrun.trackers.runs import Verdict, note
+from asrun.trackers.runs import Verdict, note, require_unsealed
 from asrun_verify.values.secrets import REDACTED, redact
 
 NAME = "MLflow"
+_DATABASE = "sqlite:///"
 _VARIABLE = "MLFLOW_TRACKING_URI"
 
 
@@ -46,6 +48,8 @@ def send(address: dict[str, str], verdict: Verdict) -> str:
     elif REDACTED in uri:
         raise ValueError(f"its address holds a password, which asrun does not keep; export it as {_VARIABLE}")
     os.chdir(address["folder"])  # The address may be a relative path.
+    if uri.startswith(_DATABASE):
+        require_unsealed(Path(uri.removeprefix(_DATABASE).partition("?")[0]).resolve())
     mlflow = import_module("mlflow")
     mlflow.set_tracking_uri(uri)  # The artifacts of a server are found through this.
     client = mlflow.MlflowClient()

@@ -1,11 +1,14 @@
 """Defines what passes between a training and its trackers: which run it logs to, and what goes there."""
 
 import sys
+from pathlib import Path
 
 import msgspec
 
 from asrun.recorder.spool import SpoolFolder
 from asrun.recorder.stamps import rank_and_world_size
+from asrun_schema.manifest import MANIFEST_PATH
+from asrun_verify.record.file_roles import role_of
 
 _TRACKED = "tracked"
 
@@ -41,3 +44,17 @@ def noted(spool_folder: SpoolFolder) -> list[TrackedRun]:
     return [
         run for run in runs if all(run.rank <= other.rank for other in runs if other.tracker == run.tracker)
     ]
+
+
+def recorded_folders_around(path: Path) -> list[Path]:
+    """List the folders with a record that are this path or hold it, the outermost last."""
+    return [folder for folder in (path, *path.parents) if (folder / MANIFEST_PATH).exists()]
+
+
+def require_unsealed(path: Path, only_grows: bool = False) -> None:
+    """Raise `ValueError` if writing to this file would fail the folder that it lies in."""
+    for folder in recorded_folders_around(path):
+        if not only_grows or role_of(path.relative_to(folder).as_posix()) != "log":
+            raise ValueError(
+                f"{path.name} is sealed with {folder.name}; keep the tracker's files outside that"
+            )

@@ -11,7 +11,7 @@ from typing import Any
 
 from asrun.instrument.patch import wrap
 from asrun.instrument.registry import Hook
-from asrun.trackers.runs import TrackedRun, Verdict, note
+from asrun.trackers.runs import TrackedRun, Verdict, note, require_unsealed
 from asrun_verify.values.secrets import redact
 
 NAME = "TensorBoard"
@@ -43,7 +43,8 @@ def is_a_part(run: TrackedRun, runs: list[TrackedRun]) -> bool:
 def reserve_files(run: TrackedRun) -> list[Path]:
     """Create the files that the verdict will go into, empty, and add them to the run's address.
 
-    They often lie in the output directory, whose seal must list them as logs that may grow.
+    They often lie in the output directory, whose seal must list them. Their names make them logs, which may
+    grow.
     """
     if run.tracker != NAME or "://" in run.address["folder"]:
         return []
@@ -52,8 +53,9 @@ def reserve_files(run: TrackedRun) -> list[Path]:
         int(time.time()) + 1,
     )  # Files are read in the order of their names.
     mark = f"{now}.asrun-{os.urandom(3).hex()}"
-    files = {"events": folder / f"events.out.tfevents.{mark}", "report": folder / f"report.{mark}.html"}
+    files = {"events": folder / f"events.out.tfevents.{mark}", "report": folder / f"logs/report.{mark}.html"}
     for name, path in files.items():
+        path.parent.mkdir(exist_ok=True)
         path.touch(exist_ok=False)
         run.address[name] = str(path)
     return list(files.values())
@@ -64,6 +66,8 @@ def send(address: dict[str, str], verdict: Verdict) -> str:
     if "://" in address["folder"]:
         _write_events(address["client"], address["folder"], verdict)
         return address["folder"]
+    for name in ("events", "report"):
+        require_unsealed(Path(address[name]), only_grows=True)
     with tempfile.TemporaryDirectory() as scratch:
         _write_events(address["client"], scratch, verdict)
         Path(address["events"]).write_bytes(next(Path(scratch).iterdir()).read_bytes())

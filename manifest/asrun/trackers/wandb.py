@@ -10,8 +10,7 @@ from typing import Any
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.registry import Hook
 from asrun.trackers import wandb_offline
-from asrun.trackers.runs import Verdict, note
-from asrun_schema.manifest import MANIFEST_PATH
+from asrun.trackers.runs import Verdict, note, recorded_folders_around
 
 NAME = "W&B"
 _LEAVE_THE_REST = {
@@ -66,7 +65,7 @@ def send(address: dict[str, str], verdict: Verdict) -> str:
 
 
 def _outside_any_seal(folder: Path) -> str:
-    sealed = [each for each in (folder, *folder.parents) if (each / MANIFEST_PATH).exists()]
+    sealed = recorded_folders_around(folder)
     return str(sealed[-1].parent if sealed else folder)
 
 
