@@ -18,6 +18,7 @@ from asrun_schema.probe_evidence.tokens import OtherRoles, Template
 
 _WHERE = "SFTTrainer's prepared examples"
 _EXAMPLES_COMPARED = 64
+"""All examples come from one column and are cut at one end. If these do not show which, it is unobserved."""
 
 
 class SftPreparation(Watcher):
