@@ -156,12 +156,22 @@ class ReplayReport(msgspec.Struct):
     """The id of the note that holds it."""
 
 
+class RehearsedTest(msgspec.Struct):
+    """Holds what one test of `manifest rehearse` found."""
+
+    check: str
+    field: str
+    outcome: Literal["broken", "doubtful", "holds", "inert", "not tested"]
+    """`broken` is an error, and `doubtful` a warning. An `inert` test could not have failed."""
+    observed: str
+
+
 class Results(msgspec.Struct):
     """Holds the result of verifying one directory."""
 
     status: Status
     """`pass`, `fail`, or `error` if it could not be judged."""
-    mode: Literal["recorded", "reconstructed", "preflight", "experiment", "replay"]
+    mode: Literal["recorded", "reconstructed", "preflight", "experiment", "rehearsal", "replay"]
     """What it was judged from."""
     path: str
     """What was judged."""
@@ -191,6 +201,8 @@ class Results(msgspec.Struct):
     """Oldest first. Empty for a training that read nothing recorded, and that no step has added to."""
     replays: list[ReplayReport] = []
     """What `manifest replay` found."""
+    rehearsed: list[RehearsedTest] = []
+    """What each test of `manifest rehearse` found."""
     other_folders: list[str] = []
     """The other folders into which the same command saved the model. Each has a verdict of its own."""
 

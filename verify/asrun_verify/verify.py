@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from asrun_schema.manifest import MANIFEST_PATH, Manifest, Seal
 from asrun_schema.probe_evidence.chain import ChainStep, Input
 from asrun_schema.probe_evidence.experiments import Experiment
+from asrun_schema.probe_evidence.rehearsal import Rehearsed
 from asrun_schema.probe_evidence.weights import OutputFiles
 from asrun_verify.context.measurements import refs_of
 from asrun_verify.context.sources import ExternalInputs, LaunchContext
@@ -231,6 +232,10 @@ def _judge(
         from asrun_verify.judging.experiments import apply_experiments
 
         apply_experiments(report, contexts[-1], options.strict, policy.require if policy else ())
+    if report.notes or Rehearsed.name in contexts[-1].record.seen:
+        from asrun_verify.judging.rehearsals import apply_rehearsals
+
+        report.findings += apply_rehearsals(report, contexts[-1])
     confirmed_by_notes = apply_notes(report, contexts[-1])
     report.findings[:0] = findings.of_fields([*report.fields, *confirmed_by_notes], options.strict)
     report.findings += unread(contexts[-1], report.fields)

@@ -104,7 +104,7 @@ class Baseline:
         """Sum up the runs of one set of changes as the evidence that the verifier judges."""
         result, trial = changed[0], Trial(changes[0].title)
         if failed := next((run for run in changed if run.status), None):
-            trial.failure, trial.refused = _failure(failed, changes)
+            trial.failure, trial.refused = failure_of(failed, changes)
             return trial
         trial.readings, trial.finished = self.readings(changed), result.finished
         if first_difference(trial.readings):
@@ -146,7 +146,7 @@ def _has_arrived(change: ValueChange, result: TrialResult) -> bool:
     return not change.needs_proof or any(stop.has_key for stop in result.stops)
 
 
-def _failure(result: TrialResult, changes: list[ValueChange]) -> tuple[str, bool]:
+def failure_of(result: TrialResult, changes: list[ValueChange]) -> tuple[str, bool]:
     """Say how a trial failed, quoting no data, and whether the program only refused the value."""
     if result.error:
         return result.error, False

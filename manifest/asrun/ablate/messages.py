@@ -1,11 +1,12 @@
 """Defines what the command, a trial's supervisor and its processes tell each other in JSON files."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from asrun_schema.manifest import Field
 from asrun_schema.probe_evidence.experiments import Stage, Text
+from asrun_schema.probe_evidence.rehearsal import Rehearsed
 
 HOST_VARIABLE = "ASRUN_TRIAL_HOST"
 GUARD_VARIABLE = "ASRUN_TRIAL_GUARD"
@@ -16,6 +17,9 @@ VARIABLES = "variables"
 """The file in which the processes of a trial list the environment variables that they use."""
 Containment = Literal["view", "copy"]
 """How a trial is kept from the user's files: by a copy-on-write view of the machine, or by copies."""
+Rehearsal = Literal["tests", "first step", "eager attention", "compiled", "rounded"]
+"""What a trial of `manifest rehearse` does. The first runs the tests. The others take one step: as the command
+has it, with transformers' eager attention, with compiling allowed, or with other rounding errors."""
 
 
 class HostSite(msgspec.Struct):
@@ -60,6 +64,7 @@ class Order(msgspec.Struct):
     """The file of a `Reference`. Without one, this is an unchanged run."""
     seconds: float | None = None
     folder: str = ""
+    rehearsal: Rehearsal | None = None
 
 
 class Reference(msgspec.Struct):
@@ -139,6 +144,48 @@ class Stop(TraceRow):
     """Whether the program holds another value under the key's own name."""
 
 
+class Tested(TraceRow):
+    """The result of one test of a rehearsal."""
+
+    result: Rehearsed
+
+
+class FirstStep(TraceRow):
+    """What a rehearsal compares of the first step. A sketch is a few sums, which measure any change."""
+
+    fields: list[Field] = []
+    """All that was configured, in code too."""
+    weights: dict[str, list[float]] = {}
+    """A sketch of each trained parameter before the step."""
+    gradients: dict[str, list[float]] = {}
+    outputs: dict[str, list[float]] = {}
+    """A sketch of each module's first output, in the order in which they were computed."""
+    examples: list[int] = []
+    """The sorted digests of the examples of all ranks."""
+    draws: list[str] = []
+    """The digest of the generators after each forward pass that drew from them."""
+    operations: dict[str, int] = {}
+    """How often each kind of operation is in the first loss's graph."""
+    passes: int = 0
+    ranks: int = 1
+    has_backends: bool = False
+    """Whether the model can switch to eager attention by itself."""
+
+
+class Design(TraceRow):
+    """What the tests have learnt about the model, which says how other trials may rightly differ."""
+
+    rows_mix_in_training: bool = False
+    weights_are_known: bool = False
+    """Whether the targets' weights have shown how the micro-batches are averaged."""
+    has_own_masks: bool = False
+    """Whether the script packs documents or builds attention masks, which may suit one backend only."""
+
+
+Row = Mark | Start | Stop | Tested | FirstStep | Design
+RowKind = TypeVar("RowKind", bound=TraceRow)
+
+
 class Written(msgspec.Struct):
     """A file that the trial wrote."""
 
@@ -156,7 +203,7 @@ class TrialResult(msgspec.Struct):
     status: int | None
     """The exit status, or None for a trial that was stopped as planned."""
     seconds: float = 0.0
-    traces: dict[int, list[Mark | Start | Stop]] = {}
+    traces: dict[int, list[Row]] = {}
     output: str = ""
     before_training: str = ""
     """The part of the output that came before the first step was done."""
@@ -165,6 +212,10 @@ class TrialResult(msgspec.Struct):
     written: list[Written] = []
     error: str | None = None
     """Why it could not be run, or was given up."""
+
+    def rows(self, kind: type[RowKind]) -> list[RowKind]:
+        """List the rows of one kind that the lowest rank wrote."""
+        return [row for row in self.traces.get(0, []) if isinstance(row, kind)]
 
     def marks(self, rank: int) -> list[Mark]:
         return [row for row in self.traces.get(rank, []) if isinstance(row, Mark)]

@@ -7,6 +7,7 @@ from asrun.api.annotate import read_history, write_note
 from asrun.version import __version__
 from asrun_schema.manifest import Field, Manifest
 from asrun_schema.note import Measured
+from asrun_schema.probe_evidence.base import ProbeEvidence
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_schema.values import unpack
 from asrun_verify.context.sources import LaunchContext
@@ -15,7 +16,7 @@ from asrun_verify.judging.acknowledgements import acknowledge, lines_to_paste
 from asrun_verify.judging.experiments import judge_experiments
 from asrun_verify.report import Report
 from asrun_verify.topics.experiments.key_acts import KeyActs, doubt_about, label_reason
-from asrun_verify.topics.experiments.trials import acting, typed_experiments
+from asrun_verify.topics.experiments.trials import acting, typed_results
 from asrun_verify.verdicts import GAPS, FieldReport
 from asrun_verify.verify import Options, verify_or_explain
 
@@ -45,34 +46,38 @@ def progress(experiment: Experiment) -> str:
     return f"{experiment.key}: {said}"
 
 
-def after_the_run(directory: Path, results: list[Any], options: Options) -> Report:
+def after_the_run(directory: Path, kind: type[ProbeEvidence], results: list[Any], options: Options) -> Report:
     """Verify a recorded run with these results as a note, which is written unless one says the same."""
     notes = read_history(directory, options.notes)[1].notes
     said = [entry.note.statement for entry in notes if entry.state == "standing"]
     known = [
-        one
-        for each in said
-        if isinstance(each, Measured)
-        for one in each.observations.get(Experiment.name, [])
+        one for each in said if isinstance(each, Measured) for one in each.observations.get(kind.name, [])
     ]
     if new := [result for result in results if result not in known]:
         manifest = Manifest("asrun-manifest", 1, f"asrun {__version__}", [], [])
-        write_note(directory, Measured(manifest, {Experiment.name: new}), options.notes)
+        write_note(directory, Measured(manifest, {kind.name: new}), options.notes)
     here = Path.cwd()
     return verify_or_explain(directory.relative_to(here) if here in directory.parents else directory, options)
 
 
 def before_the_run(fields: list[Field], results: list[Any], policy: "Policy | None") -> Report:
     """Report on the keys that were tried. The others are for the launch's own checks."""
-    experiments = typed_experiments(map(unpack, results))
+    experiments = typed_results(map(unpack, results), Experiment)
     tried = [field for field in fields if any(each.key == field.name for each in experiments)]
     reports = [FieldReport(f.name, "unpaired", f.origin, f.value, f.source.where, f.setting) for f in tried]
     judge_experiments(reports, LaunchContext(tried, None), [(each, "an experiment") for each in experiments])
     report = Report("error", "experiment", "before the launch", reports, findings.of_fields(reports, False))
+    return concluded(
+        report, policy, "Try more steps with --steps, or give another value with --key NAME=VALUE."
+    )
+
+
+def concluded(report: Report, policy: "Policy | None", if_nothing: str) -> Report:
+    """Apply the policy to a report from before a launch. `if_nothing` is the advice if nothing was confirmed."""
     acknowledge(policy.acknowledge if policy else [], report)
     report.to_acknowledge = lines_to_paste(report.findings, policy is None or policy.is_toml)
     findings.conclude(report)
     for finding in report.findings:
         if finding.code == "nothing-checkable":
-            finding.next_step = "Try more steps with --steps, or give another value with --key NAME=VALUE."
+            finding.next_step = if_nothing
     return report

@@ -27,14 +27,17 @@ def _record() -> None:
 
 
 def _join_a_trial() -> None:
-    """Make this process a part of a trial of `manifest ablate`.
+    """Make this process a part of a trial of `manifest ablate` or `manifest rehearse`.
 
     A host that failed must not go on to run the script, which nothing would contain.
     """
     try:
         from asrun.ablate.trial.start import boot
 
-        boot()
+        if (order := boot()).rehearsal:
+            from asrun.rehearse.trial.stage import set_up
+
+            set_up(order)
     except BaseException as error:
         print(
             f"asrun must be installed where the training runs: {sys.executable}: {error!r}", file=sys.stderr

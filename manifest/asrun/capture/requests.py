@@ -58,10 +58,7 @@ def write(others: list[SettingRequest]) -> None:
 
     `others` were passed to a framework or left at its defaults, and come in the order of their precedence.
     """
-    requests, resolved = _merged(others)
-    settings = {each.setting for each in requests}
-    keys = {each.name for each in requests}
-    requests += [by_default(name, keys) for name in _BY_DEFAULT if name not in settings]
+    requests, resolved = with_defaults(others)
     if any(each.unnamed for each in requests):
         evidence_missing(effective(UNNAMED), _NO_NAME)
     for each in requests:
@@ -69,6 +66,14 @@ def write(others: list[SettingRequest]) -> None:
             log().write(Request(each.field()))
     for name, became in resolved:
         log().write(Resolved(name, became.field().value, became.source.where))
+
+
+def with_defaults(others: list[SettingRequest]) -> _MergedRequests:
+    """Merge the user-set values with `others`, and add what every run asks without saying."""
+    requests, resolved = _merged(others)
+    settings, keys = {each.setting for each in requests}, {each.name for each in requests}
+    requests += [by_default(name, keys) for name in _BY_DEFAULT if name not in settings]
+    return _MergedRequests(requests, resolved)
 
 
 def typed() -> dict[str, SettingRequest]:

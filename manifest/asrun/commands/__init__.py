@@ -13,7 +13,18 @@ from asrun.recorder.streams import forgiving
 from asrun.version import __version__
 from asrun_verify.errors import CannotJudge
 
-_COMMANDS = ["verify", "run", "replay", "ablate", "preflight", "status", "recover", "show", "explain"]
+_COMMANDS = [
+    "verify",
+    "rehearse",
+    "run",
+    "replay",
+    "ablate",
+    "preflight",
+    "status",
+    "recover",
+    "show",
+    "explain",
+]
 _COMMANDS += ["schema", "adopt", "annotate", "notes", "diff", "sign", "export"]
 
 

@@ -1,21 +1,13 @@
 """Defines `manifest ablate`."""
 
-import os
-import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 from asrun.ablate.investigation import FIRST_STEPS, Investigation
-from asrun.commands.verify import STYLES, AnswersInJson, print_reports
-from asrun.launcher.execute import require_program
-from asrun.recorder.journal import warn
-from asrun_verify.errors import CannotJudge
-from asrun_verify.fields.from_config import load_config
-from asrun_verify.render import escape_controls
-from asrun_verify.report import cannot_judge
-from asrun_verify.verdicts import EXIT_CODES
+from asrun.commands.trials import conduct, say, trial_command
+from asrun_verify.report import Report
 from asrun_verify.verify import Options
 
 
@@ -25,10 +17,7 @@ def _steps(_context: click.Context, _option: click.Parameter, text: str) -> int 
     return None if text == "all" else int(text)
 
 
-@click.command("ablate", cls=AnswersInJson, context_settings={"allow_interspersed_args": False})
-@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option("--dir", "directory", metavar="DIR", help="The output directory, as for `manifest run`.")
-@click.option("--config", metavar="FILE", help="The script's config, if the command does not name it.")
+@trial_command("ablate")
 @click.option(
     "--key",
     "keys",
@@ -45,10 +34,6 @@ def _steps(_context: click.Context, _option: click.Parameter, text: str) -> int 
     help="Steps in a trial.",
 )
 @click.option("--jobs", type=click.IntRange(1), default=1, metavar="N", help="Trials at once.")
-@click.option("--format", "style", type=click.Choice(STYLES), default="text", show_default=True)
-@click.option("--all", is_flag=True, help="List every field with its reason.")
-@click.option("--policy", metavar="FILE", help="Pairs, waivers and requirements. Default: [tool.asrun].")
-@click.option("--notes", metavar="STORE", help="Where the note goes. Default: ASRUN_NOTES, or DIR.notes.")
 def command(
     words: tuple[str, ...],
     directory: str | None,
@@ -63,19 +48,8 @@ def command(
 
     The trials change none of your files, and have no network.
     """
-    try:
-        if not hasattr(os, "fork"):
-            raise CannotJudge("`manifest ablate` needs Linux or macOS")
-        require_program(words)
-        if config:
-            load_config(config)
-        folder, path = Path(directory) if directory else None, config and os.path.abspath(config)
-        report = Investigation([*words], folder, path, [*keys], steps, jobs, Options(**options), _say).run()
-    except CannotJudge as error:
-        report = cannot_judge(directory or "", str(error))
-    print_reports([report], style, options["all"])
-    sys.exit(EXIT_CODES[report.status])
 
+    def ablate(folder: Path | None, path: str | None) -> Report:
+        return Investigation([*words], folder, path, [*keys], steps, jobs, Options(**options), say).run()
 
-def _say(text: str) -> None:
-    warn(escape_controls(text))
+    conduct(ablate, words, directory, config, style, options["all"])

@@ -10,17 +10,17 @@ from asrun.publishing import kept_models
 from asrun.publishing.destination import Destination
 from asrun.publishing.launches import LaunchGroup
 from asrun.publishing.output_files import output_files
-from asrun.recorder import exits, git
+from asrun.recorder import exits, git, studies
 from asrun.recorder.journal import LOST
 from asrun.recorder.scrubbing import scrubbed
-from asrun.recorder.spool import ENVIRONMENT, EXPERIMENTS
+from asrun.recorder.spool import ENVIRONMENT
 from asrun.recorder.user_code import as_pip_installed
 from asrun_schema import evidence as rows
 from asrun_schema.manifest import (
     VERSION,
 )
 from asrun_schema.probe_evidence.deaths import Death, Finished
-from asrun_schema.probe_evidence.experiments import Environment, Experiment
+from asrun_schema.probe_evidence.experiments import Environment
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
 from asrun_schema.probe_evidence.shards import Shards
 from asrun_schema.probe_evidence.training import Ending
@@ -97,11 +97,12 @@ def _last_finish(process: Process) -> Finished | None:
 
 
 def _experiments(each: LaunchGroup) -> Iterator[rows.Row]:
-    """Yield the results of `manifest ablate` that were handed to the launch."""
-    with suppress(OSError, msgspec.DecodeError):
-        found = msgspec.json.decode((each.first.spool_folder.path / EXPERIMENTS).read_bytes())
-        yield rows.Site(3, Experiment.name, "probe", "manifest ablate")
-        yield from (rows.Observation(3, one) for one in found)
+    """Yield the results of `manifest ablate` and `manifest rehearse` that were handed to the launch."""
+    for site, (kind, command) in zip((3, 90), studies.KINDS.items(), strict=True):
+        with suppress(OSError, msgspec.DecodeError):
+            found = msgspec.json.decode(studies.handed_over(each.first.spool_folder, kind).read_bytes())
+            yield rows.Site(site, kind.name, "probe", f"manifest {command}")
+            yield from (rows.Observation(site, one) for one in found)
 
 
 def _environment(each: LaunchGroup) -> Iterator[rows.Row]:

@@ -24,8 +24,6 @@ from asrun_schema.manifest import Identity
 PART_VARIABLE = "ASRUN_PART"
 TRIAL_VARIABLE = "ASRUN_TRIAL"
 """Set in a trial of `manifest ablate`, which is not recorded."""
-EXPERIMENTS = "experiments.json"
-"""A file in a spool folder, with the experiments that hold for its launch."""
 ENVIRONMENT = "environment.json"
 """A file in a spool folder, with the digests of the command's environment."""
 TOUCHED = "touched"

@@ -1,4 +1,4 @@
-"""Keeps the results of `manifest ablate` in the spool, for as long as what they rest on stays the same."""
+"""Keeps the results of `manifest ablate` and `manifest rehearse` in the spool, while what they rest on stays."""
 
 import hashlib
 import os
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,14 +15,28 @@ from asrun.recorder.atomic import write_whole
 from asrun.recorder.environment import Dependence, differences, snapshot
 from asrun.recorder.identity import libraries
 from asrun.recorder.journal import warn
-from asrun.recorder.spool import ENVIRONMENT, EXPERIMENTS, SpoolFolder, spools_to_write
+from asrun.recorder.spool import ENVIRONMENT, SpoolFolder, spools_to_write
 from asrun.recorder.stamps import opaque
 from asrun_schema.manifest import Field
-from asrun_schema.probe_evidence.experiments import Environment
+from asrun_schema.probe_evidence.base import ProbeEvidence
+from asrun_schema.probe_evidence.experiments import Environment, Experiment
+from asrun_schema.probe_evidence.rehearsal import Rehearsed
 from asrun_verify.values.wording import listed
 
 _LARGEST_HASHED = 16 << 20
 _PORT = re.compile(r"--(master|main_process)[-_]port|--rdzv[-_](endpoint|id)")
+
+
+class Subject(NamedTuple):
+    """A command, and the kind of results that a study of it holds."""
+
+    command: list[str]
+    config: str | None
+    kind: type[ProbeEvidence]
+
+
+KINDS: dict[type[ProbeEvidence], str] = {Experiment: "ablate", Rehearsed: "rehearse"}
+"""Each kind of result, and the command that makes it."""
 
 
 class Study(msgspec.Struct):
@@ -37,7 +51,9 @@ class Study(msgspec.Struct):
     environment: Environment
     dependence: Dependence
     experiments: dict[str, Any] = {}
-    """By the key, the steps and the values that were asked for."""
+    """By the key, the steps and the values that were asked for, or by the test of a rehearsal."""
+    configured: list[Field] = []
+    """For a rehearsal, every field, with those that are set in the code."""
 
 
 def gist(command: list[str]) -> list[str]:
@@ -59,21 +75,21 @@ def _stamp(path: str) -> str:
     return ""
 
 
-def _paths(command: list[str], config: str | None) -> list[Path]:
-    name = f"{opaque(os.getcwd(), gist(command), config and os.path.abspath(config))}.json"
-    return [spool / "experiments" / name for spool in spools_to_write(None)]
+def _paths(subject: Subject) -> list[Path]:
+    name = opaque(os.getcwd(), gist(subject.command), subject.config and os.path.abspath(subject.config))
+    return [spool / "experiments" / f"{name}.{KINDS[subject.kind]}.json" for spool in spools_to_write(None)]
 
 
-def load(command: list[str], config: str | None, hidden: Collection[str] = ()) -> Study | None:
+def load(subject: Subject, hidden: Collection[str] = ()) -> Study | None:
     """Load the command's earlier results, if they still hold. `hidden` are the files that the trials are not
     to find.
     """
-    study = _of_the_same_files(command, config, hidden)
+    study = _of_the_same_files(subject, hidden)
     return None if study is None or differences(study.environment, study.dependence) else study
 
 
-def _of_the_same_files(command: list[str], config: str | None, hidden: Collection[str] = ()) -> Study | None:
-    for path in _paths(command, config):
+def _of_the_same_files(subject: Subject, hidden: Collection[str] = ()) -> Study | None:
+    for path in _paths(subject):
         with suppress(OSError, msgspec.DecodeError):
             study = msgspec.json.decode(path.read_bytes(), type=Study)
             if study.libraries == libraries() and study.inputs == stamps_of(study.inputs, set(hidden)):
@@ -81,12 +97,17 @@ def _of_the_same_files(command: list[str], config: str | None, hidden: Collectio
     return None
 
 
-def keep(study: Study, command: list[str], config: str | None) -> None:
-    for path in _paths(command, config):
+def keep(study: Study, subject: Subject) -> None:
+    for path in _paths(subject):
         with suppress(OSError):
             write_whole(path.with_name(".gitignore"), b"*\n")
             write_whole(path, msgspec.json.encode(study))
             return
+
+
+def handed_over(spool_folder: SpoolFolder, kind: type[ProbeEvidence]) -> Path:
+    """Return the file in which a launch is given its results of this kind."""
+    return spool_folder.path / f"{KINDS[kind]}.json"
 
 
 def hand_to(spool_folder: SpoolFolder, command: list[str]) -> None:
@@ -97,9 +118,13 @@ def hand_to(spool_folder: SpoolFolder, command: list[str]) -> None:
     is_inside_program = command[1:] == sys.orig_argv[1:]  # As under `asrun.auto()`.
     with suppress(OSError):
         write_whole(spool_folder.path / ENVIRONMENT, msgspec.json.encode(snapshot(is_inside_program)))
-        if (study := _of_the_same_files(command, spool_folder.launcher.config)) is None:
-            return
-        if changed := differences(study.environment, study.dependence, is_inside_program):
-            warn(f"the earlier experiments do not count: the environment differs in {listed(changed)}")
-        else:
-            write_whole(spool_folder.path / EXPERIMENTS, msgspec.json.encode([*study.experiments.values()]))
+        for kind in KINDS:
+            if (study := _of_the_same_files(Subject(command, spool_folder.launcher.config, kind))) is None:
+                continue
+            if changed := differences(study.environment, study.dependence, is_inside_program):
+                what = "experiments do" if kind is Experiment else "rehearsal does"
+                warn(f"the earlier {what} not count: the environment differs in {listed(changed)}")
+            else:
+                write_whole(
+                    handed_over(spool_folder, kind), msgspec.json.encode([*study.experiments.values()])
+                )

@@ -15,7 +15,7 @@ from asrun_verify.errors import Unobserved
 
 ENTRY_POINTS = "asrun.checks"
 _TOPICS = """generic learning_rate optimizer length evaluation data tokens loss compute lora weights exports
-    resuming experiments replay preflight measurements"""
+    resuming experiments rehearsal replay preflight measurements"""
 
 
 def _import(name: str) -> ModuleType:

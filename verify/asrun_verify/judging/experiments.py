@@ -20,12 +20,12 @@ def apply_experiments(
 
     A note is not sealed, so it can add an error and take none away: not --strict's, nor a policy's.
     """
-    recorded = [(each, "an experiment before the launch") for each in in_record(launch)]
+    recorded = [(each, "an experiment before the launch") for each in in_record(launch, Experiment)]
     noted = [
         (each, f"an experiment in note {entry.id[:12]}")
         for entry in report.notes
         if entry.state == "standing" and entry.note.artifact_id == report.artifact_id
-        for each in in_note(entry)
+        for each in in_note(entry, Experiment)
     ]
     judge_experiments(report.fields, launch, recorded)
     is_bare = all(field.verdict != "confirmed" or field.name == "code.commit" for field in report.fields)

@@ -63,6 +63,10 @@ CODES = {
         "is an error.",
         "Replay without --url to load the model itself, or with --url to compare a server with it.",
     ),
+    "not-rehearsed": FindingCode(
+        "A test of `manifest rehearse` may apply to this run, and could not be carried out. The message says why.",
+        "Take the property as unchecked.",
+    ),
     "reference-from-files": FindingCode(
         "The training took no outputs of the live model, so `manifest replay` compared with the model that "
         "it saved. A fault in saving or loading that model is then not seen.",

@@ -7,6 +7,8 @@ from itertools import filterfalse
 from typing import NamedTuple
 
 from asrun_schema.note import Adoption, Correction, Retraction
+from asrun_schema.probe_evidence.experiments import Experiment
+from asrun_schema.probe_evidence.rehearsal import Rehearsed
 from asrun_schema.values import Content, unpack
 from asrun_verify.judging.findings import why_not_confirmed
 from asrun_verify.judging.replays import replay_in
@@ -248,7 +250,9 @@ def says(entry: NoteReport) -> str:
         text = f"reconstructed manifest, sealing {counted(len(seal.files) if seal else 0, 'file')}"
     elif replay := replay_in(entry):
         text = f"a replay of {replay.subject}"
-    elif tried := in_note(entry):
+    elif in_note(entry, Rehearsed):
+        text = "a rehearsal"
+    elif tried := in_note(entry, Experiment):
         text = f"experiments on {listed(dict.fromkeys(each.key for each in tried), 12)}"
     else:
         text = f"measures {listed(field.name for field in statement.manifest.fields)}"

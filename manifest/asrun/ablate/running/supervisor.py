@@ -11,14 +11,14 @@ import msgspec
 from asrun.ablate.containment import kernel
 from asrun.ablate.containment.copies import Copies
 from asrun.ablate.containment.view import View
-from asrun.ablate.messages import EXITING, VARIABLES, Mark, Order, Start, Stop, TrialResult
+from asrun.ablate.messages import EXITING, VARIABLES, Order, Row, TrialResult
 from asrun.ablate.running.written import describe
 from asrun.recorder.spool import TRIAL_VARIABLE
 
 _POLL = 0.01
 _GRACE, _GRACE_AFTER_FAILURE = 15, 1
 _LONGEST_OUTPUT = 4 << 20
-_ROWS = msgspec.json.Decoder(Mark | Start | Stop)
+_ROWS = msgspec.json.Decoder(Row)
 
 
 def supervise(place: View | Copies, folder: Path, lifeline: int, outside: int) -> Order:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _PROGRAM_VARIABLE = "ASRUN_TRIAL_PROGRAM"
 
 
-def boot() -> None:
+def boot() -> Order:
     """Set this process up, from `sitecustomize`. In a host, it returns only in the process of a trial."""
     if HOST_VARIABLE in os.environ:
         from asrun.ablate.running.host import serve
@@ -53,6 +53,7 @@ def boot() -> None:
     if int(pid) == os.getpid():
         exits.watch()
         atexit.register(_leave_status, os.getpid(), Path(folder, EXITING))
+    return order
 
 
 def prepare(folder: str) -> None:

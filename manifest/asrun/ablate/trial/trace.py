@@ -62,7 +62,7 @@ class Trace(Watcher):
         step = self._steps + 1
         return step <= _EVERY_STEP_TO or step % _THEN_EVERY == 0 or step == self._order.steps
 
-    def _write(self, row: TraceRow) -> None:
+    def write(self, row: TraceRow) -> None:
         with open(Path(self._order.folder, f"trace.{rank_and_world_size()[0]}"), "ab") as file:
             file.write(msgspec.json.encode(row) + b"\n")
 
@@ -75,10 +75,10 @@ class Trace(Watcher):
             Path(self._order.folder, "training").write_text(str(printed))
             start = self._start()
             self._keys = start.keys
-            self._write(start)
+            self.write(start)
         if is_marked:
             digests = {stage: each.digest for stage, each in stages.items()}
-            self._write(Mark(self._steps, digests, {stage: each.sums for stage, each in stages.items()}))
+            self.write(Mark(self._steps, digests, {stage: each.sums for stage, each in stages.items()}))
             self._marks += 1
             if self._differs(digests):
                 self._stop(Stop(self._steps), waits_for=1)
@@ -86,7 +86,7 @@ class Trace(Watcher):
             self._stop(self._last_look(), waits_for=rank_and_world_size()[1])
 
     def _start(self) -> Start:
-        if self._order.reference:
+        if self._order.reference or self._order.rehearsal not in (None, "tests"):
             return Start(keys.user_set_keys(with_choices=False))
         found = keys.user_set_keys(with_choices=True)
         return Start(
@@ -127,15 +127,19 @@ class Trace(Watcher):
 
     def _stop(self, stop: Stop, waits_for: int) -> None:
         """Wait for the supervisor to end all processes at once, so that none of them sees a failure."""
-        self._write(stop)
+        self.write(stop)
         Path(self._order.folder, f"stopped.{waits_for}.{os.getpid()}").touch()
         while os.path.isdir(self._order.folder):
             time.sleep(1)
         os._exit(1)
 
+    def stop(self) -> None:
+        """Stop the whole trial now."""
+        self._stop(self._inputs(), waits_for=1)
+
     def end(self) -> None:
         if self._steps:
-            self._write(self._inputs())
+            self.write(self._inputs())
 
 
 def _fall_silent() -> None:

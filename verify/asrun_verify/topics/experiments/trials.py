@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import combinations
-from typing import get_args
+from typing import TypeVar, get_args
 
 from asrun_schema.note import Measured
+from asrun_schema.probe_evidence.base import ProbeEvidence
 from asrun_schema.probe_evidence.experiments import Experiment, Reading, Stage, Text, Trial
 from asrun_schema.values import unpack
 from asrun_verify.context.sources import LaunchContext
@@ -22,6 +23,7 @@ A batch can carry a column that no loss reads, and a loss a term with no gradien
 """
 MARGIN = 10
 """How many times the unchanged runs' own spread a difference must be."""
+Result = TypeVar("Result", bound=ProbeEvidence)
 FEWEST_FOR_A_SPREAD = 4
 _ROUNDING = 1e-5
 
@@ -74,25 +76,25 @@ def plainest(texts: Iterable[Text]) -> Text:
     return max(texts, key=get_args(Text).index, default=same)
 
 
-def in_note(entry: NoteReport) -> list[Experiment]:
+def in_note(entry: NoteReport, kind: type[Result]) -> list[Result]:
     statement = entry.note.statement
-    values = statement.observations.get(Experiment.name, []) if isinstance(statement, Measured) else []
+    values = statement.observations.get(kind.name, []) if isinstance(statement, Measured) else []
     with suppress(ValueError):
-        return typed_experiments(map(unpack, values))
+        return typed_results(map(unpack, values), kind)
     return []
 
 
-def in_record(context: LaunchContext) -> list[Experiment]:
-    seen = context.record.seen.get(Experiment.name, [])
-    return typed_experiments(one.value for one in seen if one.site.label == "probe")
+def in_record(context: LaunchContext, kind: type[Result]) -> list[Result]:
+    seen = context.record.seen.get(kind.name, [])
+    return typed_results((one.value for one in seen if one.site.label == "probe"), kind)
 
 
-def typed_experiments(values: Iterable[object]) -> list[Experiment]:
-    """Convert recorded values to experiments, and leave out those that are malformed."""
+def typed_results(values: Iterable[object], kind: type[Result]) -> list[Result]:
+    """Convert recorded values to the results of trials, and leave out those that are malformed."""
     found = []
     for value in values:
         with suppress(Unobserved):
-            found.append(typed(value, Experiment))
+            found.append(typed(value, kind))
     return found
 
 

@@ -1,0 +1,100 @@
+"""Follows the data loaders of a rehearsal, and can end an epoch early to get to what comes after it."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from asrun.instrument.patch import Watch, wrap
+from asrun.instrument.session import SESSION, Watcher
+from asrun.probes.data.loaders import Loaders, LoaderUse
+
+ROUND_VARIABLE = "ASRUN_REHEARSAL_ROUND"
+"""The number of the latest round, which its workers find in their environment however they are started."""
+
+
+@dataclass(eq=False)
+class Round:
+    """One iteration over a loader."""
+
+    number: int
+    loader: Any
+    use: LoaderUse
+    is_trained_on: bool = False
+    is_cut: bool = False
+    indices: list[int] = field(default_factory=list)
+    """The examples that its sampler has drawn."""
+
+
+class Rounds(Watcher):
+    """Knows every loader that the script has built, and every round over one."""
+
+    def __init__(self) -> None:
+        self.loaders: list[Any] = []
+        self.all: list[Round] = []
+        self.latest: Round | None = None
+        """The round that gave the latest batch."""
+        self.after_fetch = lambda: None
+
+    def install(self) -> None:
+        module = torch.utils.data.dataloader
+        wrap(module.DataLoader, "__init__", self._building)
+        wrap(module.DataLoader, "__iter__", self._iterating)
+        iterator = module._BaseDataLoaderIter
+        fetch, draw = iterator.__next__, iterator._next_index
+
+        @functools.wraps(fetch)
+        def fetching(batches: Any) -> Any:
+            if (current := self._round_of(batches)) and current.is_cut:
+                raise StopIteration
+            batch = fetch(batches)
+            self.latest = current
+            self.after_fetch()
+            return batch
+
+        @functools.wraps(draw)
+        def drawing(batches: Any) -> Any:
+            indices = draw(batches)
+            if (current := self._round_of(batches)) and isinstance(indices, list):
+                current.indices += [index for index in indices if type(index) is int]
+            return indices
+
+        iterator.__next__, iterator._next_index = fetching, drawing
+
+    def _building(self, loader: Any, *_: Any, **__: Any) -> Watch:
+        yield
+        self.loaders.append(loader)
+
+    def _iterating(self, loader: Any) -> None:
+        os.environ[ROUND_VARIABLE] = str(len(self.all))
+        self.all.append(Round(len(self.all), loader, SESSION.watcher(Loaders).use_of(loader)))
+
+    def _round_of(self, batches: Any) -> Round | None:
+        return self.last_of(getattr(batches, "_asrun_use", None))
+
+    def last_of(self, use: LoaderUse | None) -> Round | None:
+        return next((each for each in reversed(self.all) if each.use is use), None)
+
+    @property
+    def trained_on(self) -> list[Round]:
+        return [each for each in self.all if each.is_trained_on]
+
+    def is_for_training(self, loader: Any) -> bool:
+        return any(each.loader is loader for each in self.trained_on)
+
+
+def is_streamed(loader: Any) -> bool:
+    return isinstance(loader.dataset, torch.utils.data.IterableDataset)
+
+
+def read(loader: Any, indices: Any) -> Any:
+    """Make the batch of these examples in this process, as the loader would."""
+    fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
+    reader = fetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
+    return getattr(fetcher.fetch, "__wrapped__", fetcher.fetch)(reader, indices)
+
+
+def first_indices(loader: Any) -> Any:
+    return next(iter(loader._index_sampler))
