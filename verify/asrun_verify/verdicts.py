@@ -161,7 +161,7 @@ class RehearsedTest(msgspec.Struct):
 
     check: str
     field: str
-    outcome: Literal["broken", "doubtful", "holds", "inert", "not tested"]
+    outcome: Literal["broken", "doubtful", "held", "inert", "not tested"]
     """`broken` is an error, and `doubtful` a warning. An `inert` test could not have failed."""
     observed: str
 

@@ -12,6 +12,7 @@ from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import Unobserved
 from asrun_verify.judging import judge
 from asrun_verify.topics.experiments.trials import in_note, in_record
+from asrun_verify.topics.rehearsal.claims import turns_on
 from asrun_verify.topics.rehearsal.measures import RehearsalCheck
 from asrun_verify.verdicts import FieldReport, Finding, PairReport, RehearsedTest, Results
 
@@ -52,7 +53,7 @@ def _check_of(result: Rehearsed) -> Iterator[RehearsalCheck]:
 
 def concerned_field(check: RehearsalCheck, result: Rehearsed, fields: list[Field]) -> Field:
     """Choose the key that the test changed, or a setting of the user's that it concerns, or else a default."""
-    typed = [field for field in fields if field.origin != "default" and _turns_on(meant_by(field))]
+    typed = [field for field in fields if field.origin != "default" and turns_on(meant_by(field))]
     candidates = [
         *(field for field in fields if field.name == result.key),
         *(field for setting in check.settings for field in typed if field.setting == setting),
@@ -62,11 +63,6 @@ def concerned_field(check: RehearsalCheck, result: Rehearsed, fields: list[Field
         check.otherwise, None, "default", Source("checked by default"), Unpaired(), check.otherwise
     )
     return next(iter(candidates), default)
-
-
-def _turns_on(value: object) -> bool:
-    """Tell whether a value asks for something, which an accumulation of 1 does not."""
-    return value is True or (bool(value) and value != 1)
 
 
 def _add(
@@ -104,9 +100,9 @@ def _add(
 
 def _outcome(
     pair: PairReport, is_warning: bool
-) -> Literal["broken", "doubtful", "holds", "inert", "not tested"]:
+) -> Literal["broken", "doubtful", "held", "inert", "not tested"]:
     if pair.verdict == "contradicted":
         return "doubtful" if is_warning else "broken"
     if pair.verdict == "confirmed":
-        return "holds"
+        return "held"
     return "inert" if pair.verdict == "inert" else "not tested"

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from collections import Counter
 from itertools import filterfalse
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from asrun_verify.judging.replays import replay_in
 from asrun_verify.notes.describe import phrase
 from asrun_verify.topics.experiments.key_acts import KeyActs
 from asrun_verify.topics.experiments.trials import in_note
+from asrun_verify.topics.rehearsal.claims import EQUIVALENCES, claims_an_equivalence
 from asrun_verify.values.wording import counted, listed, shown
 from asrun_verify.verdicts import (
     GAPS,
@@ -32,7 +34,11 @@ from asrun_verify.verdicts import (
 NOT_REACHED = "not reached"
 ACTS = "acts"
 """Stands for confirmed where only an experiment showed it, which does not show that the key acts rightly."""
-_OUTCOMES = ("contradicted", *GAPS, "confirmed", ACTS, NOT_REACHED, "waived")
+RAN = "ran"
+"""Stands for confirmed where a setting for speed or memory was seen to run, and no rehearsal compared its result."""
+_OUTCOMES = ("contradicted", *GAPS, "confirmed", RAN, ACTS, NOT_REACHED, "waived")
+_COUNTED_AS = {ACTS: "seen to act", RAN: "seen to run"}
+TEST_OUTCOMES = ("broken", "doubtful", "held", "inert", "not tested")
 NOT_JUDGED = "not judged"
 HOW_TO_ACKNOWLEDGE = "If an error is meant, add it with a reason to the policy (pyproject.toml, or --policy):"
 _KINDS = {
@@ -92,15 +98,17 @@ def main_and_other_rows(fields: list[FieldReport]) -> tuple[list[FieldRow], list
 
 
 def outcome_of(field: FieldReport) -> str:
-    """Return a field's verdict, or `NOT_REACHED`, or `ACTS` if nothing but an experiment confirms it."""
+    """Return a field's verdict, or `NOT_REACHED`, or `RAN` or `ACTS` where a confirmation shows only that."""
     if field.never_reached:
         return NOT_REACHED
     confirming = {pair.check for pair in field.pairs if pair.verdict == "confirmed" and not pair.guard}
+    if field.verdict == "confirmed" and claims_an_equivalence(field) and confirming.isdisjoint(EQUIVALENCES):
+        return RAN
     return ACTS if field.verdict == "confirmed" and confirming == {KeyActs.id} else field.verdict
 
 
 def typed_by_outcome(fields: list[FieldReport]) -> dict[str, list[str]]:
-    """List the name of every user-set setting under its verdict, `ACTS` or `NOT_REACHED`, worst first."""
+    """List the name of every user-set setting under its outcome, worst first."""
     names: dict[str, list[str]] = {outcome: [] for outcome in _OUTCOMES}
     for field in fields:
         if field.origin != "default":
@@ -111,7 +119,7 @@ def typed_by_outcome(fields: list[FieldReport]) -> dict[str, list[str]]:
 def outcome_counts(fields: list[FieldReport]) -> str:
     """Count the user-set settings, as in `1 contradicted, 9 confirmed, 2 waived`."""
     counts = typed_by_outcome(fields).items()
-    return ", ".join(f"{len(names):,} {'seen to act' if each == ACTS else each}" for each, names in counts)
+    return ", ".join(f"{len(names):,} {_COUNTED_AS.get(each, each)}" for each, names in counts)
 
 
 def needing_attention(report: Results) -> list[FieldReport]:
@@ -136,6 +144,8 @@ def headline(report: Results) -> str:
         verdicts = [field.verdict for field in report.fields if field.verdict != "waived"]
         share = f"{verdicts.count('confirmed')} of {counted(len(verdicts), 'field')}"
         return f"{share} confirmed for {report.replays[0].subject}"
+    if report.mode == "rehearsal":
+        return rehearsed_counts(report)
     if not report.coverage.typed:
         return (
             "this step has no setting of yours" if len(report.chain) > 1 else "no setting of yours was found"
@@ -144,7 +154,7 @@ def headline(report: Results) -> str:
 
 
 def counted_headline(report: Results) -> str:
-    counts = "" if report.mode == "replay" else outcome_counts(report.fields)
+    counts = "" if report.mode in ("replay", "rehearsal") else outcome_counts(report.fields)
     return headline(report) + f" ({counts})" * bool(counts)
 
 
@@ -152,7 +162,14 @@ def summary(report: Results) -> list[str]:
     """Say how much was checked, in the sentences that every format shows."""
     if not report.fields:
         return []
-    return [counted_headline(report), *report.not_checked.values(), *earlier_replays(report)]
+    return [counted_headline(report), *report.not_checked.values(), *earlier_trials(report)]
+
+
+def rehearsed_counts(report: Results) -> str:
+    """Count the tests of a rehearsal, as in `17 tests: 1 broken, 6 held, 10 not tested`."""
+    counts = Counter(test.outcome for test in report.rehearsed)
+    found = (f"{counts[each]} {each}" for each in TEST_OUTCOMES if counts[each])
+    return f"{counted(len(report.rehearsed), 'test')}: {', '.join(found)}"
 
 
 def replay_title(replay: ReplayReport, report: Results) -> str:
@@ -160,9 +177,10 @@ def replay_title(replay: ReplayReport, report: Results) -> str:
     return replay.subject + next(times, "")
 
 
-def earlier_replays(report: Results) -> list[str]:
-    """Say in a sentence what each replay in the notes found."""
-    return [
+def earlier_trials(report: Results) -> list[str]:
+    """Say in a sentence what the rehearsal found, and each replay in the notes."""
+    is_earlier = bool(report.rehearsed) and report.mode != "rehearsal"
+    return [f"rehearsed with {rehearsed_counts(report)}"] * is_earlier + [
         f"replayed {replay_title(replay, report)}: " + listed(f"{f.name} {f.verdict}" for f in replay.fields)
         for replay in report.replays
         if replay.note

@@ -15,6 +15,9 @@ from asrun_verify.render.rows import (
     ACTS,
     HOW_TO_ACKNOWLEDGE,
     NOT_REACHED,
+    RAN,
+    TEST_OUTCOMES,
+    rehearsed_counts,
     acknowledged,
     counted_headline,
     field_row,
@@ -35,6 +38,10 @@ STYLES = {"error": "bold red", "warning": "yellow", "note": "cyan", "pass": "bol
 _OUTCOME_STYLES = {
     "confirmed": "green",
     ACTS: "cyan",
+    RAN: "cyan",
+    "held": "green",
+    "broken": "red",
+    "not tested": "dim",
     "contradicted": "red",
     NOT_REACHED: "dim",
     "waived": "dim",
@@ -62,13 +69,14 @@ def lines(report: Results, everything: bool = False) -> Iterator[Line]:
     for entry in report.notes:
         if entry.state != "standing" and not (entry.state == "superseded" and replay_in(entry)):
             yield "note", "cyan", f"{entry.id[:12]} by {entry.note.author} was {entry.state}"
-    if everything:
+    if everything and report.mode != "rehearsal":
         yield from _every_field(report.fields)
     yield from (("measured", "bold", text) for text in measurements(report))
     yield from _update_kept(report.fields)
     yield from _step_times(report.fields)
     if report.signed_by:
         yield "signed", "green", f"every file, by key {report.signed_by[:16]}"
+    yield from _rehearsal(report, everything)
     yield from _replays(report)
     yield from _chain(report, everything)
     yield from _summary(report, everything)
@@ -183,11 +191,26 @@ def _coverage(report: Results, everything: bool) -> Iterator[Line]:
     for outcome, names in typed_by_outcome(report.fields).items():
         label = f"  {outcome}" if len(outcome) <= LABEL_WIDTH - 2 else outcome
         yield label, _OUTCOME_STYLES.get(outcome, "yellow"), ", ".join(names)
+        if outcome == RAN and not report.rehearsed:
+            yield "", "", "(`manifest rehearse` tests whether that changes the result)"
     # What every run asks without saying has no value, and comes before the libraries' defaults.
     defaults = sorted((f for f in report.fields if f.origin == "default"), key=lambda f: f.asked is not None)
     if confirmed := [field.name for field in defaults if field.verdict == "confirmed"]:
         yield "also confirmed", "green", listed(confirmed, 8)
     yield from (("not checked", "yellow", text) for text in report.not_checked.values())
+
+
+def _rehearsal(report: Results, everything: bool) -> Iterator[Line]:
+    """Lay out the tests of a rehearsal. Those that did not hold have a finding already."""
+    if not report.rehearsed:
+        return
+    has_more = not everything and any(test.outcome == "not tested" for test in report.rehearsed)
+    yield "rehearsed", "bold", rehearsed_counts(report) + "; --all says why" * has_more
+    for test in sorted(report.rehearsed, key=lambda test: TEST_OUTCOMES.index(test.outcome)):
+        is_said = test.outcome in ("broken", "doubtful")
+        if everything or (report.mode == "rehearsal" and test.outcome != "not tested"):
+            text = test.check if is_said else f"{test.check}: {test.observed}"
+            yield f"  {test.outcome}", _OUTCOME_STYLES.get(test.outcome, "yellow"), text
 
 
 def _replays(report: Results) -> Iterator[Line]:
@@ -220,7 +243,7 @@ def _chain(report: Results, everything: bool) -> Iterator[Line]:
 
 
 def _summary(report: Results, everything: bool) -> Iterator[Line]:
-    if report.fields and report.mode not in ("preflight", "replay"):  # Those have named each.
+    if report.fields and report.mode not in ("preflight", "rehearsal", "replay"):  # Those have named each.
         yield from _coverage(report, everything)
     if report.other_folders:
         yield "also saved in", "bold", f"{listed(report.other_folders, 8)}; each has a verdict of its own"

@@ -32,7 +32,7 @@ def run(run: Run) -> Rehearsed:
     broken = (
         "reading a batch again with the same random draws gave another batch, and the stored data had changed"
     )
-    measures = [Measure(held, broken, _has_changed(loader, indices), 0, 1)]
+    measures = [Measure(held, broken, int(_has_changed(loader, indices)), 0, 1)]
     if not measures[0].difference:
         return Rehearsed(ID, measures)
     before = _stored(loader.dataset)
