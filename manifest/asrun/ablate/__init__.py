@@ -3,7 +3,7 @@
 | Part | Job |
 |---|---|
 | `investigation.py` | Chooses the keys to try, and puts the results in their place |
-| `inquiry.py` | Knows the recorded run and the earlier results, and runs the first trial, for `manifest rehearse` too |
+| `inquiry.py` | Knows the recorded run and the earlier results, here and for `manifest rehearse` |
 | `experiments.py` | Chooses the trials to run for them |
 | `comparison.py`, `printed.py` | Compare a trial with the unchanged runs: its tensors, and its text |
 | `digests.py` | Reduces tensors to digests and sums |

@@ -1,4 +1,5 @@
-"""What `manifest ablate` and `manifest rehearse` share: the recorded run, the earlier results and the first trial."""
+"""What `manifest ablate` and `manifest rehearse` share: the recorded run, the earlier results and the first
+trial."""
 
 import os
 import sys
@@ -29,6 +30,8 @@ class Inquiry:
         self._subject, self._say = subject, say
         self.recorded = recorded.find(subject.command, directory)
         """The sealed run of the command as it is now, if there is one."""
+        self.in_other_environment: recorded.Recorded | None = None
+        """A sealed run of the same code and keys, which gets no results since its environment was another."""
         self._hidden = self.recorded.outputs() if self.recorded else []
         self._output = directory or (self.recorded.directory if self.recorded else Path.cwd())
 
@@ -80,6 +83,7 @@ class Inquiry:
             cause = "had other code or keys"
         elif changed := self.recorded.other_variables(dependence):
             cause = f"is not known to have had this environment ({listed(changed)})"
+            self.in_other_environment = self.recorded
         else:
             return False
         self._say(f"the run in {self.recorded.directory.name} {cause}, so it is left alone")

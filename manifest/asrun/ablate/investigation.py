@@ -15,7 +15,7 @@ from asrun.ablate.inquiry import Inquiry
 from asrun.ablate.messages import Key, Order, Start
 from asrun.capture.command_line.words import literal
 from asrun.recorder import studies
-from asrun_schema.manifest import COMMAND_LINE, Field, Unpaired
+from asrun_schema.manifest import COMMAND_LINE, Field, Paired, Unpaired
 from asrun_schema.probe_evidence.experiments import Experiment
 from asrun_verify.errors import CannotJudge
 from asrun_verify.judging.find_policy import find_policy
@@ -83,13 +83,23 @@ class Investigation:
         return {f"{name} {self.steps} {values!r}": (name, values) for name, values in given.items()}
 
     def _unconfirmed(self, fields: list[Field]) -> list[str]:
-        if self._inquiry.recorded is None:
-            fields = [*map(self._policy.apply, fields)] if self._policy else fields
-            return [field.name for field in fields if isinstance(field.pairing, Unpaired)]
+        recorded, other = self._inquiry.recorded, self._inquiry.in_other_environment
+        if recorded:
+            return [field.name for field in fields if field.name in self._open_keys(recorded.directory)]
+        fields = [*map(self._policy.apply, fields)] if self._policy else fields
+        names = {field.name for field in fields if isinstance(field.pairing, Unpaired)}
+        if other:
+            # That run shows which pairs see nothing. For the own keys of a script it shows no more.
+            paired = [field for field in fields if isinstance(field.pairing, Paired)]
+            gaps = self._open_keys(other.directory)
+            names |= {field.name for field in paired if field.name in gaps or not field.setting}
+        return [field.name for field in fields if field.name in names]
+
+    def _open_keys(self, directory: Path) -> set[str]:
         if not hasattr(self, "_gaps"):
             options = Options(strict=True, policy=self.options.policy, quick=True)
-            self._gaps = reporting.open_keys(verify(self._inquiry.recorded.directory, options))
-        return [field.name for field in fields if field.name in self._gaps]
+            self._gaps = reporting.open_keys(verify(directory, options))
+        return self._gaps
 
     def _experiment(self, study: studies.Study | None) -> studies.Study:
         """Run the experiments that the earlier study lacks, or all of them if its inputs have changed."""

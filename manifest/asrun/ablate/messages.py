@@ -18,8 +18,8 @@ VARIABLES = "variables"
 Containment = Literal["view", "copy"]
 """How a trial is kept from the user's files: by a copy-on-write view of the machine, or by copies."""
 Rehearsal = Literal["tests", "first step", "eager attention", "compiled", "rounded"]
-"""What a trial of `manifest rehearse` does. The first runs the tests. The others take one step: as the command
-has it, with transformers' eager attention, with compiling allowed, or with other rounding errors."""
+"""What a trial of `manifest rehearse` does. The first runs the tests. The others take one step: as the
+command has it, with transformers' eager attention, with compiling allowed, or with other rounding errors."""
 
 
 class HostSite(msgspec.Struct):
@@ -162,6 +162,8 @@ class FirstStep(TraceRow):
     """A sketch of each module's first output, in the order in which they were computed."""
     examples: list[int] = []
     """The sorted digests of the examples of all ranks."""
+    indices: list[int] = []
+    """Their sorted indices in the dataset, which padding does not change."""
     draws: list[str] = []
     """The digest of the generators after each forward pass that drew from them."""
     operations: dict[str, int] = {}
@@ -176,6 +178,8 @@ class Design(TraceRow):
     """What the tests have learnt about the model, which says how other trials may rightly differ."""
 
     rows_mix_in_training: bool = False
+    data_is_random: bool = True
+    """Whether an index may give another example each time."""
     weights_are_known: bool = False
     """Whether the targets' weights have shown how the micro-batches are averaged."""
     has_own_masks: bool = False

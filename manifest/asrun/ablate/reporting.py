@@ -73,7 +73,8 @@ def before_the_run(fields: list[Field], results: list[Any], policy: "Policy | No
 
 
 def concluded(report: Report, policy: "Policy | None", if_nothing: str) -> Report:
-    """Apply the policy to a report from before a launch. `if_nothing` is the advice if nothing was confirmed."""
+    """Apply the policy to a report from before a launch. `if_nothing` is the advice if nothing was
+    confirmed."""
     acknowledge(policy.acknowledge if policy else [], report)
     report.to_acknowledge = lines_to_paste(report.findings, policy is None or policy.is_toml)
     findings.conclude(report)

@@ -35,7 +35,7 @@ def _join_a_trial() -> None:
         from asrun.ablate.trial.start import boot
 
         if (order := boot()).rehearsal:
-            from asrun.rehearse.trial.stage import set_up
+            from asrun.rehearse.stage import set_up
 
             set_up(order)
     except BaseException as error:

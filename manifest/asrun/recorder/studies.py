@@ -1,4 +1,5 @@
-"""Keeps the results of `manifest ablate` and `manifest rehearse` in the spool, while what they rest on stays."""
+"""Keeps the results of `manifest ablate` and `manifest rehearse` in the spool, while what they rest on
+stays."""
 
 import hashlib
 import os

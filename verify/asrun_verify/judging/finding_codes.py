@@ -64,7 +64,8 @@ CODES = {
         "Replay without --url to load the model itself, or with --url to compare a server with it.",
     ),
     "not-rehearsed": FindingCode(
-        "A test of `manifest rehearse` may apply to this run, and could not be carried out. The message says why.",
+        "A test of `manifest rehearse` may apply to this run, and could not be carried out. The "
+        "message says why.",
         "Take the property as unchecked.",
     ),
     "reference-from-files": FindingCode(

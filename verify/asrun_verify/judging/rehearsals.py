@@ -35,7 +35,7 @@ def apply_rehearsals(report: Results, launch: LaunchContext) -> list[Finding]:
 def judge_rehearsal(report: Results, launch: LaunchContext, cited: Iterable[Cited]) -> list[Finding]:
     """Judge each test, add it to the field that it concerns, and return the warnings."""
     launch.facts[Rehearsed] = results = {result.test: (result, source) for result, source in cited}
-    warnings = []
+    warnings: list[Finding] = []
     for result, _ in results.values():
         for check in _check_of(result):
             asked = concerned_field(check, result, launch.fields)
@@ -52,7 +52,8 @@ def _check_of(result: Rehearsed) -> Iterator[RehearsalCheck]:
 
 
 def concerned_field(check: RehearsalCheck, result: Rehearsed, fields: list[Field]) -> Field:
-    """Choose the key that the test changed, or a setting of the user's that it concerns, or else a default."""
+    """Choose the key that the test changed, or a setting of the user's that it concerns, or else a
+    default."""
     typed = [field for field in fields if field.origin != "default" and turns_on(meant_by(field))]
     candidates = [
         *(field for field in fields if field.name == result.key),

@@ -23,9 +23,11 @@ _SUMMARY = {
     "reconstructed": "The directory has no record, so its settings were read from its own files.",
     "preflight": "The config was judged before any training.",
     "experiment": "A short training with one key changed, which `manifest ablate` runs.",
-    "rehearsal": "A few steps of a training, in which `manifest rehearse` tests that the computation is sound.",
+    "rehearsal": "A few steps of a training, in which `manifest rehearse` tests that the "
+    "computation is sound.",
     "rehearsed": "What the tests of a rehearsal found.",
-    "held": "Said of a test of a rehearsal that passed, and that fails when its property is broken on purpose.",
+    "held": "Said of a test of a rehearsal that passed, and that fails when its property is "
+    "broken on purpose.",
     "broken": "Said of a test of a rehearsal that found what no design could mean. It is an error.",
     "doubtful": "Said of a test of a rehearsal that found what a design might mean. It is a warning.",
     "not tested": "Said of a test of a rehearsal that does not apply to this training, or could not be made.",
@@ -39,7 +41,8 @@ _VERDICTS = {
     "unpaired": "The setting has no check that could confirm it, and no waiver.",
     "confirmed": "Independent evidence agrees with the configured value, and would not have after a fault.",
     "acts": "An experiment showed that the key changes the training, though not that it does so rightly.",
-    "ran": "A setting that is there for speed or memory was seen to run. Only a rehearsal shows that it leaves "
+    "ran": "A setting that is there for speed or memory was seen to run. Only a rehearsal shows "
+    "that it leaves "
     "the result alone. In JSON it is confirmed.",
     "not reached": "The run never came to the point at which the setting acts, as when no gradient was large "
     "enough to clip. In JSON it is unobserved, with `never_reached`.",

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from collections import Counter
 from itertools import filterfalse
 from typing import NamedTuple
 
@@ -35,7 +34,8 @@ NOT_REACHED = "not reached"
 ACTS = "acts"
 """Stands for confirmed where only an experiment showed it, which does not show that the key acts rightly."""
 RAN = "ran"
-"""Stands for confirmed where a setting for speed or memory was seen to run, and no rehearsal compared its result."""
+"""Stands for confirmed where a setting for speed or memory was seen to run, and no rehearsal compared its
+result."""
 _OUTCOMES = ("contradicted", *GAPS, "confirmed", RAN, ACTS, NOT_REACHED, "waived")
 _COUNTED_AS = {ACTS: "seen to act", RAN: "seen to run"}
 TEST_OUTCOMES = ("broken", "doubtful", "held", "inert", "not tested")
@@ -167,7 +167,7 @@ def summary(report: Results) -> list[str]:
 
 def rehearsed_counts(report: Results) -> str:
     """Count the tests of a rehearsal, as in `17 tests: 1 broken, 6 held, 10 not tested`."""
-    counts = Counter(test.outcome for test in report.rehearsed)
+    counts = Counter[str](test.outcome for test in report.rehearsed)
     found = (f"{counts[each]} {each}" for each in TEST_OUTCOMES if counts[each])
     return f"{counted(len(report.rehearsed), 'test')}: {', '.join(found)}"
 

@@ -1,4 +1,5 @@
-"""The tests that take the first step again in another way. Each file has an `ID`, and a `plan` of its trial."""
+"""The tests that take the first step again in another way. Each file has an `ID`, and a `plan` of its
+trial."""
 
 from typing import Protocol
 

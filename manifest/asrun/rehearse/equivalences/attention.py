@@ -1,6 +1,7 @@
 """Tests that the attention backend leaves the gradient alone.
 
-It applies where a key names a backend, or a model of transformers has one. It changes that to eager attention.
+It applies where a key names a backend, or a model of transformers has one. It changes that to eager
+attention.
 """
 
 from asrun.rehearse.equivalences.variants import Unchanged, Variant

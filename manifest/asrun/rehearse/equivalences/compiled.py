@@ -1,6 +1,7 @@
 """Tests that compiling leaves the gradient alone.
 
-It applies where the model is compiled. The first trial compiles nothing, and this one does as the script says.
+It applies where the model is compiled. The first trial compiles nothing, and this one does as the script
+says.
 """
 
 from asrun.rehearse.equivalences.variants import Unchanged, Variant

@@ -67,7 +67,8 @@ def compared(
     first, change = unchanged.first, f"with {variant.change},"
     if apart(first.weights, other.weights) > _SAME_WEIGHTS:
         raise CannotTest(f"{change} the training begins with other weights")
-    if first.examples != other.examples:
+    has_same_rows = first.indices == other.indices != [] and not unchanged.design.data_is_random
+    if first.examples != other.examples and (variant.keeps_batches or not has_same_rows):
         raise CannotTest(f"{change} the first step has other examples")
     if first.draws != other.draws:
         raise DoesNotApply(f"{change} the model makes other random draws, even with dropout off")
@@ -90,7 +91,7 @@ def apart(first: dict[str, list[float]], second: dict[str, list[float]]) -> floa
     size = max(map(len, [*first.values(), *second.values()]), default=0)
     names = [*{**first, **second}]
     a, b = (np.array([each.get(name) or [0.0] * size for name in names]) for each in (first, second))
-    return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b), 1e-30))
+    return float(np.linalg.norm(a - b) / max(float(np.linalg.norm(a)), float(np.linalg.norm(b)), 1e-30))
 
 
 def _first_to_differ(first: FirstStep, other: FirstStep, measure: Measure) -> str | None:

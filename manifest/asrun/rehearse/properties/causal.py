@@ -64,9 +64,9 @@ def _most_moved(head: Head, cut: Cut) -> int:
 
 def _design_behind(head: Head, cut: Cut) -> str | None:
     """Name what the leak goes through, if a design may put that in a causal model."""
-    if statistics := with_running_statistics(head.scene.call.module):
-        if _is_gone(cut.leak.under(in_evaluation_mode=statistics).sizes().saying("", "")):
-            return "it comes through batch statistics, and is gone when the running ones are used"
+    statistics = with_running_statistics(head.scene.call.module)
+    if statistics and _is_gone(cut.leak.under(in_evaluation_mode=statistics).sizes().saying("", "")):
+        return "it comes through batch statistics, and is gone when the running ones are used"
     summaries: dict[Place, Any] = {}
 
     def hold(ended: ModuleCall) -> None:

@@ -59,7 +59,7 @@ def _has_changed(loader: Any, indices: Any) -> bool:
 
 def _stored(dataset: Any) -> dict[int, tuple[Any, Any]]:
     """Describe each array, list and dictionary that the dataset holds, under its id."""
-    found = {}
+    found: dict[int, tuple[Any, Any]] = {}
     for each in generators.reachable([dataset], math.inf):
         is_writable = type(each) is np.ndarray and each.dtype != object and each.flags.writeable
         if is_plain(each) or is_writable:

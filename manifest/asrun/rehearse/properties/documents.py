@@ -1,7 +1,7 @@
 """Tests that packed documents do not reach each other.
 
-It applies where an input marks several documents in a row. It changes the tokens of one, and compares the scored
-predictions of the others.
+It applies where an input marks several documents in a row. It changes the tokens of one, and compares the
+scored predictions of the others.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from asrun.instrument.evidence import has_effective
 from asrun.rehearse.results import DoesNotApply, differs
 from asrun.rehearse.trial.leaks import Baseline, Leak, Region, with_running_statistics
 from asrun.rehearse.trial.model_calls import ModelCall, Stream
+from asrun.rehearse.trial.module_calls import Place
 from asrun.rehearse.trial.predictions import Scene
 from asrun.rehearse.trial.replays import Setup
 from asrun.rehearse.trial.run import Run
@@ -63,7 +64,7 @@ def _of_a_row(run: Run, scene: Scene, stream: Stream, borders: Borders) -> Rehea
                 by_place[prediction.place] = layout
     if not regions:
         return None
-    changed = {stream.place: marks(size, stream.ids.device, row, slice(start))}
+    changed: dict[Place | int, Any] = {stream.place: marks(size, stream.ids.device, row, slice(start))}
     leak = Leak(Baseline(scene.call, Setup(), list(regions)), changed, regions)
     place = max(leak.moved, key=lambda place: float(leak.moved[place].kept.max()))
     position = int(by_place[place].per_position(leak.moved[place].kept)[row].argmax())
@@ -123,7 +124,8 @@ def _of_positions(rows: list[list[int]]) -> Iterator[Borders]:
 
 
 def _of_numbers(rows: list[list[int]]) -> Iterator[Borders]:
-    """Find rows in which each token has the number of its document, with a lower one for padding at the end."""
+    """Find rows in which each token has the number of its document, with a lower one for padding at the
+    end."""
     starts = []
     for row in rows:
         changes = [(at + 1, b - a) for at, (a, b) in enumerate(pairwise(row)) if a != b]

@@ -1,8 +1,8 @@
 """Tests that workers, epochs and steps do not repeat their random draws.
 
-It applies where something is drawn. As each worker and each epoch begins, it reads the same examples a few times,
-and notes what it got and the generators' states. Whatever changes from read to read is random, and must not be
-the same in another worker or epoch.
+It applies where something is drawn. As each worker and each epoch begins, it reads the same examples a few
+times, and notes what it got and the generators' states. Whatever changes from read to read is random, and
+must not be the same in another worker or epoch.
 """
 
 import functools
@@ -52,8 +52,8 @@ class Draws(Watch):
     """Has each reader of a dataset note its first draws, and notes those of the model's steps."""
 
     def __init__(self) -> None:
-        self.of_passes: list[str | None] = []
-        """The state of torch's generators before each forward pass, if that drew from them."""
+        self.of_steps: list[set[str]] = [set()]
+        """For each step, the states of torch's generators before the forward passes that drew from them."""
         self._before: str | None = None
 
     def install(self, folder: str) -> None:
@@ -94,12 +94,15 @@ class Draws(Watch):
             self._before = _of_torch()
 
     def before_backward(self, run: Run, losses: list[Any]) -> None:
-        self.of_passes.append(self._before if self._before not in (None, _of_torch()) else None)
+        if self._before and self._before != _of_torch():
+            self.of_steps[-1].add(self._before)
         self._before = None
 
     def after_step(self, run: Run) -> None:
         # The passes of one step may share their draws by design, as those of sharpness-aware training do.
-        self.of_passes.append("step")
+        self.of_steps.append(set())
+        if noted := [reads for first in run.rounds.trained_on[:1] for reads in self.reads(first).values()]:
+            run.design.data_is_random = any(reads.random for reads in noted)
 
 
 def _of_torch() -> str:
@@ -174,7 +177,6 @@ def _of_the_order(run: Run) -> Iterator[Compared]:
 
 
 def _of_the_model(watch: Draws) -> Iterator[Compared]:
-    steps = [set(each.split()) - {"None"} for each in " ".join(map(str, watch.of_passes)).split("step")]
-    if len(drawing := [each for each in steps if each]) > 1:
+    if len(drawing := [each for each in watch.of_steps if each]) > 1:
         is_same = any(first & second for first, second in combinations(drawing, 2))
         yield Compared("in different steps", "the model made the same draws" if is_same else None)

@@ -1,7 +1,7 @@
 """Tests that evaluation repeats.
 
-It applies where a loader is not trained on. It makes that loader's first batch twice, and runs the script's own
-evaluation call of the model again, with fresh random draws.
+It applies where a loader is not trained on. It makes that loader's first batch twice, and runs the script's
+own evaluation call of the model again, with fresh random draws.
 """
 
 from typing import Any, NamedTuple

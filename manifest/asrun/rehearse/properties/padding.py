@@ -1,7 +1,7 @@
 """Tests that padding changes nothing.
 
-It applies where a row of an input is padded, as its mask or its one repeated value shows. It runs that row with
-its padding and with the padding cut off, and compares what the loss reads.
+It applies where a row of an input is padded, as its mask or its one repeated value shows. It runs that row
+with its padding and with the padding cut off, and compares what the loss reads.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,6 +21,7 @@ from asrun.rehearse.trial.tensors import changes, is_whole_number, mapped, round
 from asrun_schema.probe_evidence.rehearsal import Measure, Rehearsed
 
 ID = "padding_ignored"
+_CHANCE = 1e-6
 _COPIES = 2
 """The row is run twice over, since code that squeezes its axes fails on a batch of one."""
 
@@ -37,7 +38,7 @@ class Padded:
 
     @property
     def cut(self) -> int:
-        return self.size[1] - (self.kept.stop - self.kept.start)
+        return int(self.size[1] - (self.kept.stop - self.kept.start))
 
     def alone(self, tensor: Any) -> Any:
         is_by_row = tensor.ndim and len(tensor) == self.size[0]
@@ -101,7 +102,7 @@ def _cut_off(padded: Padded) -> tuple[Measure, Any]:
     measure = Measure(held, f"cutting the padding off {row} changed its result", difference, noise, control)
     if not differs(ID, measure):
         on_padding = max((_share_on_padding(padded, each) for each in read.values()), default=0.0)
-        broken = f"the loss reads the padding of {row} which makes it differ from the row without them"
+        broken = f"the loss also reads the padding of {row} which changes the positions that count"
         return Measure(held, broken, on_padding, 0, 1) if on_padding else measure, None
 
     def real(output: Any) -> Any:
@@ -119,7 +120,8 @@ def _scored(padded: Padded, prediction: Prediction, unpadded: Any) -> Any:
 
 
 def _share_on_padding(padded: Padded, prediction: Prediction) -> float:
-    """Return the share of a row's scored positions that are padding. The one beside its tokens predicts one."""
+    """Return the share of a row's scored positions that are padding. The one beside its tokens predicts
+    one."""
     if len(prediction.shape) != 3 or padded.size[1] - prediction.shape[1] not in (0, 1):
         return 0.0
     scored = prediction.scored[padded.row].any(-1)
@@ -213,11 +215,12 @@ def _real_positions(call: ModelCall) -> Iterator[tuple[Any, bool]]:
 
 def _is_part(ids: Any, given: Any) -> bool:
     """Tell whether an embedding's ids are an input's, but for the last position."""
-    return 0 <= given.shape[1] - ids.shape[1] <= 1 and torch.equal(given[:, : ids.shape[1]], ids)
+    return bool(0 <= given.shape[1] - ids.shape[1] <= 1 and torch.equal(given[:, : ids.shape[1]], ids))
 
 
 def _filler(sequence: Any) -> Any:
-    """Mark the runs of one value, or of zero vectors, that rows end or begin with and that are found nowhere else."""
+    """Mark the runs of one value, or of zero vectors, that rows end or begin with and that are found nowhere
+    else."""
     for flipped in (False, True):
         ordered = sequence.flip(1) if flipped else sequence
         if sequence.ndim == 3:
@@ -231,11 +234,21 @@ def _filler(sequence: Any) -> Any:
             )
         run = same.flip(1).int().cumprod(1).flip(1).bool()
         lengths = run.sum(1)
-        # An end token that also pads may stand between the turns of a chat.
-        is_rare_elsewhere = (same & ~run).sum() * 8 <= (~run).sum()
-        if 2 < lengths.max() < sequence.shape[1] and len(lengths.unique()) > 1 and is_rare_elsewhere:
+        if (
+            1 < lengths.max() < sequence.shape[1]
+            and not (same & ~run).any()
+            and _is_beyond_chance(ordered, run)
+        ):
             return run.flip(1) if flipped else run
     return None
+
+
+def _is_beyond_chance(sequence: Any, run: Any) -> bool:
+    """Tell whether runs at the ends of rows are too long for a sequence whose values repeat as these do."""
+    if sequence.ndim == 3:
+        return len(run.sum(1).unique()) > 1
+    repeats = (sequence.diff() == 0)[~run[:, 1:]].float().mean() + 1 / len(sequence.unique())
+    return bool(repeats ** (run.sum(1) - 1).clamp(min=0).sum() < _CHANCE)
 
 
 def _as_a_mask(tensor: Any, sequence: Any, filler: Any) -> Any:

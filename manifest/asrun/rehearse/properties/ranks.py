@@ -1,6 +1,7 @@
 """Tests that the ranks train on different rows.
 
-It applies where several ranks each stand for a whole model. It changes nothing, and compares what they give it.
+It applies where several ranks each stand for a whole model. It changes nothing, and compares what they give
+it.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ class Share(NamedTuple):
     """What one rank holds and was fed."""
 
     weights: str | None
-    """A digest of the model, which is equal where ranks are copies. None if they share the work on a batch."""
+    """A digest of the model, which is equal where ranks are copies. None if they share the work on a
+    batch."""
     batches: list[str]
 
 

@@ -137,7 +137,10 @@ class Recomputations(Watch):
 
 def run(run: Run) -> Rehearsed:
     watch, model = run.watch(Recomputations), run.training.model()
-    held = f"{len(watch.compared):,} outputs that the backward pass computed again were those of the forward pass"
+    held = (
+        f"{len(watch.compared):,} outputs that the backward pass computed again were those of "
+        "the forward pass"
+    )
     if watch.cut_off:
         broken = "a checkpoint's result has no gradient, so the trained layers inside it get none"
         return Rehearsed(ID, [Measure(held, broken, 1, 0, 1)], module=run.name_of(watch.cut_off, model))

@@ -1,7 +1,7 @@
 """Tests that the rows of a batch do not mix.
 
-It applies where the model's inputs and last layers have an axis of rows. It changes the first row, and compares
-what the last layers give for the others. Scores of rows against rows come after those layers.
+It applies where the model's inputs and last layers have an axis of rows. It changes the first row, and
+compares what the last layers give for the others. Scores of rows against rows come after those layers.
 """
 
 from typing import Any

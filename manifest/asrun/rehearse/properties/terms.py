@@ -41,7 +41,8 @@ class _Sum(NamedTuple):
 
 
 class _Following(TorchFunctionMode):  # type: ignore[misc]
-    """Remembers which values without a gradient come from the trained weights, and notes the terms of sums."""
+    """Remembers which values without a gradient come from the trained weights, and notes the terms of
+    sums."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -149,7 +150,10 @@ def run(run: Run) -> Rehearsed:
     if watch.dead:
         value, _, line = watch.dead[0]
         place = f", which is added at {line}," if line else ""
-        broken = f"a term of {value:.3g}{place} is computed from the trained weights, and passes no gradient to any"
+        broken = (
+            f"a term of {value:.3g}{place} is computed from the trained weights, and passes "
+            "no gradient to any"
+        )
     held = "every term of the loss passes a gradient to the trained weights"
     # Each live term would count as dead if it were detached.
     return Rehearsed(ID, [Measure(held, broken, len(watch.dead), 0, watch.live)])

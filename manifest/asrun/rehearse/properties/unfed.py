@@ -1,7 +1,7 @@
 """Tests that every row of the training set is fed.
 
-It applies where a sampler draws from a dataset of known length. It draws several epochs of indices on all ranks,
-and looks for rows that each of them leaves out.
+It applies where a sampler draws from a dataset of known length. It draws several epochs of indices on all
+ranks, and looks for rows that each of them leaves out.
 """
 
 from typing import Any

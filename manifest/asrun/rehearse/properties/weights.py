@@ -1,7 +1,7 @@
 """Tests that the loss weighs each target as one large batch would.
 
-It applies where a step has several micro-batches or ranks, and a cross-entropy that weighs the targets of each
-alike. It changes nothing, and compares the weights, which the loss's gradient gives.
+It applies where a step has several micro-batches or ranks, and a cross-entropy that weighs the targets of
+each alike. It changes nothing, and compares the weights, which the loss's gradient gives.
 """
 
 from typing import NamedTuple
@@ -88,7 +88,8 @@ def run(run: Run) -> Rehearsed:
 def _evenness(parts: list[Part], unit: str) -> Measure:
     light, heavy = min(parts, key=lambda part: part.weight), max(parts, key=lambda part: part.weight)
     broken = (
-        f"a target in a {unit} of {heavy.targets:,} counts {heavy.weight / light.weight:.3g} times as much as one "
+        f"a target in a {unit} of {heavy.targets:,} counts {heavy.weight / light.weight:.3g} "
+        "times as much as one "
         f"in a {unit} of {light.targets:,}, so the weights differ from those of one large batch"
     )
     averaged = [part._replace(weight=1 / part.targets) for part in parts]

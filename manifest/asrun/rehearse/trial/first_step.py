@@ -58,8 +58,10 @@ class FirstStepWatch(Observer):
             tensor = tensor.to_dense() if tensor is not None and tensor.is_sparse else tensor
             into[str(len(into))] = sketch(tensor).tolist() if is_plain(tensor) else []
 
-    def completed(self, model: Any) -> FirstStep:
-        """Finish the row. All ranks must call it."""
+    def completed(self, model: Any, drawn: list[int]) -> FirstStep:
+        """Finish the row, given the indices that this rank has drawn. All ranks must call it."""
+        own = drawn[: len(self.row.examples)]
+        self.row.indices = sorted(each for indices in ranks.of_all(own) for each in indices)
         self.row.examples = sorted(each for examples in ranks.of_all(self.row.examples) for each in examples)
         self.row.ranks = ranks.count()
         paths = {module: path for path, module in model.named_modules()} if model is not None else {}

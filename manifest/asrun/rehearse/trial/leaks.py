@@ -132,7 +132,8 @@ def _other_ids(marks: Any) -> Callable[[Any], Any]:
 
 
 def _other_values(marks: Any) -> Callable[[Any], Any]:
-    """Make an edit that moves each marked value towards another of the tensor's, so that it stays in range."""
+    """Make an edit that moves each marked value towards another of the tensor's, so that it stays in
+    range."""
 
     def edit(values: Any) -> Any:
         others = values.flatten()[noise_like(values.flatten()).argsort()].view(values.shape)

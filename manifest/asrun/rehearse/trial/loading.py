@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,7 +37,7 @@ class Rounds(Watcher):
         self.all: list[Round] = []
         self.latest: Round | None = None
         """The round that gave the latest batch."""
-        self.after_fetch = lambda: None
+        self.after_fetch: Callable[[], None] = lambda: None
 
     def install(self) -> None:
         module = torch.utils.data.dataloader
@@ -94,7 +95,3 @@ def read(loader: Any, indices: Any) -> Any:
     fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
     reader = fetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
     return getattr(fetcher.fetch, "__wrapped__", fetcher.fetch)(reader, indices)
-
-
-def first_indices(loader: Any) -> Any:
-    return next(iter(loader._index_sampler))

@@ -131,7 +131,8 @@ class ModelCalls(Observer):
 
 def _looks_ids_up(call: ModuleCall) -> bool:
     """Tell whether a layer turned rows of whole numbers into a vector for each."""
-    ids, output = call.args[0] if call.args else None, call.output
+    ids: Any = call.args[0] if call.args else None
+    output = call.output
     if not (is_plain(ids) and is_plain(output) and ids.ndim == 2 and is_whole_number(ids)):
         return False
     return bool(ids.numel() and output.is_floating_point() and output.shape[:-1] == ids.shape)

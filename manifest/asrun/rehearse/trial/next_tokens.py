@@ -19,7 +19,8 @@ from asrun.rehearse.trial.run import Run
 from asrun.rehearse.trial.sequences import Layout, layouts, marks
 
 _FEWEST_TARGETS, _LEAST_MATCH = 6, 0.95
-"""So many targets must be tokens of the input, at one offset. A masked language model leaves a tenth in view."""
+"""So many targets must be tokens of the input, at one offset. A masked language model leaves a tenth in
+view."""
 _FURTHEST_AHEAD = 8
 _CUTS = 3
 
@@ -92,7 +93,8 @@ class Head:
         return Cut(row, token, leak, sizes, next(positions, None))
 
     def blind_spot(self, cut: Cut) -> int | None:
-        """Count the tokens between the last that a prediction sees and its target. -1 is the target itself."""
+        """Count the tokens between the last that a prediction sees and its target. -1 is the target
+        itself."""
         return None if cut.first_moved is None else cut.first_moved + self.offset - cut.token - 1
 
 

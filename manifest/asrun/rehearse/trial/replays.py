@@ -193,7 +193,7 @@ def first_to_differ(
 ) -> Any:
     """Find the first module whose output differs between two replays, in the part that `part_of` picks."""
     usual: dict[Place, Any] = {}
-    differing = []
+    differing: list[Any] = []
 
     def part(ended: ModuleCall) -> Any:
         output = next(tensors_in(ended.output), None)

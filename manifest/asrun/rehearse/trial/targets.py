@@ -81,7 +81,8 @@ def _scored_rows(gradient: Any) -> tuple[Any, int, Callable[[Any], Any]]:
 def behind_a_fused_head(gradient: Any, states: Any, call: ModelCall) -> Targets | None:
     """Read the targets from the states that a head turns into a loss without ever giving its scores.
 
-    There the gradient points from the target's row of the head to the mean of its rows under the probabilities.
+    There the gradient points from the target's row of the head to the mean of its rows under the
+    probabilities.
     """
     rows, count, pick = _scored_rows(gradient)
     picked, lengths = pick(gradient), pick(gradient).norm(dim=-1)
@@ -100,7 +101,8 @@ def behind_a_fused_head(gradient: Any, states: Any, call: ModelCall) -> Targets 
 
 
 def _heads(call: ModelCall, width: int) -> Iterator[tuple[Any, Any]]:
-    """Yield the weights and biases that could turn states into scores of the input's tokens, the last first."""
+    """Yield the weights and biases that could turn states into scores of the input's tokens, the last
+    first."""
     embeddings = [getattr(stream.place.module, "weight", None) for stream in call.token_streams]
     sizes = {len(weight) for weight in embeddings if weight is not None}
     seen = set()

@@ -54,7 +54,7 @@ def mapped(value: Any, change: Callable[[Any], Any], depth: int = _DEEPEST) -> A
     if any(
         isinstance(item, (torch.Tensor, list, Mapping)) for item in getattr(value, "__dict__", {}).values()
     ):
-        other = object.__new__(type(value)) if type(value).__new__ is object.__new__ else copy.copy(value)
+        other = copy.copy(value)
         vars(other).update({name: mapped(item, change, depth - 1) for name, item in vars(value).items()})
         return other
     return value

@@ -6,7 +6,10 @@ from collections.abc import Iterable
 _FAST_ATTENTION = r"sdpa?|flash|flex|xformers|fa\d|fused|efficient|cudnn|triton"
 _PLAIN_ATTENTION = r"eager|math|naive|manual|vanilla|reference|plain|native|disabled"
 _OPERATIONS = r"ce|cross_?entropy|loss|linear|kernels?|attn|attention|\w*norm|mlp|softmax|\w*glu|rope|ops?"
-_KERNELS = rf"flash\w*|sdpa|xformers|liger|triton|cut_cross_entropy|(fused|chunked)_({_OPERATIONS})|use_(fused|kernels?)$"
+_KERNELS = (
+    r"flash\w*|sdpa|xformers|liger|triton|cut_cross_entropy"
+    rf"|(fused|chunked)_({_OPERATIONS})|use_(fused|kernels?)$"
+)
 
 
 def is_a_fast_attention(value: object) -> bool:

@@ -3,5 +3,6 @@
 IDS = {
     "model": "causal labels_shifted documents_apart rows_apart padding_ignored terms_train",
     "data": "dataset_unchanged draws_fresh ranks_differ every_row_fed evaluation_repeats",
-    "equivalences": "same_recomputed same_attention same_kernels same_compiled same_weights same_as_one_batch",
+    "equivalences": "same_recomputed same_attention same_kernels same_compiled same_weights "
+    "same_as_one_batch",
 }

@@ -10,8 +10,8 @@ class _OfTheData(RehearsalCheck, frozen=True):
 
 
 class DatasetUnchanged(_OfTheData, frozen=True):
-    """Reading the same examples again with the same random draws gives the same batch, or else leaves the data
-    that the dataset stores as it was. It is a warning where each epoch's workers read a fresh copy.
+    """Reading the same examples again with the same random draws gives the same batch, or else leaves the
+    data that the dataset stores as it was. It is a warning where each epoch's workers read a fresh copy.
     """
 
     id = "dataset_unchanged"
@@ -33,7 +33,8 @@ class DrawsFresh(_OfTheData, frozen=True):
     cannot_see = "Draws that begin to repeat after the second epoch."
     next_step = (
         "Seed each of the dataset's generators from `get_worker_info().seed` in `worker_init_fn`, split a "
-        "streamed dataset by `get_worker_info().id`, call the sampler's `set_epoch`, and seed torch only once."
+        "streamed dataset by `get_worker_info().id`, call the sampler's `set_epoch`, and seed "
+        "torch only once."
     )
 
 
@@ -51,8 +52,8 @@ class RanksDiffer(_OfTheData, frozen=True):
 
 
 class EveryRowFed(_OfTheData, frozen=True):
-    """No row of the training set is left out of every epoch by the samplers of all ranks, unless another loader
-    takes it. Such rows are a warning.
+    """No row of the training set is left out of every epoch by the samplers of all ranks, unless another
+    loader takes it. Such rows are a warning.
     """
 
     id = "every_row_fed"

@@ -25,7 +25,8 @@ class SameRecomputed(_Equivalence, frozen=True):
 
 
 class SameAttention(_Equivalence, frozen=True):
-    """With dropout off, the first gradient is the same under eager attention as under the configured backend."""
+    """With dropout off, the first gradient is the same under eager attention as under the configured
+    backend."""
 
     id = "same_attention"
     settings = ("attn_implementation",)
@@ -69,7 +70,8 @@ class SameWeights(_Equivalence, frozen=True):
         "A loss other than cross-entropy, and one that weighs the targets of a micro-batch unequally."
     )
     next_step = (
-        "Sum the loss over each micro-batch, and divide by the number of targets in the whole step on all ranks. "
+        "Sum the loss over each micro-batch, and divide by the number of targets in the whole "
+        "step on all ranks. "
         "Under Trainer, that number is `num_items_in_batch`."
     )
 
@@ -85,4 +87,7 @@ class SameAsOneBatch(_Equivalence, frozen=True):
         "A loss that depends on how a step's rows are split, or that gathers from other ranks wrongly."
     )
     cannot_see = "A batch size that no flag or config key sets, and a batch that one device cannot hold."
-    next_step = "Check how the loss is averaged, and the order and the gradient of whatever is gathered from other ranks."
+    next_step = (
+        "Check how the loss is averaged, and the order and the gradient of whatever is "
+        "gathered from other ranks."
+    )

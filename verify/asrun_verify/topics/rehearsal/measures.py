@@ -60,7 +60,7 @@ class RehearsalCheck(Check[Rehearsed], frozen=True):
         size = f" by {_share(first.difference)}, where rounding explains {_share(self.tolerance(first))}"
         parts = [
             first.broken + size * self.is_relative,
-            evidence.module and f"it first appears in {evidence.module}",
+            evidence.module and f"it first shows in the output of {evidence.module}",
             evidence.may_be_meant,
         ]
         return Outcome(False, "; ".join(filter(None, parts)), figures=_figures(first))

@@ -14,14 +14,15 @@ class Causal(RehearsalCheck, frozen=True):
     rules_out = "A causal model that sees the token which it must predict."
     cannot_see = "Real-valued targets, and a model whose parts the script calls one by one."
     next_step = (
-        "Look at the named module and at what runs just before it: a causal mask that is missing or replaced, "
+        "Look at the named module and at what runs just before it: a causal mask that is missing "
+        "or replaced, "
         "a convolution that is padded on both sides, or a statistic that is taken over time."
     )
 
 
 class LabelsShifted(RehearsalCheck, frozen=True):
-    """In a causal model, the last token that a prediction sees is the one just before its target. A model with
-    a head for the next token may have others for later ones.
+    """In a causal model, the last token that a prediction sees is the one just before its target. A model
+    with a head for the next token may have others for later ones.
     """
 
     id = "labels_shifted"
@@ -35,8 +36,8 @@ class LabelsShifted(RehearsalCheck, frozen=True):
 
 
 class DocumentsApart(RehearsalCheck, frozen=True):
-    """Where a row holds several documents, as its positions, its lengths or its mask show, changing one leaves
-    the scored predictions of the others as they were.
+    """Where a row holds several documents, as its positions, its lengths or its mask show, changing one
+    leaves the scored predictions of the others as they were.
     """
 
     id = "documents_apart"
@@ -51,8 +52,8 @@ class DocumentsApart(RehearsalCheck, frozen=True):
 
 class RowsApart(RehearsalCheck, frozen=True):
     """Changing one row of a batch leaves the last layers' outputs for the other rows as they were. A change
-    that is gone in evaluation mode, as with batch norm and mixup, or that comes only through a discrete choice,
-    does not count. A difference is a warning.
+    that is gone in evaluation mode, as with batch norm and mixup, or that comes only through a discrete
+    choice, does not count. A difference is a warning.
     """
 
     id = "rows_apart"
@@ -63,8 +64,8 @@ class RowsApart(RehearsalCheck, frozen=True):
 
 
 class PaddingIgnored(RehearsalCheck, frozen=True):
-    """A padded row gives the same result as that row with its padding cut off, and the loss reads nothing from
-    the padding. A difference is a warning.
+    """A padded row gives the same result as that row with its padding cut off, and the loss reads nothing
+    from the padding. A difference is a warning.
     """
 
     id = "padding_ignored"

@@ -2,7 +2,7 @@
 
 1. The first step runs with dropout off, and is described for comparison with other trials, which end there.
 2. After the third step, or the last of a shorter training, the model and the data are tested.
-3. The epoch is cut short, so that the script evaluates and begins another. Those are tested, and the trial ends.
+3. The epoch is cut short, so that the script evaluates and begins another. Those are tested too.
 """
 
 import os
@@ -74,7 +74,8 @@ class Director(Watcher):
         return [OtherRounding()] if self._order.rehearsal == "rounded" else []
 
     def _compile_nothing(self) -> None:
-        """Run compiled code and fused layers as they are written, so that the calls of modules can be seen."""
+        """Run compiled code and fused layers as they are written, so that the calls of modules can be
+        seen."""
         compiling.before_first(lambda: torch.compiler.set_stance("force_eager"))
         torch.backends.mha.set_fastpath_enabled(False)
 
@@ -147,7 +148,8 @@ class Director(Watcher):
             self.finish()
 
     def _after_the_first(self, training: TrainingState) -> None:
-        row = self.first.completed(training.model())
+        drawn = [index for each in self._rounds.trained_on for index in each.indices]
+        row = self.first.completed(training.model(), drawn)
         for each in requests.with_defaults(training.requests).requests:
             with suppress(Exception):
                 row.fields.append(each.field())

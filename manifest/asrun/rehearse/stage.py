@@ -16,7 +16,7 @@ def set_up(order: Order) -> None:
     SESSION.set_up(SESSION.frameworks, _probes)
 
     def begin(_torch: ModuleType) -> None:
-        from asrun.rehearse.trial.director import Director
+        from asrun.rehearse.director import Director
 
         director = SESSION.watcher(Director)
         director.begin(order)
@@ -27,6 +27,6 @@ def set_up(order: Order) -> None:
 
 def _probes() -> "list[type[Probe]]":
     from asrun.capture.writer import RequestWriter
-    from asrun.rehearse.trial.director import RehearsalProbe
+    from asrun.rehearse.director import RehearsalProbe
 
     return [RequestWriter, RehearsalProbe]
