@@ -36,7 +36,7 @@ def test_a_generator_that_workers_copy_is_found_beside_one_that_they_do_not():
         ("own_generator --num_workers=1", 1, "draws_fresh", ""),
         (f"streamed {WORKERS}", 1, "draws_fresh", ""),
         ("distributed_sampler,no_set_epoch", 1, "draws_fresh", ""),
-        (f"edited_in_place {WORKERS}", 1, "", "dataset_unchanged"),
+        (f"edited_in_place {WORKERS}", 1, "", "dataset_unchanged evaluation_repeats"),
         ("no_eval_mode", 1, "", "evaluation_repeats"),
         ("dropout_always", 1, "", "evaluation_repeats"),
         ("unsplit,plain_data", 2, "ranks_differ", ""),
@@ -55,7 +55,7 @@ def test_a_fault_in_another_form(words, ranks, broken, doubtful):
         (f"own_generator,seeded_by_index {WORKERS}", 1, DATA),
         ("views_in_turn,plain_data", 1, "dataset_unchanged"),
         (f"streamed,split_stream {WORKERS}", 1, "draws_fresh"),
-        ("plain_data", 2, f"{DATA} ranks_differ same_weights same_as_one_batch"),
+        ("plain_data", 2, f"{DATA} ranks_differ same_as_one_batch"),
         ("no_loader,batch_norm", 2, "ranks_differ"),
     ],
 )

@@ -45,7 +45,7 @@ def test_labels_that_are_shifted_twice_are_an_error():
     [
         ("never_shifted", "labels_shifted", ""),
         ("never_shifted,bf16,calls_forward", "labels_shifted", ""),
-        ("centred_convolution,bf16,unsteady", "causal", "padding_ignored"),
+        ("centred_convolution,bf16,unsteady", "causal", ""),
         ("normalised_over_time", "causal", "padding_ignored"),
         ("packed,no_borders", "documents_apart", ""),
         ("packed,causal_convolution,bf16", "documents_apart", ""),

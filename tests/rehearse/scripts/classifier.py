@@ -39,7 +39,7 @@ class Clips(data.Dataset):
         )
         if has("edited_in_place"):
             clip *= 0.9
-        if has("views_in_turn"):
+        if has("views_in_turn") and len(self) == 100:
             self.reads[index] += 1
             clip = clip * (1 + self.reads[index] / 100)
         if has("seeded_by_index"):

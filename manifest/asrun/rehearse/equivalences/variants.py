@@ -72,7 +72,7 @@ def compared(
         raise CannotTest(f"{change} the first step has other examples")
     if first.draws != other.draws:
         raise DoesNotApply(f"{change} the model makes other random draws, even with dropout off")
-    if variant.keeps_batches and first.operations == other.operations:
+    if variant.keeps_batches and (first.operations, first.gradients) == (other.operations, other.gradients):
         raise DoesNotApply(f"{change} the same operations run")
     if not any(map(any, first.gradients.values())):
         raise CannotTest("the optimizer's first step was given no gradient that asrun can read")

@@ -138,9 +138,13 @@ def _round(ended: ModuleCall) -> None:
 
 def _disturb(ended: ModuleCall) -> None:
     """Break the property on purpose, by letting each position take in its neighbours."""
-    output = ended.output
-    if ended.is_layer and isinstance(output, torch.Tensor) and output.ndim > 2 and output.is_floating_point():
-        ended.output = (output + output.roll(1, 1) + output.roll(-1, 1)) / 2
+
+    def mixed(output: Any) -> Any:
+        is_a_sequence = output.ndim > 2 and output.is_floating_point()
+        return (output + output.roll(1, 1) + output.roll(-1, 1)) / 2 if is_a_sequence else output
+
+    if ended.is_layer:
+        ended.output = mapped(ended.output, mixed)
 
 
 def _filled_otherwise(padded: Padded) -> tuple[Measure, Any]:

@@ -6,8 +6,10 @@ each alike. It changes nothing, and compares the weights, which the loss's gradi
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from asrun.capture import requests
-from asrun.rehearse.results import DoesNotApply
+from asrun.rehearse.results import DoesNotApply, differs
 from asrun.rehearse.trial.run import Run, Watch
 from asrun_schema.probe_evidence.rehearsal import Measure, Rehearsed
 from asrun_verify.values.numbers import count
@@ -73,7 +75,6 @@ def run(run: Run) -> Rehearsed:
         raise DoesNotApply("the loss is not one cross-entropy whose weights can be read")
     if any(part.spread > _ALIKE for parts in readable for part in parts):
         raise DoesNotApply("the targets of one micro-batch have different weights, which a design has chosen")
-    run.design.weights_are_known = True
     unit = "micro-batch" if len(readable[0]) > len(by_rank) else "rank"
     measures = [_evenness(parts, unit) for parts in readable]
     configured = count(requests.value_of("gradient_accumulation_steps", run.training.requests)) or 1
@@ -82,7 +83,11 @@ def run(run: Run) -> Rehearsed:
         measures += [_scale(parts, configured, len(by_rank)) for parts in whole]
     worst = max(measures, key=lambda measure: measure.difference - 5 * measure.noise)
     control = max(measure.control for measure in measures)
-    return Rehearsed(ID, [Measure(measures[0].held, worst.broken, worst.difference, worst.noise, control)])
+    measure = Measure(measures[0].held, worst.broken, worst.difference, worst.noise, control)
+    if not differs(ID, replace(measure, difference=max(control, worst.difference))):
+        raise DoesNotApply(f"each {unit} has about the same number of targets")
+    run.design.weights_are_known = True
+    return Rehearsed(ID, [measure])
 
 
 def _evenness(parts: list[Part], unit: str) -> Measure:
