@@ -1,4 +1,4 @@
-"""Writes docs/commands.md, docs/python.md and docs/glossary.md from the code.
+"""Writes commands.md, python.md and glossary.md in docs/reference from the code.
 
 python docs/make_references.py
 """
@@ -127,7 +127,8 @@ def python_page() -> str:
     things = {name: getattr(asrun, name) for name in asrun.__all__}
     names = sorted(things, key=lambda name: (inspect.ismodule(things[name]), inspect.isclass(things[name])))
     index = ", ".join(f"[`{name}`](#asrun{name.lower()})" for name in names)
-    parts = ["# Python interface", f"{GENERATED} [Recording by hand](recording.md) shows it in use.", index]
+    preface = f"{GENERATED} [Recording by hand](../guides/recording.md) shows it in use."
+    parts = ["# Python interface", preface, index]
     return "\n\n".join([*parts, *(part for name in names for part in entry(f"asrun.{name}", things[name]))])
 
 
@@ -135,4 +136,4 @@ PAGES = {"commands.md": commands_page, "python.md": python_page, "glossary.md": 
 
 if __name__ == "__main__":
     for file, page in PAGES.items():
-        Path(__file__).with_name(file).write_text(page() + "\n", "utf-8")
+        (Path(__file__).parent / "reference" / file).write_text(page() + "\n", "utf-8")

@@ -1,4 +1,7 @@
-"""Writes docs/settings.md from the installed libraries and asrun's tables. Needs the `train` extra."""
+"""Writes docs/reference/settings.md from the installed libraries and asrun's tables.
+
+It needs the `train` extra.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -89,4 +92,4 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("settings.md").write_text(page(), "utf-8")
+    (Path(__file__).parent / "reference/settings.md").write_text(page(), "utf-8")

@@ -1,4 +1,4 @@
-"""Mutation-tests the checks and the verdict logic, in a copy of the tree. See docs/testing.md.
+"""Mutation-tests the checks and the verdict logic, in a copy of the tree. See docs/guides/testing.md.
 
 cosmic-ray makes the mutants. Each is run against only the tests that reach its line, in a forked process.
 """

@@ -72,8 +72,8 @@ def test_an_unknown_code_suggests_the_nearest():
 
 
 def test_the_reference_page_is_that_of_the_checks():
-    assert (ROOT / "docs/checks.md").read_text("utf-8") == manifest("explain").output, (
-        "run manifest explain > docs/checks.md"
+    assert (ROOT / "docs/reference/checks.md").read_text("utf-8") == manifest("explain").output, (
+        "run manifest explain > docs/reference/checks.md"
     )
 
 

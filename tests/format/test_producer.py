@@ -1,4 +1,4 @@
-"""A producer that follows docs/format.md, and uses nothing of asrun."""
+"""A producer that follows docs/reference/format.md, and uses nothing of asrun."""
 
 import hashlib
 import json
@@ -12,7 +12,9 @@ from runs import ROOT, verdicts
 
 @pytest.mark.parametrize(("rate", "verdict"), [("0.001", "confirmed"), ("0.002", "contradicted")])
 def test_the_pages_own_examples_make_a_run(here, rate, verdict):
-    document, rows = re.findall(r"```json\n(.*?)```", (ROOT / "docs/format.md").read_text("utf-8"), re.DOTALL)
+    document, rows = re.findall(
+        r"```json\n(.*?)```", (ROOT / "docs/reference/format.md").read_text("utf-8"), re.DOTALL
+    )
     contents = {"b": b"weights", "a": b"", "provenance/a1/p0.jsonl": rows.replace("0.001", rate).encode()}
     files = []
     for path, data in contents.items():

@@ -77,7 +77,7 @@ def test_the_action_installs_itself(here):
 @needs_ci
 def test_actionlint_accepts_the_recipe_and_the_steps(here):
     """actionlint reads an action's inputs and outputs but not its steps, so those are put into a workflow."""
-    (recipe,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/pipelines.md").read_text(), re.DOTALL)
+    (recipe,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/pipelines.md").read_text(), re.DOTALL)
     inputs = {name: {"type": "string"} for name in ACTION["inputs"]}
     outputs = {name: each["value"] for name, each in ACTION["outputs"].items()}
     job = {"runs-on": "ubuntu-latest", "outputs": outputs, "steps": ACTION["runs"]["steps"]}

@@ -17,7 +17,8 @@ PAGES = runpy.run_path(str(ROOT / "docs/make_references.py"))["PAGES"]
 
 @pytest.mark.parametrize("file", PAGES)
 def test_a_generated_page_is_up_to_date(file):
-    assert (ROOT / "docs" / file).read_text("utf-8") == PAGES[file]() + "\n", "run docs/make_references.py"
+    committed = (ROOT / "docs/reference" / file).read_text("utf-8")
+    assert committed == PAGES[file]() + "\n", "run docs/make_references.py"
 
 
 def unknown(words):

@@ -12,7 +12,7 @@ from asrun_verify.errors import Unobserved
 from asrun_verify.topics.replay.evidence import note_origin, replay_of
 from asrun_verify.topics.replay.shift import Point, Shift, fit, log_odds, typical
 
-# docs/replay.md has the measurements that these limits come from.
+# docs/guides/replay.md has the measurements that these limits come from.
 ROUNDING = {16: 0.4, 8: 0.6, 0: 3.0}
 """By the fewest bits of a weight, the furthest that rounding is taken to move an output, in log-odds."""
 FURTHEST_CONFIRMED = 1.0
