@@ -16,9 +16,9 @@ SIZES = {
     **dict.fromkeys(["num_hidden_layers", "encoder_layers", "decoder_layers", "num_decoder_layers"], 2),
     **dict.fromkeys(["num_attention_heads", "encoder_attention_heads", "decoder_attention_heads"], 4),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
-    **{"num_key_value_heads": 2, "head_dim": 8, "d_kv": 8, "num_experts_per_tok": 2, "rotary_dim": 4},
-    **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1},
-    **{"image_size": 16, "patch_size": 4, "sliding_window": 6},
+    "num_key_value_heads": 2, "head_dim": 8, "d_kv": 8, "num_experts_per_tok": 2, "rotary_dim": 4,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1,
+    "image_size": 16, "patch_size": 4, "sliding_window": 6,
 }
 CLASSES = {
     "causal": transformers.AutoModelForCausalLM,

@@ -6,7 +6,6 @@ must not be the same in another worker or epoch.
 """
 
 import functools
-import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,7 +29,8 @@ ID = "draws_fresh"
 _READS, _EXAMPLES, _WORKERS = 6, 2, 2
 _FEWEST_DISTINCT = 5
 """With fewer outcomes than this among the reads, as of a flip, two workers might agree by chance."""
-_CHANCE = 1e-9
+_ORDER, _FEWEST_IN_ORDER = 32, 12
+"""So many indices of two epochs are compared. Fewer than the second number might be the same by chance."""
 
 
 class Reads(msgspec.Struct):
@@ -169,11 +169,12 @@ def _compared(first: Reads, second: Reads, between: str) -> Iterator[Compared]:
 
 def _of_the_order(run: Run) -> Iterator[Compared]:
     for first, second in combinations(run.rounds.trained_on[:2], 2):
-        common, total = min(len(first.indices), len(second.indices)), first.use.examples or 1
-        is_beyond_chance = common * math.log(max(1, total - common)) > -math.log(_CHANCE)
-        if first.use.order == second.use.order == "random" and is_beyond_chance:
-            is_same = first.indices[:common] == second.indices[:common]
-            yield Compared("in the first two epochs", "the sampler drew the same order" if is_same else None)
+        if first.use.order == second.use.order == "random":
+            one, other = first.first_indices(_ORDER), second.first_indices(_ORDER)
+            if min(len(set(one)), len(set(other))) >= _FEWEST_IN_ORDER:
+                yield Compared(
+                    "in the first two epochs", "the sampler drew the same order" if one == other else None
+                )
 
 
 def _of_the_model(watch: Draws) -> Iterator[Compared]:

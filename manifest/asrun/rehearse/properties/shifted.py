@@ -53,7 +53,8 @@ def _has_earlier(head: Head, cut: Cut) -> bool:
 def _design_behind(head: Head, blind: int) -> str | None:
     if blind > 1:
         return "a model may be meant to look that far ahead"
-    model, classes = head.scene.call.module, head.prediction.shape[head.layout.class_axis]
+    assert head.prediction.targets
+    model, classes = head.scene.call.module, head.prediction.targets.count_classes
     embeddings = {stream.place.module for stream in head.scene.call.streams}
     others = (module._parameters.get("weight") for module in model.modules() if module not in embeddings)
     widths = [weight.shape[1] for weight in others if weight is not None and weight.shape[:-1] == (classes,)]

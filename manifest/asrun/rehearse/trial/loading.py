@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -27,6 +28,19 @@ class Round:
     is_cut: bool = False
     indices: list[int] = field(default_factory=list)
     """The examples that its sampler has drawn."""
+    sampler: Iterator[Any] = field(default_factory=lambda: iter(()))
+    """What it is still to draw."""
+
+    def note(self, indices: Any) -> None:
+        self.indices += (
+            [index for index in indices if type(index) is int] if isinstance(indices, list) else []
+        )
+
+    def first_indices(self, count: int) -> list[int]:
+        """Return the round's first indices. It may draw ahead, so the round must be of no further use."""
+        for indices in islice(self.sampler, max(0, count - len(self.indices))):
+            self.note(indices)
+        return self.indices[:count]
 
 
 class Rounds(Watcher):
@@ -58,8 +72,9 @@ class Rounds(Watcher):
         @functools.wraps(draw)
         def drawing(batches: Any) -> Any:
             indices = draw(batches)
-            if (current := self._round_of(batches)) and isinstance(indices, list):
-                current.indices += [index for index in indices if type(index) is int]
+            if current := self._round_of(batches):
+                current.note(indices)
+                current.sampler = batches._sampler_iter
             return indices
 
         iterator.__next__, iterator._next_index = fetching, drawing

@@ -30,6 +30,7 @@ class Targets(NamedTuple):
     weights: Any
     """The weight in the loss of those whose weight could be read."""
     count_scored: int
+    count_classes: int
     class_axis: int
     is_aligned: bool
     """Whether the result has a row for each token of the input, or for all but one."""
@@ -53,7 +54,7 @@ def of_scores(gradient: Any, scores: Any, call: ModelCall) -> Targets | None:
         if scores is not None and not is_log:
             classes, weights = _with_weights(picked, pick(scores.movedim(axis, -1)), classes, fits)
         is_aligned = _is_aligned(gradient.numel() // gradient.shape[axis], gradient.ndim, call)
-        return Targets(rows[fits], classes[fits], weights, count, axis, is_aligned)
+        return Targets(rows[fits], classes[fits], weights, count, gradient.shape[axis], axis, is_aligned)
     return None
 
 
@@ -96,7 +97,7 @@ def behind_a_fused_head(gradient: Any, states: Any, call: ModelCall) -> Targets 
             is_uncertain = probabilities.gather(1, classes[:, None])[:, 0] < _MOST_CERTAIN
             weights = lengths / apart.gather(1, classes[:, None])[:, 0]
             exact = weights[(best > _SAME_DIRECTION_EXACTLY) & is_uncertain]
-            return Targets(rows[fits], classes[fits], exact, count, 2, True)
+            return Targets(rows[fits], classes[fits], exact, count, len(weight), 2, True)
     return None
 
 
