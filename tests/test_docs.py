@@ -2,12 +2,15 @@
 
 import os
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
+from asrun.commands import main
 from runs import ROOT, python
 
 PAGES = [
@@ -61,6 +64,20 @@ def test_the_examples_run(page, here, tmp_path_factory):
         *scripts,
         env={"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
     )
+
+
+def test_every_command_that_a_page_shows_has_those_options():
+    """This covers the blocks that are not run, because they need a download, a server or a cluster."""
+    scripts = [
+        text for page in PAGES for _, kind, text in BLOCK.findall(page.read_text("utf-8")) if kind == "sh"
+    ]
+    lines = re.findall(r"^manifest (.*)", "".join(scripts).replace("\\\n", ""), re.MULTILINE)
+    assert len(lines) > 50
+    for line in lines:
+        name, *words = shlex.split(line, comments=True)
+        command = main.get_command(click.Context(main), name)
+        assert command, line
+        command.make_parser(click.Context(command)).parse_args(words)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
