@@ -34,10 +34,7 @@ class MomentSum(NamedTuple):
 
 
 class SecondMoments(Check[MomentSum], frozen=True):
-    """Adam's second moments are no larger than gradients clipped at the configured norm could make them.
-
-    At most 64 MiB of them are read: a part that is over the bound puts the whole over it.
-    """
+    """Adam's second moments are no larger than gradients clipped at the configured norm could make them."""
 
     id = "second_moments"
     guard = True
