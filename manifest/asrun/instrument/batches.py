@@ -50,7 +50,8 @@ def _real_positions(batch: dict[str, Array], special: SpecialTokens) -> Array:
     """Mark tokens as True and padding as False. With no attention mask, trailing pad ids are padding."""
     ids, mask = batch["input_ids"], batch.get("attention_mask")
     if mask is not None and mask.shape == ids.shape:
-        return np.asarray((mask != 0) & ~_packing_filler(batch, special))
+        is_packed = "position_ids" in batch and batch["position_ids"].shape == ids.shape
+        return np.asarray((mask != 0) & ~_packing_filler(batch, special) if is_packed else mask != 0)
     if special.pad is None:
         return np.ones(ids.shape, bool)
     filler = ids == special.pad
@@ -65,9 +66,7 @@ def _trailing(marked: Array) -> Array:
 
 def _packing_filler(batch: dict[str, Array], special: SpecialTokens) -> Array:
     """Mark the pad ids that a packer filled a sequence with. They have a mask of one, and position 0."""
-    ids, positions = batch["input_ids"], batch.get("position_ids")
-    if positions is None or positions.shape != ids.shape:
-        return np.zeros(ids.shape, bool)
+    ids, positions = batch["input_ids"], batch["position_ids"]
     return _trailing(((ids == special.pad) & (positions == 0)) | (batch["attention_mask"] == 0))
 
 
@@ -80,12 +79,12 @@ def _items_of(batch: Any) -> Iterable[Any]:
     return batch.values() if isinstance(batch, Mapping) else batch
 
 
-def _tensors_of(batch: Any, depth: int = 0) -> list[Any]:
+def _tensors_of(batch: Any, least_dimensions: int, depth: int = 0) -> list[Any]:
     if isinstance(batch, Tensor):
-        return [batch] if _is_readable(batch) and batch.ndim else []
+        return [batch] if batch.ndim >= least_dimensions and _is_readable(batch) else []
     if not isinstance(batch, (list, tuple, Mapping)) or depth >= 2:
         return []
-    return [found for item in _items_of(batch) for found in _tensors_of(item, depth + 1)]
+    return [found for item in _items_of(batch) for found in _tensors_of(item, least_dimensions, depth + 1)]
 
 
 def _hides_inputs(batch: Any, depth: int = 0) -> bool:
@@ -108,19 +107,21 @@ def _parts_of(batch: Any, depth: int = 0) -> dict[str, dict[str, Any]]:
     if not isinstance(batch, (Mapping, list, tuple)):
         return {}
     items = dict(batch.items() if isinstance(batch, Mapping) else enumerate(batch))
-    tables = [key for key, t in items.items() if isinstance(key, str) and _is_tensor(t) and t.ndim == 2]
-    named = [key for key in tables if "input_ids" in key]
+    if _is_table(items.get("input_ids")):
+        return {"": {key: items[key] for key in _KEYS if key in items and isinstance(items[key], Tensor)}}
+    named = [key for key, t in items.items() if isinstance(key, str) and "input_ids" in key and _is_table(t)]
     parts = {}
-    for key in ["input_ids"] if "input_ids" in named else named:
+    for key in named:
         found = {plain: items.get(key.replace("input_ids", plain)) for plain in _KEYS}
-        parts[key.replace("input_ids", "").strip("_")] = {k: t for k, t in found.items() if _is_tensor(t)}
+        name = key.replace("input_ids", "").strip("_")
+        parts[name] = {plain: t for plain, t in found.items() if isinstance(t, Tensor)}
     for place, item in items.items() if depth < 2 and not named else ():
         parts |= {f"{place} {name}".strip(): part for name, part in _parts_of(item, depth + 1).items()}
     return parts
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor)
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 2
 
 
 def shape_if_flat(batch: Any) -> tuple[int, ...]:
@@ -135,6 +136,10 @@ def shape_if_flat(batch: Any) -> tuple[int, ...]:
             return ()
     shape = () if batch[0].is_nested else batch[0].shape
     return shape if shape and shape[0] else ()
+
+
+def _copied(tensor: Any) -> Any:
+    return (tensor.detach() if tensor.requires_grad else tensor).clone()
 
 
 def _sampled(tensors: list[Any], rows: int) -> list[Any]:
@@ -200,7 +205,7 @@ class BatchPart:
 
     def __init__(self, name: str, tensors: dict[str, Any], special: SpecialTokens) -> None:
         self.name, self._special = name, special
-        self._copy = {key: tensor.detach().clone() for key, tensor in tensors.items() if tensor.ndim < 3}
+        self._copy = {key: _copied(tensor) for key, tensor in tensors.items() if tensor.ndim < 3}
         self.shape = tuple(tensors["input_ids"].shape)
         self.mask_dimensions = getattr(tensors.get("attention_mask"), "ndim", 2)
 
@@ -224,18 +229,22 @@ class Batch:
 
     def __init__(self, inputs: Any, epoch: int, special: SpecialTokens, samples: bool = True) -> None:
         self.epoch = epoch
+        if is_mapping := isinstance(inputs, Mapping):
+            inputs = dict(inputs.items())  # A tokenizer's own mapping runs Python for each item that is read.
         parts = () if shape_if_flat(inputs) else _parts_of(inputs).items()
         self.parts = [BatchPart(*each, special) for each in parts]
         self.has_tokens = bool(self.parts)
-        others = _tensors_of(inputs)
-        if self.parts:
-            others = [tensor for tensor in others if tensor.ndim > 2 and tensor.is_floating_point()][:1]
+        others = _tensors_of(inputs, least_dimensions=3 if self.parts else 1)
+        if self.parts and others:
+            others = [tensor for tensor in others if tensor.is_floating_point()][:1]
         shapes = [part.shape for part in self.parts] or [tuple(t.shape) for t in others[:1] if t.shape[0]]
         self.shape: tuple[int, ...] = shapes[0] if shapes else ()
         """The shape of its main tensor, which is empty if it has none."""
         self.size = sum(map(math.prod, shapes))
-        self.sampled = _sampled(others, self.shape[0]) if samples and shapes and self.shape[0] else []
-        self.keys = list(inputs) if isinstance(inputs, Mapping) else []
+        self.sampled = (
+            _sampled(others, self.shape[0]) if samples and others and shapes and self.shape[0] else []
+        )
+        self.keys = list(inputs) if is_mapping else []
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -259,8 +268,8 @@ class Batch:
         """Digest each example without its padding, so that it has one digest in any batch."""
         digests = _digests(self.sampled, self.shape[0]) if self.sampled else [0] * self.shape[0]
         for part in (part for part in self.parts if part.shape[0] == len(digests)):
-            examples = zip(part.arrays["input_ids"].astype(np.int64), part.real, digests, strict=True)
-            digests = [zlib.crc32(ids[kept].tobytes(), start) for ids, kept, start in examples]
+            ids = part.arrays["input_ids"].astype(np.int64, copy=False)
+            digests = [zlib.crc32(ids[row][part.real[row]], start) for row, start in enumerate(digests)]
         return digests
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from types import FrameType
 from typing import Any
 
-from asrun.instrument.evidence import guarded
+from asrun.instrument.evidence import guarded, record_failure
 from asrun_schema.probe_evidence.base import EvidenceKind
 
 Watch = Generator[None, Any, None]
@@ -36,10 +36,12 @@ def watched(
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         watch = None
-        with guarded(*kinds):
+        try:
             started = probe(*args, **kwargs)
             if started is not None and next(started, started) is None:
                 watch = started
+        except Exception as error:
+            record_failure(kinds, error)
         if watch is None:
             return original(*args, **kwargs)
         try:

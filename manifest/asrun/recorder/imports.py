@@ -15,6 +15,9 @@ from asrun_schema.probe_evidence.inputs import IMPORTED_CODE
 
 _NEVER_COMMITTED = (Owner.ASRUN, Owner.SITE_PACKAGES, Owner.GENERATED)
 """A library's checkout, or one that pip put in the repository, can be a part of the commit."""
+_MOST_MISSES = 8
+"""Python repeats each search that fails here, and accelerate looks for a missing package in every step. So a
+module that was missing this often in the same folders is left to Python, and to `sweep`."""
 
 
 class ImportedFiles:
@@ -24,6 +27,8 @@ class ImportedFiles:
         self.root = os.path.join(launcher.repository or "", "")
         self.commit = launcher.identity.code.commit
         self.blobs: dict[str, list[str]] = {}
+        self.left_to_python: set[str] = set()
+        """The modules that are no longer looked for. If one turns up, it was written since the launch."""
         self._looked_at: set[str] = set()
         self._began = launcher.identity.started
 
@@ -47,7 +52,7 @@ class ImportedFiles:
             if (
                 path.startswith(self.root)
                 and owner_of(path) is not Owner.PYTHON
-                and not (late and os.path.getmtime(path) > self._began)
+                and not (late and name not in self.left_to_python and os.path.getmtime(path) > self._began)
             ):
                 with open(path, "rb") as source:
                     blobs = git.blob_ids(source.read(), self.commit)
@@ -78,12 +83,24 @@ class _Watcher:
     def __init__(self) -> None:
         self.sources: ImportedFiles | None = None
         self.after_import: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self._misses: dict[str, tuple[list[str], int]] = {}
+        """For each module that was not found, where it was last looked for, and how often there."""
+
+    def invalidate_caches(self) -> None:
+        """Look for every module again. Python calls this for a program that has written or installed one."""
+        self._misses.clear()
 
     def install(self) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        folders = list(sys.path if path is None else path)
+        searched, misses = self._misses.get(name, (None, 0))
+        if searched != folders:
+            misses = 0
+        elif misses >= _MOST_MISSES and name not in self.after_import:
+            return None
         finders = list(sys.meta_path)
         for finder in finders[finders.index(self) + 1 :] if self in finders else ():
             if not hasattr(finder, "find_spec"):
@@ -94,6 +111,9 @@ class _Watcher:
                 if name in self.after_import:
                     _call_after(spec, self.after_import[name])
                 return spec
+        self._misses[name] = folders, misses + 1
+        if self.sources and misses + 1 >= _MOST_MISSES:
+            self.sources.left_to_python.add(name)
         return None
 
 

@@ -23,7 +23,7 @@ _REFERENCE = re.compile(r"\{.*\}|%\(\w+\)")
 
 def is_config(document: Any) -> bool:
     """Tell whether a document has a user-set key. Most of the JSON that a run loads is data."""
-    if not isinstance(document, dict) or len(document) > _MOST_KEYS:
+    if not isinstance(document, dict) or not 0 < len(document) <= _MOST_KEYS:
         return False
     reads = config_reads()
     return not (

@@ -26,6 +26,8 @@ from asrun_schema.probe_evidence.training import Plan
 if TYPE_CHECKING:
     from asrun.instrument.training import Training
 
+_FOLLOWED = frozenset(name for name in vars(TrainerFollower) if name.startswith("on_"))
+
 
 class Trainers(Watcher):
     """Gives each call of `Trainer.train` a follower, and passes Trainer's events on to it."""
@@ -77,8 +79,9 @@ class Trainers(Watcher):
                 self._last_trainings[trainer] = weakref.ref(follower.training)
 
     def _event(self, handler: Any, event: str, _args: Any, state: Any, control: Any, **details: Any) -> None:
-        if (follower := self._followers.get(handler)) and (react := getattr(follower, event, None)):
-            react(state, control, **{key: details[key] for key in ("logs", "metrics") if key in details})
+        if event in _FOLLOWED and (follower := self._followers.get(handler)):
+            given = details and {key: details[key] for key in ("logs", "metrics") if key in details}
+            getattr(follower, event)(state, control, **given)
 
     def _evaluation_loop(self, trainer: Any, dataloader: Any, *args: Any, **options: Any) -> Watch:
         """Watch an evaluation that runs inside `train`, or after it on the trainer that trained last."""

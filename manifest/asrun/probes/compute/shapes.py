@@ -106,6 +106,8 @@ class ShapeProbe(Probe):
 
     def on_batch(self, batch: Batch) -> None:
         self._needed &= not batch.has_tokens
+        if not self._needed:
+            self.training.stop_sending(self.on_batch)
 
     def on_sampled_backward(self, losses: list[Any]) -> None:
         training = self.training

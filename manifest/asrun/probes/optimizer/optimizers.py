@@ -55,7 +55,10 @@ class _LearningRates:
 
     def note(self, group: _Group, rate: float) -> None:
         group.now = rate if math.isfinite(rate) else None
-        group.low, group.high = min(group.low, rate), max(group.high, rate)
+        if rate < group.low:
+            group.low = rate
+        if rate > group.high:
+            group.high = rate
         if group in self._tracked:
             self.now = [each.now for each in self._tracked]
 
@@ -114,7 +117,7 @@ class LearningRateProbe(Probe):
             own.choose(groups)
         for group in own.live:
             if type(rate := groups[group.index].get("lr")) is not float or rate != group.now:
-                own.note(group, _rate(rate))
+                own.note(group, rate if type(rate) is float else _rate(rate))
         # A second optimizer, as in a GAN, may update after the step has ended, and so before the next one.
         if own is self._first or not self.training.learning_rates:
             self.training.learning_rates = own.now

@@ -8,7 +8,7 @@ from asrun.instrument.evidence import emit, guarded
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
 from asrun.probes.tokens.templates import TemplateRenderer, squeezed
-from asrun.probes.tokens.token_counts import texts_of
+from asrun.probes.tokens.texts import texts_of
 from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
 from asrun_schema.probe_evidence.training import Ending
 from asrun_schema.values import Content
@@ -45,7 +45,7 @@ class TemplateProbe(Probe):
         waiting, self._waiting = self._waiting, []
         if not self._has_looked:
             self._look_at_template(has_tokens=bool(waiting))
-        for ids, _ in (text for batch in waiting for text in texts_of(batch.parts[0])):
+        for ids, _ in texts_of(batch.parts[0] for batch in waiting):
             if self._has_seen_enough():
                 break
             self._add(ids)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,95 +10,83 @@ import numpy as np
 from asrun.instrument.batches import IGNORED, Array, Batch, BatchPart, SpecialTokens
 from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
+from asrun.probes.tokens.texts import Texts, joined_texts
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
 
 
-def _labels(batch: dict[str, Array]) -> Array | None:
-    """Return labels that line up with the ids, if the batch has any."""
-    ids = batch["input_ids"]
-    if "shift_labels" in batch and batch["shift_labels"].shape == ids.shape:
-        return np.concatenate([np.full_like(ids[:, :1], IGNORED), batch["shift_labels"][:, :-1]], axis=1)
-    if "labels" not in batch and batch.get("completion_mask", ids[:0]).shape == ids.shape:
-        return np.where(batch["completion_mask"] != 0, ids, IGNORED)
-    return batch["labels"] if "labels" in batch and batch["labels"].shape == ids.shape else None
+def _marked(values: Array) -> int:
+    return int(np.count_nonzero(values))
 
 
-def _spans(batch: dict[str, Array], row: int, real: Array) -> Iterator[Array]:
-    """Yield the positions of each text in a row. Packing restarts the position ids, or numbers the mask."""
-    places = np.flatnonzero(real)
-    starts = np.zeros(len(places), bool)
-    if batch.get("position_ids", real).shape == batch["input_ids"].shape:
-        starts |= batch["position_ids"][row, places] == 0
-    if batch.get("attention_mask", real).shape == batch["input_ids"].shape:
-        starts[1:] |= np.diff(batch["attention_mask"][row, places].astype(np.int64)) != 0
-    starts[:1] = False
-    yield from (span for span in np.split(places, np.flatnonzero(starts)) if len(span))
-
-
-def texts_of(part: BatchPart) -> Iterator[tuple[Array, Array | None]]:
-    """Yield the ids and the labels of each text, packed or not."""
-    ids, labels = part.arrays["input_ids"], _labels(part.arrays)
-    for row in range(len(ids)):
-        for span in _spans(part.arrays, row, part.real[row]):
-            yield ids[row, span], None if labels is None else labels[row, span]
-
-
-def _count(batch: dict[str, Array], real: Array, special: SpecialTokens, seq2seq: bool, into: Tokens) -> None:
-    """Add a batch's rows, padding and texts to the counts. `real` marks the tokens that are not padding."""
-    ids, labels = batch["input_ids"], None if seq2seq else _labels(batch)
-    into.rows += len(ids)
-    into.tokens += int(real.sum())
-    into.unknown += 0 if special.unknown is None else int((real & (ids == special.unknown)).sum())
+def _count(texts: Texts, special: SpecialTokens, seq2seq: bool, into: Tokens) -> None:
+    """Add the rows, the padding and the texts of some batches to the counts."""
+    padded, has_labels = texts.padded, texts.labels is not None and not seq2seq
+    ids, real = padded["input_ids"], padded["real"]
+    into.rows += texts.rows
+    into.tokens += len(texts.ids)
+    into.padding += len(ids) - len(texts.ids)
+    into.unknown += 0 if special.unknown is None else _marked(texts.ids == special.unknown)
     if special.size and ids.size:
         into.beyond_vocabulary = max(into.beyond_vocabulary, int(ids.max()) + 1 - special.size)
-    into.padding += int(real.size - real.sum())
-    if labels is not None and special.pad is not None:
-        into.padding_supervised += int((~real & (labels == special.pad) & (ids == special.pad)).sum())
-    has_mask = batch.get("attention_mask", real[:0]).shape == ids.shape
-    for row in range(len(ids)):
-        spans = list(_spans(batch, row, real[row]))
-        into.packed_rows += len(spans) > 1
-        into.packed_under_mask += bool(
-            len(spans) > 1 and has_mask and batch["attention_mask"][row].max() == 1
-        )
-        for index, span in enumerate(spans):
-            _count_text(ids[row, span], special, into)
-            if labels is not None:
-                into.boundaries_supervised += bool(index and labels[row, span[0]] != IGNORED)
-                _count_loss(ids[row, span], labels[row, span], special, into)
-    if seq2seq and batch.get("labels", real[0]).ndim == 2:
-        _count_targets(batch["labels"], special, into)
+    if has_labels and special.pad is not None:
+        into.padding_supervised += _marked(~real & (padded["labels"] == special.pad) & (ids == special.pad))
+    if len(texts.ids):
+        is_end = _is_among(texts.ids, special.ends.tolist())
+        _count_packing(texts, into)
+        _count_edges(texts, is_end, special, into)
+        if has_labels:
+            _count_loss(texts, is_end, into)
 
 
-def _count_text(ids: Array, special: SpecialTokens, into: Tokens) -> None:
-    """Count how one text begins and ends, and keep its length if no text was longer."""
-    into.texts += 1
-    prefixed = int(ids[0]) in special.starts
-    into.prefixed += prefixed
-    into.unprefixed += bool(special.starts and not prefixed)
-    into.doubled_prefix += bool(prefixed and len(ids) > 2 and ids[1] == ids[0] != ids[2])
-    into.ends_in_eos += bool((ids[-2:, None] == special.ends).any())
-    into.end_unknown += not special.ends.size
-    longest = max(into.lengths, default=0)
-    if len(ids) >= longest:
-        into.lengths = {len(ids): into.lengths.get(len(ids), 0) + 1}
+def _is_among(ids: Array, wanted: Iterable[int | None]) -> Array:
+    found = np.zeros(ids.shape, bool)
+    for each in wanted:
+        found |= ids == each
+    return found
 
 
-def _count_loss(ids: Array, labels: Array, special: SpecialTokens, into: Tokens) -> None:
-    """Count the tokens of one text that carry loss, and whether its prompt and its end token do."""
-    kept = labels != IGNORED
-    own = bool((labels[kept] == ids[kept]).all())
-    predicted = kept[1:] if own else kept
-    into.eligible += len(predicted)
-    into.supervised += int(predicted.sum())
-    into.without_loss += not predicted.any()
-    if own and predicted.any():
-        ends = (ids[1:, None] == special.ends).any(axis=1)
-        into.causal += 1
-        into.prompt_masked += not predicted[0]
-        into.end_supervised += bool((ends & predicted).any())
-        into.end_masked += bool((ends[1:] & ~predicted[1:] & predicted[:-1] & ~ends[:-1]).any())
+def _count_packing(texts: Texts, into: Tokens) -> None:
+    """Count the rows that hold several texts, and those of them whose attention mask is a plain one."""
+    packed = np.flatnonzero(np.bincount(texts.row_of_text) > 1)
+    into.packed_rows += len(packed)
+    if len(packed) and (mask := texts.padded.get("attention_mask")) is not None:
+        bounds = np.searchsorted(texts.row_of_padded, [packed, packed + 1]).T.tolist()
+        into.packed_under_mask += sum(bool(mask[start:end].max() == 1) for start, end in bounds)
+
+
+def _count_edges(texts: Texts, is_end: Array, special: SpecialTokens, into: Tokens) -> None:
+    """Count how the texts begin and end, and keep their greatest length if no earlier text was longer."""
+    ids, starts, lengths = texts.ids, texts.starts, texts.lengths
+    into.texts += len(starts)
+    prefixed = _is_among(ids[starts], special.starts)
+    into.prefixed += _marked(prefixed)
+    into.unprefixed += _marked(~prefixed) if special.starts else 0
+    at = starts[prefixed & (lengths > 2)]
+    into.doubled_prefix += _marked((ids[at] == ids[at + 1]) & (ids[at] != ids[at + 2]))
+    last = starts + lengths - 1
+    into.ends_in_eos += _marked(is_end[last] | is_end[np.maximum(last - 1, starts)])
+    into.end_unknown += 0 if special.ends.size else len(starts)
+    if (longest := int(lengths.max())) >= max(into.lengths, default=0):
+        into.lengths = {longest: into.lengths.get(longest, 0) + _marked(lengths == longest)}
+
+
+def _count_loss(texts: Texts, is_end: Array, into: Tokens) -> None:
+    """Count the tokens that carry loss, and the texts whose prompt and whose end token do."""
+    starts, predicted = texts.starts, np.asarray(texts.labels != IGNORED)
+    into.boundaries_supervised += _marked(predicted[starts[1:]] & (np.diff(texts.row_of_text) == 0))
+    own = ~texts.have(predicted & (texts.labels != texts.ids))
+    predicted[starts[own]] = False  # Where the labels are the ids, nothing predicts a text's first token.
+    has_loss = texts.have(predicted)
+    into.eligible += len(predicted) - _marked(own)
+    into.supervised += _marked(predicted)
+    into.without_loss += _marked(~has_loss)
+    causal = own & has_loss
+    into.causal += _marked(causal)
+    into.prompt_masked += _marked(~predicted[starts[causal] + 1])
+    into.end_supervised += _marked(causal & texts.have(is_end & predicted))
+    follows_loss = np.roll(predicted & ~is_end, 1) & ~texts.is_first
+    into.end_masked += _marked(causal & texts.have(is_end & ~predicted & follows_loss))
 
 
 def _count_targets(labels: Array, special: SpecialTokens, into: Tokens) -> None:
@@ -147,13 +135,19 @@ class TokenProbe(Probe):
 
     def on_read(self) -> None:
         waiting, self._waiting = self._waiting, []
+        parts, special = [part for batch in waiting for part in batch.parts], self.training.special_tokens
+        for texts in joined_texts(parts):
+            _count(texts, special, self._seq2seq, self._tokens)
+        for part in parts if self._seq2seq else ():
+            if (labels := part.arrays.get("labels")) is not None and labels.ndim == 2:
+                _count_targets(labels, special, self._tokens)
         for batch in waiting:
-            for part in batch.parts:
-                _count(part.arrays, part.real, self.training.special_tokens, self._seq2seq, self._tokens)
             if len(batch.parts) > 1 or "prompt" in batch.parts[0].name:
                 self._note_parts(batch.parts)
-            elif (real := batch.real).size and real[:, 0].all() != real[:, -1].all():
-                self._sides.add("right" if real[:, 0].all() else "left")
+            elif (real := batch.real).size:
+                is_left_full, is_right_full = all(real[:, 0].tolist()), all(real[:, -1].tolist())
+                if is_left_full != is_right_full:
+                    self._sides.add("right" if is_left_full else "left")
 
     def _note_parts(self, parts: list[BatchPart]) -> None:
         """Note the longest text of each part, such as prompt and completion.

@@ -18,7 +18,7 @@ from asrun.probes.randomness import undisturbed
 from asrun.probes.tokens.data_roles import DataRoles
 from asrun.probes.tokens.roles import Render, RoleFinder, published
 from asrun.probes.tokens.templates import TemplateRenderer, squeezed
-from asrun.probes.tokens.token_counts import texts_of
+from asrun.probes.tokens.texts import texts_of
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import NamedTemplate, OtherRoles, Turns
 from asrun_schema.values import Content
@@ -88,7 +88,7 @@ class TurnProbe(Probe):
             vars(self).pop("_encoder", None)
         for batch in waiting if self._marker or self._roles else ():
             for part in batch.parts if self._roles else batch.parts[:1]:
-                for ids, labels in texts_of(part):
+                for ids, labels in texts_of([part]):
                     self._add(ids, labels, counts_turns=part is batch.parts[0])
 
     def on_report(self, moment: Moment) -> None:
