@@ -15,8 +15,11 @@ def _leave_word(name: str, text: str) -> None:
 
 def _record() -> None:
     try:
-        from asrun.install import install
-        from asrun.recorder.spool import SpoolFolder
+        from asrun.recorder.garbage import without_collections
+
+        with without_collections():
+            from asrun.install import install
+            from asrun.recorder.spool import SpoolFolder
 
         spool_folder = SpoolFolder.inherited()
         if spool_folder and spool_folder.launcher.wraps:

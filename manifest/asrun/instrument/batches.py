@@ -71,20 +71,25 @@ def _packing_filler(batch: dict[str, Array], special: SpecialTokens) -> Array:
 
 
 def _is_readable(tensor: Any) -> bool:
-    is_listed = tensor.layout is torch.sparse_coo and tensor.ndim == tensor.sparse_dim() == 2
-    return type(tensor) is Tensor and not tensor.is_nested and (tensor.layout is torch.strided or is_listed)
+    if type(tensor) is not Tensor or tensor.is_nested:
+        return False
+    layout = tensor.layout
+    return layout is torch.strided or (layout is torch.sparse_coo and tensor.ndim == tensor.sparse_dim() == 2)
 
 
 def _items_of(batch: Any) -> Iterable[Any]:
-    return batch.values() if isinstance(batch, Mapping) else batch
+    return batch if isinstance(batch, (list, tuple)) else batch.values()
 
 
-def _tensors_of(batch: Any, least_dimensions: int, depth: int = 0) -> list[Any]:
-    if isinstance(batch, Tensor):
-        return [batch] if batch.ndim >= least_dimensions and _is_readable(batch) else []
-    if not isinstance(batch, (list, tuple, Mapping)) or depth >= 2:
-        return []
-    return [found for item in _items_of(batch) for found in _tensors_of(item, least_dimensions, depth + 1)]
+def _tensors_of(items: Iterable[Any], least_dimensions: int, depth: int = 0) -> list[Any]:
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            if item.ndim >= least_dimensions and _is_readable(item):
+                found.append(item)
+        elif depth < 2 and isinstance(item, (list, tuple, Mapping)):
+            found += _tensors_of(_items_of(item), least_dimensions, depth + 1)
+    return found
 
 
 def _hides_inputs(batch: Any, depth: int = 0) -> bool:
@@ -229,12 +234,15 @@ class Batch:
 
     def __init__(self, inputs: Any, epoch: int, special: SpecialTokens, samples: bool = True) -> None:
         self.epoch = epoch
-        if is_mapping := isinstance(inputs, Mapping):
-            inputs = dict(inputs.items())  # A tokenizer's own mapping runs Python for each item that is read.
-        parts = () if shape_if_flat(inputs) else _parts_of(inputs).items()
-        self.parts = [BatchPart(*each, special) for each in parts]
+        self.parts: list[BatchPart] = []
+        self.keys: list[Any] = []
+        if not shape_if_flat(inputs):
+            if isinstance(inputs, Mapping):
+                inputs = dict(inputs.items())  # A tokenizer's own mapping runs Python at each look-up.
+                self.keys = list(inputs)
+            self.parts = [BatchPart(*each, special) for each in _parts_of(inputs).items()]
         self.has_tokens = bool(self.parts)
-        others = _tensors_of(inputs, least_dimensions=3 if self.parts else 1)
+        others = _tensors_of([inputs], least_dimensions=3 if self.parts else 1)
         if self.parts and others:
             others = [tensor for tensor in others if tensor.is_floating_point()][:1]
         shapes = [part.shape for part in self.parts] or [tuple(t.shape) for t in others[:1] if t.shape[0]]
@@ -244,7 +252,6 @@ class Batch:
         self.sampled = (
             _sampled(others, self.shape[0]) if samples and others and shapes and self.shape[0] else []
         )
-        self.keys = list(inputs) if is_mapping else []
 
     @property
     def arrays(self) -> dict[str, Array]:

@@ -1,14 +1,13 @@
 """Prints a fault as soon as no later step can clear it, and stops the run under `--fail-fast`."""
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
 from time import monotonic
 
+from asrun.recorder.garbage import without_collections
 from asrun.recorder.journal import Journal, warn
 from asrun.recorder.spool import STOP, SpoolFolder, spool_folders_for
 from asrun_verify.values.scrubbing import publishable
@@ -68,7 +67,7 @@ class EarlyVerdict:
         if not (own := self._spool_folder):
             return
         began, self._has_given_up = monotonic(), True  # If judging raises, it is not tried again.
-        with _without_collections():
+        with without_collections():
             faults = [each for each in final_faults(own) if (each.code, each.field) not in self._printed]
         seconds = monotonic() - began
         self._seconds, self._has_given_up = self._seconds + seconds, seconds > _LONGEST_PAUSE
@@ -85,18 +84,6 @@ class EarlyVerdict:
     def stop_if_told(self) -> None:
         if self._spool_folder and self.fails_fast and os.path.exists(self._spool_folder.path / STOP):
             raise SystemExit("asrun: stopped by --fail-fast")
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Keep the block from setting off a full garbage collection, which would take longer than the block."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _tell_all_to_stop(own: SpoolFolder) -> None:

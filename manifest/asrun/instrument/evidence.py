@@ -50,7 +50,10 @@ def emit(evidence: ProbeEvidence, where: str = "") -> None:
 
 def record_effective(setting: str, value: Any, where: str) -> None:
     """Record, once for each value, a setting as the object that does the work has it."""
-    value, current = plain_data(value, setting), log()
+    current = log()
+    if type(value) in (str, bool, int) and (current.stamp.id, setting, repr(value)) in _effective_values:
+        return  # Reports and sampled steps repeat their values, which need not be made fit to publish again.
+    value = plain_data(value, setting)
     key = current.stamp.id, setting, repr(value)
     if key in _effective_values:
         return

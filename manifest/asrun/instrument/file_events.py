@@ -79,6 +79,8 @@ def _audit(name: str, args: tuple[Any, ...]) -> None:
 
 
 def _tell(event: Event, args: tuple[Any, ...]) -> None:
+    if event == "read" and type(args[0]) is str and args[0].endswith(".pyc"):
+        return  # Importing the training libraries reads thousands of these, and none is an input.
     if args[0] is None:  # As in `os.listdir()`.
         args = (os.curdir, *args[1:])
     if isinstance(args[0], PATH_TYPES):  # A descriptor was first opened by its path.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from asrun.instrument.evidence import log
 from asrun.instrument.registry import Framework, Hook
 from asrun.recorder import journal
+from asrun.recorder.garbage import without_collections
 from asrun_schema.probe_evidence.training import Ending, Plan
 
 if TYPE_CHECKING:
@@ -67,7 +68,8 @@ class Session:
 
     def load(self) -> None:
         """Import now what would otherwise hold up the first steps."""
-        with suppress(Exception):  # `begin` imports the same, and its failure is recorded.
+        # `begin` imports the same, and its failure is recorded.
+        with suppress(Exception), without_collections():
             import_module("asrun.instrument.training")
             self._load_probes()
 

@@ -99,6 +99,8 @@ def resolve(ref: CheckRef) -> Check[Any]:
         raise Unobserved(
             f"version {ref.version} of the check {ref.id!r} is not one that this asrun knows (known: {have})"
         )
+    if not ref.params and not kind.__struct_fields__:
+        return kind()  # Converting would first evaluate all of the class's annotations.
     try:
         check: Check[Any] = msgspec.convert(unpack(ref.params), kind)
     except (msgspec.ValidationError, ValueError) as error:

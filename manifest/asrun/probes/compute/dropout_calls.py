@@ -95,7 +95,8 @@ class DropoutCalls:
 
 def _generator_states() -> list[Any]:
     """Read the state of each default generator. They are kept on the host, so this waits for no device."""
-    states = [random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2]]  # type: ignore[index]
+    of_numpy: Any = np.random.get_state()
+    states = [random.getstate(), of_numpy[1].tobytes(), of_numpy[2]]
     states.append(torch.get_rng_state().numpy().tobytes())
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         states += [generator.get_offset() for generator in torch.cuda.default_generators]
