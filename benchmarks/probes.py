@@ -46,7 +46,7 @@ class Clock:
                 self.leave()
 
         guarded.__enter__, guarded.__exit__ = lambda _: self.enter(), left  # type: ignore[method-assign, assignment]
-        for name in ("send", "before_backward", "before_update", "after_update"):
+        for name in ("send", "start", "feed", "end_step", "before_backward", "before_update", "after_update"):
             setattr(Training, name, self.timed(getattr(Training, name)))
 
     def timed(self, method: Any) -> Any:

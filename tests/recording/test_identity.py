@@ -79,6 +79,22 @@ def test_an_untracked_import_contradicts_and_an_ignored_one_does_not(here, commi
     assert train(here)[0].ok
 
 
+@pytest.mark.parametrize("afterwards", ["", "importlib.invalidate_caches()"])
+@pytest.mark.parametrize("misses", [1, 50])
+def test_a_module_that_is_written_after_it_was_missed_is_an_untracked_import(here, misses, afterwards):
+    polling = f"""
+import importlib.util
+for _ in range({misses}):
+    assert importlib.util.find_spec("late") is None
+open("late.py", "w").close()
+os.utime(".", (0, 0))  # Python lists a folder again only if its time has changed.
+{afterwards}
+import late
+"""
+    repository(here, train=TRAIN.replace("import model", polling))
+    assert "late.py (untracked)" in train(here)[0].findings[0].message
+
+
 WHEEL = {
     "acme/__init__.py": "",
     "acme-1.dist-info/METADATA": "Name: acme\nVersion: 1",

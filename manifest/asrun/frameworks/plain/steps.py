@@ -220,9 +220,8 @@ class StepHooks(Watcher):
             if training is None:
                 return
             # Lightning and L-BFGS run the backward pass inside the step's closure.
-            has_gradients = not (
-                (kwargs or len(args) > 1) and any(map(callable, (*args[1:], *kwargs.values())))
-            )
+            may_have_closure = kwargs or len(args) > 2 or (len(args) == 2 and args[1] is not None)
+            has_gradients = not (may_have_closure and any(map(callable, (*args[1:], *kwargs.values()))))
             is_repeated = self._is_updating(optimizer) if self._updating else False
             self._updating.append((optimizer, has_gradients))
             if not is_repeated:

@@ -24,8 +24,13 @@ def _labels(batch: dict[str, Array]) -> Array | None:
 def _columns(part: BatchPart) -> dict[str, Array]:
     """Return those arrays of a part that have one value for each of its ids."""
     arrays = part.arrays
-    found = arrays | {"labels": _labels(arrays), "real": part.real}
-    return {key: each for key, each in found.items() if each is not None and each.shape == part.shape}
+    found = {"input_ids": arrays["input_ids"], "real": part.real}
+    if (labels := _labels(arrays)) is not None:
+        found["labels"] = labels
+    for key in ("attention_mask", "position_ids"):
+        if key in arrays and arrays[key].shape == part.shape:
+            found[key] = arrays[key]
+    return found
 
 
 class Texts:
