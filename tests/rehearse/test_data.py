@@ -37,6 +37,7 @@ def test_a_generator_that_workers_copy_is_found_beside_one_that_they_do_not():
         (f"streamed {WORKERS}", 1, "draws_fresh", ""),
         ("distributed_sampler,no_set_epoch", 1, "draws_fresh", ""),
         (f"edited_in_place {WORKERS}", 1, "", "dataset_unchanged evaluation_repeats"),
+        ("mixed_with_recent", 1, "", "dataset_unchanged"),
         ("no_eval_mode", 1, "", "evaluation_repeats"),
         ("dropout_always", 1, "", "evaluation_repeats"),
         ("unsplit,plain_data", 2, "ranks_differ", ""),

@@ -182,6 +182,8 @@ class Design(TraceRow):
     """Whether an index may give another example each time."""
     weights_are_known: bool = False
     """Whether the targets' weights have shown how the micro-batches are averaged."""
+    scores_padding: bool = False
+    """Whether the loss reads a position that is masked, and so has nothing to attend to."""
     has_own_masks: bool = False
     """Whether the script packs documents or builds attention masks, which may suit one backend only."""
 

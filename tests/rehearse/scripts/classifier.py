@@ -27,6 +27,7 @@ class Clips(data.Dataset):
         self.clips = [torch.randn(length, 6) for length in torch.randint(3, 12, (count,))]
         self.noise, self.epoch, self.generator = noise, 0, np.random.default_rng(0)
         self.reads, self.cache = np.zeros(count, int), {}
+        self.recent = torch.zeros(6)
 
     def __len__(self):
         return len(self.clips)
@@ -42,6 +43,9 @@ class Clips(data.Dataset):
         if has("views_in_turn") and len(self) == 100:
             self.reads[index] += 1
             clip = clip * (1 + self.reads[index] / 100)
+        if has("mixed_with_recent") and len(self) == 100:
+            self.recent.mul_(0.9).add_(clip.mean(0))
+            clip = clip + 0.1 * self.recent
         if has("seeded_by_index"):
             self.generator = np.random.default_rng([self.epoch, index])
         if self.noise:

@@ -84,6 +84,8 @@ class Decoder(nn.Module):
         allowed = (document[:, :, None] == document[:, None]).tril()
         for block in self.blocks:
             states = self._through(block, states, allowed)
+        if has("head_outside"):
+            return None, states
         if has("both_ways"):
             return self.head(states), self.second_head(self.backwards(words.flip(1))[0].flip(1))
         return self.head(states), states
@@ -125,6 +127,9 @@ def example():
     shift = 0 if has("never_shifted") or has("shifts_its_input") else 1
     shift += has("shifted_twice") + has("only_far_head")
     labels = [F.pad(ids[shift:], (0, shift), value=-100) for ids in documents]
+    if has("corrects"):
+        labels = [ids.clone() for ids in documents]
+        documents = [ids.masked_fill(torch.rand(len(ids)) < 0.05, 1) for ids in documents]
     return torch.cat(documents), torch.cat([*map(torch.arange, lengths)]), torch.cat(labels)
 
 
@@ -136,6 +141,7 @@ def collate(rows):
 def loss_of(ids, positions, labels, targets):
     with torch.autocast("cpu", enabled=has("bf16")):
         logits, other = model.forward(ids, positions) if has("calls_forward") else model(ids, positions)
+    logits = model.head(other) if logits is None else logits
     loss = F.cross_entropy(logits.float().mT, labels, reduction="sum")
     if has("means_averaged") or has("undivided"):
         loss = loss / (labels != -100).sum() / (1 if has("undivided") else args.gradient_accumulation_steps)

@@ -20,7 +20,7 @@ sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "nu
 config = transformers.LlamaConfig(
     vocab_size=len(WORDS), pad_token_id=0, eos_token_id=1, bos_token_id=None, **sizes
 )
-model = transformers.AutoModelForCausalLM.from_config(config)
+model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
 if has("sees_ahead"):
     model.model.layers[1].mlp.register_forward_hook(
         lambda _, given, output: output + 0.1 * given[0].roll(-1, 1)
@@ -96,7 +96,15 @@ def lightning():
 
     def loader(**more):
         def collate(texts):
-            return dict(tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False))
+            return dict(
+                tokenizer(
+                    texts,
+                    padding=True,
+                    padding_side="left" if has("left") else "right",
+                    return_tensors="pt",
+                    return_token_type_ids=False,
+                )
+            )
 
         return torch.utils.data.DataLoader([text() for _ in range(64)], 4, collate_fn=collate, **more)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from asrun.rehearse.results import DoesNotApply, differs
 from asrun.rehearse.trial.leaks import with_running_statistics
+from asrun.rehearse.trial.model_calls import Stream
 from asrun.rehearse.trial.module_calls import ModuleCall, Place
 from asrun.rehearse.trial.next_tokens import Cut, Head, heads_of
 from asrun.rehearse.trial.replays import replay
@@ -30,12 +31,17 @@ def run(run: Run) -> Rehearsed:
     if not leaking:
         return max(results, key=lambda result: result.measures[0].control)
     head, result = leaking[0]
-    if any(
-        other.stream.place != head.stream.place and not r.module
-        for other, r in zip(heads, results, strict=True)
-    ):
-        result.may_be_meant = "the tokens also enter by another way that is causal, as in an autoencoder"
+    others = [each for each in head.scene.call.token_streams if _is_another_input(head, each)]
+    if any(all(stream.place != each.stream.place for each, _ in leaking) for stream in others):
+        result.may_be_meant = "the model has a second input of tokens, as the decoder of an autoencoder has"
     return result
+
+
+def _is_another_input(head: Head, stream: Stream) -> bool:
+    """Tell whether a stream holds tokens of the same vocabulary as the head's, and about as many."""
+    sizes = {getattr(each.place.module, "num_embeddings", None) for each in (stream, head.stream)}
+    lengths = zip(stream.ids.shape, head.stream.ids.shape, strict=True)
+    return len(sizes) == 1 and all(abs(first - second) <= 2 for first, second in lengths)
 
 
 def _of_head(run: Run, head: Head) -> Rehearsed:

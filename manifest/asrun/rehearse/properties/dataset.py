@@ -5,6 +5,7 @@ after other reads of it. If the two differ, it looks for the stored data that ha
 """
 
 import math
+import multiprocessing
 import zlib
 from typing import Any
 
@@ -20,13 +21,15 @@ from asrun_schema.probe_evidence.rehearsal import Measure, Rehearsed
 
 ID = "dataset_unchanged"
 _READS_BETWEEN = 3
+_LONGEST_READ = 120
 
 
 def run(run: Run) -> Rehearsed:
     loader = run.loader()
     if is_streamed(loader):
         raise DoesNotApply("the dataset is streamed")
-    indices = next(iter(loader._index_sampler))
+    batches = iter(loader._index_sampler)
+    indices = next(batches)
     read(loader, indices)  # The first read may fill a cache.
     held = "reading a batch again with the same random draws gave the same batch"
     broken = (
@@ -42,9 +45,47 @@ def run(run: Run) -> Rehearsed:
     measures.append(
         Measure("each read of an example differs, and leaves the stored data as it was", "", changed, 0, 1)
     )
-    has_copies = loader.num_workers and not loader.persistent_workers
-    doubt = "each epoch's workers begin with a fresh copy, unless the data is in shared memory"
-    return Rehearsed(ID, measures, may_be_meant=doubt if has_copies else None)
+    return Rehearsed(ID, measures, may_be_meant=_design_behind(loader, indices, next(batches, indices)))
+
+
+def _design_behind(loader: Any, indices: Any, others: Any) -> str | None:
+    """Say why the change may do no harm, or may be a state of the dataset and no edit of an example."""
+    if loader.num_workers and not loader.persistent_workers:
+        return "each epoch's workers begin with a fresh copy, unless the data is in shared memory"
+    alone, afterwards = (_in_a_copy(loader, [indices] * times, others) for times in (0, _READS_BETWEEN))
+    if alone is None or alone != afterwards:
+        return "reading them also changes what other examples give, as a buffer of recent examples would"
+    return None
+
+
+def _in_a_copy(loader: Any, before: list[Any], indices: Any) -> str | None:
+    """Digest a batch as a copy of this process reads it, after some others and with the draws of now."""
+
+    def digest_after() -> str:
+        torch.set_num_threads(1)  # The threads of the original do not come along.
+        with generators.put_back(generators.used_by(loader.dataset, loader.collate_fn)):
+            for each in before:
+                read(loader, each)
+        return digest(read(loader, indices))
+
+    # A fork reseeds Python's own generator.
+    draws = generators.Saved(generators.shared()[:1])
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def answer() -> None:
+        draws.restore()
+        sender.send(digest_after())
+
+    copy = context.Process(target=answer, daemon=True)
+    copy.start()
+    sender.close()
+    try:
+        return str(receiver.recv()) if receiver.poll(_LONGEST_READ) else None
+    except EOFError:
+        return None
+    finally:
+        copy.kill()
 
 
 def _has_changed(loader: Any, indices: Any) -> bool:

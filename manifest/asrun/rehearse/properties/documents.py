@@ -10,20 +10,25 @@ from typing import Any, NamedTuple
 
 import torch
 
+from asrun.capture import requests
 from asrun.instrument.evidence import has_effective
 from asrun.rehearse.results import DoesNotApply, differs
 from asrun.rehearse.trial.leaks import Baseline, Leak, Region, with_running_statistics
 from asrun.rehearse.trial.model_calls import ModelCall, Stream
 from asrun.rehearse.trial.module_calls import Place
+from asrun.rehearse.trial.next_tokens import heads_of
 from asrun.rehearse.trial.predictions import Scene
 from asrun.rehearse.trial.replays import Setup
 from asrun.rehearse.trial.run import Run
 from asrun.rehearse.trial.sequences import layouts, marks, part_of_row
 from asrun.rehearse.trial.tensors import is_whole_number
 from asrun_schema.probe_evidence.rehearsal import Rehearsed
+from asrun_verify.settings.naming.kernels import speaks_of_packing
 
 ID = "documents_apart"
 _SHORTEST = 2
+_LEAST_COUNTED = 3
+"""Positions count up at least this far. Smaller numbers may be tags or the types of tokens."""
 
 
 class Borders(NamedTuple):
@@ -83,9 +88,28 @@ def _of_a_row(run: Run, scene: Scene, stream: Stream, borders: Borders) -> Rehea
         without = leak.under(in_evaluation_mode=statistics).sizes()
         measures.append(without.saying(f"{change} reaches the others only through batch statistics", ""))
     module = leak.first_module(lambda output: part_of_row(output, size, row, slice(start, None)))
-    is_asked = has_effective("packing_isolates")
-    doubt = "the framework keeps documents apart only when it is asked to" if is_asked else borders.doubt
-    return Rehearsed(ID, measures, module=run.name_of(module, scene.call.module), may_be_meant=doubt)
+    name = run.name_of(module, scene.call.module)
+    return Rehearsed(ID, measures, module=name, may_be_meant=_design_behind(run, scene, borders))
+
+
+def _design_behind(run: Run, scene: Scene, borders: Borders) -> str | None:
+    """Say why the parts of the row may be meant to reach each other, unless the run says that it packs
+    them."""
+    if has_effective("packing_isolates"):
+        return "the framework keeps documents apart only when it is asked to"
+    typed = (
+        each for each in requests.with_defaults(run.training.requests).requests if each.origin != "default"
+    )
+    if any(each.value and speaks_of_packing(each.setting or each.name) for each in typed):
+        return None
+    try:
+        head = heads_of(run)[0]
+    except DoesNotApply:
+        return borders.doubt or "they may be the parts of one example, since the model is not causal"
+    # Nobody would leave a part's first token untrained if it were to follow from the part before.
+    scored, last = head.layout.scored(head.prediction), borders.starts[0] - 1
+    is_parted = head.scene is scene and scored[borders.row, :last].any() and not scored[borders.row, last]
+    return None if is_parted else borders.doubt
 
 
 def _borders(call: ModelCall, stream: Stream) -> Iterator[Borders]:
@@ -111,6 +135,8 @@ def _of_positions(rows: list[list[int]]) -> Iterator[Borders]:
     """Find positions that count up from one value, and go back to it. Padding may hold any small value."""
     first = min(map(min, rows))
     starts = []
+    if max(map(max, rows)) < first + _LEAST_COUNTED:
+        return
     for row in rows:
         steps = list(pairwise(row))
         if first > 2 or not all(b == a + 1 or b <= 2 for a, b in steps):

@@ -118,7 +118,8 @@ def _by_index(fetch: Any, fetcher: Any, indices: Any) -> tuple[Any, dict[str, st
         with generators.put_back(used):
             reads = [(digest(fetch(fixed)), *map(generators.digest_of, used)) for _ in range(_READS)]
         series = zip(names, zip(*reads, strict=True), strict=True)
-        found = {name: digest(each) for name, each in series if len(set(each)) >= _FEWEST_DISTINCT}
+        if len({batch for batch, *_ in reads}) > 1:  # Or else the draws only serve something such as a log.
+            found = {name: digest(each) for name, each in series if len(set(each)) >= _FEWEST_DISTINCT}
     return fetch(indices), found
 
 

@@ -72,11 +72,18 @@ def run(run: Run) -> Rehearsed:
     if not found:
         raise DoesNotApply("no row of the latest batches is padded")
     padded = max(found, key=lambda each: each.cut)
+    run.design.scores_padding = any(map(_scores_padding_before_it, found))
     try:
         measure, module = _cut_off(padded)
     except (RuntimeError, ValueError, IndexError, AssertionError, TypeError):
         measure, module = _filled_otherwise(padded)
     return Rehearsed(ID, [measure], module=run.name_of(module, padded.scene.call.module))
+
+
+def _scores_padding_before_it(padded: Padded) -> bool:
+    by_position = (each for each in padded.scene.predictions if len(each.shape) == 3)
+    rows = (each.scored[padded.row] for each in by_position if each.shape[:2] == padded.size)
+    return padded.is_masked and any(row[: padded.kept.start].any() for row in rows)
 
 
 def _cut_off(padded: Padded) -> tuple[Measure, Any]:

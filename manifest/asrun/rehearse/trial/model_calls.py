@@ -23,11 +23,13 @@ class Stream(NamedTuple):
 
     @property
     def is_positions(self) -> bool:
-        """Tell whether the ids only count, or are the same in all rows, and so are no content."""
+        """Tell whether the ids only count, give distances or are the same in all rows, and so are no
+        content."""
         ids = self.ids
         is_counting = ((ids.diff() == 1) | (ids[:, 1:] <= ids[:, :1])).all() and int(ids[:, 0].max()) <= 2
         is_alike = min(ids.shape) > 1 and ((ids == ids[:1]).all() or (ids == ids[:, :1]).all())
-        return bool(is_counting or is_alike or len(ids.unique()) < 2)
+        is_relative = min(ids.shape) > 2 and (ids[1:, 1:] == ids[:-1, :-1]).all()
+        return bool(is_counting or is_alike or is_relative or len(ids.unique()) < 2)
 
 
 class Result(NamedTuple):

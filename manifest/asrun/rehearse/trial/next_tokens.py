@@ -138,20 +138,16 @@ def _offsets(prediction: Prediction, stream: Stream, layout: Layout) -> Iterator
     places = torch.unravel_index(read.to(ids.device), layout.grid)
     rows, positions = places[1 - layout.time_axis], places[layout.time_axis]
     missing = ids.shape[1] - layout.length
-    for offset in dict.fromkeys(
-        start + step for start in (0, missing) for step in (1, 0, *range(2, _FURTHEST_AHEAD))
-    ):
+    scored = layout.scored(prediction).to(ids.device)
+    steps = (1, 0, *range(2, _FURTHEST_AHEAD))
+    for step, offset in dict.fromkeys((step, start + step) for start in (0, missing) for step in steps):
         inside = (positions + offset >= 0) & (positions + offset < ids.shape[1])
-        targets = classes.to(ids.device)[inside]
-        if len(targets) >= _FEWEST_TARGETS and len(targets.unique()) > 1:
-            tokens = ids[rows[inside], positions[inside] + offset]
-            # Where a row or a document ends, the input has no more of it, and holds one value instead.
-            others = tokens[tokens != targets]
-            at_ends = (
-                min(int(others.bincount().max()), len(targets) // 3)
-                if len(others) and others.min() >= 0
-                else 0
-            )
-            matching = len(targets) - len(others)
-            if matching >= _FEWEST_TARGETS - 1 and matching >= _LEAST_MATCH * (len(targets) - at_ends):
-                yield matching / len(targets), offset
+        row, position, targets = rows[inside], positions[inside], classes.to(ids.device)[inside]
+        matches = ids[row, position + offset] == targets
+        # Where a row or a document ends, the input may lack the last targets.
+        goes_on = torch.nn.functional.pad(scored, (0, step))[row, position + step]
+        # A model that corrects its input has most of its targets at their own positions too.
+        least = _LEAST_MATCH if step else 1
+        if len(targets[matches].unique()) > 1 and int(matches.sum()) >= _FEWEST_TARGETS:
+            share = float(matches[matches | goes_on].float().mean())
+            yield from [(float(matches.float().mean()), offset)] * (share >= least)

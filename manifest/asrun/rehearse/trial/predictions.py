@@ -1,5 +1,6 @@
 """Finds what the loss reads of the model's results, from the gradient that the backward pass gives them."""
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -87,9 +88,25 @@ class BackwardPass:
             found.targets = of_scores(gradient, value, result.call)
         has_targets = any(each.targets and each.targets.is_aligned for each in [found, *scene.predictions])
         if result.place == result.call.last_states and not has_targets and value is not None:
-            found.targets = behind_a_fused_head(gradient, value, result.call) or found.targets
+            outside = self._of_a_head_outside(gradient)
+            found.targets = outside or behind_a_fused_head(gradient, value, result.call) or found.targets
         if result.is_returned or is_last or found.targets:
             scene.predictions.append(found)
+
+    def _of_a_head_outside(self, gradient: Any) -> Targets | None:
+        """Find the targets of a head that the script calls itself, on each position of these states."""
+        for scene in self._scenes.values():
+            layers = [each for each in scene.call.module.modules() if each._parameters]
+            if all(isinstance(each, (torch.nn.Linear, torch.nn.LayerNorm)) for each in layers):
+                for each in scene.predictions:
+                    is_by_position = math.prod(each.shape[:-1]) == math.prod(gradient.shape[:-1])
+                    if (
+                        each.targets
+                        and is_by_position
+                        and each.shape[:-1] in (gradient.shape[:-1], each.shape[:1])
+                    ):
+                        return each.targets._replace(class_axis=2, is_aligned=True)
+        return None
 
     def end(self) -> None:
         """Let go of the graph and of the results' values."""

@@ -11,7 +11,8 @@ class _OfTheData(RehearsalCheck, frozen=True):
 
 class DatasetUnchanged(_OfTheData, frozen=True):
     """Reading the same examples again with the same random draws gives the same batch, or else leaves the
-    data that the dataset stores as it was. It is a warning where each epoch's workers read a fresh copy.
+    data that the dataset stores as it was. It is a warning where the reads also change other examples, as
+    with a buffer of recent ones, or where each epoch's workers read a fresh copy.
     """
 
     id = "dataset_unchanged"
