@@ -42,7 +42,7 @@ def blocks(page):
 
 def as_a_case(page):
     return pytest.param(
-        page, id=page.name, marks=[pytest.mark.slow] * (page.name in ("ablate.md", "chain.md"))
+        page, id=page.name, marks=[pytest.mark.slow] * (page.name in ("ablate.md", "rehearse.md", "chain.md"))
     )
 
 

@@ -34,6 +34,7 @@ def test_each_fault_of_a_decoder_is_shown_with_its_experiment_and_its_module():
     assert found.verdicts["gradient_accumulation_steps"] == "unobserved"
 
 
+@pytest.mark.slow
 def test_labels_that_are_shifted_twice_are_an_error():
     found = rehearse("decoder.py --with=shifted_twice").require(broken="labels_shifted")
     assert found.observed("labels_shifted").endswith("the labels are shifted twice")
