@@ -45,6 +45,7 @@ def test_trl_with_its_fused_head(words, held, broken):
     ("words", "held", "broken", "doubtful"),
     [
         ("", f"{CAUSAL} padding_ignored evaluation_repeats draws_fresh same_attention", "", ""),
+        ("last_logits", f"{CAUSAL} padding_ignored", "", ""),
         ("left", CAUSAL, "", "same_attention"),
         ("two_devices sees_ahead", "ranks_differ every_row_fed", "causal", "same_weights"),
     ],

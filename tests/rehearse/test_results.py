@@ -44,7 +44,7 @@ def test_a_setting_for_memory_only_ran_until_a_rehearsal_has_tested_it():
     record(HEALTHY)
     assert "\n  ran          gradient_checkpointing\n" in manifest("verify", "out").stdout
     rehearse(HEALTHY).require("same_recomputed")
-    assert len(list(Path("out.notes").glob("*.json"))) == 1
+    assert len(list(Path("out.notes").rglob("*.json"))) == 1
     text = manifest("verify", "out").stdout
     assert "\n  confirmed    gradient_checkpointing\n" in text
     assert "  ran  " not in text
@@ -56,7 +56,7 @@ def test_an_error_after_the_run_becomes_one_note_that_fails_it():
     assert verified()[0]["status"] == "pass"
     for _ in range(2):
         rehearse(FAULTY).require(broken="same_recomputed")
-    assert len(list(Path("out.notes").glob("*.json"))) == 1
+    assert len(list(Path("out.notes").rglob("*.json"))) == 1
     assert verified()[1]["gradient_checkpointing"] == "contradicted"
 
 
@@ -84,4 +84,4 @@ def test_a_command_that_does_not_train_cannot_be_judged(source, cause):
     Path("train.py").write_text(source)
     done = manifest("rehearse", "--", sys.executable, "train.py")
     assert done.exit_code == 2
-    assert cause in " ".join(done.stdout.split())
+    assert cause in " ".join(done.output.split())

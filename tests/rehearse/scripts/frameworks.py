@@ -85,6 +85,10 @@ def lightning():
             loss = self.net(
                 **batch, labels=batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
             ).loss
+            if has("last_logits"):
+                logits = self.net(**batch, logits_to_keep=6).logits[:, :-1]
+                labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)[:, -5:]
+                loss = torch.nn.functional.cross_entropy(logits.mT, labels)
             self.log("loss", loss, sync_dist=True)
             return loss
 

@@ -89,6 +89,11 @@ def _scores_padding_before_it(padded: Padded) -> bool:
 def _cut_off(padded: Padded) -> tuple[Measure, Any]:
     call, rows = padded.scene.call, padded.size[0]
     read = {each.place: each for each in padded.scene.predictions if each.shape[0] == rows}
+    # An argument may say how many of the last positions to give, and those are others once the padding is gone.
+    lengths = [each for each in (*call.arguments[0], *call.arguments[1].values()) if type(each) is int]
+    read = {
+        place: each for place, each in read.items() if len(each.shape) < 3 or each.shape[1] not in lengths
+    }
     long, short = padded.setup(padded.alone), padded.setup(padded.without_padding)
     usual, unpadded = replay(call, long, read), replay(call, short, read)
 

@@ -111,7 +111,7 @@ def heads_of(run: Run) -> list[Head]:
 
 
 def _heads(scene: Scene) -> Iterator[Head]:
-    with_targets = [each for each in scene.predictions if each.targets and each.targets.is_aligned]
+    with_targets = [each for each in scene.predictions if each.targets]
     baseline = Baseline(scene.call, Setup(), [each.place for each in with_targets])
     found = set()
     for prediction in with_targets:

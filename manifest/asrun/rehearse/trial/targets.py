@@ -53,7 +53,7 @@ def of_scores(gradient: Any, scores: Any, call: ModelCall) -> Targets | None:
         weights = sizes if is_log else sizes[:0]
         if scores is not None and not is_log:
             classes, weights = _with_weights(picked, pick(scores.movedim(axis, -1)), classes, fits)
-        is_aligned = _is_aligned(gradient.numel() // gradient.shape[axis], gradient.ndim, call)
+        is_aligned = _is_aligned(gradient.numel() // gradient.shape[axis], call)
         return Targets(rows[fits], classes[fits], weights, count, gradient.shape[axis], axis, is_aligned)
     return None
 
@@ -66,9 +66,9 @@ def _with_weights(gradient: Any, scores: Any, classes: Any, fits: Any) -> tuple[
     return classes, weights[fits & (likelihood < _MOST_CERTAIN)]
 
 
-def _is_aligned(rows: int, axes: int, call: ModelCall) -> bool:
+def _is_aligned(rows: int, call: ModelCall) -> bool:
     shapes = [stream.ids.shape for stream in call.streams]
-    return axes == 3 or any(rows in (a * b, a * (b - 1), (a - 1) * b) for a, b in shapes)
+    return any(rows in (a * b, a * (b - 1), (a - 1) * b) for a, b in shapes)
 
 
 def _scored_rows(gradient: Any) -> tuple[Any, int, Callable[[Any], Any]]:
