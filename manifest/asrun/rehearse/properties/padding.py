@@ -89,7 +89,7 @@ def _scores_padding_before_it(padded: Padded) -> bool:
 def _cut_off(padded: Padded) -> tuple[Measure, Any]:
     call, rows = padded.scene.call, padded.size[0]
     read = {each.place: each for each in padded.scene.predictions if each.shape[0] == rows}
-    # An argument may say how many of the last positions to give, and those are others once the padding is gone.
+    # An argument may ask for only the last few positions, which are others once the padding is gone.
     lengths = [each for each in (*call.arguments[0], *call.arguments[1].values()) if type(each) is int]
     read = {
         place: each for place, each in read.items() if len(each.shape) < 3 or each.shape[1] not in lengths
@@ -187,16 +187,18 @@ def _filled_otherwise(padded: Padded) -> tuple[Measure, Any]:
 
 
 def _padded_rows(scene: Scene) -> Iterator[Padded]:
-    """Yield the most padded row for each shape of the call's sequences."""
+    """Yield the most padded row that the loss reads, for each shape of the call's sequences."""
     call = scene.call
     by_size: dict[tuple[int, int], list[tuple[Any, bool]]] = {}
     for real, is_masked in _real_positions(call):
         by_size.setdefault((real.shape[0], real.shape[1]), []).append((real, is_masked))
     for size, found in by_size.items():
         real = torch.stack([each for each, _ in found]).any(0)
-        lengths = real.sum(1).masked_fill(~real.any(1), size[1])
+        by_row = [each.scored.reshape(size[0], -1) for each in scene.predictions if each.shape[0] == size[0]]
+        counts = real.any(1) & (torch.cat(by_row, 1).any(1).to(real.device) if by_row else True)
+        lengths = real.sum(1).masked_fill(~counts, size[1])
         positions = real[row := int(lengths.argmin())].nonzero()[:, 0].tolist()
-        if positions and positions[-1] + 1 - positions[0] < size[1]:
+        if counts[row] and positions[-1] + 1 - positions[0] < size[1]:
             yield Padded(
                 scene,
                 size,
