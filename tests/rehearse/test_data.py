@@ -26,7 +26,7 @@ def test_each_fault_of_a_classifier_is_found():
 
 def test_a_generator_that_workers_copy_is_found_beside_one_that_they_do_not():
     found = rehearse(f"classifier.py --with=own_generator {WORKERS}").require(broken="draws_fresh")
-    assert "from its own Generator in workers 0 and 1" in found.observed("draws_fresh")
+    assert "from a Generator of its own in workers 0 and 1" in found.observed("draws_fresh")
 
 
 @pytest.mark.slow
@@ -41,8 +41,9 @@ def test_a_generator_that_workers_copy_is_found_beside_one_that_they_do_not():
         ("no_eval_mode", 1, "", "evaluation_repeats"),
         ("dropout_always", 1, "", "evaluation_repeats"),
         ("unsplit,plain_data", 2, "ranks_differ", ""),
+        ("unsplit,no_loader,noise_by_rank,reduced_by_hand", 2, "ranks_differ", ""),
         ("unsplit,no_loader", 2, "ranks_differ", ""),
-        ("summed_over_ranks,plain_data", 2, "", "same_as_one_batch"),
+        ("summed_over_ranks,plain_data --batch_size=4", 2, "", "same_as_one_batch"),
     ],
 )
 def test_a_fault_in_another_form(words, ranks, broken, doubtful):
@@ -56,7 +57,7 @@ def test_a_fault_in_another_form(words, ranks, broken, doubtful):
         (f"own_generator,seeded_by_index {WORKERS}", 1, DATA),
         ("views_in_turn,plain_data", 1, "dataset_unchanged"),
         (f"streamed,split_stream {WORKERS}", 1, "draws_fresh"),
-        ("plain_data", 2, f"{DATA} ranks_differ same_as_one_batch"),
+        ("plain_data --batch_size=4", 2, f"{DATA} ranks_differ same_as_one_batch"),
         ("no_loader,batch_norm", 2, "ranks_differ"),
     ],
 )

@@ -104,8 +104,12 @@ else:
         clips, args.batch_size, worker_init_fn=reseed if has("reseeded") else None, **options
     )
 valid = data.DataLoader(Clips(24, 0.1 * has("augmented_evaluation")), args.batch_size, collate_fn=collate)
+if has("noise_by_rank"):
+    torch.manual_seed(rank)
 net = Classifier()
-model = nn.parallel.DistributedDataParallel(net) if "RANK" in os.environ else net
+model = (
+    nn.parallel.DistributedDataParallel(net) if "RANK" in os.environ and not has("reduced_by_hand") else net
+)
 optimizer = torch.optim.AdamW(net.parameters(), lr=1e-2)
 for epoch in range(3):
     clips.epoch = epoch
@@ -113,12 +117,16 @@ for epoch in range(3):
         train.sampler.set_epoch(epoch)
     batches = train
     if has("no_loader"):
-        chosen = torch.randint(100, (ranks, 12, args.batch_size))[0 if has("unsplit") else rank]
+        chosen = np.random.default_rng(epoch).integers(100, size=(ranks, 12, args.batch_size))[
+            0 if has("unsplit") else rank
+        ]
         batches = (collate([clips[index] for index in indices]) for indices in chosen.tolist())
     model.train()
     for inputs, mask, labels in batches:
         loss = F.cross_entropy(model(inputs, mask), labels)
         (loss * (ranks if has("summed_over_ranks") else 1)).backward()
+        for parameter in net.parameters() if has("reduced_by_hand") else ():
+            torch.distributed.all_reduce(parameter.grad)
         optimizer.step()
         optimizer.zero_grad()
     model.train(has("no_eval_mode"))

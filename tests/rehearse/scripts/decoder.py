@@ -81,9 +81,11 @@ class Decoder(nn.Module):
         words = self.embed(ids)
         states = self._mixed(words + self.place(positions))
         document = (positions == 0).cumsum(1) * (not has("no_borders"))
-        allowed = (document[:, :, None] == document[:, None]).tril()
+        allowed = (document[:, :, None] == document[:, None]).tril() | has("looks_both_ways")
         for block in self.blocks:
             states = self._through(block, states, allowed)
+        if has("trimmed"):
+            return self.head(states[:, 1:]), states
         if has("head_outside"):
             return None, states
         if has("both_ways"):
@@ -142,6 +144,7 @@ def loss_of(ids, positions, labels, targets):
     with torch.autocast("cpu", enabled=has("bf16")):
         logits, other = model.forward(ids, positions) if has("calls_forward") else model(ids, positions)
     logits = model.head(other) if logits is None else logits
+    labels = labels[:, 1:] if has("trimmed") else labels
     loss = F.cross_entropy(logits.float().mT, labels, reduction="sum")
     if has("means_averaged") or has("undivided"):
         loss = loss / (labels != -100).sum() / (1 if has("undivided") else args.gradient_accumulation_steps)

@@ -22,7 +22,11 @@ def plan(unchanged: Unchanged) -> Variant:
         passes = 1
     if ranks * passes == 1:
         is_known = unchanged.design.weights_are_known
-        raise DoesNotApply("the targets' weights show it" if is_known else "no key splits a step into parts")
+        raise DoesNotApply(
+            "same_weights has already compared the micro-batches"
+            if is_known
+            else "no key splits a step into parts"
+        )
     if unchanged.design.rows_mix_in_training:
         raise DoesNotApply("the rows of a batch mix in training mode, as under batch norm")
     if size is None or not (rows := count(size.value)):

@@ -53,7 +53,7 @@ def run(run: Run) -> Rehearsed:
         run.design.has_own_masks = True
         if result := _of_a_row(run, scene, stream, borders):
             return result
-    raise DoesNotApply("no input marks several documents in one row")
+    raise DoesNotApply("no positions, lengths or mask mark several documents in one row")
 
 
 def _of_a_row(run: Run, scene: Scene, stream: Stream, borders: Borders) -> Rehearsed | None:

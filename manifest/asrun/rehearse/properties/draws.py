@@ -126,7 +126,7 @@ def _by_index(fetch: Any, fetcher: Any, indices: Any) -> tuple[Any, dict[str, st
 def _names(used: list[Any]) -> Iterator[str]:
     yield from ("Python's `random`", "`numpy.random`", "torch's generator")
     for number, each in enumerate(used[3:]):
-        yield f"its own {type(each).__name__}" + " " * number
+        yield f"a {type(each).__name__} of its own" + " " * number
 
 
 def _of_a_stream(fetch: Any, _fetcher: Any, indices: Any) -> tuple[Any, dict[str, str]]:
@@ -138,7 +138,7 @@ def run(run: Run) -> Rehearsed:
     watch = run.watch(Draws)
     compared = [*_of_the_dataset(run, watch), *_of_the_order(run), *_of_the_model(watch)]
     if not compared:
-        raise DoesNotApply("nothing was seen to be drawn in two workers, epochs or steps")
+        raise DoesNotApply("no loader drew in two workers or epochs, and the model drew nothing")
     repeated = [each for each in compared if each.repeated]
     held = f"other draws were made {' and '.join(dict.fromkeys(each.between for each in compared))}"
     broken = "; ".join(f"{each.repeated} {each.between}" for each in repeated)
@@ -165,7 +165,7 @@ def _compared(first: Reads, second: Reads, between: str) -> Iterator[Compared]:
         same = [name.strip() for name in names if first.random[name] == second.random[name]]
         sources = [name for name in same if name != "the batch"]
         what = f"made the same draws from {sources[0]}" if sources else "gave the same batches"
-        yield Compared(between, f"the dataset {what}" if same else None)
+        yield Compared(between, f"the dataset or its collator {what}" if same else None)
 
 
 def _of_the_order(run: Run) -> Iterator[Compared]:

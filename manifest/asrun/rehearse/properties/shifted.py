@@ -18,7 +18,7 @@ def run(run: Run) -> Rehearsed:
         raise DoesNotApply("the predictions see tokens beyond their own position, so the model is not causal")
     # One head for the next token shows that the others look further by design.
     (blind, cut), head = min(spots, key=lambda each: abs(each[0][0]))
-    position = cut.token - head.offset
+    position = cut.token - head.ahead
     seen = f"the prediction at position {position} of row {cut.row} is trained on token {cut.token}"
     if blind < 0:
         broken = f"{seen}, and changing that very token changed it: the labels are never shifted"

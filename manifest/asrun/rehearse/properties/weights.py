@@ -74,7 +74,7 @@ def run(run: Run) -> Rehearsed:
     if not readable or any(len({part.head for part in parts}) > 1 for parts in readable):
         raise DoesNotApply("the loss is not one cross-entropy whose weights can be read")
     if any(part.spread > _ALIKE for parts in readable for part in parts):
-        raise DoesNotApply("the targets of one micro-batch have different weights, which a design has chosen")
+        raise DoesNotApply("the loss is no plain cross-entropy that weighs the targets of a batch alike")
     unit = "micro-batch" if len(readable[0]) > len(by_rank) else "rank"
     measures = [_evenness(parts, unit) for parts in readable]
     configured = count(requests.value_of("gradient_accumulation_steps", run.training.requests)) or 1

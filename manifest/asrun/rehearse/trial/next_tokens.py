@@ -56,11 +56,22 @@ class Head:
         rows, length = self.layout.by_row(self.stream.ids).shape
         return rows, length
 
-    @property
+    @cached_property
     def ahead(self) -> int:
-        """How far the target lies beyond the position, if a result of another length ends with the input."""
-        missing = self.size[1] - self.layout.length
-        return self.offset if missing in (0, 1) else self.offset - missing
+        """How far each target lies beyond the token at whose position it is predicted."""
+        missing, states = self.size[1] - self.layout.length, self.scene.scored_states
+        if missing and states is not None and states.shape == self.stream.ids.shape:
+            own, of_states = (
+                self.layout.scored(self.prediction).nonzero(),
+                self.layout.by_row(states).nonzero(),
+            )
+            if (
+                len(own) == len(of_states)
+                and len(starts := (of_states.to(own.device) - own)[:, 1].unique()) == 1
+            ):
+                return self.offset - int(starts)
+        # Nothing shows where the result was cut from. One position short, it most often lacks the last.
+        return self.offset if missing in (0, 1) else max(0, self.offset - missing)
 
     @cached_property
     def cuts(self) -> list[Cut]:
@@ -124,9 +135,11 @@ def _heads(scene: Scene) -> Iterator[Head]:
                 for match in _offsets(prediction, stream, layout)
             ]
             if matches:
-                _, offset, layout = max(matches, key=lambda match: match[0])
+                share, offset, layout = max(matches, key=lambda match: match[0])
                 head = Head(scene, prediction, stream, layout, offset, baseline)
-                if head.ahead >= 0 and (stream.place, head.ahead) not in found:
+                # A model that corrects its input has most of its targets at their own positions, and not all.
+                is_of_the_input = head.ahead > 0 or (head.ahead == 0 and share == 1)
+                if is_of_the_input and (stream.place, head.ahead) not in found:
                     found.add((stream.place, head.ahead))
                     yield head
 
@@ -146,8 +159,6 @@ def _offsets(prediction: Prediction, stream: Stream, layout: Layout) -> Iterator
         matches = ids[row, position + offset] == targets
         # Where a row or a document ends, the input may lack the last targets.
         goes_on = torch.nn.functional.pad(scored, (0, step))[row, position + step]
-        # A model that corrects its input has most of its targets at their own positions too.
-        least = _LEAST_MATCH if step else 1
         if len(targets[matches].unique()) > 1 and int(matches.sum()) >= _FEWEST_TARGETS:
             share = float(matches[matches | goes_on].float().mean())
-            yield from [(float(matches.float().mean()), offset)] * (share >= least)
+            yield from [(float(matches.float().mean()), offset)] * (share >= _LEAST_MATCH)

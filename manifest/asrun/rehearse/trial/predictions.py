@@ -34,6 +34,8 @@ class Scene:
 
     call: ModelCall
     predictions: list[Prediction] = field(default_factory=list)
+    scored_states: Any = None
+    """Marks the tokens whose last states got a gradient, which shows what the scores were cut from."""
 
     @property
     def of_last_layers(self) -> list[Prediction]:
@@ -86,6 +88,8 @@ class BackwardPass:
         value = result.call.values.get(result.place)
         if result.is_returned or is_last:
             found.targets = of_scores(gradient, value, result.call)
+        if result.place == result.call.last_states:
+            scene.scored_states = scored[..., 0]
         has_targets = any(each.targets and each.targets.is_aligned for each in [found, *scene.predictions])
         if result.place == result.call.last_states and not has_targets and value is not None:
             outside = self._of_a_head_outside(gradient)

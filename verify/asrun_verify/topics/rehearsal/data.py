@@ -33,20 +33,21 @@ class DrawsFresh(_OfTheData, frozen=True):
     rules_out = "A generator that is copied into each worker, or seeded again with the same seed."
     cannot_see = "Draws that begin to repeat after the second epoch."
     next_step = (
-        "Seed each of the dataset's generators from `get_worker_info().seed` in `worker_init_fn`, split a "
+        "Seed each generator of the dataset and the collator from `get_worker_info().seed` in "
+        "`worker_init_fn`, split a "
         "streamed dataset by `get_worker_info().id`, call the sampler's `set_epoch`, and seed "
         "torch only once."
     )
 
 
 class RanksDiffer(_OfTheData, frozen=True):
-    """Ranks that each hold the model give it different rows, whether or not those come from a DataLoader."""
+    """Ranks that each hold the model give it different rows, whether or not those come from a DataLoader.
+    Rows that are only nearly the same, with other or unknown targets, are a warning, and so are the same
+    targets alone."""
 
     id = "ranks_differ"
     rules_out = "Data that is not split among the ranks."
-    cannot_see = (
-        "The same rows under different augmentation, and unsplit data that each rank shuffles its own way."
-    )
+    cannot_see = "Unsplit data that each rank shuffles in its own way."
     next_step = (
         "Use a DistributedSampler, or give each rank its own part of the data or its own seed for sampling."
     )

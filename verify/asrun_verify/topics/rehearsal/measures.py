@@ -49,8 +49,7 @@ class RehearsalCheck(Check[Rehearsed], frozen=True):
         result, source = results[self.id]
         sources.cite(source)
         if not result.measures:
-            cause = "could not be carried out" if result.failed else "does not apply"
-            raise Unobserved(f"the test {cause}: {result.skipped}")
+            raise Unobserved("it could not be carried out: " * result.failed + str(result.skipped))
         return result
 
     def judge(self, request: Any, evidence: Rehearsed) -> Outcome:
