@@ -10,15 +10,16 @@ WORKERS = "--num_workers=2"
 
 def test_a_healthy_classifier_holds_every_property_that_applies():
     found = rehearse(f"classifier.py --with=own_generator,reseeded,batch_norm,cached {WORKERS}")
-    found.require(f"{DATA} rows_apart padding_ignored")
+    found.require(f"{DATA} rows_apart padding_ignored gradients_arrive scores_are_logits")
     assert "only in training mode" in found.observed("rows_apart")
 
 
 def test_each_fault_of_a_classifier_is_found():
-    faults = "edited_in_place,in_order,augmented_evaluation,batch_second,pools_padding"
+    faults = "edited_in_place,in_order,augmented_evaluation,batch_second,pools_padding,softmax"
     found = rehearse(f"classifier.py --with={faults}")
     found.require(
-        broken="dataset_unchanged", doubtful="every_row_fed evaluation_repeats rows_apart padding_ignored"
+        broken="dataset_unchanged",
+        doubtful="every_row_fed evaluation_repeats rows_apart padding_ignored scores_are_logits",
     )
     assert found.observed("every_row_fed") == "the same 4 of 100 rows are left out of every epoch"
     assert found.observed("rows_apart").endswith("in the output of body (GRU)")
@@ -38,6 +39,8 @@ def test_a_generator_that_workers_copy_is_found_beside_one_that_they_do_not():
         ("distributed_sampler,no_set_epoch", 1, "draws_fresh", ""),
         (f"edited_in_place {WORKERS}", 1, "", "dataset_unchanged evaluation_repeats"),
         ("mixed_with_recent", 1, "", "dataset_unchanged"),
+        ("detached", 1, "", "gradients_arrive"),
+        ("no_signal", 1, "", "gradients_arrive"),
         ("no_eval_mode", 1, "", "evaluation_repeats"),
         ("dropout_always", 1, "", "evaluation_repeats"),
         ("unsplit,plain_data", 2, "ranks_differ", ""),

@@ -53,7 +53,7 @@ def test_labels_that_are_shifted_twice_are_an_error():
         ("packed,no_borders", "documents_apart", ""),
         ("packed,causal_convolution,bf16", "documents_apart", ""),
         (f"late_binding {CHECKPOINTED}", "same_recomputed", ""),
-        (f"frozen_input {CHECKPOINTED}", "same_recomputed", ""),
+        (f"frozen_input {CHECKPOINTED}", "same_recomputed", "gradients_arrive"),
         (f"own_checkpoint,bf16 {CHECKPOINTED}", "same_recomputed", ""),
         ("backend_scale,bf16 --attn_implementation=sdpa", "same_attention", ""),
         ("seeded_each_step", "draws_fresh", ""),

@@ -130,7 +130,7 @@ class Director(Watcher):
         if self._steps < 2:
             row = self._second if self._steps else self.first.row
             self.first.note_parameters(optimizer, row.gradients, of_gradients=True)
-        self._tell("before_update")
+        self._tell("before_update", optimizer)
 
     def after_step(self) -> None:
         assert self._run

@@ -89,7 +89,8 @@ class Classifier(nn.Module):
         else:
             pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         pooled = F.dropout(pooled, 0.2) if has("dropout_always") else self.drop(pooled)
-        return self.head(self.norm(pooled))
+        scores = self.head(self.norm(pooled.detach() if has("detached") else pooled))
+        return scores.softmax(-1) if has("softmax") else scores
 
 
 clips = Clips(100, 0 if has("streamed") or has("plain_data") else 0.1)
@@ -124,7 +125,7 @@ for epoch in range(3):
     model.train()
     for inputs, mask, labels in batches:
         loss = F.cross_entropy(model(inputs, mask), labels)
-        (loss * (ranks if has("summed_over_ranks") else 1)).backward()
+        (loss * (ranks if has("summed_over_ranks") else not has("no_signal"))).backward()
         for parameter in net.parameters() if has("reduced_by_hand") else ():
             torch.distributed.all_reduce(parameter.grad)
         optimizer.step()

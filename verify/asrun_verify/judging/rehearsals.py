@@ -77,7 +77,8 @@ def _add(
     report.rehearsed.append(RehearsedTest(check.id, asked.name, _outcome(pair, is_warning), pair.observed))
     if result.failed:
         yield Finding("not-rehearsed", "warning", f"{check.id}: {pair.observed}")
-    if pair.verdict not in ("confirmed", "contradicted"):
+    # Only the saved files can speak for the weights.
+    if pair.verdict != "contradicted" and (pair.verdict != "confirmed" or asked.setting == "weights"):
         return
     field = next((each for each in report.fields if each.name == asked.name), None)
     if field is None:

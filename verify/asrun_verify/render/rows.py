@@ -166,7 +166,7 @@ def summary(report: Results) -> list[str]:
 
 
 def rehearsed_counts(report: Results) -> str:
-    """Count the tests of a rehearsal, as in `17 tests: 1 broken, 6 held, 10 not tested`."""
+    """Count the tests of a rehearsal, as in `19 tests: 1 broken, 8 held, 10 not tested`."""
     counts = Counter[str](test.outcome for test in report.rehearsed)
     found = (f"{counts[each]} {each}" for each in TEST_OUTCOMES if counts[each])
     return f"{counted(len(report.rehearsed), 'test')}: {', '.join(found)}"

@@ -8,7 +8,9 @@ from asrun.rehearse.properties import (
     documents,
     draws,
     evaluation,
+    gradients,
     padding,
+    probabilities,
     ranks,
     recomputed,
     rows,
@@ -36,12 +38,25 @@ class TestAcrossRanks(Test, Protocol):
 
 
 ACROSS_RANKS: list[TestAcrossRanks] = [ranks, weights, unfed]
-AFTER_THE_STEPS: list[Test] = [*ACROSS_RANKS, recomputed, terms, causal, shifted, documents, rows, padding]
+AFTER_THE_STEPS: list[Test] = [
+    *ACROSS_RANKS,
+    recomputed,
+    terms,
+    gradients,
+    probabilities,
+    causal,
+    shifted,
+    documents,
+    rows,
+    padding,
+]
 AFTER_THE_EPOCH: list[Test] = [draws, evaluation, dataset]
 """The dataset comes last, since reading it may change it."""
 WATCHES: list[type[Watch]] = [
     draws.Draws,
     evaluation.Evaluations,
+    gradients.Gradients,
+    probabilities.Probabilities,
     ranks.Inputs,
     recomputed.Recomputations,
     terms.Terms,

@@ -53,7 +53,7 @@ class Inputs(Watch):
     def after_backward(self, run: Run) -> None:
         self.batches += [fed for latest in run.passes[:1] if (fed := _fed(latest))]
 
-    def before_update(self, run: Run) -> None:
+    def before_update(self, run: Run, optimizer: Any) -> None:
         if self.gradients is None and (model := run.training.model()) is not None:
             gradients = [sketch(p.grad) for p in model.parameters() if is_plain(p.grad)]
             self.gradients = digest(gradients) if any(each.any() for each in gradients) else None

@@ -4,7 +4,7 @@ It applies where a step has several micro-batches or ranks, and a cross-entropy 
 each alike. It changes nothing, and compares the weights, which the loss's gradient gives.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -50,7 +50,7 @@ class Weights(Watch):
             self.steps.setdefault(latest.step, []).append(part)
             self._size = _gradient_size(run)
 
-    def before_update(self, run: Run) -> None:
+    def before_update(self, run: Run, optimizer: Any) -> None:
         passes, size = run.training.backward_passes, _gradient_size(run)
         self.is_divided_later |= passes > 1 and abs(size * passes - self._size) <= 0.02 * self._size
 

@@ -220,4 +220,4 @@ def name_in(model: Any, module: Any) -> str | None:
         return None
     path = next((name for name, each in model.named_modules() if each is module), "")
     kind = type(module).__name__
-    return f"{path} ({kind})" if path else f"the forward of {kind}"
+    return f"{path} ({kind})" if path else kind

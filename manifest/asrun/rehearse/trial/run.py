@@ -26,7 +26,7 @@ class Watch(Observer):
     def after_backward(self, run: "Run") -> None:
         """A backward pass of the training has run."""
 
-    def before_update(self, run: "Run") -> None:
+    def before_update(self, run: "Run", optimizer: Any) -> None:
         """The gradients of an update are in place."""
 
     def after_step(self, run: "Run") -> None:

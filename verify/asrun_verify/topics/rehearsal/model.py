@@ -92,3 +92,29 @@ class TermsTrain(RehearsalCheck, frozen=True):
     next_step = (
         "Look for `detach()`, `item()`, `torch.no_grad()` or `torch.tensor(...)` on the way to that term."
     )
+
+
+class GradientsArrive(RehearsalCheck, frozen=True):
+    """Each layer that ran with gradients on, and that the optimizer holds, gets a gradient in the first three
+    steps, and not every gradient is zero. A layer that gets none is a warning.
+    """
+
+    id = "gradients_arrive"
+    is_error, is_relative, smallest, otherwise = False, False, 0.5, "weights"
+    rules_out = (
+        "A head whose loss is dropped or overwritten, a detached output, and labels that are all masked."
+    )
+    cannot_see = "A layer whose loss is switched on later, and a model that is sharded."
+    next_step = "Follow the named layer's output to the loss. If it is not meant to train, freeze it."
+
+
+class ScoresAreLogits(RehearsalCheck, frozen=True):
+    """A loss that applies a softmax or a sigmoid itself is not given the output of one. If it is, that is a
+    warning.
+    """
+
+    id = "scores_are_logits"
+    is_error, is_relative, smallest = False, False, 0.5
+    rules_out = "A softmax before `cross_entropy`, and a sigmoid before `BCEWithLogitsLoss`."
+    cannot_see = "A loss that is written by hand or fused, and probabilities that are changed on their way."
+    next_step = "Give the loss the model's raw scores, and apply the softmax or the sigmoid only to predict."
