@@ -43,6 +43,13 @@ class ArgumentEdit(NamedTuple):
     new: list[str]
 
 
+class Drawn(NamedTuple):
+    """The indices of a step's examples, with those of the ranks in turn, and the length of their dataset."""
+
+    indices: list[int]
+    among: int | None
+
+
 class Order(msgspec.Struct):
     """What one trial is to run, and with which changes."""
 
@@ -65,6 +72,8 @@ class Order(msgspec.Struct):
     seconds: float | None = None
     folder: str = ""
     rehearsal: Rehearsal | None = None
+    drawn: Drawn | None = None
+    """The examples to begin with, in place of those that the sampler draws."""
 
 
 class Reference(msgspec.Struct):
@@ -162,8 +171,8 @@ class FirstStep(TraceRow):
     """A sketch of each module's first output, in the order in which they were computed."""
     examples: list[int] = []
     """The sorted digests of the examples of all ranks."""
-    indices: list[int] = []
-    """Their sorted indices in the dataset, which padding does not change."""
+    drawn: Drawn | None = None
+    """Their indices, which padding does not change."""
     draws: list[str] = []
     """The digest of the generators after each forward pass that drew from them."""
     operations: dict[str, int] = {}

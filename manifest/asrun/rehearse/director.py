@@ -6,10 +6,11 @@
 """
 
 import os
+import sys
 import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ from asrun.instrument.probe import Probe, TrainingState
 from asrun.instrument.session import SESSION, Watcher
 from asrun.recorder.stamps import rank_and_world_size
 from asrun.rehearse import properties
-from asrun.rehearse.results import CannotTest, DoesNotApply, raised, result_of
+from asrun.rehearse.results import CannotTest, DoesNotApply, place_of, raised, result_of
 from asrun.rehearse.trial import ranks
 from asrun.rehearse.trial.dropout import Dropout
 from asrun.rehearse.trial.first_step import EagerAttention, FirstStepWatch, OtherRounding
@@ -56,7 +57,7 @@ class Director(Watcher):
         self._watches = [kind() for kind in properties.WATCHES] if order.rehearsal == "tests" else []
         self._dropout.install()
         self._dropout.is_off = True
-        self._rounds.install()
+        self._rounds.install(order.drawn)
         self._rounds.after_fetch = self.first.note_fetch
         for watch in self._watches:
             watch.install(order.folder)
@@ -74,8 +75,7 @@ class Director(Watcher):
         return [OtherRounding()] if self._order.rehearsal == "rounded" else []
 
     def _compile_nothing(self) -> None:
-        """Run compiled code and fused layers as they are written, so that the calls of modules can be
-        seen."""
+        """Run compiled code and fused layers as they are written, so that every module's call is seen."""
         compiling.before_first(lambda: torch.compiler.set_stance("force_eager"))
         torch.backends.mha.set_fastpath_enabled(False)
 
@@ -148,8 +148,7 @@ class Director(Watcher):
             self.finish()
 
     def _after_the_first(self, training: TrainingState) -> None:
-        drawn = [index for each in self._rounds.trained_on for index in each.indices]
-        row = self.first.completed(training.model(), drawn)
+        row = self.first.completed(training.model(), next(iter(self._rounds.trained_on), None))
         for each in requests.with_defaults(training.requests).requests:
             with suppress(Exception):
                 row.fields.append(each.field())
@@ -203,6 +202,16 @@ class Director(Watcher):
             if self._steps:
                 self.finish()
 
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """End the trial if the block raises. Otherwise nothing would end it before the whole training had
+        run."""
+        try:
+            yield
+        except Exception as error:
+            print(f"asrun cannot follow this training: {place_of(error)}", file=sys.stderr, flush=True)
+            os._exit(1)
+
     def _stop(self) -> None:
         if rank_and_world_size()[0] == 0:
             self._trace.stop()
@@ -222,27 +231,35 @@ class RehearsalProbe(Probe):
             self._director.finish()
 
     def on_start(self, model: Any) -> None:
-        self._director.start(model)
+        with self._director.guarded():
+            self._director.start(model)
 
     def on_batch(self, batch: Batch) -> None:
         if not self.training.steps:
-            self._director.first.note_batch(batch)
+            with self._director.guarded():
+                self._director.first.note_batch(batch)
 
     def on_backward(self, losses: list[Any]) -> None:
-        self._director.before_backward(losses)
+        with self._director.guarded():
+            self._director.before_backward(losses)
 
     def after_backward(self) -> None:
-        self._director.after_backward()
+        with self._director.guarded():
+            self._director.after_backward()
 
     def on_optimizer(self, optimizer: Any) -> None:
-        self._director.note_optimizer(optimizer)
+        with self._director.guarded():
+            self._director.note_optimizer(optimizer)
 
     def on_gradients(self, optimizer: Any) -> None:
-        self._director.note_gradients(optimizer)
+        with self._director.guarded():
+            self._director.note_gradients(optimizer)
 
     def on_step(self) -> None:
-        self._director.after_step()
+        with self._director.guarded():
+            self._director.after_step()
 
     def on_end(self, ending: Ending | None) -> None:
         if self.training.steps and self.training.runs_loop:
-            self._director.finish()
+            with self._director.guarded():
+                self._director.finish()

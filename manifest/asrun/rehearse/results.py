@@ -34,6 +34,11 @@ def result_of(test: str, run: Callable[[], Rehearsed]) -> Rehearsed:
 
 
 def raised(error: Exception) -> str:
-    """Say where an error was raised. Its own message could quote the training data."""
+    """Say where an error was raised, or raise it again if the environment asks for that."""
     raise_if_asked(error)
+    return place_of(error)
+
+
+def place_of(error: Exception) -> str:
+    """Say where an error was raised. Its own message could quote the training data."""
     return f"it raised {type(error).__name__} at {cause_of(error).rpartition(', at ')[2]}"

@@ -29,12 +29,15 @@ def plan(unchanged: Unchanged) -> Variant:
         )
     if unchanged.design.rows_mix_in_training:
         raise DoesNotApply("the rows of a batch mix in training mode, as under batch norm")
+    if unchanged.design.data_is_random and unchanged.first.drawn and ranks > 1:
+        raise DoesNotApply("the examples are augmented at random, and each rank draws for its own")
     if size is None or not (rows := count(size.value)):
         raise DoesNotApply("no flag or config key sets the batch size")
     values = [(size, rows * ranks * passes), *[(accumulation, 1)] * (passes > 1)]
     if (devices := unchanged.key("devices")) and count(devices.value) == ranks > 1:
         values.append((devices, 1))
     order = unchanged.varied("first step", [(key, value) for key, value in values if key])
+    order.drawn = unchanged.first.drawn
     if ranks > 1 and values[-1][0] is not devices:
         _on_one_rank(order, ranks)
     parts = [f"{ranks} ranks"] * (ranks > 1) + [f"{passes} micro-batches"] * (passes > 1)

@@ -67,7 +67,7 @@ def compared(
     first, change = unchanged.first, f"with {variant.change},"
     if apart(first.weights, other.weights) > _SAME_WEIGHTS:
         raise CannotTest(f"{change} the training begins with other weights")
-    has_same_rows = first.indices == other.indices != [] and not unchanged.design.data_is_random
+    has_same_rows = first.drawn == other.drawn is not None and not unchanged.design.data_is_random
     if first.examples != other.examples and (variant.keeps_batches or not has_same_rows):
         raise CannotTest(f"{change} the first step has other examples")
     if first.draws != other.draws:

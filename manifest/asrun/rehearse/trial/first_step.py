@@ -1,15 +1,17 @@
 """Describes the first step of a trial, so that two ways to take it can be compared."""
 
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 import torch
 
-from asrun.ablate.messages import FirstStep
+from asrun.ablate.messages import Drawn, FirstStep
 from asrun.instrument.batches import Batch
 from asrun.instrument.tensors import parameters_of
 from asrun.probes.compute.nodes import name_of, nodes_under, roots_of
 from asrun.rehearse.trial import generators, ranks
+from asrun.rehearse.trial.loading import Round
 from asrun.rehearse.trial.module_calls import ModuleCall, Observer
 from asrun.rehearse.trial.replays import name_in
 from asrun.rehearse.trial.tensors import is_plain, mapped, rounded_otherwise, sketch, tensors_in
@@ -58,10 +60,11 @@ class FirstStepWatch(Observer):
             tensor = tensor.to_dense() if tensor is not None and tensor.is_sparse else tensor
             into[str(len(into))] = sketch(tensor).tolist() if is_plain(tensor) else []
 
-    def completed(self, model: Any, drawn: list[int]) -> FirstStep:
-        """Finish the row, given the indices that this rank has drawn. All ranks must call it."""
-        own = drawn[: len(self.row.examples)]
-        self.row.indices = sorted(each for indices in ranks.of_all(own) for each in indices)
+    def completed(self, model: Any, first_round: Round | None) -> FirstStep:
+        """Finish the row. All ranks must call it."""
+        by_rank = ranks.of_all(first_round.indices[: len(self.row.examples)] if first_round else [])
+        if first_round and all(by_rank):
+            self.row.drawn = Drawn([*chain(*zip(*by_rank, strict=False))], first_round.use.examples)
         self.row.examples = sorted(each for examples in ranks.of_all(self.row.examples) for each in examples)
         self.row.ranks = ranks.count()
         paths = {module: path for path, module in model.named_modules()} if model is not None else {}

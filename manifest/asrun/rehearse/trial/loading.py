@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from asrun.ablate.messages import Drawn
 from asrun.instrument.patch import Watch, wrap
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.data.loaders import Loaders, LoaderUse
@@ -53,7 +54,8 @@ class Rounds(Watcher):
         """The round that gave the latest batch."""
         self.after_fetch: Callable[[], None] = lambda: None
 
-    def install(self) -> None:
+    def install(self, forced: Drawn | None) -> None:
+        """Begin to follow the loaders. One over the dataset of `forced` draws those examples first."""
         module = torch.utils.data.dataloader
         wrap(module.DataLoader, "__init__", self._building)
         wrap(module.DataLoader, "__iter__", self._iterating)
@@ -73,6 +75,9 @@ class Rounds(Watcher):
         def drawing(batches: Any) -> Any:
             indices = draw(batches)
             if current := self._round_of(batches):
+                if forced and forced.among == current.use.examples and isinstance(indices, list):
+                    others = forced.indices[len(current.indices) :][: len(indices)]
+                    indices = others if len(others) == len(indices) else indices
                 current.note(indices)
                 current.sampler = batches._sampler_iter
             return indices
