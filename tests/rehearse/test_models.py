@@ -90,3 +90,19 @@ def test_a_fault_in_another_form(words, broken, doubtful):
 )
 def test_a_design_that_looks_like_a_fault_gets_no_error(words, held, doubtful):
     rehearse(f"decoder.py --with={words}").require(held, doubtful=doubtful)
+
+
+@pytest.mark.slow
+def test_a_model_that_needs_the_other_ranks_is_a_gap_and_no_hang():
+    found = rehearse("classifier.py --with=asks_other_ranks", ranks=2)
+    gaps = [each["message"] for each in found.report["findings"] if each["code"] == "not-rehearsed"]
+    assert [gap.partition(" could not")[0] for gap in gaps] == ["rows_apart, padding_ignored"]
+    assert (found.status, found.tests["ranks_differ"]["outcome"]) == (0, "held")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "held", "broken"), [("", "same_compiled", ""), (",scaled_if_compiled", "", "same_compiled")]
+)
+def test_compiled_code_is_compared_with_the_code_as_written(words, held, broken):
+    rehearse(f"decoder.py --with=compiled{words}").require(f"causal {held}", broken)

@@ -84,6 +84,8 @@ class Classifier(nn.Module):
 
     def forward(self, clips, mask):
         states = self.body(clips)[0]
+        if has("asks_other_ranks"):
+            torch.distributed.all_reduce(mask.sum())
         if has("pools_padding"):
             pooled = states.mean(1)
         else:

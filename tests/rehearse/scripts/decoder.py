@@ -60,6 +60,8 @@ class Block(nn.Module):
         else:
             scores = (q @ k.mT / WIDTH**0.5).masked_fill(~allowed, -torch.inf)
             mixed = F.dropout(scores.softmax(-1), 0.1) @ v
+        if has("scaled_if_compiled") and torch.compiler.is_compiling():
+            mixed = mixed * 1.2
         if has("unsteady"):
             mixed = mixed * (1 + time.perf_counter_ns() % 3 * 2e-7)
         return states + self.drop(self.out(mixed))
@@ -158,7 +160,7 @@ def loss_of(ids, positions, labels, targets):
     return loss
 
 
-model = Decoder()
+model = torch.compile(Decoder(), backend="aot_eager") if has("compiled") else Decoder()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 loader = DataLoader([example() for _ in range(96)], args.batch_size, shuffle=True, collate_fn=collate)
 for _ in range(2):

@@ -20,7 +20,7 @@ from runs import errors, verdicts
 EVENTS = [name for name in vars(Probe) if name.startswith(("on_", "after_"))]
 # The fields of this training that have no other evidence than each probe's.
 NEEDED_BY = {
-    "WeightProbe": "weights",
+    "WeightProbe": "weights base_model",
     "ChecksumProbe": "weights",
     "TrailProbe": "weights",
     "VocabularyProbe": "tokenizer eos_token pad_token",

@@ -41,7 +41,11 @@ def judge_rehearsal(report: Results, launch: LaunchContext, cited: Iterable[Cite
             asked = concerned_field(check, result, launch.fields)
             if pair := judge.judge_pair(check, asked, launch):
                 warnings += _add(report, asked, check, result, pair)
-    return warnings
+    failed: dict[str | None, list[str]] = {}
+    for result in (result for result, _ in results.values() if result.failed):
+        failed.setdefault(result.skipped, []).append(result.test)
+    messages = (f"{', '.join(tests)} could not be rehearsed: {cause}" for cause, tests in failed.items())
+    return warnings + [Finding("not-rehearsed", "warning", message) for message in messages]
 
 
 def _check_of(result: Rehearsed) -> Iterator[RehearsalCheck]:
@@ -75,8 +79,6 @@ def _add(
         each for each in report.rehearsed if each.check != check.id or each.outcome == "broken"
     ]
     report.rehearsed.append(RehearsedTest(check.id, asked.name, _outcome(pair, is_warning), pair.observed))
-    if result.failed:
-        yield Finding("not-rehearsed", "warning", f"{check.id}: {pair.observed}")
     # Only the saved files can speak for the weights.
     if pair.verdict != "contradicted" and (pair.verdict != "confirmed" or asked.setting == "weights"):
         return

@@ -37,6 +37,8 @@ class Unchanged:
 
     def varied(self, how: Rehearsal, values: list[tuple[Key, Any]] | None = None) -> Order:
         """Order one step, with these keys changed."""
+        if not any(map(any, self.first.gradients.values())):
+            raise CannotTest("the optimizer's first step was given no gradient that asrun can read")
         changes = []
         for key, value in values or []:
             # Of the ways to switch a bare flag off, the last is to leave it out, which any parser takes.
@@ -74,8 +76,6 @@ def compared(
         raise DoesNotApply(f"{change} the model makes other random draws, even with dropout off")
     if variant.keeps_batches and (first.operations, first.gradients) == (other.operations, other.gradients):
         raise DoesNotApply(f"{change} the same operations run")
-    if not any(map(any, first.gradients.values())):
-        raise CannotTest("the optimizer's first step was given no gradient that asrun can read")
     control = apart(first.gradients, unchanged.second.gradients) if unchanged.second else 0.0
     held, broken = f"{change} the first gradient is the same", f"{change} the first gradient changed"
     measure = Measure(held, broken, apart(first.gradients, other.gradients), 0.0, control)

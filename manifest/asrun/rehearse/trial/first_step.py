@@ -62,7 +62,8 @@ class FirstStepWatch(Observer):
 
     def completed(self, model: Any, first_round: Round | None) -> FirstStep:
         """Finish the row. All ranks must call it."""
-        by_rank = ranks.of_all(first_round.indices[: len(self.row.examples)] if first_round else [])
+        size = max(first_round.use.sizes, default=0) if first_round else 0
+        by_rank = ranks.of_all(first_round.indices[: size * self.row.passes] if first_round else [])
         if first_round and all(by_rank):
             self.row.drawn = Drawn([*chain(*zip(*by_rank, strict=False))], first_round.use.examples)
         self.row.examples = sorted(each for examples in ranks.of_all(self.row.examples) for each in examples)
