@@ -94,6 +94,12 @@ def test_links_lead_somewhere(page):
             ]
 
 
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / target for target in re.findall(r"\]\(([^)#]+)", index.read_text("utf-8"))}
+    assert {*index.parent.rglob("*.md")} - listed == {index}
+
+
 def test_the_contributing_page_quotes_real_code():
     folders = ("verify", "manifest", "tests/training")
     code = "".join(
