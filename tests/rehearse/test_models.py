@@ -96,7 +96,9 @@ def test_a_design_that_looks_like_a_fault_gets_no_error(words, held, doubtful):
 def test_a_model_that_needs_the_other_ranks_is_a_gap_and_no_hang():
     found = rehearse("classifier.py --with=asks_other_ranks", ranks=2)
     gaps = [each["message"] for each in found.report["findings"] if each["code"] == "not-rehearsed"]
-    assert [gap.partition(" could not")[0] for gap in gaps] == ["rows_apart, padding_ignored, evaluation_repeats"]
+    assert [gap.partition(" could not")[0] for gap in gaps] == [
+        "rows_apart, padding_ignored, evaluation_repeats"
+    ]
     assert (found.status, found.tests["ranks_differ"]["outcome"]) == (0, "held")
 
 

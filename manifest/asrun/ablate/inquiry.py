@@ -21,6 +21,8 @@ from asrun_schema.manifest import Field
 from asrun_verify.values.wording import listed
 
 _OF_THE_MACHINE = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/run/")
+_MOST_HASHED = 200
+"""The files of a larger folder are known by their names, sizes and times."""
 
 
 class Inquiry:
@@ -102,9 +104,9 @@ class Inquiry:
         paths = [path for stop in first.stops for path in stop.read if os.path.isfile(path)]
         paths += [each.path for each in first.written if not each.is_late]
         paths += [os.path.abspath(each) for each in (*self._subject.command, *texts) if os.path.isfile(each)]
-        paths += [
-            str(path) for folder in folders for path in sorted(folder.iterdir())[:200] if path.is_file()
-        ]
+        for folder in folders:
+            files = [str(path) for path in sorted(folder.iterdir()) if path.is_file()]
+            paths += files if len(files) <= _MOST_HASHED else [os.path.join(folder, studies.EVERY_FILE)]
         own: tuple[str, ...] = (
             *_OF_THE_MACHINE,
             sys.prefix,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from asrun.chain.carrying import Carrier
 from asrun.chain.nearby import recorded_folders_near
-from asrun.chain.shares import Share
+from asrun.chain.shares import Share, behind
 from asrun.chain.touched import Touched, record_around
 from asrun.publishing.own_files import manifest_in
 from asrun.recorder.content import content_of
@@ -102,10 +102,19 @@ class Origins:
                 ]
                 digest = content_of(path).sha256 if alike else None
                 for candidate, file in alike:
-                    if file.sha256 == digest and self._maker(candidate.folder, file.path):
+                    if file.sha256 == digest and self._has_made(candidate, file, path):
                         found[path] = candidate.folder / file.path
                         break
         return found
+
+    def _has_made(self, candidate: _Candidate, file: SealedFile, copy: Path) -> bool:
+        """Tell whether a file is a record's own work. A step that merely lies near may have left its base as
+        it was."""
+        share = self._maker(candidate.folder, file.path)
+        if share is None or candidate.is_named or not (bases := _of_the_bases(share)):
+            return share is not None
+        tensors = self.tensors_in(copy)
+        return not tensors or any(each.samples.isdisjoint(bases) for each in tensors)
 
     def tensors_of(self, paths: Iterable[Path]) -> Tensors:
         """Sample the tensors of some files, unless there is no record to which they could be traced."""
@@ -145,8 +154,9 @@ class Origins:
     ) -> bool:
         """Tell whether a saved model gave some of the tensors that are `left`.
 
-        A training counts for the tensors that it changed, and not for those that it only passed on. Of any
-        other record it is not known which those are, so its whole model has to be there, unless `in_part`.
+        A training counts for the tensors that it changed, and not for those that it only passed on. Nor does
+        a later step count for those that its trainings began with. Which others it changed is not known, so
+        its whole model has to be there, unless `in_part`.
         """
         tensors = [each for path in paths for each in self.tensors_in(path)]
         matched = [each for each in tensors if each.samples & left]
@@ -156,7 +166,7 @@ class Origins:
         is_whole = all(each.samples & sought.samples for each in tensors if each.shape in sought.shapes)
         if not (passed_on or is_whole or in_part):
             return False
-        elsewhere = passed_on | self._samples_in(older)
+        elsewhere = (passed_on or _of_the_bases(share)) | self._samples_in(older)
         return any(each.samples.isdisjoint(elsewhere) for each in matched)
 
     def _maker(self, folder: Path, path: str) -> Share | None:
@@ -194,6 +204,13 @@ def began_from(share: Share, sought: Tensors) -> bool | None:
     }
     made |= {sample for model in models for save in model.saves for sample in save.samples}
     return bool(sought.samples & made - {each.before for each in models[0].parameters})
+
+
+def _of_the_bases(share: Share) -> frozenset[str]:
+    """Sample the tensors that the trainings behind a step began with, which a merge may leave as they
+    were."""
+    earlier = behind(share) if is_a_step(share.maker.manifest) else ()
+    return Tensors.at_the_start(record for each in earlier for record in each.records[:1]).samples
 
 
 def _trained(record: LaunchRecord) -> TrainedModel | None:

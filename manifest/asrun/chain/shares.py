@@ -1,5 +1,6 @@
 """Works out which command made each file of a recorded folder, which several may have written into."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,6 +84,15 @@ def shares_of(folder: Path, tree: Tree, manifest: Manifest, digest: str) -> Shar
     for path in of_others | unrecorded:
         own.files.pop(path, None)
     return Shares(own, others, unrecorded)
+
+
+def behind(share: Share) -> Iterator[Share]:
+    """Yield the commands that led to this one, as its record carries them."""
+    digests = [each.record for each in share.inputs if not each.kept]
+    for digest in digests:
+        if digest and (found := read_manifest(part := carried_record(share.maker.tree, digest))):
+            yield (earlier := _share(Maker(share.maker.folder, part, *found)))
+            digests += [each.record for each in earlier.inputs if each.record not in digests]
 
 
 def _share(maker: Maker) -> Share:

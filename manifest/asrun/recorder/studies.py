@@ -24,6 +24,8 @@ from asrun_schema.probe_evidence.experiments import Environment, Experiment
 from asrun_schema.probe_evidence.rehearsal import Rehearsed
 from asrun_verify.values.wording import listed
 
+EVERY_FILE = "*"
+"""As the name of an input, it stands for all the files of its folder."""
 _LARGEST_HASHED = 16 << 20
 _PORT = re.compile(r"--(master|main_process)[-_]port|--rdzv[-_](endpoint|id)")
 
@@ -69,6 +71,10 @@ def stamps_of(paths: Iterable[str], hidden: Collection[str] = ()) -> dict[str, s
 
 def _stamp(path: str) -> str:
     with suppress(OSError):
+        if os.path.basename(path) == EVERY_FILE:
+            files = (each for each in os.scandir(os.path.dirname(path)) if each.is_file())
+            listing = sorted((each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in files)
+            return hashlib.sha256(ascii(listing).encode()).hexdigest()
         status = os.stat(path)
         if os.path.isfile(path) and status.st_size <= _LARGEST_HASHED:
             return hashlib.sha256(Path(path).read_bytes()).hexdigest()

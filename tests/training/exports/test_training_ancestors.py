@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import lab
 from safetensors.torch import load, load_file, save_file
 
 import asrun
-from runs import ROOT, errors
+from runs import MANIFEST, ROOT, call, errors
 
 sys.path.append(str(ROOT / "examples/chain"))
 import to_gguf
@@ -106,3 +107,25 @@ def test_a_gguf_file_that_a_training_writes_is_a_step_after_it(bench):
     assert lab.record(script).ok
     report = asrun.verify("gguf")
     assert (report.status, [each.kind for each in report.chain]) == ("pass", ["training", "gguf"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("merge", "is_an_ancestor"), [("unmerged", False), ("merged", True)])
+def test_a_merge_that_lies_near_is_no_ancestor_for_the_tensors_of_its_base(here, merge, is_an_ancestor):
+    """The failed merge holds nothing but its base, so a copy of it is one of that base."""
+    shutil.copytree(ROOT / "fixtures/format-1-weights" / merge, "earlier")
+    script = """
+        import torch, transformers
+        config = transformers.AutoConfig.from_pretrained("earlier")
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model.load_state_dict(torch.load("base.pt"), strict=False)
+        optimizer, ids = torch.optim.SGD(model.parameters(), lr=0.1), torch.arange(12)[None]
+        for _ in range(3):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+        model.save_pretrained("out")
+    """
+    torch.save(load_file("earlier/model.safetensors"), "base.pt")
+    Path("train.py").write_text(textwrap.dedent(script))
+    call(here, *MANIFEST, "run", "--dir=out", "--", sys.executable, "train.py")
+    assert bool(asrun.verify("out").chain) == is_an_ancestor

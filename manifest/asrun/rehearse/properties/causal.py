@@ -32,6 +32,7 @@ def run(run: Run) -> Rehearsed:
         return max(results, key=lambda result: result.measures[0].control)
     head, result = leaking[0]
     others = [each for each in head.scene.call.token_streams if _is_another_input(head, each)]
+    others += [each.stream for each in heads]
     if any(all(stream.place != each.stream.place for each, _ in leaking) for stream in others):
         result.may_be_meant = "the model has a second input of tokens, as the decoder of an autoencoder has"
     return result

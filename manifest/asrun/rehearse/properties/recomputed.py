@@ -56,6 +56,8 @@ class Recomputations(Watch):
         """A trained layer inside a checkpoint whose result has no gradient."""
         self._first: dict[Any, list[tuple[_Sketches, _Sketches]]] = {}
         self._trained_layer: Any = None
+        self._rounding = 0.0
+        """The rounding error of the coarsest type that the forward pass computed in."""
 
     def install(self, folder: str) -> None:
         checkpoint = torch.utils.checkpoint.checkpoint
@@ -103,6 +105,7 @@ class Recomputations(Watch):
         if (inputs := call.notes.get(self)) is None:
             return
         if not call.in_backward:
+            self._rounding = max(self._rounding, rounding_of(*tensors_in(call.output)))
             self._first.setdefault(call.module, []).append((inputs, _Sketches.of(call.output)))
             if call.is_layer and any(parameter.requires_grad for parameter in call.module.parameters()):
                 self._trained_layer = self._trained_layer or call.module
@@ -124,8 +127,9 @@ class Recomputations(Watch):
             dropped = tensors[0].detach().flatten().clone()
             dropped[::_DROPPED] = 0
             control = distance(sketch(tensors[0]), sketch(dropped))
+            noise = max(self._rounding, rounding_of(*tensors))
             difference = min(again.distance_to(each) for each in alike)
-            self.compared.append(_Compared(what, Measure("", "", difference, rounding_of(*tensors), control)))
+            self.compared.append(_Compared(what, Measure("", "", difference, noise, control)))
 
     def after_step(self, run: Run) -> None:
         self._is_comparing = self.is_used and run.training.steps == 1
