@@ -7,7 +7,7 @@ from asrun_verify.context.sources import LaunchContext
 from asrun_verify.judging import judge
 from asrun_verify.topics.experiments.key_acts import KeyActs, label_reason
 from asrun_verify.topics.experiments.reads import BY_KEY
-from asrun_verify.topics.experiments.trials import in_note, in_record, strongest
+from asrun_verify.topics.experiments.trials import in_notes, in_record, strongest
 from asrun_verify.verdicts import GAPS, FieldReport, PairReport, Results
 
 Cited = tuple[Experiment, str]
@@ -21,12 +21,7 @@ def apply_experiments(
     A note is not sealed, so it can add an error and take none away: not --strict's, nor a policy's.
     """
     recorded = [(each, "an experiment before the launch") for each in in_record(launch, Experiment)]
-    noted = [
-        (each, f"an experiment in note {entry.id[:12]}")
-        for entry in report.notes
-        if entry.state == "standing" and entry.note.artifact_id == report.artifact_id
-        for each in in_note(entry, Experiment)
-    ]
+    noted = [(each, f"an experiment in {note}") for each, note in in_notes(report, Experiment)]
     judge_experiments(report.fields, launch, recorded)
     is_bare = all(field.verdict != "confirmed" or field.name == "code.commit" for field in report.fields)
     kept = {f.name for f in report.fields if strict or is_bare or f.name in required or f.setting in required}

@@ -11,7 +11,7 @@ from asrun_verify.context.meaning import meant_by
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import Unobserved
 from asrun_verify.judging import judge
-from asrun_verify.topics.experiments.trials import in_note, in_record
+from asrun_verify.topics.experiments.trials import in_notes, in_record
 from asrun_verify.topics.rehearsal.claims import turns_on
 from asrun_verify.topics.rehearsal.measures import RehearsalCheck
 from asrun_verify.verdicts import FieldReport, Finding, PairReport, RehearsedTest, Results
@@ -22,12 +22,7 @@ Cited = tuple[Rehearsed, str]
 def apply_rehearsals(report: Results, launch: LaunchContext) -> list[Finding]:
     """Add a launch's rehearsal to its report, and return the warnings. A later note outranks the record."""
     recorded = [(each, "a rehearsal before the launch") for each in in_record(launch, Rehearsed)]
-    noted = [
-        (each, f"a rehearsal in note {entry.id[:12]}")
-        for entry in report.notes
-        if entry.state == "standing" and entry.note.artifact_id == report.artifact_id
-        for each in in_note(entry, Rehearsed)
-    ]
+    noted = [(each, f"a rehearsal in {note}") for each, note in in_notes(report, Rehearsed)]
     # A note is not sealed, so it takes no error away.
     return judge_rehearsal(report, launch, recorded) + judge_rehearsal(report, launch, noted)
 

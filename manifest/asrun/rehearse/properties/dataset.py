@@ -30,12 +30,14 @@ def run(run: Run) -> Rehearsed:
         raise DoesNotApply("the dataset is streamed")
     batches = iter(loader._index_sampler)
     indices = next(batches)
-    read(loader, indices)  # The first read may fill a cache.
+    others = next(batches, indices)
+    # The first read may fill a cache. Other examples stand for edited ones, which the digest must tell apart.
+    control = int(digest(read(loader, indices)) != digest(read(loader, others)))
     held = "reading a batch again with the same random draws gave the same batch"
     broken = (
         "reading a batch again with the same random draws gave another batch, and the stored data had changed"
     )
-    measures = [Measure(held, broken, int(_has_changed(loader, indices)), 0, 1)]
+    measures = [Measure(held, broken, int(_has_changed(loader, indices)), 0, control)]
     if not measures[0].difference:
         return Rehearsed(ID, measures)
     before = _stored(loader.dataset)
@@ -45,7 +47,7 @@ def run(run: Run) -> Rehearsed:
     measures.append(
         Measure("each read of an example differs, and leaves the stored data as it was", "", changed, 0, 1)
     )
-    return Rehearsed(ID, measures, may_be_meant=_design_behind(loader, indices, next(batches, indices)))
+    return Rehearsed(ID, measures, may_be_meant=_design_behind(loader, indices, others))
 
 
 def _design_behind(loader: Any, indices: Any, others: Any) -> str | None:

@@ -13,7 +13,7 @@ from asrun_schema.values import unpack
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.errors import Unobserved
 from asrun_verify.record.evidence import typed
-from asrun_verify.verdicts import NoteReport
+from asrun_verify.verdicts import NoteReport, Results
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 UPSTREAM: tuple[Stage, ...] = ("initial weights", "batches", "loss")
@@ -82,6 +82,16 @@ def in_note(entry: NoteReport, kind: type[Result]) -> list[Result]:
     with suppress(ValueError):
         return typed_results(map(unpack, values), kind)
     return []
+
+
+def in_notes(report: Results, kind: type[Result]) -> list[tuple[Result, str]]:
+    """List the results in the notes that hold for a report's artifact, each with the name of its note."""
+    return [
+        (each, f"note {entry.id[:12]}")
+        for entry in report.notes
+        if entry.state == "standing" and entry.note.artifact_id == report.artifact_id
+        for each in in_note(entry, kind)
+    ]
 
 
 def in_record(context: LaunchContext, kind: type[Result]) -> list[Result]:
