@@ -41,6 +41,8 @@ def test_a_generator_that_workers_copy_is_found_beside_one_that_they_do_not():
         ("mixed_with_recent", 1, "", "dataset_unchanged"),
         ("detached", 1, "", "gradients_arrive"),
         ("no_signal", 1, "", "gradients_arrive"),
+        ("normalised_over_rows", 1, "", "rows_apart"),
+        ("one_dataset", 1, "", "evaluation_repeats"),
         ("no_eval_mode", 1, "", "evaluation_repeats"),
         ("dropout_always", 1, "", "evaluation_repeats"),
         ("unsplit,plain_data", 2, "ranks_differ", ""),

@@ -56,6 +56,7 @@ def test_labels_that_are_shifted_twice_are_an_error():
         (f"frozen_input {CHECKPOINTED}", "same_recomputed", "gradients_arrive"),
         (f"own_checkpoint,bf16 {CHECKPOINTED}", "same_recomputed", ""),
         ("backend_scale,bf16 --attn_implementation=sdpa", "same_attention", ""),
+        ("term_as_a_number", "", "terms_train"),
         ("seeded_each_step", "draws_fresh", ""),
         (f"undivided {ACCUMULATED}", "", "same_weights"),
         (f"means_averaged,bf16 {ACCUMULATED}", "", "same_weights"),

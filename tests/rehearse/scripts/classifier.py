@@ -92,6 +92,7 @@ class Classifier(nn.Module):
             pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         pooled = F.dropout(pooled, 0.2) if has("dropout_always") else self.drop(pooled)
         scores = self.head(self.norm(pooled.detach() if has("detached") else pooled))
+        scores = scores.log_softmax(0) if has("normalised_over_rows") else scores
         return scores.softmax(-1) if has("softmax") else scores
 
 
@@ -107,6 +108,9 @@ else:
         clips, args.batch_size, worker_init_fn=reseed if has("reseeded") else None, **options
     )
 valid = data.DataLoader(Clips(24, 0.1 * has("augmented_evaluation")), args.batch_size, collate_fn=collate)
+if has("one_dataset"):
+    train = data.DataLoader(clips, 8, sampler=data.SubsetRandomSampler(range(76)), collate_fn=collate)
+    valid = data.DataLoader(clips, 8, sampler=data.SubsetRandomSampler(range(76, 100)), collate_fn=collate)
 if has("noise_by_rank"):
     torch.manual_seed(rank)
 net = Classifier()

@@ -154,8 +154,9 @@ def loss_of(ids, positions, labels, targets):
         loss = loss / targets
     if has("both_ways"):
         loss = loss + F.cross_entropy(other[:, 1:].mT, ids[:, :-1], ignore_index=0)
-    if has("live_term") or has("dead_term"):
+    if has("live_term") or has("dead_term") or has("term_as_a_number"):
         size = other[:, 0].float().square().mean()
+        size = size.item() if has("term_as_a_number") else size
         loss = loss + 0.1 * (size.detach() if has("dead_term") else size) + ids.float().std() / 100
     return loss
 

@@ -20,7 +20,7 @@ def plan(unchanged: Unchanged) -> Variant:
         doubt = "the script marks what may be attended to, perhaps in a way that only its own backend reads"
     elif unchanged.design.scores_padding:
         doubt = "the loss reads a position of padding, which backends may fill differently"
-    if key and (plain_among(key.choices) or key.field.setting == "attn_implementation"):
+    if key and (plain_among(key.choices) or key.field.setting == "attn_implementation" or not is_stock):
         plain = plain_among(key.choices) or "eager"
         order = unchanged.varied("first step", [(key, plain)])
         return Variant(order, f"{key.name} {plain} instead of {key.value}", key.name, may_be_meant=doubt)

@@ -43,7 +43,9 @@ def run(run: Run) -> Rehearsed:
     before = _stored(loader.dataset)
     _has_changed(loader, indices)
     after = _stored(loader.dataset)
-    changed = sum(_is_edited(before[key], after[key]) for key in before.keys() & after.keys())
+    changed = sum(
+        _is_edited(before[key], after[key], len(loader.dataset)) for key in before.keys() & after.keys()
+    )
     measures.append(
         Measure("each read of an example differs, and leaves the stored data as it was", "", changed, 0, 1)
     )
@@ -126,7 +128,7 @@ def _contents(items: list[Any]) -> list[object]:
     return [item if type(item) in (str, float) else id(item) for item in items if type(item) is not int]
 
 
-def _is_edited(before: tuple[Any, Any], after: tuple[Any, Any]) -> bool:
+def _is_edited(before: tuple[Any, Any], after: tuple[Any, Any], rows: int) -> bool:
     """Tell whether stored values have changed in another way than a count of reads does."""
     first, second = before[1], after[1]
     if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
@@ -134,4 +136,7 @@ def _is_edited(before: tuple[Any, Any], after: tuple[Any, Any]) -> bool:
     if first.shape != second.shape:
         return isinstance(before[0], list) and len(first) > 0
     steps = (second - first)[second != first]
-    return bool(len(steps) and ((steps <= 0).any() or (steps % (_READS_BETWEEN + 2)).any()))
+    is_by_row = len(first) >= rows or (type(before[0]) is dict and all(type(key) is int for key in before[0]))
+    return bool(
+        len(steps) and not (is_by_row and (steps > 0).all() and not (steps % (_READS_BETWEEN + 2)).any())
+    )

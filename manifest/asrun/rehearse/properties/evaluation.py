@@ -11,7 +11,7 @@ import torch
 from asrun.instrument.session import SESSION
 from asrun.recorder.exits import stack
 from asrun.rehearse.results import DoesNotApply
-from asrun.rehearse.trial.loading import Round, Rounds, is_streamed, read
+from asrun.rehearse.trial.loading import Round, Rounds, is_a_split, is_streamed, read
 from asrun.rehearse.trial.model_calls import ModelCall, begun
 from asrun.rehearse.trial.module_calls import ModuleCall, Place
 from asrun.rehearse.trial.replays import Setup, first_to_differ, replay
@@ -64,16 +64,11 @@ class Evaluations(Watch):
 
 def run(run: Run) -> Rehearsed:
     watch, rounds = run.watch(Evaluations), run.rounds
-    trained = [each.loader.dataset for each in rounds.trained_on]
-    calls = {
-        each: call for each, call in watch.calls.items() if all(each.loader.dataset is not d for d in trained)
-    }
+    calls = {each: call for each, call in watch.calls.items() if _holds_other_rows(each.loader, rounds)}
     if not calls and getattr(watch.trainer, "eval_dataset", None) is not None:
         sets = watch.trainer.eval_dataset
         watch.trainer.get_eval_dataloader(*list(sets)[:1] if isinstance(sets, dict) else ())
-    unused = [
-        each for each in rounds.loaders if all(each.dataset is not d for d in trained) and not _shuffles(each)
-    ]
+    unused = [each for each in rounds.loaders if _holds_other_rows(each, rounds) and not _shuffles(each)]
     loaders = [each for each in ([each.loader for each in calls] or unused) if not is_streamed(each)]
     found = [each for loader in loaders[:1] if (each := _of_the_batch(loader))]
     found += [each for call in list(calls.values())[-1:] if (each := _of_the_call(call))]
@@ -88,6 +83,14 @@ def run(run: Run) -> Rehearsed:
     name = run.name_of(module, module if model is None else model)
     # Noise in either the batch or the call would count.
     return Rehearsed(ID, [Measure(held, said, len(broken), 0, len(found))], module=name)
+
+
+def _holds_other_rows(loader: Any, rounds: Rounds) -> bool:
+    """Tell whether a loader has another dataset than the training's, or its own part of that."""
+    trained = [each.loader for each in rounds.trained_on]
+    if all(loader.dataset is not each.dataset for each in trained):
+        return True
+    return is_a_split(loader) and all(loader.sampler is not each.sampler for each in trained)
 
 
 def _shuffles(loader: Any) -> bool:

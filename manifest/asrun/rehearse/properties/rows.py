@@ -61,10 +61,19 @@ def _experiments(run: Run, scene: Scene) -> list[tuple[Leak, int]]:
             if at is not None
         }
         regions = {
-            each.place: region for each in scene.of_last_layers if (region := _region(each, main, axis))
+            each.place: region for each in _by_row(scene, count) if (region := _region(each, main, axis))
         }
         planned += [(Leak(Baseline(call, Setup(), list(regions)), changed, regions), count)] * bool(regions)
     return planned
+
+
+def _by_row(scene: Scene, count: int) -> list[Prediction]:
+    """List the last layers' results, and what the model returns unless that may score rows against rows."""
+    returned = [each for each in scene.predictions if each.is_returned and len(each.shape) > 1]
+    return [
+        *scene.of_last_layers,
+        *(each for each in returned if all(size % count for size in each.shape[1:])),
+    ]
 
 
 def _predicts_tokens(scene: Scene) -> bool:

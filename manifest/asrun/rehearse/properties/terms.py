@@ -4,6 +4,7 @@ It applies where the loss is a sum. It changes nothing, and follows the second s
 computed from the trained weights must have a way back to one of them.
 """
 
+import math
 import os
 import weakref
 from collections.abc import Iterator
@@ -58,7 +59,7 @@ class _Following(TorchFunctionMode):  # type: ignore[misc]
             [(each, getattr(each, "grad_fn", None), _value(each)) for each in operands] if is_scalar else []
         )
         result = function(*args, **(kwargs or {}))
-        if type(result) is float and is_scalar:
+        if type(result) is float and is_scalar and _has_many_digits(result):
             self._numbers.add(result)
         for tensor in tensors_in(result, 1):
             if not tensor.requires_grad and not getattr(function, "__name__", "").endswith("_like"):
@@ -74,7 +75,13 @@ class _Following(TorchFunctionMode):  # type: ignore[misc]
                 value.grad_fn is not None or isinstance(value, torch.nn.Parameter)
             )
             return is_trained or self._detached.get(id(value)) is value
-        return value != round(value) and value in self._numbers if abs(value) < 1e30 else False
+        # A number that left torch may have been multiplied by a coefficient, which has only a few digits.
+        factors = (value / number for number in self._numbers)
+        return _has_many_digits(value) and not all(map(_has_many_digits, factors))
+
+
+def _has_many_digits(number: float) -> bool:
+    return math.isfinite(number) and not math.isclose(number, float(f"{number:.4g}"), rel_tol=1e-12)
 
 
 def _operands(args: Any) -> list[Any]:

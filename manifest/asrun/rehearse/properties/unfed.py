@@ -10,7 +10,7 @@ import numpy as np
 
 from asrun.rehearse.results import DoesNotApply
 from asrun.rehearse.trial import generators
-from asrun.rehearse.trial.loading import is_streamed
+from asrun.rehearse.trial.loading import is_a_split, is_streamed, samplers_of
 from asrun.rehearse.trial.run import Run
 from asrun_schema.probe_evidence.rehearsal import Measure, Rehearsed
 
@@ -27,16 +27,16 @@ def share(run: Run) -> list[Any]:
         raise DoesNotApply("the loader draws no epochs of indices from a dataset of known length")
     if use.examples > _MOST_ROWS:
         raise DoesNotApply(f"the dataset has over {_MOST_ROWS:,} rows")
-    if any(hasattr(each, "indices") for each in _samplers(loader)):
+    if is_a_split(loader):
         raise DoesNotApply("the sampler was given the rows to draw")
     others = [each for each in run.rounds.loaders if each.dataset is loader.dataset]
-    if any(each.batch_sampler is not loader.batch_sampler and _is_a_split(each) for each in others):
+    if any(each.batch_sampler is not loader.batch_sampler and is_a_split(each) for each in others):
         raise DoesNotApply("other loaders take parts of the same dataset")
     drawn = []
     with generators.put_back(generators.used_by(loader.batch_sampler)):
         for epoch in range(_EPOCHS):
             marked = np.zeros(use.examples, bool)
-            stating = [each for each in _samplers(loader) if type(getattr(each, "epoch", None)) is int]
+            stating = [each for each in samplers_of(loader) if type(getattr(each, "epoch", None)) is int]
             before = [each.epoch for each in stating]
             for each in stating:
                 each.epoch += epoch
@@ -48,19 +48,6 @@ def share(run: Run) -> list[Any]:
                 each.epoch = value
             drawn.append(np.packbits(marked))
     return drawn
-
-
-def _samplers(loader: Any) -> list[Any]:
-    """List a loader's batch sampler, and the samplers that it wraps."""
-    found = [loader.batch_sampler]
-    for sampler in found:
-        inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
-        found += [each for each in inner if each is not None and all(each is not known for known in found)]
-    return found
-
-
-def _is_a_split(loader: Any) -> bool:
-    return any(hasattr(each, "indices") or isinstance(each, (list, range)) for each in _samplers(loader))
 
 
 def run(run: Run) -> Rehearsed:

@@ -115,3 +115,17 @@ def read(loader: Any, indices: Any) -> Any:
     fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
     reader = fetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
     return getattr(fetcher.fetch, "__wrapped__", fetcher.fetch)(reader, indices)
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """List a loader's batch sampler, and the samplers that it wraps."""
+    found = [loader.batch_sampler]
+    for sampler in found:
+        inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
+        found += [each for each in inner if each is not None and all(each is not known for known in found)]
+    return found
+
+
+def is_a_split(loader: Any) -> bool:
+    """Tell whether a loader's sampler was given the rows to draw."""
+    return any(hasattr(each, "indices") or isinstance(each, (list, range)) for each in samplers_of(loader))

@@ -88,7 +88,7 @@ class TermsTrain(RehearsalCheck, frozen=True):
     id = "terms_train"
     is_error, is_relative, smallest = False, False, 0.5
     rules_out = "A term that is added and logged, and trains nothing."
-    cannot_see = "A term whose gradient is there and is zero, and one that left torch and came back changed."
+    cannot_see = "A term whose gradient is there and is zero, and one that went through NumPy."
     next_step = (
         "Look for `detach()`, `item()`, `torch.no_grad()` or `torch.tensor(...)` on the way to that term."
     )
