@@ -120,10 +120,10 @@ def test_strict_lets_a_limit_pass_only_if_it_was_seen_not_to_be_reached(monkeypa
 
 def test_the_summary_leads_with_what_needs_attention():
     lines = manifest("verify", ROOT / "fixtures/fault-mask").stdout.splitlines()
-    at = lines.index(
-        "settings       1 of your 5 settings needs attention (1 contradicted, 3 confirmed, 1 waived)"
-    )
+    counts = "1 contradicted, 2 confirmed, 1 seen to run, 1 waived"
+    at = lines.index(f"settings       1 of your 5 settings needs attention ({counts})")
     assert lines[at + 1] == "  contradicted loss_mask"
+    assert lines[at + 3] == "  ran          attention"
     assert "none of your 5 settings needs attention" in printed(ROOT / "fixtures/healthy")
 
 
