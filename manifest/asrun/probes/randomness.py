@@ -51,7 +51,7 @@ class Seeding(Watcher):
         """Note a seed that is about to be set."""
         if not self._seeds:
             self._look_for_draws()
-        frames = list(stack())[::-1]
+        frames = list(stack(sys._getframe(1)))[::-1]  # Its own frame would make a cycle.
         calls = [_Call(frame.f_code, frame.f_lasti) for frame in frames]
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(calls, self._calls, strict=False))))
         kept = self._seeds if self._seeds and _is_frameworks_doing(frames, shared) else []

@@ -149,8 +149,12 @@ def note_training(spool_folder: Path) -> bool:
     """
     _PROCESS.training_thread, _PROCESS.thread_error = threading.current_thread(), None
     watch()
-    frames = [*stack(), *stack(sys._current_frames().get(threading.main_thread().ident or 0))]
-    is_task = any(str(frame.f_globals.get("__name__")).startswith(_TASK_LOOPS) for frame in frames)
+    # A variable that held this call's own frame would keep its callers' objects until a garbage collection.
+    modules = [
+        str(frame.f_globals.get("__name__"))
+        for frame in (*stack(), *stack(sys._current_frames().get(threading.main_thread().ident or 0)))
+    ]
+    is_task = any(name.startswith(_TASK_LOOPS) for name in modules)
     with suppress(OSError):
         (spool_folder / f"{_name(os.getpid())}.trains").write_text(_name(os.getppid()) if is_task else "")
     return not is_task and not is_worker()

@@ -1,7 +1,9 @@
 """Healthy runs whose saved model is not simply the last state of one optimizer's parameters."""
 
 import copy
+import gc
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -165,3 +167,32 @@ def test_it_is_not_blamed(here, name):
 
 def test_the_summary_gives_the_reason_that_holds(here):
     assert "cannot read the format of model.pkl" in recorded(SCRIPTS["a pickle"]).not_checked["weights"]
+
+
+def test_the_recorder_does_not_hold_an_optimizer_that_the_script_has_dropped(here):
+    """Otherwise the time of a garbage collection would decide whether the next optimizer begins a
+    training."""
+    optimizers = []
+
+    def train_once(net):
+        torch.manual_seed(1)
+        optimizer = torch.optim.AdamW(net.parameters())
+        optimizers.append(weakref.ref(optimizer))
+        for _ in range(5):
+            net(torch.randn(16, 8)).square().mean().backward()
+            optimizer.step()
+
+    def script():
+        torch.optim.AdamW(
+            network().parameters()
+        )  # What torch imports for its first optimizer holds that one.
+        gc.disable()
+        try:
+            train_once(net := network())
+            Path("optimizer.txt").write_text("freed" if optimizers[0]() is None else "held")
+        finally:
+            gc.enable()
+        save(net.state_dict())
+
+    recorded(script)
+    assert Path("optimizer.txt").read_text() == "freed"
