@@ -22,7 +22,9 @@ def test_a_stock_architecture_gets_no_error(words):
     held = CAUSAL if "causal" in words or "seq2seq" in words else "rows_apart"
     held += " same_recomputed" * ("checkpointed" in words)
     found.require(f"{held} evaluation_repeats", doubtful=" ".join(found.having("doubtful")))
-    assert found.having("doubtful") <= {"same_weights", *["padding_ignored"] * words.startswith("fnet")}
+    # FNet mixes its padding in by design, and runs a pooler that its loss does not read.
+    of_fnet = ["padding_ignored", "gradients_arrive"] * words.startswith("fnet")
+    assert found.having("doubtful") <= {"same_weights", *of_fnet}
 
 
 @pytest.mark.parametrize(
