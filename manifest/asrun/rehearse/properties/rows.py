@@ -17,13 +17,14 @@ from asrun.rehearse.trial.run import Run
 from asrun_schema.probe_evidence.rehearsal import Rehearsed
 
 ID = "rows_apart"
-_MOST_CALLS = 3
 
 
 def run(run: Run) -> Rehearsed:
-    by_model = {scene.call.module: scene for scene in reversed(run.scenes())}
+    latest: dict[Any, Scene] = {}
+    for scene in run.scenes():
+        latest.setdefault(scene.call.module, scene)
     results = []
-    for scene in [scene for scene in run.scenes() if by_model[scene.call.module] is scene][:_MOST_CALLS]:
+    for scene in latest.values():
         of_axes = []
         for leak, count in _experiments(run, scene):
             of_axes.append(_measured(run, leak, count))
