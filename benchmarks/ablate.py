@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from installed import compile_sources
+
 KEYS = [f"--weight_{number}=2.0" for number in range(7)] + [f"--idle_{number}=2.0" for number in range(3)]
 SCRIPT = """
 import sys, torch, transformers
@@ -71,6 +73,7 @@ def timed(folder: str, *words: str) -> tuple[float, bytes]:
 
 
 def main() -> None:
+    compile_sources()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "short.py").write_text(SCRIPT.replace("STEPS", "5"))
         Path(folder, "train.py").write_text(SCRIPT.replace("STEPS", "50"))

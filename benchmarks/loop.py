@@ -20,6 +20,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from installed import compile_sources
+
 TEMPLATE = (
     "{% for m in messages %}<|im_start|> {{ m.role }} {% if m.role == 'assistant' %}"
     "{% generation %}{{ m.content }} <|im_end|>{% endgeneration %} "
@@ -161,6 +163,7 @@ def one_round(name: str) -> tuple[float, float, float]:
 
 
 def main() -> None:
+    compile_sources()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("loop", choices=LOOPS)
     parser.add_argument("--rounds", type=int, help="how many times to measure")

@@ -5,8 +5,6 @@ so the recorded command only opens its inputs and puts the result in place, and 
 """
 
 import argparse
-import compileall
-import importlib.util
 import json
 import os
 import shutil
@@ -15,6 +13,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from installed import compile_sources
 
 SHAPE, RANK = (4096, 4096), 16
 MOST_TIMES, MOST_MB = 3.0, 300
@@ -99,8 +99,7 @@ def main() -> None:
     if arguments.make:
         make(arguments.make, arguments.matrices)
         return
-    for package in ("asrun", "asrun_verify", "asrun_schema"):  # As an install has them.
-        compileall.compile_dir(os.path.dirname(importlib.util.find_spec(package).origin), quiet=1)
+    compile_sources()
     manifest = shutil.which("manifest") or "manifest"
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)

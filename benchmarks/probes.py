@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from installed import compile_sources
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, MANY_STEPS = 110, 100_000
 
@@ -120,6 +122,7 @@ def train_for_long() -> None:
 
 
 def main(what: str) -> None:
+    compile_sources()
     with tempfile.TemporaryDirectory() as work:
         command = ["run", "--dir", "out", sys.executable, str(Path(__file__).resolve()), f"inner-{what}"]
         subprocess.run([sys.executable, "-m", "asrun", *command], cwd=work, check=True)

@@ -7,6 +7,8 @@ import sys
 import tempfile
 import time
 
+from installed import compile_sources
+
 import asrun
 
 CALLS, ROUNDS = 20_000, 9
@@ -30,6 +32,7 @@ def per_call(call) -> float:
 
 
 def main() -> None:
+    compile_sources()
     print("| What | Time |\n|---|---|")
     for statement in ("import asrun", "from asrun import observe", "from asrun import start"):
         print(f"| `{statement}` | {import_time(statement) * 1e3:.0f} ms |")

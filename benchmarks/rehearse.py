@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 from huggingface_hub import snapshot_download
+from installed import compile_sources
 
 SCRIPT = """
 import sys, datasets, peft, trl
@@ -58,6 +59,7 @@ def measured(folder: str, *words: str) -> tuple[float, float, float, str]:
 
 
 def main() -> None:
+    compile_sources()
     model = snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
     )

@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from installed import compile_sources
+
 GOAL_RATIO, GOAL_MB = 3.0, 300
 USAGE = """
 import atexit, json, resource, sys
@@ -70,6 +72,7 @@ def run(*arguments: str) -> bytes:
 
 
 def main() -> None:
+    compile_sources()
     training, command = written("training", TRAINING), written("command", COMMAND)
     run(training)
     plain = usage_of("training")

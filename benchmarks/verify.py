@@ -1,8 +1,6 @@
 """Times `manifest verify` as a whole process, beside `model_signing verify` and a bare SHA-256."""
 
 import argparse
-import compileall
-import importlib.util
 import os
 import shutil
 import statistics
@@ -11,6 +9,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from installed import compile_sources
 
 HERE = Path(__file__).resolve().parent
 AGAINST_MODEL_SIGNING = {
@@ -97,8 +97,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--keep", type=Path, help="a folder to keep the trees in, which take 6.5 GB")
     options = parser.parse_args()
-    for package in ("asrun", "asrun_verify", "asrun_schema"):  # As an install has them.
-        compileall.compile_dir(os.path.dirname(importlib.util.find_spec(package).origin), quiet=1)
+    compile_sources()
     print("| Sealed tree | manifest | model_signing | Ratio | Goal | Bare SHA-256 | Peak memory |")
     print("|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as temporary:
