@@ -9,11 +9,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from installed import compile_sources
 
 GOAL_RATIO, GOAL_MB = 3.0, 300
+ROUNDS = 3
 USAGE = """
 import atexit, json, resource, sys
 def note_usage():
@@ -71,8 +73,7 @@ def run(*arguments: str) -> bytes:
     return subprocess.run([sys.executable, *arguments], check=True, capture_output=True).stdout
 
 
-def main() -> None:
-    compile_sources()
+def one_round() -> dict[str, Usage]:
     training, command = written("training", TRAINING), written("command", COMMAND)
     run(training)
     plain = usage_of("training")
@@ -84,7 +85,7 @@ def main() -> None:
     report = json.loads(run(command, "verify", "out", "--format", "json"))
     if not any(each["name"] == "weights" and each["verdict"] == "confirmed" for each in report["fields"]):
         sys.exit("the weights were not confirmed")
-    rows = {
+    return {
         "A bare SHA-256": bare,
         f"Sealing (goal: {GOAL_RATIO:g} times, {GOAL_MB} MB)": sealing,
         "Verifying": usage_of("command"),
@@ -92,12 +93,23 @@ def main() -> None:
             recorded.seconds - plain.seconds, recorded.megabytes - plain.megabytes
         ),
     }
+
+
+def main() -> None:
+    compile_sources()
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            rounds.append(one_round())
+    rows = {
+        name: Usage(*map(median, zip(*(each[name] for each in rounds), strict=True))) for name in rounds[0]
+    }
+    bare = next(iter(rows.values()))
     print("| 2 GiB of bfloat16 | CPU time | Times the hash | Peak memory |\n|---|---|---|---|")
     for name, (seconds, megabytes) in rows.items():
         print(f"| {name} | {seconds:.2f} s | {seconds / bare.seconds:.2f} | {megabytes:.0f} MB |")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        main()
+    main()
