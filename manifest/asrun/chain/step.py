@@ -12,7 +12,7 @@ from asrun.chain.inputs import Inputs
 from asrun.chain.pairs import Pairs
 from asrun.chain.step_fields import StepFields
 from asrun.chain.touched import Touched
-from asrun.publishing import own_files
+from asrun.publishing import own_files, sites
 from asrun.publishing.launches import record_in
 from asrun.publishing.open_logs import open_logs
 from asrun.publishing.publish import make_room
@@ -48,13 +48,10 @@ from asrun_verify.storage.parts import Part
 from asrun_verify.storage.scan import FileScan, Progress
 from asrun_verify.storage.tree import LocalTree
 
-_FIRST_SITE = 10
-"""The first site number that the publisher's own rows leave free."""
-
 
 def rows_of(evidence: Iterable[ProbeEvidence]) -> Iterator[rows.Row]:
     """Yield the rows that hold this evidence on a command's inputs and outputs."""
-    for number, each in enumerate(evidence, _FIRST_SITE):
+    for number, each in enumerate(evidence, sites.FIRST_INPUT):
         yield rows.Site(number, each.name, "probe", "the command's inputs and outputs")
         yield rows.Observation(number, pack(msgspec.to_builtins(each)))
 

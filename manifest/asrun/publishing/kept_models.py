@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from asrun.publishing import sites
 from asrun.publishing.launches import LaunchGroup
 from asrun.recorder.atomic import write_whole
 from asrun.recorder.kept_models import AdapterNote, Kept
@@ -20,7 +21,7 @@ from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.tree import LocalTree
 from asrun_verify.tensors.base_checksums import checksums_of
 
-_SITES = {BaseChecksums.name: 8, MergeInTraining.name: 9}
+_SITES = {BaseChecksums.name: sites.BASE_CHECKSUMS, MergeInTraining.name: sites.MERGE_IN_TRAINING}
 
 
 def rows_of(directory: Path, launch: LaunchGroup) -> list[rows.Row]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from asrun.publishing import kept_models
+from asrun.publishing import kept_models, sites
 from asrun.publishing.destination import Destination
 from asrun.publishing.launches import LaunchGroup
 from asrun.publishing.output_files import output_files
@@ -20,7 +20,7 @@ from asrun_schema.manifest import (
     VERSION,
 )
 from asrun_schema.probe_evidence.deaths import Death, Finished
-from asrun_schema.probe_evidence.experiments import Environment
+from asrun_schema.probe_evidence.experiments import Environment, Experiment
 from asrun_schema.probe_evidence.inputs import IMPORTED_CODE, CommittedCode
 from asrun_schema.probe_evidence.shards import Shards
 from asrun_schema.probe_evidence.training import Ending
@@ -41,7 +41,8 @@ def at_the_end(destination: Destination, each: LaunchGroup, record: LaunchRecord
     own += kept_models.rows_of(destination.directory, each)
     if WeightTrail.name in record.seen or Shards.name in record.seen:
         found = msgspec.to_builtins(output_files(destination, each, record))
-        own += [rows.Site(1, OutputFiles.name, "probe", "the output directory"), rows.Observation(1, found)]
+        own.append(rows.Site(sites.OUTPUT_FILES, OutputFiles.name, "probe", "the output directory"))
+        own.append(rows.Observation(sites.OUTPUT_FILES, found))
     return own
 
 
@@ -49,7 +50,10 @@ def so_far(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
     """Return the rows that hold while a launch still runs: the commit's files, and any loss of rows."""
     launcher = each.first.spool_folder.launcher
     stamp = rows.Stamp("publisher", 0, launcher.identity.started, each.first.process.stamp.rank, worker=True)
-    found: list[rows.Row] = [rows.Header(VERSION, stamp), rows.Site(0, CommittedCode.name, "probe", "git")]
+    found: list[rows.Row] = [
+        rows.Header(VERSION, stamp),
+        rows.Site(sites.COMMITTED_CODE, CommittedCode.name, "probe", "git"),
+    ]
     if any(
         path.name.endswith(LOST) for spool_folder in each.spool_folders for path in spool_folder.journals()
     ):
@@ -68,7 +72,7 @@ def so_far(each: LaunchGroup, record: LaunchRecord) -> list[rows.Row]:
             - {commit}
         )
         listings = [{"commit": commit, "blobs": blobs}, *({"commit": other, "blobs": {}} for other in others)]
-        found += [rows.Observation(0, pack(listing)) for listing in listings]
+        found += [rows.Observation(sites.COMMITTED_CODE, pack(listing)) for listing in listings]
     return found
 
 
@@ -81,13 +85,13 @@ def _ends(each: LaunchGroup) -> Iterator[rows.Row]:
     for leader in sorted(each.leaders, key=lambda leader: leader.written):
         has_finished = Ending.name in leader.process.seen or _last_finish(leader.process) is not None
         if cause := exits.death_of(leader.process.stamp, leader.spool_folder, has_finished):
-            yield rows.Site(2, Death.name, "probe", "the process's end")
-            yield rows.Observation(2, msgspec.to_builtins(Death(cause, leader.process.stamp.rank)))
+            yield rows.Site(sites.END, Death.name, "probe", "the process's end")
+            yield rows.Observation(sites.END, msgspec.to_builtins(Death(cause, leader.process.stamp.rank)))
             return
     finishes = [_last_finish(process) for process in processes if Ending.name not in process.seen]
     if finishes and len(finishes) == len(processes) and all(finishes) and finishes[0]:
-        yield rows.Site(2, Ending.name, "probe", "ending")
-        yield rows.Observation(2, msgspec.to_builtins(finishes[0].ending))
+        yield rows.Site(sites.END, Ending.name, "probe", "ending")
+        yield rows.Observation(sites.END, msgspec.to_builtins(finishes[0].ending))
 
 
 def _last_finish(process: Process) -> Finished | None:
@@ -98,7 +102,8 @@ def _last_finish(process: Process) -> Finished | None:
 
 def _experiments(each: LaunchGroup) -> Iterator[rows.Row]:
     """Yield the results of `manifest ablate` and `manifest rehearse` that were handed to the launch."""
-    for site, (kind, command) in zip((3, 90), studies.KINDS.items(), strict=True):
+    for kind, command in studies.KINDS.items():
+        site = sites.EXPERIMENTS if kind is Experiment else sites.REHEARSAL
         with suppress(OSError, msgspec.DecodeError):
             found = msgspec.json.decode(studies.handed_over(each.first.spool_folder, kind).read_bytes())
             yield rows.Site(site, kind.name, "probe", f"manifest {command}")
@@ -109,8 +114,8 @@ def _environment(each: LaunchGroup) -> Iterator[rows.Row]:
     """Yield the digests by which a later experiment is known to have had the launch's environment."""
     with suppress(OSError, msgspec.DecodeError):
         found = msgspec.json.decode((each.first.spool_folder.path / ENVIRONMENT).read_bytes())
-        yield rows.Site(4, Environment.name, "probe", "the command's environment")
-        yield rows.Observation(4, found)
+        yield rows.Site(sites.ENVIRONMENT, Environment.name, "probe", "the command's environment")
+        yield rows.Observation(sites.ENVIRONMENT, found)
 
 
 def as_lines(found: Iterable[rows.Row]) -> bytes:
