@@ -291,3 +291,34 @@ def test_an_evaluation_loss_above_a_first_training_loss_that_is_a_long_mean(tmp_
     rows = [{"step": first, "loss": 0.3, "eval_loss": 0.28}, {"step": 100, "loss": 0.1, "eval_loss": 0.37}]
     (tmp_path / "trainer_state.json").write_text(json.dumps({"log_history": rows}))
     assert len(messages(audit(tmp_path), "loss_signal")) == warnings
+
+
+@pytest.mark.parametrize(
+    ("share", "keys", "verdict"),
+    [
+        (0.9**13, "", "unobserved"),
+        (0.65**25, "", "unobserved"),
+        (0.5**3, "layer_decay: 0.5", "unobserved"),
+        (0.1, "backbone_lr: 1.0e-4", "unobserved"),
+        (0.1, "backbone_lr: 2.0e-4", "contradicted"),
+        (0.1, "head_min_lr: 1.0e-4", "contradicted"),
+        (0.8 * 0.9**13, "", "contradicted"),
+        *((share, "", "contradicted") for share in (0.1, 0.5, 0.5**3, 1 / 3, 0.9, 0.9**-13)),
+    ],
+)
+def test_a_log_of_only_the_first_parameter_group(full, share, keys, verdict):
+    edit_log(without_checkpoints(full), lambda row: {"learning_rate": row["learning_rate"] * share})
+    (config := full.parent / "run.yaml").write_text(f"learning_rate: 1.0e-3\n{keys}")
+
+    report = audit(full, config=config)
+
+    assert (verdicts(report)["learning_rate"], verdicts(report)["warmup_steps"]) == (verdict, "confirmed")
+    assert blamed(report) == ({"learning_rate"} if verdict == "contradicted" else set())
+    advice = [each.next_step for each in report.findings if each.severity == "error"]
+    assert any("scheduler.pt" in each for each in advice) == (verdict == "contradicted" and share < 1)
+
+
+def test_a_saved_scheduler_shows_that_no_group_has_the_configured_rate(full):
+    ask(full, learning_rate=1e-3 / 0.9**13)
+    (full / "checkpoint-24/optimizer.pt").unlink()
+    assert errors(audit(full)) == {("learning_rate", "rate_curve")}

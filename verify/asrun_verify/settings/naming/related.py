@@ -14,6 +14,10 @@ SCALES_THE_RATE = Pattern(
     rf"|{_RATE}_mult(iplier)?|(use_)?(linear|sqrt)_scaling(_rule)?"
 )
 """A key that scales the learning rate, as a switch or as a factor."""
+RATE_OF_A_PART = Pattern(
+    rf"^(?!.*(min|end|final|warm|init|start))(.*[._])?({_RATE}|llrd|layer\w*decay)($|[._])"
+)
+"""A key that may give a part of the model a learning rate of its own, or a factor for it."""
 SWITCHES_SCALING = Pattern(rf"scale_{_RATE}")
 """Such a key for which 1 means on."""
 REFERENCE_BATCH = Pattern(r"(\w+_)?(base|ref(erence)?|nominal)_batch_?size|lr_base_size")

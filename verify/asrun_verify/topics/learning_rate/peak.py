@@ -14,6 +14,7 @@ from asrun_verify.context.directory import directory_of, first_step
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
 from asrun_verify.topics.learning_rate import reading
+from asrun_verify.topics.learning_rate.first_group import why_lower
 from asrun_verify.topics.learning_rate.fit import BETWEEN_LOGGED_STEPS, ScheduleFit, fitted
 from asrun_verify.topics.learning_rate.rate_scaling import (
     batch_factors,
@@ -155,6 +156,17 @@ def _a_group_stepped_at_it(judged: Judged[Any]) -> None:
         )
 
 
+def _first_group_runs_lower(judged: Judged[ScheduleFit]) -> None:
+    """Abstain if only the first group's learning rate is known, and it follows from the configured one."""
+    sources, fit = judged.sources, judged.evidence
+    if fit.ran is None or fit.series.scheduler.bases or reading.reported_ranges(sources):
+        return
+    if reason := why_lower(sources, fit.ran.peak, float(sources.request)):
+        raise Unobserved(
+            f"the log has only the first parameter group, whose peak of {fit.ran.peak:.6g} is {reason}"
+        )
+
+
 def _peak_was_missed(judged: Judged[Any]) -> None:
     """Abstain if no step came to the peak. A fit or a checkpoint shows only what a schedule is built on."""
     sources, peak = judged.sources, float(judged.sources.request)
@@ -185,7 +197,11 @@ def _unfinished_warmup(sources: Sources, peak: float) -> float:
 
 class RateCurve(Check[ScheduleFit], frozen=True):
     """The logged learning rates are the configured learning rate times a schedule. Where they follow no known
-    schedule, the highest of them must be the configured value."""
+    schedule, the highest of them must be the configured value.
+
+    A log has only the first parameter group. Where nothing shows the others, a lower peak is unobserved if it
+    is the configured one after a layer-wise decay, or what a key such as `backbone_lr` asks for.
+    """
 
     id = "rate_curve"
     rules_out = (
@@ -195,7 +211,13 @@ class RateCurve(Check[ScheduleFit], frozen=True):
     next_step = (
         "Look for an optimizer built by hand, or a resume: a checkpoint's learning rate overrides a new one."
     )
-    excuses = (_follows_no_schedule, _scaling_was_configured, _a_group_stepped_at_it, default_was_replaced)
+    excuses = (
+        _follows_no_schedule,
+        _scaling_was_configured,
+        _a_group_stepped_at_it,
+        default_was_replaced,
+        _first_group_runs_lower,
+    )
     doubts = (_peak_was_missed,)
 
     def series(self, sources: Sources) -> RateSeries:
@@ -217,6 +239,19 @@ class RateCurve(Check[ScheduleFit], frozen=True):
         yield Failure("twice the learning rate", float(request) * 2, evidence)
         yield Failure("half the learning rate", float(request) * 0.5, evidence)
         yield Failure("a learning rate 1% higher", float(request) * 1.01, evidence)
+
+    def advice(self, evidence: ScheduleFit) -> str | None:
+        """Mention the other groups if the log is too low, and no saved scheduler lists them."""
+        if (
+            evidence.series.scheduler.bases
+            or not evidence.ran
+            or evidence.ran.peak > evidence.configured.peak
+        ):
+            return None
+        return (
+            f"{self.next_step} If only the first parameter group is meant to run lower, keep a checkpoint's "
+            "scheduler.pt or record the run: a log does not show the other groups."
+        )
 
 
 class StepRateCurve(RateCurve, frozen=True):
