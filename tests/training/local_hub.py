@@ -1,14 +1,26 @@
 """A stand-in for the Hub on loopback, for the real client. It keeps each repository in a folder."""
 
 import base64
+import hashlib
 import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 LARGE = (".safetensors", ".jsonl")
 """These go through Git LFS, as large files do."""
+
+
+def entry(path, top):
+    found = {"type": "directory", "path": path.relative_to(top).as_posix(), "oid": "0" * 40}
+    if path.is_file():
+        found |= {"type": "file", "size": path.stat().st_size}
+        if path.name.endswith(LARGE):
+            digest = hashlib.sha256(path.read_bytes()).hexdigest()
+            found["lfs"] = {"oid": digest, "size": found["size"], "pointerSize": 130}
+    return found
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -16,7 +28,9 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def answer(self, document, status=200, **headers):
-        body = json.dumps(document).encode()
+        self.send(json.dumps(document).encode(), status, headers)
+
+    def send(self, body, status, headers):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
@@ -27,7 +41,16 @@ class Handler(BaseHTTPRequestHandler):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
     def do_GET(self):
-        self.answer({"error": "no such file"}, 404, **{"X-Error-Code": "EntryNotFound"})
+        path = unquote(self.path.partition("?")[0])
+        if "/tree/main" in path and not self.server.refuses_lists:
+            repository, _, inner = path.removeprefix("/api/models/").partition("/tree/main")
+            top = Path(self.server.folder, repository)
+            self.answer([entry(each, top) for each in (top / inner.strip("/")).rglob("*")])
+        elif (file := Path(self.server.folder, path[1:].replace("/resolve/main", ""))).is_file():
+            data = file.read_bytes()
+            self.send(data, 200, {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": "0" * 40})
+        else:
+            self.answer({"error": "no such file"}, 404, **{"X-Error-Code": "EntryNotFound"})
 
     do_HEAD = do_GET
 
@@ -78,6 +101,7 @@ class Handler(BaseHTTPRequestHandler):
 def serving(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.objects, server.refuses_records = folder, {}, False
+        server.refuses_lists = False
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server

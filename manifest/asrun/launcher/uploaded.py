@@ -1,5 +1,6 @@
-"""Seals the files that a command uploaded to the Hub, and sends their record in a commit of its own."""
+"""Seals a repository that a command uploaded a model to, and sends the record in a commit of its own."""
 
+import hashlib
 import tempfile
 import time
 from concurrent.futures import thread
@@ -20,9 +21,10 @@ from asrun.recorder.journal import warn
 from asrun.recorder.spool import SpoolFolder
 from asrun_schema.codec import encode
 from asrun_schema.manifest import MANIFEST_PATH, SealedFile
-from asrun_verify.record.seal import seal_of, take_seal
+from asrun_verify.record.file_roles import role_of
+from asrun_verify.record.seal import OF_THE_HUB, seal_of, take_seal
 from asrun_verify.storage.scan import Scanner
-from asrun_verify.storage.tree import LocalTree
+from asrun_verify.storage.tree import LocalTree, is_part
 from asrun_verify.values.scrubbing import publishable
 
 
@@ -46,8 +48,18 @@ def send(spool_folder: SpoolFolder) -> None:
                 place = f"{branch.repository}/{root}".rstrip("/")
                 warn(f"the record was added to {place}, to which the model was uploaded")
         except Exception as error:
-            cause = publishable(f"{type(error).__name__}: {error}".partition("\n")[0])
+            cause = _cause(error)
             warn(f"the record could not be added to {branch.repository} ({cause}); upload the sealed folder")
+
+
+def _cause(error: Exception) -> str:
+    return publishable(f"{type(error).__name__}: {error}".partition("\n")[0])
+
+
+def _client(branch: Branch) -> HubClient:
+    from huggingface_hub import HfApi
+
+    return SESSION.watcher(Uploads).clients.get(branch) or HubClient(HfApi(endpoint=branch.endpoint), None)
 
 
 def _roots(uploads: list[Upload]) -> list[str]:
@@ -68,6 +80,35 @@ def _files_under(root: str, uploads: list[Upload]) -> list[SealedFile]:
     return [msgspec.structs.replace(file, path=file.path.removeprefix(root)) for file in inside]
 
 
+def _earlier_files(branch: Branch, root: str, uploaded: set[str]) -> list[SealedFile]:
+    """List the other files under a folder of the repository, or none if the Hub does not answer.
+
+    The Hub states the digests of large files, so only small ones are downloaded.
+    """
+    api, token = _client(branch)
+    repository = {"repo_id": branch.repository, "revision": branch.revision, "token": token}
+    found = []
+    try:
+        with tempfile.TemporaryDirectory() as cache:
+            for entry in api.list_repo_tree(
+                path_in_repo=root.rstrip("/") or None, recursive=True, **repository
+            ):
+                path = entry.path.removeprefix(root)
+                is_known = path in uploaded or path in (MANIFEST_PATH, OF_THE_HUB)
+                if is_known or not hasattr(entry, "size") or not all(map(is_part, path.split("/"))):
+                    continue
+                if entry.lfs:
+                    digest = entry.lfs["sha256"]
+                else:
+                    copy = api.hf_hub_download(filename=entry.path, cache_dir=cache, **repository)
+                    digest = hashlib.sha256(Path(copy).read_bytes()).hexdigest()
+                found.append(SealedFile(path, entry.size, digest, role_of(path)))
+    except Exception as error:
+        warn(f"the seal covers only what this command uploaded to {branch.repository} ({_cause(error)})")
+        return []
+    return found
+
+
 def _send(
     spool_folder: SpoolFolder, branch: Branch, root: str, uploads: list[Upload], is_sealed: bool
 ) -> None:
@@ -81,20 +122,20 @@ def _send(
         local = folders_with_the_model(spool_folder, groups)
         destination = Destination(source, groups, resumes_from=[source, *homes, *local])
         add_inputs(destination, into=staged)
+        uploaded = _files_under(root, uploads)
+        earlier = _earlier_files(branch, root, {file.path for file in uploaded}) if is_sealed else []
+        destination.earlier = [file.path for file in earlier]
         manifest = publish.publish(destination, spool_folder.launcher.policy, into=staged)
         if is_sealed:
-            files = [*take_seal(Scanner(LocalTree(staged))).files, *_files_under(root, uploads)]
-            seal = seal_of(sorted(files, key=lambda file: file.path))
+            record = take_seal(Scanner(LocalTree(staged))).files
+            files = {file.path: file for file in (*earlier, *uploaded, *record)}
+            seal = seal_of([files[path] for path in sorted(files)])
             write_whole(staged / MANIFEST_PATH, encode(msgspec.structs.replace(manifest, seal=seal)))
         _upload(branch, root, staged)
 
 
 def _upload(branch: Branch, root: str, staged: Path) -> None:
-    from huggingface_hub import HfApi
-
-    api, token = SESSION.watcher(Uploads).clients.get(branch) or HubClient(
-        HfApi(endpoint=branch.endpoint), None
-    )
+    api, token = _client(branch)
     # The client sends large files from a pool of threads, which Python has closed by the time that it exits.
     was_closed, vars(thread)["_shutdown"] = vars(thread).get("_shutdown"), False
     try:

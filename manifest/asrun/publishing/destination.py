@@ -22,3 +22,5 @@ class Destination:
     """Folders whose `provenance/` may hold the launches that these continue."""
     inputs: dict[str, list[Row]] = field(default_factory=dict)
     """What each launch read, by its id, once that has been worked out for the seal."""
+    earlier: list[str] = field(default_factory=list)
+    """The files that the record's repository on a hub had before the command, which are not in the folder."""

@@ -28,7 +28,8 @@ def output_files(destination: Destination, launch: LaunchGroup, record: LaunchRe
     others = [publishable(str(folder)).removeprefix("./") for folder in destination.others]
     found = OutputFiles(other_folders=others, is_a_part=destination.is_a_part)
     paths = LocalTree(directory).sizes if directory.is_dir() else ()
-    for path in filter(may_hold_weights, paths):
+    found.older += filter(may_hold_weights, destination.earlier)
+    for path in (each for each in paths if may_hold_weights(each) and each not in destination.earlier):
         with suppress(OSError):  # A checkpoint may be rotated away meanwhile.
             if place_of(directory / path) in places:
                 found.written.append(path)

@@ -113,3 +113,40 @@ def test_a_hub_that_refuses_the_record_costs_only_that(hub):
     assert "the record could not be added to team/model" in said
     assert asrun.verify("out").ok
     assert Path("hub/team/model/model.safetensors").exists()
+
+
+def test_what_a_repository_had_before_is_sealed_and_judged_by_its_content(hub):
+    import peft
+
+    for name in ("tokenizer", "adapter", "base"):
+        lab.tokenizer().save_pretrained(f"hub/team/{name}")
+    Path("hub/team/tokenizer/provenance/first").mkdir(parents=True)
+    Path("hub/team/tokenizer/provenance/first/rows.jsonl").write_text("{}")
+    other = peft.get_peft_model(lab.model(), peft.LoraConfig(init_lora_weights=False))
+    other.save_pretrained("hub/team/adapter")
+    lab.model().save_pretrained("hub/team/base")
+    run(
+        hub,
+        """
+        net = lab.loop()
+        net.push_to_hub("team/tokenizer")
+        net.push_to_hub("team/adapter")
+        torch.save(net.state_dict(), "best.pt")
+        huggingface_hub.upload_file(repo_id="team/base", path_or_fileobj="best.pt", path_in_repo="best.pt")
+        """,
+    )
+    copy = asrun.verify("hub/team/tokenizer")
+    assert (copy.status, verdicts(copy)["weights"]) == ("pass", "confirmed")
+    assert [finding.code for finding in copy.findings if finding.code.startswith("file-")] == []
+    for name in ("adapter", "base"):
+        assert ("saved_is_live", "weights") in errors(asrun.verify(f"hub/team/{name}"))
+
+    Path("hub/team/tokenizer/tokenizer.json").write_text("{}")
+    assert ("file-changed", "tokenizer.json") in errors(asrun.verify("hub/team/tokenizer"))
+
+
+def test_a_hub_that_lists_no_files_still_gets_the_record(hub):
+    hub.refuses_lists = True
+    said = run(hub, "lab.loop().push_to_hub('team/model')")
+    assert "the seal covers only what this command uploaded to team/model" in said
+    assert asrun.verify("hub/team/model").ok

@@ -11,7 +11,7 @@ from asrun_verify.storage.scan import SMALL, FileScan, Scanner, shares_the_pass
 from asrun_verify.values.wording import listed
 from asrun_verify.verdicts import Finding, Severity
 
-_OF_THE_HUB = ".gitattributes"
+OF_THE_HUB = ".gitattributes"
 """The Hub puts this file into every repository."""
 
 
@@ -123,7 +123,7 @@ def _locate(file: SealedFile, scan: FileScan) -> str:
 
 
 def _added(seal: Seal, sizes: dict[str, int]) -> Iterator[Finding]:
-    added = sorted(sizes.keys() - {file.path for file in seal.files} - {MANIFEST_PATH, _OF_THE_HUB})
+    added = sorted(sizes.keys() - {file.path for file in seal.files} - {MANIFEST_PATH, OF_THE_HUB})
     folders = model_folders(seal.files) if added else ()
     for path in added:
         if is_loaded_with(path, folders):
