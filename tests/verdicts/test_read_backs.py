@@ -19,6 +19,7 @@ cfg = argparse.Namespace(lr=0.1, scale=1)
 def build(lr): return types.SimpleNamespace(groups=[{"lr": lr}], defaults=dict(lr=lr), rate=lambda: lr)
 def make(lr): return copy.deepcopy(eval("build(lr)"))
 optimizer = make(knobs["lr"])
+optimizer.param_groups = optimizer.groups
 def log(name, value): asrun.observe(name, value)
 def log_all(values):
     for name, value in values.items():
@@ -27,6 +28,8 @@ def log_named(**values): log_all(values)
 def timed(function):
     def wrapper(*args, **kwargs): return function(*args, **kwargs)
     return wrapper
+class Module:
+    def __init__(self, lr): vars(self).update(lr=lr, config=cfg, kept=cfg)
 class Logger:
     @timed
     def scalar(self, name, value, step=0): asrun.observe(name, float(value))
@@ -68,6 +71,10 @@ READ_BACKS = [
         def step(self): see("lr", self.kept["lr"])
     Loop().step()
     """,
+    'net = Module(0.1)\nsee("lr", net.config.lr)',
+    'net = Module(0.1)\ndef step():\n    args = net.kept\n    see("lr", args.lr)\nstep()',
+    'def step():\n    conf = Module(0.1)\n    see("lr", conf.config.lr)\nstep()',
+    'def step():\n    opts = eval("cfg")\n    see("lr", opts.lr)\nstep()',
 ]
 OBSERVATIONS = [
     'for group in optimizer.groups: see("lr", group["lr"])',
@@ -85,6 +92,16 @@ OBSERVATIONS = [
     'rate = optimizer.rate()\nif not rate:\n    rate = knobs["lr"]\nsee("lr", rate)',
     'def step():\n    v = optimizer.rate()\n    see("lr", v)\nstep()',
     'def hook(module, args): see("lr", args[0]["lr"])\nhook(None, optimizer.groups)',
+    'conf = eval("Module(0.1)")\nsee("lr", conf.lr)',
+    'def step():\n    conf = Module(0.1)\n    see("lr", conf.lr)\nstep()',
+    'def step(opts): see("lr", opts.param_groups[0]["lr"])\nstep(eval("optimizer"))',
+    'for settings in optimizer.param_groups: see("lr", settings["lr"])',
+    """
+    class Loop:
+        def __init__(self): self.conf = Module(0.1)
+        def step(self): see("lr", self.conf.lr)
+    Loop().step()
+    """,
 ]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from asrun.analysis.frames import Instruction
 from asrun.analysis.read_back import expressions
-from asrun.analysis.read_back.origins import Origin, Tracer, Variable
+from asrun.analysis.read_back.origins import Instance, Origin, Tracer, Variable
 from asrun.analysis.syntax import called
 from asrun_verify.context.self_comparison import reads_config
 from asrun_verify.values.plain_data import publishable
@@ -21,6 +21,10 @@ _CONFIG_TYPES = (
     "PreTrainedConfig",
     "TrainingArguments",
     "Config",
+)
+_LIVE_TYPES = (
+    *("Module", "Optimizer", "LRScheduler", "DataLoader", "Dataset"),
+    *("Tensor", "ndarray", "PreTrainedTokenizerBase"),
 )
 _configured: dict[str | None, list[tuple[Variable, str | None]]] = {}
 """By field, the configured variables with the recorded expression. Whole configs are under None.
@@ -66,7 +70,7 @@ def observing(frame: FrameType, field: str) -> CallSite:
     try:
         tracer = Tracer(frame, field)
         origin = tracer.argument("observe", 1, "value")
-        expression, config = _read_back(origin, field) or (_expression(origin, field), None)
+        expression, config = _read_back(origin, field) or (_observed(origin, field), None)
         return CallSite(place_of(frame), expression, config, tracer.callers)
     except Exception:
         return CallSite(place_of(frame))
@@ -78,7 +82,7 @@ def _read_back(origin: Origin, field: str) -> tuple[str | None, str | None] | No
         for configured, expression in _configured.get(field, []):
             if _lies_in(variable, configured) and expression:
                 return expression, None
-        if variable.keys and (kind := _config_type(variable, field)):
+        if variable.keys and (kind := _config_type(origin, variable, field)):
             return _path(variable, field), kind
     if isinstance(origin.node, ast.Call) and called(origin.node) == "parse_args":
         return _spelt(origin.node), "Namespace"
@@ -98,11 +102,35 @@ def _lies_in(variable: Variable, other: Variable) -> bool:
     )
 
 
-def _config_type(variable: Variable, field: str) -> str | None:
+def _config_type(origin: Origin, variable: Variable, field: str) -> str | None:
     if variable.kind and any(base.__name__ in _CONFIG_TYPES for base in variable.kind.__mro__):
         return variable.kind.__name__
     was_configured = any(_lies_in(variable, whole) for whole, _ in _configured.get(None, []))
-    return "config" if was_configured or reads_config(_path(variable, field)) else None
+    is_named_so = reads_config(_path(variable, field)) and not _is_live(origin, len(variable.keys), field)
+    return "config" if was_configured or is_named_so else None
+
+
+def _is_live(origin: Origin, depth: int, field: str) -> bool:
+    """Tell whether a value is read from an optimizer, a layer or the like, and not from a config inside one.
+
+    `depth` is the number of keys after the name in question. An object that lies further out only holds what
+    has that name, which may be a config.
+    """
+    variable, instance = origin.variable, origin.built
+    if variable and "param_groups" in variable.keys:
+        return True
+    if variable and variable.kind:
+        instance = Instance(variable.kind, variable.keys)
+    if instance and any(base.__name__ in _LIVE_TYPES for base in instance.kind.__mro__):
+        inside = _path(Variable("object", instance.keys, None), field)
+        return len(instance.keys) <= depth and not reads_config(inside)
+    return bool(origin.sources) and all(_is_live(source, depth, field) for source in origin.sources)
+
+
+def _observed(origin: Origin, field: str) -> str | None:
+    """Name a value that is no read-back. In parentheses, the verifier does not judge it by its name."""
+    expression = _expression(origin, field)
+    return f"({expression})" if expression and reads_config(expression) else expression
 
 
 def _copies(origin: Origin) -> Iterator[Origin]:

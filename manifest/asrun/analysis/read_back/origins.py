@@ -8,7 +8,7 @@ import inspect
 import itertools
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asrun.analysis.frames import Instruction, outwards
 from asrun.analysis.read_back import assignments, expressions
@@ -40,6 +40,13 @@ class Variable(NamedTuple):
     """The variable's type, if it is a global."""
 
 
+class Instance(NamedTuple):
+    """What lies at `keys` in an object of a known class."""
+
+    kind: type
+    keys: Keys
+
+
 @dataclass
 class Origin:
     """A value, with all that it may have come from. An empty one stands for an unknown source."""
@@ -48,6 +55,8 @@ class Origin:
     node: ast.expr | None = None
     """The expression that computes the value, if it is no copy."""
     sources: list["Origin"] = field(default_factory=list)
+    built: Instance | None = None
+    """Set if the expression calls a class."""
 
 
 class _Context(NamedTuple):
@@ -92,7 +101,9 @@ class Tracer:
         if (copied := expressions.copied_from(part, self._field)) is not None:
             return self._all(copied, context)
         inputs = self._all(expressions.computed_from(part), context) or self._results(part, context)
-        return [Origin(node=part.node, sources=inputs)]
+        kind = _global_at(part.node.func, context) if isinstance(part.node, ast.Call) else None
+        built = Instance(kind, part.keys) if isinstance(kind, type) else None
+        return [Origin(node=part.node, sources=inputs, built=built)]
 
     def _results(self, part: Selection, context: _Context) -> list[Origin]:
         """Trace what a call returns, if it calls a function of the same file."""
@@ -188,6 +199,15 @@ class Tracer:
         source = source_of(caller)
         call = source.call_at(Instruction.of(caller), own.f_code.co_name)
         return (call, _Context(caller, source)) if call else None
+
+
+def _global_at(node: ast.expr, context: _Context) -> Any:
+    """Look up a global or a dotted name such as `torch.optim.AdamW`, without running any of its code."""
+    if isinstance(node, ast.Attribute):
+        return inspect.getattr_static(_global_at(node.value, context), node.attr, None)
+    if isinstance(node, ast.Name) and assignments.scope_of(context.source, node) is context.source.tree:
+        return context.frame.f_globals.get(node.id)
+    return None
 
 
 def _stores_seen(name: ast.Name, scope: ast.AST, context: _Context) -> tuple[list[ast.Name], bool]:
