@@ -192,3 +192,13 @@ def test_half_a_surrogate_pair_still_gives_a_report(tmp_path):
     edit_json(run / "adapter_config.json", init_lora_weights="\ud800")
     (run / "run.yaml").write_text('seed: 42\nlr: 0.01\n"\\ud800": 1')
     assert json.loads(encode(audit(run)))["status"] == "pass"
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_the_link_that_wandb_leaves_to_its_own_log(full, tmp_path, exists):
+    (logs := full / "wandb/run-1/logs").mkdir(parents=True)
+    if exists:
+        (tmp_path / "core.log").write_text("started")
+    for link in (logs / "debug-core.log", full / "notes.txt"):
+        link.symlink_to(tmp_path / "core.log")
+    assert [each.split()[0] for each in messages(audit(full), "file-unreadable")] == ["notes.txt"]

@@ -23,6 +23,8 @@ _READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 # Tools keep their own state here, and rewrite it without touching the model.
 _NOT_PART = frozenset({".git", ".cache", ".ipynb_checkpoints", "__pycache__", ".DS_Store"})
+_TRACKER_LINK = re.compile(r"debug(-\w+)?\.log|latest-run")
+"""W&B's shortcuts. One leads into its cache, and the others may break when the folder is moved."""
 
 
 class Absent(CannotJudge):
@@ -161,6 +163,9 @@ class LocalTree(Tree):
                     folders.append(path + "/")
                 elif (size := self._size(entry, path)) is not None:
                     yield path, size
+                elif path in self.refused and entry.is_symlink() and _TRACKER_LINK.fullmatch(entry.name):
+                    del self.refused[path]
+                    self.left_out.append(path)
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         try:
