@@ -1,6 +1,7 @@
 """A model that shell commands copy file by file is compared as a whole with its source."""
 
 import json
+import sys
 import time
 from pathlib import Path
 
@@ -55,3 +56,32 @@ def test_an_output_that_is_named_by_a_prefix(source, prefix):
     Path("split.sh").write_text("cp source/model-00001-of-00002.safetensors out/part-1.safetensors")
     run("sh", "split.sh", prefix)
     assert Path("out/provenance").exists() == (prefix == "out/part")
+
+
+@pytest.mark.parametrize(
+    "words", [["cp", "-r", "source", "new"], ["sh", "-c", "mkdir -p a && cp -av source new"]]
+)
+def test_the_switches_of_a_copy_are_no_settings(source, words):
+    run(*words)
+    found = verdicts(asrun.verify("new"))
+    assert found["weights"] == "confirmed"
+    assert {name for name in found if not name.startswith("argument ")}.isdisjoint(["r", "p", "av"])
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [("fp32", "confirmed"), ("bfloat16", "unobserved")])
+def test_the_dtype_that_a_step_is_given(source, dtype, verdict):
+    Path("save.sh").write_text("cp source/* out")
+    run("sh", "save.sh", "source", "out", "--dtype", dtype)
+    assert verdicts(asrun.verify("out"))["dtype"] == verdict
+
+
+def test_a_dtype_alone_does_not_pass_a_step(here):
+    Path("out").mkdir()
+    Path("new.py").write_text(
+        "import numpy, safetensors.numpy\n"
+        "safetensors.numpy.save_file({'weight': numpy.ones((8, 8), 'float32')}, 'out/model.safetensors')"
+    )
+    run(sys.executable, "new.py", "out", "--dtype", "fp32")
+    report = asrun.verify("out")
+    assert (verdicts(report)["dtype"], verdicts(report)["weights"]) == ("confirmed", "unobserved")
+    assert report.status == "error"

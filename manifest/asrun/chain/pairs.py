@@ -16,9 +16,11 @@ from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.weights import entry_of
 from asrun_verify.fields.pairing import pairing_by
 from asrun_verify.record.file_roles import holds_a_model
+from asrun_verify.settings.naming.aliases import setting_of
 from asrun_verify.settings.naming.waivers import waiver_of
 from asrun_verify.storage.parsed_files import Files
 from asrun_verify.storage.parts import Part
+from asrun_verify.values.dtypes import dtype_of
 
 _WHERE_TO = "says where the files go, not what is in them"
 
@@ -30,7 +32,7 @@ class Pairs(StepFields):
         super().__init__(made, inputs)
         self._output = output
         self.kind = self._kind()
-        has_a_folder = bool(entry_of(made, Directory(made).home, "model"))
+        self._has_a_folder = has_a_folder = bool(entry_of(made, Directory(made).home, "model"))
         if self.kind in ("merge", "export") or (self.kind == "gguf" and has_a_folder):
             ggufs = {path for path in made.tree.sizes if path.endswith(".gguf")}
             self.made = Files(Part.without(made.tree, ggufs)) if ggufs else made
@@ -75,6 +77,8 @@ class Pairs(StepFields):
             is_enough = read.copied or self.kind in ("data", "other")
             check = self.input_checks.get(path, "input_read" if is_enough else None)
             pairing = pairing_by([check]) if check else pairing
+        elif self._has_a_folder and setting_of(name) == "dtype" and dtype_of(value):
+            pairing = pairing_by(["tensor_dtype"])
         if self.kind == "gguf":
             pairing = pairing_in_conversion(self, name, value, path if read else None) or pairing
         if name not in self.fields and not (

@@ -26,6 +26,8 @@ from asrun_verify.values.secret_names import is_about_a_secret, is_secret_name
 
 _CLOCK_TICK = 0.01
 _SCRIPTS = (".py", ".sh")
+_FILE_TOOLS = ("cp", "mv", "ln", "rm", "mkdir", "rsync", "scp", "tar")
+_ENDS_OF_A_COMMAND = (";", "&&", "||", "|")
 
 
 class Touched:
@@ -111,6 +113,7 @@ class Touched:
                 line = shlex.shlex(given[2], posix=True, punctuation_chars=";")
                 line.whitespace_split, line.commenters = True, ""
                 given = list(line)
+        given = list(_without_switches_of_file_tools(given))
         first = next((at for at, argument in enumerate(given) if argument.endswith(_SCRIPTS)), 0)
         return given[3:] if not first and given[1:2] in (["-m"], ["-c"]) else given[first + 1 :]
 
@@ -218,6 +221,14 @@ class Touched:
             not is_here and folder.is_relative_to(tempfile.gettempdir()) and folder not in self.named
         )
         return is_temporary or any(part.startswith(".") for part in own.parts)
+
+
+def _without_switches_of_file_tools(given: list[str]) -> Iterator[str]:
+    """Blank out switches such as that of `cp -r`. They set nothing, and take no path as their value."""
+    program = None
+    for word in given:
+        program = None if word in _ENDS_OF_A_COMMAND else program or os.path.basename(word)
+        yield "" if program in _FILE_TOOLS and word.startswith("-") and "=" not in word else word
 
 
 def _behind_wildcards(path: str, here: Path) -> list[str]:

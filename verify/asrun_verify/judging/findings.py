@@ -140,6 +140,15 @@ def conclude(report: Concluded) -> Concluded:
     return report
 
 
+def _is_the_dtype_of_a_step(field: FieldReport) -> bool:
+    """Tell whether a field is a step's `--dtype`, which wrong weights would have too.
+
+    Unlike a training's keys, those of a step stand for no setting.
+    """
+    is_of_a_step = field.origin == "captured" and field.setting is None
+    return is_of_a_step and [pair.check for pair in field.pairs] == ["tensor_dtype"]
+
+
 def too_little(report: Results) -> Finding | None:
     """Return the finding that a pass would mean nothing, or None if something was confirmed."""
     if any(step.place == "own" and step.weights_gap and not step.unjudged for step in report.chain):
@@ -147,6 +156,7 @@ def too_little(report: Results) -> Finding | None:
     confirmed = [f for f in report.fields if f.verdict == "confirmed" and f.name != "code.commit"]
     # A config or a tokenizer that was kept says nothing of the weights that a step made.
     confirmed = [f for f in confirmed if all(pair.check not in _OF_THE_SETUP for pair in f.pairs)]
+    confirmed = [f for f in confirmed if not _is_the_dtype_of_a_step(f)]
     message, next_step = "no setting was confirmed", CODES["nothing-checkable"].next_step
     if report.mode == "reconstructed" and all(field.setting in _OF_ANY_MODEL for field in confirmed):
         if confirmed:
