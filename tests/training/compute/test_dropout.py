@@ -233,3 +233,15 @@ def test_training_mode_is_advised_only_to_a_model_in_eval_mode(here, mode):
 
     assert errors(report) == [("dropout_active", "dropout")]
     assert ("model.train()" in advice(report)) == (mode == "eval")
+
+
+@pytest.mark.parametrize("rate", [RATE, 0.0])
+def test_eval_mode_that_a_validation_leaves_on(here, rate):
+    def script():
+        net = nn.Sequential(nn.Linear(6, 8), nn.Dropout(rate), nn.Linear(8, 3))
+        small_loop.train(net, torch.optim.SGD(net.parameters(), 0.01), after_epoch=net.eval)
+
+    report = lab.record(script)
+
+    assert errors(report) == [("dropout_active", "dropout")] * bool(rate)
+    assert all(each in advice(report) for each in ("after every validation", "rate to 0")) == bool(rate)

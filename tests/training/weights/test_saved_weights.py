@@ -448,3 +448,45 @@ def test_stages_of_one_model(bench, name):
 
     report = lab.record(script, {"max_steps": 8})
     assert (sorted({field for _, field in errors(report)}), len(report.launches)) == (STAGES[name], 2)
+
+
+def all_but_the_first_layer():
+    net = network()
+    optimizer = torch.optim.AdamW(net[2].parameters(), lr=0.01)
+    for _ in range(4):
+        net(torch.randn(16, 8)).square().mean().backward()
+        optimizer.step()
+        net.zero_grad()
+    Path("out").mkdir()
+    save(net)
+
+
+@pytest.mark.parametrize(
+    ("script", "advice"),
+    [
+        (all_but_the_first_layer, "requires_grad_(False)"),
+        (half_of_it, "a file of its own"),
+        (trained, "meant to keep no model"),
+    ],
+)
+def test_a_design_that_runs_as_a_fault_does_is_told_how_to_state_itself(here, script, advice):
+    (error,) = [each for each in lab.record(seeded(script)).findings if each.severity == "error"]
+    assert advice in error.next_step
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_head_outside_the_model_is_called_trained_only_if_it_changed(here, is_used):
+    def script():
+        net, head = network(), torch.nn.Linear(4, 2)
+        optimizer = torch.optim.AdamW([*net.parameters(), *head.parameters()], lr=0.01)
+        for _ in range(4):
+            hidden = net(torch.randn(16, 8))
+            (head(hidden) if is_used else hidden).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        Path("out").mkdir()
+        save(net)
+
+    verdict, observed = read_back(lab.record(seeded(script)))
+    assert verdict == "unobserved"
+    assert ("trained another network" if is_used else "not seen to change") in observed

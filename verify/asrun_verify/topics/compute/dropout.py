@@ -67,7 +67,8 @@ class DropoutActive(Check[DropoutInUse], frozen=True):
     rules_out = "A model that trains in eval mode, as after an evaluation, or a rate that never reached it."
     cannot_see = "A mode that is switched back between the forward and the backward pass."
     next_step = (
-        "Call `model.train()` before each epoch: `from_pretrained` and evaluation leave it in eval mode."
+        "Call `model.train()` before the first step and after every validation: `from_pretrained` and "
+        "`model.eval()` leave it in eval mode. To train without dropout, set its rate to 0."
     )
     excuses: ClassVar[Sequence[Reason]] = (_may_act_elsewhere,)
     is_final = finality.if_no_later_phase
@@ -176,8 +177,8 @@ class DropoutActs(DropoutActive, frozen=True):
         "by a random draw, and which of two places with the same rate applied it."
     )
     next_step = (
-        "See that the rate reaches the model's layers when they are built, and that the forward pass uses "
-        "their result."
+        "See that the rate reaches the model's layers when they are built, that the forward pass uses their "
+        "result, and that no validation leaves the model in eval mode."
     )
     excuses = (_may_act_elsewhere, _may_act_by_another_draw, _may_have_acted_unseen)
 
@@ -218,8 +219,12 @@ class DropoutActs(DropoutActive, frozen=True):
     def advice(self, evidence: DropoutInUse) -> str | None:
         """Advise training mode only if the model was seen in eval mode."""
         was_off = any(evidence.rates) and evidence.active <= _MOSTLY * evidence.passes
-        was_in_eval_mode = was_off or any(step.in_eval_mode for step in evidence.watched)
-        return DropoutActive.next_step if was_in_eval_mode else None
+        if was_off or any(step.in_eval_mode for step in evidence.watched):
+            return DropoutActive.next_step
+        return (
+            "See that the rate reaches the model's layers when they are built, and that the forward pass "
+            "uses their result."
+        )
 
     def is_final(self, sources: Sources) -> bool:
         """Call only a wrong mode or rate final: a later step may still come by the dropout."""

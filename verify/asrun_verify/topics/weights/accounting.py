@@ -37,6 +37,7 @@ class _Problem(NamedTuple):
     message: str
     is_fault: bool = False
     warning: str | None = None
+    lacks_a_part: bool = False
 
 
 def account(evidence: Accounts) -> SavedComparison:
@@ -53,8 +54,8 @@ def account(evidence: Accounts) -> SavedComparison:
     sampled, problems = compare(books.under_live_names()), list(books.problems())
     if not sampled.agrees:
         return sampled
-    if fault := next((each.message for each in problems if each.is_fault), None):
-        return SavedComparison(False, fault)
+    if fault := next((each for each in problems if each.is_fault), None):
+        return SavedComparison(False, fault.message, lacks_a_part=fault.lacks_a_part)
     warning = next((each.warning for each in problems if each.warning), None)
     if sampled.doubt and not (problems and books.has_other_values):
         return sampled._replace(warning=warning)
@@ -241,7 +242,9 @@ class _Books:
         is_lost = not may_be_there and not any(each.unmatched for each in self._evidence.matches)
         if trained:
             yield _Problem(
-                f"{counted(len(trained), 'trained tensor')} not saved: {listed(trained, 2)}", is_lost
+                f"{counted(len(trained), 'trained tensor')} not saved: {listed(trained, 2)}",
+                is_lost,
+                lacks_a_part=True,
             )
         lost = (
             None if may_be_there else lost_buffers(self._live, frozen, self._changed, self._evidence.feeding)

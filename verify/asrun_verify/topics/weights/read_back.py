@@ -211,6 +211,20 @@ class SavedIsWhole(Check[Accounts], frozen=True):
         swapped = tuple(replace(each, misplaced=["weight"]) for each in evidence.matches)
         yield Failure("a tensor in the place of another", request, evidence._replace(matches=swapped))
 
+    def advice(self, evidence: Accounts) -> str | None:
+        """Say how to state that the weights, or a part of them, are left out on purpose."""
+        if not evidence.read_back.saved:
+            return (
+                "Save the model into this directory, or give `--dir` the folder that it is saved to. If the "
+                "run is meant to keep no model, acknowledge this finding in a policy."
+            )
+        if account(evidence).lacks_a_part:
+            return (
+                f"{self.next_step} If the part serves only the training, as a projection head does, save it "
+                "to a file of its own beside the model, or acknowledge this finding in a policy."
+            )
+        return None
+
 
 def _read_back(sources: Sources) -> ReadBack:
     """Read samples of the models that this launch's trained model must be among."""

@@ -28,6 +28,9 @@ _WRONG = {
     Relation.UNRELATED: "weights that are unrelated to the trained ones, as a newly built model's are",
 }
 _NOT_ALL = "the run trained another network too, such as a critic or a head, and no file was seen to hold it"
+_OTHER_STAYED = (
+    "an optimizer also held weights outside this model, such as a head, that were not seen to change"
+)
 
 
 class ReadBack(NamedTuple):
@@ -52,6 +55,8 @@ class SavedComparison(NamedTuple):
     doubt: str | None = None
     """Why an agreement does not show that they do."""
     warning: str | None = None
+    lacks_a_part: bool = False
+    """Whether the fault is that some of the trained tensors were not saved."""
 
 
 class _Related(NamedTuple):
@@ -167,7 +172,7 @@ def _whole(
             doubt = (
                 f"the run saved the model in parts, and the rest is in {listed(trained.files.other_folders)}"
             )
-        return SavedComparison(bool(doubt), names, doubt)
+        return SavedComparison(bool(doubt), names, doubt, lacks_a_part=True)
     if stray := next((model for other, model in related if _is_a_stray_adapter(trained, other, model)), None):
         return SavedComparison(
             False, f"`from_pretrained` would load {stray.path}, an adapter that this run did not train"
@@ -181,9 +186,11 @@ def _whole(
             return SavedComparison(
                 True, observed, f"`from_pretrained` would load {model.path}, which an earlier run left"
             )
+    if trained.has_others and not trained.others:
+        return SavedComparison(True, observed, _OTHER_STAYED)
     found = trained.others_in({sample for tensor in tensors for sample in tensor.samples})
     return SavedComparison(
-        True, observed, _NOT_ALL if trained.has_others and not 0 < len(found) == len(trained.others) else None
+        True, observed, _NOT_ALL if trained.has_others and len(found) < len(trained.others) else None
     )
 
 

@@ -100,6 +100,19 @@ class TrainedSet(Check[list[Parameter]], frozen=True):
     def failures(self, request: Any, evidence: list[Parameter]) -> Iterable[Failure]:
         yield Failure("weights that never moved", request, list(map(never_updated, evidence)))
 
+    def advice(self, evidence: list[Parameter]) -> str | None:
+        """Say how to freeze a part, if some that get gradients are in no optimizer."""
+        if not _in_no_optimizer(evidence):
+            return None
+        return (
+            "Build the optimizer last, from all the parameters that are to train. If these are meant to stay "
+            "as they are, call `requires_grad_(False)` on them, which also saves computing their gradients."
+        )
+
+
+def _in_no_optimizer(tensors: list[Parameter]) -> list[Parameter]:
+    return [t for t in tensors if {"t", "n"} <= set(t.role) and "o" not in t.role and not t.moved]
+
 
 def _half_precision_share(trainable: list[Parameter]) -> float:
     """Return the share of elements that moved in the median half-precision matrix, or 1 if there is none."""
@@ -121,9 +134,7 @@ def _problem(every: list[Parameter], trainable: list[Parameter], unreached: list
     ]
     flaws = {
         "hold NaN or infinity": [t for t in every if not t.finite and t.moved],
-        "had gradients, and no optimizer holds them": [
-            t for t in still if "n" in t.role and "o" not in t.role
-        ],
+        "had gradients, and no optimizer holds them": _in_no_optimizer(trainable),
         "were marked frozen, and moved": [t for t in every if t.moved and {"f", "s"} & set(t.role)],
         "had gradients, and never moved": stuck if 4 * len(stuck) > len(trainable) else [],
         "never had a gradient": unreached if 2 * len(unreached) >= len(trainable) else [],
@@ -142,11 +153,15 @@ class RanksAgree(CountsFlaws[list[str]], frozen=True):
     id = "ranks_agree"
     guard = True
     tolerated = 0.0
-    rules_out = "Ranks that never exchanged gradients, as when the model is called outside its DDP wrapper."
+    rules_out = (
+        "Ranks that never exchanged gradients, as when the model is called outside its DDP wrapper, and "
+        "ranks that began with different weights."
+    )
     cannot_see = "Sharded parameters, and ranks that hold different parts of a model."
     next_step = (
         "Run the forward pass through the DistributedDataParallel wrapper, and leave `no_sync` "
-        "before the step."
+        "before the step. Start every rank from the same weights: DDP copies rank 0's when it wraps the "
+        "model, so initialise and load before that, or broadcast them yourself."
     )
 
     def gather(self, sources: Sources) -> list[str]:
