@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from asrun_schema.probe_evidence.optimizer import LossScaler, Optimizer, Rates
 from asrun_schema.probe_evidence.shards import Layout
@@ -270,7 +271,7 @@ def _saved_bases(directory: Directory) -> list[float]:
 def other_scheduler(sources: Sources) -> str | None:
     """Name what schedules the learning rate in place of transformers, if the arguments ask for anything."""
     if sources.context.files is None:
-        return None
+        return _scheduler_named_by(sources.setting)
     directory = directory_of(sources)
     if directory.arguments is None:
         traces = ("latest", "zero_to_fp32.py")
@@ -278,6 +279,10 @@ def other_scheduler(sources: Sources) -> str | None:
         return "a scheduler in DeepSpeed's config, possibly," if deepspeed else None
     if dig(directory.arguments.fact.deepspeed, "scheduler"):
         return "the scheduler in DeepSpeed's config"
-    if "schedule_free" in str(directory.argument("optim")):
+    return _scheduler_named_by(directory.argument)
+
+
+def _scheduler_named_by(value_of: Callable[[str], Any]) -> str | None:
+    if "schedule_free" in str(value_of("optim")):
         return "the schedule-free optimizer"
-    return next((name for name in _OTHER_SCHEDULERS if directory.argument(name)), None)
+    return next((name for name in _OTHER_SCHEDULERS if value_of(name)), None)

@@ -8,6 +8,7 @@ from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.checks.excuses import default_was_replaced
 from asrun_verify.checks.requests import amount_of, is_typed
+from asrun_verify.context import probes
 from asrun_verify.context.directory import directory_of, log_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
@@ -40,7 +41,7 @@ def _schedule_has_no_warmup(judged: Judged[FittedWarmup]) -> None:
     """Leave a warmup that Trainer's schedule ignores to `warmup_possible`."""
     sources, name = judged.sources, judged.evidence.fit.configured.name
     is_ignored = name in WITHOUT_WARMUP and judged.evidence.ran.name == name
-    if float(sources.request) and is_ignored and sources.context.files and _has_known_schedules(sources):
+    if float(sources.request) and is_ignored and _has_known_schedules(sources):
         raise Unobserved(f"the {name} schedule has no warmup")
 
 
@@ -141,6 +142,7 @@ class WarmupPossible(Check[RoomForWarmup], frozen=True):
     next_step = (
         "Use constant_with_warmup for a flat learning rate, and give a short run its warmup as a share."
     )
+    is_final = finality.if_trainer_schedules
 
     def gather(self, sources: Sources) -> RoomForWarmup:
         is_ratio = sources.field.setting == "warmup_ratio"
@@ -167,7 +169,10 @@ class WarmupPossible(Check[RoomForWarmup], frozen=True):
 
 
 def _has_known_schedules(sources: Sources) -> bool:
-    """Tell whether the directory is Trainer's, where a schedule's name means that of transformers."""
+    """Tell whether the run is Trainer's, where a schedule's name means that of transformers."""
+    if sources.context.files is None:
+        plan = probes.plan(sources)
+        return plan.can(Ability.OWNS_SCHEDULE) and not plan.own_scheduler
     directory = directory_of(sources)
     from_card = directory.card and directory.card.fact.hyperparameters
     return bool(
@@ -176,6 +181,8 @@ def _has_known_schedules(sources: Sources) -> bool:
 
 
 def _planned_steps(sources: Sources) -> int | None:
+    if sources.context.files is None:
+        return None
     log = log_of(sources) if directory_of(sources).log else None
     if planned := (log and log.planned) or count(sources.setting("max_steps")):
         return planned
