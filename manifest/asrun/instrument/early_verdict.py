@@ -7,9 +7,11 @@ from importlib import import_module
 from pathlib import Path
 from time import monotonic
 
+from asrun.instrument.evidence import emit
 from asrun.recorder.garbage import without_collections
 from asrun.recorder.journal import Journal, warn
 from asrun.recorder.spool import STOP, SpoolFolder, spool_folders_for
+from asrun_schema.probe_evidence.deaths import Stopped
 from asrun_verify.values.scrubbing import publishable
 
 _SHARE_OF_THE_TIME = 0.002
@@ -77,6 +79,7 @@ class EarlyVerdict:
             self._printed.add((fault.code, fault.field))
             warn(escape_controls(f"contradicted {when}: {fault.message} [{fault.code}]"))
         if faults and self.fails_fast:
+            emit(Stopped(self._log.steps_done, [fault.code for fault in faults]))
             _tell_all_to_stop(own)
         elif self._has_given_up:
             warn(f"judging took {seconds:.0f} s, so this training is next judged when it has ended")

@@ -72,6 +72,8 @@ def execute(command: Sequence[str], spool_folder: SpoolFolder, log: IO[bytes] | 
         status = _wait(child, spool_folder)
     for copier in copiers:
         copier.join(5)  # A daemon that the command left behind may hold the pipe open for ever.
+    if status and (spool_folder.path / STOP).exists():
+        return 1  # A scheduler would take the signal that ended a slow rank for a preemption, and try again.
     return status if status >= 0 else 128 - status
 
 

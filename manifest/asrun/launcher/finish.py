@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 
@@ -82,6 +83,8 @@ def _finish_all(spool_folder: SpoolFolder, trained: list[LaunchGroup], logs: lis
         each.others = [folder for folder in each.others if folder not in converted]
     if not destinations:
         warn(_how_to_publish(spool_folder))
+        if (spool_folder.path / STOP).exists():
+            reports = [_judged_in_the_spool(spool_folder, trained)]
     elif not all(each.groups for each in destinations):
         warn(f"nothing was sealed: {_why_nothing(spool_folder)}")
     elif spool_folder.launcher.exit_code:
@@ -104,6 +107,15 @@ def _finish_all(spool_folder: SpoolFolder, trained: list[LaunchGroup], logs: lis
 def _judged(directory: Path, spool_folder: SpoolFolder) -> Report:
     report = verify(directory, Options(policy=spool_folder.launcher.policy, quick=True))
     report.path = _shown(directory)
+    return report
+
+
+def _judged_in_the_spool(spool_folder: SpoolFolder, trained: list[LaunchGroup]) -> Report:
+    """Judge a training that was stopped before it showed its output directory."""
+    with TemporaryDirectory() as folder:
+        publish.publish(Destination(Path(folder), trained), spool_folder.launcher.policy)
+        report = _judged(Path(folder), spool_folder)
+    report.path = _shown(spool_folder.path)
     return report
 
 

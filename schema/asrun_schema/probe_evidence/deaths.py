@@ -21,3 +21,12 @@ class Finished(ProbeEvidence):
     name = "probe.finished"
     step: int
     ending: Ending
+
+
+class Stopped(ProbeEvidence):
+    """`--fail-fast` told every rank to stop after this step."""
+
+    name = "probe.stopped"
+    step: int
+    checks: list[str]
+    """The checks that found the faults."""

@@ -1,5 +1,6 @@
-"""`--fail-fast` and a finding that the policy accepts."""
+"""`--fail-fast` on a real command: with a finding that the policy accepts, and with no output directory."""
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -35,3 +36,12 @@ def test_the_early_verdict_leaves_out_an_accepted_fault_wherever_the_script_goes
     command = [*MANIFEST, "run", "--dir", "out", "--fail-fast", sys.executable, "train.py"]
     printed = call(here, *command, "--momentum=0.8", "--weight_decay=0.1", status=1).stderr
     assert re.findall(r"contradicted in the first steps: (\w+)", printed) == ["momentum"]
+
+
+def test_a_stop_before_any_save_exits_1_and_reports_the_fault(here):
+    repository(here, train=SCRIPT)
+    wrapper = f"{sys.executable} train.py --momentum=0.8 --weight_decay=0 || kill $$"
+    call(here, *MANIFEST, "run", "--fail-fast", "--report", "report.json", "sh", "-c", wrapper, status=1)
+    report = json.loads(Path("report.json").read_text())
+    blamed = [each["field"] for each in report["findings"] if each["verdict"] == "contradicted"]
+    assert (report["status"], blamed) == ("fail", ["momentum"])

@@ -86,6 +86,25 @@ def test_a_late_fault_stops_the_run_soon_after_it_shows(here, capfd, no_hurry):
     assert ("clipping", "clip_grad") in errors(report)
 
 
+def test_a_stopped_run_is_not_blamed_for_what_the_stop_cut_short(here):
+    config = {"clip_grad": 1e-3, "max_steps": 2 * STEPS}
+    report = lab.record(lambda: clips_until(0, 2), config, status=1, fail_fast=True)
+    assert [code for code, _ in errors(report)] == ["clipping", "unsealed", "launch-failed"]
+    assert verdicts(report)["max_steps"] == "unobserved"
+    (failure,) = (each.message for each in report.findings if each.code == "launch-failed")
+    assert failure.startswith("--fail-fast stopped launch") and failure.endswith("after step 3")
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "schedule_free_adamw"])
+def test_an_ignored_warmup_has_one_code_during_the_run_and_after_it(bench, capfd, optim):
+    if is_healthy := optim != "adamw_torch":
+        pytest.importorskip("schedulefree")
+    arguments = {"optim": optim, "lr_scheduler_type": "constant", "warmup_steps": 2}
+    report = lab.record(lambda: lab.finish(lab.trainer(**arguments)), arguments)
+    assert errors(report) == [("warmup_possible", "warmup_steps")] * (not is_healthy)
+    assert [line.split()[-1] for line in early(capfd)] == ["[warmup_possible]"] * (not is_healthy)
+
+
 def test_a_long_healthy_run_is_not_stopped(here, capfd, no_hurry):
     report = lab.record(lambda: clips_until(math.inf, 80), {"clip_grad": 1e-3}, fail_fast=True)
     assert (verdicts(report)["clip_grad"], early(capfd)) == ("confirmed", [])

@@ -96,7 +96,7 @@ CODES = {
     ),
     "unsealed": FindingCode(
         "The record has no seal: the run is still going, was killed, or never saved.",
-        "Let the run finish or resume it, and call `run.save()` after the last file is written.",
+        "Let the run finish, or resume it. If you record by hand, call `run.save()` after the last file.",
     ),
     "unexpected-manifest": FindingCode(
         "The manifest is absent, or is not the one whose digest --expect names.",

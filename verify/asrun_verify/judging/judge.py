@@ -13,6 +13,7 @@ from asrun_verify.context.sources import LaunchContext, Sources
 from asrun_verify.errors import CannotJudge, NeverReached, NotApplicable, Unobserved, Unreadable
 from asrun_verify.fields.pairing import saved_checks
 from asrun_verify.judging.crashes import cause_of, raise_if_asked
+from asrun_verify.record.launches import stop_of
 from asrun_verify.topics.data.cache import CacheStamp
 from asrun_verify.topics.experiments.spelling import KeySpelling
 from asrun_verify.topics.generic.combined import AnyOf, Means, SameAs
@@ -192,6 +193,8 @@ def _verdict(
 ) -> tuple[Verdict, str]:
     if not outcome.agrees and is_hidden(sources.request) and check.id != KeySpelling.id:
         return "unobserved", "its value may be private and is not recorded, so it cannot be compared"
+    if not outcome.agrees and _may_be_due_to_a_stop(check, sources):
+        return "unobserved", f"{outcome.observed}, but --fail-fast stopped the run"
     if not outcome.agrees:
         return "contradicted", outcome.observed
     if sources.echo:
@@ -206,6 +209,13 @@ def _verdict(
     if sources.gap:
         return "unobserved", f"{outcome.observed}, but {sources.gap}"
     return "confirmed", outcome.observed
+
+
+def _may_be_due_to_a_stop(check: Check[Any], sources: Sources) -> bool:
+    """Tell whether `--fail-fast` cut off the steps that could have cleared this check's contradiction."""
+    context = sources.context
+    stop = None if context.later else stop_of(context.launch, context.record)
+    return stop is not None and check.id not in stop.checks and not check.is_final(sources)
 
 
 def merged(reports: list[FieldReport]) -> list[FieldReport]:

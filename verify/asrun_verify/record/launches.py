@@ -1,15 +1,17 @@
 """Reads the manifest of a directory, and the evidence of the launches that its weights descend from."""
 
 import hashlib
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
 from asrun_schema.codec import Malformed, TooNew, decode_manifest
 from asrun_schema.manifest import MANIFEST_PATH, Field, Launch, Manifest, Paired, Pairing
-from asrun_verify.errors import CannotJudge, Unreadable
+from asrun_schema.probe_evidence.deaths import Stopped
+from asrun_verify.errors import CannotJudge, Unobserved, Unreadable
 from asrun_verify.readers.text import refuse_pointer
-from asrun_verify.record.evidence import LaunchRecord, Process
+from asrun_verify.record.evidence import LaunchRecord, Process, typed
 from asrun_verify.storage.tree import Tree
 from asrun_verify.values.wording import listed
 from asrun_verify.verdicts import Finding
@@ -75,6 +77,14 @@ def _read(tree: Tree, path: str, kept: int | None, findings: list[Finding]) -> P
     return process
 
 
+def stop_of(launch: Launch | None, record: LaunchRecord) -> Stopped | None:
+    """Say when and why `--fail-fast` stopped a launch, if it did."""
+    for seen in record.seen.get(Stopped.name, []) if launch and launch.exit_code else ():
+        with suppress(Unobserved):
+            return typed(seen.value, Stopped)
+    return None
+
+
 def _incomplete(
     launch: Launch, record: LaunchRecord, manifest: Manifest, sealed: set[str] | None, last: bool
 ) -> list[Finding]:
@@ -90,9 +100,10 @@ def _incomplete(
         if odd := sorted((own - set(launch.evidence)) | (set(launch.evidence) - sealed)):
             problems.append(("manifest-altered", f"the launch and the seal disagree about {listed(odd)}"))
     if last and launch.exit_code:
-        problems.append(
-            ("launch-failed", f"the command of launch {launch.id} ended with status {launch.exit_code}")
-        )
+        failed = f"the command of launch {launch.id} ended with status {launch.exit_code}"
+        if stop := stop_of(launch, record):
+            failed = f"--fail-fast stopped launch {launch.id} after step {stop.step:,}"
+        problems.append(("launch-failed", failed))
     findings = [Finding(code, "error", message, path=MANIFEST_PATH) for code, message in problems]
     if launch.first_step and not launch.continues:
         message = (
