@@ -201,3 +201,11 @@ def test_a_frameworks_keys_are_paired_as_its_run_pairs_them(config, unpaired):
         *unpaired,
         "my_knob",
     ]
+
+
+def test_the_advice_fits_a_missing_package_and_a_typo():
+    edit("library.py", "import pathlib", "import pathlib, a_missing_package")
+    edit("config.yaml", "run_name", "learning_rte: 0.1\nlabel: 3\nrun_name")
+    text = manifest("preflight", "--config", "config.yaml", "--policy", "policy.toml", "--strict").output
+    assert text.count("Install what is missing") == 2
+    assert text.count("Did you mean") == text.count("Did you mean learning_rate for learning_rte?") == 1

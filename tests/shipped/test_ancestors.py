@@ -176,3 +176,21 @@ def test_every_input_of_a_step_is_recorded(here):
     script = "open('out/all.txt', 'w').writelines(open(f'raw/{n}.txt').read() for n in range({}))"
     assert len(step("out", sys.executable, "-c", script.replace("{}", "250")).chain[0].inputs) == 250
     assert list(step("out", sys.executable, "-c", script.replace("{}", "251")).chain[0].inputs) == ["raw"]
+
+
+@pytest.mark.parametrize("style", ["markdown", "html"])
+def test_a_report_leads_with_an_ancestors_error(runs, style):
+    for name in ("good", "bad"):
+        shell(f"from-{name}", f"cp {name}/*.* from-{name}")
+    text = manifest("verify", "from-bad", "--format", style).stdout
+    assert text.index("he step bad (training) has") < text.index("attention")
+    assert "(training) has" not in manifest("verify", "from-good", "--format", style).stdout
+
+
+def test_two_derived_models_are_compared_by_their_trainings(runs):
+    for name in ("good", "bad"):
+        shell(f"from-{name}", f"cp {name}/*.* from-{name}")
+    assert (
+        "chat_template (training): confirmed → contradicted"
+        in manifest("diff", "from-good", "from-bad").stdout
+    )

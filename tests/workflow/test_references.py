@@ -4,12 +4,14 @@ import ast
 import json
 import re
 import runpy
-from typing import get_args
+from typing import get_args, get_type_hints
 
 import pytest
 
+from asrun.launcher.status import Status
 from asrun_verify import verdicts
 from asrun_verify.render import reference, rows
+from asrun_verify.verdicts import Coverage
 from runs import ROOT, manifest
 
 PAGES = runpy.run_path(str(ROOT / "docs/make_references.py"))["PAGES"]
@@ -53,3 +55,16 @@ def test_explain_knows_the_labels_codes_and_unasked_fields_of_real_reports():
 def test_a_word_that_is_also_a_code_gets_its_advice_and_a_typo_a_hint():
     assert "Next: Tighten" in reference.explain("[inert]")
     assert "did you mean 'waived'" in manifest("explain", "waved").stderr
+
+
+def test_explain_knows_the_words_of_json_trackers_status_and_chains():
+    states = get_args(get_type_hints(Status)["state"])
+    for word in [
+        *Coverage.__struct_encode_fields__,
+        "need_attention",
+        "artifact_id",
+        "dirty",
+        "merge",
+        *states,
+    ]:
+        assert manifest("explain", word).exit_code == 0, word

@@ -28,9 +28,11 @@ from asrun_verify.judging.judge import judge_field
 from asrun_verify.judging.policy import ArgumentsRule, Policy, Preflight, read_policy
 from asrun_verify.report import Report
 from asrun_verify.settings.naming.aliases import settings_of
+from asrun_verify.settings.table import SETTINGS
 from asrun_verify.topics.generic.code import CleanTree
 from asrun_verify.topics.preflight.installed import Capability, Signature
 from asrun_verify.topics.preflight.pairing import PairingAudit, can_be_confirmed
+from asrun_verify.values.typos import is_typo
 from asrun_verify.verdicts import Finding
 
 Claim = tuple[str, Any, Check[Any]]
@@ -39,6 +41,7 @@ _NO_CHECKOUT = (
     "Launch from a git checkout, so that a commit names the code. Or give a reason in the policy:\n"
     '[tool.asrun.preflight]\nallow_dirty = "REASON"'
 )
+_NOT_INSPECTED = "Install what is missing, or set `python` in the policy to the interpreter that has it."
 
 
 def preflight(config: str, policy_file: str | None = None, strict: bool = False) -> Report:
@@ -54,7 +57,9 @@ def preflight(config: str, policy_file: str | None = None, strict: bool = False)
     keys = [policy.apply(each.field()) for each in requests.values()]
     in_hand = EarlyEvidence()
     stated = Source(path.name if path else "")
-    asked = _claimed([*_installed(plan, values, home), *_measured(plan, home)], stated, in_hand)
+    installed = list(_installed(plan, values, home))
+    asked = _claimed([*installed, *_measured(plan, home)], stated, in_hand)
+    inspected = {field.name for field in asked[: len(installed)]}
     outputs = [Path(str(values[key.name])).resolve() for key in keys if key.setting == "output_dir"]
     code, _ = git.sample([Path.cwd(), Path(config).resolve().parent], outputs)
     clean = Waived(plan.allow_dirty) if plan.allow_dirty else Paired([CleanTree().ref()])
@@ -77,7 +82,17 @@ def preflight(config: str, policy_file: str | None = None, strict: bool = False)
                 f"code.commit: {finding.observed}",
                 _NO_CHECKOUT,
             )
+        elif finding.field in inspected and finding.code == "unobserved":
+            finding.next_step = _NOT_INSPECTED
+        elif finding.code == "unpaired" and (typos := _typos(finding.fields or [finding.field or ""])):
+            finding.next_step = f"{typos} Otherwise: {finding.next_step}"
     return report
+
+
+def _typos(keys: list[str]) -> str:
+    """Ask about each key that is one letter away from a known setting's name."""
+    near = ((key, name) for key in keys for name in SETTINGS if is_typo(key.rpartition(".")[2], name))
+    return " ".join(f"Did you mean {name} for {key}?" for key, name in near)
 
 
 def _give_meanings(requests: dict[str, SettingRequest]) -> str | None:

@@ -74,7 +74,9 @@ class EarlyEvidence:
     def context(self, files: Files | None = None) -> LaunchContext:
         record, stamp = LaunchRecord([], world_size=0), Stamp("here", os.getpid(), 0.0)
         for name, value in self.observed.items():
-            record.seen[name] = [Seen(value, Site(0, name, "probe", "taken just now"), stamp, None, 1)]
+            record.seen[name] = [
+                Seen(value, Site(0, name, "probe", "a look before the launch"), stamp, None, 1)
+            ]
         return LaunchContext(list(self.fields.values()), files, record)
 
     def judge_early(self, fields: Iterable[Field]) -> list[FieldReport]:

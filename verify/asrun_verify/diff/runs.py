@@ -12,6 +12,7 @@ from asrun_verify.errors import CannotJudge
 from asrun_verify.judging.findings import deciding_pair
 from asrun_verify.notes.lookup import identify
 from asrun_verify.record.launches import read_manifest
+from asrun_verify.render.rows import trainings_before
 from asrun_verify.report import Report
 from asrun_verify.settings.naming.effects import BETWEEN_SETTINGS, CAUSES
 from asrun_verify.storage.locations import open_tree
@@ -23,7 +24,8 @@ from asrun_verify.verify import Location, Options, verify_files
 
 NOT_STATED = "(not stated)"
 _CODE = "code.commit"
-_HOW_OFTEN = re.compile(r" \([\d, of]+ observations?, in [^)]*\)$")
+_HOW_OFTEN = re.compile(r" \([\d, of]+ observations?, in [^)]*\)$|,? in [\d,]+ [a-z ]+$|(?<=^0) of [\d,]+")
+"""These parts of an observation say only how much was looked at, which grows with the length of the run."""
 _SETS = re.compile(r"lora\..*|(.*[._])?(modules|roles_to_train|label_names|report_to|tags|fsdp)")
 _TELLING = ("confirmed", "contradicted", "inert")
 
@@ -92,7 +94,8 @@ def _value(field: FieldReport) -> Any:
 
 def difference(a: Location, b: Location, options: Options) -> Difference:
     first, second = _gather(a, options), _gather(b, options)
-    matches = _matches(first.report, second.report)
+    matches = _matches(first.report.fields, second.report.fields)
+    matches += _of_the_trainings(first.report, second.report)
     sides = [Side(run.report.path, run.report.mode, run.report.status) for run in (first, second)]
     result = Difference(sides[0], sides[1], [], [], [], [], [], list(_context(first.report, second.report)))
     changed = [match for match in matches if match.changed]
@@ -116,16 +119,28 @@ def _gather(location: Location, options: Options) -> _Run:
     return _Run(report, artifact.marks.weights if artifact.id else {})
 
 
-def _matches(a: Report, b: Report) -> list[_Match]:
+def _of_the_trainings(a: Report, b: Report) -> list[_Match]:
+    """Match the fields of the trainings that two merged or converted models came from."""
+    if any(step.kind == "training" for step in (*a.chain, *b.chain) if step.place == "own"):
+        return []
+    trainings = [steps[0] for steps in (trainings_before(a), trainings_before(b)) if steps]
+    fields = (
+        [msgspec.structs.replace(each, name=f"{each.name} (training)") for each in step.fields]
+        for step in trainings
+    )
+    return _matches(*fields) if len(trainings) == 2 else []
+
+
+def _matches(a: list[FieldReport], b: list[FieldReport]) -> list[_Match]:
     """Match the two runs' fields by name, and then by setting: one config's `optim.lr` is another's
     `learning_rate`.
     """
-    rest = {field.name: field for field in b.fields}
-    others = [rest.pop(field.name, None) for field in a.fields]
+    rest = {field.name: field for field in b}
+    others = [rest.pop(field.name, None) for field in a]
     by_setting = {field.setting: name for name, field in rest.items() if field.setting}
     matches = [
         _Match(field.name, field, other or rest.pop(by_setting.get(field.setting or "", ""), None))
-        for field, other in zip(a.fields, others, strict=True)
+        for field, other in zip(a, others, strict=True)
     ]
     return matches + [_Match(name, None, field) for name, field in rest.items()]
 
@@ -158,7 +173,12 @@ def _classify_change(
     if not match.changed:
         _unexplained(result, match, a, {a.verdict, b.verdict}, comparisons, causes)
         return
-    if not comparisons and same_weights and match.name != _CODE and "confirmed" not in (a.verdict, b.verdict):
+    if (
+        not comparisons
+        and same_weights
+        and not match.name.startswith(_CODE)
+        and "confirmed" not in (a.verdict, b.verdict)
+    ):
         comparisons = [] if a.verdict == "waived" else [FigureChange("", "none", "the same weights", "")]
     if comparisons and all(found.size == "none" for found in comparisons):
         seen = listed(dict.fromkeys(found.a for found in comparisons), 2)

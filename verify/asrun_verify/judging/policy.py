@@ -14,10 +14,12 @@ from asrun_verify.checks import find, resolve
 from asrun_verify.context.measurements import refs_of
 from asrun_verify.errors import CannotJudge, Unobserved, Unreadable
 from asrun_verify.judging.acknowledgements import NEVER_FOR_EVERY_RUN, acknowledge
+from asrun_verify.judging.replays import CHECKS as REPLAYED
 from asrun_verify.readers.documents import reader_for
 from asrun_verify.topics.preflight.memory import HEADROOM, byte_count
 from asrun_verify.verdicts import WORST_FIRST, FieldReport, Finding, Results
 
+_REPLAY_FIRST = "Run `manifest replay` on this model, and keep the note that it writes beside the directory."
 Text = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 Target = Annotated[str, pydantic.StringConstraints(pattern=r"^[\w.]+[:.][\w.]+$")]
 
@@ -188,9 +190,9 @@ class Policy(_Section):
                 message = (
                     f"the policy requires {name} to be confirmed, and it is {verdict or 'not in the run'}"
                 )
-                report.findings.append(
-                    Finding("required-field", "error", message, verdict or "unobserved", name)
-                )
+                finding = Finding("required-field", "error", message, verdict or "unobserved", name)
+                finding.next_step = _REPLAY_FIRST if not named and name in REPLAYED else None
+                report.findings.append(finding)
         report.findings += [_never_ran(name) for name in self.gates if not _has_run(name, report)]
         report.findings += acknowledge(self.acknowledge, report)
 

@@ -12,6 +12,9 @@ _SUMMARY = {
     "not checked": "Something that a reader could take for checked, and that was not, such as the weights.",
     "step times": "How long the optimizer steps took: a histogram between the shortest and the longest, "
     "their number (n), their median (p50) and their 99th percentile (p99).",
+    "p50": "The median of the step times.",
+    "p99": "The time that 99% of the steps stayed within.",
+    "typed": "In JSON and in a tracker: the number of settings that you set.",
     "update kept": "The share of what the training changed that survived a merge, a cast or a quantisation.",
     "measured": "A figure from `run.measure` or `asrun.measure`, with the data that it was measured on.",
     "replayed": "What `manifest replay` found of one saved or served model.",
@@ -68,6 +71,11 @@ _FINDINGS = {
 _CHAINS = {
     "chain": "The recorded commands, or steps, that led to a directory, such as preparing data, training and "
     "merging. An error in any of them fails it.",
+    "training": "A step of a chain that took optimizer steps.",
+    "merge": "A step of a chain that added an adapter to its base model.",
+    "conversion to gguf": "A step of a chain that wrote or quantised a GGUF file.",
+    "prepared data": "A step of a chain that wrote encoded examples.",
+    "not recorded": "Said of a step of a chain that was not run under `manifest run`.",
     "not judged": "Said of a step or a run in which nothing could be checked.",
     "not repeated": "Checks that need the files of an earlier step, which are not in this directory. They "
     "passed when the next step read those files. --all names them.",
@@ -91,10 +99,17 @@ _RECORDS = {
     "pyproject.toml, or the file that --policy names.",
     "launch": "One start of the training command, over all its ranks. A resumed run has several.",
     "record": "The folder `provenance/` in an output directory, which holds the manifest and the evidence.",
-    "manifest": "The file that lists a run's launches, its fields with their checks, and its seal.",
+    "manifest": "The file that lists a run's launches, its fields with their checks, and its seal. Its "
+    "digest is what `manifest verify --expect` takes.",
     "seal": "The size and SHA-256 of every file of the directory, taken when the command has ended.",
     "artifact": "The files that ship, without checkpoints, logs, the model card and the record. The artifact "
     "id is a digest over them.",
+    "clean": "Said of a git checkout that had no edited or untracked file at the launch.",
+    "dirty": "Said of a git checkout that had an edited or untracked file at the launch.",
+    "running": "In `manifest status`: the launch has taken a step lately.",
+    "stalled": "In `manifest status`: the launch has not ended, and has taken no step for a long time.",
+    "dead": "In `manifest status`: the launch failed, or a process of it is gone.",
+    "finished": "In `manifest status`: the launch ended with status 0.",
     "spool": "The folder `.asrun`, in which evidence waits until the command has ended.",
 }
 SECTIONS = {
@@ -104,6 +119,16 @@ SECTIONS = {
     "Chains and comparisons": _CHAINS,
     "Records": _RECORDS,
 }
+OTHER_FORMS = {
+    "need attention": "needs attention",
+    "never reached": "not reached",
+    "seen to act": "acts",
+    "seen to run": "ran",
+    "sealed": "seal",
+    "artifact id": "artifact",
+    "manifest digest": "manifest",
+}
+"""Other forms in which reports, JSON and trackers spell a word."""
 WORDS = {word: meaning for words in SECTIONS.values() for word, meaning in words.items()}
 EVERY_RUN = {
     "code.commit": "The code that ran is that of a git commit.",
@@ -117,6 +142,7 @@ EVERY_RUN = {
     "tokenizer": "The saved tokenizer gives the ids that the training used.",
     "model_config": "A merged or converted model has the config that it was trained with.",
     "vocabulary": "A merged or converted model has the vocabulary that it was trained with.",
+    "eos_token": "A merged or converted model ends its answers at the tokens that it was trained with.",
     "prompt_tokens": "In a replay, a chat becomes the same token ids as in training.",
     "stop_token": "In a replay, an answer ends at the token that ended one in training.",
     "outputs": "In a replay, the model differs from its base as the trained model does.",

@@ -12,7 +12,7 @@ from asrun_verify.render.rows import (
     byline,
     caveats,
     details,
-    field_rows,
+    main_and_other_rows,
     measurements,
     not_repeated,
     outcome_counts,
@@ -21,11 +21,11 @@ from asrun_verify.render.rows import (
     summary,
     trainings_before,
 )
-from asrun_verify.verdicts import Results
+from asrun_verify.verdicts import FieldReport, Results
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|~#&!$]|(?<![^\W_])_|_(?![^\W_])")
 # Hosts make links, mentions and emoji of these words whatever is escaped, except in a code span.
-_LIVE_WORD = re.compile(r"((?<!\S)\S*(?:@|://|www\.|#\d|:\w+:)\S*)")
+_LIVE_WORD = re.compile(r"((?<!\S)\S*(?:@|://|www\.|#\d|:\w+:)\S*?(?=[:,.;]?(?!\S)))")
 _LONGEST = 4000
 
 
@@ -53,6 +53,14 @@ def _fields(rows: Iterable[FieldRow]) -> Iterator[str]:
     return _table(["Field", "Verdict", "Configured", "Observed"], cells)
 
 
+def _yours_and_others(fields: list[FieldReport]) -> Iterator[str]:
+    main, others = main_and_other_rows(fields)
+    yield from _fields(main)
+    if others:
+        yield f"And {len(others):,} that nobody set:"
+        yield from _fields(others)
+
+
 def _afterwards(report: Results) -> Iterator[str]:
     steps = zip(step_rows(report), report.chain, strict=True)
     cells = (
@@ -70,11 +78,11 @@ def _afterwards(report: Results) -> Iterator[str]:
 def _trainings(report: Results) -> Iterator[str]:
     for step in trainings_before(report):
         yield f"### The training of {code(step.name)}"
-        yield from _fields(field_rows(step.fields))
+        yield from _yours_and_others(step.fields)
 
 
 def _identity(report: Results) -> str:
-    facts = [f"Mode: {report.mode}."]
+    facts = [f"Mode: {report.mode}."] if report.fields else []
     facts += [f"Artifact {code(report.artifact_id)}."] if report.artifact_id else []
     facts += [f"Signed by key {code(report.signed_by[:16])}."] if report.signed_by else []
     return " ".join(facts)
@@ -93,11 +101,11 @@ def _to_acknowledge(report: Results) -> Iterator[str]:
 def _run(report: Results) -> Iterator[str]:
     yield f"## {report.status.upper()}: {code(report.path)}"
     yield from _summary(report)
-    yield _identity(report)
+    yield from filter(None, [_identity(report)])
     found = ([f.severity, code(f.code), "<br>".join(map(prose, details(f)))] for f in report.findings)
     yield from _table(["Severity", "Code", "Finding"], found)
     yield from _to_acknowledge(report)
-    yield from _fields(field_rows(report.fields))
+    yield from _yours_and_others(report.fields)
     yield from _afterwards(report)
     yield from _trainings(report)
 
@@ -131,10 +139,8 @@ def model_card(report: Results) -> str:
         f for f in report.findings if f.acknowledged or (f.severity == "error" and (f.step or not f.verdict))
     ]
     blocks += _table(["Finding"], ([prose(finding.message)] for finding in errors))
-    asked = {field.name for field in report.fields if field.origin != "default"}
-    rows = field_rows(report.fields)
-    blocks += _fields(
-        row for row in rows if row.name in asked or row.verdict in ("confirmed", "contradicted")
+    blocks += _yours_and_others(
+        [f for f in report.fields if f.origin != "default" or f.verdict in ("confirmed", "contradicted")]
     )
     blocks += _afterwards(report)
     facts = [("Artifact id", report.artifact_id), ("Manifest", report.manifest_digest)]

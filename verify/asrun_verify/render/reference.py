@@ -12,7 +12,7 @@ from asrun_verify import checks
 from asrun_verify.checks.base import Check
 from asrun_verify.errors import CannotJudge, Unobserved
 from asrun_verify.judging.finding_codes import CODES
-from asrun_verify.render.glossary import EVERY_RUN, SECTIONS, WORDS
+from asrun_verify.render.glossary import EVERY_RUN, OTHER_FORMS, SECTIONS, WORDS
 from asrun_verify.settings.naming.aliases import setting_of
 from asrun_verify.settings.table import row_of
 
@@ -60,11 +60,16 @@ def names() -> list[str]:
     return list(dict.fromkeys([*WORDS, *EVERY_RUN, *CODES, *" ".join(checks.MODULES.values()).split()]))
 
 
+def _forms(word: str) -> list[str]:
+    return [word, f"{word}s", f"{word}es", word.replace("-", " ")]
+
+
 def explain(name: str) -> str:
     """Give every meaning of a word, a finding's code, a check or a setting, as a report spells it."""
     name = name.strip("[]():,; ")
-    spelt = re.sub(r" \d+$", "", name.lower().replace("need ", "needs "))
-    word = next((each for each in WORDS if spelt in (each, f"{each}s", f"{each}es")), None)
+    spelt = re.sub(r" \d+$", "", name.lower().replace("_", " "))
+    spelt = OTHER_FORMS.get(spelt, spelt)
+    word = next((each for each in WORDS if spelt in _forms(each)), None)
     found = [f"{word}: {WORDS[word]}"] if word else []
     if name in CODES:
         found += [f"{name}: {CODES[name].meaning}"] * (not word) + [f"Next: {CODES[name].next_step}"]

@@ -158,11 +158,36 @@ def counted_headline(report: Results) -> str:
     return headline(report) + f" ({counts})" * bool(counts)
 
 
+def other_errors(report: Results) -> list[str]:
+    """Count the errors that the headline leaves out, since they are not about the user's own settings."""
+    if report.mode in ("replay", "rehearsal"):
+        return []
+    typed = {field.name for field in needing_attention(report)}
+    errors = [each for each in report.findings if each.severity == "error"]
+    said = [
+        f"{step.name} ({_KINDS.get(step.kind, step.kind)}) has {_errors_about(found)}"
+        for step in report.chain
+        if (found := [each for each in errors if each.step == step.id])
+    ]
+    own = [each for each in errors if each.step is None and each.field not in typed]
+    return [f"the step {text}" for text in said] + [_errors_about(own)] * bool(own)
+
+
+def _errors_about(errors: list[Finding]) -> str:
+    about = dict.fromkeys(each.field or each.code for each in errors)
+    return f"{counted(len(errors), 'error')}: {listed(about)}"
+
+
 def summary(report: Results) -> list[str]:
-    """Say how much was checked, in the sentences that every format shows."""
+    """Say what is wrong and how much was checked, in the sentences that every format shows."""
     if not report.fields:
         return []
-    return [counted_headline(report), *report.not_checked.values(), *earlier_trials(report)]
+    return [
+        *other_errors(report),
+        counted_headline(report),
+        *report.not_checked.values(),
+        *earlier_trials(report),
+    ]
 
 
 def rehearsed_counts(report: Results) -> str:
