@@ -14,6 +14,7 @@ FROZEN = ROOT / "fixtures/format-1"
 PROBED = ROOT / "fixtures/format-1-probes"
 CHAINS = ROOT / "fixtures/format-1-chains"
 WEIGHTS = ROOT / "fixtures/format-1-weights"
+REHEARSALS = ROOT / "fixtures/format-1-rehearsals"
 PROBED_RUNS = json.loads((PROBED / "expected.json").read_text())
 
 
@@ -70,6 +71,19 @@ def test_frozen_checksums_merges_resumes_and_replays_keep_their_verdicts(here, n
     pairs = {f"{field.name} {pair.check}": pair.verdict for field in report.fields for pair in field.pairs}
     found = essentials(report) | {
         "chain": [[step.kind, step.id, step.errors] for step in report.chain],
+        "pairs": {pair: pairs.get(pair) for pair in expected["pairs"]},
+    }
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(("name", "expected"), json.loads((REHEARSALS / "expected.json").read_text()).items())
+def test_a_frozen_rehearsal_keeps_its_verdicts_in_a_record_and_in_a_note(here, name, expected):
+    """Both are of examples/packed.py: rehearsed before a run with `--keep_apart`, and after one without."""
+    report = asrun.verify(REHEARSALS / name, all=True, notes=REHEARSALS / "notes")
+    pairs = {f"{field.name} {pair.check}": pair.verdict for field in report.fields for pair in field.pairs}
+    outcomes = {test.check: test.outcome for test in report.rehearsed}
+    found = essentials(report) | {
+        "rehearsed": {check: outcomes.get(check) for check in expected["rehearsed"]},
         "pairs": {pair: pairs.get(pair) for pair in expected["pairs"]},
     }
     assert {key: found[key] for key in expected} == expected
