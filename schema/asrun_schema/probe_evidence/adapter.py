@@ -58,3 +58,5 @@ class FrozenState(ProbeEvidence):
     """Whether the process held untrained parameters outside the model. Not sought if many inside are."""
     feeding: list[str] = []
     """Frozen normalisation layers in train mode whose results were seen to reach a trained layer."""
+    unsampled: list[str] = []
+    """The saved buffers that were too large to be followed, so that only their checksums can tell."""

@@ -184,3 +184,35 @@ def test_a_rank_that_goes_to_a_low_rank_optimizer(bench, rank, blamed):
         lab.loop(net, optimizer=torch.optim.AdamW([{"params": list(net.parameters()), "rank": rank}]))
 
     assert errors(lab.record(script, {"lora_r": 4, "lora_all_modules": True})) == blamed
+
+
+class WithQueue(nn.Linear):
+    """Keeps a buffer of over a million elements, and may write one of them in each pass."""
+
+    def __init__(self, writes):
+        super().__init__(8, 8)
+        self.writes = writes
+        self.register_buffer("queue", torch.zeros((1 << 20) + 1))
+
+    def forward(self, inputs):
+        self.queue[1] += self.writes
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize(
+    ("writes", "is_cast", "verdict", "said"),
+    [
+        (0, False, "confirmed", "stayed"),
+        (1, False, "unobserved", "1 buffer changed"),
+        (1, True, "unobserved", "1 large buffer could not be compared"),
+    ],
+)
+def test_a_large_buffer_of_a_frozen_part_is_compared_whole(here, writes, is_cast, verdict, said):
+    def script():
+        net = train(network(encoder=WithQueue(writes).requires_grad_(False), fc=nn.Linear(8, 2)), save=False)
+        net[0].queue = net[0].queue.half() if is_cast else net[0].queue
+        torch.save(net.state_dict(), "out/model.pt")
+
+    (field,) = [f for f in lab.record(script, {"freeze_encoder": True}).fields if f.name == "freeze_encoder"]
+    assert field.verdict == verdict
+    assert said in field.pairs[0].observed

@@ -29,12 +29,27 @@ class _Buffer(NamedTuple):
         return tensor if tensor is not None and is_whole(tensor) and tensor.dtype == self.dtype else None
 
 
+def _is_small(module: Any) -> bool:
+    return all(each is None or each.numel() <= _LARGEST for each in module._buffers.values())
+
+
+def _unsampled(model: Any) -> list[str]:
+    """Name the saved buffers of the modules that have a large one."""
+    return [
+        f"{name}.{key}".lstrip(".")
+        for name, module in model.named_modules()
+        if not _is_small(module)
+        for key, tensor in module._buffers.items()
+        if tensor is not None and tensor.numel() and key not in module._non_persistent_buffers_set
+    ]
+
+
 def _saved_buffers(model: Any) -> dict[str, _Buffer]:
     """Find the buffers that go into the model's state dict, by name."""
     found = [
         (f"{name}.{key}".lstrip("."), _Buffer(module._buffers, key, tensor.dtype))
         for name, module in model.named_modules()
-        if all(each is None or each.numel() <= _LARGEST for each in module._buffers.values())
+        if _is_small(module)
         for key, tensor in module._buffers.items()
         if tensor is not None and key not in module._non_persistent_buffers_set
         if is_whole(tensor) and tensor.numel()
@@ -69,6 +84,7 @@ class BufferProbe(Probe):
             self._buffers = _saved_buffers(model)
             self._before = self._samples()
             self._state = FrozenState([name for name in self._buffers if "running_" in name], [])
+            self._state.unsampled = _unsampled(model)
             self._inputs = FrozenInputs(model)
             if sum(not p.requires_grad for p in model.parameters()) <= _FEW_FROZEN:
                 modules = [m for held in self.training.modules if (m := held()) is not None] or live_modules()

@@ -139,7 +139,7 @@ def _buffers_changed(judged: Judged[PartMovement]) -> None:
         movement = judged.evidence.movement
         states = [_state_of_part_to_freeze(word, movement) for word in judged.evidence.words(request)]
         modules = (module for state in states for module in state.modules)
-        abstain_if_buffers_changed(judged.outcome, movement.state, modules)
+        abstain_if_buffers_changed(judged, movement.state, modules)
 
 
 class Frozen(Check[PartMovement], frozen=True):

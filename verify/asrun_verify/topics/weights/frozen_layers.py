@@ -63,7 +63,7 @@ def _layers_may_have_been_thawed(judged: Judged[Movement]) -> None:
 def _buffers_changed(judged: Judged[Movement]) -> None:
     movement = judged.evidence
     frozen = _tensors_of(_fitting_starts(judged.sources.request, movement)[0])
-    abstain_if_buffers_changed(judged.outcome, movement.state, modules_of(frozen, movement.tensors))
+    abstain_if_buffers_changed(judged, movement.state, modules_of(frozen, movement.tensors))
 
 
 class FrozenLayers(Check[Movement], frozen=True):

@@ -1,18 +1,19 @@
 """The evidence and the reasons to abstain that the checks of a freeze share."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from asrun_schema.probe_evidence.adapter import FrozenState
 from asrun_schema.probe_evidence.weights import Parameter, Weights
 from asrun_schema.values import unpack
-from asrun_verify.checks.base import Outcome
+from asrun_verify.checks.base import Judged
 from asrun_verify.context import probes
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import Unobserved
 from asrun_verify.settings.naming.related import THAWS
+from asrun_verify.tensors.live.states import live_states
 from asrun_verify.tensors.trained_model import is_later_stage, is_lora
 from asrun_verify.topics.weights.model_parts import held_tensors, was_held
 from asrun_verify.topics.weights.trained import HALF_PRECISION, never_updated
@@ -84,14 +85,28 @@ def abstain_if_thawed(sources: Sources, observed: str) -> None:
         raise Unobserved(f"{observed}, but the freeze may be meant for an earlier stage")
 
 
-def abstain_if_buffers_changed(outcome: Outcome, state: FrozenState, modules: Iterable[str]) -> None:
-    """Raise `Unobserved` if a buffer of these modules changed.
+def abstain_if_buffers_changed(judged: Judged[Any], state: FrozenState, modules: Iterable[str]) -> None:
+    """Raise `Unobserved` if a buffer of these modules changed, or was not compared.
 
     A part whose statistics drift computes something else, although its parameters stayed.
     """
-    prefixes = tuple(f"{module}." for module in modules)
-    if moved := [name for name in state.moved if name.startswith(prefixes)]:
+    prefixes, observed = tuple(f"{module}." for module in modules), judged.outcome.observed
+    changed, compared = _by_checksums(judged.sources)
+    if moved := [name for name in dict.fromkeys([*state.moved, *changed]) if name.startswith(prefixes)]:
         raise Unobserved(
-            f"{outcome.observed}, but {counted(len(moved), 'buffer')} changed, as batch norm's do unless "
+            f"{observed}, but {counted(len(moved), 'buffer')} changed, as batch norm's do unless "
             f"the part is kept in eval mode: {listed(moved, 2)}"
         )
+    if unknown := [name for name in state.unsampled if name.startswith(prefixes) and name not in compared]:
+        what = counted(len(unknown), "large buffer")
+        raise Unobserved(f"{observed}, but {what} could not be compared: {listed(unknown, 2)}")
+
+
+def _by_checksums(sources: Sources) -> tuple[list[str], set[str]]:
+    """Name the buffers of which any element changed, and the tensors that were compared in every element."""
+    try:
+        live = live_states(sources.context.record)
+    except Unobserved:
+        return [], set()
+    last = live.states[0].sums.keys() - live.cast_buffers
+    return sorted(live.moved_buffers & last), last
