@@ -14,7 +14,10 @@ from asrun_schema.probe_evidence.compute import Graph
 
 _has_begun = "torch._dynamo" in sys.modules
 """Whether something may have been compiled. What happened before asrun was loaded is not known."""
+_was_seen = False
+"""Whether asrun has seen a compile being set up."""
 _waiting: list[Callable[[], None]] = []
+_before_any: list[Callable[[], None]] = []
 
 
 def before_first(call: Callable[[], None]) -> None:
@@ -22,6 +25,14 @@ def before_first(call: Callable[[], None]) -> None:
     _waiting.append(call)
     if _has_begun:
         _begin()
+
+
+def before_any(call: Callable[[], None]) -> bool:
+    """Make the call just before the first compile, and return True, unless one is known to have begun."""
+    if _was_seen or has_compiled():
+        return False
+    _before_any.append(call)
+    return True
 
 
 def has_compiled() -> bool:
@@ -38,12 +49,20 @@ def hide(table: dict[Any, Callable[..., Any]], key: Any) -> None:
 def _install(dynamo: ModuleType) -> None:
     """Wait for the first `OptimizeContext`, which every way to compile builds."""
     if hasattr(dynamo.eval_frame, "OptimizeContext"):
-        wrap(dynamo.eval_frame.OptimizeContext, "__init__", _begin, Graph)
+        wrap(dynamo.eval_frame.OptimizeContext, "__init__", _setting_up, Graph)
     else:
-        _begin()
+        _setting_up()
 
 
-def _begin(*_: Any, **__: Any) -> None:
+def _setting_up(*_: Any, **__: Any) -> None:
+    global _was_seen
+    _was_seen = True
+    while _before_any:
+        _before_any.pop()()
+    _begin()
+
+
+def _begin() -> None:
     global _has_begun
     _has_begun = True
     while _waiting:

@@ -9,8 +9,9 @@ from asrun.instrument.checksums import casts_of, checksums, dtype_name
 from asrun.instrument.evidence import emit, guarded
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.shards import whole_piece
-from asrun.instrument.tensors import parameters_of, plain_data_of
+from asrun.instrument.tensors import EngineOptimizer, parameters_of, plain_data_of
 from asrun.probes.weights.copies import Counterparts, copy_of, of_other_modules, place_of
+from asrun.probes.weights.data_writes import DataWrites
 from asrun.probes.weights.edits import Edits
 from asrun.probes.weights.live_tensors import Live, live_tensors, outside_the_model
 from asrun.probes.weights.parameters import WeightTracker, tracker_of
@@ -33,6 +34,7 @@ class ChecksumProbe(Probe):
         self._tracker: WeightTracker | None = None
         self._tensors: list[Live] = []
         self._edits, self._optimizers = Edits(), 0
+        self._writes = DataWrites(training)
         self._has_adapter = self._is_released = False
         self._moment: tuple[When, int] | None = None
         """The moment and step of the checksums in each tensor's `taken`."""
@@ -60,10 +62,14 @@ class ChecksumProbe(Probe):
     def on_gradients(self, optimizer: Any) -> None:
         if self._tracker:
             self._edits.before_update(self._tracker.parameters, self.training.steps)
+            self._writes.before_update()
 
     def after_sampled_update(self, optimizer: Any) -> None:
         if self._tracker:
             self._edits.after_update(self._tracker.parameters, self.training.steps + 1)
+            has_no_end = not (self.training.runs_loop or isinstance(optimizer, EngineOptimizer))
+            if has_no_end and self._tracker.parameters:
+                self._writes.after_update(self._tracker.parameters)
 
     def on_report(self, moment: Moment) -> None:
         """Take a shard's checksums at a checkpoint, since only one rank makes the call that saves it."""
@@ -174,6 +180,7 @@ class ChecksumProbe(Probe):
         edited = []
         if self._tracker and self._optimizers == 1:
             edited = self._edits.edited(self._tracker.parameters, self.training.steps)
+            edited += [name for name in self._writes.edited() if name not in edited]
         emit(Checksums(when, step, columns, [] if listed == self._listed else rows, edited), _WHERE)
 
     def _release(self) -> None:
@@ -182,5 +189,6 @@ class ChecksumProbe(Probe):
             if self in self.training.probes:
                 self.on_final_weights()
         self._is_released = True
+        self._writes.close()
         for each in self._tensors:
             each.let_go()
