@@ -101,6 +101,10 @@ class TemplateMarkers(ProbeEvidence):
     found: int
     cut: int = 0
     """Those of the others that reach the length limit, and so may have lost their answer."""
+    opened: int | None = None
+    """Examples that begin as the template does where a conversation has no system turn, if sought."""
+    without_system: int = 0
+    """Examples with no system turn, under a template that always writes one."""
 
 
 class Turns(ProbeEvidence):
@@ -118,6 +122,8 @@ class Turns(ProbeEvidence):
     earlier: int = 0
     """Turns that another follows in their text."""
     earlier_with_loss: int = 0
+    other_opening: int = 0
+    """Texts that begin otherwise than the template does where a conversation has no system turn."""
 
 
 class OtherRoles(ProbeEvidence):
@@ -147,3 +153,5 @@ class NamedTemplate(ProbeEvidence):
     """The digest of the tokenizer's chat template, if it has one."""
     alike: bool | None
     """Whether that puts the same text before an answer. None if it could not be rendered."""
+    opens_alike: bool | None = None
+    """Whether it also puts the same text before the first question, such as a default system prompt."""

@@ -331,3 +331,36 @@ def test_encoding_a_cached_set_again_leaves_the_scripts_own_state_alone(bench):
     assert Path("drawn").read_text() == str(random.Random(0).random())
     assert pairs(asrun.verify("out", all=True), "loss_mask")["cache_fresh"] == "confirmed"
     assert report.ok
+
+
+def with_default(prompt):
+    """Make a template that begins with this system prompt where a conversation has none."""
+    default = f"{{% if messages[0].role != 'system' %}}<start> so {prompt} <end> {{% endif %}}"
+    return default * bool(prompt) + lab.tiny.TEMPLATE.replace(
+        "m.role }}", "m.role | replace('system', 'so') }}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("configured", "encoded", "verdict"),
+    [
+        ("um well", "um well", "confirmed"),
+        ("um well", "", "contradicted"),
+        ("um well", "please", "unobserved"),
+        ("", "please", "unobserved"),
+    ],
+)
+def test_rows_that_were_encoded_under_another_default_system_prompt(bench, configured, encoded, verdict):
+    def tokenizer(prompt):
+        return lab.tokenizer(chat_template=with_default(prompt))
+
+    def script():
+        data = datasets.load_from_disk("encoded")
+        lab.finish(lab.trainer(data=data, tok=tokenizer(configured), max_steps=2))
+
+    Path("t.jinja").write_text(with_default(configured))
+    lab.forked(lambda: lab.rows(8, tok=tokenizer(encoded)).save_to_disk("encoded"))
+    report = lab.record(script, {"chat_template_path": "t.jinja"})
+
+    assert verdicts(report)["chat_template_path"] == verdict
+    assert report.ok == (verdict != "contradicted")

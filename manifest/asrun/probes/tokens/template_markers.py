@@ -1,12 +1,13 @@
 """Looks for the configured chat template in the examples fed, which may have been encoded earlier."""
 
-from functools import cache
+from functools import cache, partial
 
 from asrun.capture.requests import value_of
 from asrun.instrument.batches import Array, Batch
 from asrun.instrument.evidence import emit, guarded
 from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
+from asrun.probes.tokens.openings import Opening
 from asrun.probes.tokens.templates import TemplateRenderer, squeezed
 from asrun.probes.tokens.texts import texts_of
 from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
@@ -34,7 +35,9 @@ class TemplateProbe(Probe):
         self._marker = self._digest = ""
         self._limit: int | None = None
         self._rows = self._found = self._cut = 0
-        self._reported = (0, 0, 0)
+        self._opening: Opening | None = None
+        self._opened = self._without_system = 0
+        self._reported = (0, 0, 0, 0, 0)
         self._piece = cache(lambda token: squeezed(training.tokenizer.decode([token])))
 
     def on_batch(self, batch: Batch) -> None:
@@ -53,7 +56,7 @@ class TemplateProbe(Probe):
             self.training.stop_sending(self.on_batch, self.on_read)
 
     def on_report(self, moment: Moment) -> None:
-        counts = self._rows, self._found, self._cut
+        counts = self._rows, self._found, self._cut, self._opened, self._without_system
         if counts != self._reported:
             new = (now - before for now, before in zip(counts, self._reported, strict=True))
             emit(TemplateMarkers(self._digest, *new), "the examples fed")
@@ -73,6 +76,10 @@ class TemplateProbe(Probe):
         if has_tokens and training.tokenizer is not None:
             with guarded(TemplateMarkers):
                 self._marker = self._renderer.marker_of(template, training.tokenizer)
+                render = partial(self._renderer.render, template, training.tokenizer)
+                start = training.tokenizer.special_tokens_map.get("bos_token")
+                self._opening = Opening(render, "Qzuser", "Qzanswer", start)
+                self._opening.learn_system_turn("Qzsystem")
 
     def _has_seen_enough(self) -> bool:
         """Tell whether the rest is not needed: the template was seen being applied, or examples lack it."""
@@ -84,8 +91,14 @@ class TemplateProbe(Probe):
     def _add(self, ids: Array) -> None:
         tokens = ids.tolist()
         # Known pieces are much faster to join than to decode, but garble a character of several tokens.
-        is_found = self._rows >= _ENOUGH and self._marker in "".join(map(self._piece, tokens))
-        is_found = is_found or self._marker in squeezed(self.training.tokenizer.decode(tokens))
+        text = "".join(map(self._piece, tokens)) if self._rows >= _ENOUGH else ""
+        if self._marker not in text:
+            text = squeezed(self.training.tokenizer.decode(tokens))
+        is_found = self._marker in text
+        if self._opening and self._opening.begins(text):
+            self._opened += 1
+        elif self._opening and is_found:
+            self._without_system += self._opening.lacks_system_turn(text)
         self._rows += 1
         self._found += is_found
         self._cut += not is_found and self._limit is not None and len(tokens) >= self._limit - 1

@@ -16,8 +16,9 @@ from asrun.instrument.probe import Moment, Probe, TrainingState
 from asrun.instrument.session import SESSION
 from asrun.probes.randomness import undisturbed
 from asrun.probes.tokens.data_roles import DataRoles
+from asrun.probes.tokens.openings import Opening
 from asrun.probes.tokens.roles import Render, RoleFinder, published
-from asrun.probes.tokens.templates import TemplateRenderer, squeezed
+from asrun.probes.tokens.templates import Conversation, TemplateRenderer, squeezed
 from asrun.probes.tokens.texts import texts_of
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import NamedTemplate, OtherRoles, Turns
@@ -64,6 +65,7 @@ class TurnProbe(Probe):
         self._waiting: list[Batch] = []
         self._has_looked = False
         self._marker: _Marker | None = None
+        self._opening: Opening | None = None
         self._roles: RoleFinder | None = None
         self._data = SESSION.watcher(DataRoles)
         self._pairs_known = 0
@@ -125,6 +127,7 @@ class TurnProbe(Probe):
             _count(
                 text, ends, self._marker, None if labels is None else labels == ids, self._limit, self._turns
             )
+            self._turns.other_opening += self._opening is not None and not self._opening.begins(text)
         if isinstance(self._system, str) and squeezed(self._system) in text:
             record_effective("system_prompt", self._system, "the examples fed")
             self._system = None
@@ -159,13 +162,24 @@ class TurnProbe(Probe):
         render = partial(renderer.render, template or "", tokenizer)
         if not own:
             return _Marker(render, *words)
+        start = tokenizer.special_tokens_map.get("bos_token")
+
+        def by_framework(messages: Conversation) -> str:
+            return "".join(map(self._piece, own.encode(messages)))
+
+        def by_tokenizer(messages: Conversation) -> str:
+            return self._as_fed(render(messages))
+
         with undisturbed():
-            marker = _Marker(lambda messages: "".join(map(self._piece, own.encode(messages))), *words)
+            marker = _Marker(by_framework, *words)
+            self._opening = Opening(by_framework, words[0], words[1], start)
         if own.name:
-            other = _Marker(lambda messages: self._as_fed(render(messages)), *words).text if template else ""
+            other = _Marker(by_tokenizer, *words).text if template else ""
             alike = (other.startswith(marker.text) or marker.text.startswith(other)) if other else None
             digest = Content.of_text(template).sha256 if template else None
-            emit(NamedTemplate(own.name, digest, alike), "the framework's template")
+            opening = Opening(by_tokenizer, words[0], words[1], start).text if other else None
+            opens_alike = None if opening is None else opening == self._opening.text
+            emit(NamedTemplate(own.name, digest, alike, opens_alike), "the framework's template")
         return marker
 
     @cached_property

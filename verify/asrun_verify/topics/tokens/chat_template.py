@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from asrun_schema.probe_evidence.chain import Staleness
 from asrun_schema.probe_evidence.tokens import Template, TemplateMarkers
 from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import SavedTemplate, saved_templates, tokenizer_paths
@@ -133,6 +134,10 @@ class MarkedExamples(NamedTuple):
     """Whether this launch was seen to apply a template."""
     cut: int
     """Those of the examples without the text that reach the length limit."""
+    opened: int | None = None
+    """Those that begin with the template's default system prompt, or with none if it has none."""
+    without_system: int = 0
+    """Those with no system turn, although the template always writes one."""
 
 
 def _answers_may_be_cut_off(judged: Judged[MarkedExamples]) -> None:
@@ -148,25 +153,44 @@ def _data_may_be_plain_text(judged: Judged[MarkedExamples]) -> None:
         raise Unobserved(_NO_CONVERSATIONS)
 
 
+def _system_turn_may_be_left_out_on_purpose(judged: Judged[MarkedExamples]) -> None:
+    """Abstain if only the system turn is missing, under a template that the tokenizer merely came with."""
+    is_chosen = judged.sources.field.origin != "default" and not judged.evidence.was_rendered
+    if not is_chosen and judged.would_agree(judged.evidence._replace(without_system=0)):
+        raise Unobserved(judged.outcome.observed)
+
+
+def _system_prompt_may_be_another_templates(judged: Judged[MarkedExamples]) -> None:
+    """Abstain if no example shows the template's own opening, and nothing saw it being applied."""
+    if judged.evidence.opened == 0 and not judged.evidence.was_rendered:
+        prepared = {each for stamp in probes.maybe(judged.sources, Staleness) for each in stamp.templates}
+        if prepared.isdisjoint(_digests(judged.sources.request)):
+            raise Unobserved(
+                "no example begins as the template does by default, so their system prompt may be the "
+                "data's own or another template's"
+            )
+
+
 def _some_may_be_in_another_format(judged: Judged[MarkedExamples]) -> None:
-    rows, found, was_rendered, cut = judged.evidence
+    rows, found, was_rendered, cut, *_ = judged.evidence
     if rows > found + cut and not was_rendered:
         raise Unobserved(f"{judged.outcome.observed}, and may be plain text or in another template")
 
 
 class TemplateInRows(CountsFlaws[MarkedExamples], frozen=True):
     """Examples that this launch did not render hold the text that the configured template puts before an
-    answer. Only those that were cut at the length limit may lack it."""
+    answer. Only those that were cut at the length limit may lack it. Some must also begin as the
+    template does, with its default system prompt if it has one."""
 
     id = "template_in_rows"
     tolerated = 0.9
     noted = 0.9
     rules_out = "Examples that were encoded earlier under another template, or with another tokenizer."
-    cannot_see = "Templates that differ only elsewhere, such as in a default system prompt."
+    cannot_see = "Templates that differ only after an answer, or in the turns of tools."
     next_step = "Encode the examples again with the configured template and this tokenizer."
     is_final = finality.if_fair_sample_all_flawed
-    excuses = (_answers_may_be_cut_off, _data_may_be_plain_text)
-    doubts = (_some_may_be_in_another_format,)
+    excuses = (_answers_may_be_cut_off, _data_may_be_plain_text, _system_turn_may_be_left_out_on_purpose)
+    doubts = (_some_may_be_in_another_format, _system_prompt_may_be_another_templates)
 
     def gather(self, sources: Sources) -> MarkedExamples:
         digests = _digests(sources.request)
@@ -177,11 +201,17 @@ class TemplateInRows(CountsFlaws[MarkedExamples], frozen=True):
         if was_rendered and sources.field.origin == "default":
             raise NotApplicable("nothing is configured, and the template was seen being applied")
         found, cut = sum(one.found for one in markers), sum(one.cut for one in markers)
-        return MarkedExamples(rows, found, was_rendered, cut)
+        sought = [one.opened for one in markers if one.opened is not None]
+        opened, without_system = sum(sought) if sought else None, sum(one.without_system for one in markers)
+        return MarkedExamples(rows, found, was_rendered, cut, opened, without_system)
 
     def count(self, request: Any, evidence: MarkedExamples) -> Fraction:
         rows, found, *_ = evidence
+        if evidence.without_system > rows - found:
+            return Fraction(
+                evidence.without_system, rows, "examples lack the template's default system prompt"
+            )
         return Fraction(rows - found, rows, "examples lack the template's text before an answer")
 
     def failures(self, request: Any, evidence: MarkedExamples) -> Iterable[Failure]:
-        yield Failure("examples in another format", request, evidence._replace(found=0))
+        yield Failure("examples in another format", request, evidence._replace(found=0, without_system=0))

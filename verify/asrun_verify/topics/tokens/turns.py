@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from asrun_schema.probe_evidence.sources import EncodedAgain
 from asrun_schema.probe_evidence.tokens import NamedTemplate, Turns
 from asrun_schema.values import Content
 from asrun_verify.artifacts.tokenizer import saved_templates
@@ -11,6 +12,7 @@ from asrun_verify.context import probes
 from asrun_verify.context.directory import directory_of
 from asrun_verify.context.sources import Sources
 from asrun_verify.errors import NeverReached, NotApplicable, Unobserved
+from asrun_verify.topics.data.prepared import used_prepared_data
 from asrun_verify.values.wording import counted
 
 _ASKING_ROLES = frozenset(["user", "human"])
@@ -38,14 +40,27 @@ class FormattedTexts(NamedTuple):
     texts: int
 
 
+def _system_prompt_may_be_another_templates(judged: Judged[FormattedTexts]) -> None:
+    """Abstain on prepared data that begins otherwise, unless encoding its source again gave the same."""
+    sources = judged.sources
+    if used_prepared_data(sources) and (turns := turns_fed(sources)).other_opening == turns.texts:
+        again = probes.maybe(sources, EncodedAgain)
+        if not any(each.examples > each.missing for each in again):
+            raise Unobserved(
+                f"{judged.outcome.observed}, but none begins as the template does by default, so their "
+                "system prompt may be the data's own or another template's"
+            )
+
+
 class TemplateFed(Check[FormattedTexts], frozen=True):
     """The texts that were fed hold the text that the framework's template of that name puts before an
-    answer."""
+    answer. Data that was prepared earlier must also begin as the template does, or be encoded again."""
 
     id = "template_fed"
     rules_out = "Examples that were encoded earlier under another template, or with another tokenizer."
-    cannot_see = "Templates that differ only elsewhere, such as in a default system prompt."
+    cannot_see = "Templates that differ only after an answer, or in the turns of tools."
     next_step = "Delete the prepared data, so that the examples are encoded with the configured template."
+    doubts = (_system_prompt_may_be_another_templates,)
 
     def gather(self, sources: Sources) -> FormattedTexts:
         if sources.setting("stage") == "pt":
@@ -75,13 +90,14 @@ class SavedFormat(NamedTuple):
 class TemplateShips(Check[SavedFormat], frozen=True):
     """The saved tokenizer's chat template puts the same text before an answer as the framework's template.
 
-    Where no tokenizer is saved, the base model's will be used, and one that differs is a warning.
+    Where no tokenizer is saved, the base model's will be used, and one that differs is a warning. So is
+    another default system prompt, since a caller may always give the one that was trained with.
     """
 
     id = "template_ships"
     guard = True
     rules_out = "A model that is trained in one format, and will be prompted in another."
-    cannot_see = "Differences elsewhere in the two templates."
+    cannot_see = "Differences after an answer, or in the turns of tools."
     next_step = "Choose the template that the tokenizer has, or replace the tokenizer's before you ship it."
 
     def gather(self, sources: Sources) -> SavedFormat:
@@ -97,6 +113,12 @@ class TemplateShips(Check[SavedFormat], frozen=True):
         alike, path = bool(evidence.named.alike), evidence.path
         observed = f"{'the same' if alike else 'another'} format in {path or 'the base tokenizer'}"
         warning = None if alike or path else "the base model's own chat template renders another format"
+        if alike and evidence.named.opens_alike is False:
+            observed = f"the same text before an answer in {path or 'the base tokenizer'}"
+            warning = (
+                f"the chat template in {path or 'the base tokenizer'} begins a conversation otherwise than "
+                f"{evidence.named.template} does, as with another default system prompt"
+            )
         return Outcome(alike or not path, observed, warning)
 
 
