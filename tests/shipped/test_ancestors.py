@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import asrun
 from runs import ROOT, errors, manifest, verdicts, warnings
@@ -41,6 +41,18 @@ def names(report):
 def test_a_copy_that_was_made_without_a_record_keeps_its_ancestor(runs):
     shutil.copy("bad/model.safetensors", "init.safetensors")
     assert errors(step("out", "cp", "init.safetensors", "out/model.safetensors")) == runs
+
+
+def test_a_chain_that_begins_with_a_model_changed_without_a_record_says_so(runs):
+    tensors = load_file("bad/model.safetensors")
+    save_file({name: each.round(2) + 1e-3 for name, each in tensors.items()}, "rounded.safetensors")
+    step("out", "cp", "rounded.safetensors", "out/model.safetensors")
+    report = step("last", "cp", "out/model.safetensors", "last")
+    assert "no record of how rounded.safetensors was made" in report.not_checked["history"]
+    assert "the chain is not whole" in manifest("verify", "last").stdout
+
+    shutil.copy("good/model.safetensors", "init.safetensors")
+    assert "history" not in step("traced", "cp", "init.safetensors", "traced/model.safetensors").not_checked
 
 
 def test_a_source_that_no_word_names_is_found_by_content(runs):

@@ -143,6 +143,8 @@ class StepReport(msgspec.Struct):
     """Why its weights were not confirmed."""
     fields: list[FieldReport] = []
     """The settings that the user set for it, and the others that were confirmed or contradicted."""
+    unrecorded: list[str] = []
+    """The models that it read, and of whose making no record was found."""
 
 
 class ReplayReport(msgspec.Struct):
@@ -194,7 +196,7 @@ class Results(msgspec.Struct):
     coverage: Coverage = msgspec.field(default_factory=Coverage)
     """How many settings the user set (`typed`), and how many of those have each verdict."""
     not_checked: dict[str, str] = {}
-    """What a reader could take for checked, and was not: under the keys `weights` and `log`."""
+    """What a reader could take for checked, and was not: under the keys `weights`, `log` and `history`."""
     to_acknowledge: list[list[str]] = []
     """For each error about a field, the lines that would accept it in the policy."""
     chain: list[StepReport] = []

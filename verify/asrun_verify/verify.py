@@ -184,7 +184,7 @@ def verify_files(files: Files, options: Options, only: str | None = None) -> Rep
     for seen in contexts[-1].record.seen.get(OutputFiles.name, [])[-1:]:
         with suppress(Unobserved):
             report.other_folders = typed(seen.value, OutputFiles).other_folders
-    report.not_checked = not_checked(report.fields, contexts[-1])
+    report.not_checked = not_checked(report.fields, contexts[-1], report.chain)
     if not options.all:
         report.fields = [field for field in report.fields if _is_listed(field)]
     return report

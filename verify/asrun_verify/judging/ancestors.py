@@ -20,6 +20,7 @@ from asrun_verify.judging.judge import judge_field, merged
 from asrun_verify.judging.load import launches_up_to
 from asrun_verify.notes.store import Keys, read_notes
 from asrun_verify.record.evidence import typed
+from asrun_verify.record.file_roles import holds_a_model
 from asrun_verify.record.later_steps import carried_record
 from asrun_verify.record.launches import read_manifest
 from asrun_verify.storage.parts import Part
@@ -58,7 +59,18 @@ def step_report(name: str, contexts: Sequence[LaunchContext], results: Results) 
         Coverage.of(results.fields),
         sorted({name for field in confirmed for name in (field.name, field.setting) if name}),
         fields=[_as_judged(f, results.findings) for f in results.fields if _is_of_interest(f)],
+        unrecorded=_unrecorded(inputs),
     )
+
+
+def _unrecorded(inputs: list[Input]) -> list[str]:
+    """Name the models that came with no record. One that was traced to a record by content is among them."""
+    bare = (each for each in inputs if not (each.record or each.unjudged))
+    return [
+        name_of(each)
+        for each in bare
+        if each.kind in ("model", "adapter") or (each.kind == "file" and holds_a_model(name_of(each)))
+    ]
 
 
 def _is_of_interest(field: FieldReport) -> bool:

@@ -6,15 +6,17 @@ from asrun_verify.judging.findings import why_not_confirmed
 from asrun_verify.readers.logs import Log
 from asrun_verify.topics.length.progress import logged_progress, step_limit
 from asrun_verify.values.numbers import finite
-from asrun_verify.verdicts import GAPS, FieldReport
+from asrun_verify.values.wording import listed
+from asrun_verify.verdicts import GAPS, FieldReport, StepReport
 
 _LAST_EPOCH_ROUNDING = 0.05
 """The share of its epochs that a run can lose to steps that are rounded down."""
 
 
-def not_checked(fields: list[FieldReport], last: LaunchContext) -> dict[str, str]:
+def not_checked(fields: list[FieldReport], last: LaunchContext, chain: list[StepReport]) -> dict[str, str]:
     weights = next((field for field in fields if field.setting == "weights"), None)
     found = {"weights": weights and _of_weights(weights), "log": _of_log(last) if last.fields else None}
+    found["history"] = _of_history(chain)
     return {topic: text for topic, text in found.items() if text}
 
 
@@ -28,6 +30,26 @@ def _of_weights(weights: FieldReport) -> str | None:
             extent = "only some" if scan and scan.source else "no"
             return f"{extent} weights were checked: {scan.observed if scan else reason}"
     return f"the weights were not shown to be trained; {reason}"
+
+
+def _of_history(steps: list[StepReport]) -> str | None:
+    """Say where the chain begins with a model that has no record, and that no recorded step accounts for.
+
+    A merge's base is accounted for by the adapter's training, and a copy by the record that it was traced to.
+    """
+    of_models = {step.id for step in steps if step.kind not in ("data", "other", "unrecorded")}
+    names = [
+        name
+        for step in steps
+        if step.kind in ("merge", "gguf", "export") and of_models.isdisjoint(step.parents)
+        for name in step.unrecorded
+    ]
+    if not names:
+        return None
+    return (
+        f"the chain is not whole: there is no record of how {listed(names)} was made, so an error in a "
+        "training or a merge before it would not show here"
+    )
 
 
 def _of_log(last: LaunchContext) -> str | None:
