@@ -14,10 +14,10 @@ from runs import ROOT, edit_manifest, errors, manifest, pairs, verdicts
 pytestmark = pytest.mark.usefixtures("here")
 
 
-def quantised(kind, *words, more=lambda writer: None):
+def quantised(kind, *words, more=lambda writer: None, source=lambda writer: None):
     """Record a native program that is given f16.gguf and these words, and writes a file of one type."""
     tensors = converted("llama", model("llama"))
-    write("f16.gguf", "llama", tensors, "F16")
+    write("f16.gguf", "llama", tensors, "F16", source)
     write("made/q.gguf", "llama", tensors, kind, more)
     Path("quantize.sh").write_text("mkdir -p out && cp made/q.gguf out/q.gguf")
     manifest("run", "--dir", "out", "--", "sh", "quantize.sh", "f16.gguf", "out/q.gguf", *words)
@@ -80,3 +80,25 @@ def test_replay_takes_the_same_file_for_the_model_as_the_checks():
     write("out/mmproj.gguf", "clip", tensors, "F16")
     write("out/imatrix.gguf", "llama", tensors, "F16", lambda writer: writer.add_type("imatrix"))
     assert Target("out").model().name == "model-00001-of-00002.gguf"
+
+
+@pytest.mark.parametrize(
+    ("merges", "name", "verdict"),
+    [
+        (["a b", "b c"], "qwen2", "confirmed"),
+        (["b c", "a b"], "qwen2", "contradicted"),
+        (["a b"], "qwen2", "contradicted"),
+        (["a b", "b c"], "default", "contradicted"),
+    ],
+)
+def test_a_quantiser_keeps_the_merges_and_the_pre_tokenizer(merges, name, verdict):
+    def with_rules(merges, name):
+        def more(writer):
+            writer.add_tokenizer_model("gpt2")
+            writer.add_token_merges(merges)
+            writer.add_tokenizer_pre(name)
+
+        return more
+
+    report = quantised("Q8_0", more=with_rules(merges, name), source=with_rules(["a b", "b c"], "qwen2"))
+    assert pairs(report, "tokenization") == {"tokenization_kept": verdict}

@@ -11,11 +11,14 @@ from typing import TypeVar
 from asrun.chain.inputs import files_of
 from asrun.chain.lineage import step_in
 from asrun.chain.step_fields import StepFields
+from asrun.chain.trial_texts import encode_trial_texts
 from asrun_schema.probe_evidence.base import ProbeEvidence
-from asrun_schema.probe_evidence.exports import TrainedConfig, TrainedSetup
+from asrun_schema.probe_evidence.exports import TrainedConfig, TrainedSetup, TrialTexts
 from asrun_schema.probe_evidence.tokens import Template, Vocabulary
 from asrun_schema.values import Content
+from asrun_verify.artifacts.gguf_files import models_in
 from asrun_verify.artifacts.model_setup import ModelSetup, setup_of_folder, setups_in, vocabulary_digest
+from asrun_verify.artifacts.tokenization import NAME_IN_GGUF, rules_in_gguf
 from asrun_verify.errors import Unobserved
 from asrun_verify.fields.pairing import pairing_by
 from asrun_verify.record.evidence import LaunchRecord, typed
@@ -33,14 +36,25 @@ def hold_setup(step: StepFields, source: Path, base: Path | None = None) -> None
         step.troubles[TrainedSetup.name] = str(reason)
         return
     step.evidence.append(trained)
+    if trained.rules:
+        with suppress(Unobserved):
+            _try_saved_rules(step, trained)
     for name, is_known, check in (
         ("model_config", trained.config, "config_kept"),
         ("vocabulary", trained.vocabulary, "vocabulary_kept"),
+        ("tokenization", trained.rules, "tokenization_kept"),
         ("eos_token", trained.stops or trained.end_token is not None, "end_tokens_kept"),
         ("chat_template", trained.templates, "template_kept"),
     ):
         if is_known:
             step.add(name, None, pairing_by([check]), None)
+
+
+def _try_saved_rules(step: StepFields, trained: TrainedSetup) -> None:
+    """Encode the trial texts with a saved tokenizer whose rules read otherwise than the trained ones."""
+    rules = setup_of_folder(step.made).rules
+    if trained.trials and not rules.items() <= trained.rules.items():
+        step.evidence.append(TrialTexts(encode_trial_texts(step.made)))
 
 
 def evidence_in(record: LaunchRecord, kind: type[Kind]) -> list[Kind]:
@@ -53,7 +67,7 @@ def _trained_setup(step: StepFields, source: Path, base: Path | None) -> Trained
         record = maker.record
         for handed_on in evidence_in(record, TrainedSetup):
             if handed_on.origin == "training":
-                return handed_on
+                return _with_name_in_gguf(handed_on, source)
         if step_in(record) is None:
             training = record
             break
@@ -62,7 +76,20 @@ def _trained_setup(step: StepFields, source: Path, base: Path | None) -> Trained
         of_base = setup_of_folder(files_of(base))
         config = {key: value for key, value in of_base.config.items() if key not in _AN_ADAPTER_MAY_CHANGE}
         own = own._replace(config=config)
-    return _from_training(step, training, own) if training else _from_files(own, None)
+    setup = _from_training(step, training, own) if training else _from_files(own, None)
+    setup.rules = dict(own.rules)
+    setup.trials = encode_trial_texts(files_of(source)) if own.rules and not own.name else []
+    return setup
+
+
+def _with_name_in_gguf(setup: TrainedSetup, source: Path) -> TrainedSetup:
+    """Add the name that the first conversion to GGUF gave the pre-tokenizer, which later steps must keep."""
+    if setup.rules and source.suffix == ".gguf":
+        with suppress(Unobserved):
+            for model in models_in(files_of(source)):
+                if name := rules_in_gguf(model).get(NAME_IN_GGUF):
+                    setup.rules.setdefault(NAME_IN_GGUF, name)
+    return setup
 
 
 def _from_files(own: ModelSetup, config: TrainedConfig | None) -> TrainedSetup:

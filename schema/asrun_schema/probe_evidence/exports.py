@@ -115,3 +115,14 @@ class TrainedSetup(ProbeEvidence):
     """The digests of the texts that count as the chat template."""
     templates_without_start: list[str] = []
     """The same without the BOS token, which llama.cpp puts before a prompt by itself."""
+    rules: dict[str, str] = {}
+    """The digests of the tokenizer's merges, normaliser and other rules, by name."""
+    trials: list[str] = []
+    """The digests of the ids that it gives some fixed texts."""
+
+
+class TrialTexts(ProbeEvidence):
+    """The digests of the ids that a step's saved tokenizer gives those texts, if its rules read otherwise."""
+
+    name = "probe.trial_texts"
+    digests: list[str]

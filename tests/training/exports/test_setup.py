@@ -21,7 +21,7 @@ from runs import ROOT, errors, manifest, unconfirmed, verdicts, warnings
 sys.path.append(str(ROOT / "examples/chain"))
 import to_gguf
 
-KEPT = ["model_config", "vocabulary", "eos_token", "chat_template"]
+KEPT = ["model_config", "vocabulary", "tokenization", "eos_token", "chat_template"]
 
 
 def step(words, script):
@@ -82,6 +82,7 @@ def rename_a_token(folder):
 CHANGES = {
     "config_kept": with_values("config.json", rms_norm_eps=0.01),
     "vocabulary_kept": rename_a_token,
+    "tokenization_kept": with_values("tokenizer.json", normalizer={"type": "Lowercase"}),
     "end_tokens_kept": with_values("generation_config.json", eos_token_id=0),
     "template_kept": lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}"),
 }

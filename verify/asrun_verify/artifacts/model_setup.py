@@ -1,6 +1,7 @@
 """Reads what makes a model besides its weights, alike from a transformers folder and from a GGUF file."""
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import msgspec
 from asrun_verify.artifacts.gguf_files import GgufModel, models_in
 from asrun_verify.artifacts.model_config import acting_values, values_in_gguf
 from asrun_verify.artifacts.run_directory import Directory
+from asrun_verify.artifacts.tokenization import rules_in_gguf, rules_of
 from asrun_verify.artifacts.tokenizer import saved_templates, token_ids, tokenizer_config, tokenizer_paths
 from asrun_verify.errors import Unobserved
 from asrun_verify.readers.sentencepiece import read_pieces
@@ -36,6 +38,8 @@ class ModelSetup(NamedTuple):
     """The file of a transformers folder from which a loader takes the template."""
     padding: int = 0
     """How many placeholders a converter has put among the tokens, for rows that have no token."""
+    rules: Mapping[str, str] = {}
+    """The digests of the tokenizer's merges, normaliser and other rules, by name."""
 
 
 def setups_in(files: Files) -> list[ModelSetup]:
@@ -64,6 +68,7 @@ def setup_of_folder(files: Files) -> ModelSetup:
         template.text if template else None,
         bool(tokenizer_paths(files, home) or template),
         template_path=template.path if template else "",
+        rules=rules_of(directory.mapping(f"{home}tokenizer.json")),
     )
 
 
@@ -109,6 +114,7 @@ def setup_of_gguf(model: GgufModel) -> ModelSetup:
         adds_start=model.values.get("tokenizer.ggml.add_bos_token") is not False,
         respells_tokens=model.values.get("tokenizer.ggml.model") not in ("llama", "gpt2"),
         padding=len(every) - len(tokens),
+        rules=rules_in_gguf(model),
     )
 
 

@@ -18,7 +18,7 @@ Concluded = TypeVar("Concluded", bound=Results)
 
 _SEVERITIES: list[Severity] = ["error", "warning", "note"]
 UNCHECKED_ANCESTOR = "ancestor-unchecked"
-_OF_THE_SETUP = ("config_kept", "vocabulary_kept", "end_tokens_kept", "template_kept")
+_OF_THE_SETUP = ("config_kept", "vocabulary_kept", "tokenization_kept", "end_tokens_kept", "template_kept")
 _OF_ANY_MODEL = ("loss", "dtype")
 
 

@@ -7,5 +7,5 @@ IDS = {
     "gguf_tensors": "gguf_tensors",
     "gguf_types": "gguf_quantization gguf_tensor_type",
     "gguf": "gguf_template gguf_end_tokens",
-    "setup": "config_kept vocabulary_kept end_tokens_kept template_kept",
+    "setup": "config_kept vocabulary_kept tokenization_kept end_tokens_kept template_kept",
 }

@@ -1,13 +1,14 @@
 """Holds a later step's config, vocabulary, end tokens and chat template against the training's."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from asrun_schema.probe_evidence.exports import TrainedConfig, TrainedSetup
+from asrun_schema.probe_evidence.exports import TrainedConfig, TrainedSetup, TrialTexts
 from asrun_schema.probe_evidence.tokens import Vocabulary
 from asrun_schema.values import Content
 from asrun_verify.artifacts.model_setup import ModelSetup, setups_in, vocabulary_digest
+from asrun_verify.artifacts.tokenization import MERGES, NAME_IN_GGUF, ORDER
 from asrun_verify.checks.base import Check, Failure, Judged, Outcome
 from asrun_verify.context import probes
 from asrun_verify.context.sources import LaunchContext, Sources
@@ -23,6 +24,8 @@ class Setups(NamedTuple):
 
     trained: TrainedSetup
     saved: list[ModelSetup]
+    trials: Sequence[str] = ()
+    """The digests of the ids that the saved tokenizer.json gives the trial texts, if it was tried."""
 
     @property
     def then(self) -> str:
@@ -138,7 +141,7 @@ class TrainedVocabularyKept(Check[Setups], frozen=True):
 
     id = "vocabulary_kept"
     rules_out = "The base's tokenizer in place of the one with added tokens, or another model's."
-    cannot_see = "Merges, normalisers and pre-tokenizers."
+    cannot_see = "Merges, normalisers and pre-tokenizers, which `tokenization_kept` compares."
     next_step = "Save the tokenizer from the training's directory, and not the base's."
     excuses = (_tokens_are_respelled,)
 
@@ -170,6 +173,64 @@ class TrainedVocabularyKept(Check[Setups], frozen=True):
         tokens = evidence.saved[0].tokens
         other = tokens | {min(tokens): tokens[min(tokens)] + " again"}
         yield Failure("another token in one place", request, evidence.with_each(tokens=other))
+
+
+def _other_rules(trained: TrainedSetup, saved: ModelSetup) -> list[str]:
+    """Name the rules that both tokenizers have, and that read otherwise."""
+    other = [name for name, digest in saved.rules.items() if trained.rules.get(name, digest) != digest]
+    return [name for name in other if name != ORDER or MERGES not in other]
+
+
+def _rules_may_be_respelled(judged: Judged[Setups]) -> None:
+    """Abstain if no trial text showed a difference, unless that is in rules which have only one spelling."""
+    trained, saved, trials = judged.evidence
+    is_certain = any(
+        MERGES in (other := _other_rules(trained, each)) or (each.name and other) for each in saved
+    )
+    if not is_certain and (not trials or trials == trained.trials):
+        why = "every trial text gets the same ids" if trials else "the tokenizers could not be tried"
+        raise Unobserved(f"{judged.outcome.observed}, but it may be another spelling: {why}")
+
+
+def _gguf_only_names_its_rules(judged: Judged[Setups]) -> None:
+    trained, saved, _ = judged.evidence
+    if any(trained.rules.keys() - {NAME_IN_GGUF} != each.rules.keys() - {NAME_IN_GGUF} for each in saved):
+        raise Unobserved(
+            f"{judged.outcome.observed}, but GGUF only names its pre-tokenizer, which `manifest replay` tries"
+        )
+
+
+class TrainedTokenizationKept(Check[Setups], frozen=True):
+    """The saved tokenizer has the merges, the normaliser and the pre-tokenizer that the model trained with.
+    Rules that read otherwise are contradicted if they give some fixed texts other ids, or if a merge was lost
+    or added. Otherwise they may be another spelling of the same, and are unobserved."""
+
+    id = "tokenization_kept"
+    rules_out = "A tokenizer with the trained vocabulary that cuts a text into other tokens."
+    cannot_see = "What llama.cpp does under a pre-tokenizer's name, and options that a loader applies itself."
+    next_step = "Copy tokenizer.json from the training's directory, or save it with the same transformers."
+    excuses = (_rules_may_be_respelled,)
+    doubts = (_gguf_only_names_its_rules,)
+
+    def gather(self, sources: Sources) -> Setups:
+        trials = [digest for each in probes.maybe(sources, TrialTexts) for digest in each.digests]
+        return _setups(sources, "rules", "tokenizer rules")._replace(trials=trials)
+
+    def judge(self, request: Any, evidence: Setups) -> Outcome:
+        trained, then = evidence.trained, evidence.then
+        for saved in evidence.saved:
+            if other := _other_rules(trained, saved):
+                observed = f"a change of the tokenizer's {listed(other)}{_in(saved)} from that {then}"
+                pairs = zip(trained.trials, () if saved.name else evidence.trials, strict=False)
+                if differing := sum(was != now for was, now in pairs):
+                    observed += f", with other ids for {differing} of {len(trained.trials)} trial texts"
+                return Outcome(False, observed)
+        is_whole = not any(each.name for each in evidence.saved)
+        return Outcome(True, f"the same merges{', normaliser and pre-tokenizer' * is_whole} as {then}")
+
+    def failures(self, request: Any, evidence: Setups) -> Iterable[Failure]:
+        other = {**evidence.saved[0].rules, MERGES: "other"}
+        yield Failure("other merges", request, evidence.with_each(rules=other))
 
 
 class TrainedEndTokensKept(Check[Setups], frozen=True):
