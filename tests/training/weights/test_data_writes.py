@@ -26,6 +26,12 @@ def clone(p):
     p.data = p.data.clone()
 
 
+def offload_and_restore(p):
+    kept = p.detach().clone()
+    p.untyped_storage().resize_(0)
+    p.data = kept
+
+
 def read(p):
     with torch.inference_mode():
         p.data.norm()
@@ -45,6 +51,7 @@ CASES = {
     "after an optimizer that uses it": (one_element, None, ThroughData, "unobserved"),
     "only read": (read, read, torch.optim.SGD, "confirmed"),
     "given the same values": (clone, None, torch.optim.SGD, "confirmed"),
+    "freed and given back": (offload_and_restore, None, torch.optim.SGD, "confirmed"),
     "pruned in each epoch": (prune, prune, torch.optim.SGD, "confirmed"),
     "only by the optimizer": (read, None, ThroughData, "confirmed"),
 }

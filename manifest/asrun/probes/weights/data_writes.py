@@ -98,6 +98,8 @@ class DataWrites:
             if use := self._use_of(parameter):
                 use.is_written, use.given, old = use.has_changed(), [], _DATA.__get__(parameter)
                 is_alike = (old.dtype, old.device, old.shape) == (new.dtype, new.device, new.shape)
+                # Sharding and offloading free a tensor's memory and keep its shape. Reading that would crash.
+                is_alike = is_alike and all(each.untyped_storage().nbytes() for each in (old, new))
                 if is_alike and not (use.is_written or use.by_optimizer or old.is_set_to(new)):
                     use.was_compared, use.is_written = True, not torch.equal(old, new)
         _DATA.__set__(parameter, new)
