@@ -23,6 +23,7 @@ from asrun.recorder.spool import SAVED_HERE, STOP, SpoolFolder
 from asrun.recorder.streams import forgiving
 from asrun.terminal import print_lines, print_report, progress_bar
 from asrun_schema.codec import Malformed
+from asrun_schema.probe_evidence.base import ARGUMENTS, STEPS
 from asrun_verify.errors import CannotJudge
 from asrun_verify.record.failures import describe_failures
 from asrun_verify.render.text import of_one_command
@@ -30,6 +31,8 @@ from asrun_verify.report import Report
 from asrun_verify.verify import Options, verify
 
 _RUNS_PYTHON = re.compile(r"\b(python[\d.]*|torchrun)(\s|$)|\.py(\s|$)")
+_HIDE_STEPS = frozenset(["", STEPS.name, ARGUMENTS.name])
+"""A failure of the whole recorder, of its hooks on steps, or of an adapter can hide a training."""
 
 
 def finish(spool_folder: SpoolFolder, logs: Iterable[Path] = ()) -> list[Report] | None:
@@ -185,7 +188,9 @@ def _how_to_publish(spool_folder: SpoolFolder) -> str:
     saved_here = (spool_folder.path / SAVED_HERE).exists()
     why = "the model was saved into the working directory" if saved_here else "no output directory was seen"
     command = ["manifest", "recover", "." if saved_here else "DIR", "--from", _shown(spool_folder.path)]
-    return f"nothing was sealed, because {why}. The record is kept; publish it with: {shlex.join(command)}"
+    said = f"nothing was sealed, because {why}. The record is kept; publish it with: {shlex.join(command)}"
+    which = "DIR is the model's folder. If no model was saved, make an empty one to see the report."
+    return said if saved_here else f"{said}\n       {which}"
 
 
 def _shown(path: Path) -> str:
@@ -258,6 +263,6 @@ def _why_nothing(spool_folder: SpoolFolder) -> str:
         return (
             "no Python process loaded the recorder (python -I, -E and -S, or a new PYTHONPATH, shut it out)"
         )
-    if failures := describe_failures(record_in(spool_folder)):
-        return "; ".join(failures)
+    if not _HIDE_STEPS.isdisjoint((record := record_in(spool_folder)).failures):
+        return "; ".join(describe_failures(record))
     return "no process took a step with a torch optimizer"

@@ -103,3 +103,13 @@ def test_a_record_with_no_directory_is_kept(bench, capfd, as_printed):
     assert manifest(*(words if as_printed else ["recover", "out"])).exit_code == 0
     assert asrun.verify("." if as_printed else "out").ok
     assert not Path(".asrun").exists()
+
+
+def test_a_training_that_saves_nothing_is_told_how_to_see_its_report(bench, capfd):
+    lab.record(lambda: train(torch.nn.Linear(4, 2)), directory=None)
+    command, advice = capfd.readouterr().err.partition("publish it with: manifest")[2].splitlines()[:2]
+    assert "make an empty one to see the report" in advice
+    Path("empty").mkdir()
+    manifest("recover", "empty", *shlex.split(command)[2:])
+    report = asrun.verify("empty")
+    assert (report.mode, errors(report)) == ("recorded", [("saved_is_live", "weights")])

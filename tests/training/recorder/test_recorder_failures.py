@@ -78,6 +78,21 @@ def test_a_failure_that_hides_every_step_is_given_as_the_reason(here):
     assert "optimizer steps may be missing" in call(here, *MANIFEST, "run", sys.executable, "train.py").stderr
 
 
+def test_a_failure_that_hides_no_step_is_not_blamed_for_a_script_that_never_trained(here):
+    script = """
+        import types
+        from asrun.instrument.session import SESSION
+        from asrun.probes.tokens.templates import TemplateRenderer
+        from asrun.instrument.evidence import log
+        log()
+        SESSION.watcher(TemplateRenderer).hooks()[0]._install(types.ModuleType("with_no_renderer"))
+        import not_installed
+        """
+    Path("train.py").write_text(textwrap.dedent(script))
+    said = call(here, *MANIFEST, "run", sys.executable, "train.py", status=1).stderr
+    assert "no process took a step with a torch optimizer, and it failed" in said
+
+
 def test_steps_are_recorded_after_one_that_raised_on_a_shallow_stack(here):
     script = """
         import os, torch

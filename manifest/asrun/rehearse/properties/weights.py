@@ -93,9 +93,9 @@ def run(run: Run) -> Rehearsed:
 def _evenness(parts: list[Part], unit: str) -> Measure:
     light, heavy = min(parts, key=lambda part: part.weight), max(parts, key=lambda part: part.weight)
     broken = (
-        f"a target in a {unit} of {heavy.targets:,} counts {heavy.weight / light.weight:.3g} "
-        "times as much as one "
-        f"in a {unit} of {light.targets:,}, so the weights differ from those of one large batch"
+        f"a target counts {heavy.weight / light.weight:.3g} times as much in a {unit} with "
+        f"{heavy.targets:,} of them as in one with {light.targets:,}, "
+        "so the weights differ from those of one large batch"
     )
     averaged = [part._replace(weight=1 / part.targets) for part in parts]
     held = f"a target counts the same in each {unit} of a step"
