@@ -102,3 +102,10 @@ def test_a_quantiser_keeps_the_merges_and_the_pre_tokenizer(merges, name, verdic
 
     report = quantised("Q8_0", more=with_rules(merges, name), source=with_rules(["a b", "b c"], "qwen2"))
     assert pairs(report, "tokenization") == {"tokenization_kept": verdict}
+
+
+def test_the_chain_names_a_file_of_an_earlier_step_once():
+    quantised("Q8_0", "Q8_0")
+    Path("again").mkdir()
+    manifest("run", "--dir", "again", "--", "cp", "out/q.gguf", "again/q.gguf")
+    assert "; read out/q.gguf\n" in manifest("verify", "again").stdout

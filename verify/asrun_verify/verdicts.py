@@ -145,6 +145,8 @@ class StepReport(msgspec.Struct):
     """The settings that the user set for it, and the others that were confirmed or contradicted."""
     unrecorded: list[str] = []
     """The models that it read, and of whose making no record was found."""
+    input_folders: dict[str, str] = {}
+    """For an input that is a file of another input, the name of that folder."""
 
 
 class ReplayReport(msgspec.Struct):

@@ -60,6 +60,7 @@ def step_report(name: str, contexts: Sequence[LaunchContext], results: Results) 
         sorted({name for field in confirmed for name in (field.name, field.setting) if name}),
         fields=[_as_judged(f, results.findings) for f in results.fields if _is_of_interest(f)],
         unrecorded=_unrecorded(inputs),
+        input_folders=_folders_of_files(inputs),
     )
 
 
@@ -94,6 +95,13 @@ def _is_a_part(source: Input, inputs: list[Input]) -> bool:
     folders = (each.path for each in inputs if each is not source and each.kind != "file")
     is_small = source.kind == "tokenizer" or source.path.endswith("/chat_template.jinja")
     return is_small and any(f"{source.path}/".startswith(f"{folder}/") for folder in folders)
+
+
+def _folders_of_files(inputs: list[Input]) -> dict[str, str]:
+    """Name, for each file that was read, the recorded folder among the inputs that it lies in."""
+    folders = {each.path: name_of(each) for each in inputs if each.record and each.kind != "file"}
+    files = ((name_of(each), os.path.dirname(each.path)) for each in inputs if each.kind == "file")
+    return {name: folders[folder] for name, folder in files if folder in folders}
 
 
 def name_of(source: Input) -> str:

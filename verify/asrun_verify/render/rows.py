@@ -248,7 +248,9 @@ def step_rows(report: Results) -> list[StepRow]:
 def _step_row(step: StepReport) -> StepRow:
     places = {"own": ", this directory", "later": ", added later", "beside": ", before this directory's run"}
     about = _KINDS.get(step.kind, step.kind) + places.get(step.place, "")
-    about += f"; read {listed(step.inputs)}" * bool(step.inputs)
+    folders = step.input_folders
+    read = [f"{folders[n]}/{n}" if n in folders else n for n in step.inputs if n not in folders.values()]
+    about += f"; read {listed(read)}" * bool(read)
     if step.place != "own" and (counts := outcome_counts(step.fields)):
         about += f"; settings: {counts}"
     is_checked = not step.unjudged and (step.not_recomputed or set(step.confirmed) - {"code.commit"})
