@@ -38,6 +38,7 @@ def test_a_generator_that_workers_copy_is_found_beside_one_that_they_do_not():
         (f"streamed {WORKERS}", 1, "draws_fresh", ""),
         ("distributed_sampler,no_set_epoch", 1, "draws_fresh", ""),
         (f"edited_in_place {WORKERS}", 1, "", "dataset_unchanged evaluation_repeats"),
+        ("own_iterator,edited_in_place,in_order", 1, "dataset_unchanged", "every_row_fed evaluation_repeats"),
         ("mixed_with_recent", 1, "", "dataset_unchanged"),
         ("detached", 1, "", "gradients_arrive"),
         ("no_signal", 1, "", "gradients_arrive"),
@@ -60,6 +61,7 @@ def test_a_fault_in_another_form(words, ranks, broken, doubtful):
     ("words", "ranks", "held"),
     [
         (f"own_generator,seeded_by_index {WORKERS}", 1, DATA),
+        ("own_iterator,persistent --num_workers=1", 1, DATA),
         ("views_in_turn,plain_data", 1, "dataset_unchanged"),
         (f"streamed,split_stream {WORKERS}", 1, "draws_fresh"),
         ("plain_data --batch_size=4", 2, f"{DATA} ranks_differ same_as_one_batch"),

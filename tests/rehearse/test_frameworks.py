@@ -55,3 +55,8 @@ def test_trl_with_its_fused_head(words, held, broken):
 def test_lightning(words, held, broken, doubtful):
     pytest.importorskip("lightning")
     rehearse(f"frameworks.py lightning {words}").require(held, broken, doubtful)
+
+
+def test_fabric():
+    pytest.importorskip("lightning")
+    rehearse("frameworks.py fabric").require(CAUSAL)

@@ -96,6 +96,17 @@ class Classifier(nn.Module):
         return scores.softmax(-1) if has("softmax") else scores
 
 
+class OwnIterator(data.DataLoader):
+    """Builds its iterator without `DataLoader.__iter__`, as torchdata's `StatefulDataLoader` does."""
+
+    def __iter__(self):
+        if self._iterator and self.persistent_workers:
+            self._iterator._reset(self)
+        else:
+            self._iterator = self._get_iterator()
+        return self._iterator
+
+
 clips = Clips(100, 0 if has("streamed") or has("plain_data") else 0.1)
 options = {"collate_fn": collate, "num_workers": args.num_workers}
 if has("streamed"):
@@ -104,7 +115,8 @@ else:
     is_split = ranks > 1 and not has("unsplit")
     sampler = data.DistributedSampler(clips, ranks, rank) if is_split or has("distributed_sampler") else None
     options |= {"sampler": sampler, "shuffle": sampler is None and not has("in_order"), "drop_last": True}
-    train = data.DataLoader(
+    options["persistent_workers"] = has("persistent")
+    train = (OwnIterator if has("own_iterator") else data.DataLoader)(
         clips, args.batch_size, worker_init_fn=reseed if has("reseeded") else None, **options
     )
 valid = data.DataLoader(Clips(24, 0.1 * has("augmented_evaluation")), args.batch_size, collate_fn=collate)

@@ -119,4 +119,15 @@ def lightning():
     trainer.fit(Module(), loader(shuffle=True), loader())
 
 
-{"sft": sft, "dpo": dpo, "lightning": lightning}[framework]()
+def fabric():
+    import lightning
+
+    fabric = lightning.Fabric(accelerator="cpu")
+    net, optimizer = fabric.setup(model.train(), torch.optim.AdamW(model.parameters(), lr=1e-3))
+    for ids in fabric.setup_dataloaders(torch.utils.data.DataLoader(torch.randint(2, 80, (32, 12)), 4)):
+        fabric.backward(net(ids, labels=ids).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+{"sft": sft, "dpo": dpo, "lightning": lightning, "fabric": fabric}[framework]()

@@ -58,8 +58,10 @@ class Rounds(Watcher):
         """Begin to follow the loaders. One over the dataset of `forced` draws those examples first."""
         module = torch.utils.data.dataloader
         wrap(module.DataLoader, "__init__", self._building)
-        wrap(module.DataLoader, "__iter__", self._iterating)
+        # A subclass such as torchdata's has an `__iter__` of its own, but builds on torch's iterator.
         iterator = module._BaseDataLoaderIter
+        wrap(iterator, "__init__", self._iterating)
+        wrap(iterator, "_reset", self._resetting)
         fetch, draw = iterator.__next__, iterator._next_index
 
         @functools.wraps(fetch)
@@ -88,7 +90,12 @@ class Rounds(Watcher):
         yield
         self.loaders.append(loader)
 
-    def _iterating(self, loader: Any) -> None:
+    def _resetting(self, batches: Any, loader: Any, first_iter: bool = False) -> None:
+        """Begin another round with the same iterator, as persistent workers do."""
+        if not first_iter:
+            self._iterating(batches, loader)
+
+    def _iterating(self, _batches: Any, loader: Any) -> None:
         os.environ[ROUND_VARIABLE] = str(len(self.all))
         self.all.append(Round(len(self.all), loader, SESSION.watcher(Loaders).use_of(loader)))
 

@@ -92,7 +92,8 @@ class ModuleCalls(Watcher):
         def seen(*args: Any, **kwargs: Any) -> Any:
             return forward(*args, **kwargs) if self._stack else self._through(module, forward, args, kwargs)
 
-        module.forward = seen
+        # A wrapper such as Fabric's would pass an assignment on to the model inside it.
+        vars(module)["forward"] = seen
 
     def _through(
         self, module: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
