@@ -56,6 +56,23 @@ def test_one_iterator_serves_every_epoch(broken):
     fit(batch for _ in range(2 if broken else 3) for batch in loader)
 
 
+class ResetByItself(DataLoader):
+    """Keeps its workers without `DataLoader.__iter__`, as torchdata's `StatefulDataLoader` does."""
+
+    def __iter__(self):
+        if self._iterator is None:
+            self._iterator = self._get_iterator()
+        else:
+            self._iterator._reset(self)
+        return self._iterator
+
+
+@twin({"epochs": "epoch_count"}, {"epochs": 3})
+def test_a_loader_that_resets_its_own_iterator(broken):
+    loader = ResetByItself(examples(), batch_size=8, num_workers=1, persistent_workers=True)
+    fit(batch for _ in range(2 if broken else 3) for batch in loader)
+
+
 class RepeatedWithLength(Repeated):
     def __len__(self):
         return len(self.sampler)

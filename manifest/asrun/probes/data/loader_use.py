@@ -82,7 +82,7 @@ class LoaderUse:
         """Whether its sampler does not say where it ends, so that one iterator may serve many epochs."""
         self.batches_an_epoch = _batches_an_epoch(loader) if self.is_endless else None
         self.beginning: LoaderEpoch | None = None
-        """The epoch that `DataLoader.__iter__` has begun, until it has built its iterator."""
+        """The epoch that `DataLoader.__iter__` has begun, until it has built or reset its iterator."""
         self.current = LoaderEpoch(0, deque(maxlen=1))
         """The epoch that gave the latest batch."""
         self.pending = self.current.pending

@@ -41,6 +41,7 @@ class Loaders(Watcher):
         iterator = module._BaseDataLoaderIter
         iterator.__new__ = staticmethod(_new_iterator)
         wrap(module.DataLoader, "__iter__", _beginning_epoch, Loader)
+        wrap(iterator, "_reset", _resetting, Loader)
         wrap(module.RandomSampler, "__iter__", _shuffling, Seed)
         iterator.__next__ = self._fetching(iterator.__next__)
         iterator._next_index = _drawing(iterator._next_index)  # Last, as a later torch may well rename it.
@@ -126,25 +127,28 @@ def _new_iterator(kind: type, *args: Any, **kwargs: Any) -> Any:
     """
     iterator: Any = object.__new__(kind)
     with guarded(Loader):
-        use = iterator._asrun_use = SESSION.watcher(Loaders).use_of(args[0] if args else kwargs["loader"])
-        # A subclass may build its iterator without `DataLoader.__iter__`.
-        epoch, use.beginning = use.beginning or use.begin_iterating(), None
-        _tie(iterator, epoch)
+        iterator._asrun_use = SESSION.watcher(Loaders).use_of(args[0] if args else kwargs["loader"])
+        _tie_to_new_epoch(iterator)
     return iterator
 
 
-def _tie(iterator: Any, epoch: LoaderEpoch) -> None:
+def _resetting(iterator: Any, _loader: Any, first_iter: bool = False) -> None:
+    """Begin another epoch with the same iterator, as persistent workers do."""
+    if not first_iter:
+        _tie_to_new_epoch(iterator)
+
+
+def _tie_to_new_epoch(iterator: Any) -> None:
+    use = iterator._asrun_use
+    # A subclass, such as torchdata's, may build or reset its iterator without `DataLoader.__iter__`.
+    epoch, use.beginning = use.beginning or use.begin_iterating(), None
     iterator._asrun_epoch, epoch.iterator = epoch, weakref.ref(iterator)
 
 
 def _beginning_epoch(loader: Any) -> None:
     use = SESSION.watcher(Loaders).use_of(loader)
     # accelerate fetches one batch ahead of the one that it hands over.
-    epoch = use.begin_iterating(fetches_ahead=package_of(caller()) == "accelerate")
-    if (persistent := getattr(loader, "_iterator", None)) is None:
-        use.beginning = epoch
-    else:
-        _tie(persistent, epoch)
+    use.beginning = use.begin_iterating(fetches_ahead=package_of(caller()) == "accelerate")
 
 
 def _drawing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
