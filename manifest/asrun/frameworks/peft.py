@@ -31,6 +31,7 @@ _SHARED = (
     "base_model_name_or_path",
 )
 _OF_A_SAVED_ADAPTER = ("inference_mode", "base_model_name_or_path", "revision", "init_lora_weights")
+_MERGE = "_unload_and_optionally_merge"
 
 
 def _install_config(module: ModuleType) -> None:
@@ -52,7 +53,12 @@ def _install(module: ModuleType) -> None:
 
 
 def _install_tuners(module: ModuleType) -> None:
-    wrap(module.BaseTuner, "_unload_and_optionally_merge", _merging, Weights)
+    """Wrap each tuner's own way to merge. Before PEFT 0.18 they share none."""
+    tuners = [module.tuners_utils.BaseTuner]
+    for tuner in tuners:
+        tuners += [each for each in tuner.__subclasses__() if each not in tuners]
+    for tuner in [each for each in tuners if _MERGE in vars(each)] or tuners[:1]:
+        wrap(tuner, _MERGE, _merging, Weights)
 
 
 def _merging(*_: Any, **__: Any) -> None:
@@ -153,7 +159,7 @@ FRAMEWORK = Framework(
     hooks=[
         Hook("peft.config", _install_config, [ARGUMENTS]),
         Hook("peft.peft_model", _install, [SaveCall]),
-        Hook("peft.tuners.tuners_utils", _install_tuners, [Weights]),
+        Hook("peft.tuners", _install_tuners, [Weights]),
     ],
     model_requests=_requests,
 )
