@@ -82,6 +82,16 @@ def test_a_merge_is_no_fault_and_a_dropped_adapter_is(bench, export, verdict):
     assert verdicts(report)["lora.r"] == "confirmed"
 
 
+@pytest.mark.parametrize(("export", "is_lost"), [("merge_and_unload", False), ("unload", True)])
+def test_a_tuner_that_merges_by_exchanging_layers(bench, export, is_lost):
+    def script():
+        config = peft.LNTuningConfig(target_modules=["input_layernorm"])
+        net = lab.loop(peft.get_peft_model(lab.model(), config).train(), save=False)
+        getattr(net, export)().save_pretrained("out")
+
+    assert errors(lab.record(script)) == [("saved_is_live", "weights")] * is_lost
+
+
 def rename_keys(broken):
     lab.Path("copy").mkdir()
     lab.Path("copy/config.json").write_bytes((lab.BASE / "config.json").read_bytes())

@@ -26,6 +26,7 @@ _WRAPPERS = frozenset(
         "base_model",
         "base_layer",
         "modules_to_save",
+        "ln_tuning_layers",
         "default",
         "_modules",
         "_parameters",
