@@ -27,7 +27,7 @@ _UNSEEN = {
     CommittedCode.name: "the commit's files could not be listed",
     DataSource.name: "no dataset was seen being loaded",
     Dropout.name: "the trained model's dropout layers were not seen",
-    Evaluation.name: "no evaluation ran",
+    Evaluation.name: "no evaluation was seen",
     Events.name: "the trainer reported no logging, evaluation or checkpoint",
     FileOpened.name: "the run was not seen to open the file",
     Gradient.name: "no sampled step had a gradient",
