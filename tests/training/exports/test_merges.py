@@ -83,6 +83,8 @@ def merge_of(kind, folder, **options):
     family, config, *more = MERGES[kind]
     if kind.startswith("experts") and transformers.__version__ < "5":
         pytest.skip("transformers 4 has a module for each expert")
+    if kind == "inputs first, olora" and peft.__version__ < "0.19":
+        pytest.skip("this PEFT fails to merge it")
     make_merge(folder, family, config, **{**(more[0] if more else {}), **options})
     return folder
 
@@ -159,6 +161,7 @@ def test_a_merge_into_a_matrix_that_the_embedding_and_the_head_share_is_warned_o
 
 
 @pytest.mark.skipif(not hasattr(peft.LoraConfig, "ensure_weight_tying"), reason="an option of later PEFT")
+@pytest.mark.skipif(peft.__version__ < "0.19", reason="this PEFT ties only modules_to_save")
 def test_one_adapter_for_a_tied_embedding_and_head_counts_once(tmp_path):
     """Some releases of PEFT add it twice, and the merged model then answers differently."""
     kind, ids = save_base(tmp_path / "base", "tied"), torch.arange(8)[None]
