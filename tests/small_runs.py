@@ -52,7 +52,8 @@ def model(folder, seed=0, width=40, shards=1, **config):
 
 def start(folder="out", seed=1, **options):
     """A run that would pass as it is."""
-    run = asrun.start(model(folder, seed), **options)
+    run = asrun.start(folder, **options)
+    model(folder, seed)
     run.configure("rows", 2, checks.count())
     for _ in range(2):
         with run.step():
