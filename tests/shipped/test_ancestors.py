@@ -1,6 +1,7 @@
 """An ancestor is where a step's content came from, and what could not be shown of it is passed on."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -53,6 +54,11 @@ def test_a_chain_that_begins_with_a_model_changed_without_a_record_says_so(runs)
 
     shutil.copy("good/model.safetensors", "init.safetensors")
     assert "history" not in step("traced", "cp", "init.safetensors", "traced/model.safetensors").not_checked
+
+
+def test_a_model_is_named_as_an_input_although_a_file_beside_it_is_one_too(runs):
+    shell("out", "cp good/*.* out", "sh", "good", "good/chat_template.jinja")
+    assert re.search(r"; read .*\bgood\b(?!/)", manifest("verify", "out").stdout)
 
 
 def test_a_source_that_no_word_names_is_found_by_content(runs):

@@ -146,7 +146,7 @@ class StepReport(msgspec.Struct):
     unrecorded: list[str] = []
     """The models that it read, and of whose making no record was found."""
     input_folders: dict[str, str] = {}
-    """For an input that is a file of another input, the name of that folder."""
+    """For a model file that lies in another input, the name of that folder."""
 
 
 class ReplayReport(msgspec.Struct):

@@ -98,9 +98,10 @@ def _is_a_part(source: Input, inputs: list[Input]) -> bool:
 
 
 def _folders_of_files(inputs: list[Input]) -> dict[str, str]:
-    """Name, for each file that was read, the recorded folder among the inputs that it lies in."""
+    """Name, for each model file that was read, the recorded folder among the inputs that it lies in."""
     folders = {each.path: name_of(each) for each in inputs if each.record and each.kind != "file"}
-    files = ((name_of(each), os.path.dirname(each.path)) for each in inputs if each.kind == "file")
+    models = (each for each in inputs if each.kind == "file" and holds_a_model(name_of(each)))
+    files = ((name_of(each), os.path.dirname(each.path)) for each in models)
     return {name: folders[folder] for name, folder in files if folder in folders}
 
 
