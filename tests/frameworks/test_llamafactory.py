@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from runs import errors, unconfirmed, verdicts
+from runs import errors, unconfirmed, verdicts, warnings
 
 ENVIRONMENT = "llamafactory"
 TRAIN = "llamafactory-cli train"
@@ -55,6 +55,7 @@ def test_a_healthy_job_cold_and_warm_and_with_no_record(project):
     assert (cold.status, unconfirmed(cold, JOB.keys() - {"report_to", "output_dir"})) == ("pass", {})
 
     warm = project.run(TRAIN, JOB)
+    assert "template_ships" not in {each.code for each in warnings(warm)}
     keys = ["template", "mask_history", "tokenized_path", "dataset", "weights"]
     assert (warm.status, unconfirmed(warm, keys)) == ("pass", {})
 
@@ -74,6 +75,15 @@ def test_prepared_data_hides_the_keys_that_changed(project):
 def test_a_template_that_the_shipped_tokenizer_does_not_render(project):
     report = project.run(TRAIN, JOB | {"template": "llama2"})
     assert ("template_ships", "template") in errors(report)
+
+
+def test_a_template_that_differs_only_in_its_default_system_prompt(project):
+    project.run(TRAIN, JOB | {"max_steps": 1}, recorded=False)
+
+    report = project.run(TRAIN, JOB | {"template": "qwen"})
+    assert verdicts(report)["template"] == "unobserved"
+    assert ("prepared_fresh", "tokenized_path") in errors(report)
+    assert "template_ships" in {each.code for each in warnings(report)}
 
 
 def test_the_layers_and_modules_that_are_tuned(project):
