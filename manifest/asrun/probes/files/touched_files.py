@@ -1,5 +1,6 @@
 """Tells the file log of the files that libraries open natively, which the audit hook does not see."""
 
+import inspect
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -46,6 +47,10 @@ def _install_safe_open(module: ModuleType) -> None:
 
         def __getattr__(cls, name: str) -> Any:
             return getattr(native, name)
+
+        @property
+        def __signature__(cls) -> object:  # From Python 3.13, `inspect` does not follow a class's wrapping.
+            return inspect.signature(native)
 
     members = {"__module__": module.__name__, "__doc__": native.__doc__, "__wrapped__": native}
     vars(module)["safe_open"] = StandIn(native.__name__, (), members)
