@@ -42,6 +42,8 @@ class Checksums(ProbeEvidence):
     """Empty if they are those of this process's previous row."""
     edited: list[str] = []
     """The trained tensors that the script has changed in place since the optimizer's last update."""
+    replaced: dict[str, list[float]] = {}
+    """The present values of the weight trail's matrices, where they are not as the last update left them."""
 
 
 class Copy(msgspec.Struct, array_like=True):
@@ -57,6 +59,8 @@ class Copy(msgspec.Struct, array_like=True):
     """The root mean square of the live tensor."""
     travelled: float = 0.0
     """The root mean square of the training's change to the live tensor's sampled values."""
+    values: list[float] = []
+    """Its values at the positions that the weight trail follows, if that follows the live tensor."""
 
 
 class Copies(ProbeEvidence):

@@ -15,6 +15,7 @@ from asrun.probes.weights.data_writes import DataWrites
 from asrun.probes.weights.edits import Edits
 from asrun.probes.weights.live_tensors import Live, live_tensors, outside_the_model
 from asrun.probes.weights.parameters import WeightTracker, tracker_of
+from asrun.probes.weights.weight_trail import TrailProbe
 from asrun_schema.probe_evidence.checksums import Checksums, Copies, Copy
 
 When = Literal["start", "save", "end"]
@@ -112,6 +113,8 @@ class ChecksumProbe(Probe):
                 copies.append(Copy("", dtype, f"{checksum:x}"))
             if live and self._tracker:
                 copies.append(copy_of(live, tensor, checksum, *self._tracker.samples_of(live.row.name)))
+                if trail := self.training.find(TrailProbe):
+                    copies[-1].values = trail.values_of(live.row.name, tensor)
         return copies
 
     def _reported(self) -> list[Live]:
@@ -181,7 +184,8 @@ class ChecksumProbe(Probe):
         if self._tracker and self._optimizers == 1:
             edited = self._edits.edited(self._tracker.parameters, self.training.steps)
             edited += [name for name in self._writes.edited() if name not in edited]
-        emit(Checksums(when, step, columns, [] if listed == self._listed else rows, edited), _WHERE)
+        replaced = trail.replaced() if (trail := self.training.find(TrailProbe)) else {}
+        emit(Checksums(when, step, columns, [] if listed == self._listed else rows, edited, replaced), _WHERE)
 
     def _release(self) -> None:
         """Take the last checksums, as the model is freed or another training begins, and let go of it."""

@@ -8,7 +8,7 @@ import torch
 
 from asrun.instrument.evidence import emit
 from asrun.instrument.probe import FIRST_STEPS, SAMPLE_EVERY, Moment, Probe, TrainingState
-from asrun.instrument.tensors import parameters_of
+from asrun.instrument.tensors import is_whole, parameters_of
 from asrun.probes.weights.parameters import tracker_of
 from asrun_schema.probe_evidence.weights import Overwritten, WeightTrail
 from asrun_verify.artifacts.fingerprint import few_positions
@@ -30,13 +30,19 @@ class _Window:
     forbid resizing the parameter's storage from then on.
     """
 
-    __slots__ = ("_parameter", "_step", "address", "data_ptr", "read")
+    __slots__ = ("_parameter", "_size", "_step", "address", "data_ptr", "read")
 
     def __init__(self, parameter: Any) -> None:
-        self._parameter, self._step = parameter, few_positions(parameter.numel()).step
+        self._parameter, self._size = parameter, parameter.numel()
+        self._step = few_positions(self._size).step
         self.address, self.data_ptr = -1, parameter.data_ptr
         self.read: Callable[[], bytes] = bytes
         """This reads the view, while the data is at `address`. Bytes cost far less to keep than floats."""
+
+    def is_readable(self) -> bool:
+        """Tell whether the parameter still has its size and its memory, which offloading frees."""
+        p = self._parameter
+        return is_whole(p) and p.numel() == self._size and bool(p.untyped_storage().nbytes())
 
     def copy(self) -> Any:
         p, step = self._parameter, self._step
@@ -123,6 +129,21 @@ class TrailProbe(Probe):
     def on_final_weights(self) -> None:
         self._keep()
         self.on_report(Moment.LAST)
+
+    def replaced(self) -> dict[str, list[float]]:
+        """Give the present values of the matrices that are no longer as the last update left them."""
+        if self._edits_weights:
+            return {}
+        found = {}
+        for name, window, then in zip(self._names, self._windows, self._latest, strict=False):
+            # A cast of the model is no change, so the earlier values are cast too.
+            if window.is_readable() and _differ(_tensor(then).to(now := window.copy()), now.float()):
+                found[name] = _plain(now)
+        return found
+
+    def values_of(self, name: str, copy: Any) -> list[float]:
+        """Read a copy of the named matrix at the positions that are followed, if that matrix is."""
+        return _plain(_Window(copy).copy()) if name in self._names and is_whole(copy) else []
 
     def _keep(self) -> None:
         if self._latest and self._kept_at != self.training.steps:

@@ -108,6 +108,8 @@ def read_whole_state(file: BinaryIO, size: int) -> dict[str, Tensor | float | No
 
 
 def _state_in(saved: Any) -> dict[Any, Any]:
+    if isinstance(saved, (list, tuple)):
+        saved = _nested_states(dict(enumerate(saved))) or None
     state = saved.get("state_dict", _nested_states(saved) or saved) if isinstance(saved, dict) else None
     if not isinstance(state, dict):
         raise Unreadable("it holds no state dict")

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from asrun_schema.probe_evidence.checksums import Checksums, Copies, Copy, LiveTensor
@@ -25,6 +25,8 @@ class LiveState(NamedTuple):
     sums: dict[str, dict[str, int]]
     """By name and dtype. A tensor has none if it was not read, or if a rank's part of it is missing."""
     edited: frozenset[str] = frozenset()
+    replaced: Mapping[str, list[float]] = {}
+    """A few values of the followed matrices that were not as the last update had left them."""
 
 
 class GivenCopy(NamedTuple):
@@ -81,11 +83,11 @@ class _Rows:
         self._tensors: dict[str, LiveTensor] = {}
         self._parts: dict[str, dict[str, _Parts]] = defaultdict(lambda: defaultdict(dict))
         self._whole: dict[int, dict[str, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
-        self._edited: set[str] | None = None
+        self._first: Checksums | None = None
 
     def add(self, row: Checksums, tensors: list[LiveTensor], rank: int) -> None:
         """Add a row. What was taken first stands, since the script may have changed the model since."""
-        self._edited = set(row.edited) if self._edited is None else self._edited
+        self._first = self._first or row
         for tensor in tensors:
             self._tensors.setdefault(tensor.name, tensor)
         for dtype, column in row.sums.items():
@@ -97,8 +99,10 @@ class _Rows:
 
     def states(self, step: int, is_final: bool) -> Iterator[LiveState]:
         joined = {name: sums for name in self._parts if (sums := self._joined(name))}
+        assert self._first
+        edited, replaced = frozenset(self._first.edited), self._first.replaced
         for whole in self._whole.values() or [{}]:
-            yield LiveState(step, is_final, self._tensors, joined | whole, frozenset(self._edited or ()))
+            yield LiveState(step, is_final, self._tensors, joined | whole, edited, replaced)
 
     def _joined(self, name: str) -> dict[str, int]:
         """Join a tensor's parts, in each dtype in which they are all there."""

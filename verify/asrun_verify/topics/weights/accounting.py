@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from asrun_schema.probe_evidence.weights import WeightTrail
 from asrun_verify.artifacts.saved_models import SavedModel, plain_name
 from asrun_verify.tensors.live.states import LiveStates
+from asrun_verify.tensors.live.training_path import is_on_path
 from asrun_verify.tensors.names import Names, pattern_of
 from asrun_verify.tensors.trained_model import Relation, TrainedModel, is_lora
 from asrun_verify.topics.weights.holdings import Holding, holding, trained_names
@@ -31,6 +33,8 @@ class Accounts(NamedTuple):
     """Why no checksums could be compared."""
     feeding: frozenset[str] = frozenset()
     """The frozen normalisation layers whose results were seen to reach a trained layer."""
+    earlier_trails: tuple[list[WeightTrail], ...] = ()
+    """The weight trails of the launches that this one continues."""
 
 
 class _Problem(NamedTuple):
@@ -199,6 +203,18 @@ class _Books:
             yield _Problem(f"{path} has {what}")
         if edited := sorted(held.match.state.edited & held.match.found):
             yield _Problem(f"the script changed {listed(edited, 2)} after the last optimizer step")
+        elif strays := self._off_the_path(held):
+            what = "values that are neither a state of the training nor an average of such states"
+            yield _Problem(f"the script saved {listed(strays, 2)} with {what}")
+
+    def _off_the_path(self, held: Holding) -> list[str]:
+        """Name the followed matrices that the script replaced with values which the training never had."""
+        shown = {name: v for name, v in held.match.state.replaced.items() if name in held.match.found}
+        if held.copied_at is not None:
+            copies = (given.copy for each in held.match.unmatched for given in each.given)
+            shown |= {copy.of: copy.values for copy in copies if copy.values}
+        trails = [*self._evidence.earlier_trails, self._trained.trail]
+        return sorted(name for name, values in shown.items() if not is_on_path(trails, name, values))
 
     def _was_compared(self, held: Holding, tensor: "Unmatched") -> bool:
         """Tell whether a tensor stands in the place of a live one whose checksum is known in its dtype."""
@@ -301,6 +317,8 @@ class _Books:
             return f"{paths} holds {merge.observed}"
         if main.copied_at is not None:
             what = f"the average or earlier state of the trained weights that was saved at step {main.step:,}"
+        elif main.match.state.replaced:
+            what = f"an average or earlier state that was put into the model after step {main.step:,}"
         elif main.match.state.is_final:
             what = "the weights from the end of the training"
         else:

@@ -1,10 +1,11 @@
 """Gathers the checksums of the saved models and of the live one, and matches them."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from asrun_schema.probe_evidence.adapter import FrozenState
 from asrun_schema.probe_evidence.checksums import Checksums, Copies
-from asrun_schema.probe_evidence.weights import BaseModel, SaveCall
+from asrun_schema.probe_evidence.weights import BaseModel, SaveCall, WeightTrail
 from asrun_verify.artifacts.gguf_files import parts_by_model, read_model
 from asrun_verify.artifacts.saved_models import SavedModel
 from asrun_verify.context import probes
@@ -42,7 +43,15 @@ def accounts_of(sources: Sources, read_back: ReadBack) -> Accounts:
     gap = record.trouble(Checksums.name) or record.trouble(Copies.name) or record.failures.get(SaveCall.name)
     sources.gap = sources.gap or gap or _of_no_training(launch, trained) or _of_gguf(files, trained)
     feeding = frozenset(name for each in probes.maybe(sources.aside(), FrozenState) for name in each.feeding)
-    return Accounts(read_back, live, matches, merges, _base_of(sources), gap, feeding)
+    earlier = tuple(_earlier_trails(launch))
+    return Accounts(read_back, live, matches, merges, _base_of(sources), gap, feeding, earlier)
+
+
+def _earlier_trails(launch: LaunchContext) -> Iterator[list[WeightTrail]]:
+    """Yield the weight trails of the launches that this one continues. Its best model may be of theirs."""
+    while launch.earlier:
+        launch = launch.earlier
+        yield typed([one.value for one in launch.record.seen.get(WeightTrail.name, [])], list[WeightTrail])
 
 
 def _to_match(read_back: ReadBack, trained: TrainedModel) -> list[SavedModel]:
