@@ -40,7 +40,7 @@ class FormattedTexts(NamedTuple):
     texts: int
 
 
-def _system_prompt_may_be_another_templates(judged: Judged[FormattedTexts]) -> None:
+def _prepared_data_may_have_another_opening(judged: Judged[FormattedTexts]) -> None:
     """Abstain on prepared data that begins otherwise, unless encoding its source again gave the same."""
     sources = judged.sources
     if used_prepared_data(sources) and (turns := turns_fed(sources)).other_opening == turns.texts:
@@ -60,7 +60,7 @@ class TemplateFed(Check[FormattedTexts], frozen=True):
     rules_out = "Examples that were encoded earlier under another template, or with another tokenizer."
     cannot_see = "Templates that differ only after an answer, or in the turns of tools."
     next_step = "Delete the prepared data, so that the examples are encoded with the configured template."
-    doubts = (_system_prompt_may_be_another_templates,)
+    doubts = (_prepared_data_may_have_another_opening,)
 
     def gather(self, sources: Sources) -> FormattedTexts:
         if sources.setting("stage") == "pt":
