@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -98,6 +99,24 @@ class AppliedGradients(NamedTuple):
                 return sizes
         return [one.norm for one in self.gradients]
 
+    def optimizers_over(self, limit: float) -> set[int]:
+        """Number the optimizers that applied a gradient above the limit."""
+        sized = zip(self.gradients, self.sizes(limit), strict=True)
+        return {one.optimizer for one, size in sized if size > limit * (1 + self.slack)}
+
+    def stopped_clipping(self, limit: float) -> bool:
+        """Tell whether an optimizer's gradients were right at the limit three times, and only then went over.
+
+        The limit is then known to be that optimizer's.
+        """
+        sized = list(zip(self.gradients, self.sizes(limit), strict=True))
+        for optimizer in self.optimizers_over(limit):
+            own = (size for one, size in sized if one.optimizer == optimizer)
+            within = takewhile(lambda size: size <= limit * (1 + self.slack), own)
+            if sum(math.isclose(size, limit, rel_tol=self.slack / 20) for size in within) >= 3:
+                return True
+        return False
+
 
 def _may_mean_another_thing(judged: Judged[AppliedGradients]) -> None:
     assert isinstance(judged.check, Clipping)
@@ -122,9 +141,12 @@ def _share_a_round_norm(sizes: list[float], slack: float) -> bool:
 
 def _one_optimizer_kept_within(judged: Judged[AppliedGradients]) -> None:
     applied, limit = judged.evidence, float(judged.sources.request)
-    sized = zip(applied.gradients, applied.sizes(limit), strict=True)
-    over = {one.optimizer for one, size in sized if size > limit * (1 + applied.slack)}
-    if over and any(one.optimizer not in over for one in applied.gradients):
+    over = applied.optimizers_over(limit)
+    if (
+        over
+        and any(one.optimizer not in over for one in applied.gradients)
+        and not applied.stopped_clipping(limit)
+    ):
         raise Unobserved("the gradients of one optimizer kept within the limit, and it may be for those")
 
 
@@ -172,9 +194,11 @@ class Clipping(Check[AppliedGradients], frozen=True):
         )
 
     def is_final(self, sources: Sources) -> bool:
-        """Call a gradient above the limit final."""
+        """Call a gradient above the limit final, unless the limit may be for a later optimizer."""
         largest = max(gradient.norm for gradient in probes.every(sources, Gradient))
-        return largest > (finite(sources.request) or largest) and finality.if_no_later_phase(self, sources)
+        if largest <= (limit := finite(sources.request) or largest):
+            return False
+        return self.gather(sources).stopped_clipping(limit) or finality.if_no_later_phase(self, sources)
 
 
 class LargestGradient(NamedTuple):
