@@ -40,9 +40,9 @@ def as_main(words):
             del sys.modules[name]
     sys.path.insert(0, str(Path.cwd()))
     sys.argv = sys.orig_argv[1:] = ["train.py", *words.split()]
-    SESSION.watcher(CommandLine).begin()
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = str(Path("train.py").resolve())
+    SESSION.watcher(CommandLine).begin()
     exec(compile(Path(main.__file__).read_text(), main.__file__, "exec"), vars(main))
 
 

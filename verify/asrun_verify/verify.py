@@ -24,7 +24,7 @@ from asrun_verify.judging.judge import judge_field, merged
 from asrun_verify.judging.load import load_launches
 from asrun_verify.judging.not_checked import not_checked
 from asrun_verify.judging.several import add_others, is_unusable, most_telling
-from asrun_verify.judging.unread import unread
+from asrun_verify.judging.unread import doubt_unread, unread
 from asrun_verify.notes.lookup import history_of, identify
 from asrun_verify.notes.store import expected_notes, open_stores
 from asrun_verify.record.evidence import typed
@@ -228,6 +228,7 @@ def _judge(
     """Fill in the fields and their findings. Return the fields that only a note confirms."""
     report.launches = [context.launch for context in contexts if context.launch]
     report.fields = judge_launches(contexts, policy)
+    doubt_unread(contexts[-1], report.fields)
     if report.notes or Experiment.name in contexts[-1].record.seen:
         from asrun_verify.judging.experiments import apply_experiments
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import programs
 
 import asrun
-from runs import errors, pairs, python
+from runs import errors, pairs, python, verdicts
 
 
 def unread(report):
@@ -290,3 +290,14 @@ def test_a_key_beside_a_lookup_with_another_name_is_only_unread(bench):
     report = programs.record(source, "run.yaml", {"run.yaml": "{top_k: 1, gain1: 1, shad: 1}"})
     assert (unread(report), typos(report)) == ({"top_k", "gain1"}, {"shad": "shade?"})
     assert pairs(report, "top_k")["key_spelling"] == "confirmed"
+
+
+@pytest.mark.parametrize(
+    ("use", "verdict"), [("train()", "inert"), ("train(lambda: args.lr > 0)", "confirmed")]
+)
+def test_a_key_that_agrees_with_the_run_by_chance_is_not_confirmed(bench, use, verdict):
+    """The script trains at 0.1 whatever the flag says."""
+    flags = FLAGS.replace('"--width", type=int', '"--lr", type=float').replace("args.width < 0", "False")
+    report = programs.record(flags + use, "--lr 0.1")
+    assert (verdicts(report)["lr"], report.status) == (verdict, "pass")
+    assert asrun.verify("out", strict=True).ok == (verdict == "confirmed")

@@ -18,6 +18,8 @@ from asrun_verify.judging.deaths import deaths
 from asrun_verify.judging.experiments import apply_experiments
 from asrun_verify.judging.judge import judge_field, merged
 from asrun_verify.judging.load import launches_up_to
+from asrun_verify.judging.rehearsals import apply_rehearsals
+from asrun_verify.judging.unread import doubt_unread
 from asrun_verify.notes.store import Keys, read_notes
 from asrun_verify.record.evidence import typed
 from asrun_verify.record.file_roles import holds_a_model
@@ -167,7 +169,9 @@ class Ancestry:
         reports = (judge_field(asked, context) for context in contexts for asked in context.fields)
         results.fields = merged([report for report in reports if report])
         if contexts:
+            doubt_unread(contexts[-1], results.fields)
             apply_experiments(results, contexts[-1], strict=False, required=())
+            apply_rehearsals(results, contexts[-1])
         fields = {field.name: field for field in results.fields}
         for entry in results.notes:
             if entry.state == "standing" and isinstance(entry.note.statement, Correction):

@@ -1,8 +1,21 @@
-"""Warns about flags and config keys that the program never read."""
+"""Warns about flags and config keys that the program never read, and keeps them from being confirmed."""
 
 from asrun_verify.context.sources import LaunchContext
 from asrun_verify.topics.experiments.reads import BY_KEY, reading
 from asrun_verify.verdicts import FieldReport, Finding
+
+
+def doubt_unread(context: LaunchContext, fields: list[FieldReport]) -> None:
+    """Make a confirmed key inert if it was never read: the run has that value whatever the key says."""
+    seen = reading(context)
+    names = {field.name for field in context.fields if seen.is_unread(field)}
+    for field in fields:
+        if field.verdict == "confirmed" and field.name in names:
+            field.verdict = "inert"
+            for pair in field.pairs:
+                if pair.verdict == "confirmed" and not pair.guard:
+                    pair.verdict = "inert"
+                    pair.observed += ", but the program never read the key, so the value came from elsewhere"
 
 
 def unread(context: LaunchContext, fields: list[FieldReport]) -> list[Finding]:

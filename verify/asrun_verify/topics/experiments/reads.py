@@ -74,8 +74,10 @@ def reading(context: LaunchContext) -> KeyReads:
     except Unobserved:
         return KeyReads([], [])
     found = KeyReads(accounts, [account for each in earlier for account in each])
+    is_over = context.files is not None or bool(context.launch and context.launch.exit_code == 0)
     is_whole = (
-        context.files is not None
+        is_over
+        and not context.later
         and not (context.launch and context.launch.exit_code)
         and len(ended) >= context.record.world_size
         and all(earlier)
