@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from runs import ROOT
 from shipped.saved_runs import manifest, recorded
 
 
@@ -39,7 +40,7 @@ def test_the_text_leads_with_them(tmp_path):
     a, b = recorded(tmp_path / "a", depth=1), recorded(tmp_path / "b", mask="b", seconds=2.0, depth=2)
     text = manifest("diff", a, b).stdout
     assert text.startswith("no effect      loss_mask")
-    assert text.index("20× at the same widths") < text.index("depth: 1 → 2")
+    assert text.index("20× for batches of the same size") < text.index("depth: 1 → 2")
 
 
 def test_real_runs_lead_with_their_fault():
@@ -90,3 +91,9 @@ def test_another_schedule_explains_a_warmup_that_now_happens(tmp_path):
     leads, found = diff(tmp_path / "constant", tmp_path / "constant_with_warmup")
     assert {"name": "warmup_steps", "a": "contradicted", "b": "confirmed"} in found["verdicts"]
     assert leads == [[], []]
+
+
+def test_the_counts_of_a_resumed_launch_are_not_held_against_those_of_a_whole_run():
+    _, found = diff(ROOT / "fixtures/format-1-probes/plain-loop", ROOT / "fixtures/format-1-weights/resumed")
+    assert {"name": "first step of the last launch", "a": "1", "b": "7"} in found["context"]
+    assert {"train_data", "loss"}.isdisjoint(change["name"] for change in found["observed"])

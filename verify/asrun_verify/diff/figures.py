@@ -31,14 +31,14 @@ def _step_times(a: dict[str, Any], b: dict[str, Any]) -> Compared:
     first, second = a["p50_by_width"], b["p50_by_width"]
     widths = [width for width in first if first[width] > 0 and second.get(width, 0) > 0]
     if not widths:
-        return "small", f"p50 {duration(a['p50'])}", f"p50 {duration(b['p50'])} at other widths"
+        return "small", f"p50 {duration(a['p50'])}", f"p50 {duration(b['p50'])} for batches of other sizes"
     ratio = median(second[width] / first[width] for width in widths)
     then, now = (median(times[width] for width in widths) for times in (first, second))
     factor = max(ratio, 1 / ratio)
     size: Size = "none" if factor < TIME_NOISE else "small"
     if factor >= LARGE_SLOWDOWN and abs(now - then) > LEAST_SECONDS:
         size = "large"
-    where = "at unrecorded widths" if widths == ["0"] else "at the same widths"
+    where = "for batches of unknown size" if widths == ["0"] else "for batches of the same size"
     return size, f"p50 {duration(then)}", f"{duration(now)}, {ratio:.3g}× {where}"
 
 

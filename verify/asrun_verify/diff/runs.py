@@ -24,6 +24,7 @@ from asrun_verify.verify import Location, Options, verify_files
 
 NOT_STATED = "(not stated)"
 _CODE = "code.commit"
+_FROM_STEP = "first step of the last launch"
 _HOW_OFTEN = re.compile(r" \([\d, of]+ observations?, in [^)]*\)$|,? in [\d,]+ [a-z ]+$|(?<=^0) of [\d,]+")
 """These parts of an observation say only how much was looked at, which grows with the length of the run."""
 _SETS = re.compile(r"lora\..*|(.*[._])?(modules|roles_to_train|label_names|report_to|tags|fsdp)")
@@ -153,6 +154,7 @@ def _context(a: Report, b: Report) -> Iterator[Change]:
     if a.launches and b.launches:
         facts: list[dict[str, Any]] = [
             {"ranks": launch.world_size, "code": launch.identity.code.state, **launch.identity.libraries}
+            | {_FROM_STEP: (launch.first_step or 0) + 1}
             for launch in (a.launches[-1], b.launches[-1])
         ]
         for name in facts[0] | facts[1]:
@@ -165,6 +167,10 @@ def _classify_change(
     result: Difference, match: _Match, a: FieldReport, b: FieldReport, causes: list[str], same_weights: bool
 ) -> None:
     comparisons = list(_comparisons(a, b))
+    is_alike = not match.changed and a.verdict == b.verdict
+    if is_alike and any(change.name == _FROM_STEP for change in result.context):
+        # The launches cover other steps, so their counts differ although the trainings may not.
+        comparisons = [each for each in comparisons if each.size == "large" and each.kind != "loss tokens"]
     for found in comparisons:
         if found.size != "none" and all((found.a, found.b) != (seen.a, seen.b) for seen in result.observed):
             result.observed.append(Change(_subject(match, found), found.a, found.b))
