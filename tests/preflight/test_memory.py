@@ -90,3 +90,9 @@ def test_sizes():
     assert [byte_count(size) for size in ("1.5 GiB", "24GB", MIB)] == [1536 * MIB, 24 * 10**9, MIB]
     with pytest.raises(ValueError, match="not a size"):
         byte_count("80 G")
+
+
+def test_a_smaller_batch_is_no_advice_for_weights_that_do_not_fit():
+    check = MemoryFit(None)
+    assert "batch size" not in check.advice(MemoryUse(weights=2048))
+    assert "batch size" in check.advice(MemoryUse("pilot", 4096, 2048))

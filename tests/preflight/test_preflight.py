@@ -207,5 +207,5 @@ def test_the_advice_fits_a_missing_package_and_a_typo():
     edit("library.py", "import pathlib", "import pathlib, a_missing_package")
     edit("config.yaml", "run_name", "learning_rte: 0.1\nlabel: 3\nrun_name")
     text = manifest("preflight", "--config", "config.yaml", "--policy", "policy.toml", "--strict").output
-    assert text.count("Install what is missing") == 2
+    assert text.count("Check the name in the policy") == 2
     assert text.count("Did you mean") == text.count("Did you mean learning_rate for learning_rte?") == 1

@@ -252,3 +252,13 @@ def test_a_reward_that_the_trainer_added_could_hide_a_dropped_one(functions, ver
 def test_only_a_scripts_own_loop_may_count_its_steps_otherwise(taken, agrees, observed):
     outcome = StepCount().judge(10, taken)
     assert (outcome.agrees, outcome.observed) == (agrees, observed)
+
+
+def test_the_advice_to_split_a_stream_is_only_for_one_that_repeats():
+    def advice(rows, **options):
+        return judged(
+            "loader_workers", "dataloader_num_workers", 2, launch([epoch(rows), loader(**options)])
+        ).next_step
+
+    assert "Split the stream" in advice(FIRST[:4] * 2 + SECOND[:4] * 2, streams=True, workers=2)
+    assert advice(FIRST, workers=0) is None

@@ -41,7 +41,10 @@ _NO_CHECKOUT = (
     "Launch from a git checkout, so that a commit names the code. Or give a reason in the policy:\n"
     '[tool.asrun.preflight]\nallow_dirty = "REASON"'
 )
-_NOT_INSPECTED = "Install what is missing, or set `python` in the policy to the interpreter that has it."
+_NOT_INSPECTED = (
+    "Check the name in the policy. If it is right, install the package or the version that has it, or set "
+    "`python` in the policy to an interpreter that does."
+)
 
 
 def preflight(config: str, policy_file: str | None = None, strict: bool = False) -> Report:

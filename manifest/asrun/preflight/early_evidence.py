@@ -75,7 +75,13 @@ class EarlyEvidence:
         record, stamp = LaunchRecord([], world_size=0), Stamp("here", os.getpid(), 0.0)
         for name, value in self.observed.items():
             record.seen[name] = [
-                Seen(value, Site(0, name, "probe", "a look before the launch"), stamp, None, 1)
+                Seen(
+                    value,
+                    Site(0, name, "probe", "the installed packages and the files, before the launch"),
+                    stamp,
+                    None,
+                    1,
+                )
             ]
         return LaunchContext(list(self.fields.values()), files, record)
 

@@ -98,11 +98,11 @@ class LoaderWorkers(Check[WorkerOutput], frozen=True):
     examples."""
 
     id = "loader_workers"
-    rules_out = "An iterable dataset that is not split among its workers."
+    rules_out = "A number that never reached the loader, and a stream that is not split among its workers."
     cannot_see = (
         "Workers that repeat a stream in different orders, beyond the examples that the record keeps."
     )
-    next_step = "Split the stream by `torch.utils.data.get_worker_info()`."
+    next_step = "Pass the configured number to the DataLoader, as `num_workers`."
     is_final = finality.if_built_once
     excuses = (_no_number_is_configured, _number_may_be_adapted)
     doubts = (_no_number_is_configured,)
@@ -117,3 +117,10 @@ class LoaderWorkers(Check[WorkerOutput], frozen=True):
         if repeats := evidence.describe_repeats():
             return Outcome(False, f"{workers}, and {repeats}")
         return Outcome(request is None or number(request) == evidence.workers, workers)
+
+    def advice(self, evidence: WorkerOutput) -> str | None:
+        return (
+            "Split the stream by `torch.utils.data.get_worker_info()`."
+            if evidence.describe_repeats()
+            else None
+        )

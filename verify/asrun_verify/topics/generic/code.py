@@ -21,7 +21,10 @@ class CleanTree(Check[Code], frozen=True):
     id = "clean_tree"
     rules_out = "A launch of code that is in no commit."
     cannot_see = "Files that git ignores, and edits that are made between the check and the launch."
-    next_step = "Commit or ignore the files, or give a reason as `allow_dirty` under [preflight]."
+    next_step = (
+        "Commit or ignore the files, or give a reason as `allow_dirty`: under [tool.asrun.preflight] in "
+        "pyproject.toml, or under [preflight] in a policy file."
+    )
     is_final = finality.always
 
     def gather(self, sources: Sources) -> Code:

@@ -16,6 +16,7 @@ from asrun_verify.values.numbers import number
 from asrun_verify.values.wording import listed, shown
 
 HEADROOM = 0.05
+_SMALLER_WEIGHTS = "load the model in a smaller dtype, quantise it or shard it"
 
 
 def byte_count(size: Any) -> int:
@@ -85,6 +86,11 @@ class MemoryFit(EarlyCheck[MemoryUse], frozen=True):
     def failures(self, request: Any, evidence: MemoryUse) -> Iterable[Failure]:
         over = msgspec.structs.replace(evidence, peak=byte_count(request) + 1)
         yield Failure("a peak above the limit", request, over)
+
+    def advice(self, evidence: MemoryUse) -> str | None:
+        if evidence.peak is None:
+            return f"{_SMALLER_WEIGHTS.capitalize()}, or use more memory."
+        return f"{self.next_step} If the weights alone are too large, {_SMALLER_WEIGHTS}."
 
 
 def _changes(use: MemoryUse, sources: Sources) -> Iterator[str]:
