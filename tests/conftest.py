@@ -45,6 +45,8 @@ def ledger(monkeypatch):
         if pair:
             with open(path, "a") as file:
                 print(pair.check, pair.verdict, file=file)
+                if asked.origin == "default" and pair.verdict in ("confirmed", "contradicted"):
+                    print("unasked", asked.name, file=file)
         return pair
 
     if path:

@@ -66,7 +66,7 @@ def _forms(word: str) -> list[str]:
 
 def explain(name: str) -> str:
     """Give every meaning of a word, a finding's code, a check or a setting, as a report spells it."""
-    name = name.strip("[]():,; ")
+    name = re.sub(r"^merge\..+", "merge.NAME", name.strip("[]():,; "))
     spelt = re.sub(r" \d+$", "", name.lower().replace("_", " "))
     spelt = OTHER_FORMS.get(spelt, spelt)
     word = next((each for each in WORDS if spelt in _forms(each)), None)
