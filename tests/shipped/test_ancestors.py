@@ -212,3 +212,22 @@ def test_two_derived_models_are_compared_by_their_trainings(runs):
         "chat_template (training): confirmed → contradicted"
         in manifest("diff", "from-good", "from-bad").stdout
     )
+
+
+def test_a_failing_chain_does_not_end_on_reassurance(runs):
+    shell("out", "cp bad/*.* out")
+    assert re.search(r"to fix +the step bad \(training\) has", manifest("verify", "out").stdout)
+
+
+@pytest.mark.parametrize("name", ["rehearsed-before", "rehearsed-after"])
+def test_a_training_has_the_same_rehearsal_in_a_chain_as_alone(here, name):
+    frozen = ROOT / "fixtures/format-1-rehearsals"
+    shutil.copytree(frozen / name, "run")
+    shutil.copytree(frozen / "notes", "run.notes")
+    alone, copy = asrun.verify("run", all=True), step("out", "cp", "run/model.pt", "out")
+
+    def tested(fields):
+        return {(f.name, p.verdict) for f in fields for p in f.pairs if p.check == "documents_apart"}
+
+    assert tested(copy.chain[0].fields) == tested(alone.fields) != set()
+    assert errors(copy) == errors(alone)

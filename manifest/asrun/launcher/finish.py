@@ -110,6 +110,8 @@ def _finish_all(spool_folder: SpoolFolder, trained: list[LaunchGroup], logs: lis
 def _judged(directory: Path, spool_folder: SpoolFolder) -> Report:
     report = verify(directory, Options(policy=spool_folder.launcher.policy, quick=True))
     report.path = _shown(directory)
+    # The note about --quick would name a flag that the user did not give.
+    report.findings = [each for each in report.findings if each.code != "quick"]
     return report
 
 
@@ -187,6 +189,8 @@ def _how_to_publish(spool_folder: SpoolFolder) -> str:
     """
     saved_here = (spool_folder.path / SAVED_HERE).exists()
     why = "the model was saved into the working directory" if saved_here else "no output directory was seen"
+    if not saved_here and (spool_folder.path / STOP).exists():
+        why = "the training was stopped before it saved anything"
     command = ["manifest", "recover", "." if saved_here else "DIR", "--from", _shown(spool_folder.path)]
     said = f"nothing was sealed, because {why}. The record is kept; publish it with: {shlex.join(command)}"
     which = "DIR is the model's folder. If no model was saved, make an empty one to see the report."

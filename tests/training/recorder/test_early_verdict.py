@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 import lab
 from small_loop import STEPS, parts, train
 
-from runs import errors, verdicts
+from runs import errors, manifest, verdicts
 
 
 def early(capfd):
@@ -84,6 +84,39 @@ def test_a_late_fault_stops_the_run_soon_after_it_shows(here, capfd, no_hurry):
     (line,) = early(capfd)
     assert line.startswith("asrun: contradicted after step 501: clip_grad")
     assert ("clipping", "clip_grad") in errors(report)
+
+
+def with_a_frozen_part(unfreezes_at):
+    net, optimizer = parts()
+    net[0].requires_grad_(False)
+    steps = iter(range(1, 10**6))
+
+    def clip():
+        torch.nn.utils.clip_grad_norm_(net[1].parameters(), 1e-3)
+        if next(steps) == unfreezes_at:
+            net[0].requires_grad_(True)
+
+    train(net, optimizer, 60, before_step=clip)
+
+
+def test_a_limit_that_held_until_a_part_was_unfrozen_stops_the_run(here, capfd, no_hurry):
+    lab.record(lambda: with_a_frozen_part(80), {"clip_grad": 1e-3}, status=1, fail_fast=True)
+    (line,) = early(capfd)
+    assert line.startswith("asrun: contradicted after step 101: clip_grad")
+    assert "3 errors: clip_grad, unsealed" in manifest("verify", "out", "--format=markdown").stdout
+
+
+def test_a_first_phase_that_is_not_clipped_is_not_stopped(here, capfd, no_hurry):
+    def script():
+        net, _ = parts()
+        net[0].requires_grad_(False)
+        train(net, torch.optim.SGD(net[1].parameters(), 0.01), 30)
+        net[0].requires_grad_(True)
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        train(net, optimizer, 30, before_step=lambda: torch.nn.utils.clip_grad_norm_(net.parameters(), 1e-3))
+
+    assert errors(lab.record(script, {"clip_grad": 1e-3}, fail_fast=True)) == []
+    assert early(capfd) == []
 
 
 def test_a_stopped_run_is_not_blamed_for_what_the_stop_cut_short(here):

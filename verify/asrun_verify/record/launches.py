@@ -105,6 +105,9 @@ def _incomplete(
             failed = f"--fail-fast stopped launch {launch.id} after step {stop.step:,}"
         problems.append(("launch-failed", failed))
     findings = [Finding(code, "error", message, path=MANIFEST_PATH) for code, message in problems]
+    for finding in findings:
+        if finding.code == "launch-failed" and stop_of(launch, record):
+            finding.next_step = "Fix the fault that it was stopped for, and run it again."
     if launch.first_step and not launch.continues:
         message = (
             f"launch {launch.id} resumed after step {launch.first_step}, and the earlier steps have no record"

@@ -139,6 +139,8 @@ def model_card(report: Results) -> str:
         f for f in report.findings if f.acknowledged or (f.severity == "error" and (f.step or not f.verdict))
     ]
     blocks += _table(["Finding"], ([prose(finding.message)] for finding in errors))
+    if trainings := list(_trainings(report)):
+        blocks += [*trainings, "### The last step"]
     blocks += _yours_and_others(
         [f for f in report.fields if f.origin != "default" or f.verdict in ("confirmed", "contradicted")]
     )
@@ -150,9 +152,5 @@ def model_card(report: Results) -> str:
         facts.append(("Libraries", ", ".join(f"{name} {version}" for name, version in libraries.items())))
     blocks += _table(["Identity", ""], ([label, code(value)] for label, value in facts if value))
     expect = f" --expect {report.manifest_digest}" if report.manifest_digest else ""
-    blocks += [
-        "To check a downloaded copy:",
-        f"```sh\nmanifest verify DIRECTORY{expect}\n```",
-        *_trainings(report),
-    ]
+    blocks += ["To check a downloaded copy:", f"```sh\nmanifest verify DIRECTORY{expect}\n```"]
     return "\n\n".join(blocks)

@@ -159,7 +159,7 @@ def counted_headline(report: Results) -> str:
 
 
 def other_errors(report: Results) -> list[str]:
-    """Count the errors that the headline leaves out, since they are not about the user's own settings."""
+    """Count the errors, if the headline leaves out any because they are not about the user's own settings."""
     if report.mode in ("replay", "rehearsal"):
         return []
     typed = {field.name for field in needing_attention(report)}
@@ -169,8 +169,9 @@ def other_errors(report: Results) -> list[str]:
         for step in report.chain
         if (found := [each for each in errors if each.step == step.id])
     ]
-    own = [each for each in errors if each.step is None and each.field not in typed]
-    return [f"the step {text}" for text in said] + [_errors_about(own)] * bool(own)
+    own = [each for each in errors if each.step is None]
+    has_others = any(each.field not in typed for each in own)
+    return [f"the step {text}" for text in said] + [_errors_about(own)] * has_others
 
 
 def _errors_about(errors: list[Finding]) -> str:

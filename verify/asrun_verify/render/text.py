@@ -21,7 +21,9 @@ from asrun_verify.render.rows import (
     counted_headline,
     field_row,
     measurements,
+    needing_attention,
     not_repeated,
+    other_errors,
     outcome_of,
     rehearsed_counts,
     replay_title,
@@ -70,7 +72,8 @@ def lines(report: Results, everything: bool = False) -> Iterator[Line]:
         if entry.state != "standing" and not (entry.state == "superseded" and replay_in(entry)):
             yield "note", "cyan", f"{entry.id[:12]} by {entry.note.author} was {entry.state}"
     if everything and report.mode != "rehearsal":
-        yield from _every_field(report.fields)
+        said = {finding.field for finding in errors if report.mode == "preflight"}
+        yield from _every_field([field for field in report.fields if field.name not in said])
     yield from (("measured", "bold", text) for text in measurements(report))
     yield from _update_kept(report.fields)
     yield from _step_times(report.fields)
@@ -173,8 +176,8 @@ def _step_times(fields: list[FieldReport]) -> Iterator[Line]:
         for p in field.pairs
         if "step_times" in p.figures
     }
-    for times in found.values():
-        yield "step times", "bold", _histogram(times)
+    for launch, times in found.items():
+        yield "step times", "bold", _histogram(times) + f"; launch {launch}" * (len(found) > 1)
 
 
 def _histogram(times: dict[str, Any]) -> str:
@@ -187,6 +190,8 @@ def _histogram(times: dict[str, Any]) -> str:
 def _coverage(report: Results, everything: bool) -> Iterator[Line]:
     """Lay out how much was checked. Every user-set setting is named, however many there are."""
     unexplained = any(finding.code == "not-confirmed" for finding in report.findings) and not everything
+    if not needing_attention(report):  # Otherwise a run that fails would end on words of reassurance.
+        yield from (("to fix", STYLES["error"], text) for text in other_errors(report))
     yield "settings", "bold", counted_headline(report) + "; --all says why" * unexplained
     for outcome, names in typed_by_outcome(report.fields).items():
         label = f"  {outcome}" if len(outcome) <= LABEL_WIDTH - 2 else outcome

@@ -103,7 +103,7 @@ class StepTime(Check[StepTimes], frozen=True):
         given = sources.context.elsewhere.baseline
         baseline = baseline_of(given) if given else self.baseline
         if baseline and self.p50_below is None and not baseline.keys() & step_times.medians(buckets).keys():
-            sources.gap = "the baseline has no steps of the same widths"
+            sources.gap = "the baseline has no steps with batches of the same size"
         is_user_set = sources.field.origin != "default" and sources.request not in (False, None)
         return StepTimes(buckets, baseline, is_user_set or sources.field.origin == "declared")
 
