@@ -8,20 +8,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from asrun.chain.inputs import files_of
 from asrun.chain.lineage import step_in
 from asrun.chain.step_fields import StepFields
-from asrun.chain.trial_texts import encode_trial_texts
+from asrun.recorder.trial_texts import trials_of
 from asrun_schema.probe_evidence.base import ProbeEvidence
 from asrun_schema.probe_evidence.exports import TrainedConfig, TrainedSetup, TrialTexts
 from asrun_schema.probe_evidence.tokens import Template, Vocabulary
 from asrun_schema.values import Content
 from asrun_verify.artifacts.gguf_files import models_in
 from asrun_verify.artifacts.model_setup import ModelSetup, setup_of_folder, setups_in, vocabulary_digest
+from asrun_verify.artifacts.run_directory import Directory
 from asrun_verify.artifacts.tokenization import NAME_IN_GGUF, rules_in_gguf
 from asrun_verify.errors import Unobserved
 from asrun_verify.fields.pairing import pairing_by
 from asrun_verify.record.evidence import LaunchRecord, typed
+from asrun_verify.storage.parsed_files import Files
 
 Kind = TypeVar("Kind", bound=ProbeEvidence)
 _START_TOKEN = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}|(?<=\{\{)\s*bos_token\s*\+\s*")
@@ -54,7 +58,19 @@ def _try_saved_rules(step: StepFields, trained: TrainedSetup) -> None:
     """Encode the trial texts with a saved tokenizer whose rules read otherwise than the trained ones."""
     rules = setup_of_folder(step.made).rules
     if trained.trials and not rules.items() <= trained.rules.items():
-        step.evidence.append(TrialTexts(encode_trial_texts(step.made)))
+        step.evidence.append(TrialTexts(_trials(step.made)))
+
+
+def _trials(files: Files) -> list[str]:
+    """Try a saved tokenizer.json. The list is empty if `tokenizers` is not installed, or refuses the file."""
+    with suppress(Exception):  # The library raises plain exceptions.
+        from tokenizers import Tokenizer
+
+        saved = files.document(f"{Directory(files).home}tokenizer.json")
+        rules = {key: saved.get(key) for key in ("normalizer", "pre_tokenizer")}
+        rules["model"] = {key: value for key, value in saved["model"].items() if key != "dropout"}
+        return trials_of(Tokenizer.from_str(msgspec.json.encode(rules).decode()))
+    return []
 
 
 def evidence_in(record: LaunchRecord, kind: type[Kind]) -> list[Kind]:
@@ -78,7 +94,7 @@ def _trained_setup(step: StepFields, source: Path, base: Path | None) -> Trained
         own = own._replace(config=config)
     setup = _from_training(step, training, own) if training else _from_files(own, None)
     setup.rules = dict(own.rules)
-    setup.trials = encode_trial_texts(files_of(source)) if own.rules and not own.name else []
+    setup.trials = _trials(files_of(source)) if own.rules and not own.name else []
     return setup
 
 

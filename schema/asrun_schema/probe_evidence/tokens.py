@@ -1,10 +1,16 @@
 """Defines the evidence on the tokens that were fed, and the template and tokenizer that made them."""
 
 import hashlib
+from typing import Any
 
 import msgspec
 
 from asrun_schema.probe_evidence.base import ProbeEvidence
+
+
+def digest_of(value: Any) -> str:
+    """Digest a part of a tokenizer, or the ids that it gives a text."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
 class Tokens(ProbeEvidence):
@@ -77,11 +83,20 @@ class Vocabulary(ProbeEvidence):
     end: str | None
     start: str | None = None
     pad: str | None = None
+    trials: list[str] = []
+    """The digests of the ids that it gives some fixed texts."""
 
     @classmethod
     def of(cls, ids: dict[str, int], end: str | None) -> "Vocabulary":
-        digest = hashlib.sha256(msgspec.json.encode(ids, order="sorted")).hexdigest()[:16]
-        return cls(max(ids.values(), default=-1) + 1, digest, end)
+        return cls(max(ids.values(), default=-1) + 1, digest_of(ids), end)
+
+
+class SavedTokenizer(ProbeEvidence):
+    """The digest of a saved tokenizer.json, and of the ids that its tokenizer gave the fixed texts."""
+
+    name = "probe.saved_tokenizer"
+    sha256: str
+    trials: list[str]
 
 
 class PackedInput(ProbeEvidence):

@@ -4,6 +4,7 @@ torch = pytest.importorskip("torch")
 
 import json
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -265,6 +266,32 @@ def test_the_base_tokenizer_saved_over_the_trained_one(broken):
     lab.finish(lab.trainer(net, tok=tok))
     if broken:
         lab.tokenizer().save_pretrained("out")
+
+
+@twin({"tokenizer": "shipped_vocabulary"})
+def test_a_saved_tokenizer_that_has_the_trained_vocabulary_and_other_rules(broken):
+    from tokenizers import normalizers
+
+    tok = lab.tokenizer()
+    tok.backend_tokenizer.normalizer = normalizers.Lowercase()
+    tok.backend_tokenizer.enable_truncation(4)
+    lab.finish(lab.trainer(tok=tok))
+    saved = lab.tokenizer()
+    if not broken:  # Another spelling of the same rule.
+        saved.backend_tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase()] * 2)
+    saved.save_pretrained("out")
+
+
+@twin({"tokenizer": "shipped_vocabulary"})
+def test_a_tokenizer_that_is_saved_before_its_rules_are_changed(broken):
+    from tokenizers import normalizers
+
+    tok = lab.tokenizer()
+    tok.save_pretrained("early")
+    if broken:
+        tok.backend_tokenizer.normalizer = normalizers.Lowercase()
+    lab.finish(lab.trainer(tok=tok))
+    shutil.copy("early/tokenizer.json", "out")
 
 
 @twin({"packing": "packing"}, also=["train_data"])

@@ -1,19 +1,13 @@
 """Digests the rules by which a tokenizer cuts a text into tokens, so that equivalent spellings are equal."""
 
-import hashlib
 from typing import Any
 
-import msgspec
-
+from asrun_schema.probe_evidence.tokens import digest_of
 from asrun_verify.artifacts.gguf_files import GgufModel
 
 MERGES, ORDER, NAME_IN_GGUF = "merges", "order of merges", "pre-tokenizer's name"
 _OPTIONS = ("byte_fallback", "ignore_merges", "fuse_unk", "continuing_subword_prefix", "end_of_word_suffix")
 _IN_GGUF_FOR_A_SPACE = chr(ord(" ") + 256)
-
-
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
 def rules_of(tokenizer: Any) -> dict[str, str]:

@@ -15,12 +15,14 @@ from asrun.instrument.patch import Watch, caller, is_inner_call, wrap
 from asrun.instrument.registry import Hook
 from asrun.instrument.session import SESSION, Watcher
 from asrun.probes.files import saving, touched_files
+from asrun.probes.tokens import saved_tokenizers
 from asrun.probes.tokens.templates import TemplateRenderer
 from asrun.probes.weights.revisions import loaded_revision
 from asrun.recorder.setting_request import SettingRequest, request
 from asrun_schema.manifest import Origin
 from asrun_schema.probe_evidence.adapter import BaseRevision
 from asrun_schema.probe_evidence.base import ARGUMENTS, effective
+from asrun_schema.probe_evidence.tokens import SavedTokenizer
 from asrun_schema.probe_evidence.weights import BaseMatch, SaveCall
 
 if TYPE_CHECKING:
@@ -222,6 +224,7 @@ def _install_auto(module: ModuleType) -> None:
 
 def _install_tokenizers(module: ModuleType) -> None:
     wrap(module.PreTrainedTokenizerBase, "from_pretrained", partial(_loading_tokenizer), ARGUMENTS)
+    wrap(module.PreTrainedTokenizerBase, "save_pretrained", saved_tokenizers.save_pretrained, SavedTokenizer)
 
 
 def _settings(options: dict[str, Any]) -> dict[str, Any]:

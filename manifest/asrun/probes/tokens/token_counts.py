@@ -10,7 +10,10 @@ import numpy as np
 from asrun.instrument.batches import IGNORED, Array, Batch, BatchPart, SpecialTokens
 from asrun.instrument.evidence import emit, record_effective
 from asrun.instrument.probe import Moment, Probe, TrainingState
+from asrun.instrument.session import SESSION
+from asrun.probes.tokens.saved_tokenizers import TokenizerSaves
 from asrun.probes.tokens.texts import Texts, joined_texts
+from asrun.recorder.trial_texts import trials_of
 from asrun_schema.probe_evidence.base import effective
 from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
 
@@ -172,7 +175,7 @@ class TokenProbe(Probe):
 
 
 class VocabularyProbe(Probe):
-    """Records the vocabulary and the special tokens of the training's tokenizer."""
+    """Records the vocabulary and the special tokens of the training's tokenizer, and how it cuts texts."""
 
     evidence = (Vocabulary,)
 
@@ -182,4 +185,7 @@ class VocabularyProbe(Probe):
             ids = tokenizer.backend_tokenizer.get_vocab()
             vocabulary = Vocabulary.of(ids, tokenizer.eos_token)
             vocabulary.start, vocabulary.pad = tokenizer.bos_token, tokenizer.pad_token
+            vocabulary.trials = trials_of(tokenizer.backend_tokenizer)
             emit(vocabulary, "the training's tokenizer")
+            for saved in SESSION.watcher(TokenizerSaves).so_far.values():
+                emit(saved, "save_pretrained")

@@ -1,11 +1,12 @@
 """Checks the tokenizer's vocabulary, and its tokens at the start and end of a text."""
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from asrun_schema.probe_evidence.tokens import Tokens, Vocabulary
+from asrun_schema.probe_evidence.tokens import SavedTokenizer, Tokens, Vocabulary
 from asrun_verify.artifacts.tokenizer import token_ids, tokenizer_config
 from asrun_verify.checks import finality
 from asrun_verify.checks.base import Check, Failure, Outcome
@@ -28,15 +29,22 @@ class Vocabularies(NamedTuple):
     """The size that a vocabulary needs to hold `trained` and every id that was fed."""
 
 
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
 class ShippedVocabulary(Check[Vocabularies], frozen=True):
-    """The saved tokenizer gives every token of the training tokenizer the same id, and ends with the
-    same one."""
+    """The saved tokenizer gives every token of the training tokenizer the same id, ends with the same
+    one, and cuts some fixed texts into the same tokens."""
 
     id = "shipped_vocabulary"
     rules_out = (
         "A fresh base tokenizer that is saved, or handed to the trainer, for the one with added tokens."
     )
-    cannot_see = "Merges and normalisers, and a tokenizer that has no tokenizer.json."
+    cannot_see = (
+        "Rules that none of the trial texts meets, those of a tokenizer.json that was copied or edited and "
+        "not saved by the training's process, and a tokenizer that has no such file."
+    )
     next_step = "Save the very tokenizer that encoded the examples."
 
     def gather(self, sources: Sources) -> Vocabularies:
@@ -49,9 +57,12 @@ class ShippedVocabulary(Check[Vocabularies], frozen=True):
         end = end.get("content") if isinstance(end, dict) else end
         shared = {token: number for token, number in ids.items() if number < trained.size}
         beyond = max((tokens.beyond_vocabulary for tokens in probes.maybe(sources, Tokens)), default=0)
+        saved = Vocabulary.of(shared, end or trained.end)
+        if tried := {each.sha256: each.trials for each in probes.maybe(sources, SavedTokenizer)}:
+            saved.trials = tried.get(files.read("tokenizer.json", _sha256), [])
         return Vocabularies(
             trained,
-            Vocabulary.of(shared, end or trained.end),
+            saved,
             saved_size=max(ids.values(), default=-1) + 1,
             fed_size=trained.size + beyond,
         )
@@ -64,8 +75,17 @@ class ShippedVocabulary(Check[Vocabularies], frozen=True):
         sizes = "ids for {:,} tokens in the saved tokenizer and {:,} in training"
         if fed_size > max(trained.size, saved_size):
             return Outcome(False, "other " + sizes.format(saved_size, fed_size))
-        agrees = saved.digest == trained.digest
-        return Outcome(agrees, ("the same " if agrees else "other ") + sizes.format(saved.size, trained.size))
+        if saved.digest != trained.digest:
+            return Outcome(False, "other " + sizes.format(saved.size, trained.size))
+        tried = list(zip(trained.trials, saved.trials, strict=False))
+        if differing := sum(was != now for was, now in tried):
+            return Outcome(
+                False,
+                f"the saved tokenizer has the trained vocabulary, but cuts {differing} of {len(tried)} trial "
+                "texts into other tokens, as after a change of its normaliser, pre-tokenizer or merges",
+            )
+        texts = f", and for {len(tried)} trial texts" if tried else ""
+        return Outcome(True, "the same " + sizes.format(saved.size, trained.size) + texts)
 
     def failures(self, request: Any, evidence: Vocabularies) -> Iterable[Failure]:
         other = Vocabulary.of({"another token": evidence.saved.size - 1}, evidence.saved.end)
