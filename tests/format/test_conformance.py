@@ -15,6 +15,7 @@ PROBED = ROOT / "fixtures/format-1-probes"
 CHAINS = ROOT / "fixtures/format-1-chains"
 WEIGHTS = ROOT / "fixtures/format-1-weights"
 REHEARSALS = ROOT / "fixtures/format-1-rehearsals"
+STOPS = ROOT / "fixtures/format-1-stops"
 PROBED_RUNS = json.loads((PROBED / "expected.json").read_text())
 
 
@@ -65,9 +66,16 @@ def test_frozen_probe_evidence_gives_each_check_the_same_verdict(here, name):
     )
 
 
-@pytest.mark.parametrize(("name", "expected"), json.loads((WEIGHTS / "expected.json").read_text()).items())
-def test_frozen_checksums_merges_resumes_and_replays_keep_their_verdicts(here, name, expected):
-    report = asrun.verify(WEIGHTS / name, all=True, notes=WEIGHTS / "notes")
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        pytest.param(folder / name, expected, id=name)
+        for folder in (WEIGHTS, STOPS)
+        for name, expected in json.loads((folder / "expected.json").read_text()).items()
+    ],
+)
+def test_frozen_checksums_merges_resumes_replays_and_stops_keep_their_verdicts(here, run, expected):
+    report = asrun.verify(run, all=True, notes=WEIGHTS / "notes" if run.parent == WEIGHTS else None)
     pairs = {f"{field.name} {pair.check}": pair.verdict for field in report.fields for pair in field.pairs}
     found = essentials(report) | {
         "chain": [[step.kind, step.id, step.errors] for step in report.chain],
@@ -102,7 +110,7 @@ def probe_values(folder):
         yield from ((names[row[1]], row[2]) for row in rows if row[0] == "o")
 
 
-@pytest.mark.parametrize("folder", [PROBED, WEIGHTS], ids=["probes", "weights"])
+@pytest.mark.parametrize("folder", [PROBED, WEIGHTS, STOPS], ids=["probes", "weights", "stops"])
 def test_frozen_probe_evidence_follows_the_published_schema(folder):
     values = {name: value for name, value in probe_values(folder) if not name.startswith("probe.in_force.")}
     assert values.keys() <= BY_NAME.keys()
