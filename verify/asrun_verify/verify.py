@@ -286,7 +286,12 @@ def _identity(
         yield from check_seal(manifest.seal, files.scanner, whole=options.signature is not None)
     elif manifest or _has_evidence(files.tree):
         cause = "was never sealed" if manifest else "has evidence files and no manifest"
-        yield Finding("unsealed", "error", f"the record {cause}", path=MANIFEST_PATH)
+        finding = Finding("unsealed", "error", f"the record {cause}", path=MANIFEST_PATH)
+        if manifest and manifest.launches and manifest.launches[-1].exit_code:
+            finding.next_step = (
+                "Fix what ended the command, and run or resume it. One that succeeds is sealed."
+            )
+        yield finding
 
 
 def _has_evidence(tree: Tree) -> bool:

@@ -126,6 +126,8 @@ def test_a_stopped_run_is_not_blamed_for_what_the_stop_cut_short(here):
     assert verdicts(report)["max_steps"] == "unobserved"
     (failure,) = (each.message for each in report.findings if each.code == "launch-failed")
     assert failure.startswith("--fail-fast stopped launch") and failure.endswith("after step 3")
+    (advice,) = (each.next_step for each in report.findings if each.code == "unsealed")
+    assert advice.startswith("Fix what ended the command")
 
 
 @pytest.mark.parametrize("optim", ["adamw_torch", "schedule_free_adamw"])
