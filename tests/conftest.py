@@ -35,6 +35,10 @@ def own_environment():
     os.environ.update(before)
 
 
+FOR_ANY_NAME = {"ranks_asked", "count"}
+"""These checks judge a field whatever it is called, so its name is the user's or a framework's."""
+
+
 @pytest.fixture(autouse=True)
 def ledger(monkeypatch):
     """Writes down what each check concluded, for test_every_check.py to audit."""
@@ -45,7 +49,8 @@ def ledger(monkeypatch):
         if pair:
             with open(path, "a") as file:
                 print(pair.check, pair.verdict, file=file)
-                if asked.origin == "default" and pair.verdict in ("confirmed", "contradicted"):
+                is_judged = pair.verdict in ("confirmed", "contradicted")
+                if asked.origin == "default" and is_judged and pair.check not in FOR_ANY_NAME:
                     print("unasked", asked.name, file=file)
         return pair
 

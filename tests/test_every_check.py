@@ -37,6 +37,7 @@ def test_every_check_has_failed_one_run_and_passed_another():
 
 
 @pytest.mark.skipif("AUDIT_LEDGER" not in os.environ, reason="needs the ledger of a whole test run")
+@pytest.mark.skipif("AUDIT_STEP" in os.environ, reason="a framework's own arguments are not asrun's words")
 def test_explain_knows_every_field_that_was_judged_although_nobody_set_it():
     lines = Path(os.environ["AUDIT_LEDGER"]).read_text().splitlines()
     names = {line.removeprefix("unasked ") for line in lines if line.startswith("unasked ")}

@@ -52,6 +52,12 @@ def test_explain_knows_the_labels_codes_and_unasked_fields_of_real_reports():
     assert unknown(filter(None, words)) == []
 
 
+def test_explain_knows_waived_settings_and_the_prefixes_of_a_report():
+    assert "says where the files go" in reference.explain("output_dir")
+    assert "loss_finite" in reference.explain("run.loss")
+    assert "PEFT adapter" in reference.explain("adapter.rank_dropout")
+
+
 def test_a_word_that_is_also_a_code_gets_its_advice_and_a_typo_a_hint():
     assert "Next: Tighten" in reference.explain("[inert]")
     assert "did you mean 'waived'" in manifest("explain", "waved").stderr

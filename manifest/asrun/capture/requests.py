@@ -11,7 +11,7 @@ from asrun.recorder.setting_request import UNNAMED, Meaning, SettingRequest, req
 from asrun_schema.evidence import Request, Resolved
 from asrun_schema.probe_evidence.base import ARGUMENTS, REQUESTS, effective
 from asrun_verify.settings.naming.aliases import default_name, is_about_training, setting_of
-from asrun_verify.settings.naming.waivers import suggests_a_waiver
+from asrun_verify.settings.naming.waivers import suggested_reason
 from asrun_verify.settings.table import row_of
 from asrun_verify.values.compare import same
 from asrun_verify.values.plain_data import plain_data
@@ -97,9 +97,7 @@ def _merged(others: list[SettingRequest]) -> _MergedRequests:
     requests = typed()
     by_setting = {each.setting: each for each in requests.values() if each.setting and each.value is not None}
     plain = [
-        each
-        for each in requests.values()
-        if is_about_training(each.name) and not suggests_a_waiver(each.name)
+        each for each in requests.values() if is_about_training(each.name) and not suggested_reason(each.name)
     ]
     unknown = [each for each in plain if not setting_of(each.name) and not each.waiver]
     by_leaf = {each.name.rpartition(".")[2]: each for each in reversed(unknown)}

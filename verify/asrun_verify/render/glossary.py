@@ -145,6 +145,7 @@ EVERY_RUN = {
     "loss": "The loss was finite, and gave something to learn from.",
     "weights": "The weights were trained, and the saved files hold the trained ones.",
     "tokenizer": "The saved tokenizer gives the ids that the training used.",
+    "adapter.NAME": "A setting of a PEFT adapter other than LoRA, under the name that its config gives it.",
     "model_config": "A merged or converted model has the config that it was trained with.",
     "vocabulary": "A merged or converted model has the vocabulary that it was trained with.",
     "tokenization": "A merged or converted model's tokenizer splits text as the training's did.",

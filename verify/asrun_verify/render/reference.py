@@ -14,6 +14,7 @@ from asrun_verify.errors import CannotJudge, Unobserved
 from asrun_verify.judging.finding_codes import CODES
 from asrun_verify.render.glossary import EVERY_RUN, OTHER_FORMS, SECTIONS, WORDS
 from asrun_verify.settings.naming.aliases import setting_of
+from asrun_verify.settings.naming.waivers import suggested_reason
 from asrun_verify.settings.table import row_of
 
 
@@ -40,11 +41,15 @@ def _entry(check: type[Check[Any]]) -> str:
 
 
 def _setting(name: str) -> str | None:
+    """Say how a setting is judged. A report puts `run.` before a name that one of the user's keys has."""
+    name = name.removeprefix("run.")
     row = row_of(setting := name if name in EVERY_RUN else setting_of(name))
     uses = (each if isinstance(each, str) else each.check for each in (*row.live, *row.required, *row.saved))
     said = [f"{name}: {EVERY_RUN[name]}"] if name in EVERY_RUN else []
     if ids := ", ".join(dict.fromkeys(uses)):
         said.append(f"The setting {setting} is judged by these checks: {ids}.")
+    elif reason := suggested_reason(name):
+        said.append(f"The setting {name} is waived if its value fits this reason: {reason}.")
     return " ".join(said) or None
 
 
@@ -66,7 +71,7 @@ def _forms(word: str) -> list[str]:
 
 def explain(name: str) -> str:
     """Give every meaning of a word, a finding's code, a check or a setting, as a report spells it."""
-    name = re.sub(r"^merge\..+", "merge.NAME", name.strip("[]():,; "))
+    name = re.sub(r"^(merge|adapter)\..+", r"\1.NAME", name.strip("[]():,; "))
     spelt = re.sub(r" \d+$", "", name.lower().replace("_", " "))
     spelt = OTHER_FORMS.get(spelt, spelt)
     word = next((each for each in WORDS if spelt in _forms(each)), None)

@@ -190,9 +190,9 @@ _PATTERNS = [
 ]
 
 
-def suggests_a_waiver(name: str) -> bool:
-    """Tell whether a key of this name is waived when its value bears the name out."""
-    return any(pattern.fullmatch(name) for pattern, _, _ in _PATTERNS)
+def suggested_reason(name: str) -> str | None:
+    """Give the reason for which a key of this name is waived, when its value bears the name out."""
+    return next((reason for pattern, _, reason in _PATTERNS if pattern.fullmatch(name)), None)
 
 
 def waiver_of(name: str, value: Any, is_library_argument: bool = False) -> str | None:
