@@ -42,6 +42,16 @@ def pairs(report, name):
     return {pair.check: pair.verdict for field in report.fields if field.name == name for pair in field.pairs}
 
 
+def published(name):
+    """Lists the values that were recorded under this name in the folder `out`."""
+    values = []
+    for path in Path("out/provenance").rglob("*.jsonl"):
+        rows = [json.loads(line) for line in path.read_text().splitlines()]
+        sites = {row[1] for row in rows if row[0] == "site" and row[2] == name}
+        values += [row[2] for row in rows if row[0] == "o" and row[1] in sites]
+    return values
+
+
 def manifest(*words):
     if words[:1] == ("run",):
         time.sleep(0.02)  # As a real start-up does: a file from the last clock tick counts as the command's.

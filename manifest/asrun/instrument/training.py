@@ -59,6 +59,7 @@ class Training(TrainingState):
             with guarded(*kind.evidence):
                 self.add_probe(kind(self))
         self._optimizers: dict[int, _OptimizerUse] = {}
+        self._optimizers_seen = 0
         self._latest_use = _OptimizerUse(lambda: None)
         self.has_several_optimizers = False
         self._updates_before_epoch = self._updates()
@@ -209,6 +210,9 @@ class Training(TrainingState):
         """Make this optimizer the latest, and show it to the probes if it is new."""
         use = self._optimizers.get(id(optimizer))
         if use is None or use.optimizer() is not optimizer:
+            # It may have the id of one that the script has dropped, and must not take that one's place.
+            self._optimizers = {key: u for key, u in self._optimizers.items() if u.optimizer() is not None}
+            self._optimizers_seen += 1
             use = self._optimizers[id(optimizer)] = _OptimizerUse(weakref.ref(optimizer))
             self.has_several_optimizers = len(self._optimizers) > 1
             self._send_untimed("on_optimizer", optimizer)
@@ -365,7 +369,7 @@ class Training(TrainingState):
         """Have the probes write all that they write at the end, and complete the ending."""
         self.pause()
         self.send("on_end", ending)
-        ending.optimizers = len(self._optimizers)
+        ending.optimizers = self._optimizers_seen
         return ending
 
     def end(self, ending: Ending | None) -> None:

@@ -4,7 +4,6 @@ import pytest
 
 pytest.importorskip("transformers")
 
-import json
 import shutil
 import sys
 from pathlib import Path
@@ -14,18 +13,9 @@ import programs
 
 import asrun
 from asrun.recorder import secret
-from runs import MANIFEST, call, pairs
+from runs import MANIFEST, call, pairs, published
 
 pytestmark = pytest.mark.slow
-
-
-def published(name):
-    values = []
-    for path in Path("out/provenance").rglob("*.jsonl"):
-        rows = [json.loads(line) for line in path.read_text().splitlines()]
-        sites = {row[1] for row in rows if row[0] == "site" and row[2] == name}
-        values += [row[2] for row in rows if row[0] == "o" and row[1] in sites]
-    return values
 
 
 def test_two_records_of_the_same_examples_have_no_digest_in_common(bench):

@@ -4,6 +4,7 @@ import math
 import re
 import weakref
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ MOST_GROUPS = 64
 _REPORT_RATES_EVERY = 1000
 _SMALLEST_QUANTISED = 4096
 _OPTIONS = (bool, int, float, tuple)
+_Span = tuple[list[float], float, float]
 
 
 @dataclass(slots=True, eq=False)
@@ -81,7 +83,7 @@ class _LearningRates:
             self._tracked = [by_base[rate] for rate in dict.fromkeys([nearest, max(by_base), min(by_base)])]
             self.now = [group.now for group in self._tracked]
 
-    def spans(self) -> list[tuple[list[float], float, float]]:
+    def spans(self) -> list[_Span]:
         """List each group's base rates, with the lowest and the highest rate that it ran at."""
         known = [group for group in self._seen.values() if group.low <= group.high]
         return [(self._bases[group.index] or [self._defaults], group.low, group.high) for group in known]
@@ -103,8 +105,13 @@ class LearningRateProbe(Probe):
         super().__init__(training)
         self._by_optimizer: dict[int, _LearningRates] = {}
         self._first: _LearningRates | None = None
+        self._of_dropped: dict[str, _Span] = {}
+        """The learning rates of dropped optimizers whose ids went to later ones."""
 
     def on_optimizer(self, optimizer: Any) -> None:
+        # The limit is for a loop that builds an optimizer in every step. Each step's rate is in its own row.
+        if (dropped := self._by_optimizer.get(id(optimizer))) and len(self._of_dropped) < MOST_GROUPS * 4:
+            self._of_dropped |= {repr(span): span for span in dropped.spans()}
         configured = number(value_of("learning_rate", self.training.requests))
         self._latest = self._by_optimizer[id(optimizer)] = _LearningRates(optimizer, configured)
         self._first = self._first or self._latest
@@ -126,14 +133,15 @@ class LearningRateProbe(Probe):
         steps = self.training.steps
         if moment is not Moment.STEP or steps <= EARLY_VERDICT or steps % _REPORT_RATES_EVERY == 0:
             distinct = {repr(span): span for each in self._by_optimizer.values() for span in each.spans()}
-            if distinct:
+            if distinct := self._of_dropped | distinct:
                 complete = steps == EARLY_VERDICT and self._trains_everything()
                 emit(Rates(list(distinct.values()), complete), "optimizer.step")
 
     def _trains_everything(self) -> bool:
         optimizers, model = list(SESSION.watcher(Optimizers).built), self.training.model()
+        stepped = [each.optimizer() for each in self._by_optimizer.values()]
         held = {id(p) for optimizer in optimizers for p in parameters_of(optimizer) if p.requires_grad}
-        all_stepped = all(id(optimizer) in self._by_optimizer for optimizer in optimizers)
+        all_stepped = {*map(id, optimizers)} <= {*map(id, stepped)}
         return all_stepped and (model is None or held.issuperset(map(id, model.parameters())))
 
 
@@ -194,7 +202,8 @@ class GradientProbe(Probe):
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
-        self._numbers: dict[int, int] = {}
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._unused_numbers = count()
         self._read_in_closure: set[int] = set()
 
     def after_closure(self, optimizer: Any) -> None:
@@ -209,7 +218,8 @@ class GradientProbe(Probe):
         self._read_in_closure.discard(id(optimizer))
 
     def _read(self, optimizer: Any) -> None:
-        which = self._numbers.setdefault(id(optimizer), len(self._numbers))
+        if (which := self._numbers.get(optimizer)) is None:
+            which = self._numbers[optimizer] = next(self._unused_numbers)
         parameters = [p for p in parameters_of(optimizer) if p.grad is not None and not p.grad.is_sparse]
         # Where they are sharded, each rank reports its part.
         is_local = not isinstance(optimizer, EngineOptimizer) and all(
@@ -249,8 +259,12 @@ class EndingProbe(Probe):
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
         self._by_optimizer: dict[int, Schedulers] = {}
+        self._of_dropped: list[Schedulers] = []
+        """The schedulers of dropped optimizers whose ids went to later ones."""
 
     def on_optimizer(self, optimizer: Any) -> None:
+        if (dropped := self._by_optimizer.get(id(optimizer))) and dropped.stepped is not None:
+            self._of_dropped.append(dropped)
         self._by_optimizer[id(optimizer)] = SESSION.watcher(Optimizers).schedulers_of(optimizer)
 
     def after_sampled_update(self, optimizer: Any) -> None:
@@ -258,7 +272,7 @@ class EndingProbe(Probe):
 
     def on_end(self, ending: Ending | None) -> None:
         if ending:
-            found = self._by_optimizer.values()
+            found = [*self._of_dropped, *self._by_optimizer.values()]
             for each in found:
                 each.look()
             ending.schedulers_stepped = [each.stepped for each in found if each.stepped is not None]

@@ -20,15 +20,15 @@ class LoraProbe(Probe):
 
     def __init__(self, training: TrainingState) -> None:
         super().__init__(training)
-        self._looked_at: set[tuple[int, int]] = set()
+        self._looked_at: set[int] = set()
         self._found = False
 
     def on_optimizer(self, optimizer: Any) -> None:
         if self._found or (model := self.training.model()) is None:
             return
         optimized = [p for p in parameters_of(optimizer) if p.requires_grad]
-        if (id(optimizer), len(optimized)) not in self._looked_at:
-            self._looked_at.add((id(optimizer), len(optimized)))
+        if (members := hash(tuple(map(id, optimized)))) not in self._looked_at:
+            self._looked_at.add(members)
             self._look(model, optimized)
 
     on_gradients = on_optimizer
