@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import lab
-from small_loop import parts, train
+from small_loop import parts, save, train
 from torch.nn.utils import clip_grad_norm_
 
 from runs import errors, published
@@ -56,3 +56,20 @@ def test_both_optimizers_and_the_first_ones_scheduler_are_counted(here):
     lab.record(lambda: two_phases(idle_scheduler=True))
     (ending,) = published("probe.ending")
     assert (ending["optimizers"], ending["schedulers_stepped"]) == (2, [False])
+
+
+@pytest.mark.parametrize(("peak", "blamed"), [(0.01, []), (0.005, [("step_rate", "lr")])])
+def test_the_peak_is_kept_where_each_step_has_its_own_optimizer(here, peak, blamed):
+    def script():
+        net, optimizer = parts()
+        for step in range(1, 800):
+            net.zero_grad()
+            net(torch.randn(4, 6)).square().mean().backward()
+            address = id(optimizer)
+            del optimizer
+            optimizer = made_at(address)
+            optimizer.__init__(net.parameters(), peak * min(step, 800 - step) / 400)
+            optimizer.step()
+        save(net)
+
+    assert errors(lab.record(script, {"lr": 0.01})) == blamed

@@ -109,9 +109,12 @@ class LearningRateProbe(Probe):
         """The learning rates of dropped optimizers whose ids went to later ones."""
 
     def on_optimizer(self, optimizer: Any) -> None:
-        # The limit is for a loop that builds an optimizer in every step. Each step's rate is in its own row.
-        if (dropped := self._by_optimizer.get(id(optimizer))) and len(self._of_dropped) < MOST_GROUPS * 4:
-            self._of_dropped |= {repr(span): span for span in dropped.spans()}
+        if dropped := self._by_optimizer.get(id(optimizer)):
+            kept = self._of_dropped
+            kept |= {repr(span): span for span in dropped.spans()}
+            # A loop may build an optimizer in every step. The lowest rates go first, so that the peak stays.
+            while len(kept) > MOST_GROUPS * 4:
+                del kept[min(kept, key=lambda key: kept[key][2])]
         configured = number(value_of("learning_rate", self.training.requests))
         self._latest = self._by_optimizer[id(optimizer)] = _LearningRates(optimizer, configured)
         self._first = self._first or self._latest
